@@ -1,0 +1,1 @@
+"""What the master, the workers, the jobs and the clients share: messages, transport, credentials and values."""

@@ -1,0 +1,98 @@
+"""How NumPy arrays, torch tensors and Arrow data are pickled: only the bytes in view, and loading as writable.
+
+No library is imported here before a value of its own turns up.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from pickle import PickleBuffer
+from typing import Any
+
+_ARROW_KINDS = ("Table", "RecordBatch", "ChunkedArray", "Array")
+
+
+def reducer_for(kind: type) -> Callable[[Any], Any] | None:
+    modules = sys.modules
+    if kind is getattr(modules.get("numpy"), "ndarray", None):
+        return _reduce_ndarray
+    if issubclass(kind, getattr(modules.get("torch"), "Tensor", ())):
+        return _reduce_tensor
+    if kind.__module__ == "pyarrow.lib" and any(base.__name__ in _ARROW_KINDS for base in kind.__mro__):
+        return _reduce_arrow
+    return None
+
+
+def _writable(buffer: Any) -> Any:
+    """Undo pickle's marking of a read-only source: the receiver's copy is its own."""
+    if type(buffer) is memoryview:
+        buffer = buffer.obj
+    return bytearray(buffer) if type(buffer) is bytes else buffer
+
+
+def _reduce_ndarray(array: Any) -> Any:
+    dtype, flags = array.dtype, array.flags
+    if dtype.hasobject or not array.nbytes:
+        return array.__reduce__()
+    order = "F" if flags.f_contiguous and not flags.c_contiguous else "C"
+    flat = array.ravel(order).view("u1")
+    return _load_ndarray, (PickleBuffer(flat), dtype.str if dtype.isbuiltin == 1 else dtype, array.shape, order)
+
+
+def _load_ndarray(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, _writable(buffer), order=order)
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    import torch
+
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return NotImplemented
+    is_parameter = type(tensor) is torch.nn.Parameter
+    plain = is_parameter or type(tensor) is torch.Tensor
+    dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    if not (plain and dense and tensor.numel() and "numpy" in sys.modules):
+        return NotImplemented if tensor.is_cpu else tensor.cpu().__reduce_ex__(5)
+    data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    flat = data.as_strided((data.numel(),), (1,)).view(torch.uint8).numpy()
+    arguments = PickleBuffer(flat), tensor.dtype, tuple(tensor.shape), tensor.requires_grad, is_parameter
+    return _load_tensor, (*arguments, vars(tensor))
+
+
+def _load_tensor(
+    buffer: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool, is_parameter: bool, attributes: dict[str, Any]
+) -> Any:
+    import torch
+
+    tensor = torch.frombuffer(_writable(buffer), dtype=dtype).reshape(shape).detach()
+    tensor = torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _reduce_arrow(data: Any) -> Any:
+    """Arrow's own pickling copies nothing, but takes along all of a slice's parent. Its IPC format does not."""
+    import pyarrow
+
+    if data.get_total_buffer_size() <= 1.1 * data.nbytes + 4096:
+        return NotImplemented
+    kind = next(name for name in _ARROW_KINDS if isinstance(data, getattr(pyarrow, name)))
+    if kind == "ChunkedArray":
+        data = pyarrow.table([data], ["values"])
+    elif kind == "Array":
+        data = pyarrow.record_batch([data], ["values"])
+    sink = pyarrow.BufferOutputStream()
+    with pyarrow.ipc.new_stream(sink, data.schema) as writer:
+        writer.write(data)
+    return _load_arrow, (PickleBuffer(sink.getvalue()), kind)
+
+
+def _load_arrow(buffer: Any, kind: str) -> Any:
+    import pyarrow
+
+    reader = pyarrow.ipc.open_stream(pyarrow.py_buffer(buffer))
+    data = reader.read_all() if kind in ("Table", "ChunkedArray") else reader.read_next_batch()
+    return data if kind in ("Table", "RecordBatch") else data.column(0)

@@ -1,0 +1,73 @@
+"""A folder of opaque files, each named by its SHA-256: bundles, and stored constructor arguments."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+import time
+from collections.abc import Container
+from pathlib import Path
+
+from remote.exceptions import ClusterError
+from remote.wire import limits
+
+_FRESH_S = 60.0
+_ABANDONED_S = 3600.0
+
+
+class BlobWriter:
+    """A blob that is arriving. It gets its name only when it is whole, verified and on disk."""
+
+    def __init__(self, folder: Path, digest: str) -> None:
+        self.digest = digest
+        self.written = 0
+        self._target = folder / digest
+        self._hash = hashlib.sha256()
+        fd, self._path = tempfile.mkstemp(dir=folder, suffix=".part")
+        self._file = os.fdopen(fd, "wb")
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+        self._file.flush()
+        self._hash.update(data)
+        self.written += len(data)
+
+    def finish(self) -> None:
+        if self._hash.hexdigest() != self.digest:
+            raise ClusterError("the shipped files were damaged on the way: their SHA-256 does not match")
+        os.replace(self._path, self._target)
+
+    def close(self) -> None:
+        Path(self._path).unlink(missing_ok=True)
+        try:
+            self._file.close()
+        except OSError:  # a full disk, which `write` has reported
+            pass
+
+
+class BlobFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __contains__(self, digest: object) -> bool:
+        return (self.folder / str(digest)).exists()
+
+    def size(self) -> int:
+        return sum(status.st_size for _, status in self._listing())
+
+    def trim(self, in_use: Container[str]) -> None:
+        """Drop the oldest unused blobs beyond the cache's limit. A fresh one may be about to be used."""
+        now, spare = time.time(), limits.BLOB_CACHE_BYTES
+        for path, status in sorted(self._listing(), key=lambda entry: -entry[1].st_mtime):
+            age_s = now - status.st_mtime
+            if path.suffix == ".part":
+                if age_s > _ABANDONED_S:
+                    path.unlink(missing_ok=True)
+            elif path.name not in in_use:
+                spare -= max(status.st_size, limits.BLOB_CACHE_BYTES // 1000)  # which also bounds their number
+                if spare < 0 and age_s > _FRESH_S:
+                    path.unlink(missing_ok=True)
+
+    def _listing(self) -> list[tuple[Path, os.stat_result]]:
+        return [(path, path.stat()) for path in self.folder.iterdir()]

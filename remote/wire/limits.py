@@ -1,0 +1,40 @@
+"""Every bound that a user can run into. docs/reference.md lists them."""
+
+from remote.resources import GIB, MIB
+
+CONTROL_MESSAGE_BYTES = 4 * MIB
+"""The largest message that a master or a worker accepts."""
+
+CHUNK_BYTES = MIB
+"""Bundles, logs and files travel in pieces of this size."""
+
+BUNDLE_BYTES = 256 * MIB
+"""The shipped files of one program, and the stored constructor arguments of one restartable actor."""
+
+VALUE_BYTES = 64 * GIB
+"""The arguments of one call, or one result."""
+
+UNANSWERED_BYTES = 256 * MIB
+UNANSWERED_CALLS = 50_000
+"""Past either of these, a call to an actor blocks until earlier calls from this process are answered."""
+
+UNSENT_REPLY_BYTES = 256 * MIB
+"""Past this, an actor starts no call until its callers have taken their results."""
+
+ENV_BYTES = 64 * 1024
+"""The `env` option of one job."""
+
+QUEUED_JOBS = 200_000
+"""Requests that may wait in one cluster."""
+
+ENDED_JOBS = 10_000
+"""Ended jobs that the master remembers."""
+
+LOG_BYTES = 16 * MIB
+"""The log of one job. Past it the older half is dropped."""
+
+BLOB_STORE_BYTES = 16 * GIB
+"""Bundles and constructor arguments that the master holds for live jobs."""
+
+BLOB_CACHE_BYTES = GIB
+"""Bundles that no job uses, kept on a master or a worker in case they are needed again."""

@@ -1,0 +1,163 @@
+"""The dialling end of a control connection."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+from collections.abc import Callable
+
+import zmq
+
+from remote.exceptions import ClusterError
+from remote.wire import limits, messages
+from remote.wire.messages import Message
+from remote.wire.reactor import Reactor
+from remote.wire.sockets import NOBLOCK, POLLIN, POLLOUT, Context, Dial, Failure, Socket, Target, events_of, fd_of
+
+log = logging.getLogger(__name__)
+
+_BATCH = 256
+_WHY = {
+    "unreachable": "{} is unreachable: nothing answers there. Check the address and the firewall",
+    "denied": "wrong token: {} does not know it. It may have been revoked",
+    "handshake": "wrong token: {} broke off the handshake. The token is for another cluster, or this is not xparl",
+    "closed": "the connection to {} broke",
+}
+
+
+class LineError(ClusterError):
+    """A control connection could not be made, or ended."""
+
+    def __init__(self, text: str, failure: Failure = "closed") -> None:
+        super().__init__(text)
+        self.failure = failure
+
+
+Answer = Callable[[Message | ClusterError], object]
+
+
+class Line:
+    """One connection, on a reactor. It does not reconnect: its owner makes a new line, and says everything anew."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        context: Context,
+        target: Target,
+        peer: str,
+        on_message: Callable[[Message], object],
+        on_close: Callable[[ClusterError], object],
+    ) -> None:
+        self._reactor, self._peer = reactor, peer
+        self._on_message, self._on_close = on_message, on_close
+        self._socket: Socket | None = None
+        self._unsent: list[bytes] = []
+        self._answers: dict[int, Answer] = {}
+        self._refs = itertools.count(1)
+        self._drain_due = False
+        self._connection: tuple[int, int] | None = None
+        self.closed = False
+        self._dial = Dial(reactor, context, target, self._opened, self._failed)
+
+    def send(self, message: Message, on_answer: Answer | None = None) -> None:
+        """`on_answer` gets the answer, or the error that ended the line."""
+        ref = next(self._refs) if on_answer else 0
+        frame = messages.encode(message, ref)
+        if len(frame) > limits.CONTROL_MESSAGE_BYTES:
+            raise ClusterError(f"a message of {len(frame)} bytes is over the limit of {limits.CONTROL_MESSAGE_BYTES}")
+        if not self.closed:
+            if on_answer:
+                self._answers[ref] = on_answer
+            self._transmit(frame)
+        elif on_answer:
+            on_answer(LineError(_WHY["closed"].format(self._peer)))
+
+    def _transmit(self, frame: bytes) -> None:
+        if self._socket is None:
+            self._unsent.append(frame)
+            return
+        try:
+            self._socket.send(frame, NOBLOCK)
+        except zmq.Again:  # the connection is gone, as the drain will find
+            pass
+        self._drain_soon()
+
+    def _opened(self, socket: Socket) -> None:
+        self._socket = socket
+        self._reactor.watch(fd_of(socket), self._drain)
+        for frame in self._unsent:
+            self._transmit(frame)
+        self._unsent.clear()
+        self._drain_soon()
+
+    def _drain_soon(self) -> None:
+        if not self._drain_due:
+            self._drain_due = True
+            self._reactor.soon(self._drain)
+
+    def _drain(self) -> None:
+        self._drain_due = False
+        socket = self._socket
+        assert socket is not None
+        for _ in range(_BATCH):
+            if self.closed:
+                return
+            events = events_of(socket)
+            if not events & POLLIN:
+                if not events & POLLOUT:
+                    self._failed("closed")
+                return
+            self._drain_soon()  # also if a handler raises
+            frame = socket.recv(NOBLOCK, copy=False)
+            if self._connection is None:
+                self._note_connection(frame)
+            if len(frame):  # an empty frame is the listener's probe
+                self._dispatch(frame.bytes)
+
+    def _dispatch(self, frame: bytes) -> None:
+        try:
+            ref, message = messages.decode(frame)
+        except messages.VersionMismatch as error:
+            self._end(messages.VersionMismatch(f"{self._peer}: {error}"))
+        except messages.BadMessage as error:
+            log.warning("ignored a bad message from %s: %s", self._peer, error)
+        else:
+            self._answers.pop(ref, self._on_message)(message)
+
+    def _note_connection(self, frame: zmq.Frame) -> None:
+        fd: int = frame.get(zmq.SRCFD)
+        try:
+            self._connection = fd, os.fstat(fd).st_ino
+        except OSError:  # already closed
+            pass
+
+    def release_in_child(self) -> None:
+        """After a fork: let go of the parent's connection, or the peer would not see the parent die."""
+        if self._connection and not self.closed:
+            fd, inode = self._connection
+            try:
+                if os.fstat(fd).st_ino == inode:
+                    os.close(fd)
+            except OSError:
+                pass
+
+    def _failed(self, failure: Failure) -> None:
+        self._end(LineError(_WHY[failure].format(self._peer), failure))
+
+    def _end(self, error: ClusterError) -> None:
+        if not self.closed:
+            self.close(error=error)
+            self._on_close(error)
+
+    def close(self, linger_ms: int = 0, error: ClusterError | None = None) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        if self._socket is None:
+            self._dial.cancel()
+        else:
+            self._reactor.unwatch(fd_of(self._socket))
+            self._socket.close(linger_ms)
+        while self._answers:
+            self._answers.popitem()[1](error or LineError(_WHY["closed"].format(self._peer)))

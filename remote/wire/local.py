@@ -1,0 +1,142 @@
+"""What a worker and its own processes say to each other, over inherited socket pairs.
+
+These are not ZeroMQ sockets: a template must have no threads, and descriptors have to be passed.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import signal
+import socket
+import struct
+import time
+from collections.abc import Sequence
+from typing import Any, Union
+
+import msgspec
+
+from remote.wire.records import Cause, Settings
+
+_MESSAGE_BYTES = 200_000
+
+
+def stack_signal() -> int:
+    """Makes an actor write its Python stacks. A real-time signal, so as to leave SIGUSR1 and SIGUSR2 to the user."""
+    return signal.SIGRTMIN + 7
+
+
+class Note(msgspec.Struct, tag=True):
+    pass
+
+
+class TemplateReady(Note):
+    protocol: int
+    version: str
+    python_version: str
+
+
+class Spawn(Note):
+    """Comes with descriptors for: the keeper's socket, the job's socket, stdout, stderr, the gauge and stack dumps."""
+
+    job: str
+    attempt: int
+    label: str
+    env: list[tuple[bytes, bytes]]
+    folder: bytes
+    cwd: bytes
+    bundle: bytes
+    constructor: bytes
+    concurrency: int
+    ipc: bytes
+    bind_host: str
+    ports: tuple[int, int]
+    listener_secret: bytes
+    keys: list[bytes]
+    settings: Settings
+
+
+class Forked(Note):
+    """The template's answer to `Spawn`."""
+
+    keeper_pid: int
+    error: str = ""
+
+
+class Exited(Note):
+    """The job's own process has ended; `code` is negative for a signal."""
+
+    code: int
+
+
+class Cleared(Note):
+    """No descendant of the job is left."""
+
+
+class Listening(Note):
+    pid: int
+    port: int
+
+
+class Stopping(Note):
+    """The job is about to exit of its own accord, for this reason."""
+
+    cause: Cause
+    text: str
+
+
+class Keys(Note):
+    keys: list[bytes]
+
+
+_Any: Any = Union[tuple(Note.__subclasses__())]  # noqa: UP007 - built at run time
+_decode = msgspec.msgpack.Decoder(_Any).decode
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def send(link: socket.socket, note: Note, fds: Sequence[int] = ()) -> None:
+    """A peer that is gone is noticed by reading, not here."""
+    try:
+        socket.send_fds(link, [msgspec.msgpack.encode(note)], fds)
+    except (BrokenPipeError, ConnectionResetError):
+        pass
+
+
+def receive(link: socket.socket, fds: list[int] | None = None) -> Note | None:
+    """The next note, or None once the peer is gone. Descriptors that came along are added to `fds`."""
+    try:
+        data, passed, _, _ = socket.recv_fds(link, _MESSAGE_BYTES, 0 if fds is None else 8)
+    except ConnectionResetError:  # the peer left a note of ours unread; its own may still be waiting
+        return receive(link, fds)
+    if fds is not None:
+        fds += passed
+    return _decode(data) if data else None
+
+
+class Gauge:
+    """A page on which an actor notes what it is doing. Its worker can read that even while the GIL is held."""
+
+    _LAYOUT = struct.Struct("=Qd64s")
+
+    def __init__(self, fd: int) -> None:
+        os.ftruncate(fd, mmap.PAGESIZE)
+        self._page = mmap.mmap(fd, mmap.PAGESIZE)
+        self._calls = 0
+
+    def begin(self, method: str, now: float) -> None:
+        self._LAYOUT.pack_into(self._page, 0, self._calls, now, method.encode())
+
+    def end(self) -> None:
+        self._calls += 1
+        self._LAYOUT.pack_into(self._page, 0, self._calls, 0.0, b"")
+
+    def read(self) -> tuple[int, str, float]:
+        """Completed calls, the running method if any, and for how many seconds it has run."""
+        calls, since, method = self._LAYOUT.unpack_from(self._page)
+        return calls, method.rstrip(b"\0").decode(errors="ignore"), time.monotonic() - since if since else 0.0
+
+    def close(self) -> None:
+        self._page.close()

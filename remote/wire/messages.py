@@ -1,0 +1,406 @@
+"""The control messages, and their framing.
+
+A frame is one byte of protocol version, then MessagePack of `(ref, message)`. A question has a `ref` above zero, and
+its answer repeats it. The version byte stands outside the encoding so that any two releases can tell that they differ.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Union
+
+import msgspec
+
+from remote._version import VERSION
+from remote.exceptions import ClusterError
+from remote.resources import Amount
+from remote.wire.records import (
+    Digest,
+    Ending,
+    Grant,
+    Id,
+    Interface,
+    JobSpec,
+    JobState,
+    Label,
+    Principal,
+    Report,
+    Role,
+    Route,
+    Settings,
+    WorkerLoad,
+    WorkerSpec,
+)
+from remote.wire.status import ClusterView, JobView
+
+PROTOCOL = 1
+VERSION_FRAME = bytes([PROTOCOL]) + VERSION.encode()
+"""The answer to a frame of another protocol."""
+
+_PREFIX = bytes([PROTOCOL])
+
+
+class Message(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+# Between any two peers
+
+
+class Done(Message):
+    pass
+
+
+class Refused(Message):
+    """The request was not carried out. `fatal` says that this connection's token will never work again."""
+
+    text: str
+    fatal: bool = False
+
+
+class Hello(Message):
+    """Ask who is there, without joining as a client."""
+
+
+class Welcome(Message):
+    user: str
+    role: Role
+    settings: Settings
+    machine: str
+    version: str
+    time: float
+
+
+class Closing(Message):
+    """The cluster is being stopped for good."""
+
+
+# From a client to the master
+
+
+class Attach(Message):
+    """Join as a client, or come back after a lost connection. `epoch` rises with each connection."""
+
+    client: Id
+    epoch: Amount
+    hostname: Label = ""
+    pid: int = 0
+    script: Label = ""
+
+
+class Detach(Message):
+    pass
+
+
+class Submit(Message):
+    spec: JobSpec
+
+
+class NeedBlobs(Message):
+    """Upload these, then submit the job again."""
+
+    job: Id
+    digests: list[Digest]
+
+
+class Declined(Message):
+    job: Id
+    text: str
+    name_taken: bool = False
+
+
+class Follow(Message):
+    """Ask for a `JobUpdate` now, and at each change."""
+
+    job: Id
+
+
+class JobUpdate(Message):
+    """`ending` belongs to attempt `ended_attempt`, which is an earlier one if the job was started again."""
+
+    job: Id
+    state: JobState
+    route: Route | None = None
+    ending: Ending | None = None
+    ended_attempt: int = 0
+
+
+class Cancel(Message):
+    job: Label
+    why: Label = ""
+
+
+class FindActor(Message):
+    name: Label
+
+
+class Actor(Message):
+    job: Id
+    label: str
+    interface: Interface
+    route: Route | None = None
+
+
+class Explain(Message):
+    """`job` may be the start of an id, or a name."""
+
+    job: Label
+
+
+class Explanation(Message):
+    job: JobView
+    stderr: str = ""
+    holder: WorkerSpec | None = None
+    """A live worker that has the job's log and files."""
+
+
+class GetStatus(Message):
+    """Running jobs are always listed; `queued` and `ended` bound the others."""
+
+    queued: Amount = 1000
+    ended: Amount = 100
+
+
+class Status(Message):
+    cluster: ClusterView
+
+
+class GetWorkers(Message):
+    pass
+
+
+class Workers(Message):
+    workers: list[WorkerSpec]
+
+
+class AddToken(Message):
+    user: Annotated[str, msgspec.Meta(max_length=64)]
+    role: Literal["user", "worker"] = "user"
+
+
+class RevokeToken(Message):
+    user: Label
+
+
+class ListTokens(Message):
+    pass
+
+
+class NewToken(Message):
+    secret: bytes
+
+
+class Tokens(Message):
+    holders: list[Principal]
+
+
+class PutBlob(Message):
+    """Answered by `Done` once the master has the whole blob, else by `BlobChunk` with no data."""
+
+    digest: Digest
+    size: Amount
+    offset: Amount = 0
+    data: bytes = b""
+
+
+class GetBlob(Message):
+    digest: Digest
+    offset: Amount = 0
+
+
+class BlobChunk(Message):
+    size: int
+    data: bytes = b""
+
+
+# Between a worker and the master
+
+
+class Register(Message):
+    """Join, or come back, with every attempt whose end the master has not acknowledged."""
+
+    spec: WorkerSpec
+    epoch: Amount
+    reports: list[Report] = []
+    load: WorkerLoad = WorkerLoad()
+
+
+class Registered(Message):
+    principals: list[Principal]
+    settings: Settings
+
+
+class Purge(Message):
+    """The master gave up on these attempts. End them, then register again."""
+
+    attempts: list[tuple[Id, int]]
+
+
+class Rejoin(Message):
+    """The master does not know this connection."""
+
+
+class Heartbeat(Message):
+    load: WorkerLoad | None = None
+    clients: list[Id] = []
+    """Clients with an open connection to the worker, which are therefore alive."""
+
+
+class Leave(Message):
+    why: Label
+
+
+class Principals(Message):
+    principals: list[Principal]
+
+
+class Launch(Message):
+    spec: JobSpec
+    attempt: int
+    user: str
+    grant: Grant
+    secret: bytes = b""
+    """The job's own credential, which the master honours until the attempt ends."""
+    call_secret: bytes = b""
+    """What all jobs of this user present to workers and actors."""
+
+
+class Kill(Message):
+    job: Id
+    attempt: int
+    why: str
+
+
+class Reported(Message):
+    """Also sent to the clients that watch the job."""
+
+    report: Report
+
+
+class Forget(Message):
+    """The master has stored this attempt's end."""
+
+    job: Id
+    attempt: int
+
+
+# Between a client and a worker
+
+
+class Watch(Message):
+    """Ask for the attempt's end and, from `log_offset` on, for the job's log."""
+
+    job: Id
+    attempt: Amount
+    client: Id | None = None
+    log_offset: Amount | None = None
+
+
+class Unwatch(Message):
+    job: Id
+
+
+class ReadLog(Message):
+    """With `tail`, start about that many bytes before the end."""
+
+    job: Id
+    offset: Amount = 0
+    tail: Amount | None = None
+
+
+class Log(Message):
+    """Pieces of output, each with its descriptor (1 or 2). A watcher gets the next `Log` after `LogTaken`."""
+
+    job: Id
+    pieces: list[tuple[int, bytes]]
+    next_offset: int
+    final: bool = False
+
+
+class LogTaken(Message):
+    job: Id
+
+
+class ListFiles(Message):
+    job: Id
+    start: Amount = 0
+
+
+class Files(Message):
+    """Path, size and mode of each file that the job wrote."""
+
+    files: list[tuple[bytes, int, int]]
+    more: bool = False
+
+
+class ReadFile(Message):
+    job: Id
+    path: bytes
+    offset: Amount = 0
+
+
+class FileChunk(Message):
+    data: bytes
+
+
+class Inspect(Message):
+    job: Id
+    stack: bool = False
+
+
+class Activity(Message):
+    cpu_s: float
+    memory: int
+    calls: int
+    method: str
+    method_s: float
+    stack: str = ""
+
+
+class Examine(Message):
+    pass
+
+
+class Health(Message):
+    """What `xparl doctor` needs of a worker. `job_ports` are open now: some of its jobs', and one for the test."""
+
+    time: float
+    version: str
+    python: str
+    open_files: int
+    disk_free: int
+    job_ports: list[int]
+    port_range: tuple[int, int]
+    silent_gpus: list[int]
+
+
+_Any: Any = Union[tuple(Message.__subclasses__())]  # noqa: UP007 - built at run time
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(tuple[Amount, _Any]).decode
+
+
+class BadMessage(Exception):
+    """A peer sent bytes that are no message."""
+
+
+class VersionMismatch(ClusterError):
+    """A peer speaks another protocol."""
+
+
+def encode(message: Message, ref: int = 0) -> bytes:
+    return _PREFIX + _encode((ref, message))
+
+
+def decode(frame: bytes) -> tuple[int, Message]:
+    if not frame:
+        raise BadMessage("an empty frame")
+    if frame[0] != PROTOCOL:
+        release = frame[1:33].decode(errors="replace")
+        raise VersionMismatch(
+            f"version mismatch: the other side runs xparl {release} (protocol {frame[0]}), and this side runs "
+            f"xparl {VERSION} (protocol {PROTOCOL}). Install the same release on both"
+        )
+    try:
+        decoded: tuple[int, Message] = _decode(memoryview(frame)[1:])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadMessage(str(error)) from None
+    return decoded

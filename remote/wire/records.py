@@ -1,0 +1,208 @@
+"""The nouns of the cluster, as they travel in messages and rest in the master's store.
+
+Fields are encoded by name. A new field needs a default, and none may be renamed: stored records must keep opening.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from remote.resources import Amount, Resources
+
+Id = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-z][0-9a-z-]{0,39}\Z")]
+"""Ids become file names, so nothing else may pass for one."""
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Label = Annotated[str, msgspec.Meta(max_length=1000)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+
+Role = Literal["owner", "user", "worker"]
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Cause = Literal["finished", "cancelled", "crashed", "lost", "no_room", "not_started"]
+
+
+def printable(text: str, limit: int = 1000) -> str:
+    """Make text fit for a message: paths and names can hold lone surrogates, which UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()[:limit]
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Settings(Record, frozen=True):
+    """What `xparl start` chose for the whole cluster."""
+
+    host: str = ""
+    encrypted: bool = True
+    worker_timeout_s: float = 8.0
+    client_timeout_s: float = 60.0
+    monitor_url: str | None = None
+
+    @property
+    def heartbeat_s(self) -> float:
+        return min(1.0, self.worker_timeout_s / 4)
+
+    @property
+    def link_timeout_s(self) -> float:
+        """A little longer than the master waits, so that a dead machine is reported as such, not as a broken link."""
+        return self.worker_timeout_s + 1
+
+
+class Principal(Record, frozen=True):
+    """Who holds a secret. `keys` are what a listener sees of it, and of the secret that this user's jobs call with."""
+
+    user: str
+    role: Role
+    keys: tuple[bytes, ...] = ()
+
+
+class Card(Record, frozen=True):
+    index: Amount
+    uuid: Label
+    model: Label
+    memory: Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
+
+
+class WorkerSpec(Record, frozen=True):
+    """What a worker offers, and how to reach it. `id` is new for each worker process."""
+
+    id: Id
+    hostname: Label
+    cpu: Amount
+    memory: Amount
+    slots: Amount
+    cards: tuple[Card, ...] = ()
+    pid: int = 0
+    ip: Label = "127.0.0.1"
+    port: Port = 0
+    key: bytes = b""
+    machine: Label = ""
+    beside_master: bool = False
+    """The worker is reached at whichever address reaches the master."""
+    storage: Label = ""
+    """Workers with the same value see the same job folders."""
+    version: Label = ""
+    python: Label = ""
+
+
+class CardLoad(Record, frozen=True):
+    uuid: Label
+    outside: Amount = 0
+    """Bytes held by processes that are not the cluster's."""
+    used: Amount | None = None
+    utilisation: int | None = None
+    temperature: int | None = None
+
+
+class WorkerLoad(Record, frozen=True):
+    cpu_percent: float = 0.0
+    memory_used: Amount = 0
+    cards: tuple[CardLoad, ...] = ()
+    trouble: Label = ""
+    """Why the worker can take no job now, such as a full disk."""
+
+
+class CardShare(Record, frozen=True):
+    uuid: str
+    gpu: int
+    memory: int
+
+
+class Grant(Record, frozen=True):
+    worker: str
+    cpu: int = 0
+    memory: int = 0
+    cards: tuple[CardShare, ...] = ()
+
+
+class Interface(Record, frozen=True):
+    """What a handle must know of its class, so that a process can hold one without importing the class."""
+
+    lineage: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ()
+    generators: tuple[str, ...] = ()
+    wait: bool = True
+    concurrency: Annotated[int, msgspec.Meta(ge=1)] = 1
+    max_restarts: Amount = 0
+
+
+class Group(Record, frozen=True):
+    """Jobs that are granted together or not at all. With `per_worker`, that many ranks share each worker."""
+
+    id: Id
+    size: Annotated[int, msgspec.Meta(ge=1, le=10_000)]
+    rank: Amount
+    per_worker: Amount = 0
+
+
+class JobSpec(Record, frozen=True):
+    """What a client asks to have run."""
+
+    id: Id
+    label: Label
+    resources: Resources
+    interface: Interface = Interface()
+    name: Label | None = None
+    detached: bool = False
+    group: Group | None = None
+    start_timeout_s: Seconds = 300.0
+    patient: bool = False
+    """Wait even if no present worker could ever fit the job."""
+    python: bytes = b""
+    python_required: bool = False
+    python_version: Label = ""
+    env: tuple[tuple[bytes, bytes], ...] = ()
+    cwd: bytes = b""
+    bundle: Digest | None = None
+    constructor: Digest | None = None
+    """Stored for an actor that must be built without its creator's help."""
+
+    @property
+    def blobs(self) -> list[str]:
+        return [digest for digest in (self.bundle, self.constructor) if digest]
+
+
+class Place(Record, frozen=True):
+    """Where one attempt's process listens on its worker."""
+
+    pid: int
+    port: Port = 0
+    ipc: bytes = b""
+    gpus: tuple[int, ...] = ()
+    encrypted: bool = True
+    silence_s: Seconds = 9.0
+    """How long a link to it may be silent before it counts as broken."""
+
+
+class Route(Record, frozen=True):
+    attempt: int
+    worker: WorkerSpec
+    place: Place
+
+
+class Ending(Record, frozen=True):
+    """How an attempt ended. `text` completes the sentence "The job ..."."""
+
+    cause: Cause
+    text: str
+    exit_code: int | None = None
+    signal: int | None = None
+    stderr: str = ""
+
+    @property
+    def invites_restart(self) -> bool:
+        return self.cause in ("crashed", "lost")
+
+
+class Report(Record, frozen=True):
+    """A worker's word on one attempt. `gone` says that no process of it is left."""
+
+    job: Id
+    attempt: Amount
+    place: Place | None = None
+    ending: Ending | None = None
+    gone: bool = False

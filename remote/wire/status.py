@@ -1,0 +1,102 @@
+"""The cluster as `xparl status --json` shows it. These field names are public.
+
+CPUs and GPUs are counted as users count them, memory is in bytes, and times are Unix seconds.
+"""
+
+from __future__ import annotations
+
+import msgspec
+
+
+class Total(msgspec.Struct):
+    total: int | float
+    free: int | float
+
+
+class CardView(msgspec.Struct):
+    index: int
+    uuid: str
+    model: str
+    memory: int
+    booked: int | float
+    memory_booked: int
+    memory_outside: int
+    memory_used: int | None
+    utilisation: int | None
+    temperature: int | None
+    jobs: list[str]
+
+
+class WorkerView(msgspec.Struct):
+    id: str
+    hostname: str
+    pid: int
+    state: str
+    reason: str
+    ip: str
+    port: int
+    version: str
+    python: str
+    cpu: Total
+    gpu: Total
+    memory: Total
+    slots: Total
+    cpu_percent: float
+    memory_used: int
+    cards: list[CardView]
+
+
+class ClientView(msgspec.Struct):
+    id: str
+    user: str
+    hostname: str
+    pid: int
+    script: str
+    connected_at: float
+    actors: int
+
+
+class JobView(msgspec.Struct):
+    id: str
+    kind: str
+    name: str
+    user: str
+    state: str
+    worker: str | None
+    pid: int | None
+    reason: str
+    client: str | None
+    hostname: str | None
+    n_cpu: int | float
+    n_gpu: int | float
+    gpu_memory: int
+    max_memory: int
+    gpus: list[int]
+    attempts: int
+    exit_code: int | None
+    signal: int | None
+    submitted_at: float
+    started_at: float | None
+    ended_at: float | None
+
+
+class Event(msgspec.Struct):
+    time: float
+    kind: str
+    subject: str
+    text: str
+
+
+class ClusterView(msgspec.Struct):
+    address: str
+    monitor_url: str | None
+    version: str
+    cpu: Total
+    gpu: Total
+    memory: Total
+    workers: list[WorkerView]
+    clients: list[ClientView]
+    jobs: list[JobView]
+    job_counts: dict[str, int]
+    """Of every job that the master knows, by state; `jobs` may be cut short."""
+    events: list[Event]

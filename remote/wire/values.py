@@ -1,0 +1,120 @@
+"""Users' values as bytes: pickle protocol 5 through cloudpickle, with large buffers left out of band."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from remote.resources import format_size
+from remote.wire import arrays, limits
+from remote.wire.stream import INLINE_BYTES
+
+Payload = tuple[bytes, Sequence[memoryview]]
+"""A pickle and its out-of-band buffers, which are views of the value's own memory."""
+
+class_reducers: list[Callable[[type], Any]] = []
+"""Each may give a reduction for a class, or None. The decorator adds one, since it rebinds classes' names."""
+
+script_objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""The classes and functions that have arrived from a client's main script, by name."""
+
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_OUT_OF_BAND_LIMIT = 100_000
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_complete: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if reducer := arrays.reducer_for(kind):
+            return reducer(value)
+        if kind is CodeType:  # cloudpickle replaces the file's name, which tracebacks need
+            make, arguments = self.dispatch_table[CodeType](value)
+            return _with_file, (make, arguments, value.co_filename)
+        if issubclass(kind, type):
+            for class_reducer in class_reducers:
+                if (reduction := class_reducer(value)) is not None:
+                    return reduction
+        reduction = super().reducer_override(value)
+        if reduction is NotImplemented or len(reduction) < 6:
+            return reduction
+        _complete.add(value)
+        make, arguments, state, _, _, fill = reduction
+        return make, arguments, (fill, state), None, None, _fill
+
+
+class _ClassPickler(_Pickler):
+    """A script's class takes along the globals that it uses. A lock among them stands for a new lock."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
+        return super().reducer_override(value)
+
+
+def _with_file(make: Callable[..., CodeType], arguments: tuple[Any, ...], file: str) -> CodeType:
+    return make(*arguments).replace(co_filename=file)
+
+
+def _fill(value: Any, filling: tuple[Callable[[Any, Any], object], Any]) -> None:
+    """Fill a class or function that came by value, but only once: cloudpickle would overwrite a live class."""
+    if value not in _complete:
+        fill, state = filling
+        fill(value, state)
+        _complete.add(value)
+        if value.__module__ == "__main__":
+            script_objects[value.__qualname__] = value
+
+
+def dump(value: Any) -> Payload:
+    if type(value) in _ATOMS:
+        return pickle.dumps(value, 5), ()
+    buffers: list[memoryview] = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if len(view) < INLINE_BYTES or len(buffers) == _OUT_OF_BAND_LIMIT:
+            return True
+        buffers.append(view)
+        return False
+
+    file = io.BytesIO()
+    _Pickler(file, 5, in_band).dump(value)
+    if buffers and (size := file.tell() + sum(map(len, buffers))) > limits.VALUE_BYTES:
+        raise ValueError(f"{format_size(size)} is over the limit of {format_size(limits.VALUE_BYTES)} for one value")
+    return file.getvalue(), buffers
+
+
+def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+    """Empty if there are none."""
+    if not kwargs:
+        if not args:
+            return b"", ()
+        if _ATOMS.issuperset(map(type, args)):
+            return pickle.dumps((args, kwargs), 5), ()
+    return dump((args, kwargs))
+
+
+def dump_whole(value: Any) -> bytes:
+    """One string of bytes, for storing."""
+    file = io.BytesIO()
+    _Pickler(file, 5).dump(value)
+    return file.getvalue()
+
+
+def dump_class(cls: type) -> bytes:
+    file = io.BytesIO()
+    _ClassPickler(file, 5).dump(cls)
+    return file.getvalue()
+
+
+def load(body: bytes, buffers: Sequence[Any] = ()) -> Any:
+    return pickle.loads(body, buffers=buffers)
