@@ -1,0 +1,84 @@
+"""Who may connect to the master. It keeps public keys only, and derives its jobs' secrets from its own."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from remote.master.journal import Journal, Refusal
+from remote.wire import credentials
+from remote.wire.records import Principal, Role
+
+_NAME = re.compile(r"\w[\w.@-]*")
+
+
+class Caller(NamedTuple):
+    user: str
+    role: Role
+    job: str | None = None
+    """Set if the key is a job's own credential."""
+
+    def may_touch(self, user: str) -> bool:
+        return self.role == "owner" or (self.role == "user" and self.user == user)
+
+
+def owner_token(master_secret: bytes) -> credentials.Token:
+    return credentials.Token("owner", credentials.public_key(master_secret), credentials.derive(master_secret, "owner"))
+
+
+class Accounts:
+    def __init__(self, secret: bytes, owner: str, stored: list[Principal], journal: Journal) -> None:
+        self._secret, self._journal = secret, journal
+        self.principals: dict[str, Principal] = {}
+        self._callers: dict[bytes, Caller] = {}
+        self._job_keys: dict[str, bytes] = {}
+        for principal in stored:
+            self._admit(principal)
+        if not stored:
+            self._add(owner, "owner", owner_token(secret).secret)
+
+    def identify(self, key: bytes) -> Caller | None:
+        return self._callers.get(key)
+
+    def add(self, user: str, role: Role, secret: bytes) -> None:
+        if not _NAME.fullmatch(user):
+            raise Refusal(f"a user's name is letters, digits and . @ _ -, not {user!r}")
+        if user in self.principals:
+            raise Refusal(f"{user} already has a token. To replace it, revoke it first")
+        self._add(user, role, secret)
+
+    def revoke(self, user: str) -> None:
+        if user not in self.principals:
+            raise Refusal(f"{user} has no token")
+        if self.principals[user].role == "owner":
+            raise Refusal("the owner's token cannot be revoked")
+        del self.principals[user]
+        self._callers = {key: caller for key, caller in self._callers.items() if caller.user != user}
+        self._journal.save("principals", user, None)
+
+    def call_secret(self, user: str) -> bytes:
+        return self._call_secret(self.principals[user].keys[0])
+
+    def admit_job(self, job: str, attempt: int, user: str) -> bytes:
+        """Honour a new credential, acting as `user`, until `dismiss_job`."""
+        secret = credentials.derive(self._secret, f"job/{job}/{attempt}")
+        if principal := self.principals.get(user):
+            self._job_keys[job] = key = credentials.public_key(secret)
+            self._callers[key] = Caller(user, principal.role, job)
+        return secret
+
+    def dismiss_job(self, job: str) -> None:
+        self._callers.pop(self._job_keys.pop(job, b""), None)
+
+    def _call_secret(self, key: bytes) -> bytes:
+        return credentials.derive(self._secret, f"calls/{key.hex()}")
+
+    def _add(self, user: str, role: Role, secret: bytes) -> None:
+        keys = credentials.keys_of(secret)
+        principal = Principal(user, role, (*keys, *credentials.keys_of(self._call_secret(keys[0]))))
+        self._admit(principal)
+        self._journal.save("principals", user, principal)
+
+    def _admit(self, principal: Principal) -> None:
+        self.principals[principal.user] = principal
+        self._callers[principal.keys[0]] = Caller(principal.user, principal.role)

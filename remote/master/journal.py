@@ -1,0 +1,48 @@
+"""What the master's decisions come to: records to store, then messages to send."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Literal
+
+import msgspec
+
+from remote.wire.listener import Peer
+from remote.wire.messages import Message
+from remote.wire.status import Event
+
+Table = Literal["principals", "workers", "jobs"]
+Writes = dict[tuple[Table, str], msgspec.Struct | None]
+Sends = list[tuple[Peer, Message, int]]
+
+
+class Refusal(Exception):
+    """The request is the peer's mistake. The text goes back to it."""
+
+
+class Journal:
+    """Also the decisions' only clock: `now` stands still while the master is stalled, and `wall` is for display."""
+
+    def __init__(self, wall: float) -> None:
+        self.now = 0.0
+        self.wall = wall
+        self.events: deque[Event] = deque(maxlen=200)
+        self._writes: Writes = {}
+        self._sends: Sends = []
+
+    def save(self, table: Table, key: str, record: msgspec.Struct | None) -> None:
+        """None erases the record."""
+        self._writes[table, key] = record
+
+    def send(self, peer: Peer | None, message: Message, ref: int = 0) -> None:
+        """A peer that is away is told nothing; it catches up when it returns."""
+        if peer is not None:
+            self._sends.append((peer, message, ref))
+
+    def note(self, kind: str, subject: str, text: str) -> None:
+        self.events.append(Event(self.wall, kind, subject, text))
+
+    def take(self) -> tuple[Writes, Sends]:
+        taken = self._writes, self._sends
+        self._writes, self._sends = {}, []
+        return taken

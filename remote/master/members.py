@@ -1,0 +1,34 @@
+"""The master's entries for the workers and clients that it believes alive."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from remote.wire.listener import Peer
+from remote.wire.messages import Attach
+from remote.wire.records import WorkerLoad, WorkerSpec
+
+
+@dataclass(eq=False)
+class Worker:
+    spec: WorkerSpec
+    deadline: float
+    """When it is given up on, unless heard from."""
+    peer: Peer | None = None
+    """None while it is away."""
+    epoch: int = -1
+    load: WorkerLoad = field(default_factory=WorkerLoad)
+
+
+@dataclass(eq=False)
+class Client:
+    greeting: Attach
+    user: str
+    program: str
+    connected_at: float
+    peer: Peer | None = None
+    deadline: float = 0.0
+    """Counts only while it is away."""
+    recovered: bool = False
+    """Known only from the store: it has not yet attached to this master."""
+    follows: set[str] = field(default_factory=set)

@@ -1,0 +1,82 @@
+"""Waiting requests, in lanes of equal ones, so that only each lane's head need be tried."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from remote.resources import Resources
+
+
+class Request(NamedTuple):
+    """Room for one job, or for several equal ones that must start together."""
+
+    jobs: tuple[str, ...]
+    resources: Resources
+    user: str = ""
+    program: str = ""
+    """The client that the job works for, directly or through other actors."""
+    per_worker: int = 0
+
+
+@dataclass(eq=False)
+class Reservation:
+    """Workers kept for a lane's head, so that smaller requests cannot starve it."""
+
+    workers: list[str]
+    after_order: int
+    """Programs that hold a grant up to this one are what the head waits on, and are never held back."""
+    patience_s: float
+    expires: float
+
+
+@dataclass(eq=False)
+class Lane:
+    key: tuple[object, ...]
+    requests: OrderedDict[str, tuple[int, Request]] = field(default_factory=OrderedDict)
+    blocked: bool = False
+    """The head did not fit when last tried, so only workers that have changed since can take it."""
+    reservation: Reservation | None = None
+
+    @property
+    def head(self) -> Request:
+        return next(iter(self.requests.values()))[1]
+
+    @property
+    def arrival(self) -> int:
+        return next(iter(self.requests.values()))[0]
+
+
+class WaitingQueue:
+    def __init__(self) -> None:
+        self.lanes: dict[tuple[object, ...], Lane] = {}
+        self._places: dict[str, tuple[Lane, Request]] = {}
+        self._arrivals = 0
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __contains__(self, job: object) -> bool:
+        return job in self._places
+
+    def find(self, job: str) -> tuple[Lane, Request]:
+        return self._places[job]
+
+    def add(self, request: Request) -> Lane:
+        key = request.user, request.program, request.resources, len(request.jobs), request.per_worker
+        lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key))
+        self._arrivals += 1
+        lane.requests[request.jobs[0]] = self._arrivals, request
+        for job in request.jobs:
+            self._places[job] = lane, request
+        return lane
+
+    def remove(self, job: str) -> None:
+        """Take out the whole request that the job is part of."""
+        lane, request = self._places[job]
+        del lane.requests[request.jobs[0]]
+        for member in request.jobs:
+            del self._places[member]
+        if not lane.requests:
+            del self.lanes[lane.key]

@@ -1,0 +1,110 @@
+"""Why a request is not granted, as data and in words."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from remote.master.queue import Request
+from remote.master.worker_book import WorkerBook
+from remote.resources import UNIT, Resources, format_count, format_size
+
+
+class Reason(NamedTuple):
+    kind: Literal["no_workers", "never", "closed", "reserved", "busy"]
+    text: str
+    holders: tuple[str, ...] = ()
+    """Jobs that hold the kind of thing that is wanted, on workers that could give it."""
+
+
+def could_ever_fit(request: Request, books: Collection[WorkerBook]) -> bool:
+    missing = len(request.jobs)
+    for book in books:
+        limit = min(request.per_worker or missing, missing)
+        capacity = book.capacity(request.resources, limit)
+        missing -= capacity if capacity == limit or not request.per_worker else 0
+        if not missing:
+            return True
+    return False
+
+
+def explain(request: Request, books: Collection[WorkerBook]) -> Reason:
+    wanted, count = request.resources, len(request.jobs)
+    needs = f"needs {wanted}" if count == 1 else f"needs {wanted} for each of {count} ranks at once"
+    if request.per_worker:
+        needs += f", {request.per_worker} to a worker"
+    if not books:
+        return Reason("no_workers", f"{needs}, and the cluster has no worker yet")
+    if not could_ever_fit(request, books):
+        return Reason("never", f"{needs}, but {_lack(wanted, books)}")
+    able = [book for book in books if book.capacity(wanted, 1)]
+    ready = [book for book in able if not book.closed]
+    if not ready:
+        return Reason("closed", f"{needs}, and the worker on {able[0].spec.hostname} {able[0].closed}")
+    holders = tuple(
+        job
+        for book in ready
+        for job, holding in book.holdings.items()
+        if (holding.grant.cards if wanted.wants_gpu and not book.gpus.pick(wanted) else holding.grant.cpu)
+        or (wanted.memory and holding.grant.memory)
+        or not book.cpus.slots
+    )
+    if count > 1:
+        return Reason("busy", f"{needs}, and there is not room for all of them", holders)
+    if roomy := next((book for book in ready if book.offer(wanted)), None):
+        text = f"{needs}, and the room on {roomy.spec.hostname} is kept for a request that has waited longer"
+        return Reason("reserved", text, holders)
+    return Reason("busy", f"{needs}, and {_shortage(wanted, ready)}", holders)
+
+
+def _lack(wanted: Resources, books: Collection[WorkerBook]) -> str:
+    named = [book for book in books if book.is_on(wanted.host)]
+    if not named:
+        return f"no worker is on that host (there are: {_some({book.spec.hostname for book in books})})"
+    who = "no worker there" if wanted.host else "no worker"
+    if wanted.wants_gpu:
+        models = {card.model for book in named for card in book.spec.cards}
+        cards = [[page.card for page in book.gpus.books.values() if page.matches(wanted)] for book in named]
+        if not models:
+            return f"{who} offers a GPU (workers offer them with --gpu_num or --gpu)"
+        if not any(cards):
+            return f"{who} has that model (there are: {_some(models)})"
+        if wanted.gpu > (most := max(map(len, cards)) * UNIT):
+            return f"{who} has more than {format_count(most, 'GPU')}"
+        if wanted.gpu_memory > (most := max(card.memory for some in cards for card in some)):
+            return f"no card has more than {format_size(most)}"
+    if wanted.cpu > (most := max(book.spec.cpu for book in named)):
+        return f"{who} has more than {format_count(most, 'CPU')}"
+    if wanted.memory > (most := max(book.spec.memory for book in named)):
+        return f"{who} has more than {format_size(most)} of memory"
+    if any(book.capacity(wanted, 1) for book in named):
+        return "the whole cluster has room for fewer"
+    return "no single worker has all of that"
+
+
+def _shortage(wanted: Resources, books: list[WorkerBook]) -> str:
+    if wanted.wants_gpu and not any(book.gpus.pick(wanted) for book in books):
+        pages = [(book, page) for book in books for page in book.gpus.books.values() if page.matches(wanted)]
+        for book, page in pages:
+            if page.has_outsider or (page.load.outside and wanted.gpu_memory and not page.shares):
+                held = format_size(page.load.outside)
+                return f"a process outside the cluster holds {held} of GPU {page.card.index} on {book.spec.hostname}"
+        free = sum(UNIT - page.gpu_booked for _, page in pages)
+        free_memory = sum(page.card.memory - page.memory_booked for _, page in pages)
+        if free and free >= wanted.gpu and free_memory >= wanted.gpu_memory:
+            return f"the free room ({format_count(free, 'GPU')} in all) is split over several cards or workers"
+        return f"{format_count(free, 'GPU')} of {len(pages)} free"
+    books = [book for book in books if book.gpus.pick(wanted) is not None]
+    if wanted.cpu > max(book.cpus.cpu for book in books):
+        free, total = sum(book.cpus.cpu for book in books), sum(book.spec.cpu for book in books)
+        split = ", split over several workers" if free >= wanted.cpu else ""
+        return f"{format_count(free, 'CPU')} of {total / UNIT:g} free{split}"
+    if wanted.memory > (most := max(book.cpus.memory for book in books)):
+        return f"no worker has more than {format_size(most)} of memory unbooked"
+    if not any(book.cpus.slots for book in books):
+        return "every job slot is in use (see --max_jobs)"
+    return "no single worker has all of that free"
+
+
+def _some(names: set[str]) -> str:
+    return ", ".join(sorted(names)[:8]) + (", ..." if len(names) > 8 else "")

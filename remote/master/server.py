@@ -1,0 +1,141 @@
+"""The master's loop: it joins the decisions in `cluster` to a socket, a clock and the store."""
+
+from __future__ import annotations
+
+import getpass
+import logging
+import os
+import time
+from pathlib import Path
+
+from remote.home import private_folder
+from remote.master.accounts import owner_token
+from remote.master.blob_service import BlobService
+from remote.master.cluster import Cluster, Identity, Stored
+from remote.master.journal import Sends, Writes
+from remote.master.store import Store, StoreError
+from remote.wire import credentials, host
+from remote.wire import messages as m
+from remote.wire.blobs import BlobFolder
+from remote.wire.listener import Listener, Peer
+from remote.wire.reactor import Reactor
+from remote.wire.records import Settings, printable
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.1
+_GATHER_S = 0.02
+_CROWD = 50
+"""With this many workers, heartbeats are worth gathering."""
+
+
+class Master:
+    """Listens from construction on; serves in `run`, until `stop`. Without `durable` nothing is stored."""
+
+    def __init__(self, folder: Path, port: int, settings: Settings, durable: bool = True) -> None:
+        self._blobs = BlobFolder(private_folder(folder / "blobs"))
+        self._store = Store(folder / "master.db") if durable else None
+        secret = self._store.secret() if self._store else credentials.new_secret()
+        stored = self._store.load() if self._store else Stored([], [], [])
+        self.token = owner_token(secret)
+        self._reactor = Reactor(on_error=lambda error: log.error("unexpected error", exc_info=error))
+        self._listener = Listener(self._reactor, self, secret, settings.client_timeout_s, self._after_batch)
+        try:
+            self.port = self._listener.bind(settings.host, (port, port))
+        except Exception:
+            self._close()
+            raise
+        self.address = host.Address(settings.host or host.outward_address(), self.port)
+        identity = Identity(secret, _user_name(), str(self.address), host.machine_id())
+        self.cluster = Cluster(identity, settings, stored, self._blobs, time.time())
+        self._blob_service = BlobService(self._blobs)
+        self._unstored: Writes = {}
+        self._withheld: Sends = []
+        self._only_heartbeats = True
+        self._last_tick = time.monotonic()
+        self._last_event: object = None
+
+    def run(self) -> None:
+        self._reactor.every(_TICK_S, self._tick)
+        self._reactor.every(30, lambda: self._blobs.trim(self.cluster.jobs.blobs_in_use))
+        try:
+            self._flush()
+            self._reactor.run()
+            self.cluster.close()
+            self._flush()
+        finally:
+            self._close()
+
+    def stop(self) -> None:
+        """End the cluster. Safe from any thread, and from a signal handler."""
+        self._reactor.stop()
+
+    def _close(self) -> None:
+        self._listener.close(linger_ms=1000)
+        self._reactor.close()
+        if self._store:
+            self._store.close()
+
+    def admits(self, key: bytes) -> bool:
+        return self.cluster.accounts.identify(key) is not None
+
+    def on_message(self, peer: Peer, ref: int, message: m.Message) -> None:
+        if type(message) is not m.Heartbeat:
+            self._only_heartbeats = False
+        if isinstance(message, m.PutBlob | m.GetBlob) and self.admits(peer.key):
+            self._listener.send(peer, self._blob_service.answer(peer, message), ref)
+        else:
+            self.cluster.handle(peer, ref, message, time.time())
+
+    def on_disconnect(self, peer: Peer) -> None:
+        self._blob_service.abandon(peer)
+        self.cluster.disconnect(peer)
+
+    def _after_batch(self, count: int) -> None:
+        self._flush()
+        if self._only_heartbeats and len(self.cluster.workers) >= _CROWD:
+            self._listener.pause(_GATHER_S)
+        self._only_heartbeats = True
+
+    def _tick(self) -> None:
+        before, self._last_tick = self._last_tick, time.monotonic()
+        self.cluster.tick(self._last_tick - before, time.time())
+        self._flush()
+        self._log_events()
+
+    def _flush(self) -> None:
+        writes, sends = self.cluster.flush()
+        if self._store and (writes or self._unstored):
+            sends = self._commit(self._store, writes, sends)
+        for peer, message, ref in sends:
+            self._listener.send(peer, message, ref)
+
+    def _commit(self, store: Store, writes: Writes, sends: Sends) -> Sends:
+        """Returns what may be sent. If the disk is full, running jobs are served and new ones turned away."""
+        self._unstored.update(writes)
+        try:
+            store.commit(self._unstored)
+        except StoreError as error:
+            if not self.cluster.trouble:
+                log.error("%s", error)
+            self.cluster.trouble = printable(str(error))
+            # Workers keep the ends of jobs until we have stored them, so that a restart cannot run a job again.
+            self._withheld += [send for send in sends if type(send[1]) is m.Forget]
+            return [send for send in sends if type(send[1]) is not m.Forget]
+        withheld, self._withheld, self._unstored, self.cluster.trouble = self._withheld, [], {}, ""
+        return withheld + sends
+
+    def _log_events(self) -> None:
+        events = self.cluster.journal.events
+        if events and events[-1] is not self._last_event:
+            fresh = next((n for n, event in enumerate(reversed(events)) if event is self._last_event), len(events))
+            for event in list(events)[-fresh:]:
+                log.info("%s", event.text)
+            self._last_event = events[-1]
+
+
+def _user_name() -> str:
+    try:
+        return printable(getpass.getuser())
+    except (KeyError, OSError):  # a container's user often has no name
+        return f"uid{os.getuid()}"

@@ -1,0 +1,144 @@
+"""The master's state, as listings show it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from remote._version import VERSION
+from remote.master.accounts import Caller
+from remote.master.job import Job
+from remote.master.jobs import Jobs
+from remote.master.members import Client, Worker
+from remote.master.queue import Request
+from remote.master.reasons import Reason
+from remote.master.worker_book import WorkerBook
+from remote.resources import as_number
+from remote.wire import messages as m
+from remote.wire.status import CardView, ClientView, ClusterView, JobView, Total, WorkerView
+
+if TYPE_CHECKING:
+    from remote.master.cluster import Cluster
+
+
+def cluster_view(cluster: Cluster, query: m.GetStatus) -> ClusterView:
+    jobs = cluster.jobs
+    books = [cluster.manager.book(worker) for worker in cluster.workers]
+    listed = [
+        *jobs.running.values(),
+        *islice(jobs.queued.values(), query.queued),
+        *islice(reversed(jobs.ended.values()), query.ended),
+    ]
+    reasons: dict[Request, Reason] = {}
+    ended: Counter[str] = Counter(job.state for job in jobs.ended.values())
+    cpu, gpu, memory = _totals(books)
+    return ClusterView(
+        address=cluster.identity.address,
+        monitor_url=cluster.settings.monitor_url,
+        version=VERSION,
+        cpu=cpu,
+        gpu=gpu,
+        memory=memory,
+        workers=[_worker_view(cluster.workers[book.spec.id], book) for book in books],
+        clients=[_client_view(client, jobs) for client in cluster.clients.values()],
+        jobs=[_job_view(job, jobs, reasons) for job in listed],
+        job_counts={"queued": len(jobs.queued), "running": len(jobs.running), **ended},
+        events=list(cluster.journal.events),
+    )
+
+
+def explanation(job: Job, jobs: Jobs, workers: dict[str, Worker], caller: Caller) -> m.Explanation:
+    view = _job_view(job, jobs, {})
+    if not caller.may_touch(job.user) or job.grant is None:
+        return m.Explanation(view)
+    holder = workers.get(job.grant.worker)
+    if holder is None:
+        holder = next((worker for worker in workers.values() if worker.spec.storage == job.storage), None)
+    return m.Explanation(view, job.ending.stderr if job.ending else "", holder.spec if holder else None)
+
+
+def _totals(books: list[WorkerBook]) -> tuple[Total, Total, Total]:
+    return (
+        Total(as_number(sum(book.spec.cpu for book in books)), as_number(sum(book.cpus.cpu for book in books))),
+        Total(sum(len(book.spec.cards) for book in books), as_number(sum(book.gpus.free for book in books))),
+        Total(sum(book.spec.memory for book in books), sum(book.cpus.memory for book in books)),
+    )
+
+
+def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
+    spec = worker.spec
+    cpu, gpu, memory = _totals([book])
+    cards = [
+        CardView(
+            index=page.card.index,
+            uuid=page.card.uuid,
+            model=page.card.model,
+            memory=page.card.memory,
+            booked=as_number(page.gpu_booked),
+            memory_booked=page.memory_booked,
+            memory_outside=page.load.outside,
+            memory_used=page.load.used,
+            utilisation=page.load.utilisation,
+            temperature=page.load.temperature,
+            jobs=list(page.shares),
+        )
+        for page in book.gpus.books.values()
+    ]
+    return WorkerView(
+        id=spec.id,
+        hostname=spec.hostname,
+        pid=spec.pid,
+        state="away" if worker.peer is None else "unavailable" if book.closed else "ready",
+        reason=book.closed,
+        ip=spec.ip,
+        port=spec.port,
+        version=spec.version,
+        python=spec.python,
+        cpu=cpu,
+        gpu=gpu,
+        memory=memory,
+        slots=Total(spec.slots, book.cpus.slots),
+        cpu_percent=worker.load.cpu_percent,
+        memory_used=worker.load.memory_used,
+        cards=cards,
+    )
+
+
+def _client_view(client: Client, jobs: Jobs) -> ClientView:
+    said = client.greeting
+    actors = len(jobs.by_client.get(said.client, ()))
+    return ClientView(said.client, client.user, said.hostname, said.pid, said.script, client.connected_at, actors)
+
+
+def _job_view(job: Job, jobs: Jobs, reasons: dict[Request, Reason]) -> JobView:
+    spec, wanted = job.spec, job.spec.resources
+    ending = job.ending if job.ended_attempt == job.attempt and job.state != "queued" else None
+    placed = job.grant is not None and job.state != "queued"
+    if job.state == "queued":
+        reason = jobs.why_waiting(job, reasons)
+    else:
+        reason = ending.text if ending else job.cancelled or ("" if job.place else "is starting")
+    return JobView(
+        id=spec.id,
+        kind="actor",
+        name=spec.name or spec.label,
+        user=job.user,
+        state=job.state,
+        worker=job.grant.worker if job.grant and placed else None,
+        pid=job.place.pid if job.place else None,
+        reason=reason,
+        client=job.client,
+        hostname=job.hostname if placed else None,
+        n_cpu=as_number(wanted.cpu),
+        n_gpu=as_number(sum(share.gpu for share in job.grant.cards) if job.grant else wanted.gpu),
+        gpu_memory=wanted.gpu_memory,
+        max_memory=wanted.memory,
+        gpus=list(job.place.gpus) if job.place else [],
+        attempts=job.attempt,
+        exit_code=ending.exit_code if ending else None,
+        signal=ending.signal if ending else None,
+        submitted_at=job.submitted_at,
+        started_at=job.started_at,
+        ended_at=job.ended_at,
+    )

@@ -1,0 +1,270 @@
+"""The one record of what each worker has, who holds it, and who waits for it. No I/O and no clock."""
+
+from __future__ import annotations
+
+import heapq
+import threading
+from collections.abc import Iterable
+
+from remote.master import placement, reasons
+from remote.master.queue import Lane, Request, Reservation, WaitingQueue
+from remote.master.worker_book import Holding, WorkerBook
+from remote.resources import UNIT, as_number
+from remote.wire.records import CardLoad, Grant, WorkerSpec
+
+_FIRST_PATIENCE_S = 10.0
+
+
+class WorkerManager:
+    """Every method is thread-safe. Changes take effect on waiting requests at the next `schedule`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._books: dict[str, WorkerBook] = {}
+        self._ranking = placement.Ranking()
+        self._queue = WaitingQueue()
+        self._granted: dict[str, WorkerBook] = {}
+        self._order = 0
+        self._changed: set[str] = set()
+        """Workers that may now fit a request that they did not fit at the last pass."""
+        self._new_lane = False
+        self._reserving: set[Lane] = set()
+
+    # Workers
+
+    def add_worker(self, spec: WorkerSpec) -> None:
+        with self._lock:
+            if spec.id in self._books:
+                raise ValueError(f"worker {spec.id} is already known")
+            self._books[spec.id] = book = WorkerBook(spec)
+            self._note_change(book)
+
+    def remove_worker(self, worker: str) -> list[str]:
+        """Returns the jobs that held grants on it."""
+        with self._lock:
+            book = self._books.pop(worker)
+            self._ranking.remove(worker)
+            self._changed.discard(worker)
+            self._unreserve_worker(worker)
+            for job in book.holdings:
+                del self._granted[job]
+            return list(book.holdings)
+
+    def update_worker(self, worker: str, closed: str = "", cards: Iterable[CardLoad] = ()) -> None:
+        """Note the cards' load, and why the worker takes no new job, if it takes none."""
+        with self._lock:
+            book = self._books[worker]
+            changed, book.closed = book.closed != closed, closed
+            for load in cards:
+                if page := book.gpus.books.get(load.uuid):
+                    changed |= load.outside < page.load.outside
+                    page.load = load
+            if changed:
+                self._note_change(book)
+                if closed:
+                    self._unreserve_worker(worker)
+
+    # Jobs
+
+    def request_job(self, request: Request) -> None:
+        with self._lock:
+            if any(job in self._queue or job in self._granted for job in request.jobs):
+                raise ValueError(f"{request.jobs} is already requested")
+            if not self._queue.add(request).blocked:
+                self._new_lane = True
+
+    def update_job(self, job: str) -> None:
+        """The job is over: free its grant, or withdraw its request and that of its whole group. Twice is harmless."""
+        with self._lock:
+            if book := self._granted.pop(job, None):
+                book.give_back(job)
+                self._note_change(book)
+            elif job in self._queue:
+                lane, request = self._queue.find(job)
+                if request is lane.head:
+                    self._unreserve(lane)
+                self._queue.remove(job)
+
+    def restore_job(self, job: str, grant: Grant, program: str = "") -> None:
+        """Enter a grant that an earlier master made."""
+        with self._lock:
+            self._take(job, grant, program)
+
+    def schedule(self, now: float) -> list[tuple[str, Grant]]:
+        """Grant all that can be granted, oldest first. With no change since the last call it does nothing."""
+        with self._lock:
+            for lane in [lane for lane in self._reserving if lane.reservation and lane.reservation.expires <= now]:
+                self._reserve(lane, now)
+            grants: list[tuple[str, Grant]] = []
+            while self._changed or self._new_lane:
+                changed = [self._books[worker] for worker in self._changed]
+                self._changed, self._new_lane = set(), False
+                self._pass(changed, now, grants)
+            return grants
+
+    def could_ever_fit(self, request: Request) -> bool:
+        with self._lock:
+            return reasons.could_ever_fit(request, self._books.values())
+
+    def explain(self, request: Request) -> reasons.Reason:
+        with self._lock:
+            return reasons.explain(request, self._books.values())
+
+    def is_waiting(self, job: str) -> bool:
+        with self._lock:
+            return job in self._queue
+
+    # Counts
+
+    @property
+    def worker_num(self) -> int:
+        with self._lock:
+            return len(self._books)
+
+    @property
+    def waiting_num(self) -> int:
+        with self._lock:
+            return len(self._queue)
+
+    @property
+    def job_num(self) -> int:
+        """Vacant job slots."""
+        with self._lock:
+            return sum(book.cpus.slots for book in self._books.values())
+
+    @property
+    def cpu_num(self) -> float:
+        """Vacant CPUs."""
+        with self._lock:
+            return as_number(sum(book.cpus.cpu for book in self._books.values()))
+
+    @property
+    def gpu_num(self) -> float:
+        """Vacant GPUs."""
+        with self._lock:
+            return as_number(sum(book.gpus.free for book in self._books.values()))
+
+    def book(self, worker: str) -> WorkerBook:
+        """A worker's totals (`spec`), vacant amounts (`cpus`, `gpus`) and grants (`holdings`). For reading only."""
+        with self._lock:
+            return self._books[worker]
+
+    def validate(self) -> None:
+        """Recompute everything from the grants, and assert that it agrees and that nothing is overbooked."""
+        with self._lock:
+            for worker, book in self._books.items():
+                grants = {job: holding.grant for job, holding in book.holdings.items()}
+                assert all(grant.worker == worker and self._granted[job] is book for job, grant in grants.items())
+                assert 0 <= book.cpus.slots == book.spec.slots - len(grants)
+                assert 0 <= book.cpus.cpu == book.spec.cpu - sum(grant.cpu for grant in grants.values())
+                assert 0 <= book.cpus.memory == book.spec.memory - sum(grant.memory for grant in grants.values())
+                for uuid, page in book.gpus.books.items():
+                    shares = {job: share for job in grants for share in grants[job].cards if share.uuid == uuid}
+                    assert page.shares == shares
+                    assert page.gpu_booked == sum(share.gpu for share in shares.values()) <= UNIT
+                    assert page.memory_booked == sum(share.memory for share in shares.values()) <= page.card.memory
+                assert book.gpus.free == sum(UNIT - page.gpu_booked for page in book.gpus.books.values())
+            assert len(self._granted) == sum(len(book.holdings) for book in self._books.values())
+            assert not any(job in self._queue for job in self._granted)
+            assert self._ranking.matches(self._books.values())
+            assert self._reserving == {lane for lane in self._queue.lanes.values() if lane.reservation}
+
+    # Scheduling
+
+    def _pass(self, changed: list[WorkerBook], now: float, grants: list[tuple[str, Grant]]) -> None:
+        lanes = [(lane.arrival, lane) for lane in self._queue.lanes.values()]
+        heapq.heapify(lanes)
+        ahead: list[Lane] = []
+        while lanes:
+            _, lane = heapq.heappop(lanes)
+            request = lane.head
+            hopeless = lane.blocked and not any(book.offer(request.resources) for book in changed)
+            placed = None if hopeless else self._place(request, ahead, now)
+            lane.blocked = placed is None
+            if placed is None:
+                ahead.append(lane)
+                continue
+            grants += placed
+            self._unreserve(lane)
+            self._queue.remove(request.jobs[0])
+            if lane.requests:
+                heapq.heappush(lanes, (lane.arrival, lane))
+
+    def _place(self, request: Request, ahead: list[Lane], now: float) -> list[tuple[str, Grant]] | None:
+        """Grant all of the request's jobs, or none."""
+        placed: list[tuple[str, Grant]] = []
+        used: set[str] = set()
+        step = request.per_worker or 1
+        while len(placed) < len(request.jobs):
+            jobs = request.jobs[len(placed) : len(placed) + step]
+            for worker in self._ranking.candidates(request.resources):
+                if worker not in used and (grants := self._try(jobs, request, self._books[worker], ahead, now)):
+                    break
+            else:
+                for job, _ in placed:
+                    book = self._granted.pop(job)
+                    book.give_back(job)
+                    self._ranking.update(book)
+                return None
+            for job, grant in zip(jobs, grants, strict=True):
+                self._take(job, grant, request.program)
+                placed.append((job, grant))
+            if request.per_worker:
+                used.add(worker)
+        return placed
+
+    def _try(
+        self, jobs: tuple[str, ...], request: Request, book: WorkerBook, ahead: list[Lane], now: float
+    ) -> list[Grant] | None:
+        """The grants that `jobs` would get on one worker, if all fit. It leaves the book as it was."""
+        grants = []
+        for job in jobs:
+            grant = book.offer(request.resources)
+            if grant is None or self._is_held_back(request, book, ahead, now):
+                break
+            book.take(job, Holding(grant, "", 0))
+            grants.append(grant)
+        for job in jobs[: len(grants)]:
+            book.give_back(job)
+        return grants if len(grants) == len(jobs) else None
+
+    def _is_held_back(self, request: Request, book: WorkerBook, ahead: list[Lane], now: float) -> bool:
+        for lane in ahead:
+            # Reserving only once somebody is about to overtake keeps a queue of equal requests cheap.
+            reservation = lane.reservation or self._reserve(lane, now)
+            if book.spec.id in reservation.workers and placement.is_held_back(request, book, lane.head, reservation):
+                return True
+        return False
+
+    def _take(self, job: str, grant: Grant, program: str) -> None:
+        self._granted[job] = book = self._books[grant.worker]
+        self._order += 1
+        book.take(job, Holding(grant, program, self._order))
+        self._ranking.update(book)
+
+    def _reserve(self, lane: Lane, now: float) -> Reservation:
+        """Reserve, or reserve afresh, which lets through programs that have come to hold the worker meanwhile.
+
+        That ends any deadlock. Patience doubles each time, so it outgrows the jobs in the way and nobody starves.
+        """
+        earlier = lane.reservation
+        workers = placement.workers_to_reserve(lane.head, self._books.values())
+        patience_s = 2 * earlier.patience_s if earlier and earlier.workers else _FIRST_PATIENCE_S
+        self._unreserve(lane)
+        lane.reservation = Reservation(workers, self._order, patience_s, now + patience_s)
+        self._reserving.add(lane)
+        return lane.reservation
+
+    def _unreserve(self, lane: Lane) -> None:
+        if lane.reservation:
+            self._changed.update(worker for worker in lane.reservation.workers if worker in self._books)
+            self._reserving.remove(lane)
+            lane.reservation = None
+
+    def _unreserve_worker(self, worker: str) -> None:
+        for lane in [lane for lane in self._reserving if lane.reservation and worker in lane.reservation.workers]:
+            self._unreserve(lane)
+
+    def _note_change(self, book: WorkerBook) -> None:
+        self._ranking.update(book)
+        self._changed.add(book.spec.id)
