@@ -1,0 +1,105 @@
+"""The small process above each job. When the job or the worker ends, it ends every descendant, and then says so."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from remote.job import main
+from remote.wire import bundle, local, subreaper
+
+
+def keep(spawn: local.Spawn, fds: list[int]) -> NoReturn:
+    try:
+        _keep(spawn, socket.socket(fileno=fds[0]), fds[1:])
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None:
+    os.setsid()
+    subreaper.adopt_orphans()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    keeper_pid = os.getpid()
+    if not (job := os.fork()):
+        worker.close()
+        os.setsid()
+        subreaper.die_with_parent()
+        if os.getppid() == keeper_pid:
+            main.run(spawn, *job_fds)
+        return
+    for fd in job_fds:
+        os.close(fd)
+    local.send(worker, local.Exited(_wait(job, worker)))
+    _end_descendants()
+    _tidy(spawn)
+    if _worker_is_dead(worker):
+        remove_if_empty(os.path.dirname(spawn.ipc))
+    local.send(worker, local.Cleared())
+    os._exit(0)
+
+
+def _wait(job: int, worker: socket.socket) -> int:
+    """Reap children until the job has ended. The end of the worker's socket, or SIGTERM, means: kill it."""
+    signals, writer = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    poller = select.poll()
+    poller.register(signals, select.POLLIN)
+    poller.register(worker, select.POLLIN)
+    while True:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid == job:
+            return os.waitstatus_to_exitcode(status)
+        if not pid and any(fd != signals or set(os.read(signals, 256)) != {signal.SIGCHLD} for fd, _ in poller.poll()):
+            os.kill(job, signal.SIGKILL)
+            return os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
+
+
+def _end_descendants() -> None:
+    """Each orphan becomes our child, so none is left once we have no child."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                for process in psutil.Process().children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+                os.waitpid(-1, 0)
+
+
+def _tidy(spawn: local.Spawn) -> None:
+    """Leave only what the job wrote."""
+    with contextlib.suppress(OSError):
+        os.unlink(spawn.ipc)
+    with contextlib.suppress(OSError):
+        folder = Path(os.fsdecode(spawn.folder))
+        shipped = list(bundle.unchanged(Path(os.fsdecode(spawn.bundle)), folder)) if spawn.bundle else []
+        parents = {parent for path in shipped for parent in path.parents if parent.is_relative_to(folder)}
+        for path in [*shipped, *(cached for parent in parents for cached in parent.glob("__pycache__/*.pyc"))]:
+            path.unlink()
+        for parent in sorted(parents, reverse=True):
+            remove_if_empty(parent / "__pycache__")
+            if parent != folder:
+                remove_if_empty(parent)
+
+
+def _worker_is_dead(worker: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(worker, select.POLLHUP)
+    return bool(poller.poll(0))
+
+
+def remove_if_empty(folder: str | bytes | Path) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)

@@ -1,0 +1,144 @@
+"""An actor's process, from the fork to its exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import io
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+import types
+from pathlib import Path
+from typing import Any, NoReturn
+
+from remote.client import identity
+from remote.exceptions import ClusterError
+from remote.job import serving
+from remote.job.actor import Actor
+from remote.job.switchboard import Switchboard
+from remote.wire import bundle, host, local, values
+from remote.wire.reactor import Reactor
+from remote.wire.records import Cause, printable
+from remote.wire.subreaper import libc
+
+_LINE_BUFFERED = 1
+_LINGER_MS = 3000
+
+
+def run(spawn: local.Spawn, control_fd: int, stdout: int, stderr: int, gauge_fd: int, stacks_fd: int) -> NoReturn:
+    _redirect_output(stdout, stderr)
+    for fd in (control_fd, gauge_fd, stacks_fd):
+        os.set_inheritable(fd, False)
+    control = socket.socket(fileno=control_fd)
+    faulthandler.enable()
+    faulthandler.register(local.stack_signal(), stacks_fd)
+    _become(spawn)
+    reactor = Reactor()
+    try:
+        board = Switchboard(reactor, spawn)
+        local.send(control, local.Listening(os.getpid(), board.port))
+        reactor.watch(control_fd, lambda: _hear_worker(control, reactor, board))
+        helper = threading.Thread(target=_help, args=(reactor,), name="xparl-io", daemon=True)
+        helper.start()
+        _move_in(spawn)
+    except (OSError, ValueError, ClusterError) as error:
+        _announce(control, "not_started", f"could not be started on {host.hostname()}: {error}")
+        os._exit(1)
+    actor = Actor(spawn, local.Gauge(gauge_fd))
+    serving.serve(actor, board, spawn)
+    board.finish_replies()
+    if actor.failure:
+        _announce(control, "crashed", f"failed in its constructor: {actor.failure}")
+    else:
+        _announce(control, "finished", "was destroyed")
+    actor.dispose()
+    _run_exit_handlers()
+    reactor.stop()
+    helper.join()
+    board.close(_LINGER_MS)
+    os._exit(1 if actor.failure else 0)
+
+
+def _announce(control: socket.socket, cause: Cause, text: str) -> None:
+    local.send(control, local.Stopping(cause, printable(text)))
+
+
+def _help(reactor: Reactor) -> None:
+    try:
+        reactor.run()
+    except BaseException:  # without this thread callers would wait for ever
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _hear_worker(control: socket.socket, reactor: Reactor, board: Switchboard) -> None:
+    note = local.receive(control)
+    if isinstance(note, local.Keys):
+        board.admit(note.keys)
+    elif note is None:
+        reactor.unwatch(control.fileno())
+
+
+def _redirect_output(stdout: int, stderr: int) -> None:
+    for source, target in ((stdout, 1), (stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    # The old objects believe that they can seek.
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(open(fd, "wb", closefd=False), "utf-8", "backslashreplace", line_buffering=True)  # noqa: SIM115
+        for fd in (1, 2)
+    )
+    libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))
+
+
+def _become(spawn: local.Spawn) -> None:
+    """Shed what a forked process would share with its siblings."""
+    os.environb.update(spawn.env)
+    identity.hosted = spawn.job, os.getpid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.argv = [spawn.label]
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
+    # Plain pickle, as in a process pool, looks a script's functions up by name in `__main__`.
+    script = types.ModuleType("__main__")
+    vars(script)["__getattr__"] = _script_object
+    sys.modules["remote.job.template"], sys.modules["__main__"] = sys.modules["__main__"], script
+
+
+def _script_object(name: str) -> Any:
+    try:
+        return values.script_objects[name]
+    except KeyError:
+        raise AttributeError(f"the main script is not run in an actor, and its {name!r} was not sent here") from None
+
+
+def _move_in(spawn: local.Spawn) -> None:
+    folder = Path(os.fsdecode(spawn.folder))
+    if spawn.bundle:
+        bundle.unpack(Path(os.fsdecode(spawn.bundle)), folder)
+    os.chdir(os.path.expanduser(os.fsdecode(spawn.cwd)) or folder)
+    os.environ["PWD"] = os.getcwd()
+    sys.path[:0] = [str(folder), *([os.getcwd()] if spawn.cwd else [])]
+
+
+def _run_exit_handlers() -> None:
+    """What matters of an interpreter's exit, without waiting for the actor's threads or taking each module apart."""
+    atexit._run_exitfuncs()
+    gc.collect()
+    files = [thing for thing in gc.get_objects() if issubclass(type(thing), io.IOBase)]
+    for file in reversed(files):  # newest first, so that a wrapper goes before what it wraps
+        with contextlib.suppress(Exception):
+            if file.writable():
+                file.flush()
+                if getattr(file, "name", None) not in (1, 2) and not isinstance(file, io.StringIO | io.BytesIO):
+                    file.close()
+    libc.fflush(None)

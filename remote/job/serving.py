@@ -1,0 +1,167 @@
+"""The actor's call loop, in its three forms: one call at a time, on threads, and on an event loop."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any
+
+from remote.job.actor import Actor, is_coroutine
+from remote.job.switchboard import Call, Caller, Switchboard
+from remote.wire import local
+from remote.wire import stream as s
+from remote.wire.stream import Outgoing, Record
+
+_QUICK_S = 0.0002
+_MOURNING_S = 2.0
+"""How long an actor whose constructor failed stays to tell its callers why."""
+
+
+def serve(actor: Actor, board: Switchboard, spawn: local.Spawn) -> None:
+    """Build the actor and run its calls. Returns once it is told to stop and the running calls have finished."""
+    creation = None if spawn.constructor else board.next_call()
+    actor.gauge.begin("__init__", monotonic())
+    if creation:
+        recipe = actor.load_constructor(creation[1].body, creation[1].buffers)
+        creation[1].body, creation[1].buffers = b"", ()
+    else:
+        recipe = actor.load_constructor(Path(os.fsdecode(spawn.constructor)).read_bytes(), ())
+    on_loop = recipe is not None and _has_async_methods(recipe[0])
+
+    def construct() -> bool:
+        nonlocal recipe
+        if recipe:
+            actor.construct(*recipe)
+            recipe = None  # the arguments may be large
+        actor.gauge.end()
+        if creation:
+            caller, record = creation
+            reply = actor.refusal(record) if actor.failure else actor.succeeded(caller, record, None)
+            board.reply(caller, reply, now=on_loop)
+        return not actor.failure
+
+    if on_loop:
+        _serve_on_loop(actor, board, spawn.concurrency, construct)
+    elif construct():
+        if spawn.concurrency > 1:
+            _serve_on_threads(actor, board, spawn.concurrency)
+        else:
+            _serve_in_turn(actor, board)
+    if actor.failure:
+        deadline = monotonic() + _MOURNING_S
+        while (call := board.next_call(deadline)) and call[1].kind != s.STOP:
+            board.reply(call[0], actor.refusal(call[1]))
+
+
+def _has_async_methods(cls: type) -> bool:
+    members = (getattr(member, "__func__", member) for base in cls.__mro__ for member in vars(base).values())
+    return any(
+        inspect.isfunction(member) and (inspect.iscoroutinefunction(member) or inspect.isasyncgenfunction(member))
+        for member in members
+    )
+
+
+def _perform(actor: Actor, caller: Caller, record: Record) -> Outgoing:
+    try:
+        result = actor.begin(caller, record)
+        if is_coroutine(result):  # from an `async def` behind a plain wrapper
+            import asyncio
+
+            result = asyncio.run(result)
+    except BaseException as error:
+        return actor.failed(record, error)
+    return actor.succeeded(caller, record, result)
+
+
+def _serve_in_turn(actor: Actor, board: Switchboard) -> None:
+    gauge, quick, pid = actor.gauge, board.quick, os.getpid()
+    while (call := board.next_call()) and call[1].kind != s.STOP:
+        caller, record = call
+        started = monotonic()
+        gauge.begin(record.name, started)
+        reply = _perform(actor, caller, record)
+        if os.getpid() != pid:  # the method forked, and its child came back here, as through sys.exit
+            os._exit(0)
+        gauge.end()
+        if record.kind == s.CALL:
+            quick[record.name] = monotonic() - started < _QUICK_S
+        board.reply(caller, reply)
+        del call, record, reply  # or the arguments and the result would live until the next call
+
+
+def _feed(board: Switchboard, concurrency: int, start: Callable[[Call, Callable[[], None]], object]) -> None:
+    """Start calls in order as slots come free. `start` is given the call, and what to call when it is over."""
+    slots = threading.Semaphore(concurrency)
+    while slots.acquire() and (call := board.next_call()) and call[1].kind != s.STOP:
+        start(call, slots.release)
+        del call
+    for _ in range(concurrency - 1):
+        slots.acquire()
+
+
+def _serve_on_threads(actor: Actor, board: Switchboard, concurrency: int) -> None:
+    work: SimpleQueue[tuple[Call, Callable[[], None]]] = SimpleQueue()
+    idle, begun = threading.Semaphore(0), threading.Semaphore(0)
+
+    def run_one() -> None:
+        (caller, record), release = work.get()
+        actor.gauge.begin(record.name, monotonic())
+        begun.release()
+        board.reply(caller, _perform(actor, caller, record), now=True)
+        actor.gauge.end()
+        idle.release()
+        release()
+
+    def run() -> None:
+        while True:
+            run_one()
+
+    def start(call: Call, release: Callable[[], None]) -> None:
+        if not idle.acquire(blocking=False):
+            threading.Thread(target=run, name="xparl-call", daemon=True).start()
+        work.put((call, release))
+        begun.acquire()
+
+    _feed(board, concurrency, start)
+
+
+def _serve_on_loop(actor: Actor, board: Switchboard, concurrency: int, construct: Callable[[], bool]) -> None:
+    import asyncio
+
+    tasks: set[asyncio.Task[None]] = set()
+
+    async def perform(call: Call, release: Callable[[], None]) -> None:
+        caller, record = call
+        actor.gauge.begin(record.name, monotonic())
+        try:
+            result: Any = actor.begin(caller, record)
+            reply = actor.succeeded(caller, record, await result if is_coroutine(result) else result)
+        except BaseException as error:
+            reply = actor.failed(record, error)
+        actor.gauge.end()
+        board.reply(caller, reply, now=True)
+        release()
+
+    async def main() -> None:
+        loop = asyncio.get_running_loop()
+
+        def begin(call: Call, release: Callable[[], None]) -> None:
+            task = loop.create_task(perform(call, release))
+            tasks.add(task)
+            task.add_done_callback(tasks.discard)
+
+        def feed() -> None:
+            _feed(board, concurrency, lambda *work: loop.call_soon_threadsafe(begin, *work))
+            loop.call_soon_threadsafe(fed.set)
+
+        fed = asyncio.Event()
+        if construct():
+            threading.Thread(target=feed, name="xparl-feed", daemon=True).start()
+            await fed.wait()
+
+    asyncio.run(main())

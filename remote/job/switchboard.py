@@ -1,0 +1,292 @@
+"""An actor's end of its links: it takes calls from every caller, in order, and carries the replies back.
+
+The thread that runs the calls also does the socket's work, which saves a hand-over on every call. While that thread is
+busy in a method, the reactor's thread stands in: at first on a short timer, which costs the calls nothing, and for a
+long method by watching the socket.
+"""
+
+from __future__ import annotations
+
+import math
+import select
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from remote.wire import limits, local
+from remote.wire import stream as s
+from remote.wire.channel import ActorChannel
+from remote.wire.messages import BadMessage
+from remote.wire.reactor import Reactor, Waker
+from remote.wire.ring import Segment
+from remote.wire.stream import Outgoing, Parcel, Record, Stream
+
+_TICK_S = 0.005
+_HOLD_S = 0.001
+"""Replies wait at most about this long for others, and only behind methods that have proved quick."""
+_STALL_S = 0.02
+_SWEEP_S = 10.0
+_FAREWELL_S = 30.0
+
+
+class Caller:
+    def __init__(self, channel: ActorChannel, address: bytes, key: bytes) -> None:
+        self._channel, self.address, self.key = channel, address, key
+        self.name = ""
+        """Empty until its HELLO. It is the same across one process's connections."""
+        self.stream = Stream(self.send)
+        self.iterators: dict[str, Any] = {}
+        self.gone = False
+
+    def send(self, frame: bytes | memoryview) -> None:
+        if not self.gone and not self._channel.send(self.address, frame):
+            self.gone = True
+
+
+Call = tuple[Caller, Record]
+
+
+class Switchboard:
+    def __init__(self, reactor: Reactor, spawn: local.Spawn) -> None:
+        self._reactor, self._greeting = reactor, f"{spawn.job}/{spawn.attempt}"
+        self._keys = set(spawn.keys)
+        self._channel = ActorChannel(reactor, lambda key: key in self._keys, spawn.settings.link_timeout_s)
+        secret = spawn.listener_secret if spawn.settings.encrypted else None
+        self.port = self._channel.bind(spawn.ipc, spawn.bind_host, spawn.ports, secret)
+        self._lock = threading.RLock()
+        self._callers: dict[bytes, Caller] = {}
+        self._calls: deque[Call] = deque()
+        self._unflushed: set[Caller] = set()
+        self._backed_up: set[Caller] = set()
+        self._flushed_at = 0.0
+        self.quick: dict[str, bool] = {}
+        self._created = bool(spawn.constructor)
+        """Calls from others can overtake the creator's constructor, and wait for it."""
+        self._waker = Waker()
+        self._poller = select.poll()
+        self._poller.register(self._channel.fd, select.POLLIN)
+        self._poller.register(self._waker.fd, select.POLLIN)
+        self._idle = False
+        self._taken = self._taken_at_tick = 0
+        self._ticking = self._watching = False
+        reactor.every(_SWEEP_S, self._sweep)
+        self._start_ticking()
+
+    def next_call(self, deadline: float = math.inf) -> Call | None:
+        """Wait for a call, for one thread at a time. None only if there is none by the deadline."""
+        calls = self._calls
+        while True:
+            with self._lock:
+                self._idle = False
+                if not calls or (self._unflushed and not self._may_hold(calls[0][1])):
+                    self._service()
+                if calls and self._created and not (self._backed_up and self._is_choked()):
+                    self._taken += 1
+                    if not (self._ticking or self._watching):
+                        self._start_ticking()
+                    return calls.popleft()
+                self._idle = True
+                if self._watching:
+                    self._reactor.post(self._stop_watching)
+            if deadline < math.inf and time.monotonic() >= deadline:
+                return None
+            for fd, _ in self._poller.poll(None if deadline == math.inf else 100):
+                if fd == self._waker.fd:
+                    self._waker.clear()
+
+    def reply(self, caller: Caller, item: Outgoing, now: bool = False) -> None:
+        """Unless `now`, the reply leaves with the coming `next_call`. On return the result may be changed."""
+        with self._lock:
+            if caller.gone:
+                return
+            caller.stream.outbox.append(item)
+            self._unflushed.add(caller)
+            if type(item) is bytes:
+                if now:
+                    self._service()
+                return
+        self._push(caller, item)  # type: ignore[arg-type]
+
+    def finish_replies(self) -> None:
+        deadline = time.monotonic() + _FAREWELL_S
+        while time.monotonic() < deadline:
+            with self._lock:
+                self._service()
+                if not self._backed_up:
+                    return
+                self._probe()
+            self._pause()
+
+    def admit(self, keys: list[bytes]) -> None:
+        with self._lock:
+            self._keys = set(keys)
+            for caller in [caller for caller in self._callers.values() if caller.key not in self._keys]:
+                self._reject(caller, "wrong token: it has been revoked")
+            self._service()
+
+    def close(self, linger_ms: int) -> None:
+        with self._lock:
+            self._channel.close(linger_ms)
+
+    # Sending
+
+    def _may_hold(self, following: Record) -> bool:
+        return self._ticking and self.quick.get(following.name, False) and time.monotonic() - self._flushed_at < _HOLD_S
+
+    def _push(self, caller: Caller, parcel: Parcel) -> None:
+        """Send straight from the result's memory while the caller keeps up; if it stalls, keep a copy and go on."""
+        left, deadline = math.inf, 0.0
+        while True:
+            with self._lock:
+                self._taken += 1  # we are at the socket ourselves
+                self._service()
+                if not parcel.pieces or caller.gone:
+                    return
+                if parcel.unsent < left:
+                    left, deadline = parcel.unsent, time.monotonic() + _STALL_S
+                elif time.monotonic() > deadline:
+                    parcel.detach()
+                    return
+            self._pause()
+
+    def _pause(self) -> None:
+        poller = select.poll()
+        poller.register(self._channel.fd, select.POLLIN)
+        poller.poll(2)
+
+    def _is_choked(self) -> bool:
+        return sum(len(item) for caller in self._backed_up for item in caller.stream.outbox) > limits.UNSENT_REPLY_BYTES
+
+    def _flush(self, caller: Caller) -> None:
+        caller.stream.flush()
+        if caller.gone:
+            self._drop(caller)
+        elif caller.stream.outbox:
+            self._backed_up.add(caller)
+        elif self._backed_up:
+            self._backed_up.discard(caller)
+
+    # Receiving
+
+    def _service(self) -> None:
+        """Send what is ready and take in what has come. The lock must be held."""
+        while self._unflushed:
+            self._flush(self._unflushed.pop())
+        channel, touched = self._channel, False
+        while (address := channel.next_sender()) is not None:
+            touched = True
+            if caller := self._callers.get(address):
+                frame = channel.take()
+            else:
+                frame, key = channel.take_with_key()
+                self._callers[address] = caller = Caller(channel, address, key)
+            stream = caller.stream
+            try:
+                for record in stream.feed(frame):
+                    if s.CALL <= record.kind <= s.CLOSE and caller.name:
+                        self._calls.append((caller, record))
+                    else:
+                        self._handle(caller, record)
+            except BadMessage as error:
+                self._reject(caller, str(error))
+            else:
+                if stream.ack_due or (stream.outbox and caller not in self._unflushed):
+                    self._flush(caller)
+        if touched:
+            self._flushed_at = time.monotonic()
+            if self._idle:
+                self._waker.wake()
+        elif self._calls:
+            self._flushed_at = time.monotonic()
+
+    def _handle(self, caller: Caller, record: Record) -> None:
+        if not caller.name:
+            self._greet(caller, record)
+        elif record.kind == s.CREATE and not self._created:
+            self._created = True
+            self._calls.appendleft((caller, record))
+        elif record.kind in (s.CREATE, s.STOP):
+            self._calls.append((caller, record))
+        elif record.kind == s.CANCEL:
+            self._cancel(caller, record)
+        else:
+            raise BadMessage(f"unknown record {record.kind}")
+
+    def _greet(self, caller: Caller, record: Record) -> None:
+        greeting, _, name = record.name.partition(" ")
+        if record.kind != s.HELLO or greeting != self._greeting or not name or caller.key not in self._keys:
+            raise BadMessage("this is not the actor that was asked for")
+        for earlier in [other for other in self._callers.values() if other.name == name]:
+            # It has been told that those calls failed, and they must not run after its new ones.
+            self._drop(earlier)
+            for call in [call for call in self._calls if call[0] is earlier and call[1].kind != s.CREATE]:
+                self._calls.remove(call)
+        caller.name = name
+        if segment := Segment.open(bytes(record.body)):
+            caller.stream.ring_in, caller.stream.ring_out = segment.to_actor, segment.to_caller
+        caller.stream.outbox.append(s.pack(s.WELCOME, 0, "ring" if segment else ""))
+
+    def _cancel(self, caller: Caller, record: Record) -> None:
+        for position, (sender, waiting) in enumerate(self._calls):
+            if sender is caller and str(waiting.seq) == record.name:
+                del self._calls[position]
+                caller.stream.outbox.append(s.pack(s.CANCELLED, waiting.seq))
+                break
+        caller.stream.outbox.append(s.pack(s.END, record.seq))
+
+    def _reject(self, caller: Caller, why: str) -> None:
+        caller.stream.outbox.clear()
+        caller.stream.outbox.append(s.pack(s.REJECTED, 0, why[:1000]))
+        caller.stream.flush()
+        self._drop(caller)
+
+    def _drop(self, caller: Caller) -> None:
+        caller.gone = True
+        caller.stream = Stream(caller.send)
+        self._callers.pop(caller.address, None)
+        self._backed_up.discard(caller)
+        if self._idle:
+            self._waker.wake()
+
+    def _probe(self) -> None:
+        for caller in list(self._callers.values()):
+            caller.send(s.EMPTY_FRAME)
+            if caller.gone:
+                self._drop(caller)
+        self._service()
+
+    def _sweep(self) -> None:
+        with self._lock:
+            self._probe()
+
+    # Standing in
+
+    def _start_ticking(self) -> None:
+        self._ticking = True
+        self._reactor.post(self._reactor.later, _TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        with self._lock:
+            if not self._idle:
+                self._service()
+            if self._taken != self._taken_at_tick:
+                self._taken_at_tick = self._taken
+                self._reactor.later(_TICK_S, self._tick)
+                return
+            self._ticking = False
+            if not self._idle:
+                self._watching = True
+                self._reactor.watch(self._channel.fd, self._stand_in)
+
+    def _stand_in(self) -> None:
+        with self._lock:
+            self._service()
+
+    def _stop_watching(self) -> None:
+        with self._lock:
+            if self._watching:
+                self._watching = False
+                self._reactor.unwatch(self._channel.fd)
+                if not self._idle:
+                    self._start_ticking()

@@ -1,0 +1,50 @@
+"""A process that has done the slow imports, and forks a keeper for each job. Run as `python -m`.
+
+It opens no ZeroMQ socket, starts no thread and touches no GPU, since none of these survive a fork.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import importlib.util
+import os
+import signal
+import socket
+import sys
+
+from remote._version import VERSION
+from remote.job import keeper
+from remote.wire import host, local, messages
+
+
+def main(fd: str, socket_folder: str, *preload: str) -> None:
+    if sys.path[0] == os.getcwd():
+        sys.path.append(sys.path.pop(0))  # it is there to find us, not to shadow the user's or the standard modules
+    for name in (*(["numpy.random"] if importlib.util.find_spec("numpy") else []), *preload):
+        importlib.import_module(name)
+    link = socket.socket(fileno=int(fd))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.collect()
+    gc.freeze()  # a collection in a job would otherwise touch, and so copy, every page
+    local.send(link, local.TemplateReady(messages.PROTOCOL, VERSION, host.PYTHON_VERSION))
+    while True:
+        fds: list[int] = []
+        note = local.receive(link, fds)
+        if not isinstance(note, local.Spawn):
+            keeper.remove_if_empty(socket_folder)
+            return
+        try:
+            if not (pid := os.fork()):
+                link.close()
+                keeper.keep(note, fds)
+            answer = local.Forked(pid)
+        except OSError as error:
+            answer = local.Forked(0, f"fork failed: {error}")
+        for passed in fds:
+            os.close(passed)
+        local.send(link, answer)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,81 @@
+"""Which GPUs a worker offers, and how much of each is taken by processes outside the cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from remote.exceptions import ClusterError
+from remote.wire.records import Card
+from remote.worker.options import WorkerOptions
+
+if TYPE_CHECKING:
+    from remote.worker.nvml import Inventory, Reading
+
+
+def choose(options: WorkerOptions, found: Inventory, inherited: str | None) -> tuple[list[Card], list[str]]:
+    """The cards to offer, and remarks for the user. `inherited` is the worker's own `CUDA_VISIBLE_DEVICES`."""
+    visible = found.cards if inherited is None else _inherit(found.cards, inherited)
+    usable = [card for card in visible if card.index not in found.unusable]
+    remarks = [
+        f"GPU {card.index} {found.unusable[card.index]}; it is not offered." for card in visible if card not in usable
+    ]
+    if options.gpu_ids:
+        chosen = [_named(name, found, visible) for name in options.gpu_ids]
+        if len(set(chosen)) < len(chosen):
+            raise ClusterError(f"--gpu {','.join(options.gpu_ids)} names a card twice")
+        return chosen, []
+    if options.gpu_num == "all":
+        return usable, remarks
+    if options.gpu_num > len(usable):
+        why = found.fault or ("" if inherited is None else f"CUDA_VISIBLE_DEVICES is {inherited!r}")
+        shortfall = f"asked for {options.gpu_num} GPU(s), but {len(usable)} can be used here."
+        raise ClusterError(" ".join([shortfall, *remarks, why]).strip())
+    if usable and not options.gpu_num:
+        remarks.append(
+            f"This machine has {len(usable)} GPU(s), which are not offered. To offer them, add --gpu_num all."
+        )
+    return usable[: options.gpu_num], remarks
+
+
+def _matching(cards: list[Card], name: str) -> Card | None:
+    if name.isascii() and name.isdigit():
+        return next((card for card in cards if card.index == int(name)), None)
+    matches = [card for card in cards if len(name) > len("GPU-") and card.uuid.casefold().startswith(name.casefold())]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _inherit(cards: list[Card], inherited: str) -> list[Card]:
+    """As CUDA reads the list: it ends at the first entry that names no card."""
+    visible: list[Card] = []
+    for name in inherited.split(","):
+        card = _matching(cards, name.strip())
+        if card is None or card in visible:
+            break
+        visible.append(card)
+    return visible
+
+
+def _named(name: str, found: Inventory, visible: list[Card]) -> Card:
+    card = _matching(found.cards, name)
+    if card is None:
+        present = found.fault or f"The GPUs here are: {', '.join(str(card.index) for card in found.cards) or 'none'}"
+        raise ClusterError(f"there is no GPU {name} on this machine. {present}")
+    if card not in visible:
+        raise ClusterError(f"GPU {name} is not in this shell's CUDA_VISIBLE_DEVICES")
+    if card.index in found.unusable:
+        raise ClusterError(f"GPU {name} {found.unusable[card.index]}")
+    return card
+
+
+def outside_memory(reading: Reading, our_pids: Collection[int], booked: int, before: int) -> int:
+    """The bytes that outsiders hold on a card on which our jobs have `booked` bytes. `before` is the last answer."""
+    if reading.used is None:
+        return before
+    if not booked:
+        return reading.used
+    ours = [size for pid, size in reading.processes.items() if pid in our_pids]
+    if ours and None not in ours:
+        return max(reading.used - sum(size or 0 for size in ours), 0)
+    # Nobody can be told apart, as in a container: blame outsiders for what they had, or for what exceeds our bookings.
+    return max(min(before, reading.used), reading.used - booked)

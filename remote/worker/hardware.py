@@ -1,0 +1,56 @@
+"""How many CPUs and how much memory this process may really use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from remote.resources import UNIT
+
+
+def usable_cpu(proc: Path = Path("/proc/self")) -> int:
+    """In parts of `UNIT`. A quota is rounded down to whole CPUs, but never below one."""
+    counts = [len(os.sched_getaffinity(0))]
+    for folder in _cgroups("cpu", proc):
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdigit():
+            counts.append(max(int(quota[0]) // int(quota[1]), 1))
+    return min(counts) * UNIT
+
+
+def usable_memory(proc: Path = Path("/proc/self")) -> int:
+    sizes = [psutil.virtual_memory().total]
+    for folder in _cgroups("memory", proc):
+        words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+        sizes += [int(word) for word in words if word.isdigit()]
+    return min(sizes)
+
+
+def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
+    """The folders of our own cgroup and of its parents, in version 1 and version 2."""
+    own = {}
+    for line in _text(proc / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        own.update(dict.fromkeys(controllers.split(","), Path(path)))
+    for line in _text(proc / "mountinfo").splitlines():
+        mount, _, system = line.partition(" - ")
+        root, mount_point = mount.split()[3:5]
+        kind, options = system.split()[0], system.split()[-1].split(",")
+        group = own.get("") if kind == "cgroup2" else own.get(controller) if controller in options else None
+        if kind.startswith("cgroup") and group:
+            inside = group.relative_to(root) if group.is_relative_to(root) else Path()
+            yield from (mount_point / level for level in (inside, *inside.parents))
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()

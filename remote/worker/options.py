@@ -1,0 +1,19 @@
+"""What a worker is told to offer."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+
+class WorkerOptions(msgspec.Struct, frozen=True):
+    cpu: int | None = None
+    """In parts of `UNIT`. None is all that affinity and cgroups allow."""
+    gpu_num: int | Literal["all"] = 0
+    gpu_ids: tuple[str, ...] = ()
+    max_jobs: int | None = None
+    advertise: str = ""
+    ports: tuple[int, int] = (0, 0)
+    preload: tuple[str, ...] = ()
+    keep_s: float = 7 * 86400.0

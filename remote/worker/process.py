@@ -1,0 +1,224 @@
+"""One attempt of one job, as the worker sees it: from the fork request to the last descendant's end."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+from pathlib import Path
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from remote.wire import local
+from remote.wire import messages as m
+from remote.wire.reactor import Reactor, Timer
+from remote.wire.records import Ending
+from remote.worker.log import JobLog
+from remote.worker.templates import Template
+
+_STOP_GRACE_S = 5.0
+"""For `__del__` and exit handlers."""
+_STDERR_BYTES = 2000
+_READ_BYTES = 64 * 1024
+_PIPE_READS = 32
+
+
+class Observer(Protocol):
+    def on_listening(self, process: JobProcess, port: int) -> None: ...
+
+    def on_output(self, process: JobProcess) -> None: ...
+
+    def on_ended(self, process: JobProcess, ending: Ending) -> None: ...
+
+    def on_gone(self, process: JobProcess) -> None: ...
+
+    def on_keeper_lost(self, process: JobProcess) -> None:
+        """Its descendants are now the worker's children. Call `finish` once they have ended."""
+
+
+class JobProcess:
+    def __init__(self, reactor: Reactor, launch: m.Launch, observer: Observer) -> None:
+        self._reactor, self.launch, self._observer = reactor, launch, observer
+        self.id = launch.spec.id, launch.attempt
+        self.log: JobLog | None = None
+        self.gauge: local.Gauge | None = None
+        self.pid = self.keeper_pid = 0
+        self.listening = self.ended = self.gone = False
+        self._verdict: Ending | None = None
+        """Why it is ending, if that is known before it does."""
+        self._keeper: socket.socket | None = None
+        self._control: socket.socket | None = None
+        self._pipes: dict[int, int] = {}
+        self._stacks: int | None = None
+        self._stderr = b""
+        self._grace: Timer | None = None
+
+    def spawn(self, template: Template, note: local.Spawn, folder: Path) -> None:
+        self.log = JobLog(folder)
+        theirs: list[int] = []
+        try:
+            self._open(theirs)
+        except OSError:
+            for fd in theirs:
+                os.close(fd)
+            raise
+
+        def forked(answer: local.Forked) -> None:
+            for fd in theirs:
+                os.close(fd)
+            self.keeper_pid = answer.keeper_pid
+            if answer.error:
+                self._verdict = self._verdict or Ending("crashed", f"could not be started: {answer.error}")
+
+        template.spawn(note, theirs, forked)
+
+    def _open(self, theirs: list[int]) -> None:
+        self._keeper, end = local.pair()
+        theirs.append(end.detach())
+        self._reactor.watch(self._keeper.fileno(), self._on_keeper)
+        self._control, end = local.pair()
+        theirs.append(end.detach())
+        self._control.setblocking(False)
+        self._reactor.watch(self._control.fileno(), self._on_control)
+        for stream in (1, 2):
+            reader, writer = os.pipe()
+            theirs.append(writer)
+            os.set_blocking(reader, False)
+            self._pipes[stream] = reader
+            self._reactor.watch(reader, lambda stream=stream: self._read_pipe(stream))  # type: ignore[misc]
+        theirs.append(os.memfd_create("xparl-gauge"))
+        self.gauge = local.Gauge(theirs[-1])
+        theirs.append(os.memfd_create("xparl-stacks"))
+        self._stacks = os.dup(theirs[-1])
+
+    def kill(self, ending: Ending) -> None:
+        self._verdict = self._verdict or ending
+        if self._keeper:
+            self._keeper.shutdown(socket.SHUT_WR)  # to the keeper, the same as the worker's death
+        elif self.gauge is None:
+            self.finish()
+
+    def abort(self, ending: Ending) -> None:
+        """For when no process was forked."""
+        self._verdict = self._verdict or ending
+        self.finish()
+
+    def tell(self, note: local.Note) -> None:
+        if self._control:
+            try:
+                local.send(self._control, note)
+            except BlockingIOError:
+                self.kill(Ending("crashed", "stopped listening to its worker"))
+
+    def request_stacks(self) -> None:
+        if self._stacks is not None and self.listening and not self.ended:
+            os.ftruncate(self._stacks, 0)
+            os.lseek(self._stacks, 0, os.SEEK_SET)
+            os.kill(self.pid, local.stack_signal())
+
+    def stacks(self) -> str:
+        return "" if self._stacks is None else os.pread(self._stacks, 256 * 1024, 0).decode(errors="replace")
+
+    def _on_keeper(self) -> None:
+        assert self._keeper
+        note = local.receive(self._keeper)
+        if isinstance(note, local.Exited):
+            self._end(note.code)
+        elif isinstance(note, local.Cleared):
+            self.finish()
+        else:
+            self._keeper = self._closed(self._keeper)
+            self._verdict = self._verdict or Ending("crashed", "was killed along with its keeper process")
+            self._end(None)
+            self._observer.on_keeper_lost(self)
+
+    def _on_control(self) -> bool:
+        if self._control is None:
+            return False
+        try:
+            note = local.receive(self._control)
+        except BlockingIOError:
+            return False
+        if isinstance(note, local.Listening):
+            self.pid, self.listening = note.pid, True
+            self._observer.on_listening(self, note.port)
+        elif isinstance(note, local.Stopping):
+            ending = self._verdict = self._verdict or Ending(note.cause, note.text)
+            self._grace = self._grace or self._reactor.later(_STOP_GRACE_S, lambda: self.kill(ending))
+        else:
+            self._control = self._closed(self._control)
+        return True
+
+    def _read_pipe(self, stream: int) -> bool:
+        if stream not in self._pipes:
+            return False
+        try:
+            data = os.read(self._pipes[stream], _READ_BYTES)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._close_pipe(stream)
+            return False
+        assert self.log
+        self.log.append(stream, data)
+        if stream == 2:
+            self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
+        self._observer.on_output(self)
+        return True
+
+    def _drain(self) -> None:
+        while self._on_control():
+            pass
+        for stream in list(self._pipes):
+            for _ in range(_PIPE_READS):  # a descendant may still be writing
+                if not self._read_pipe(stream):
+                    break
+
+    def _end(self, code: int | None) -> None:
+        if self.ended:
+            return
+        self._drain()
+        self.ended = True
+        ending = self._verdict or Ending("crashed", describe_exit(code or 0))
+        if code is not None:
+            ending = replace(ending, signal=-code) if code < 0 else replace(ending, exit_code=code)
+        if ending.cause not in ("finished", "cancelled"):
+            ending = replace(ending, stderr="\n".join(self._stderr.decode(errors="replace").splitlines()[-20:]))
+        self._observer.on_ended(self, ending)
+
+    def finish(self) -> None:
+        if self.gone:
+            return
+        self._end(None)
+        self._drain()
+        self.gone = True
+        self._keeper, self._control = self._closed(self._keeper), self._closed(self._control)
+        for stream in list(self._pipes):
+            self._close_pipe(stream)
+        for resource in (self.log, self.gauge):
+            if resource:
+                resource.close()
+        if self._stacks is not None:
+            os.close(self._stacks)
+            self._stacks = None
+        if self._grace:
+            self._grace.cancel()
+        self._observer.on_gone(self)
+
+    def _close_pipe(self, stream: int) -> None:
+        self._reactor.unwatch(self._pipes[stream])
+        os.close(self._pipes.pop(stream))
+
+    def _closed(self, link: socket.socket | None) -> socket.socket | None:
+        if link:
+            self._reactor.unwatch(link.fileno())
+            link.close()
+        return None
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), "a real-time signal")
+    return f"was killed by {name} (signal {-code})"

@@ -1,0 +1,215 @@
+"""Turns grants into processes, and keeps track of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from remote import home
+from remote.resources import format_size
+from remote.wire import local
+from remote.wire import messages as m
+from remote.wire.blobs import BlobFolder
+from remote.wire.credentials import Token
+from remote.wire.reactor import Reactor
+from remote.wire.records import Ending, Place, Principal, Report, printable
+from remote.worker.bundles import Bundles
+from remote.worker.folders import JobFolders
+from remote.worker.options import WorkerOptions
+from remote.worker.process import JobProcess
+from remote.worker.sampler import Subject
+from remote.worker.state import AttemptId, WorkerState
+from remote.worker.templates import Template, Templates
+
+
+class Site(NamedTuple):
+    """What all jobs of one worker have in common."""
+
+    access: home.Access
+    options: WorkerOptions
+    folder: Path
+    socket_folder: Path
+    bind_host: str
+    listener_secret: bytes
+
+
+class Runner:
+    """Reports to `state`, then calls `on_report`; `on_log` says that a job's log has grown or ended."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        site: Site,
+        state: WorkerState,
+        on_report: Callable[[Report], None],
+        on_log: Callable[[str], None],
+    ) -> None:
+        self._reactor, self.site, self._state = reactor, site, state
+        self._on_report, self._on_log = on_report, on_log
+        self.processes: dict[str, JobProcess] = {}
+        """By job. The master never lets two attempts of a job overlap on one worker."""
+        self.principals: list[Principal] = []
+        self.folders = JobFolders(home.private_folder(site.folder / "jobs"))
+        self.templates = Templates(reactor, site.options.preload, site.socket_folder)
+        blobs = BlobFolder(home.private_folder(site.folder / "bundles"))
+        self.bundles = Bundles(reactor, blobs, site.access, lambda digest: digest in self.blobs_in_use())
+        self._keeperless: list[JobProcess] = []
+
+    def blobs_in_use(self) -> set[str]:
+        return {digest for process in list(self.processes.values()) for digest in process.launch.spec.blobs}
+
+    def subjects(self) -> list[Subject]:
+        """Safe from the sampler's thread."""
+        return [
+            Subject(process.keeper_pid, process.launch.grant, lambda used, process=process: self._excess(process, used))  # type: ignore[misc]
+            for process in list(self.processes.values())
+            if process.keeper_pid
+        ]
+
+    def _excess(self, process: JobProcess, used: int) -> None:
+        limit = format_size(process.launch.grant.memory)
+        ending = Ending(
+            "crashed", f"was killed for using {format_size(used)} of memory, over its max_memory of {limit}"
+        )
+        self._reactor.post(process.kill, ending)
+
+    def start(self, launch: m.Launch) -> None:
+        self.processes[launch.spec.id] = process = JobProcess(self._reactor, launch, self)
+
+        def with_blobs(error: str) -> None:
+            if error:
+                with_template(error)
+            elif not process.gone:
+                self.templates.find(launch.spec, with_template)
+
+        def with_template(template: Template | str) -> None:
+            if process.gone:
+                return
+            try:
+                if isinstance(template, Template):
+                    folder = self.folders.create(launch.spec.id, launch.user)
+                    process.spawn(template, self._spawn_note(launch, folder), folder)
+                    return
+            except OSError as error:
+                template = printable(f"on {self._state.spec.hostname}: {error}")
+            process.abort(Ending("not_started", f"could not be started: {template}"))
+
+        self.bundles.require(launch.spec.blobs, with_blobs)
+
+    def stop(self, attempt: AttemptId, ending: Ending) -> None:
+        if (process := self.processes.get(attempt[0])) and process.id == attempt:
+            process.kill(ending)
+
+    def admit(self, principals: list[Principal]) -> None:
+        before = {job: self._keys(process.launch.user) for job, process in self.processes.items()}
+        self.principals = principals
+        for job, process in list(self.processes.items()):
+            if (keys := self._keys(process.launch.user)) != before[job]:
+                process.tell(local.Keys(keys))
+
+    def _keys(self, user: str) -> list[bytes]:
+        return [key for who in self.principals if who.role == "owner" or who.user == user for key in who.keys]
+
+    def _gpus(self, launch: m.Launch) -> tuple[int, ...]:
+        granted = {share.uuid for share in launch.grant.cards}
+        return tuple(sorted(card.index for card in self._state.spec.cards if card.uuid in granted))
+
+    def _ipc(self, launch: m.Launch) -> bytes:
+        return os.fsencode(self.site.socket_folder / f"{launch.spec.id}.{launch.attempt}")
+
+    def _spawn_note(self, launch: m.Launch, folder: Path) -> local.Spawn:
+        site, spec = self.site, launch.spec
+        gpus = ",".join(map(str, self._gpus(launch)))
+        env = {
+            "CUDA_VISIBLE_DEVICES": gpus,
+            "XPARL_ADDRESS": str(site.access.address),
+            "XPARL_ATTEMPT": str(launch.attempt),
+            "XPARL_JOB_ID": spec.id,
+            "XPARL_JOB_GPUS": gpus,
+            "XPARL_JOB_IP": self._state.spec.ip,
+            "XPARL_JOB_BUNDLE": spec.bundle or "",
+            home.JOB_TOKEN: Token("user", site.access.token.master_key, launch.secret).reveal(),
+            home.JOB_CALL_SECRET: launch.call_secret.hex(),
+        }
+        blobs = self.bundles.blobs.folder
+        return local.Spawn(
+            job=spec.id,
+            attempt=launch.attempt,
+            label=spec.name or spec.label,
+            env=[(name.encode(), value.encode()) for name, value in env.items()],
+            folder=os.fsencode(folder / "files"),
+            cwd=spec.cwd,
+            bundle=os.fsencode(blobs / spec.bundle) if spec.bundle else b"",
+            constructor=os.fsencode(blobs / spec.constructor) if spec.constructor else b"",
+            concurrency=spec.interface.concurrency,
+            ipc=self._ipc(launch),
+            bind_host=site.bind_host,
+            ports=site.options.ports,
+            listener_secret=site.listener_secret,
+            keys=self._keys(launch.user),
+            settings=self._state.settings,
+        )
+
+    def on_listening(self, process: JobProcess, port: int) -> None:
+        launch, settings = process.launch, self._state.settings
+        place = Place(
+            process.pid, port, self._ipc(launch), self._gpus(launch), settings.encrypted, settings.link_timeout_s
+        )
+        self._state.listening(process.id, place)
+        self._on_report(self._state.reports[process.id])
+
+    def on_output(self, process: JobProcess) -> None:
+        self._on_log(process.id[0])
+
+    def on_ended(self, process: JobProcess, ending: Ending) -> None:
+        self._state.ended(process.id, ending)
+        self._on_report(self._state.reports[process.id])
+
+    def on_gone(self, process: JobProcess) -> None:
+        job = process.id[0]
+        self._on_log(job)
+        del self.processes[job]
+        Path(os.fsdecode(self._ipc(process.launch))).unlink(missing_ok=True)
+        self.folders.close(job, process.launch.user)
+        self._state.gone(process.id)
+        self._on_log(job)
+        self._on_report(self._state.reports[process.id])
+
+    def on_keeper_lost(self, process: JobProcess) -> None:
+        self._keeperless.append(process)
+        if len(self._keeperless) == 1:
+            self._await_strays()
+
+    def _await_strays(self) -> None:
+        # A dying keeper's socket closes a moment before its children are handed to us.
+        dying = any(_is_running(process.keeper_pid) for process in self._keeperless)
+        if self.end_strays() or dying:
+            self._reactor.later(0.01, self._await_strays)
+        else:
+            while self._keeperless:
+                self._keeperless.pop().finish()
+
+    def end_strays(self) -> bool:
+        """Kill and reap inherited children that belong to no live job. Returns whether there were any."""
+        own = self.templates.pids() | {
+            process.keeper_pid for process in self.processes.values() if process not in self._keeperless
+        }
+        strays = [child for child in psutil.Process().children() if child.pid not in own]
+        for stray in strays:
+            try:
+                stray.kill()
+                os.waitpid(stray.pid, os.WNOHANG)
+            except (psutil.Error, ChildProcessError):
+                continue
+        return bool(strays)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return bool(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

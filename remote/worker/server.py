@@ -1,0 +1,219 @@
+"""The worker's loop: it joins the decisions in `state` to the master's connection and to real processes."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import os
+import random
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from remote._version import VERSION
+from remote.exceptions import ClusterError
+from remote.home import Access, private_folder
+from remote.resources import UNIT
+from remote.wire import credentials, host, subreaper
+from remote.wire import messages as m
+from remote.wire.line import Line, LineError
+from remote.wire.listener import Listener
+from remote.wire.reactor import Reactor
+from remote.wire.records import Card, Report, WorkerSpec
+from remote.wire.session import master_target
+from remote.wire.sockets import new_context
+from remote.worker import cards, hardware
+from remote.worker.folders import TOUCH_PERIOD_S
+from remote.worker.options import WorkerOptions
+from remote.worker.runner import Runner, Site
+from remote.worker.sampler import Sampler
+from remote.worker.service import Service
+from remote.worker.state import Admit, Exit, Start, Stop, WorkerState
+
+log = logging.getLogger(__name__)
+
+_SWEEP_S = 60.0
+_LONGEST_IPC_FOLDER = 60
+"""An ipc path holds 107 bytes."""
+
+
+def find_cards(options: WorkerOptions) -> tuple[list[Card], list[str]]:
+    from remote.worker import nvml
+
+    return cards.choose(options, nvml.inventory(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+class Worker:
+    """Serves in `run` until it or its cluster is stopped. It kills any child of its process that is not its own."""
+
+    def __init__(self, access: Access, welcome: m.Welcome, options: WorkerOptions, folder: Path) -> None:
+        offered, self.remarks = find_cards(options)
+        self._access = access = access._replace(address=access.address.resolved())
+        self._options = options
+        self._reactor = reactor = Reactor(on_error=lambda error: log.error("unexpected error", exc_info=error))
+        self._service = service = Service(reactor)
+        beside_master = welcome.machine == host.machine_id()
+        bind_host = welcome.settings.host if beside_master else ""
+        secret = credentials.new_secret()
+        service.listener = Listener(reactor, service, secret, welcome.settings.client_timeout_s)
+        cpu = hardware.usable_cpu() if options.cpu is None else options.cpu
+        own_ip = bind_host or (host.outward_address() if beside_master else host.address_towards(access.address.host))
+        self.spec = WorkerSpec(
+            id=f"w{credentials.new_id()[:9]}",
+            hostname=host.hostname(),
+            cpu=cpu,
+            memory=hardware.usable_memory(),
+            slots=options.max_jobs or max(256, math.ceil(cpu / UNIT)),
+            cards=tuple(offered),
+            pid=os.getpid(),
+            ip=options.advertise or own_ip,
+            port=service.listener.bind(bind_host, options.ports),
+            key=credentials.public_key(secret),
+            machine=host.machine_id(),
+            beside_master=beside_master and not options.advertise,
+            storage=hashlib.sha256(os.fsencode(f"{host.hostname()}:{private_folder(folder)}")).hexdigest()[:16],
+            version=VERSION,
+            python=host.PYTHON_VERSION,
+        )
+        service.state = self._state = WorkerState(self.spec, welcome.settings)
+        short_temporary = len(os.fsencode(tempfile.gettempdir())) < _LONGEST_IPC_FOLDER
+        self._socket_folder = Path(tempfile.mkdtemp(prefix="xparl-", dir=None if short_temporary else "/tmp"))
+        site = Site(access, options, folder, self._socket_folder, bind_host, secret)
+        service.runner = self._runner = Runner(reactor, site, self._state, self._on_report, service.on_log)
+        service.sampler = self._sampler = Sampler(
+            offered, folder, self._runner.subjects, lambda load: reactor.post(self._state.sampled, load)
+        )
+        self._context = new_context()
+        self._line: Line | None = None
+        self._on_ready: Callable[[], None] | None = None
+        self._exit = Exit("was stopped", False)
+        self._acting = False
+
+    def run(self, on_ready: Callable[[], None], check_template: bool = True) -> None:
+        """`on_ready` is called once we are registered. Raises `ClusterError` if the worker has to give up."""
+        reactor = self._reactor
+        self._on_ready = on_ready
+        try:
+            subreaper.adopt_orphans()
+            self._state.sampled(self._sampler.load())
+            self._sampler.start()
+            template = self._runner.templates.get(self._runner.templates.default)
+            if check_template:
+                template.when_ready(lambda: self._give_up(template.failure) if template.failure else self._dial())
+            else:
+                self._dial()
+            self._heartbeat()
+            reactor.every(_SWEEP_S, self._sweep)
+            reactor.later(min(self._options.keep_s, 5.0), self._sweep_folders)
+            reactor.run()
+        finally:
+            self._close()
+        if self._exit.failed:
+            raise ClusterError(f"the worker {self._exit.why}")
+        log.info("the worker %s", self._exit.why)
+
+    def stop(self) -> None:
+        """End the jobs and leave. Safe from any thread, and from a signal handler."""
+        self._reactor.post(self._apply, self._state.leave, "was stopped")
+
+    def _give_up(self, failure: str) -> None:
+        self._state.leave(f"cannot run jobs: {failure}", failed=True)
+        self._act()
+
+    def _close(self) -> None:
+        self._sampler.stop()
+        self._runner.processes.clear()
+        self._runner.bundles.close()
+        self._runner.templates.close()
+        while self._runner.end_strays():
+            pass
+        shutil.rmtree(self._socket_folder, ignore_errors=True)
+        if self._line:
+            self._line.close(linger_ms=500)
+        self._service.listener.close(linger_ms=500)
+        self._context.term()
+        self._reactor.close()
+
+    # The master
+
+    def _dial(self) -> None:
+        address, settings = self._access.address, self._state.settings
+        target = master_target(address, self._access.token, 2 * settings.worker_timeout_s)
+        self._line = Line(
+            self._reactor,
+            self._context,
+            target,
+            f"the master at {address}",
+            lambda message: self._apply(self._state.handle, message),
+            self._on_close,
+        )
+        self._apply(self._state.connected)
+
+    def _on_close(self, error: ClusterError) -> None:
+        if self._state.phase == "registered":
+            log.warning("%s; jobs go on meanwhile", error)
+        self._state.disconnected()
+        if self._on_ready or not isinstance(error, LineError) or error.failure == "denied":
+            self._state.leave(f"cannot join: {error}", failed=True)
+            self._act()
+        else:
+            self._reactor.later(random.uniform(0.1, 0.3), self._dial)
+
+    def _heartbeat(self) -> None:
+        self._reactor.later(self._state.settings.heartbeat_s, self._heartbeat)
+        self._apply(self._state.heartbeat, self._service.clients())
+
+    def _on_report(self, report: Report) -> None:
+        if report.gone and report.ending:
+            log.debug("job %s %s", report.job, report.ending.text)
+        self._service.on_report(report)
+        self._act()
+
+    def _apply(self, event: Callable[..., None], *args: object) -> None:
+        event(*args)
+        self._act()
+
+    def _act(self) -> None:
+        if self._acting:  # an action led straight to another event; the loop below will come to its actions
+            return
+        self._acting = True
+        try:
+            while actions := self._state.take():
+                for action in actions:
+                    self._carry_out(action)
+        finally:
+            self._acting = False
+
+    def _carry_out(self, action: m.Message | Start | Stop | Admit | Exit) -> None:
+        match action:
+            case Start(launch):
+                self._runner.start(launch)
+            case Stop(attempt, ending):
+                self._runner.stop(attempt, ending)
+            case Admit(principals):
+                self._service.admit(principals)
+                self._runner.admit(principals)
+                if self._on_ready:
+                    on_ready, self._on_ready = self._on_ready, None
+                    on_ready()
+            case Exit():
+                self._exit = action
+                self._reactor.stop()
+            case m.Message() if self._line:
+                self._line.send(action)
+
+    # Housekeeping
+
+    def _sweep(self) -> None:
+        self._runner.templates.sweep()
+        self._runner.end_strays()
+        self._runner.bundles.blobs.trim(self._runner.blobs_in_use())
+
+    def _sweep_folders(self) -> None:
+        keep_s = self._options.keep_s
+        self._reactor.later(min(max(keep_s / 4, 1.0), TOUCH_PERIOD_S), self._sweep_folders)
+        sweep = self._runner.folders.sweep  # a big folder takes long to remove
+        threading.Thread(target=sweep, args=(self._runner.processes, keep_s), name="xparl-sweep", daemon=True).start()

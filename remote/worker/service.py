@@ -1,0 +1,202 @@
+"""What clients ask of a worker directly, so that none of it waits on the master: deaths, logs, files and stacks."""
+
+from __future__ import annotations
+
+import random
+import resource
+import shutil
+import socket
+import time
+from dataclasses import dataclass
+from itertools import islice
+
+from remote._version import VERSION
+from remote.wire import bundle, host
+from remote.wire import messages as m
+from remote.wire.listener import Listener, Peer
+from remote.wire.reactor import Reactor
+from remote.wire.records import Ending, Principal, Report, printable
+from remote.worker import sampler
+from remote.worker.log import JobLog
+from remote.worker.runner import Runner
+from remote.worker.state import WorkerState
+
+_FILES_PER_MESSAGE = 20_000
+_STACK_DELAY_S = 0.2
+_PROBE_S = 5.0
+
+
+class Denied(Exception):
+    pass
+
+
+@dataclass
+class _Watch:
+    attempt: int
+    client: str | None
+    offset: int | None
+    """None if it wants no log, or has had all of it."""
+    log_in_flight: bool = False
+
+
+class Service:
+    """The handler of the worker's listener. `listener` and `runner` are set before the first message."""
+
+    listener: Listener
+    runner: Runner
+    state: WorkerState
+    sampler: sampler.Sampler
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+        self._principals: dict[bytes, Principal] = {}
+        self._watches: dict[str, dict[Peer, _Watch]] = {}
+
+    def admit(self, principals: list[Principal]) -> None:
+        self._principals = {key: who for who in principals if who.role != "worker" for key in who.keys}
+        for peer in {peer for watches in self._watches.values() for peer in watches if not self.admits(peer.key)}:
+            self.on_disconnect(peer)
+
+    def clients(self) -> list[str]:
+        return sorted(
+            {watch.client for watches in self._watches.values() for watch in watches.values() if watch.client}
+        )
+
+    def admits(self, key: bytes) -> bool:
+        return key in self._principals
+
+    def on_disconnect(self, peer: Peer) -> None:
+        for job in list(self._watches):
+            self._unwatch(job, peer)
+
+    def on_message(self, peer: Peer, ref: int, message: m.Message) -> None:
+        answer: m.Message | None
+        try:
+            answer = self._answer(peer, ref, message)
+        except (Denied, OSError, ValueError) as error:
+            answer = m.Refused(printable(str(error)))
+        if answer:
+            self.listener.send(peer, answer, ref)
+
+    def _answer(self, peer: Peer, ref: int, message: m.Message) -> m.Message | None:
+        who = self._principals.get(peer.key)
+        if who is None:
+            return m.Refused("wrong token: it has been revoked", fatal=True)
+        if isinstance(message, m.Examine):
+            return self._health()
+        if not isinstance(
+            message, m.Watch | m.Unwatch | m.LogTaken | m.Kill | m.ReadLog | m.ListFiles | m.ReadFile | m.Inspect
+        ):
+            raise Denied(f"a worker takes no {type(message).__name__} message")
+        job = message.job
+        process = self.runner.processes.get(job)
+        user = process.launch.user if process else self.runner.folders.user_of(job)
+        if user not in (None, who.user) and who.role != "owner":
+            raise Denied(f"job {job} belongs to {user}")
+        match message:
+            case m.Watch():
+                self._watch(peer, message)
+            case m.Unwatch():
+                self._unwatch(job, peer)
+            case m.LogTaken() if watch := self._watches.get(job, {}).get(peer):
+                watch.log_in_flight = False
+                self.on_log(job)
+            case m.Kill():
+                self.runner.stop((job, message.attempt), Ending("cancelled", message.why[:1000]))
+            case m.ReadLog():
+                log = self._log(job)
+                pieces, offset = log.read(message.offset if message.tail is None else log.tail_offset(message.tail))
+                return m.Log(job, pieces, offset, final=process is None and offset >= log.end)
+            case m.ListFiles():
+                return self._files(job, message.start)
+            case m.ReadFile():
+                return m.FileChunk(self.runner.folders.read(job, message.path, message.offset))
+            case m.Inspect():
+                self._inspect(peer, ref, message)
+        return None
+
+    # Watching
+
+    def _watch(self, peer: Peer, message: m.Watch) -> None:
+        job = message.job
+        self._watches.setdefault(job, {})[peer] = _Watch(message.attempt, message.client, message.log_offset)
+        self.on_log(job)
+        if (report := self.state.report_of((job, message.attempt))) and report.ending:
+            self.listener.send(peer, m.Reported(report))
+
+    def _unwatch(self, job: str, peer: Peer) -> None:
+        watches = self._watches.get(job, {})
+        watches.pop(peer, None)
+        if not watches:
+            self._watches.pop(job, None)
+
+    def on_report(self, report: Report) -> None:
+        for peer, watch in list(self._watches.get(report.job, {}).items()):
+            if report.ending and watch.attempt == report.attempt:
+                self.listener.send(peer, m.Reported(report))
+
+    def on_log(self, job: str) -> None:
+        for peer, watch in list(self._watches.get(job, {}).items()):
+            if watch.offset is not None and not watch.log_in_flight:
+                log = self._log(job)
+                pieces, offset = log.read(watch.offset)
+                final = job not in self.runner.processes and offset >= log.end
+                if pieces or final:
+                    watch.offset, watch.log_in_flight = None if final else offset, True
+                    self.listener.send(peer, m.Log(job, pieces, offset, final))
+
+    def _log(self, job: str) -> JobLog:
+        process = self.runner.processes.get(job)
+        return (process and process.log) or JobLog(self.runner.folders.root / job)
+
+    # Questions
+
+    def _files(self, job: str, start: int) -> m.Files:
+        folders, process = self.runner.folders, self.runner.processes.get(job)
+        shipped = set()
+        if process and process.log and (digest := process.launch.spec.bundle):  # an ended job's are already removed
+            shipped = set(bundle.unchanged(self.runner.bundles.blobs.folder / digest, folders.root / job / "files"))
+        files = list(islice(folders.files(job, shipped), start, start + _FILES_PER_MESSAGE))
+        return m.Files(files, more=len(files) == _FILES_PER_MESSAGE)
+
+    def _inspect(self, peer: Peer, ref: int, message: m.Inspect) -> None:
+        process = self.runner.processes.get(message.job)
+        if process is None or process.gauge is None or process.ended:
+            raise Denied(f"job {message.job} is not running")
+        family = sampler.Family().below(process.keeper_pid) if process.keeper_pid else []
+        activity = m.Activity(sampler.cpu_seconds_of(family), sampler.memory_of(family), *process.gauge.read())
+
+        def answer() -> None:
+            activity.stack = process.stacks() if message.stack else ""
+            self.listener.send(peer, activity, ref)
+
+        if message.stack:
+            process.request_stacks()
+        self._reactor.later(_STACK_DELAY_S if message.stack else 0, answer)
+
+    def _open_probe_port(self) -> list[int]:
+        """Listen for a few seconds where a job would, so that the way there can be tried while no job runs."""
+        site = self.runner.site
+        first, last = site.options.ports
+        for port in random.sample(range(first, last + 1), min(last + 1 - first, 50)):
+            try:
+                probe = socket.create_server((site.bind_host if site.bind_host == host.LOOPBACK else "", port))
+            except OSError:
+                continue
+            self._reactor.later(_PROBE_S, probe.close)
+            return [probe.getsockname()[1]]
+        return []
+
+    def _health(self) -> m.Health:
+        places = [report.place for report in self.state.reports.values() if report.place and not report.ending]
+        template = self.runner.templates.get(self.runner.templates.default)
+        return m.Health(
+            time=time.time(),
+            version=VERSION,
+            python=template.ready.python_version if template.ready else host.PYTHON_VERSION,
+            open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+            disk_free=shutil.disk_usage(self.runner.folders.root).free,
+            job_ports=[place.port for place in places[:8]] + self._open_probe_port(),
+            port_range=self.runner.site.options.ports,
+            silent_gpus=self.sampler.silent_cards,
+        )

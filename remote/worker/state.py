@@ -1,0 +1,165 @@
+"""The worker's decisions towards the master. Events go in; actions come out of `take`. No I/O and no clock.
+
+A worker cannot tell a dead master from a cut link, so it keeps its jobs running until a master says otherwise.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from remote.wire import messages as m
+from remote.wire.records import Ending, Place, Principal, Report, Settings, WorkerLoad, WorkerSpec
+
+AttemptId = tuple[str, int]
+_REMEMBERED = 2000
+
+
+class Start(NamedTuple):
+    launch: m.Launch
+
+
+class Stop(NamedTuple):
+    attempt: AttemptId
+    ending: Ending
+
+
+class Admit(NamedTuple):
+    """We are registered, and these are the keys to honour."""
+
+    principals: list[Principal]
+
+
+class Exit(NamedTuple):
+    why: str
+    failed: bool
+
+
+Action = m.Message | Start | Stop | Admit | Exit
+
+
+class WorkerState:
+    def __init__(self, spec: WorkerSpec, settings: Settings) -> None:
+        self.spec, self.settings = spec, settings
+        self.phase: Literal["offline", "registering", "purging", "registered"] = "offline"
+        self.load = WorkerLoad()
+        self.reports: dict[AttemptId, Report] = {}
+        """Every attempt that is running, or whose end the master has not yet stored."""
+        self._forgotten: OrderedDict[AttemptId, Report] = OrderedDict()
+        self._told: dict[AttemptId, Report] = {}
+        self._purging: set[AttemptId] = set()
+        self._leaving: Exit | None = None
+        self._epoch = 0
+        self._actions: list[Action] = []
+
+    def take(self) -> list[Action]:
+        actions, self._actions = self._actions, []
+        return actions
+
+    def report_of(self, attempt: AttemptId) -> Report | None:
+        return self.reports.get(attempt) or self._forgotten.get(attempt)
+
+    # The connection
+
+    def connected(self) -> None:
+        if not self._leaving:
+            self._register()
+
+    def disconnected(self) -> None:
+        self.phase = "offline"
+
+    def heartbeat(self, clients: list[str]) -> None:
+        if self.phase == "registered":
+            self._actions.append(m.Heartbeat(self.load, clients))
+
+    def handle(self, message: m.Message) -> None:
+        match message:
+            case m.Registered() if self.phase == "registering":
+                self.phase, self.settings = "registered", message.settings
+                self._actions.append(Admit(message.principals))
+                told, self._told = self._told, {}
+                self._actions += [m.Reported(report) for key, report in self.reports.items() if told.get(key) != report]
+            case m.Purge() if self.phase == "registering":
+                self.phase, self._purging = "purging", set(message.attempts)
+                for attempt in message.attempts:
+                    self._stop(attempt, Ending("lost", "was given up on while its worker was out of reach"))
+                self._go_on()
+            case m.Rejoin() if self.phase == "registered" and not self._leaving:
+                self._register()
+            case m.Launch() if self.phase == "registered":
+                self._launch(message)
+            case m.Kill():
+                self._stop((message.job, message.attempt), Ending("cancelled", message.why))
+            case m.Forget():
+                self._forget((message.job, message.attempt))
+            case m.Principals():
+                self._actions.append(Admit(message.principals))
+            case m.Closing():
+                self.leave(
+                    "was stopped with its cluster", Ending("cancelled", "was ended because the cluster was stopped")
+                )
+            case m.Refused() if message.fatal or self.phase == "registering":
+                self.leave(f"was refused: {message.text}", failed=True)
+
+    def leave(self, why: str, ending: Ending | None = None, failed: bool = False) -> None:
+        """End every job, then exit. `why` completes "The worker ..."."""
+        if self._leaving is None:
+            self._leaving = Exit(why, failed)
+            if self.phase == "registered":
+                self._actions.append(m.Heartbeat(replace(self.load, trouble="is leaving")))
+            for attempt in list(self.reports):
+                self._stop(attempt, ending or Ending("lost", f"was lost: its worker on {self.spec.hostname} {why}"))
+            self._go_on()
+
+    def sampled(self, load: WorkerLoad) -> None:
+        self.load = replace(load, trouble="is leaving") if self._leaving else load
+
+    # Jobs
+
+    def listening(self, attempt: AttemptId, place: Place) -> None:
+        self._report(replace(self.reports[attempt], place=place))
+
+    def ended(self, attempt: AttemptId, ending: Ending) -> None:
+        self._report(replace(self.reports[attempt], ending=ending))
+
+    def gone(self, attempt: AttemptId) -> None:
+        self._report(replace(self.reports[attempt], gone=True))
+        self._go_on()
+
+    def _launch(self, launch: m.Launch) -> None:
+        attempt = launch.spec.id, launch.attempt
+        if self.report_of(attempt) is None and not self._leaving:  # once we have left, the master counts it as lost
+            self.reports[attempt] = Report(*attempt)
+            self._actions.append(Start(launch))
+
+    def _stop(self, attempt: AttemptId, ending: Ending) -> None:
+        if self._is_running(attempt):
+            self._actions.append(Stop(attempt, ending))
+
+    def _forget(self, attempt: AttemptId) -> None:
+        if attempt in self.reports and self.reports[attempt].gone:
+            self._forgotten[attempt] = self.reports.pop(attempt)
+            if len(self._forgotten) > _REMEMBERED:
+                self._forgotten.popitem(last=False)
+
+    def _is_running(self, attempt: AttemptId) -> bool:
+        return attempt in self.reports and not self.reports[attempt].gone
+
+    def _report(self, report: Report) -> None:
+        self.reports[report.job, report.attempt] = report
+        if self.phase == "registered":
+            self._actions.append(m.Reported(report))
+
+    def _register(self) -> None:
+        self.phase, self._epoch, self._told = "registering", self._epoch + 1, dict(self.reports)
+        self._actions.append(m.Register(self.spec, self._epoch, list(self.reports.values()), self.load))
+
+    def _go_on(self) -> None:
+        """Do what was waiting for jobs to be gone."""
+        if self._leaving:
+            if not any(map(self._is_running, self.reports)):
+                self._actions += [m.Leave(self._leaving.why[:1000]), self._leaving]
+        elif self.phase == "purging" and not any(map(self._is_running, self._purging)):
+            self._register()

@@ -1,0 +1,207 @@
+"""Warm processes that jobs are forked from: one for each interpreter, thread count and environment in use."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from remote import home
+from remote._version import VERSION
+from remote.resources import UNIT
+from remote.wire import host, local
+from remote.wire.messages import PROTOCOL
+from remote.wire.reactor import Reactor
+from remote.wire.records import JobSpec, printable
+
+_MODULE = "remote.job.template"
+_THREAD_VARIABLES = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS")
+_NOT_INHERITED = (b"XPARL_TOKEN", b"XPARL_JOB_")
+_MOST_TEMPLATES = 4
+_IDLE_SWEEPS = 5
+
+
+class Flavour(NamedTuple):
+    python: str
+    threads: int
+    """0 leaves the libraries' thread counts alone."""
+    env: tuple[tuple[bytes, bytes], ...] = ()
+
+
+class Template:
+    """`when_ready` and `spawn` always call back, with an error text if the process has failed."""
+
+    def __init__(self, reactor: Reactor, flavour: Flavour, preload: Sequence[str], socket_folder: Path) -> None:
+        self._reactor, self.flavour = reactor, flavour
+        self.ready: local.TemplateReady | None = None
+        self.failure = ""
+        self.idle_sweeps = 0
+        self._waiting: list[Callable[[], None]] = []
+        self._spawns: deque[tuple[local.Spawn, list[int], Callable[[local.Forked], None]]] = deque()
+        self._link, theirs = local.pair()
+        self._stderr = os.memfd_create("xparl-template-stderr")
+        command, folder = home.own_command(_MODULE)
+        if flavour.python != sys.executable:
+            command[0], folder = flavour.python, Path("/")  # it must find xparl by itself
+        self.process: subprocess.Popen[bytes] | None = None
+        reactor.watch(self._link.fileno(), self._on_note)
+        with theirs:
+            try:
+                self.process = subprocess.Popen(
+                    [*command, str(theirs.fileno()), str(socket_folder), *preload],
+                    cwd=folder,
+                    env=_environment(flavour),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=self._stderr,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            except (OSError, ValueError) as error:
+                self.close(printable(str(error)))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._spawns)
+
+    def when_ready(self, then: Callable[[], None]) -> None:
+        self.idle_sweeps = 0
+        if self.ready or self.failure:
+            then()
+        else:
+            self._waiting.append(then)
+
+    def spawn(self, note: local.Spawn, fds: list[int], then: Callable[[local.Forked], None]) -> None:
+        """One at a time, so that a burst never fills the socket and blocks the worker."""
+        self._spawns.append((note, fds, then))
+        if len(self._spawns) == 1:
+            local.send(self._link, note, fds)
+
+    def _on_note(self) -> None:
+        note = local.receive(self._link)
+        if isinstance(note, local.TemplateReady):
+            self.ready = note
+            self._wake()
+        elif isinstance(note, local.Forked):
+            then = self._spawns.popleft()[2]
+            if self._spawns:
+                local.send(self._link, *self._spawns[0][:2])
+            then(note)
+        else:
+            lines = os.pread(self._stderr, 2000, max(os.fstat(self._stderr).st_size - 2000, 0)).strip().splitlines()
+            self.close(lines[-1].decode(errors="replace") if lines else "it ended without a word")
+
+    def _wake(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for then in waiting:
+            then()
+
+    def close(self, why: str = "it was retired") -> None:
+        if self.failure:
+            return
+        self.failure = why
+        self._reactor.unwatch(self._link.fileno())
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+        self._link.close()
+        os.close(self._stderr)
+        self._wake()
+        while self._spawns:
+            self._spawns.popleft()[2](local.Forked(0, f"its template process ended: {why}"))
+
+
+def _environment(flavour: Flavour) -> dict[bytes, bytes]:
+    env = {name: value for name, value in os.environb.items() if not name.startswith(_NOT_INHERITED)}
+    if flavour.threads:
+        env.update(dict.fromkeys(_THREAD_VARIABLES, str(flavour.threads).encode()))
+    # NVML numbers cards by their bus; CUDA agrees only if told to.
+    return (
+        env | dict(flavour.env) | {b"XPARL": b"True", b"CUDA_VISIBLE_DEVICES": b"", b"CUDA_DEVICE_ORDER": b"PCI_BUS_ID"}
+    )
+
+
+class Templates:
+    def __init__(self, reactor: Reactor, preload: Sequence[str], socket_folder: Path) -> None:
+        self._reactor, self._preload, self._socket_folder = reactor, preload, socket_folder
+        self._templates: dict[Flavour, Template] = {}
+        self._unfit: set[str] = set()
+        """Clients' interpreters that exist here but have no xparl."""
+        self.default = Flavour(_canonical(os.environ.get("XPARL_PYTHON") or sys.executable), 1)
+
+    def pids(self) -> set[int]:
+        return {each.process.pid for each in self._templates.values() if each.process and not each.failure}
+
+    def get(self, flavour: Flavour) -> Template:
+        template = self._templates.pop(flavour, None)
+        if template is None or template.failure:
+            # Another environment need not have the modules that this worker preloads.
+            preload = self._preload if flavour.python == self.default.python else ()
+            template = Template(self._reactor, flavour, preload, self._socket_folder)
+        spare = [old for old in self._templates.values() if not old.busy and old.flavour != self.default]
+        for old in spare[: max(len(self._templates) + 1 - _MOST_TEMPLATES, 0)]:
+            self._templates.pop(old.flavour).close()
+        self._templates[flavour] = template
+        return template
+
+    def find(self, spec: JobSpec, then: Callable[[Template | str], None]) -> None:
+        """Call back with a ready template that can run the job, or with the reason that there is none."""
+        wanted = spec.resources
+        threads = 0 if wanted.wants_gpu and not wanted.cpu else max(wanted.cpu // UNIT, 1)
+        pythons = [_canonical(os.fsdecode(spec.python))] if spec.python else []
+        if not spec.python_required:
+            present = [python for python in pythons if os.access(python, os.X_OK) and python not in self._unfit]
+            pythons = list(dict.fromkeys([*present, self.default.python]))
+
+        def attempt() -> None:
+            template = self.get(Flavour(pythons.pop(0) if pythons else self.default.python, threads, spec.env))
+            template.when_ready(lambda: judge(template))
+
+        def judge(template: Template) -> None:
+            objection = _objection(template, spec)
+            if objection and pythons:
+                if not template.ready and not spec.env:
+                    self._unfit.add(template.flavour.python)
+                attempt()
+            else:
+                then(objection or template)
+
+        attempt()
+
+    def sweep(self) -> None:
+        """Retire the templates that nobody has asked for during several sweeps."""
+        self._unfit.clear()
+        for template in list(self._templates.values()):
+            template.idle_sweeps += 1
+            if template.idle_sweeps > _IDLE_SWEEPS and not template.busy and template.flavour != self.default:
+                self._templates.pop(template.flavour).close()
+
+    def close(self) -> None:
+        while self._templates:
+            self._templates.popitem()[1].close()
+
+
+def _canonical(python: str) -> str:
+    """`python` and `python3` in one folder are the same; a virtual environment and the file it links to are not."""
+    path = shutil.which(os.path.expanduser(python)) or python
+    same_folder = os.path.dirname(path) == os.path.dirname(sys.executable)
+    return sys.executable if same_folder and os.path.realpath(path) == os.path.realpath(sys.executable) else path
+
+
+def _objection(template: Template, spec: JobSpec) -> str:
+    where, ready = printable(f"{template.flavour.python} on {host.hostname()}"), template.ready
+    if template.failure or ready is None:
+        return f"{where} cannot run jobs: {template.failure}"
+    if ready.protocol != PROTOCOL:
+        return f"version mismatch: {where} has xparl {ready.version}, and its worker has {VERSION}"
+    if spec.python_version and ready.python_version != spec.python_version:
+        return (
+            f"version mismatch: the client runs Python {spec.python_version}, and {where} is Python "
+            f"{ready.python_version}. Pickled code cannot cross minor versions; name another with the `python` option"
+        )
+    return ""
