@@ -1,0 +1,146 @@
+"""`start`, `connect` and `stop`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Iterator
+from urllib.parse import quote
+
+import click
+
+from remote import home
+from remote.cli.common import NO_CLUSTER, Parsed, address_option, find_address
+from remote.cli.worker_flags import Flags, duration, ip_address, worker_flags
+from remote.exceptions import ClusterError
+from remote.launch import daemons
+from remote.launch.orders import MasterOrder, WorkerOrder
+from remote.wire import host
+from remote.wire.host import Address
+from remote.wire.records import Settings
+
+_PORT = click.IntRange(1, 65535)
+_DEFAULTS = Settings()
+Started = list[subprocess.Popen[bytes]]
+
+
+def _timeout(text: str) -> float:
+    if not 1 <= (seconds := duration(text)) <= 86_400:
+        raise ValueError(f"it must be between 1 s and a day, not {text!r}")
+    return seconds
+
+
+@click.command()
+@click.option("--port", type=_PORT, default=host.DEFAULT_PORT, show_default=True, help="The master's port.")
+@click.option(
+    "--host", "ip", type=Parsed("IP", ip_address), help="Listen only here and on loopback.  [default: everywhere]"
+)
+@click.option("--no_encryption", is_flag=True, help="Only check tokens on calls between hosts. For a trusted network.")
+@click.option(
+    "--worker_timeout",
+    type=Parsed("TIME", _timeout),
+    default=_DEFAULTS.worker_timeout_s,
+    show_default=True,
+    help="Give up on a worker that is silent for this long.",
+)
+@click.option(
+    "--client_timeout",
+    type=Parsed("TIME", _timeout),
+    default=_DEFAULTS.client_timeout_s,
+    show_default=True,
+    help="Give up on a client whose machine is silent for this long.",
+)
+@worker_flags
+def start(
+    port: int, ip: str | None, no_encryption: bool, worker_timeout: float, client_timeout: float, flags: Flags
+) -> None:
+    """Start a master, and a worker on this machine.
+
+    After a crash of the master, run it again: the cluster goes on where it was.
+    """
+    local = Address(host.LOOPBACK, port)
+    running = [daemon for daemon in home.running_daemons() if daemon.address == str(local)]
+    if any(daemon.role == "master" for daemon in running):
+        raise ClusterError(
+            f"port {port} is in use: your cluster already runs there. `xparl stop --port {port}` ends it"
+        )
+    settings = Settings("" if ip in (None, "0.0.0.0") else str(ip), not no_encryption, worker_timeout, client_timeout)
+    order = MasterOrder(port, settings, folder=_folder(flags, local), foreground=flags.foreground, debug=flags.debug)
+    options = flags.options
+    with _supervised(flags) as started:
+        master, outcome = daemons.start(order)
+        started.append(master)
+        lines = [f"The cluster is running at {outcome.address}."]
+        if any(daemon.with_master for daemon in running):
+            lines.append("The worker on this machine is still running, and rejoins.")
+        elif options.cpu != 0 or options.gpu_num or options.gpu_ids:
+            token = home.stored_token(local)
+            lines += _start_worker(local, token.reveal(), flags, started, with_master=True)
+        click.echo("\n".join([*lines, "", _how_to_join(Address.parse(outcome.address))]))
+
+
+def _how_to_join(address: Address) -> str:
+    return (
+        f'From Python:          remote.connect("{address}")\n'
+        f"Add a machine:        xparl connect --address {address}\n"
+        f"Without a shared home, first run `xparl login {address}` there, and give it what `xparl token` prints here.\n"
+        f"Stop the cluster:     xparl stop --port {address.port}"
+    )
+
+
+@click.command()
+@address_option
+@worker_flags
+def connect(address: Address | None, flags: Flags) -> None:
+    """Add this machine to a cluster as a worker."""
+    access, _ = home.sign_in(find_address(address))
+    with _supervised(flags) as started:
+        click.echo("\n".join(_start_worker(access.address, access.token.reveal(), flags, started)))
+
+
+def _start_worker(address: Address, token: str, flags: Flags, started: Started, with_master: bool = False) -> list[str]:
+    common = {"folder": _folder(flags, address), "foreground": flags.foreground, "debug": flags.debug}
+    process, outcome = daemons.start(WorkerOrder(str(address), token, flags.options, with_master, **common))  # type: ignore[arg-type]
+    started.append(process)
+    return [f"Worker {outcome.worker} offers {outcome.offer} of {host.hostname()}.", *outcome.remarks]
+
+
+def _folder(flags: Flags, master: Address) -> bytes:
+    top = flags.state_dir.expanduser().absolute() / quote(host.hostname(), safe="") if flags.state_dir else None
+    return os.fsencode((top or home.host_folder()) / str(master.port))
+
+
+@contextlib.contextmanager
+def _supervised(flags: Flags) -> Iterator[Started]:
+    """End what was started if anything fails, or in the foreground once we are told to stop or a daemon ends."""
+    started: Started = []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if flags.foreground and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    try:
+        yield started
+        if not flags.foreground:
+            started = []
+            return
+        with contextlib.suppress(KeyboardInterrupt):
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+            assert ended
+            if ended.si_status:
+                # As after a crash in the background, the others stay, and a new `start` takes up where this left off.
+                started = []
+                raise ClusterError(f"process {ended.si_pid} has failed; see its log above")
+    finally:
+        for process in started:
+            daemons.end(process)
+
+
+@click.command()
+@click.option("--port", type=_PORT, help="Only the cluster with this port.  [default: all of yours on this machine]")
+def stop(port: int | None) -> None:
+    """Stop your masters and workers on this machine. A master's workers, on any machine, stop with it."""
+    running = [daemon for daemon in home.running_daemons() if port in (None, Address.parse(daemon.address).port)]
+    daemons.stop(running)
+    stopped = sorted(f"Stopped the {daemon.role} of {daemon.address}." for daemon in running)
+    click.echo("\n".join(stopped) or NO_CLUSTER)

@@ -1,0 +1,89 @@
+"""What the commands share: reading flags, reaching the cluster, and printing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import click
+import msgspec
+
+from remote import home
+from remote.exceptions import ClusterError
+from remote.wire import messages as m
+from remote.wire.host import Address
+from remote.wire.records import printable
+from remote.wire.session import Session
+
+NO_CLUSTER = "No active cluster is found."
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg] # generic only in the newest releases
+    """A flag's value, read by one of the library's own parsers."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+ADDRESS = Parsed("HOST:PORT", Address.parse)
+TEXT = Parsed("TEXT", printable)
+address_option = click.option(
+    "--address",
+    type=ADDRESS,
+    help="The master. By default XPARL_ADDRESS, the cluster on this machine, or the last login.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Cluster(NamedTuple):
+    access: home.Access
+    welcome: m.Welcome
+    master: Session
+
+
+def find_address(address: Address | None) -> Address:
+    if found := address or home.default_address():
+        return found
+    raise ClusterError(f"{NO_CLUSTER} Run `xparl start`, or name one with --address or `xparl login`")
+
+
+@contextlib.contextmanager
+def cluster_at(address: Address | None) -> Iterator[Cluster]:
+    access, welcome = home.sign_in(find_address(address))
+    with Session.with_master(access.address, access.token) as master:
+        yield Cluster(access, welcome, master)
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value), indent=2))
+
+
+def plain(text: object) -> str:
+    """Somebody's text, with nothing in it that a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Any:
+    from rich.table import Table
+    from rich.text import Text
+
+    result = Table(title=title, title_justify="left", title_style="bold", box=None, pad_edge=False, header_style="dim")
+    for header in headers:
+        result.add_column(header, no_wrap=header == "ID", overflow="fold")
+    for row in rows:
+        result.add_row(*(Text("-" if cell is None else plain(cell)) for cell in row))
+    return result
+
+
+def console() -> Any:
+    from rich.console import Console
+
+    made = Console(highlight=False)
+    return made if made.is_terminal else Console(highlight=False, width=1000)

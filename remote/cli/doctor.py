@@ -1,0 +1,125 @@
+"""`doctor`: can this machine use the cluster, and does every worker agree with it?"""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import click
+import msgspec
+
+from remote._version import VERSION
+from remote.cli.common import Cluster, address_option, cluster_at, json_option, plain, print_json
+from remote.exceptions import ClusterError
+from remote.resources import GIB, format_size
+from remote.wire import host
+from remote.wire import messages as m
+from remote.wire.host import Address
+from remote.wire.records import WorkerSpec
+from remote.wire.session import Session
+
+_TIMEOUT_S = 4.0
+_CLOCK_S = 5.0
+_FILES_PER_JOB = 8
+
+
+class Finding(msgspec.Struct):
+    result: Literal["ok", "warning", "failed"]
+    subject: str
+    text: str
+    fix: str = ""
+
+
+@click.command()
+@address_option
+@json_option
+def doctor(address: Address | None, as_json: bool) -> None:
+    """Check the way from here to the master, each worker and its jobs, and their versions, clocks, limits and GPUs."""
+    try:
+        with cluster_at(address) as cluster, ThreadPoolExecutor(16) as threads:
+            findings = list(_check_master(cluster))
+            workers = cluster.master.ask(m.GetWorkers(), m.Workers).workers
+            if not workers:
+                findings.append(Finding("warning", "cluster", "has no worker", "run `xparl connect` on a machine"))
+            for found in threads.map(lambda worker: _check_worker(cluster, worker), workers):
+                findings += found
+    except ClusterError as error:
+        fix = "see that `xparl start` runs there and its port is open; for a new token, run `xparl login HOST:PORT`"
+        findings = [Finding("failed", "master", str(error), fix)]
+    if as_json:
+        print_json(findings)
+    for finding in () if as_json else findings:
+        click.echo(plain(f"{finding.result:<8} {finding.subject}: {finding.text}"))
+        if finding.fix:
+            click.echo(plain(f"{'':<8} Fix: {finding.fix}"))
+    raise SystemExit(any(finding.result == "failed" for finding in findings))
+
+
+def _check_master(cluster: Cluster) -> Iterator[Finding]:
+    asked = time.time()
+    welcome = cluster.master.ask(m.Hello(), m.Welcome)
+    yield Finding("ok", "master", f"reached at {cluster.access.address} as {welcome.user}")
+    yield from _check_agreement("master", welcome.version, welcome.time, asked)
+
+
+def _check_agreement(subject: str, version: str, clock: float, asked: float) -> Iterator[Finding]:
+    if version != VERSION:
+        yield Finding(
+            "warning", subject, f"runs xparl {version}, and this machine {VERSION}", "install the same release"
+        )
+    if (skew := max(asked - clock, clock - time.time())) > _CLOCK_S:
+        text = f"its clock is {skew:.0f} s from ours, so times in listings and of files will mislead"
+        yield Finding("warning", subject, text, "run a time service, such as chrony, on both machines")
+
+
+def _check_worker(cluster: Cluster, worker: WorkerSpec) -> list[Finding]:
+    subject, ip = f"worker {worker.id} on {worker.hostname}", host.worker_ip(worker, cluster.access.address.resolved())
+    asked = time.time()
+    try:
+        with Session.with_worker(worker, cluster.access.address, cluster.access.call_secret, _TIMEOUT_S) as session:
+            health = session.ask(m.Examine(), m.Health)
+    except ClusterError as error:
+        fix = f"start it with --port_range A-B and open those ports; if {ip} is the wrong address, give --advertise IP"
+        return [Finding("failed", subject, str(error), fix)]
+    findings = [
+        *_check_agreement(subject, health.version, health.time, asked),
+        *_check_health(subject, ip, worker, health),
+    ]
+    return findings or [
+        Finding("ok", subject, f"reached at {ip}:{worker.port}; job ports, versions, clock, limits and GPUs agree")
+    ]
+
+
+def _check_health(subject: str, ip: str, worker: WorkerSpec, health: m.Health) -> Iterator[Finding]:
+    first, last = health.port_range
+    if blocked := next((port for port in health.job_ports if not _accepts(ip, port)), None):
+        ports = f"ports {first}-{last}" if first else "a range of ports, and start the worker with --port_range A-B"
+        yield Finding("failed", subject, f"job port {ip}:{blocked} cannot be reached", f"in its firewall, open {ports}")
+    if first and last - first < worker.cpu // 10_000:
+        text = f"has ports for {last - first} jobs, fewer than its CPUs"
+        yield Finding("warning", subject, text, "widen --port_range")
+    if health.python != host.PYTHON_VERSION:
+        text = f"runs Python {health.python}, and this machine {host.PYTHON_VERSION}; code cannot cross minor versions"
+        fix = f"run the worker under Python {host.PYTHON_VERSION}, set XPARL_PYTHON there, or use the `python` option"
+        yield Finding("failed", subject, text, fix)
+    if health.open_files < _FILES_PER_JOB * worker.slots:
+        text = f"may open {health.open_files} files, too few for {worker.slots} jobs"
+        yield Finding("warning", subject, text, "raise the hard limit (`ulimit -Hn`), or lower --max_jobs")
+    if health.disk_free < GIB:
+        text = f"has {format_size(health.disk_free)} of disk left for logs and files"
+        yield Finding("warning", subject, text, "free some space, shorten --keep, or move it with --state_dir")
+    for index in health.silent_gpus:
+        yield Finding(
+            "failed", subject, f"GPU {index} does not answer", "check `nvidia-smi` there, or leave it out of --gpu"
+        )
+
+
+def _accepts(ip: str, port: int) -> bool:
+    try:
+        socket.create_connection((ip, port), _TIMEOUT_S).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,88 @@
+"""`status`."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import click
+
+from remote import home
+from remote.cli.common import NO_CLUSTER, address_option, cluster_at, console, json_option, print_json, table
+from remote.resources import format_duration, format_size
+from remote.wire import limits
+from remote.wire import messages as m
+from remote.wire.host import Address
+from remote.wire.status import ClusterView, JobView, Total
+
+
+@click.command()
+@address_option
+@json_option
+def status(address: Address | None, as_json: bool) -> None:
+    """Show the cluster's workers, clients and jobs."""
+    if address is None and home.default_address() is None:
+        click.echo(NO_CLUSTER, err=as_json)
+        raise SystemExit(1)
+    with cluster_at(address) as cluster:
+        query = m.GetStatus(queued=limits.QUEUED_JOBS, ended=1000) if as_json else m.GetStatus(queued=30, ended=10)
+        view = cluster.master.ask(query, m.Status).cluster
+    if as_json:
+        print_json(view)
+        return
+    click.echo(headline(view))
+    for part in tables(view):
+        click.echo()
+        console().print(part)
+
+
+def headline(view: ClusterView) -> str:
+    return (
+        f"# Cluster {view.address} has {_used(view.cpu)} used cpus, {view.cpu.free} vacant cpus, "
+        f"{_used(view.gpu)} used_gpus, {view.gpu.free} vacant_gpus."
+    )
+
+
+def tables(view: ClusterView) -> list[Any]:
+    now = time.time()
+    workers = [
+        (
+            worker.id,
+            worker.hostname,
+            f"{worker.state}: {worker.reason}" if worker.reason else worker.state,
+            f"{_used(worker.cpu)}/{worker.cpu.total}",
+            f"{_used(worker.gpu)}/{worker.gpu.total}",
+            f"{format_size(_used(worker.memory))}/{format_size(worker.memory.total)}",
+            _used(worker.slots),
+            ", ".join(sorted({card.model for card in worker.cards})) or None,
+        )
+        for worker in view.workers
+    ]
+    clients = [
+        (client.id, client.user, client.hostname, client.actors, _age(now, client.connected_at), client.script)
+        for client in view.clients
+    ]
+    jobs = [
+        (job.id, job.name, job.user, job.state, job.hostname, job.n_cpu, job.n_gpu, _job_age(now, job), job.reason)
+        for job in view.jobs
+    ]
+    counts = ", ".join(f"{count} {state}" for state, count in view.job_counts.items() if count)
+    parts = (
+        ("Workers", ("ID", "HOST", "STATE", "CPUS", "GPUS", "MEMORY BOOKED", "JOBS", "CARDS"), workers),
+        ("Clients", ("ID", "USER", "HOST", "ACTORS", "AGE", "SCRIPT"), clients),
+        (f"Jobs ({counts})", ("ID", "NAME", "USER", "STATE", "HOST", "CPUS", "GPUS", "TIME", "REASON"), jobs),
+    )
+    return [table(*part) for part in parts if part[2]]
+
+
+def _used(total: Total) -> float:
+    used = round(total.total - total.free, 4)
+    return int(used) if used == int(used) else used
+
+
+def _age(now: float, since: float) -> str:
+    return format_duration(round(max(now - since, 0)))
+
+
+def _job_age(now: float, job: JobView) -> str:
+    return _age(job.ended_at or now, job.submitted_at if job.state == "queued" else job.started_at or job.submitted_at)

@@ -1,0 +1,108 @@
+"""The flags that say what a worker offers. `start` and `connect` both take them."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import click
+
+from remote.cli.common import Parsed
+from remote.resources import parse_count, parse_duration
+from remote.wire.host import Address
+from remote.worker.options import WorkerOptions
+
+
+class Flags(NamedTuple):
+    options: WorkerOptions
+    state_dir: Path | None
+    foreground: bool
+    debug: bool
+
+
+def _cpus(text: str) -> int:
+    try:
+        return parse_count(float(text), "it")
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number of CPUs") from None
+
+
+def _gpus(text: str) -> int | Literal["all"]:
+    if not re.fullmatch(r"all|[0-9]+", text := text.strip().lower()):
+        raise ValueError(f"{text!r} is neither a whole number nor 'all'")
+    return "all" if text == "all" else int(text)
+
+
+def _ports(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]+)\s*-\s*([0-9]+)\s*", text)
+    if not (match and 0 < int(match[1]) < int(match[2]) < 65536):
+        raise ValueError(f"{text!r} is not a range of at least two ports, such as 8000-8100")
+    return int(match[1]), int(match[2])
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def ip_address(text: str) -> str:
+    if ":" in text:
+        raise ValueError(f"{text!r} is not an IPv4 address or a host name")
+    return Address.parse(text).resolved().host
+
+
+def duration(text: str) -> float:
+    return parse_duration(text, "it")
+
+
+_LIST = Parsed("A,B", _names)
+_OPTIONS = (
+    click.option("--cpu_num", type=Parsed("N", _cpus), help="CPUs to offer.  [default: all that this process may use]"),
+    click.option("--gpu_num", type=Parsed("N|all", _gpus), help="GPUs to offer.  [default: none]"),
+    click.option("--gpu", type=_LIST, default="", help="Offer these GPUs, by index or UUID."),
+    click.option("--gpu_cluster", is_flag=True, help="As in PARL: --cpu_num defaults to 0."),
+    click.option("--max_jobs", type=click.IntRange(1, 10**6), help="Job slots.  [default: 256, or the CPU count]"),
+    click.option("--advertise", type=Parsed("IP", ip_address), help="The address at which others reach this worker."),
+    click.option(
+        "--port_range",
+        "--log_server_port_range",
+        type=Parsed("A-B", _ports),
+        help="Ports to listen on: one for the worker and one for each job.  [default: any]",
+    ),
+    click.option("--preload", type=_LIST, default="", help="Modules to import once, before jobs are forked."),
+    click.option(
+        "--keep", type=Parsed("TIME", duration), default="7d", show_default=True, help="How long logs and files stay."
+    ),
+    click.option(
+        "--state_dir", type=click.Path(file_okay=False, path_type=Path), help="Keep state on this local disk."
+    ),
+    click.option("--foreground", is_flag=True, help="Stay, and log to the terminal. Ctrl-C or SIGTERM stops it."),
+    click.option("--debug", is_flag=True, help="Log more."),
+)
+
+
+def worker_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags to a command, which gets them together as `flags`."""
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        cpu, gpu_num, gpu_ids = given.pop("cpu_num"), given.pop("gpu_num"), given.pop("gpu")
+        if gpu_ids and gpu_num not in (None, len(gpu_ids)):
+            raise click.UsageError(f"--gpu names {len(gpu_ids)} card(s), and --gpu_num says {gpu_num}; give only one")
+        options = WorkerOptions(
+            cpu=0 if given.pop("gpu_cluster") and cpu is None else cpu,
+            gpu_num=gpu_num or 0,
+            gpu_ids=gpu_ids,
+            max_jobs=given.pop("max_jobs"),
+            advertise=given.pop("advertise") or "",
+            ports=given.pop("port_range") or (0, 0),
+            preload=given.pop("preload"),
+            keep_s=given.pop("keep"),
+        )
+        command(flags=Flags(options, given.pop("state_dir"), given.pop("foreground"), given.pop("debug")), **given)
+
+    for option in reversed(_OPTIONS):
+        run = option(run)
+    return run

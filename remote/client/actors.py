@@ -1,0 +1,150 @@
+"""Creating, finding, calling and ending actors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+from remote.client import connection, identity
+from remote.client import handle as handles
+from remote.client import options as opts
+from remote.client.client import Lease
+from remote.client.futures import FutureObject
+from remote.client.gathering import gather
+from remote.client.link import NOTHING
+from remote.exceptions import ClusterError
+from remote.resources import format_size
+from remote.wire import bundle, credentials, host, limits, values
+from remote.wire import messages as m
+from remote.wire import stream as s
+from remote.wire.records import Group
+from remote.wire.session import expect
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def create(cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make an actor of the plain class `cls`, and give its handle."""
+    actor = request(cls, options, args, kwargs)
+    ref = handles.lease_of(actor).ref
+    construction, creation = ref.construction, ref.creation
+    assert creation
+    try:
+        if ref.interface.wait and construction:
+            construction.get()
+        elif creation.spec.name is not None or creation.spec.detached:
+            creation.answered.result()  # so that the name can be looked up, or is refused, right here
+        if ref.link.fault and (ref.interface.wait or creation.spec.name is not None) and not ref.last_route:
+            ref.link.fault.told = True
+            raise ref.link.fault.make()
+    except BaseException as error:
+        if construction:
+            construction._abandon()
+        if not isinstance(error, Exception) or creation.spec.name is not None:
+            handles.lease_of(actor).client._post(ref.kill, "was given up on while it started")
+            if isinstance(error, Exception):
+                ref.freed.wait(5)  # its name is free for the next try
+        raise
+    return actor
+
+
+def request(
+    cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any], group: Group | None = None
+) -> Any:
+    """Ask for an actor and give its handle, without waiting for anything."""
+    client, label = connection.get_global_client(), cls.__name__
+    class_body, _ = handles.pickled(
+        lambda: (values.dump_class(cls), ()), f"the class {label}, or a global that it uses,"
+    )
+    what, recipe = f"an argument of {label}", (class_body, args, kwargs)
+    digest, blobs = client._shipment.current()
+    stored = None
+    if options.get("max_restarts") or options.get("detached"):
+        body, _ = handles.pickled(lambda: (values.dump_whole(recipe), ()), what)
+        if len(body) > limits.BUNDLE_BYTES:
+            raise ValueError(
+                f"the constructor's arguments come to {format_size(len(body))}. Those of a restartable or detached "
+                f"actor are kept by the master, up to {format_size(limits.BUNDLE_BYTES)}"
+            )
+        stored, payload = bundle.digest_of(body), NOTHING
+        blobs = blobs | {stored: body}
+    else:
+        payload = handles.pickled(values.dump, what, recipe)
+    interface = handles.interface_of(cls, options)
+    lease = client._create(opts.job_spec(credentials.new_id(), label, options, interface, digest, stored, group), blobs)
+    lease.ref.construction = lease.link.submit(s.CREATE, "", payload)
+    client._post(lease.ref.begin)
+    return handles.new_handle(lease, cls)
+
+
+def _lease(actor: object, function: str) -> Lease:
+    if not handles.is_handle(actor):
+        raise TypeError(f"remote.{function} takes an actor's handle, not {type(actor).__name__}")
+    return handles.lease_of(actor)  # type: ignore[arg-type]
+
+
+def destroy(actor: object, force: bool = False) -> None:
+    """End the actor after the calls already sent or, with `force`, at once. Returns when its resources are free."""
+    if handles.is_handle(actor) and actor.__xparl_lease__.ref.freed.is_set() and not connection.current:  # type: ignore[attr-defined]
+        return
+    lease = _lease(actor, "destroy")
+    ref = lease.ref
+    if force:
+        if ref.construction:
+            ref.construction._abandon()
+        lease.client._post(ref.kill, "was destroyed by force")
+    else:
+        lease.client._post(ref.stop)
+    if not identity.is_this_process(ref.job):
+        ref.freed.wait()
+        if ref.refusal:
+            raise ClusterError(f"actor {lease.link.title} cannot be ended: {ref.refusal}")
+
+
+def get_actor(name: str) -> Any:
+    """The handle of this user's live actor of that name. Raises `ValueError` if there is none."""
+    if not isinstance(name, str):
+        raise TypeError(f"an actor's name is text, not {name!r}")
+    client = connection.get_global_client()
+    answer = client._ask(m.FindActor(opts.check({"name": name})["name"]))
+    if isinstance(answer, m.Done):
+        raise ValueError(f"you have no live actor named {name!r}")
+    found = expect(answer, m.Actor)
+    return handles.new_handle(client._lease(found.job, found.label, found.interface, found.route))
+
+
+def info(actor: object = None) -> identity.ActorInfo:
+    """Where the actor runs, waiting for it to start if need be. With no argument, the actor that calls this."""
+    if actor is None:
+        return identity.own_info()
+    lease = _lease(actor, "info")
+    route = lease.ref.locate(lease.client._post)
+    worker = route.worker
+    ip = worker.ip if worker.machine == host.machine_id() else host.worker_ip(worker, lease.client._access.address)
+    return identity.ActorInfo(lease.ref.job, worker.hostname, ip, list(route.place.gpus), route.attempt - 1)
+
+
+def call(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> FutureObject[T]:
+    """Call an actor's method without waiting, in either mode: `remote.call(actor.step, batch)`."""
+    actor: Any
+    actor, name = (method, "__call__") if handles.is_handle(method) else (getattr(method, "__self__", None), "")
+    if not handles.is_handle(actor):
+        raise TypeError(f"remote.call takes a method of an actor, such as actor.step, not {method!r}")
+    name = name or method.__name__
+    return handles.submit(actor, name, handles.arguments(name, args, kwargs))
+
+
+def broadcast(actors: Iterable[object], method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+    """Call one method on many actors side by side, pickling the arguments once.
+
+    Gives what each handle's own call would: a result, or with `wait=False` a future.
+    """
+    if not isinstance(method, str):
+        raise TypeError(f"remote.broadcast takes the method's name as text, not {method!r}")
+    targets: list[Any] = list(actors)
+    waits = [_lease(actor, "broadcast").ref.interface.wait for actor in targets]
+    payload = handles.arguments(method, args, kwargs)
+    futures = [handles.submit(actor, method, payload) for actor in targets]
+    results = iter(gather(future for future, wait in zip(futures, waits, strict=True) if wait))
+    return [next(results) if wait else future for future, wait in zip(futures, waits, strict=True)]

@@ -1,0 +1,239 @@
+"""`remote_class`, and the stand-in that it puts in the class's place.
+
+The stand-in is an empty class whose metaclass passes everything on to the class as it was written, except the call,
+which makes an actor. The class as written is never changed.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from remote.client import actors
+from remote.client import handle as handles
+from remote.client import options as opts
+from remote.wire import values
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+_BEHIND = "__xparl_behind__"
+_JOINED_FOR = "__xparl_joined_for__"
+
+
+class _Behind:
+    """What a stand-in stands for."""
+
+    def __init__(self, stand_in: type, written: type, options: opts.Checked, joins: bool, earlier: tuple[type, ...]):
+        self.stand_in, self.written, self.options, self.joins, self.earlier = stand_in, written, options, joins, earlier
+
+    @functools.cached_property
+    def plain(self) -> type:
+        """The class of the object in the actor.
+
+        `super(Name, self)` needs the stand-in, which is what `Name` now means, among the object's classes, right after
+        the class as written. Only for code of that kind is a subclass made that has it there.
+        """
+        written = self.written
+        if not self.joins:
+            return written
+        stand_ins = self.stand_in, *self.earlier
+        namespace = {name: getattr(written, name) for name in ("__module__", "__qualname__", "__doc__")}
+        meta = _inert_metaclass(type(written))
+        for stand_in in stand_ins:
+            type.__setattr__(stand_in, "__class__", _Inert)
+        try:
+            bases = written, *stand_ins, *written.__bases__
+            joined: type = meta(written.__name__, bases, {**namespace, "__slots__": (), _JOINED_FOR: self.stand_in})
+        finally:
+            for stand_in in stand_ins:
+                type.__setattr__(stand_in, "__class__", RemoteClass)
+        return joined
+
+
+class _Inert(type):
+    """A stand-in's metaclass while it serves as a base, so that the subclass does not inherit its ways."""
+
+
+@functools.cache
+def _inert_metaclass(meta: type) -> Any:
+    return meta if issubclass(meta, _Inert) else _Inert if meta is type else type(meta.__name__, (meta, _Inert), {})
+
+
+def _behind(stand_in: Any) -> _Behind:
+    behind: _Behind = type.__getattribute__(stand_in, "__dict__")[_BEHIND]
+    return behind
+
+
+def _stand_in(written: type, options: opts.Checked, joins: bool, earlier: tuple[type, ...] = ()) -> Any:
+    namespace = {"__slots__": (), "__module__": written.__module__, "__qualname__": written.__qualname__}
+    stand_in = _Inert(written.__name__, (), {**namespace, "__doc__": written.__doc__})
+    setattr(stand_in, _BEHIND, _Behind(stand_in, written, options, joins, earlier))
+    stand_in.__class__ = RemoteClass  # type: ignore[assignment]
+    return stand_in
+
+
+class RemoteClass(abc.ABCMeta):
+    """The metaclass of stand-ins. It derives from ABCMeta only so that a subclass may also have abstract bases."""
+
+    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
+        """A subclass of a remote class is a remote class, with the same options."""
+        plain_bases = tuple(plain_class(base) for base in bases)
+        meta, _, keywords = types.prepare_class(name, plain_bases, keywords)
+        written = meta(name, plain_bases, namespace, **keywords)
+        cell = namespace.get("__classcell__")
+        options = next(_behind(base).options for base in bases if type(base) is RemoteClass)
+        stand_in = _stand_in(written, options, joins=cell is not None or _names_itself_to_super(written))
+        if cell is not None:  # Python insists that a bare `super()` refer to the class that we return
+            cell.cell_contents = stand_in
+        return stand_in
+
+    def __init__(cls, *args: Any, **keywords: Any) -> None:
+        pass
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        behind = _behind(cls)
+        return actors.create(behind.plain, behind.options, args, kwargs)
+
+    def __getattribute__(cls, name: str) -> Any:
+        behind = _behind(cls)
+        if name == "_original":
+            return behind.plain
+        if name == "options" and not hasattr(behind.written, name):
+            return functools.partial(_with_options, cls)
+        if name == "__signature__":
+            return inspect.signature(behind.written)
+        if name == "__class__":
+            return RemoteClass
+        return getattr(behind.written if name in _AS_WRITTEN else behind.plain, name)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        setattr(_behind(cls).written, name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        delattr(_behind(cls).written, name)
+
+    def __dir__(cls) -> list[str]:
+        return dir(_behind(cls).written)
+
+    def __getitem__(cls, parameters: Any) -> Any:
+        return cls
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        written = _behind(cls).written
+        if handles.is_handle(instance):
+            return handles.qualified_name(written) in instance.__xparl_lease__.ref.interface.lineage
+        return isinstance(instance, written)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(plain_class(subclass), _behind(cls).written)
+
+
+_AS_WRITTEN = {
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__dict__",
+    "__mro__",
+    "__bases__",
+    "__annotations__",
+}
+
+
+def plain_class(cls: type) -> type:
+    return _behind(cls).plain if type(cls) is RemoteClass else cls
+
+
+def options_of(cls: type) -> opts.Checked:
+    return _behind(cls).options if type(cls) is RemoteClass else {}
+
+
+def _with_options(cls: type, /, **options: Any) -> Callable[..., Any]:
+    """`Cls.options(**options)(*args)` makes one actor with other options."""
+    plain, merged = plain_class(cls), opts.merge(options_of(cls), opts.check(options))
+    return lambda *args, **kwargs: actors.create(plain, merged, args, kwargs)
+
+
+def _names_itself_to_super(cls: type) -> bool:
+    def codes(thing: Any, depth: int) -> Iterator[types.CodeType]:
+        if type(thing) is types.CodeType:
+            yield thing
+            inner = list(thing.co_consts)
+        elif type(thing) is types.FunctionType:
+            inner = [thing.__code__, *(_contents(cell) for cell in thing.__closure__ or ())]
+        elif hasattr(type(thing), "__get__") and not issubclass(type(thing), type):
+            inner = [getattr(thing, name, None) for name in ("__func__", "__wrapped__", "func", "fget", "fset", "fdel")]
+        else:
+            return
+        for part in inner if depth else ():
+            yield from codes(part, depth - 1)
+
+    return any(
+        "super" in code.co_names and cls.__name__ in code.co_names + code.co_freevars
+        for member in vars(cls).values()
+        for code in codes(member, 6)
+    )
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not yet assigned, as with a local class's own name
+        return None
+
+
+@overload
+def remote_class(cls: type[T], /, **options: Unpack[opts.Options]) -> type[T]: ...
+@overload
+def remote_class(**options: Unpack[opts.Options]) -> Callable[[type[T]], type[T]]: ...
+def remote_class(cls: Any = None, /, **options: Any) -> Any:
+    """Make each instance of the class an actor: an object in a process of its own, somewhere in the cluster.
+
+    Use it bare or with options, such as `n_cpu`, `n_gpu`, `max_memory` and `wait=False`. On a class that is already
+    remote it overrides options, as does `Cls.options(**options)(*args)`. `Cls._original` is the plain class.
+    """
+    checked = opts.check(options)
+
+    def decorate(cls: Any) -> Any:
+        if not isinstance(cls, type):
+            raise TypeError(f"remote_class goes on a class, not on {cls!r}. Options are given by name")
+        merged = opts.merge(options_of(cls), checked)
+        if type(cls) is not RemoteClass:
+            return _stand_in(cls, merged, _JOINED_FOR not in vars(cls) and _names_itself_to_super(cls))
+        behind = _behind(cls)
+        return _stand_in(behind.written, merged, behind.joins, (cls, *behind.earlier))
+
+    return decorate if cls is None else decorate(cls)
+
+
+def _reduce_class(cls: type) -> Any:
+    """Pickle by name where the name now means the stand-in. cloudpickle would fall back to copying the class."""
+    if type(cls) is not RemoteClass and _JOINED_FOR in vars(cls):
+        return getattr, (vars(cls)[_JOINED_FOR], "_original")
+    named: Any = sys.modules.get(cls.__module__) if cls.__module__ != "__main__" else None
+    if not getattr(named, "__file__", None):
+        named = None
+    for part in cls.__qualname__.split("."):
+        named = getattr(named, part, None)
+    if type(cls) is RemoteClass:
+        behind = _behind(cls)
+        return (
+            cls.__qualname__
+            if named is cls
+            else (_stand_in, (behind.written, behind.options, behind.joins, behind.earlier))
+        )
+    return (_written, (named,)) if type(named) is RemoteClass and _behind(named).written is cls else None
+
+
+def _written(stand_in: type) -> type:
+    return _behind(stand_in).written
+
+
+values.class_reducers.append(_reduce_class)

@@ -1,0 +1,72 @@
+"""The client's hold on a private cluster, which runs in a child process (`remote.launch.embedded`)."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import msgspec
+
+from remote import home
+from remote.exceptions import ClusterError
+from remote.wire.credentials import Token
+from remote.wire.host import LOOPBACK, Address
+
+
+class Request(msgspec.Struct):
+    parent_pid: int
+    folder: bytes
+    cpu: int | None
+    gpu_num: int | None
+
+
+class Ready(msgspec.Struct):
+    error: str = ""
+    port: int = 0
+    token: str = ""
+    offer: str = ""
+    remarks: list[str] = []
+
+
+class Embedded:
+    """Starts the cluster without waiting for it. The cluster ends when this process does, however that happens."""
+
+    def __init__(self, cpu: int | None, gpu_num: int | None) -> None:
+        if sys.platform != "linux":
+            raise ClusterError("workers, the embedded one too, need Linux. Give connect() the address of a cluster")
+        self.size = cpu, gpu_num
+        self._folder = tempfile.mkdtemp(prefix="xparl-embedded-")
+        command, folder = home.own_command("remote.launch.embedded")
+        request = msgspec.json.encode(Request(os.getpid(), os.fsencode(self._folder), cpu, gpu_num))
+        self._process = subprocess.Popen(
+            [*command, request],
+            cwd=folder,
+            env=home.own_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the client alone
+        )
+
+    def wait_until_ready(self) -> tuple[home.Access, Ready]:
+        assert self._process.stdout
+        with self._process.stdout as pipe:
+            line = pipe.readline()
+        ready = msgspec.json.decode(line, type=Ready) if line else Ready("its process ended; see the error above")
+        if ready.error:
+            raise ClusterError(f"the embedded cluster could not start: {ready.error}")
+        token = Token.parse(ready.token, "the embedded cluster's token")
+        return home.Access(Address(LOOPBACK, ready.port), token, token.secret), ready
+
+    def close(self) -> None:
+        self._process.terminate()
+        try:
+            self._process.wait(timeout=15)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        if self._process.stdout:
+            self._process.stdout.close()
+        shutil.rmtree(self._folder, ignore_errors=True)

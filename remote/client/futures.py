@@ -1,0 +1,192 @@
+"""The outcome of one call, now or later."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Generator
+from concurrent.futures import CancelledError
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+
+from remote.client.output import notice
+from remote.client.waiting import deadline_after, wait_until
+from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError, _remote_error
+from remote.wire import failures, values
+from remote.wire import stream as s
+from remote.wire.stream import Record
+
+if TYPE_CHECKING:
+    from remote.client.link import Link
+
+T = TypeVar("T")
+_settlements = itertools.count()
+
+END = object()
+"""The result of a step past the end of a remote iterator."""
+CALLABLE = object()
+"""The result of reading an attribute that stays in the actor, to be called there."""
+
+
+class Fault:
+    """Why one call, or many, failed. Each reader gets an exception of its own, with its own traceback."""
+
+    __slots__ = ("make", "told")
+
+    def __init__(self, make: Callable[[], BaseException], told: bool = False) -> None:
+        self.make, self.told = make, told
+
+    @classmethod
+    def of_reply(cls, record: Record) -> Fault:
+        return cls(lambda: failures.load(record.body))
+
+
+class Unread:
+    """A future's hold on a fault. If it is dropped and nobody has been told, the error is printed."""
+
+    __slots__ = ("fault", "quiet")
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault, self.quiet = fault, False
+
+    def __del__(self) -> None:
+        if not (self.quiet or self.fault.told):
+            self.fault.told = True
+            try:
+                notice(f"the result of a failed call was never read: {failures.summary(self.fault.make())}")
+            except Exception:  # the interpreter is being taken apart
+                pass
+
+
+class FutureObject(Generic[T]):
+    """The result of a call that was not waited for. It may be used from any thread, and awaited."""
+
+    __slots__ = ("__weakref__", "_link", "_listeners", "_order", "_outcome", "_seq", "_size")
+
+    def __init__(self, link: Link, seq: int) -> None:
+        self._link, self._seq = link, seq
+        self._size = 0
+        self._outcome: Record | Unread | tuple[T] | None = None
+        """A reply is loaded by the first reader, on the reader's thread, and then held as a 1-tuple."""
+        self._listeners: list[Callable[[FutureObject[T]], object]] = []
+
+    def get(self, block: bool = True, timeout: float | None = None) -> T:
+        """The call's result or error, as often as asked. Raises `FutureObjectEmpty` if it is not there in time."""
+        if self._outcome is None:
+            deadline = deadline_after(timeout if block else 0)
+            if deadline == math.inf:
+                self._link.refuse_deadlock()
+            if not wait_until((self._link,), self._is_settled, deadline):
+                waited = f" after {timeout:g} s" if block and timeout else ""
+                raise FutureObjectEmpty(f"the call to {self._link.title} has no result yet{waited}")
+        return self._result()
+
+    def get_nowait(self) -> T:
+        """`get(block=False)`."""
+        return self.get(block=False)
+
+    def done(self) -> bool:
+        """Whether the call has returned, failed or been cancelled."""
+        return self._outcome is not None or wait_until((self._link,), self._is_settled, 0)
+
+    def empty(self) -> bool:
+        """The opposite of `done`."""
+        return not self.done()
+
+    def cancel(self) -> bool:
+        """Drop the call if it has not started, and say whether it was dropped."""
+        if self._outcome is None:
+            self._link.cancel(self)
+        return type(self._outcome) is Record and self._outcome.kind == s.CANCELLED
+
+    def add_done_callback(self, callback: Callable[[FutureObject[T]], object]) -> None:
+        """Call `callback(future)` once it is done: on a background thread, or here and now if it is done already."""
+        if self._outcome is not None:
+            callback(self)
+            return
+        pump = self._link.pump
+        self._listen(lambda future: pump.callbacks.add(callback, future))
+        pump.adopt_now(self._link)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if self._outcome is None:
+            import asyncio
+
+            loop = asyncio.get_running_loop()
+            settled = asyncio.Event()
+
+            def wake(_: object) -> None:
+                try:
+                    loop.call_soon_threadsafe(settled.set)
+                except RuntimeError:  # the loop is closed
+                    pass
+
+            self._listen(wake)
+            self._link.pump.adopt_now(self._link)
+            yield from settled.wait().__await__()
+        return self._result()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a future cannot be sent or copied: call its get() and pass the result")
+
+    def __repr__(self) -> str:
+        return f"<FutureObject of {self._link.title}: {'pending' if self._outcome is None else 'done'}>"
+
+    def _is_settled(self) -> bool:
+        return self._outcome is not None
+
+    def _settle(self, outcome: Record | Unread) -> None:
+        self._order = next(_settlements)
+        self._outcome = outcome
+        if self._listeners:
+            self._call_listeners()
+
+    def _listen(self, listener: Callable[[FutureObject[T]], object]) -> None:
+        """`listener` runs exactly once, perhaps under the link's lock, so it must not block."""
+        self._listeners.append(listener)
+        if self._outcome is not None:
+            self._call_listeners()
+
+    def _call_listeners(self) -> None:
+        while True:
+            try:
+                listener = self._listeners.pop(0)
+            except IndexError:
+                return
+            listener(self)
+
+    def _abandon(self) -> None:
+        """Nobody will read this, and nobody need be told if it fails."""
+        self._listen(_hush)
+
+    def _result(self) -> T:
+        outcome = self._outcome
+        if type(outcome) is Record:
+            self._outcome = outcome = self._load(outcome)
+        if type(outcome) is tuple:
+            return outcome[0]
+        assert isinstance(outcome, Unread)
+        outcome.fault.told = True
+        raise outcome.fault.make()
+
+    def _load(self, record: Record) -> tuple[Any] | Unread:
+        if record.kind == s.VALUE:
+            try:
+                return (values.load(record.body, record.buffers),)
+            except Exception as error:
+                text = (
+                    f"the result from {self._link.title} could not be loaded in the caller: {failures.summary(error)}"
+                )
+                cause = error.with_traceback(None)
+                return Unread(Fault(lambda: _remote_error(RemoteDeserializeError, text, cause)))
+        if record.kind == s.CANCELLED:
+            raise CancelledError(f"the call to {self._link.title} was cancelled")
+        if record.kind == s.ITERATOR:
+            from remote.client.iterators import RemoteIterator
+
+            return (RemoteIterator(self._link, self._seq),)
+        return (END if record.kind == s.END else CALLABLE,)
+
+
+def _hush(future: FutureObject[Any]) -> None:
+    if type(future._outcome) is Unread:
+        future._outcome.quiet = True

@@ -1,0 +1,145 @@
+"""Waiting on many futures at once."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from operator import attrgetter
+from typing import Any, Literal, TypeVar, overload
+
+from remote.client.futures import FutureObject
+from remote.client.waiting import deadline_after, wait_until
+from remote.exceptions import FutureObjectEmpty
+
+T = TypeVar("T")
+
+
+def _checked(futures: Iterable[FutureObject[T]]) -> list[FutureObject[T]]:
+    listed = list(futures)
+    for future in listed:
+        if not isinstance(future, FutureObject):
+            raise TypeError(
+                f"expected futures, and got {type(future).__name__}. "
+                "Methods return futures with wait=False, or through remote.call(actor.method, ...)"
+            )
+    return listed
+
+
+def _completions(futures: list[FutureObject[T]], deadline: float) -> Generator[FutureObject[T], None, None]:
+    """Each distinct future, in the order of finishing. It ends early at the deadline."""
+    finished: deque[FutureObject[T]] = deque()
+    note = finished.append
+    early: list[FutureObject[T]] = []
+    late: list[FutureObject[T]] = []
+    for future in dict.fromkeys(futures):
+        (late if future._outcome is None else early).append(future)
+    for future in late:
+        future._listen(note)
+    links, left = {future._link for future in late}, len(late)
+    try:
+        yield from sorted(early, key=attrgetter("_order"))
+        while left:
+            if not finished:
+                for link in links if deadline == math.inf else ():
+                    if not link.is_idle:
+                        link.refuse_deadlock()
+                if not wait_until(links, finished.__len__, deadline):
+                    return
+            left -= 1
+            yield finished.popleft()
+    finally:
+        for future in late if left else ():
+            try:
+                future._listeners.remove(note)
+            except ValueError:
+                pass
+
+
+def _timed_out(futures: list[FutureObject[T]], timeout: float | None) -> FutureObjectEmpty:
+    left = sum(future._outcome is None for future in futures)
+    return FutureObjectEmpty(f"{left} of {len(futures)} calls had no result after {timeout:g} s")
+
+
+def as_completed(futures: Iterable[FutureObject[T]], timeout: float | None = None) -> Iterator[FutureObject[T]]:
+    """The futures as they finish. Raises `FutureObjectEmpty` if `timeout` seconds pass before the last has."""
+    distinct, deadline = list(dict.fromkeys(_checked(futures))), deadline_after(timeout)
+
+    def generate() -> Iterator[FutureObject[T]]:
+        left = len(distinct)
+        for future in _completions(distinct, deadline):
+            left -= 1
+            yield future
+        if left:
+            raise _timed_out(distinct, timeout)
+
+    return generate()
+
+
+def wait(
+    futures: Iterable[FutureObject[T]], n: int = 1, timeout: float | None = None
+) -> tuple[list[FutureObject[T]], list[FutureObject[T]]]:
+    """Wait until `n` are done, or for `timeout` seconds. Gives all that are done, and the rest, in the given order."""
+    listed = _checked(futures)
+    if n < 0:
+        raise ValueError(f"n must be zero or more, not {n}")
+    with closing(_completions(listed, deadline_after(timeout))) as completions:
+        for _ in zip(range(n), completions, strict=False):
+            pass
+    done: list[FutureObject[T]] = []
+    pending: list[FutureObject[T]] = []
+    for future in listed:
+        (pending if future._outcome is None else done).append(future)
+    return done, pending
+
+
+@overload
+def gather(
+    futures: Iterable[FutureObject[T]],
+    timeout: float | None = None,
+    progress: bool = False,
+    return_exceptions: Literal[False] = False,
+) -> list[T]: ...
+@overload
+def gather(
+    futures: Iterable[FutureObject[T]], timeout: float | None = None, progress: bool = False, *, return_exceptions: bool
+) -> list[T | Exception]: ...
+def gather(
+    futures: Iterable[FutureObject[Any]],
+    timeout: float | None = None,
+    progress: bool = False,
+    return_exceptions: bool = False,
+) -> list[Any]:
+    """The results, in order. Unless `return_exceptions`, it raises the first failure as soon as there is one."""
+    listed = _checked(futures)
+    results = dict.fromkeys(listed)
+    left = len(results)
+    with progress_bar(left, progress) as advance, closing(_completions(listed, deadline_after(timeout))) as completions:
+        for future in completions:
+            try:
+                results[future] = future._result()
+            except Exception as error:
+                if not return_exceptions:
+                    raise
+                results[future] = error
+            left -= 1
+            advance()
+    if left:
+        raise _timed_out(listed, timeout)
+    return [results[future] for future in listed]
+
+
+@contextmanager
+def progress_bar(total: int | None, shown: bool) -> Iterator[Callable[[], object]]:
+    """Gives the function that counts one more item. The bar is drawn on stderr."""
+    if not shown:
+        yield tuple
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda: bar.advance(task)

@@ -1,0 +1,236 @@
+"""Handles: objects that look like an instance of the user's class, and pass everything on to the actor."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from remote.client import connection
+from remote.client.client import Lease
+from remote.client.futures import CALLABLE, END, FutureObject
+from remote.client.iterators import RemoteIterator, StreamFuture
+from remote.client.link import NOTHING
+from remote.exceptions import RemoteSerializeError, _remote_error
+from remote.wire import failures, values
+from remote.wire import stream as s
+from remote.wire.records import Interface, Route
+from remote.wire.values import Payload
+
+_VALUE_DUNDERS = ("__len__", "__getitem__", "__setitem__", "__delitem__", "__contains__", "__bool__")
+"""Python needs their results at once, so they wait in both modes."""
+_DUNDERS = (*_VALUE_DUNDERS, "__iter__", "__next__", "__call__")
+_METHOD_WRAPPERS = (staticmethod, classmethod, functools.partialmethod, functools.singledispatchmethod)
+
+_Description = tuple[str, str, Interface, Route | None]
+
+
+def _is_dunder(name: str) -> bool:
+    return name[:2] == name[-2:] == "__"
+
+
+def qualified_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _methods_of(cls: type) -> dict[str, Any]:
+    members = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
+    return {
+        name: member
+        for name, member in members.items()
+        if (name in _DUNDERS or not _is_dunder(name))
+        and (
+            issubclass(type(member), _METHOD_WRAPPERS)
+            or (callable(member) and hasattr(type(member), "__get__") and not issubclass(type(member), type))
+        )
+    }
+
+
+def interface_of(cls: type, options: dict[str, Any]) -> Interface:
+    methods = _methods_of(cls)
+    functions = {name: inspect.unwrap(getattr(member, "__func__", member)) for name, member in methods.items()}
+    return Interface(
+        lineage=tuple(map(qualified_name, cls.__mro__[:-1])),
+        methods=tuple(methods),
+        generators=tuple(
+            name for name, function in functions.items()
+            if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        ),
+        wait=options.get("wait", True),
+        concurrency=options.get("max_concurrency", 1),
+        max_restarts=options.get("max_restarts", 0),
+    )  # fmt: skip
+
+
+def pickled(dump: Callable[..., Payload], what: str, *args: Any) -> Payload:
+    try:
+        return dump(*args)
+    except Exception as error:
+        text = f"{what} could not be pickled in the caller: {failures.summary(error)}"
+        raise _remote_error(RemoteSerializeError, text, error) from error
+
+
+class Handle:
+    """Its one attribute has a name that no user would choose; every other name is the actor's."""
+
+    __slots__ = ("__weakref__", "__xparl_lease__")
+    __xparl_lease__: Lease
+
+    def __getattr__(self, name: str) -> Any:
+        if _is_dunder(name):
+            raise AttributeError(f"a handle has no attribute {name!r}")
+        return _read(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        lease_of(self).link.call(s.SET, name, pickled(values.dump, f"the value for {name}", value))
+
+    def __delattr__(self, name: str) -> None:
+        lease_of(self).link.call(s.DELETE, name, NOTHING)
+
+    def __eq__(self, other: object) -> bool:
+        return is_handle(other) and self.__xparl_lease__.ref.job == other.__xparl_lease__.ref.job  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash(self.__xparl_lease__.ref.job)
+
+    def __repr__(self) -> str:
+        return f"<actor {self.__xparl_lease__.link.title}>"
+
+    def __copy__(self) -> Handle:
+        return self
+
+    def __deepcopy__(self, _: object) -> Handle:
+        return self
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        ref = self.__xparl_lease__.ref
+        ref.shared = True
+        return _load_handle, (msgspec.msgpack.encode((ref.job, ref.label, ref.interface, ref.route)),)
+
+
+def is_handle(thing: object) -> bool:
+    return issubclass(type(thing), Handle)
+
+
+def lease_of(handle: Handle) -> Lease:
+    """The handle's lease with the present client: another one after a fork, or after connecting again."""
+    lease = handle.__xparl_lease__
+    if lease.client is not connection.current:
+        ref = lease.ref
+        lease = connection.get_global_client()._lease(ref.job, ref.label, ref.interface, ref.route)
+        object.__setattr__(handle, "__xparl_lease__", lease)
+    return lease
+
+
+def new_handle(lease: Lease, cls: type | None = None) -> Any:
+    handle: Handle = object.__new__(_handle_class(lease.ref.label, lease.ref.interface, cls))
+    object.__setattr__(handle, "__xparl_lease__", lease)
+    return handle
+
+
+def _load_handle(description: bytes) -> Any:
+    return new_handle(connection.get_global_client()._lease(*msgspec.msgpack.decode(description, type=_Description)))
+
+
+# Calls
+
+
+def arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+    return pickled(values.dump_arguments, f"an argument of {name}", args, kwargs) if args or kwargs else NOTHING
+
+
+def submit(handle: Handle, name: str, payload: Payload) -> FutureObject[Any]:
+    lease = lease_of(handle)
+    if name not in lease.ref.interface.generators:
+        return lease.link.submit(s.CALL, name, payload)
+    future = lease.link.submit(s.CALL, name, payload, StreamFuture)
+    future.handle = handle  # type: ignore[attr-defined]
+    return future
+
+
+def _call(handle: Handle, name: str, payload: Payload) -> Any:
+    result = lease_of(handle).link.call(s.CALL, name, payload)
+    if type(result) is RemoteIterator:
+        result.handle = handle
+        if name == "__iter__":
+            result.ahead = 1  # it may be the actor's own position that moves
+    elif result is END:
+        raise StopIteration
+    return result
+
+
+def _read(handle: Handle, path: str) -> Any:
+    value = lease_of(handle).link.call(s.GET, path, NOTHING)
+    return RemoteCallable(handle, path) if value is CALLABLE else value
+
+
+class RemoteCallable:
+    """An attribute that can be called, such as a model. It and its methods run in the actor."""
+
+    __slots__ = ("__name__", "__self__")
+
+    def __init__(self, handle: Handle, path: str) -> None:
+        object.__setattr__(self, "__self__", handle)
+        object.__setattr__(self, "__name__", path)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        send = _call if lease_of(self.__self__).ref.interface.wait else submit
+        return send(self.__self__, self.__name__, arguments(self.__name__, args, kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        if _is_dunder(name):
+            raise AttributeError(f"a remote callable has no attribute {name!r}")
+        return _read(self.__self__, f"{self.__name__}.{name}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__self__, f"{self.__name__}.{name}", value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteCallable, (self.__self__, self.__name__)
+
+    def __repr__(self) -> str:
+        return f"<callable {self.__name__} of {self.__self__!r}>"
+
+
+# A class of handles for each class of actors
+
+
+@functools.lru_cache(maxsize=256)
+def _handle_class(label: str, interface: Interface, cls: type | None) -> type[Handle]:
+    """`cls`, if it is at hand, lends its documentation and signatures."""
+    from remote.client.actors import destroy
+
+    members = _methods_of(cls) if cls else {}
+    namespace: dict[str, Any] = {"__slots__": (), "destroy": destroy}
+    for name in interface.methods:
+        waits = interface.wait or (name in _DUNDERS and name != "__call__")
+        namespace[name] = _stub(label, name, _call if waits else submit, members.get(name))
+    if cls:
+        namespace |= {"__doc__": cls.__doc__, "__module__": cls.__module__, "__class__": property(lambda _: cls)}
+        if hasattr(cls, "destroy") and "destroy" not in members:
+            del namespace["destroy"]
+    return type(label, (Handle,), namespace)
+
+
+def _stub(label: str, name: str, send: Callable[[Handle, str, Payload], Any], member: Any) -> Callable[..., Any]:
+    def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
+        return send(self, name, arguments(name, args, kwargs))
+
+    function = getattr(member, "__func__", member)
+    method.__name__, method.__qualname__, method.__doc__ = name, f"{label}.{name}", member and function.__doc__
+    if inspect.isfunction(inspect.unwrap(function)):
+        # A bound method hides its function's first parameter, and a static method has none to spare.
+        vars(method)["__wrapped__"] = _with_self(function) if isinstance(member, staticmethod) else function
+    return method
+
+
+def _with_self(function: Callable[..., Any]) -> Callable[..., Any]:
+    def stand_in() -> None: ...
+
+    signature = inspect.signature(function)
+    first = inspect.Parameter("__self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(stand_in)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+    return stand_in

@@ -1,0 +1,34 @@
+"""Which actor, if any, this process is."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from remote.wire import host
+
+hosted: tuple[str, int] | None = None
+"""In an actor and its forked children: the job's id, and the pid of the actor's own process."""
+
+
+@dataclass(frozen=True)
+class ActorInfo:
+    """Where an actor runs. `gpus` are the cards' indices on its host."""
+
+    id: str
+    host: str
+    ip: str
+    gpus: list[int]
+    restarts: int
+
+
+def is_this_process(job: str) -> bool:
+    return hosted is not None and hosted == (job, os.getpid())
+
+
+def own_info() -> ActorInfo:
+    env = os.environ
+    if "XPARL_JOB_ID" not in env:
+        raise RuntimeError("remote.info() needs an actor as its argument, except inside an actor")
+    gpus = [int(index) for index in env["XPARL_JOB_GPUS"].split(",") if index]
+    return ActorInfo(env["XPARL_JOB_ID"], host.hostname(), env["XPARL_JOB_IP"], gpus, int(env["XPARL_ATTEMPT"]) - 1)

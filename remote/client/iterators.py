@@ -1,0 +1,111 @@
+"""Iterators that live in an actor. The caller pulls, a few items ahead, so the actor can never run away from it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, NoReturn
+
+from remote.client.futures import END, FutureObject
+from remote.client.link import NOTHING, Link
+from remote.client.waiting import wait_until
+from remote.wire import stream as s
+
+AHEAD = 8
+"""The most items that a generator is asked for before they are wanted."""
+
+
+class RemoteIterator:
+    """Use it with `for` or `async for`, from one thread. Dropping it closes the generator in the actor."""
+
+    def __init__(self, link: Link, seq: int) -> None:
+        self._link, self._name = link, str(seq)
+        self._steps: deque[FutureObject[Any]] = deque()
+        self._closed = False
+        self.ahead = AHEAD if link.concurrency == 1 else 1  # a generator cannot take two steps at once
+        self.handle: object = None
+        """Keeps the actor alive."""
+
+    def __iter__(self) -> RemoteIterator:
+        return self
+
+    def __aiter__(self) -> RemoteIterator:
+        return self
+
+    def __next__(self) -> Any:
+        if self._ask():
+            self._link.refuse_deadlock()
+            wait_until((self._link,), self._steps[0]._is_settled)
+            if (item := self._take()) is not END:
+                return item
+        raise StopIteration
+
+    async def __anext__(self) -> Any:
+        if self._ask():
+            try:
+                await self._steps[0]
+            except Exception:  # `_take` raises it again
+                pass
+            if (item := self._take()) is not END:
+                return item
+        raise StopAsyncIteration
+
+    def _ask(self) -> bool:
+        if not self._closed and len(self._steps) <= self.ahead // 2:
+            while len(self._steps) < self.ahead:
+                self._steps.append(self._link.submit(s.NEXT, self._name, NOTHING))
+        return not self._closed
+
+    def _take(self) -> Any:
+        item = END
+        try:
+            item = self._steps.popleft()._result()
+        finally:
+            if item is END:
+                self.close()
+        return item
+
+    def close(self) -> None:
+        """Stop early. The generator's `finally` blocks run in the actor."""
+        if not self._closed:
+            self._closed = True
+            _close(self._link, self._name, self._steps, self.handle)
+            self.handle = None
+
+    def __del__(self) -> None:
+        if not self._closed and not self._link.pump.orphaned:
+            self._link.pump.callbacks.add(_close, self._link, self._name, self._steps, self.handle)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stream from an actor cannot be sent on: pass the actor's handle, or list(stream)")
+
+
+def _close(link: Link, name: str, steps: deque[FutureObject[Any]], handle: object) -> None:
+    while steps:
+        steps.pop()._abandon()
+    if link.fd >= 0:
+        link.submit(s.CLOSE, name, NOTHING)._abandon()
+
+
+class StreamFuture(FutureObject[Any]):
+    """The future of a generator method. It can be iterated directly, as can its result."""
+
+    __slots__ = ("handle",)
+    handle: object
+
+    def _result(self) -> Any:
+        result = super()._result()
+        if type(result) is RemoteIterator and self.handle is not None:
+            result.handle, self.handle = self.handle, None
+        return result
+
+    def __iter__(self) -> Iterator[Any]:
+        iterator: Iterator[Any] = iter(self.get())
+        return iterator
+
+    def __next__(self) -> Any:
+        return next(self.get())
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        async for item in await self:
+            yield item

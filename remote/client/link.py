@@ -1,0 +1,274 @@
+"""The calls from this process to one actor: in order, at most once, and each answered or failed."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from remote.client import identity
+from remote.client.futures import Fault, FutureObject, Unread
+from remote.client.interrupts import uninterrupted
+from remote.client.pump import Pump
+from remote.client.waiting import wait_until
+from remote.wire import limits
+from remote.wire import stream as s
+from remote.wire.channel import CallerChannel
+from remote.wire.messages import BadMessage
+from remote.wire.reactor import Waker
+from remote.wire.ring import Segment
+from remote.wire.stream import Outgoing, Parcel, Record, Stream
+from remote.wire.values import Payload
+
+_BATCH_CALLS = 64
+_STALL_S = 0.01
+NOTHING: Payload = b"", ()
+
+
+class Owner(Protocol):
+    """Called on the pump's thread."""
+
+    def on_wanted(self) -> None:
+        """There is something to send, and no connection."""
+
+    def on_broken(self, channel: CallerChannel, why: str) -> None:
+        """The connection is gone. Close the channel, and decide with `fail_sent` what its calls are told."""
+
+
+class Link:
+    """Safe from any thread. The lock is held only for work that cannot block."""
+
+    def __init__(self, pump: Pump, owner: Owner, job: str, title: str, concurrency: int) -> None:
+        self.pump, self._owner, self.title, self.concurrency = pump, owner, title, concurrency
+        self._calls_itself = concurrency == 1 and identity.is_this_process(job)
+        self._lock = threading.RLock()
+        self._numbers = itertools.count(1)
+        self.pending: dict[int, FutureObject[Any]] = {}
+        self._pending_bytes = 0
+        self.outbox: deque[Outgoing] = deque()
+        self.in_doubt: list[FutureObject[Any]] = []
+        """Calls on a connection that is gone. They may or may not have run, and are never sent again."""
+        self.fault: Fault | None = None
+        """Set once the actor is gone for good."""
+        self.fd = -1
+        self.waiters: dict[int, Waker] = {}
+        self.touched = False
+        self._channel: CallerChannel | None = None
+        self._stream: Stream | None = None
+        self._segment: Segment | None = None
+        self._wanted = False
+
+    # Callers
+
+    def call(self, kind: int, name: str, payload: Payload) -> Any:
+        """Send, wait, and give the result. Large buffers go straight from the caller's memory."""
+        if self._calls_itself:
+            self.refuse_deadlock()
+        future: FutureObject[Any] = FutureObject(self, next(self._numbers))
+        item = s.pack(kind, future._seq, name, *payload)
+        try:
+            self._enqueue(future, item)
+            wait_until((self,), future._is_settled)
+        except BaseException:
+            future._abandon()
+            raise
+        finally:
+            if type(item) is Parcel:
+                with self._lock:
+                    item.detach()
+        return future._result()
+
+    def submit(
+        self, kind: int, name: str, payload: Payload, make: Callable[[Link, int], FutureObject[Any]] = FutureObject
+    ) -> FutureObject[Any]:
+        """Send without waiting for the result. On return the arguments' memory is free to change."""
+        future = make(self, next(self._numbers))
+        item = s.pack(kind, future._seq, name, *payload)
+        if type(item) is bytes:
+            self._enqueue(future, item)
+            self.touched = True
+            self.pump.attend(self)
+            if len(self.pending) <= self.concurrency or not len(self.outbox) % _BATCH_CALLS:
+                self.service()
+            return future
+        assert isinstance(item, Parcel)
+        try:
+            self._enqueue(future, item)
+            self._push(item)
+        finally:
+            with self._lock:
+                item.detach()
+            self.pump.attend(self)
+        return future
+
+    def tell(self, kind: int) -> None:
+        """Send a record that has no answer, after the calls so far."""
+        with self._lock:
+            if self.fault is None:
+                self.outbox.append(s.pack(kind, 0))
+                self._want()
+        self.service()
+        self.pump.attend(self)
+
+    def cancel(self, future: FutureObject[Any]) -> None:
+        """Try to drop the call. Returns once it is known whether that worked."""
+        with self._lock:
+            if future._seq not in self.pending:
+                return
+            if self._channel is None:
+                self.outbox.remove(next(item for item in self.outbox if s.seq_of(item) == future._seq))
+                self._accept(Record(s.CANCELLED, future._seq))
+                self._wake()
+                return
+            answer: FutureObject[Any] = FutureObject(self, next(self._numbers))
+            answer._abandon()
+            self.outbox.append(s.pack(s.CANCEL, answer._seq, str(future._seq)))
+            self.pending[answer._seq] = answer
+        wait_until((self,), lambda: answer._is_settled() or future._is_settled())
+
+    def refuse_deadlock(self) -> None:
+        if self._calls_itself and threading.current_thread() is threading.main_thread():
+            raise RuntimeError(
+                f"this program's own actor {self.title} waits on a call to itself, which cannot start until the "
+                "present call ends. Call the method on `self`, do not wait for it, or raise max_concurrency"
+            )
+
+    def _enqueue(self, future: FutureObject[Any], item: Outgoing) -> None:
+        if not self._has_room():
+            self.refuse_deadlock()
+            wait_until((self,), self._has_room)
+        future._size = len(item)
+        with self._lock:
+            if self.fault:
+                future._settle(Unread(self.fault))
+                return
+            self._want()
+            # In this order, an interrupt can leave a reply without a future, but no future without a reply.
+            self.outbox.append(item)
+            self.pending[future._seq] = future
+            self._pending_bytes += future._size
+
+    def _has_room(self) -> bool:
+        count = len(self.pending)
+        return not count or (count < limits.UNANSWERED_CALLS and self._pending_bytes < limits.UNANSWERED_BYTES)
+
+    def _want(self) -> None:
+        if self._channel is None and not self._wanted:
+            self.pump.reactor.post(self._owner.on_wanted)
+            self._wanted = True
+
+    def _push(self, parcel: Parcel) -> None:
+        """Feeding the ring is no slower than copying the arguments aside, so do that while the actor keeps up."""
+        self.service()
+        while parcel.pieces and self._stream and self._stream.ring_out is not None:
+            unsent = parcel.unsent
+            if not wait_until((self,), lambda unsent=unsent: parcel.unsent < unsent, time.monotonic() + _STALL_S):  # type: ignore[misc]
+                return
+
+    # The socket
+
+    def service(self) -> None:
+        """Send what is waiting, and take in what has come."""
+        uninterrupted(self._service)
+
+    def _service(self) -> None:
+        with self._lock:
+            channel, stream = self._channel, self._stream
+            if channel is None or stream is None:
+                return
+            arrived = False
+            try:
+                if self.outbox:
+                    stream.flush()
+                while (frame := channel.receive(stream.raw_bytes)) is not None:
+                    arrived = True
+                    for record in stream.feed(frame):
+                        self._accept(record)
+                    if stream.ack_due or self.outbox:
+                        stream.flush()
+                if channel.broken:
+                    self._break("the connection was lost")
+            except BadMessage as error:
+                self._break(str(error))
+            except BaseException as error:  # as from a signal's handler; what was sent or taken is now unknown
+                self._break(f"{type(error).__name__} struck in the middle of a transfer")
+                raise
+            if arrived and self.waiters:
+                self._wake()
+
+    def _accept(self, record: Record) -> None:
+        if future := self.pending.pop(record.seq, None):
+            self._pending_bytes = self._pending_bytes - future._size if self.pending else 0
+            future._settle(Unread(Fault.of_reply(record)) if record.kind == s.ERROR else record)
+        elif record.kind == s.REJECTED:
+            raise BadMessage(record.name)
+        elif record.kind == s.WELCOME and self._segment and self._stream:
+            self._segment.withdraw()
+            if record.name == "ring":
+                self._stream.ring_out = self._segment.to_actor
+
+    def _wake(self) -> None:
+        me = threading.get_ident()
+        for thread, waker in list(self.waiters.items()):
+            if thread != me:
+                waker.wake()
+
+    def _break(self, why: str) -> None:
+        if channel := self.sever():
+            self.pump.reactor.post(self._owner.on_broken, channel, why)
+
+    # The owner
+
+    def open(self, channel: CallerChannel, greeting: str, shares_memory: bool) -> None:
+        with self._lock:
+            self._channel, self._stream, self.fd = channel, Stream(channel.send), channel.fd
+            self._segment = Segment.create() if shares_memory else None
+            self._stream.outbox = self.outbox
+            self._stream.ring_in = self._segment.to_caller if self._segment else None
+            self.outbox.appendleft(s.pack(s.HELLO, 0, greeting, self._segment.offer if self._segment else b""))
+            self._service()
+            self._wake()
+        self.pump.attend(self)
+
+    def sever(self) -> CallerChannel | None:
+        """Stop using the connection, and give it back to be closed. Later calls wait for the next one."""
+        with self._lock:
+            channel = self._channel
+            if channel:
+                self._channel, self._stream, self.fd, self._wanted = None, None, -1, False
+                self.in_doubt += self._take_pending()
+                if self._segment:
+                    self._segment.withdraw()
+                    self._segment = None
+                self._wake()
+            return channel
+
+    def fail_sent(self, fault: Fault) -> None:
+        with self._lock:
+            futures, self.in_doubt = self.in_doubt, []
+            self._fail(futures, fault)
+
+    def fail_unsent(self, fault: Fault, for_good: bool) -> None:
+        """Only while there is no connection."""
+        with self._lock:
+            if for_good:
+                self.fault = self.fault or fault
+            self._wanted = False
+            self._fail(self._take_pending(), self.fault or fault)
+
+    def _take_pending(self) -> list[FutureObject[Any]]:
+        futures = list(self.pending.values())
+        self.pending, self._pending_bytes, self.outbox = {}, 0, deque()
+        return futures
+
+    def _fail(self, futures: list[FutureObject[Any]], fault: Fault) -> None:
+        for future in futures:
+            future._settle(Unread(fault))
+        self._wake()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.pending or self.in_doubt)

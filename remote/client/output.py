@@ -1,0 +1,57 @@
+"""What the client shows: its own notices, and actors' output with a label on every line."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import sys
+from typing import TextIO
+
+_LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+
+
+def notice(text: str) -> None:
+    _write(sys.stderr, f"xparl: {text}\n")
+
+
+def _write(file: TextIO | None, text: str) -> None:
+    if file is not None:
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        try:
+            file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            file.flush()
+        except (OSError, ValueError):  # closed, as by `| head`; the log on the worker still has it
+            pass
+
+
+class Printer:
+    """For one thread. Nothing is held back for a line's end, so progress bars move."""
+
+    def __init__(self) -> None:
+        self._decoders: dict[tuple[str, int], codecs.IncrementalDecoder] = {}
+        self._open_line: dict[int, tuple[str, bool]] = {}
+        """For each descriptor: whose line has no newline yet, and whether its label is still showing."""
+
+    def show(self, label: str, pieces: list[tuple[int, bytes]], final: bool) -> None:
+        for fd, data in pieces:
+            if (label, fd) not in self._decoders:
+                self._decoders[label, fd] = codecs.getincrementaldecoder("utf-8")("replace")
+            self._show(label, fd, self._decoders[label, fd].decode(data))
+        for fd in (1, 2) if final else ():
+            self._decoders.pop((label, fd), None)
+            if self._open_line.get(fd, ("",))[0] == label:
+                self._show(label, fd, "\n")
+
+    def _show(self, label: str, fd: int, text: str) -> None:
+        owner, labelled = self._open_line.pop(fd, ("", False))
+        parts = []
+        if owner not in ("", label):
+            parts.append("\n")
+            owner, labelled = "", False
+        for line in _LINES.findall(text):
+            bare = labelled or line == "\r" or (owner and line == "\n")
+            parts.append(line if bare else f"({label}) {line}")
+            owner, labelled = "" if line[-1] == "\n" else label, line[-1] not in "\r\n"
+        if owner:
+            self._open_line[fd] = owner, labelled
+        _write(sys.stdout if fd == 1 else sys.stderr, "".join(parts))

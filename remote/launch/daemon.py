@@ -1,0 +1,121 @@
+"""A master or a worker as a process of its own. Run as `python -m`, by `remote.launch.daemons`.
+
+Its order comes on standard input, since it may hold a token. It answers with one line on standard output, once it is
+ready or has failed, and logs to a bounded file or, in the foreground, to standard error.
+"""
+
+from __future__ import annotations
+
+import logging
+import logging.handlers
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from remote import home
+from remote.exceptions import ClusterError
+from remote.launch.orders import MasterOrder, Order, Outcome, WorkerOrder
+from remote.resources import MIB, UNIT, format_count
+from remote.wire import host, sockets
+from remote.wire.records import printable
+
+log = logging.getLogger("remote.launch.daemon")
+
+
+def main() -> int:
+    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=MasterOrder | WorkerOrder)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    sockets.raise_descriptor_limit()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        _run_master(order) if isinstance(order, MasterOrder) else _run_worker(order)
+    except (ClusterError, OSError) as error:
+        if not _answer(Outcome(error=printable(str(error)))):
+            log.error("%s", error)
+        return 1
+    return 0
+
+
+def _run_master(order: MasterOrder) -> None:
+    from remote.master.server import Master
+
+    folder = _settle_in(order, "master.log")
+    master = Master(folder, order.port, order.settings)
+    local = host.Address(host.LOOPBACK, master.port)
+    home.store_token(local, master.token)
+
+    def serve() -> None:
+        _answer(Outcome(address=str(master.address)), order)
+        log.info("the master listens on port %d", master.port)
+        master.run()
+
+    _recorded(home.Daemon.of_this_process("master", local), master.stop, serve)
+
+
+def _run_worker(order: WorkerOrder) -> None:
+    from remote.worker.server import Worker
+
+    folder = _settle_in(order, f"worker-{os.getpid()}.log")
+    address = host.Address.parse(order.address)
+    access, welcome = home.sign_in(address, order.token)
+    worker = Worker(access, welcome, order.options, folder)
+    spec = worker.spec
+    offer = f"{format_count(spec.cpu, 'CPU')} and {format_count(len(spec.cards) * UNIT, 'GPU')}"
+
+    def ready() -> None:
+        _answer(Outcome(worker=spec.id, offer=offer, remarks=worker.remarks), order)
+        log.info("worker %s has joined %s with %s", spec.id, address, offer)
+
+    beside = spec.machine == welcome.machine
+    known_as = host.Address(host.LOOPBACK, address.port) if beside else address
+    _recorded(
+        home.Daemon.of_this_process("worker", known_as, order.with_master), worker.stop, lambda: worker.run(ready)
+    )
+
+
+def _settle_in(order: Order, log_name: str) -> Path:
+    folder = home.private_folder(Path(os.fsdecode(order.folder)))
+    handler: logging.Handler = logging.StreamHandler()
+    if not order.foreground:
+        logs = home.private_folder(folder / "logs")
+        for old in sorted(logs.glob("worker-*"), key=lambda path: -path.stat().st_mtime)[40:]:
+            old.unlink(missing_ok=True)
+        handler = logging.handlers.RotatingFileHandler(logs / log_name, "a", 4 * MIB, 1, "utf-8", errors="replace")
+        sys.excepthook = lambda *error: log.critical("crashed", exc_info=error) or sys.__excepthook__(*error)  # type: ignore[func-returns-value]
+    logging.raiseExceptions = False  # a full disk must not stop us
+    level = logging.DEBUG if order.debug else logging.INFO
+    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
+    return folder
+
+
+def _recorded(daemon: home.Daemon, stop: Callable[[], None], serve: Callable[[], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop())
+    daemon.record()
+    try:
+        serve()
+    finally:
+        daemon.erase()
+
+
+def _answer(outcome: Outcome, order: Order | None = None) -> bool:
+    """Tell whoever started us, then let go of their pipes. Returns False if they have been told already."""
+    if os.path.samestat(os.fstat(0), os.fstat(1)):
+        return False
+    try:
+        os.write(1, msgspec.json.encode(outcome) + b"\n")
+    except BrokenPipeError:
+        pass
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for fd in (1, 2) if order and not order.foreground else (1,):
+        os.dup2(nowhere, fd)
+    os.close(nowhere)
+    return True
+
+
+if __name__ == "__main__":
+    sys.exit(main())

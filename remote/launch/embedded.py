@@ -1,0 +1,75 @@
+"""The embedded cluster's process: a master and a worker, on loopback, for as long as its parent lives.
+
+Run as `python -m`, by `remote.client.embedded`.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from remote._version import VERSION
+from remote.client.embedded import Ready, Request
+from remote.exceptions import ClusterError
+from remote.home import Access
+from remote.master.server import Master
+from remote.resources import UNIT, format_count
+from remote.wire import host, sockets
+from remote.wire.messages import Welcome
+from remote.wire.records import Settings, printable
+from remote.worker.options import WorkerOptions
+from remote.worker.server import Worker
+
+
+def main(request: Request) -> None:
+    folder = Path(os.fsdecode(request.folder))
+    logging.basicConfig(level=logging.ERROR, format="xparl embedded cluster: %(message)s")
+    sockets.raise_descriptor_limit()
+    try:
+        _serve(request, folder)
+    except (ClusterError, OSError) as error:
+        _say(Ready(error=printable(str(error))))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(request: Request, folder: Path) -> None:
+    settings = Settings(host=host.LOOPBACK)
+    master = Master(folder, 0, settings, durable=False)
+    threading.Thread(target=master.run, name="xparl-master", daemon=True).start()
+    access = Access(master.address, master.token, master.token.secret)
+    welcome = Welcome("", "owner", settings, host.machine_id(), VERSION, time.time())
+    options = WorkerOptions(cpu=request.cpu, gpu_num="all" if request.gpu_num is None else request.gpu_num)
+    worker = Worker(access, welcome, options, folder)
+    signal.signal(signal.SIGTERM, lambda *_: worker.stop())
+    threading.Thread(target=_outlive, args=(request.parent_pid, worker), name="xparl-parent", daemon=True).start()
+    offer = f"{format_count(worker.spec.cpu, 'CPU')} and {format_count(len(worker.spec.cards) * UNIT, 'GPU')}"
+    remarks = worker.remarks if request.gpu_num != 0 else []
+    worker.run(lambda: _say(Ready("", master.port, master.token.reveal(), offer, remarks)), check_template=False)
+
+
+def _outlive(parent_pid: int, worker: Worker) -> None:
+    """A pipe would be held open by the parent's forked children, and a death signal fires when a mere thread ends."""
+    while os.getppid() == parent_pid:
+        time.sleep(0.25)
+    worker.stop()
+
+
+def _say(ready: Ready) -> None:
+    try:
+        os.write(1, msgspec.json.encode(ready) + b"\n")
+    except BrokenPipeError:  # the parent has heard from us already, or is gone
+        pass
+
+
+if __name__ == "__main__":
+    main(msgspec.json.decode(sys.argv[1], type=Request))

@@ -1,0 +1,1 @@
+"""What tests share: clusters, scripts and test hosts."""

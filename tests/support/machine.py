@@ -1,0 +1,113 @@
+"""One user on one machine, with a home of their own: runs `xparl` and scripts, and ends all that it started."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+
+from tests.support.waiting import is_running, until, until_gone
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Machine:
+    """`prefix` goes before every command, as to enter a test host."""
+
+    def __init__(self, folder, env=(), prefix=()):
+        self.folder, self.prefix = Path(folder), list(prefix)
+        self.home, self.project = self.folder / "home", self.folder / "project"
+        self.project.mkdir(parents=True)
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("XPARL", "CUDA_"))}
+        self.env = {**inherited, "XPARL_HOME": str(self.home), "PYTHONPATH": str(CHECKOUT), **dict(env)}
+        self.address = None
+        self._spawned = []
+
+    def spawn(self, *args, env=(), cwd=None, **options):
+        """Start Python with these arguments. Its output is piped, as text."""
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        command = [*self.prefix, sys.executable, *map(str, args)]
+        process = subprocess.Popen(command, env=self.env | dict(env), cwd=cwd or self.project, text=True, **options)
+        self._spawned.append(process)
+        return process
+
+    def python(self, *args, check=True, input="", timeout=120, **options):
+        process = self.spawn(*args, **options)
+        stdout, stderr = process.communicate(input, timeout)
+        assert not check or process.returncode == 0, f"{args} exited with {process.returncode}:\n{stdout}\n{stderr}"
+        return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
+
+    def xparl(self, *args, **options):
+        return self.python("-m", "remote", *args, **options)
+
+    def write(self, name, text):
+        path = self.project / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def script(self, source, *args, **options):
+        """Run the source as the project's main.py."""
+        return self.python(self.write("main.py", source), *args, **options)
+
+    def start(self, *flags, port=None, **options):
+        """`xparl start`, on loopback. Gives the address."""
+        port = port or free_port()
+        self.xparl("start", "--host", "127.0.0.1", "--port", port, *flags, **options)
+        self.address = f"127.0.0.1:{port}"
+        return self.address
+
+    def token(self):
+        return self.xparl("token").stdout.strip()
+
+    def status(self):
+        return json.loads(self.xparl("status", "--json").stdout)
+
+    def until_all_free(self):
+        def all_free():
+            status = self.status()
+            idle = not any(job["state"] in ("queued", "running") for job in status["jobs"])
+            return idle and all(status[kind]["free"] == status[kind]["total"] for kind in ("cpu", "gpu"))
+
+        until(all_free, "all resources to return")
+
+    def daemons(self, role):
+        """The recorded, running processes of one role: master, worker or monitor."""
+        records = [json.loads(path.read_text()) for path in self.home.glob(f"hosts/*/daemons/{role}-*.json")]
+        pids = {record["pid"] for record in records}
+        return [process for process in self.processes() if process.pid in pids]
+
+    def processes(self):
+        """Every process that was started from here, at any remove: they alone carry this home in their environment."""
+        found = []
+        for process in psutil.process_iter():
+            try:
+                if process.pid != os.getpid() and process.environ().get("XPARL_HOME") == str(self.home):
+                    found.append(process)
+            except psutil.Error:
+                continue
+        return list(filter(is_running, found))
+
+    def close(self):
+        for process in self._spawned:
+            process.kill()
+        if any(self.home.glob("hosts/*/daemons/*.json")):
+            self.xparl("stop", check=False)
+        left = self.processes()
+        try:
+            until_gone(left, timeout=10)
+        finally:
+            for process in filter(is_running, left):
+                process.kill()
+            for process in self._spawned:
+                with process:  # closes its pipes
+                    pass
