@@ -26,7 +26,7 @@ def cluster_view(cluster: Cluster, query: m.GetStatus) -> ClusterView:
     jobs = cluster.jobs
     books = [cluster.manager.book(worker) for worker in cluster.workers]
     listed = [
-        *jobs.running.values(),
+        *islice(jobs.running.values(), query.running),
         *islice(jobs.queued.values(), query.queued),
         *islice(reversed(jobs.ended.values()), query.ended),
     ]

@@ -154,10 +154,11 @@ class Explanation(Message):
 
 
 class GetStatus(Message):
-    """Running jobs are always listed; `queued` and `ended` bound the others."""
+    """How many jobs to list: the first of the queued, the latest of the ended, and by default all that run."""
 
     queued: Amount = 1000
     ended: Amount = 100
+    running: Amount | None = None
 
 
 class Status(Message):
@@ -191,6 +192,26 @@ class NewToken(Message):
 
 class Tokens(Message):
     holders: list[Principal]
+
+
+class GetMonitorKey(Message):
+    pass
+
+
+class MonitorKey(Message):
+    """Opens the monitor, and nothing else, as the user who asked."""
+
+    key: str
+
+
+class GetViewers(Message):
+    pass
+
+
+class Viewers(Message):
+    """Who may open the monitor, by the `password_key` of their monitor key."""
+
+    by_digest: dict[bytes, Principal]
 
 
 class PutBlob(Message):

@@ -1,0 +1,42 @@
+"""The keys that open the monitor.
+
+Each derives from the master's secret and one token's public key. So none is stored, it outlasts a restart, it reveals
+nothing of the token, and a new token under an old name does not bring an old key back.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from remote.master.accounts import Accounts, Caller
+from remote.master.journal import Refusal
+from remote.wire import credentials
+from remote.wire import messages as m
+from remote.wire.listener import Peer
+from remote.wire.records import Principal
+
+if TYPE_CHECKING:
+    from remote.master.cluster import Cluster
+
+
+def give_key(cluster: Cluster, peer: Peer, caller: Caller, message: m.GetMonitorKey) -> m.Message:
+    if caller.job:
+        raise Refusal("a job gets no key to the monitor, since the key would outlast it")
+    return m.MonitorKey(_key_of(caller.user, cluster.accounts))
+
+
+def list_viewers(cluster: Cluster, peer: Peer, caller: Caller, message: m.GetViewers) -> m.Message:
+    if caller.role != "owner" or caller.job:
+        raise Refusal("only the cluster's owner runs its monitor")
+    accounts = cluster.accounts
+    return m.Viewers(
+        {
+            credentials.password_key(_key_of(who.user, accounts).encode()): Principal(who.user, who.role)
+            for who in accounts.principals.values()
+            if who.role != "worker"
+        }
+    )
+
+
+def _key_of(user: str, accounts: Accounts) -> str:
+    return credentials.derive(accounts.call_secret(user), "monitor")[:20].hex()
