@@ -107,8 +107,8 @@ class WorkerState:
         """End every job, then exit. `why` completes "The worker ..."."""
         if self._leaving is None:
             self._leaving = Exit(why, failed)
-            if self.phase == "registered":
-                self._actions.append(m.Heartbeat(replace(self.load, trouble="is leaving")))
+            self.sampled(self.load)
+            self.heartbeat([])
             for attempt in list(self.reports):
                 self._stop(attempt, ending or Ending("lost", f"was lost: its worker on {self.spec.hostname} {why}"))
             self._go_on()
@@ -130,7 +130,9 @@ class WorkerState:
 
     def _launch(self, launch: m.Launch) -> None:
         attempt = launch.spec.id, launch.attempt
-        if self.report_of(attempt) is None and not self._leaving:  # once we have left, the master counts it as lost
+        if known := self.report_of(attempt):  # a master that lost records in a power cut would wait for it for ever
+            self._actions.append(m.Reported(known))
+        elif not self._leaving:  # once we have left, the master counts it as lost
             self.reports[attempt] = Report(*attempt)
             self._actions.append(Start(launch))
 
