@@ -17,7 +17,7 @@ _ABANDONED_S = 3600.0
 
 
 class BlobWriter:
-    """A blob that is arriving. It gets its name only when it is whole, verified and on disk."""
+    """A blob that is arriving. It gets its name only when it is whole and verified."""
 
     def __init__(self, folder: Path, digest: str) -> None:
         self.digest = digest
@@ -70,4 +70,10 @@ class BlobFolder:
                     path.unlink(missing_ok=True)
 
     def _listing(self) -> list[tuple[Path, os.stat_result]]:
-        return [(path, path.stat()) for path in self.folder.iterdir()]
+        listing = []
+        for path in self.folder.iterdir():
+            try:
+                listing.append((path, path.stat()))
+            except FileNotFoundError:  # a writer in another thread or process has just finished
+                continue
+        return listing

@@ -17,6 +17,8 @@ Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Label = Annotated[str, msgspec.Meta(max_length=1000)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+Capacity = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
+"""Of one machine. Small enough for a whole cluster's sum to fit in a message."""
 Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 
 Role = Literal["owner", "user", "worker"]
@@ -64,7 +66,7 @@ class Card(Record, frozen=True):
     index: Amount
     uuid: Label
     model: Label
-    memory: Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
+    memory: Annotated[int, msgspec.Meta(ge=1, le=1 << 48)]
 
 
 class WorkerSpec(Record, frozen=True):
@@ -72,9 +74,9 @@ class WorkerSpec(Record, frozen=True):
 
     id: Id
     hostname: Label
-    cpu: Amount
-    memory: Amount
-    slots: Amount
+    cpu: Capacity
+    memory: Capacity
+    slots: Capacity
     cards: tuple[Card, ...] = ()
     pid: int = 0
     ip: Label = "127.0.0.1"
