@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar, get_args
 
@@ -31,20 +33,39 @@ class StoreError(ClusterError):
 class Store:
     def __init__(self, path: Path) -> None:
         self._path = path
-        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-        self._db = sqlite3.connect(path, timeout=1, check_same_thread=False)
         try:
-            self._prepare()
-        except sqlite3.Error as error:
-            self._db.close()
+            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+            self._db = sqlite3.connect(path, timeout=1, check_same_thread=False)
+        except (OSError, sqlite3.Error) as error:
             raise StoreError(f"cannot open the master's state in {path}: {error}") from None
+        with self._reading():
+            self._prepare()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """On failure the file is closed, and left as it was found."""
+        try:
+            yield
+        except sqlite3.OperationalError as error:  # such as a lock, a full disk or a newer format
+            self._db.close()
+            raise StoreError(f"cannot open the master's state in {self._path}: {error}") from None
+        except (sqlite3.Error, msgspec.DecodeError, UnicodeDecodeError, TypeError) as error:
+            self._db.close()
+            raise StoreError(
+                f"the master's state in {self._path} is damaged: {error}. "
+                "Restore the file, or move it away to start a new cluster with new tokens"
+            ) from None
 
     def _prepare(self) -> None:
         # An exclusive lock keeps a second master out, and lets WAL work without shared memory, as NFS needs.
         self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
         (found,) = self._db.execute("PRAGMA user_version").fetchone()
         if found > FORMAT:
-            raise sqlite3.DatabaseError(f"it has format {found}, from a newer xparl; this one reads up to {FORMAT}")
+            raise sqlite3.OperationalError(f"it has format {found}, from a newer xparl; this one reads up to {FORMAT}")
+        (verdict,) = self._db.execute("PRAGMA integrity_check(1)").fetchone()
+        _require(verdict == "ok", verdict)
+        tables = {name for (name,) in self._db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        _require(tables == ({*get_args(Table), "identity"} if found else set()), "it does not have xparl's tables")
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = NORMAL")
         with self._db:
@@ -58,17 +79,22 @@ class Store:
         self._db.execute("PRAGMA wal_checkpoint")
 
     def secret(self) -> bytes:
-        return bytes(self._db.execute("SELECT secret FROM identity").fetchone()[0])
+        with self._reading():
+            secret = self._db.execute("SELECT max(secret) FROM identity").fetchone()[0]
+            _require(isinstance(secret, bytes) and len(secret) == 32, "the master's key is missing")
+        return bytes(secret)
 
     def load(self) -> Stored:
-        return Stored(self._read("principals", Principal), self._read("workers", WorkerSpec), self._read("jobs", Job))
+        with self._reading():
+            stored = Stored(
+                self._read("principals", Principal), self._read("workers", WorkerSpec), self._read("jobs", Job)
+            )
+            _check_references(stored)
+        return stored
 
     def _read(self, table: Table, kind: type[T]) -> list[T]:
         decode = msgspec.msgpack.Decoder(kind).decode
-        try:
-            return [decode(record) for (record,) in self._db.execute(f"SELECT record FROM {table} ORDER BY rowid")]
-        except (sqlite3.Error, msgspec.DecodeError) as error:
-            raise StoreError(f"the master's state in {self._path} is damaged: {error}") from None
+        return [decode(record) for (record,) in self._db.execute(f"SELECT record FROM {table} ORDER BY rowid")]
 
     def commit(self, writes: Writes) -> None:
         """All or nothing. It survives the process at once; a change of tokens also survives a power cut."""
@@ -90,3 +116,22 @@ class Store:
 
     def close(self) -> None:
         self._db.close()
+
+
+def _require(sound: object, fault: str) -> None:
+    if not sound:
+        raise sqlite3.DatabaseError(fault)
+
+
+def _check_references(stored: Stored) -> None:
+    """SQLite keeps no checksums, so records can be changed and still decode."""
+    users = {principal.user for principal in stored.principals}
+    cards = {worker.id: {card.uuid for card in worker.cards} for worker in stored.workers}
+    for principal in stored.principals:
+        _require(principal.keys, f"the token of {principal.user} has no keys")
+    for job in stored.jobs:
+        _require(not job.is_live or job.cancelled or job.user in users, f"job {job.spec.id} has an unknown user")
+        if job.state == "running":
+            grant = job.grant
+            known = grant and grant.worker in cards and {share.uuid for share in grant.cards} <= cards[grant.worker]
+            _require(known, f"job {job.spec.id} runs on an unknown worker or card")
