@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from remote.master.queue import Request, Reservation
 from remote.master.worker_book import WorkerBook
 from remote.resources import Resources
+from remote.wire.records import Grant
 
 _Entry = tuple[int, int, str]
 
@@ -56,40 +57,55 @@ class Ranking:
         return vars(fresh) == vars(self)
 
 
-def workers_to_reserve(request: Request, books: Iterable[WorkerBook]) -> list[str]:
+def spread(request: Request, books: Iterable[WorkerBook], outsiders: bool = False) -> dict[str, int]:
+    """How many of the request's jobs each worker would take if all were idle, earlier ones first. Empty if too few."""
+    missing, shares = len(request.jobs), {}
+    step = min(request.per_worker, missing)
+    remainder = missing % step if step else 0
+    for book in books:
+        share = book.capacity(request.resources, step or missing, outsiders)
+        if step and (share < step or missing < step):
+            share, remainder = (remainder, 0) if share >= remainder else (0, remainder)
+        if share:
+            shares[book.spec.id] = share
+            missing -= share
+            if not missing:
+                return shares
+    return {}
+
+
+def workers_to_reserve(request: Request, books: Iterable[WorkerBook]) -> dict[str, int]:
     """The workers that would fit the request with the fewest jobs out of the way; none if that would not help."""
-    wanted, missing, chosen = request.resources, len(request.jobs), []
+    wanted = request.resources
 
     def distance(book: WorkerBook) -> tuple[int, int, int]:
         return max(wanted.gpu - book.gpus.free, 0), max(wanted.cpu - book.cpus.cpu, 0), len(book.holdings)
 
-    for book in sorted((book for book in books if not book.closed), key=distance):
-        limit = min(request.per_worker or missing, missing)
-        capacity = book.capacity(wanted, limit, outsiders=True)
-        if capacity == limit or (capacity and not request.per_worker):
-            chosen.append(book.spec.id)
-            missing -= capacity
-            if not missing:
-                return chosen
-    return []
+    return spread(request, sorted((book for book in books if not book.closed), key=distance), outsiders=True)
 
 
-def is_held_back(request: Request, book: WorkerBook, earlier: Request, reservation: Reservation) -> bool:
-    """Whether granting `request` on this reserved worker would delay the `earlier` one that reserved it."""
-    if request.program and any(
-        holding.program == request.program and holding.order <= reservation.after_order
-        for holding in book.holdings.values()
-    ):
-        return False  # that program may need this job before it can end the ones that `earlier` waits on
-    wanted, needed, free = request.resources, earlier.resources, book.cpus
-    count = min(earlier.per_worker or len(earlier.jobs), len(earlier.jobs))
+def would_delay(grant: Grant, book: WorkerBook, needed: Resources, count: int) -> bool:
+    """Whether making the grant would delay `count` jobs for which the worker is reserved."""
     if needed.wants_gpu:
-        if wanted.wants_gpu:
+        pages = [book.gpus.books[share.uuid] for share in grant.cards]
+        if any(page.matches(needed) and page.card.memory >= needed.gpu_memory for page in pages):
             return True
         if book.gpus.pick(needed) is None:
-            return False  # it waits for cards, and CPUs need not stand idle meanwhile
+            return False  # they wait for cards, and CPUs need not stand idle meanwhile
+    free = book.cpus
     return bool(
         free.slots <= count
-        or (wanted.cpu and free.cpu - wanted.cpu < needed.cpu * count)
-        or (wanted.memory and free.memory - wanted.memory < needed.memory * count)
+        or (grant.cpu and free.cpu - grant.cpu < needed.cpu * count)
+        or (grant.memory and free.memory - grant.memory < needed.memory * count)
     )
+
+
+def programs_awaited(needed: Resources, reservation: Reservation, books: Mapping[str, WorkerBook]) -> set[str]:
+    """The programs that were there first, on each reserved worker where their jobs alone leave too little room."""
+    programs: set[str] = set()
+    for worker, count in reservation.workers.items():
+        book = books[worker]
+        first = {job: holding for job, holding in book.holdings.items() if holding.order <= reservation.after_order}
+        if first and book.capacity(needed, count, outsiders=True, beside=first) < count:
+            programs.update(holding.program for holding in first.values())
+    return programs - {""}

@@ -24,9 +24,10 @@ class Request(NamedTuple):
 class Reservation:
     """Workers kept for a lane's head, so that smaller requests cannot starve it."""
 
-    workers: list[str]
+    workers: dict[str, int]
+    """How many of the head's jobs each is to take."""
     after_order: int
-    """Programs that hold a grant up to this one are what the head waits on, and are never held back."""
+    """Grants up to this one were there first. The head may be waiting on their programs, so those can pass it."""
     patience_s: float
     expires: float
 
@@ -37,6 +38,8 @@ class Lane:
     requests: OrderedDict[str, tuple[int, Request]] = field(default_factory=OrderedDict)
     blocked: bool = False
     """The head did not fit when last tried, so only workers that have changed since can take it."""
+    held_back: bool = False
+    """A reservation stood in the head's way, and any change at all may lift that."""
     reservation: Reservation | None = None
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
+from remote.master.placement import spread
 from remote.master.queue import Request
 from remote.master.worker_book import WorkerBook
 from remote.resources import UNIT, Resources, format_count, format_size
@@ -17,17 +18,6 @@ class Reason(NamedTuple):
     """Jobs that hold the kind of thing that is wanted, on workers that could give it."""
 
 
-def could_ever_fit(request: Request, books: Collection[WorkerBook]) -> bool:
-    missing = len(request.jobs)
-    for book in books:
-        limit = min(request.per_worker or missing, missing)
-        capacity = book.capacity(request.resources, limit)
-        missing -= capacity if capacity == limit or not request.per_worker else 0
-        if not missing:
-            return True
-    return False
-
-
 def explain(request: Request, books: Collection[WorkerBook]) -> Reason:
     wanted, count = request.resources, len(request.jobs)
     needs = f"needs {wanted}" if count == 1 else f"needs {wanted} for each of {count} ranks at once"
@@ -35,7 +25,7 @@ def explain(request: Request, books: Collection[WorkerBook]) -> Reason:
         needs += f", {request.per_worker} to a worker"
     if not books:
         return Reason("no_workers", f"{needs}, and the cluster has no worker yet")
-    if not could_ever_fit(request, books):
+    if not spread(request, books):
         return Reason("never", f"{needs}, but {_lack(wanted, books)}")
     able = [book for book in books if book.capacity(wanted, 1)]
     ready = [book for book in able if not book.closed]

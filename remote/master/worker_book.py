@@ -49,12 +49,18 @@ class WorkerBook:
         self.cpus.give_back(grant)
         self.gpus.give_back(job, grant)
 
-    def capacity(self, wanted: Resources, limit: int, outsiders: bool = False) -> int:
-        """How many such jobs, up to `limit`, the worker would hold if the cluster's other jobs had ended."""
-        empty = WorkerBook(self.spec)
+    def capacity(
+        self, wanted: Resources, limit: int, outsiders: bool = False, beside: dict[str, Holding] | None = None
+    ) -> int:
+        """How many such jobs, up to `limit`, the worker would hold if all its jobs had ended but those `beside`."""
+        trial = WorkerBook(self.spec)
         if outsiders:
             for uuid, book in self.gpus.books.items():
-                empty.gpus.books[uuid].load = book.load
-        while len(empty.holdings) < limit and (grant := empty.offer(wanted)):
-            empty.take(str(len(empty.holdings)), Holding(grant, "", 0))
-        return len(empty.holdings)
+                trial.gpus.books[uuid].load = book.load
+        for job, holding in (beside or {}).items():
+            trial.take(job, holding)
+        count = 0
+        while count < limit and (grant := trial.offer(wanted)):
+            trial.take(f"#{count}", Holding(grant, "", 0))
+            count += 1
+        return count

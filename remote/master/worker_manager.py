@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import threading
+from collections import Counter
 from collections.abc import Iterable
 
 from remote.master import placement, reasons
@@ -27,7 +28,9 @@ class WorkerManager:
         self._order = 0
         self._changed: set[str] = set()
         """Workers that may now fit a request that they did not fit at the last pass."""
-        self._new_lane = False
+        self._pass_due = False
+        self._grants_of: Counter[str] = Counter()
+        """By program."""
         self._reserving: set[Lane] = set()
 
     # Workers
@@ -46,8 +49,9 @@ class WorkerManager:
             self._ranking.remove(worker)
             self._changed.discard(worker)
             self._unreserve_worker(worker)
-            for job in book.holdings:
+            for job, holding in book.holdings.items():
                 del self._granted[job]
+                self._count_off(holding.program)
             return list(book.holdings)
 
     def update_worker(self, worker: str, closed: str = "", cards: Iterable[CardLoad] = ()) -> None:
@@ -58,6 +62,7 @@ class WorkerManager:
             for load in cards:
                 if page := book.gpus.books.get(load.uuid):
                     changed |= load.outside < page.load.outside
+                    self._pass_due |= bool(self._reserving) and load.outside != page.load.outside
                     page.load = load
             if changed:
                 self._note_change(book)
@@ -71,14 +76,13 @@ class WorkerManager:
             if any(job in self._queue or job in self._granted for job in request.jobs):
                 raise ValueError(f"{request.jobs} is already requested")
             if not self._queue.add(request).blocked:
-                self._new_lane = True
+                self._pass_due = True
 
     def update_job(self, job: str) -> None:
         """The job is over: free its grant, or withdraw its request and that of its whole group. Twice is harmless."""
         with self._lock:
-            if book := self._granted.pop(job, None):
-                book.give_back(job)
-                self._note_change(book)
+            if job in self._granted:
+                self._changed.add(self._give_back(job).spec.id)
             elif job in self._queue:
                 lane, request = self._queue.find(job)
                 if request is lane.head:
@@ -96,15 +100,15 @@ class WorkerManager:
             for lane in [lane for lane in self._reserving if lane.reservation and lane.reservation.expires <= now]:
                 self._reserve(lane, now)
             grants: list[tuple[str, Grant]] = []
-            while self._changed or self._new_lane:
+            while self._changed or self._pass_due:
                 changed = [self._books[worker] for worker in self._changed]
-                self._changed, self._new_lane = set(), False
+                self._changed, self._pass_due = set(), False
                 self._pass(changed, now, grants)
             return grants
 
     def could_ever_fit(self, request: Request) -> bool:
         with self._lock:
-            return reasons.could_ever_fit(request, self._books.values())
+            return bool(placement.spread(request, self._books.values()))
 
     def explain(self, request: Request) -> reasons.Reason:
         with self._lock:
@@ -166,6 +170,8 @@ class WorkerManager:
                 assert book.gpus.free == sum(UNIT - page.gpu_booked for page in book.gpus.books.values())
             assert len(self._granted) == sum(len(book.holdings) for book in self._books.values())
             assert not any(job in self._queue for job in self._granted)
+            holdings = [holding for book in self._books.values() for holding in book.holdings.values()]
+            assert self._grants_of == Counter(holding.program for holding in holdings)
             assert self._ranking.matches(self._books.values())
             assert self._reserving == {lane for lane in self._queue.lanes.values() if lane.reservation}
 
@@ -175,36 +181,41 @@ class WorkerManager:
         lanes = [(lane.arrival, lane) for lane in self._queue.lanes.values()]
         heapq.heapify(lanes)
         ahead: list[Lane] = []
+        any_held_back = False
         while lanes:
             _, lane = heapq.heappop(lanes)
             request = lane.head
-            hopeless = lane.blocked and not any(book.offer(request.resources) for book in changed)
-            placed = None if hopeless else self._place(request, ahead, now)
+            hopeful = lane.held_back or not lane.blocked or any(book.offer(request.resources) for book in changed)
+            lane.held_back = False
+            placed = self._place(lane, ahead, now) if hopeful else None
             lane.blocked = placed is None
             if placed is None:
                 ahead.append(lane)
+                any_held_back |= lane.held_back
                 continue
             grants += placed
+            self._pass_due |= any_held_back
             self._unreserve(lane)
             self._queue.remove(request.jobs[0])
             if lane.requests:
                 heapq.heappush(lanes, (lane.arrival, lane))
 
-    def _place(self, request: Request, ahead: list[Lane], now: float) -> list[tuple[str, Grant]] | None:
-        """Grant all of the request's jobs, or none."""
+    def _place(self, lane: Lane, ahead: list[Lane], now: float) -> list[tuple[str, Grant]] | None:
+        """Grant all of the head's jobs, or none."""
+        request = lane.head
+        holds_any = request.program in self._grants_of
         placed: list[tuple[str, Grant]] = []
         used: set[str] = set()
         step = request.per_worker or 1
         while len(placed) < len(request.jobs):
             jobs = request.jobs[len(placed) : len(placed) + step]
             for worker in self._ranking.candidates(request.resources):
-                if worker not in used and (grants := self._try(jobs, request, self._books[worker], ahead, now)):
+                book = self._books[worker]
+                if worker not in used and (grants := self._try(jobs, lane, holds_any, book, ahead, now)):
                     break
             else:
                 for job, _ in placed:
-                    book = self._granted.pop(job)
-                    book.give_back(job)
-                    self._ranking.update(book)
+                    self._give_back(job)
                 return None
             for job, grant in zip(jobs, grants, strict=True):
                 self._take(job, grant, request.program)
@@ -214,33 +225,56 @@ class WorkerManager:
         return placed
 
     def _try(
-        self, jobs: tuple[str, ...], request: Request, book: WorkerBook, ahead: list[Lane], now: float
+        self, jobs: tuple[str, ...], lane: Lane, holds_any: bool, book: WorkerBook, ahead: list[Lane], now: float
     ) -> list[Grant] | None:
         """The grants that `jobs` would get on one worker, if all fit. It leaves the book as it was."""
         grants = []
         for job in jobs:
-            grant = book.offer(request.resources)
-            if grant is None or self._is_held_back(request, book, ahead, now):
+            grant = book.offer(lane.head.resources)
+            if grant is None:
                 break
-            book.take(job, Holding(grant, "", 0))
+            if any(self._holds_back(earlier, grant, lane.head.program, holds_any, now) for earlier in ahead):
+                lane.held_back = True
+                break
+            book.take(job, Holding(grant, "", self._order + 1))
             grants.append(grant)
         for job in jobs[: len(grants)]:
             book.give_back(job)
         return grants if len(grants) == len(jobs) else None
 
-    def _is_held_back(self, request: Request, book: WorkerBook, ahead: list[Lane], now: float) -> bool:
-        for lane in ahead:
-            # Reserving only once somebody is about to overtake keeps a queue of equal requests cheap.
-            reservation = lane.reservation or self._reserve(lane, now)
-            if book.spec.id in reservation.workers and placement.is_held_back(request, book, lane.head, reservation):
-                return True
-        return False
+    def _holds_back(self, earlier: Lane, grant: Grant, program: str, holds_any: bool, now: float) -> bool:
+        """Whether a request that has waited longer forbids this grant to `program`."""
+        # Reserving only once somebody is about to overtake keeps a queue of equal requests cheap.
+        reservation = earlier.reservation or self._reserve(earlier, now)
+        needed, count = earlier.head.resources, reservation.workers.get(grant.worker)
+        if not count or not placement.would_delay(grant, self._books[grant.worker], needed, count):
+            return False
+        if not holds_any:
+            return True
+        # A program may need this job before it can end the ones that are awaited. If an awaited program is itself
+        # in the queue, it may in turn be waiting on any program that holds something.
+        awaited = placement.programs_awaited(needed, reservation, self._books)
+        others = (lane for lane in self._queue.lanes.values() if lane is not earlier)
+        return program not in awaited and not any(lane.head.program in awaited for lane in others)
 
     def _take(self, job: str, grant: Grant, program: str) -> None:
         self._granted[job] = book = self._books[grant.worker]
         self._order += 1
+        self._grants_of[program] += 1
         book.take(job, Holding(grant, program, self._order))
         self._ranking.update(book)
+
+    def _give_back(self, job: str) -> WorkerBook:
+        book = self._granted.pop(job)
+        self._count_off(book.holdings[job].program)
+        book.give_back(job)
+        self._ranking.update(book)
+        return book
+
+    def _count_off(self, program: str) -> None:
+        self._grants_of[program] -= 1
+        if not self._grants_of[program]:
+            del self._grants_of[program]
 
     def _reserve(self, lane: Lane, now: float) -> Reservation:
         """Reserve, or reserve afresh, which lets through programs that have come to hold the worker meanwhile.
@@ -257,7 +291,7 @@ class WorkerManager:
 
     def _unreserve(self, lane: Lane) -> None:
         if lane.reservation:
-            self._changed.update(worker for worker in lane.reservation.workers if worker in self._books)
+            self._pass_due = True
             self._reserving.remove(lane)
             lane.reservation = None
 
