@@ -44,6 +44,8 @@ class Jobs:
         self._followers: defaultdict[str, dict[Client, None]] = defaultdict(dict)
         self._deadlines: list[tuple[float, str, int]] = []
         self._just_queued: list[Job] = []
+        self.just_started: set[tuple[str, int]] = set()
+        """Attempts whose grants are not yet stored."""
 
     def get(self, job: str) -> Job | None:
         return self.running.get(job) or self.queued.get(job) or self.ended.get(job)
@@ -74,6 +76,8 @@ class Jobs:
         self._followers[spec.id][client] = None
         client.follows.add(spec.id)
         self._enqueue(job)
+        if spec.group and len(self._groups[spec.group.id]) > 1:
+            return  # an earlier rank has passed the check below, which takes long for a big group
         request = self.request_of(job)
         if not spec.patient and self._manager.worker_num and not self._manager.could_ever_fit(request):
             self._end(job, Ending("no_room", f"can never start: it {self._manager.explain(request).text}"))
@@ -102,6 +106,13 @@ class Jobs:
         for job in self.live():
             if job.is_live:
                 self._end(job, Ending("cancelled", why))
+
+    def fail_just_started(self, why: str) -> set[tuple[str, int]]:
+        """For when their grants cannot be stored. No worker may be told to launch the attempts returned."""
+        for job_id, _ in sorted(self.just_started):
+            if job := self.running.get(job_id):
+                self._end(job, Ending("not_started", why))
+        return self.just_started
 
     # What workers say
 
@@ -147,14 +158,16 @@ class Jobs:
     # Time and scheduling
 
     def schedule(self) -> None:
-        for job, grant in self._manager.schedule(self._journal.now):
-            self._start(self.queued[job], grant)
+        if not self._journal.trouble:
+            for job, grant in self._manager.schedule(self._journal.now):
+                self._start(self.queued[job], grant)
         for waiting in self._just_queued:
             if waiting.state == "queued":
                 self._notify(waiting)
         self._just_queued.clear()
 
     def expire(self) -> None:
+        self.schedule()  # a job does not run out of time while there is room for it
         reasons: dict[Request, Reason] = {}
         while self._deadlines and self._deadlines[0][0] <= self._journal.now:
             _, job_id, attempt = heapq.heappop(self._deadlines)
@@ -166,6 +179,10 @@ class Jobs:
 
     def why_waiting(self, job: Job, known: dict[Request, Reason]) -> str:
         """`known` lets the caller explain many equal requests at the cost of one."""
+        if self._journal.trouble:
+            return f"cannot start while {self._journal.trouble}"
+        if (group := job.spec.group) and not self._manager.is_waiting(job.spec.id):
+            return f"waits for the rest of its group: {len(self._groups[group.id])} of {group.size} ranks have asked"
         request = self.request_of(job)
         shape = request._replace(jobs=("",) * len(request.jobs))
         if shape not in known:
@@ -182,6 +199,20 @@ class Jobs:
         ]
         rest = f" and {len(holders) - 4} more" if len(holders) > 4 else ""
         return f"; in use by {', '.join(named)}{rest}" if named else ""
+
+    def validate(self) -> None:
+        live = self.live()
+        assert all(job.state == "queued" for job in self.queued.values())
+        assert all(job.state == "running" for job in self.running.values())
+        assert not any(job.is_live for job in self.ended.values())
+        groups = [list(members.values()) for members in self._groups.values()]
+        partial = {job.spec.id for jobs in groups for job in jobs if job.spec.group and len(jobs) < job.spec.group.size}
+        assert partial == {job for job in self.queued if not self._manager.is_waiting(job)}
+        assert self._manager.waiting_num == len(self.queued) - len(partial)
+        assert sum(map(len, self.by_client.values())) == len(live)
+        assert self.blobs_in_use == Counter(digest for job in live for digest in job.spec.blobs)
+        assert self._named == {(job.user, job.spec.name): job for job in live if job.spec.name is not None}
+        assert all(job in self.queued or job in self.running for job in self._followers)
 
     # Recovery
 
@@ -251,6 +282,7 @@ class Jobs:
         job.state, job.grant, job.place, job.started_at = "running", grant, None, self._journal.wall
         job.hostname, job.storage = worker.hostname, worker.storage
         job.attempt += 1
+        self.just_started.add((job.spec.id, job.attempt))
         self._save(job)
         self._send_launch(job)
         self._notify(job)

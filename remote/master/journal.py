@@ -26,6 +26,8 @@ class Journal:
     def __init__(self, wall: float) -> None:
         self.now = 0.0
         self.wall = wall
+        self.trouble = ""
+        """Why the records cannot be stored at present."""
         self.events: deque[Event] = deque(maxlen=200)
         self._writes: Writes = {}
         self._sends: Sends = []

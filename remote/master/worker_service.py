@@ -1,0 +1,130 @@
+"""Workers, as the master sees them: joining, returning, falling silent and leaving."""
+
+from __future__ import annotations
+
+from remote.master.accounts import Accounts, Caller
+from remote.master.jobs import Jobs
+from remote.master.journal import Journal, Refusal
+from remote.master.members import Worker
+from remote.master.worker_manager import WorkerManager
+from remote.resources import format_duration
+from remote.wire import messages as m
+from remote.wire.listener import Peer
+from remote.wire.records import Settings, WorkerLoad, WorkerSpec
+
+_RECOVERY_FACTOR = 3
+"""A worker gets this many timeouts to find a restarted master, or to end the jobs that were given up on."""
+
+
+class WorkerService:
+    def __init__(
+        self,
+        journal: Journal,
+        settings: Settings,
+        manager: WorkerManager,
+        accounts: Accounts,
+        jobs: Jobs,
+        workers: dict[str, Worker],
+    ) -> None:
+        self._journal, self._settings, self._manager = journal, settings, manager
+        self._accounts, self._jobs, self._workers = accounts, jobs, workers
+        self.at: dict[Peer, Worker] = {}
+        self._card_owners: dict[tuple[str, str], Worker] = {}
+
+    def recover(self, stored: list[WorkerSpec]) -> None:
+        for spec in stored:
+            self._await_return(self._add(spec))
+
+    def register(self, peer: Peer, caller: Caller, message: m.Register) -> m.Message | None:
+        spec = message.spec
+        worker = self._workers.get(spec.id)
+        if caller.job or self.at.get(peer, worker) is not worker or (worker and worker.spec != spec):
+            raise Refusal("this connection cannot register that worker")
+        if worker and message.epoch <= worker.epoch:
+            return None  # overtaken by a later registration
+        if stale := self._stale_attempts(worker, message):
+            if worker:
+                self._await_return(worker)
+            return m.Purge(stale)
+        if worker is None:
+            self._claim_cards(spec)
+            worker = self._add(spec)
+            self._journal.save("workers", spec.id, spec)
+            self._journal.note("joined", spec.id, f"a worker joined from {spec.hostname}")
+        self._mark_away(worker)
+        worker.peer, worker.epoch = peer, message.epoch
+        self.at[peer] = worker
+        self.heard(worker, message.load)
+        self._journal.send(peer, m.Registered(list(self._accounts.principals.values()), self._settings))
+        self._jobs.reconcile(worker, message.reports)
+        return None
+
+    def heard(self, worker: Worker, load: WorkerLoad | None = None) -> None:
+        worker.deadline = self._journal.now + self._settings.worker_timeout_s
+        if load:
+            worker.load = load
+            self._manager.update_worker(worker.spec.id, load.trouble, load.cards)
+
+    def disconnect(self, peer: Peer, deadline: float) -> None:
+        if worker := self.at.get(peer):
+            self._mark_away(worker)
+            worker.deadline = min(worker.deadline, deadline)
+
+    def expire(self) -> None:
+        for worker in [worker for worker in self._workers.values() if worker.deadline <= self._journal.now]:
+            silent = f"was silent for {format_duration(self._settings.worker_timeout_s)}"
+            self.lose(worker, silent if worker.peer else "went away")
+
+    def tell_principals(self) -> None:
+        """After a change of tokens. A worker whose own token is gone is dropped."""
+        principals = m.Principals(list(self._accounts.principals.values()))
+        for peer, worker in list(self.at.items()):
+            if self._accounts.identify(peer.key):
+                self._journal.send(peer, principals)
+            else:
+                self._journal.send(peer, m.Refused("wrong token: it has been revoked", fatal=True))
+                self.lose(worker, "had its token revoked")
+
+    def lose(self, worker: Worker, what_happened: str) -> None:
+        spec = worker.spec
+        self._mark_away(worker)
+        self._jobs.lose(self._manager.remove_worker(spec.id), f"its worker on {spec.hostname} {what_happened}")
+        del self._workers[spec.id]
+        for card in spec.cards:
+            del self._card_owners[spec.hostname, card.uuid]
+        self._journal.save("workers", spec.id, None)
+        self._journal.note("lost", spec.id, f"the worker on {spec.hostname} {what_happened}")
+
+    def _stale_attempts(self, worker: Worker | None, message: m.Register) -> list[tuple[str, int]]:
+        """Those that still hold resources there, although the ledger does not show them."""
+        return [
+            (report.job, report.attempt)
+            for report in message.reports
+            if not report.gone and not (worker and self._jobs.is_current(worker, report))
+        ]
+
+    def _claim_cards(self, spec: WorkerSpec) -> None:
+        if len({card.uuid for card in spec.cards}) < len(spec.cards):
+            raise Refusal("the worker names a GPU twice")
+        for card in spec.cards:
+            if (other := self._card_owners.get((spec.hostname, card.uuid))) and other.peer:
+                raise Refusal(f"GPU {card.index} of {spec.hostname} is already offered by worker {other.spec.id}")
+        for card in spec.cards:
+            if other := self._card_owners.get((spec.hostname, card.uuid)):
+                self.lose(other, "was replaced by a new worker with the same cards")
+
+    def _add(self, spec: WorkerSpec) -> Worker:
+        self._workers[spec.id] = worker = Worker(spec, self._journal.now)
+        self._card_owners.update({(spec.hostname, card.uuid): worker for card in spec.cards})
+        self._manager.add_worker(spec)
+        return worker
+
+    def _await_return(self, worker: Worker) -> None:
+        self._mark_away(worker)
+        worker.deadline = self._journal.now + _RECOVERY_FACTOR * self._settings.worker_timeout_s
+
+    def _mark_away(self, worker: Worker) -> None:
+        if worker.peer:
+            del self.at[worker.peer]
+            worker.peer = None
+        self._manager.update_worker(worker.spec.id, "is away, and may return")
