@@ -16,7 +16,8 @@ Public are the names in `__all__`, `remote.exceptions`, `remote.client.get_globa
 
 from remote import client, exceptions
 from remote._version import VERSION as __version__
-from remote.client.actors import broadcast, call, destroy, get_actor, info
+from remote.client.actors import call, destroy, get_actor, info
+from remote.client.broadcasting import broadcast
 from remote.client.connection import connect, disconnect
 from remote.client.decorator import remote_class
 from remote.client.futures import FutureObject

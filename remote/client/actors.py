@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from remote.client import connection, identity
@@ -10,7 +10,6 @@ from remote.client import handle as handles
 from remote.client import options as opts
 from remote.client.client import Lease
 from remote.client.futures import FutureObject
-from remote.client.gathering import gather
 from remote.client.link import NOTHING
 from remote.exceptions import ClusterError
 from remote.resources import format_size
@@ -133,18 +132,3 @@ def call(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future
         raise TypeError(f"remote.call takes a method of an actor, such as actor.step, not {method!r}")
     name = name or method.__name__
     return handles.submit(actor, name, handles.arguments(name, args, kwargs))
-
-
-def broadcast(actors: Iterable[object], method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-    """Call one method on many actors side by side, pickling the arguments once.
-
-    Gives what each handle's own call would: a result, or with `wait=False` a future.
-    """
-    if not isinstance(method, str):
-        raise TypeError(f"remote.broadcast takes the method's name as text, not {method!r}")
-    targets: list[Any] = list(actors)
-    waits = [_lease(actor, "broadcast").ref.interface.wait for actor in targets]
-    payload = handles.arguments(method, args, kwargs)
-    futures = [handles.submit(actor, method, payload) for actor in targets]
-    results = iter(gather(future for future, wait in zip(futures, waits, strict=True) if wait))
-    return [next(results) if wait else future for future, wait in zip(futures, waits, strict=True)]

@@ -6,7 +6,9 @@ import _signal  # type: ignore[import-not-found] # `signal` wraps these in enum 
 import os
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
+T = TypeVar("T")
 _SIGINT = _signal.SIGINT
 _main_thread = threading.main_thread().ident
 _interrupted = False
@@ -17,15 +19,15 @@ def _note(*_: object) -> None:
     _interrupted = True
 
 
-def uninterrupted(action: Callable[[], None]) -> None:
+def uninterrupted(action: Callable[[T], None], argument: T) -> None:
     """Run `action`, which must not block. An interrupt that comes meanwhile is delivered after it."""
     global _interrupted
     if threading.get_ident() != _main_thread or not callable(_signal.getsignal(_SIGINT)):
-        action()
+        action(argument)
         return
     handler = _signal.signal(_SIGINT, _note)
     try:
-        action()
+        action(argument)
     finally:
         _signal.signal(_SIGINT, handler)
         if _interrupted:

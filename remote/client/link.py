@@ -19,7 +19,6 @@ from remote.wire import stream as s
 from remote.wire.channel import CallerChannel
 from remote.wire.messages import BadMessage
 from remote.wire.reactor import Waker
-from remote.wire.ring import Segment
 from remote.wire.stream import Outgoing, Parcel, Record, Stream
 from remote.wire.values import Payload
 
@@ -53,12 +52,12 @@ class Link:
         """Calls on a connection that is gone. They may or may not have run, and are never sent again."""
         self.fault: Fault | None = None
         """Set once the actor is gone for good."""
-        self.fd = -1
+        self.fds: tuple[int, ...] = ()
+        """What to wait on; empty while there is no connection."""
         self.waiters: dict[int, Waker] = {}
         self.touched = False
         self._channel: CallerChannel | None = None
         self._stream: Stream | None = None
-        self._segment: Segment | None = None
         self._wanted = False
 
     # Callers
@@ -77,8 +76,7 @@ class Link:
             raise
         finally:
             if type(item) is Parcel:
-                with self._lock:
-                    item.detach()
+                self.take_back(item)
         return future._result()
 
     def submit(
@@ -92,17 +90,44 @@ class Link:
             self.touched = True
             self.pump.attend(self)
             if len(self.pending) <= self.concurrency or not len(self.outbox) % _BATCH_CALLS:
-                self.service()
+                self.flush()
             return future
         assert isinstance(item, Parcel)
         try:
             self._enqueue(future, item)
             self._push(item)
         finally:
-            with self._lock:
-                item.detach()
+            self.take_back(item)
             self.pump.attend(self)
         return future
+
+    def lend(self, kind: int, name: str, payload: Payload) -> tuple[FutureObject[Any], Parcel]:
+        """Queue a large payload without copying it. `take_back` must follow before its memory may change."""
+        future: FutureObject[Any] = FutureObject(self, next(self._numbers))
+        parcel = s.pack(kind, future._seq, name, *payload)
+        assert isinstance(parcel, Parcel)
+        self._enqueue(future, parcel)
+        return future, parcel
+
+    def take_back(self, parcel: Parcel) -> None:
+        with self._lock:
+            parcel.detach()
+
+    def submit_mapped(self, method: str, name: str, size: int, connection: object) -> FutureObject[Any] | None:
+        """Call with arguments that the actor has mapped under `name`. None if that was on another connection."""
+        future: FutureObject[Any] = FutureObject(self, next(self._numbers))
+        self._make_room()
+        with self._lock:
+            if connection is None or connection is not self._channel:
+                return None
+            self._add(future, s.pack(s.CALL_MAPPED, future._seq, method, name.encode()), size)
+        self.pump.attend(self)
+        self.flush()
+        return future
+
+    @property
+    def connection(self) -> object:
+        return self._channel
 
     def tell(self, kind: int) -> None:
         """Send a record that has no answer, after the calls so far."""
@@ -137,19 +162,27 @@ class Link:
             )
 
     def _enqueue(self, future: FutureObject[Any], item: Outgoing) -> None:
+        if self.pending:
+            self._make_room()
+        with self._lock:
+            self._add(future, item, len(item))
+
+    def _add(self, future: FutureObject[Any], item: Outgoing, size: int) -> None:
+        if self.fault:
+            future._settle(Unread(self.fault))
+            return
+        if self._channel is None:
+            self._want()
+        future._size = size
+        # In this order, an interrupt can leave a reply without a future, but no future without a reply.
+        self.outbox.append(item)
+        self.pending[future._seq] = future
+        self._pending_bytes += size
+
+    def _make_room(self) -> None:
         if not self._has_room():
             self.refuse_deadlock()
             wait_until((self,), self._has_room)
-        future._size = len(item)
-        with self._lock:
-            if self.fault:
-                future._settle(Unread(self.fault))
-                return
-            self._want()
-            # In this order, an interrupt can leave a reply without a future, but no future without a reply.
-            self.outbox.append(item)
-            self.pending[future._seq] = future
-            self._pending_bytes += future._size
 
     def _has_room(self) -> bool:
         count = len(self.pending)
@@ -163,32 +196,33 @@ class Link:
     def _push(self, parcel: Parcel) -> None:
         """Feeding the ring is no slower than copying the arguments aside, so do that while the actor keeps up."""
         self.service()
-        while parcel.pieces and self._stream and self._stream.ring_out is not None:
+        while parcel.pieces and self.has_lane:
             unsent = parcel.unsent
             if not wait_until((self,), lambda unsent=unsent: parcel.unsent < unsent, time.monotonic() + _STALL_S):  # type: ignore[misc]
                 return
 
     # The socket
 
-    def service(self) -> None:
-        """Send what is waiting, and take in what has come."""
-        uninterrupted(self._service)
+    def service(self, ready_fd: int = -1) -> None:
+        """Send what is waiting, and take in what has come. `ready_fd` is the descriptor that was seen readable."""
+        uninterrupted(self._service, ready_fd)
 
-    def _service(self) -> None:
+    def flush(self) -> None:
+        """Only send, if that is safe."""
+        uninterrupted(self._service, None)
+
+    def _service(self, ready_fd: int | None) -> None:
         with self._lock:
             channel, stream = self._channel, self._stream
             if channel is None or stream is None:
                 return
-            arrived = False
             try:
                 if self.outbox:
                     stream.flush()
-                while (frame := channel.receive(stream.raw_bytes)) is not None:
-                    arrived = True
-                    for record in stream.feed(frame):
-                        self._accept(record)
-                    if stream.ack_due or self.outbox:
-                        stream.flush()
+                if ready_fd is None and not channel.stirred:
+                    return
+                channel.receive(-1 if ready_fd is None else ready_fd, self._take)
+                self.fds = channel.fds
                 if channel.broken:
                     self._break("the connection was lost")
             except BadMessage as error:
@@ -196,8 +230,16 @@ class Link:
             except BaseException as error:  # as from a signal's handler; what was sent or taken is now unknown
                 self._break(f"{type(error).__name__} struck in the middle of a transfer")
                 raise
-            if arrived and self.waiters:
-                self._wake()
+
+    def _take(self, frame: bytes | memoryview) -> None:
+        stream = self._stream
+        assert stream
+        for record in stream.feed(frame):
+            self._accept(record)
+        if stream.ack_due or self.outbox:
+            stream.flush()
+        if self.waiters:
+            self._wake()
 
     def _accept(self, record: Record) -> None:
         if future := self.pending.pop(record.seq, None):
@@ -205,10 +247,12 @@ class Link:
             future._settle(Unread(Fault.of_reply(record)) if record.kind == s.ERROR else record)
         elif record.kind == s.REJECTED:
             raise BadMessage(record.name)
-        elif record.kind == s.WELCOME and self._segment and self._stream:
-            self._segment.withdraw()
-            if record.name == "ring":
-                self._stream.ring_out = self._segment.to_actor
+        elif record.kind == s.WELCOME and self._channel and self._stream:
+            self._channel.settle_lane(accepted=record.name == "lane")
+            if lane := self._channel.lane:
+                self._stream.ring_in, self._stream.ring_out = lane.ring_in, lane.ring_out
+                self.fds = self._channel.fds
+                self.pump.attend(self)
 
     def _wake(self) -> None:
         me = threading.get_ident()
@@ -224,12 +268,12 @@ class Link:
 
     def open(self, channel: CallerChannel, greeting: str, shares_memory: bool) -> None:
         with self._lock:
-            self._channel, self._stream, self.fd = channel, Stream(channel.send), channel.fd
-            self._segment = Segment.create() if shares_memory else None
+            self._channel, self.fds = channel, channel.fds
+            self._stream = Stream(channel.send, self.pump.recycler.allocate)
             self._stream.outbox = self.outbox
-            self._stream.ring_in = self._segment.to_caller if self._segment else None
-            self.outbox.appendleft(s.pack(s.HELLO, 0, greeting, self._segment.offer if self._segment else b""))
-            self._service()
+            offer = channel.offer_lane(greeting.partition(" ")[0]) if shares_memory else ""
+            self.outbox.appendleft(s.pack(s.HELLO, 0, greeting, offer.encode()))
+            self._service(-1)
             self._wake()
         self.pump.attend(self)
 
@@ -238,11 +282,8 @@ class Link:
         with self._lock:
             channel = self._channel
             if channel:
-                self._channel, self._stream, self.fd, self._wanted = None, None, -1, False
+                self._channel, self._stream, self.fds, self._wanted = None, None, (), False
                 self.in_doubt += self._take_pending()
-                if self._segment:
-                    self._segment.withdraw()
-                    self._segment = None
                 self._wake()
             return channel
 
@@ -268,6 +309,15 @@ class Link:
         for future in futures:
             future._settle(Unread(fault))
         self._wake()
+
+    @property
+    def fd(self) -> int:
+        """Below zero while there is no connection."""
+        return self.fds[0] if self.fds else -1
+
+    @property
+    def has_lane(self) -> bool:
+        return len(self.fds) > 1
 
     @property
     def is_idle(self) -> bool:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import threading
 import traceback
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from remote.client.output import notice
 from remote.wire import sockets
+from remote.wire.memory import Recycler
 from remote.wire.reactor import Reactor
 
 if TYPE_CHECKING:
@@ -64,11 +66,12 @@ class Pump:
         sockets.raise_descriptor_limit()
         self.reactor = Reactor(on_error)
         self.context = sockets.new_context(50_000)
+        self.recycler = Recycler(self.reactor)
         self.callbacks = Errands("xparl-callbacks")
         self.orphaned = False
         """True in a forked child, where none of this works."""
         self._active: set[Link] = set()
-        self._adopted: dict[Link, int] = {}
+        self._adopted: dict[Link, tuple[int, ...]] = {}
         self._ticking = False
         self._quiet = 0
         self._thread = threading.Thread(target=self.reactor.run, name="xparl-pump", daemon=True)
@@ -84,13 +87,13 @@ class Pump:
     def adopt_now(self, link: Link) -> None:
         """For a caller that wants to be called back rather than to wait. From any thread."""
         if link.outbox:
-            link.service()
+            link.flush()
         if link not in self._adopted:
             self.reactor.post(self._adopt, link)
 
     def release(self, link: Link) -> None:
-        if link in self._adopted:
-            self.reactor.unwatch(self._adopted.pop(link))
+        for fd in self._adopted.pop(link, ()):
+            self.reactor.unwatch(fd)
 
     def _tick(self) -> None:
         self._quiet = 0 if self._active else self._quiet + 1
@@ -101,8 +104,7 @@ class Pump:
             if link.touched:
                 link.touched = False
                 self._active.add(link)
-                if link.outbox:
-                    link.service()
+                link.service()
             else:
                 self._adopt(link)
         if self._quiet > _QUIET_TICKS:
@@ -113,16 +115,22 @@ class Pump:
         self.reactor.later(_TICK_S, self._tick)
 
     def _adopt(self, link: Link) -> None:
-        if link.fd >= 0 and link not in self._adopted:
-            self._adopted[link] = link.fd
-            self.reactor.watch(link.fd, lambda: self._on_readable(link))
         link.service()
+        if self._adopted.get(link, ()) != (fds := link.fds):
+            self.release(link)
+            if fds:
+                self._adopted[link] = fds
+            for fd in fds:
+                self.reactor.watch(fd, partial(self._on_readable, link, fd))
 
-    def _on_readable(self, link: Link) -> None:
+    def _on_readable(self, link: Link, fd: int) -> None:
         if link.waiters:
             self.release(link)
-        else:
-            link.service()
+            self.attend(link)  # in case they have just left
+            return
+        link.service(fd)
+        if self._adopted.get(link) != link.fds:
+            self._adopt(link)
 
     def close(self) -> None:
         """All sockets must have been closed."""

@@ -41,13 +41,13 @@ def wait_until(links: Collection[Link], ready: Callable[[], object], deadline: f
                 raise ClusterError("this future was made before a fork, and only the parent process can get its result")
             link.waiters[thread] = waker
             if link.outbox:
-                link.service()
+                link.flush()
         while not ready():
             poller = select.poll()
             poller.register(waker.fd, select.POLLIN)
             by_fd = {}
             for link in links:
-                if (fd := link.fd) >= 0:
+                for fd in link.fds:
                     poller.register(fd, select.POLLIN)
                     by_fd[fd] = link
             left_ms = None if deadline == math.inf else min(max(deadline - time.monotonic(), 0) * 1000, 1e9)
@@ -55,7 +55,7 @@ def wait_until(links: Collection[Link], ready: Callable[[], object], deadline: f
                 if fd == waker.fd:
                     waker.clear()
                 else:
-                    by_fd[fd].service()
+                    by_fd[fd].service(fd)
             if left_ms == 0:
                 return bool(ready())
         return True

@@ -12,15 +12,17 @@ import select
 import threading
 import time
 from collections import deque
-from typing import Any
+from collections.abc import Sequence
 
+from remote.job.caller import Caller
 from remote.wire import limits, local
 from remote.wire import stream as s
 from remote.wire.channel import ActorChannel
+from remote.wire.lane import LaneDoor
+from remote.wire.memory import Recycler
 from remote.wire.messages import BadMessage
 from remote.wire.reactor import Reactor, Waker
-from remote.wire.ring import Segment
-from remote.wire.stream import Outgoing, Parcel, Record, Stream
+from remote.wire.stream import Outgoing, Parcel, Record
 
 _TICK_S = 0.005
 _HOLD_S = 0.001
@@ -30,21 +32,10 @@ _SWEEP_S = 10.0
 _FAREWELL_S = 30.0
 
 
-class Caller:
-    def __init__(self, channel: ActorChannel, address: bytes, key: bytes) -> None:
-        self._channel, self.address, self.key = channel, address, key
-        self.name = ""
-        """Empty until its HELLO. It is the same across one process's connections."""
-        self.stream = Stream(self.send)
-        self.iterators: dict[str, Any] = {}
-        self.gone = False
-
-    def send(self, frame: bytes | memoryview) -> None:
-        if not self.gone and not self._channel.send(self.address, frame):
-            self.gone = True
-
+_EVENTS = 32
 
 Call = tuple[Caller, Record]
+_Ready = Sequence[tuple[int, int]]
 
 
 class Switchboard:
@@ -59,14 +50,18 @@ class Switchboard:
         self._calls: deque[Call] = deque()
         self._unflushed: set[Caller] = set()
         self._backed_up: set[Caller] = set()
+        self._was_backed_up = False
         self._flushed_at = 0.0
         self.quick: dict[str, bool] = {}
         self._created = bool(spawn.constructor)
         """Calls from others can overtake the creator's constructor, and wait for it."""
         self._waker = Waker()
-        self._poller = select.poll()
-        self._poller.register(self._channel.fd, select.POLLIN)
-        self._poller.register(self._waker.fd, select.POLLIN)
+        self._door = LaneDoor(self._greeting)
+        self._lanes: dict[int, Caller] = {}
+        self._recycler = Recycler(reactor)
+        self._poller = select.epoll()
+        self._poller.register(self._channel.fd, select.EPOLLIN)
+        self._poller.register(self._waker.fd, select.EPOLLIN)
         self._idle = False
         self._taken = self._taken_at_tick = 0
         self._ticking = self._watching = False
@@ -76,10 +71,13 @@ class Switchboard:
     def next_call(self, deadline: float = math.inf) -> Call | None:
         """Wait for a call, for one thread at a time. None only if there is none by the deadline."""
         calls = self._calls
+        ready: _Ready = ()
         while True:
             with self._lock:
                 self._idle = False
-                if not calls or (self._unflushed and not self._may_hold(calls[0][1])):
+                if ready or not calls:
+                    self._service(ready)
+                elif self._unflushed and not self._may_hold(calls[0][1]):
                     self._service()
                 if calls and self._created and not (self._backed_up and self._is_choked()):
                     self._taken += 1
@@ -91,9 +89,7 @@ class Switchboard:
                     self._reactor.post(self._stop_watching)
             if deadline < math.inf and time.monotonic() >= deadline:
                 return None
-            for fd, _ in self._poller.poll(None if deadline == math.inf else 100):
-                if fd == self._waker.fd:
-                    self._waker.clear()
+            ready = self._poller.poll(-1 if deadline == math.inf else 0.1, _EVENTS)
 
     def reply(self, caller: Caller, item: Outgoing, now: bool = False) -> None:
         """Unless `now`, the reply leaves with the coming `next_call`. On return the result may be changed."""
@@ -104,7 +100,7 @@ class Switchboard:
             self._unflushed.add(caller)
             if type(item) is bytes:
                 if now:
-                    self._service()
+                    self._service(())
                 return
         self._push(caller, item)  # type: ignore[arg-type]
 
@@ -152,7 +148,7 @@ class Switchboard:
 
     def _pause(self) -> None:
         poller = select.poll()
-        poller.register(self._channel.fd, select.POLLIN)
+        poller.register(self._poller, select.POLLIN)
         poller.poll(2)
 
     def _is_choked(self) -> bool:
@@ -161,44 +157,70 @@ class Switchboard:
     def _flush(self, caller: Caller) -> None:
         caller.stream.flush()
         if caller.gone:
-            self._drop(caller)
-        elif caller.stream.outbox:
+            caller.stream.outbox.clear()  # what it sent before it went is still to be read; the sweep then drops it
+        if caller.stream.outbox:
             self._backed_up.add(caller)
         elif self._backed_up:
             self._backed_up.discard(caller)
 
     # Receiving
 
-    def _service(self) -> None:
-        """Send what is ready and take in what has come. The lock must be held."""
+    def _service(self, ready: _Ready | None = None) -> None:
+        """Send what is ready and take in what has come. `ready` is what a poll has just found. Hold the lock."""
         while self._unflushed:
             self._flush(self._unflushed.pop())
-        channel, touched = self._channel, False
-        while (address := channel.next_sender()) is not None:
-            touched = True
-            if caller := self._callers.get(address):
-                frame = channel.take()
-            else:
-                frame, key = channel.take_with_key()
-                self._callers[address] = caller = Caller(channel, address, key)
-            stream = caller.stream
-            try:
-                for record in stream.feed(frame):
-                    if s.CALL <= record.kind <= s.CLOSE and caller.name:
-                        self._calls.append((caller, record))
-                    else:
-                        self._handle(caller, record)
-            except BadMessage as error:
-                self._reject(caller, str(error))
-            else:
-                if stream.ack_due or (stream.outbox and caller not in self._unflushed):
-                    self._flush(caller)
-        if touched:
+        channel, count = self._channel, len(self._calls)
+        for fd, _ in self._poller.poll(0, _EVENTS) if ready is None else ready:
+            if caller := self._lanes.get(fd):
+                self._read_lane(caller, everything=ready is None)
+            elif fd == channel.fd:
+                channel.stirred = True
+            elif not self._idle:  # the wake-up is for the thread in `next_call`
+                self._waker.clear()
+        while channel.stirred and (address := channel.next_sender()) is not None:
+            frame, key = channel.take(with_key=address not in self._callers)
+            if key:
+                self._callers[address] = Caller(channel, address, key, self._recycler)
+            caller = self._callers[address]
+            self._read_lane(caller, everything=True)
+            self._take(caller, frame)
+            if caller.lane:
+                caller.lane.count_detour()
+        if self._calls:
             self._flushed_at = time.monotonic()
-            if self._idle:
+            if self._idle and (len(self._calls) > count or self._backed_up or self._was_backed_up):
                 self._waker.wake()
-        elif self._calls:
-            self._flushed_at = time.monotonic()
+        self._was_backed_up = bool(self._backed_up)
+
+    def _read_lane(self, caller: Caller, everything: bool) -> None:
+        while (lane := caller.lane) and not lane.ended:
+            if frame := lane.receive():
+                self._take(caller, frame)
+            elif lane.ended:
+                self._unwatch_lane(lane.fd)
+                self._reactor.post(self._reactor.later, 0.1, self._sweep)
+            if not (frame and everything):
+                return
+
+    def _unwatch_lane(self, fd: int) -> None:
+        if self._lanes.pop(fd, None):
+            self._poller.unregister(fd)
+
+    def _take(self, caller: Caller, frame: memoryview) -> None:
+        if caller.address not in self._callers:
+            return
+        stream = caller.stream
+        try:
+            for record in stream.feed(frame):
+                if s.CALL <= record.kind <= s.CLOSE and caller.name:
+                    self._calls.append((caller, record))
+                else:
+                    self._handle(caller, record)
+        except BadMessage as error:
+            self._reject(caller, str(error))
+        else:
+            if stream.ack_due or stream.outbox:
+                self._flush(caller)
 
     def _handle(self, caller: Caller, record: Record) -> None:
         if not caller.name:
@@ -210,6 +232,10 @@ class Switchboard:
             self._calls.append((caller, record))
         elif record.kind == s.CANCEL:
             self._cancel(caller, record)
+        elif record.kind == s.CALL_MAPPED:
+            self._calls.append((caller, caller.mapped_call(record)))
+        elif record.kind in (s.SHARE, s.MAP, s.UNSHARE):
+            caller.handle_sharing(record)
         else:
             raise BadMessage(f"unknown record {record.kind}")
 
@@ -223,9 +249,10 @@ class Switchboard:
             for call in [call for call in self._calls if call[0] is earlier and call[1].kind != s.CREATE]:
                 self._calls.remove(call)
         caller.name = name
-        if segment := Segment.open(bytes(record.body)):
-            caller.stream.ring_in, caller.stream.ring_out = segment.to_actor, segment.to_caller
-        caller.stream.outbox.append(s.pack(s.WELCOME, 0, "ring" if segment else ""))
+        if lane := self._door.claim(bytes(record.body).decode(errors="replace")):
+            self._lanes[lane.fd] = caller
+            self._poller.register(lane.fd, select.EPOLLIN)
+        caller.welcome(lane)
 
     def _cancel(self, caller: Caller, record: Record) -> None:
         for position, (sender, waiting) in enumerate(self._calls):
@@ -242,8 +269,9 @@ class Switchboard:
         self._drop(caller)
 
     def _drop(self, caller: Caller) -> None:
-        caller.gone = True
-        caller.stream = Stream(caller.send)
+        if caller.lane:
+            self._unwatch_lane(caller.lane.fd)
+        caller.close()
         self._callers.pop(caller.address, None)
         self._backed_up.discard(caller)
         if self._idle:
@@ -253,6 +281,7 @@ class Switchboard:
         for caller in list(self._callers.values()):
             caller.send(s.EMPTY_FRAME)
             if caller.gone:
+                self._read_lane(caller, everything=True)
                 self._drop(caller)
         self._service()
 
@@ -277,16 +306,19 @@ class Switchboard:
             self._ticking = False
             if not self._idle:
                 self._watching = True
-                self._reactor.watch(self._channel.fd, self._stand_in)
+                self._reactor.watch(self._poller.fileno(), self._stand_in)
 
     def _stand_in(self) -> None:
         with self._lock:
-            self._service()
+            if self._idle:
+                self._stop_watching()
+            else:
+                self._service()
 
     def _stop_watching(self) -> None:
         with self._lock:
             if self._watching:
                 self._watching = False
-                self._reactor.unwatch(self._channel.fd)
+                self._reactor.unwatch(self._poller.fileno())
                 if not self._idle:
                     self._start_ticking()

@@ -8,10 +8,12 @@ from collections.abc import Callable
 import zmq
 from zmq.backend import Socket as _Backend
 
-from remote.wire import sockets
+from remote.wire import lane, sockets
 from remote.wire.host import Address, machine_id, worker_ip
+from remote.wire.lane import Lane
 from remote.wire.reactor import Reactor
 from remote.wire.records import Route
+from remote.wire.segments import Segment
 from remote.wire.sockets import EVENTS, NOBLOCK, POLLIN, POLLOUT, SEND_MORE, Socket, Target
 from remote.wire.stream import FRAME_BYTES
 
@@ -29,39 +31,85 @@ def actor_target(route: Route, master: Address, secret: bytes) -> Target:
 
 
 class CallerChannel:
-    """A caller's connection to one actor. After any use, call `receive` until it gives None."""
+    """A caller's connection to one actor. Call `receive` when one of `fds` is readable, and after `send` if `stirred`."""
 
     def __init__(self, socket: Socket) -> None:
         self._socket = socket
-        self.fd = sockets.fd_of(socket)
+        self._socket_fd = sockets.fd_of(socket)
+        self.fds: tuple[int, ...] = (self._socket_fd,)
         self.broken = False
+        self.stirred = True
+        """The ZeroMQ socket has been used, which may have swallowed its descriptor's signal."""
+        self.lane: Lane | None = None
+        self._offered: tuple[Lane, Segment] | None = None
+
+    def offer_lane(self, greeting: str) -> str:
+        """Before the first frame. Gives what the actor must be told, which is empty if there can be no lane."""
+        self._offered = lane.offer(greeting)
+        return self._offered[1].offer if self._offered else ""
+
+    def settle_lane(self, accepted: bool) -> None:
+        """While handling the actor's first frame."""
+        if self._offered:
+            (offered, segment), self._offered = self._offered, None
+            segment.close()
+            if accepted:
+                self.lane, self.fds = offered, (self._socket_fd, offered.fd)
+                offered.count_detour()
+            else:
+                offered.close()
 
     def send(self, frame: bytes | memoryview) -> None:
+        if self.lane is not None:
+            if self.lane.send(frame):
+                return
+        elif self._offered:
+            self._offered[0].note_own_detour()
+        self.stirred = True
         try:
             _send(self._socket, frame, NOBLOCK)
         except zmq.Again:  # `receive` finds the break, after the replies that came before it
             pass
 
-    def receive(self, large: int) -> bytes | memoryview | None:
-        events: int = _get(self._socket, EVENTS)  # type: ignore[assignment]
-        if events & POLLIN:
-            return _recv(self._socket, NOBLOCK, False).buffer if large else _recv(self._socket, NOBLOCK)
-        if not events & POLLOUT:
-            self.broken = True
-        return None
+    def receive(self, ready_fd: int, take: Callable[[bytes | memoryview], None]) -> None:
+        """Pass what has come to `take`, which may send. `ready_fd` is the readable descriptor, or -1 if not known."""
+        lane, socket = self.lane, self._socket
+        if lane is not None and ready_fd == lane.fd and (frame := lane.receive()):
+            take(frame)
+            if not self.stirred:
+                return
+        while True:
+            events: int = _get(socket, EVENTS)  # type: ignore[assignment]
+            self.stirred = False
+            if lane := self.lane:
+                while frame := lane.receive():
+                    take(frame)
+                if lane.ended:
+                    self.fds = (self._socket_fd,)
+            if events & POLLIN:
+                take(_recv(socket, NOBLOCK, False).buffer)
+                if lane:
+                    lane.count_detour()
+            elif not self.stirred:
+                self.broken = not events & POLLOUT
+                return
 
-    def close(self, linger_ms: int = 0) -> None:
-        self._socket.close(linger_ms)
+    def close(self) -> None:
+        self.settle_lane(accepted=False)
+        if self.lane:
+            self.lane.close()
+        self._socket.close()
 
 
 class ActorChannel:
-    """An actor's listener, for all its callers. After any use, call `next_sender` until it gives None."""
+    """An actor's listener, for all its callers. While it is `stirred`, call `next_sender`."""
 
     def __init__(self, reactor: Reactor, admits: Callable[[bytes], bool], silence_s: float) -> None:
         self._context = sockets.new_context(16)
         self._gate = sockets.Gate(reactor, self._context, admits)
         self._socket = sockets.new_router(self._context, silence_s, FRAME_BYTES)
         self.fd = sockets.fd_of(self._socket)
+        self.stirred = True
 
     def bind(self, ipc: bytes, host: str, ports: tuple[int, int], secret: bytes | None) -> int:
         sockets.secure(self._socket, None)
@@ -71,6 +119,7 @@ class ActorChannel:
 
     def send(self, caller: bytes, frame: bytes | memoryview) -> bool:
         """Returns False if the caller is gone."""
+        self.stirred = True
         try:
             _send(self._socket, caller, SEND_MORE)
         except zmq.ZMQError:
@@ -79,20 +128,15 @@ class ActorChannel:
         return True
 
     def next_sender(self) -> bytes | None:
-        """Who sent the next frame. One of the two methods below must then take that frame."""
-        return _recv(self._socket, NOBLOCK) if _get(self._socket, EVENTS) & POLLIN else None  # type: ignore
+        """Who sent the next frame. `take` must follow."""
+        self.stirred = bool(_get(self._socket, EVENTS) & POLLIN)  # type: ignore[operator]
+        return _recv(self._socket, NOBLOCK) if self.stirred else None
 
-    def take(self) -> memoryview:
+    def take(self, with_key: bool) -> tuple[memoryview, bytes]:
         last = frame = _recv(self._socket, NOBLOCK, False)
         while last.more:
             last = _recv(self._socket, NOBLOCK, False)
-        return frame.buffer
-
-    def take_with_key(self) -> tuple[memoryview, bytes]:
-        last = frame = _recv(self._socket, NOBLOCK, False)
-        while last.more:
-            last = _recv(self._socket, NOBLOCK, False)
-        return frame.buffer, sockets.key_of(frame)
+        return frame.buffer, sockets.key_of(frame) if with_key else b""
 
     def close(self, linger_ms: int) -> None:
         """Returns once the last replies have left. The reactor must have stopped."""

@@ -15,14 +15,16 @@ import msgspec
 
 from remote.resources import MIB, Amount
 from remote.wire import limits
+from remote.wire.lane import RING_BYTES
 from remote.wire.memory import allocate
 from remote.wire.messages import BadMessage
-from remote.wire.ring import RING_BYTES
 
 # The stream's own records
 CHUNK, ACK = 0, 1
 # From a caller. CALL runs a method; NEXT and CLOSE name a remote iterator.
 HELLO, CREATE, CALL, GET, SET, DELETE, NEXT, CLOSE, CANCEL, STOP = range(2, 12)
+# From a caller that broadcasts: one actor on each worker puts the arguments in shared memory, and all map them.
+SHARE, MAP, UNSHARE, CALL_MAPPED = range(20, 24)
 # From an actor. ITERATOR says that more follows, to be pulled with NEXT until END.
 WELCOME, REJECTED, VALUE, ERROR, CALLABLE, ITERATOR, END, CANCELLED = range(12, 20)
 
@@ -31,7 +33,7 @@ INLINE_BYTES = 64 * 1024
 FRAME_BYTES = 4 * MIB
 EMPTY_FRAME = b"\x90"
 
-_BATCH_BYTES = 256 * 1024
+_BATCH_BYTES = 64 * 1024
 _RING_CHUNK_BYTES = 2 * MIB
 _SOCKET_CHUNK_BYTES = MIB
 _ACK_BYTES = RING_BYTES // 4
@@ -100,8 +102,8 @@ def seq_of(item: Outgoing) -> int:
 class Stream:
     """One end of a link. Append to `outbox` and `flush`; pass arriving frames to `feed`. Not thread-safe."""
 
-    def __init__(self, send: Callable[[bytes | memoryview], None]) -> None:
-        self._send = send
+    def __init__(self, send: Callable[[bytes | memoryview], None], allocate: Callable[[int], Any] = allocate) -> None:
+        self._send, self._allocate = send, allocate
         self.outbox: deque[Outgoing] = deque()
         self.ring_out: memoryview | None = None
         self.ring_in: memoryview | None = None
@@ -118,6 +120,9 @@ class Stream:
     def flush(self) -> None:
         """Send all that the peer has room for."""
         outbox = self.outbox
+        if len(outbox) == 1 and not self._taken and type(outbox[0]) is bytes:
+            self._send(b"\x91" + outbox.popleft())  # type: ignore[operator] # MessagePack's "array of one"
+            return
         batch: list[bytes] = []
         if self._taken:
             batch.append(_encode((ACK, self._taken)))
@@ -206,7 +211,7 @@ class Stream:
         if not 0 < sum(record.sizes) <= limits.VALUE_BYTES:
             raise BadMessage("a record has an impossible size")
         try:
-            record.buffers = [allocate(size) for size in record.sizes]
+            record.buffers = [self._allocate(size) for size in record.sizes]
         except MemoryError:
             raise BadMessage(f"there is no memory for a value of {sum(record.sizes)} bytes") from None
         self._targets = deque(memoryview(buffer) for buffer in record.buffers if len(buffer))

@@ -1,0 +1,122 @@
+"""One call to many actors. Large arguments cross the network once for each worker, and lie in its memory once."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from remote.client import handle as handles
+from remote.client.futures import FutureObject
+from remote.client.gathering import gather, wait
+from remote.client.link import NOTHING, Link
+from remote.client.waiting import wait_until
+from remote.resources import MIB
+from remote.wire import credentials
+from remote.wire import stream as s
+from remote.wire.segments import Segment
+from remote.wire.stream import Record
+from remote.wire.values import Payload
+
+_SHARED_FROM_BYTES = 2 * MIB
+_PATIENCE_S = 1.0
+"""An actor that holds the GIL for longer is sent its own copy, and holds nobody up."""
+
+
+def broadcast(actors: Iterable[object], method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+    """Call one method on many actors side by side, pickling the arguments once.
+
+    Gives what each handle's own call would: a result, or with `wait=False` a future.
+    """
+    if not isinstance(method, str):
+        raise TypeError(f"remote.broadcast takes the method's name as text, not {method!r}")
+    targets: list[Any] = list(actors)
+    for actor in targets:
+        if not handles.is_handle(actor):
+            raise TypeError(f"remote.broadcast takes actors' handles, not {type(actor).__name__}")
+    futures = submit_to_all(targets, method, handles.arguments(method, args, kwargs))
+    waits = [handles.lease_of(actor).ref.interface.wait for actor in targets]
+    results = iter(gather(future for future, waited in zip(futures, waits, strict=True) if waited))
+    return [next(results) if waited else future for future, waited in zip(futures, waits, strict=True)]
+
+
+def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[FutureObject[Any]]:
+    size = len(payload[0]) + sum(map(len, payload[1]))
+    if len(actors) < 2 or size < _SHARED_FROM_BYTES:
+        return [handles.submit(actor, method, payload) for actor in actors]
+    name, leases = credentials.new_id(), [handles.lease_of(actor) for actor in actors]
+    by_worker: defaultdict[str, dict[Link, None]] = defaultdict(dict)
+    for lease in leases:
+        if (route := lease.ref.route) and method not in lease.ref.interface.generators:
+            by_worker[route.worker.id][lease.link] = None
+    groups = [list(links) for links in by_worker.values() if len(links) > 1]
+    try:
+        mapped = _share(groups, name, payload)
+        futures = []
+        for actor, lease in zip(actors, leases, strict=True):
+            future = lease.link.submit_mapped(method, name, size, mapped.pop(lease.link, None))
+            futures.append(future or handles.submit(actor, method, payload))
+        return futures
+    finally:
+        for link in (link for links in groups for link in links if link.fds):
+            link.submit(s.UNSHARE, name, NOTHING)._abandon()
+            link.flush()
+
+
+def _share(groups: list[list[Link]], name: str, payload: Payload) -> dict[Link, object]:
+    """Have each group's actors map the payload. Gives those that did, with the connection that they did it on."""
+    pieces = [memoryview(payload[0]), *payload[1]]
+    near = [links for links in groups if any(link.has_lane for link in links)]
+    far = [links for links in groups if links not in near]
+    offers = list(
+        zip(far, _store([min(links, key=lambda link: len(link.pending)) for links in far], name, payload), strict=True)
+    )
+    try:
+        segment = Segment.holding(pieces) if near else None
+    except OSError:
+        segment = None
+    try:
+        offers += [(links, segment.offer) for links in near if segment]
+        sizes = [len(piece) for piece in pieces]
+        asked = {
+            link: (link.connection, _ask(link, s.MAP, name, (msgspec.msgpack.encode((offer, sizes)), ())))
+            for links, offer in offers
+            for link in links
+            if offer
+        }
+        wait([future for _, future in asked.values()], len(asked), _PATIENCE_S)
+        return {link: connection for link, (connection, future) in asked.items() if _answer(future)}
+    finally:
+        if segment:
+            segment.close()
+
+
+def _store(links: list[Link], name: str, payload: Payload) -> list[str]:
+    """Send the payload to one actor on each worker, side by side. Gives where each has put it, or an empty text."""
+    lent = [link.lend(s.SHARE, name, payload) for link in links]
+    try:
+        unsent, deadline = -1, 0.0
+        while not wait_until(links, lambda: all(future._is_settled() for future, _ in lent), time.monotonic() + 0.1):
+            if unsent != (unsent := sum(parcel.unsent for _, parcel in lent)):
+                size = max(len(parcel) for _, parcel in lent)
+                deadline = time.monotonic() + _PATIENCE_S * (2 + size / (256 * MIB))
+            elif time.monotonic() > deadline:
+                break
+    finally:
+        for link, (future, parcel) in zip(links, lent, strict=True):
+            future._abandon()
+            link.take_back(parcel)
+    return [_answer(future) for future, _ in lent]
+
+
+def _ask(link: Link, kind: int, name: str, payload: Payload) -> FutureObject[Any]:
+    future = link.submit(kind, name, payload)
+    future._abandon()
+    return future
+
+
+def _answer(future: FutureObject[Any]) -> str:
+    return future._outcome.name if type(future._outcome) is Record else ""

@@ -1,0 +1,77 @@
+"""What an actor holds for one connected caller."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from remote.resources import Amount
+from remote.wire import segments
+from remote.wire import stream as s
+from remote.wire.channel import ActorChannel
+from remote.wire.lane import Lane
+from remote.wire.memory import Recycler
+from remote.wire.messages import BadMessage
+from remote.wire.stream import Record, Stream
+
+
+class Caller:
+    def __init__(self, channel: ActorChannel, address: bytes, key: bytes, recycler: Recycler) -> None:
+        self._channel, self.address, self.key = channel, address, key
+        self.name = ""
+        """Empty until its HELLO. It is the same across one process's connections."""
+        self.stream = Stream(self.send, recycler.allocate)
+        self.lane: Lane | None = None
+        self.iterators: dict[str, Any] = {}
+        self.gone = False
+        self._shared: dict[str, segments.Segment] = {}
+        self._mapped: dict[str, list[Any]] = {}
+
+    def welcome(self, lane: Lane | None) -> None:
+        self.stream.outbox.append(s.pack(s.WELCOME, 0, "lane" if lane else ""))
+        self.stream.flush()
+        if lane:
+            lane.note_own_detour()
+            self.lane, self.stream.ring_in, self.stream.ring_out = lane, lane.ring_in, lane.ring_out
+
+    def send(self, frame: bytes | memoryview) -> None:
+        if not (self.gone or (self.lane is not None and self.lane.send(frame))):
+            self.gone = not self._channel.send(self.address, frame)
+
+    def close(self) -> None:
+        if self.lane:
+            self.lane.close()
+        for segment in self._shared.values():
+            segment.close()
+        self.gone, self.lane, self.stream = True, None, Stream(self.send)
+        self._shared, self._mapped = {}, {}
+
+    # A broadcast's records are named by the caller's id for it.
+
+    def handle_sharing(self, record: Record) -> None:
+        answer = ""
+        if record.kind == s.SHARE:
+            try:
+                self._shared[record.name] = segment = segments.Segment.holding([record.body, *record.buffers])
+                answer = segment.offer
+            except OSError:  # the caller sends to each actor instead
+                pass
+        elif record.kind == s.MAP:
+            try:
+                offer, sizes = msgspec.msgpack.decode(record.body, type=tuple[str, list[Amount]])
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise BadMessage(str(error)) from None
+            if views := segments.private_views(offer, sizes):
+                self._mapped[record.name], answer = views, offer
+        else:
+            self._mapped.pop(record.name, None)
+            if record.name in self._shared:
+                self._shared.pop(record.name).close()
+        self.stream.outbox.append(s.pack(s.END, record.seq, answer))
+
+    def mapped_call(self, record: Record) -> Record:
+        views = self._mapped.pop(bytes(record.body).decode(errors="replace"), None)
+        if views is None:
+            raise BadMessage("a call names arguments that were never mapped")
+        return Record(s.CALL, record.seq, record.name, views[0], (), views[1:])
