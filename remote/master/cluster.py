@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from remote._version import VERSION
 from remote.exceptions import ClusterError
-from remote.master import views
+from remote.master import monitor_keys, views
 from remote.master.accounts import Accounts, Caller
 from remote.master.client_service import ClientService
 from remote.master.job import Job
@@ -203,7 +203,7 @@ class Cluster:
                 return None
             case m.AddToken() | m.RevokeToken() | m.ListTokens():
                 return self._manage_tokens(caller, message)
-        return self._answer_query(caller, message)
+        return self._answer_query(peer, caller, message)
 
     def _from_worker(self, peer: Peer, message: m.Heartbeat | m.Reported | m.Leave) -> m.Message | None:
         worker = self._worker_service.at.get(peer)
@@ -232,7 +232,7 @@ class Cluster:
         self._client_service.drop(client, "was ended because its client disconnected")
         return None
 
-    def _answer_query(self, caller: Caller, message: m.Message) -> m.Message | None:
+    def _answer_query(self, peer: Peer, caller: Caller, message: m.Message) -> m.Message | None:
         match message:
             case m.FindActor():
                 job = self.jobs.named(caller.user, message.name)
@@ -245,6 +245,10 @@ class Cluster:
                 return m.Status(views.cluster_view(self, message))
             case m.GetWorkers():
                 return m.Workers([worker.spec for worker in self.workers.values()])
+            case m.GetMonitorKey():
+                return monitor_keys.give_key(self, peer, caller, message)
+            case m.GetViewers():
+                return monitor_keys.list_viewers(self, peer, caller, message)
         raise Refusal(f"the master takes no {type(message).__name__} message")
 
     def _welcome(self, caller: Caller) -> m.Welcome:
