@@ -6,28 +6,30 @@ The methods run on the pump's thread.
 from __future__ import annotations
 
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from remote.client.control import Control, WorkerLine
+from remote.client.control import Control
 from remote.client.creation import Creation
+from remote.client.dialler import Dialler
 from remote.client.futures import Fault, FutureObject, Unread
 from remote.client.link import Link
+from remote.client.watch import Watch
 from remote.exceptions import ActorDiedError, ClusterError, ResourceError
+from remote.resources import format_duration
 from remote.wire import messages as m
 from remote.wire import stream as s
-from remote.wire.channel import CallerChannel, actor_target
+from remote.wire.channel import CallerChannel
 from remote.wire.reactor import Timer
 from remote.wire.records import Cause, Ending, Interface, Report, Route, printable
-from remote.wire.sockets import Dial, Failure, Socket
 
 _VERDICT_S = 2.0
 """How long a broken link waits to hear that the actor has died, before it reports only the break."""
 _LAST_WORDS_S: dict[Cause, float] = {"finished": 5.0, "crashed": 0.25, "cancelled": 0.25}
 """Word of an end can overtake the actor's last replies. We wait this long, at most, for the link to close."""
-_REDIAL_S = 0.2
+_PATIENCE_S = 300.0
+"""How long those who do not know an actor's `start_timeout` wait for an absent master to say where it is."""
 _ERRORS: dict[Cause, type[Exception]] = {"no_room": ResourceError, "not_started": ClusterError}
 
 
@@ -56,10 +58,11 @@ class ActorRef:
         """A handle has been pickled, so others may still want the actor when we no longer do."""
         self.freed = threading.Event()
         """The job has ended and its resources are free, or we shall never hear of it again."""
-        self.logs_shown = threading.Event()
-        self.logs_shown.set()
+        self._dialler = Dialler(control, self.link, job, lambda text: self._lose_calls(text, sent=False))
+        self._watch = Watch(control, job, label, self._on_report, self._retire_if_over)
+        self.logs_shown = self._watch.logs_shown
         self.refusal = ""
-        """Why the master will not let us at this actor."""
+        """Why we cannot end this actor."""
         self._located = threading.Event()
         """Set while we have current word of where the actor is, and after its end."""
         self._following = creation is not None
@@ -70,12 +73,10 @@ class ActorRef:
         self._ended_attempt = 0
         self._death: tuple[Fault, bool] | None = None
         """Word of an end that calls have not yet been told, and whether it is for good."""
-        self._linked: Route | None = None
-        self._dial: Dial | None = None
         self._timer: Timer | None = None
-        self._unreachable_since: float | None = None
-        self._watched: tuple[WorkerLine, Route] | None = None
-        self._log_offsets: dict[str, int] = {}
+        self._patience_s = creation.spec.start_timeout_s if creation else _PATIENCE_S
+        self._unaided_s = 0.0
+        """For how long we have needed the master while it was absent."""
         if creation:
             creation.fail = self._fail
 
@@ -101,13 +102,36 @@ class ActorRef:
     # The master's word
 
     def on_attached(self) -> None:
+        self._unaided_s = 0.0
         if self.creation and not self.creation.answered.done():
             if self._begun:
                 self.creation.submit()
         elif self._following:
             self._control.send(m.Follow(self.job))
-        if self._cancel_why:
-            self._control.send(m.Cancel(self.job, self._cancel_why), self._on_cancel_answer)
+
+    def on_master_absent(self, step_s: float) -> None:
+        """Nothing may wait for ever on a master that might never return."""
+        if self._death:
+            return
+        if self._stopping and self.route is None and not self.link.pending:
+            self._cancel("was destroyed")
+        if self._cancel_why and not self.freed.is_set():
+            self._unaided_s += step_s
+            self._watch.kill(self._cancel_why)
+            if self.route is None or self._unaided_s > self.route.place.silence_s:
+                if self.route or not (self._ended_attempt or self.creation):
+                    self.refusal = "neither the master nor its worker answers. The master will be told if it returns"
+                self._end_now(self._fault(ActorDiedError, self._cancel_why))
+                self._on_freed()
+        elif self.route is None and self.link.pending and (self._ended_attempt or not self.creation):
+            self._unaided_s += step_s
+            if self._unaided_s > self._patience_s:
+                self._unaided_s = 0.0
+                self._lose_calls(self._not_found(), sent=False, kind=ResourceError)
+
+    def _not_found(self) -> str:
+        waited = format_duration(self._patience_s)
+        return f"was not found running in {waited}: the master at {self._control.access.address} is absent"
 
     def on_master(self, message: m.JobUpdate | m.Declined | m.NeedBlobs) -> None:
         if isinstance(message, m.NeedBlobs):
@@ -141,47 +165,18 @@ class ActorRef:
             self._cancel_if_unborn()
 
     def on_cluster_gone(self, why: str) -> None:
-        if not self._death:
+        if not self._death or not self._death[1]:  # an end for good is better told, after the last replies
             self._end_now(self._fault(ClusterError, f"cannot be reached: {why}"))
         self._on_freed()
 
     # The worker's word
 
-    def watch_message(self) -> m.Watch:
-        assert self._watched
-        route = self._watched[1]
-        offset = None if self.logs_shown.is_set() else self._log_offsets.get(route.worker.storage, 0)
-        return m.Watch(self.job, route.attempt, self._control.client_id, offset)
-
-    def on_report(self, report: Report) -> None:
+    def _on_report(self, report: Report) -> None:
         if report.ending:
             self._on_ending(report.attempt, report.ending, final=False)
-        if report.gone and not self._control.attached and (self._stopping or self.link.fault):
-            self.freed.set()
-
-    def on_log(self, log: m.Log, line: WorkerLine) -> None:
-        if not (self._watched and self._control.printer):
-            return
-        errands, printer = self._control.printer
-        watched = self._watched
-        self._log_offsets[watched[1].worker.storage] = log.next_offset
-
-        def shown() -> None:
-            if not log.final:
-                line.send(m.LogTaken(self.job))
-            elif self._watched is watched:
-                self._on_logs_over()
-
-        errands.add(printer.show, f"{self.label} {self.job}", log.pieces, log.final)
-        errands.add(self._reactor.post, shown)
-
-    def on_worker_unreachable(self) -> None:
-        if self.freed.is_set():
-            self._on_logs_over()
-
-    def _on_logs_over(self) -> None:
-        self.logs_shown.set()
-        self._retire_if_over()
+        if report.gone and (self._stopping or self.link.fault) and self.last_route:
+            # The master says when the resources are free, unless it is absent or has stalled.
+            self._reactor.later(self.last_route.place.silence_s if self._control.attached else 0, self.freed.set)
 
     # The link
 
@@ -200,80 +195,42 @@ class ActorRef:
         route = self.route
         if route is None or self._death:
             return
-        if self._watched is None or self._watched[1].attempt != route.attempt:
-            self._unwatch()
-            self._watched = self._control.worker_line(route.worker), route
-            if self.creation and self._control.printer:
-                self.logs_shown.clear()
-            self._watched[0].watch(self)
-        if self.link.outbox and not (self._linked or self._dial or self._timer or self.link.fault):
-            access, began = self._control.access, time.monotonic()
-            target = actor_target(route, access.address, access.call_secret)
-            self._dial = Dial(
-                self._reactor,
-                self._control.pump.context,
-                target,
-                lambda socket: self._on_open(socket, route, target.endpoint),
-                lambda failure: self._on_dial_failed(failure, route, target.endpoint, began),
-            )
-
-    def _on_open(self, socket: Socket, route: Route, endpoint: str) -> None:
-        self._dial, self._linked, self._unreachable_since = None, route, None
-        greeting = f"{self.job}/{route.attempt} {self._control.client_id}"
-        self.link.open(CallerChannel(socket), greeting, shares_memory=endpoint.startswith("ipc:"))
-
-    def _on_dial_failed(self, failure: Failure, route: Route, endpoint: str, began: float) -> None:
-        self._dial = None
-        if failure == "handshake" and time.monotonic() - began > route.place.silence_s:
-            self._unreachable_since = None  # it accepted us, but holds the GIL and could not check our key
-        elif self._unreachable_since is None:
-            self._unreachable_since = began
-        if failure == "denied":
-            self._lose_calls("refused our token: the actor is another user's, or the token was revoked", sent=False)
-        elif self._unreachable_since and time.monotonic() - self._unreachable_since > route.place.silence_s:
-            where = f"{endpoint.partition('://')[2]} on {route.worker.hostname}"
-            self._lose_calls(f"is unreachable at {where}. `xparl doctor` checks the ports", sent=False)
-        else:
-            self._after(_REDIAL_S, self._proceed)
+        self._watch.follow(route, with_logs=self.creation is not None)
+        if self.link.outbox and not (self._timer or self.link.fault):
+            self._dialler.connect(route)
 
     def on_broken(self, channel: CallerChannel, why: str) -> None:
-        self._close(channel)
+        if channel is not self._dialler.channel:  # we have hung up meanwhile, and dealt with its calls
+            return
+        self._hang_up()
         if self._death:
             self._tell_death()
         elif not self.link.fault:
             text = f"lost its link ({why}). Calls that were under way may or may not have run, and are not sent again"
             self._after(_VERDICT_S, lambda: self._lose_calls(text, sent=True))
 
-    def _lose_calls(self, text: str, sent: bool) -> None:
+    def _lose_calls(self, text: str, sent: bool, kind: type[Exception] = ClusterError) -> None:
         unbuilt = self.construction is not None and not self.construction._is_settled()
-        self._unreachable_since = None
         if unbuilt or self._stopping:
-            self._fail(ClusterError, text)
+            self._fail(kind, text)
         elif sent:
-            self.link.fail_sent(self._fault(ClusterError, text))
+            self.link.fail_sent(self._fault(kind, text))
             self._proceed()
         else:
-            self.link.fail_unsent(self._fault(ClusterError, text), for_good=False)
-
-    def _close(self, channel: CallerChannel | None) -> None:
-        if channel:
-            self._control.pump.release(self.link)
-            self._linked = None
-            channel.close()
+            self.link.fail_unsent(self._fault(kind, text), for_good=False)
 
     def _after(self, delay_s: float, action: Callable[[], None]) -> None:
         def fire() -> None:
             self._timer = None
             action()
 
-        self._stop_trying()
         self._timer = self._reactor.later(delay_s, fire)
 
-    def _stop_trying(self) -> None:
-        for attempt in (self._timer, self._dial):
-            if attempt:
-                attempt.cancel()
-        self._timer = self._dial = None
+    def _hang_up(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        self._dialler.hang_up()
 
     # Ends
 
@@ -294,8 +251,8 @@ class ActorRef:
         waiting = self._death is not None
         self._death = fault, for_good
         if ending.cause == "lost":
-            self._on_logs_over()
-        if self.link.fd < 0 or ending.cause not in _LAST_WORDS_S:
+            self.logs_shown.set()
+        if self._dialler.channel is None or ending.cause not in _LAST_WORDS_S:
             self._tell_death()
         elif not waiting:
             self._after(_LAST_WORDS_S[ending.cause], self._tell_death)
@@ -310,13 +267,10 @@ class ActorRef:
             self._end_now(fault)
         else:
             self._hang_up()
+            if self.construction in self.link.in_doubt:  # the next attempt builds it from what the master has stored
+                self.link.ask_again(self.construction, s.CREATE)
             self.link.fail_sent(fault)
             self._proceed()
-
-    def _hang_up(self) -> None:
-        self._stop_trying()
-        self.link.service()
-        self._close(self.link.sever())
 
     def _end_now(self, fault: Fault) -> None:
         """Fail every call, now and from now on."""
@@ -352,11 +306,13 @@ class ActorRef:
         self._retire_if_over()
 
     def _retire_if_over(self) -> None:
+        if self.freed.is_set() and self._watch.is_cut_off:
+            self.logs_shown.set()
         if self.freed.is_set() and self.link.fault and self.logs_shown.is_set():
             self._retire()
 
     def _retire(self) -> None:
-        self._unwatch()
+        self._watch.close()
         if self._control.actors.get(self.job) is self:
             del self._control.actors[self.job]
         self._let_go_of_construction()
@@ -366,19 +322,18 @@ class ActorRef:
         if self.link.fault and self.lease() is None:
             self.construction = None
 
-    def _unwatch(self) -> None:
-        if self._watched:
-            self._watched[0].unwatch(self)
-            self._watched = None
-
     # What the user asks
 
     def locate(self, post: Callable[[Callable[[], None]], None]) -> Route:
         """Unlike the rest, for the user's thread. After the actor's end it gives the last place."""
         post(self.on_wanted)
+        absent_s = 0.0
         while not self._located.wait(0.5):
-            if self.route and not self._control.attached:
+            absent_s = 0.0 if self._control.attached else absent_s + 0.5
+            if absent_s and self.route:
                 break
+            if absent_s > self._patience_s:
+                raise self._fault(ResourceError, self._not_found()).make()
         if self.last_route:
             return self.last_route
         assert self.link.fault
@@ -396,9 +351,6 @@ class ActorRef:
         self._stopping = True
         self.on_wanted()
         self._cancel(why)
-        if not self._control.attached and not self._watched:
-            self._end_now(self._fault(ActorDiedError, why))
-            self.freed.set()
 
     def _cancel_if_unborn(self) -> None:
         """It need not be built only to be ended."""
@@ -414,15 +366,12 @@ class ActorRef:
         if self.creation and not self.creation.answered.done():
             self.creation.end()  # submit it no more; if the master has it already, the Cancel below follows it
             self._end_now(self._fault(ActorDiedError, why))
-        if self._control.attached:
-            self._control.send(m.Cancel(self.job, why), self._on_cancel_answer)
-        elif self._watched:
-            self._watched[0].send(m.Kill(self.job, self._watched[1].attempt, why))
+        self._control.cancel(self.job, why, self._on_cancel_refused)
+        self._watch.kill(why)  # the master may be absent, or stalled
 
-    def _on_cancel_answer(self, answer: m.Message | ClusterError) -> None:
-        if isinstance(answer, m.Refused):
-            self._end_now(self._fault(ClusterError, f"cannot be ended: {answer.text}"))
-            self._on_freed()
+    def _on_cancel_refused(self, text: str) -> None:
+        self._end_now(self._fault(ClusterError, f"cannot be ended: {text}"))
+        self._on_freed()
 
     def on_dropped(self, lock: threading.RLock) -> None:
         """The last handle in this process has gone."""

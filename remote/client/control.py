@@ -1,4 +1,4 @@
-"""The client's control connections: to the master, and to each worker that runs one of its actors.
+"""The client's connection to the master, and its set of connections to workers.
 
 All of it runs on the pump's thread.
 """
@@ -13,16 +13,20 @@ from typing import TYPE_CHECKING
 
 from remote.client.output import Printer
 from remote.client.pump import Errands, Pump
+from remote.client.watch import WorkerLine
 from remote.exceptions import ClusterError
 from remote.home import Access
-from remote.wire import credentials, host
+from remote.wire import credentials, host, sockets
 from remote.wire import messages as m
 from remote.wire.line import Answer, Line, LineError
-from remote.wire.records import WorkerSpec, printable
-from remote.wire.session import Session, master_target, worker_target
+from remote.wire.reactor import Timer
+from remote.wire.records import Route, Settings, printable
+from remote.wire.session import Session, master_target
 
 if TYPE_CHECKING:
     from remote.client.actor_ref import ActorRef
+
+_ABSENCE_STEP_S = 0.25
 
 
 class Control:
@@ -36,6 +40,10 @@ class Control:
         """Why this client can never reach its master again."""
         self._master: Line | None = None
         self._epoch = 0
+        self._settings = Settings()
+        self._absence: Timer | None = None
+        self._cancels: dict[str, tuple[str, Callable[[str], None]]] = {}
+        """Those that the master has not confirmed. They outlast the actors' own records here."""
         self._workers: dict[str, WorkerLine] = {}
         self.printer = (Errands("xparl-output"), Printer()) if show_logs else None
         self._uploads = Errands("xparl-uploads")
@@ -49,12 +57,25 @@ class Control:
         assert self._master
         self._master.send(message, on_answer)
 
+    def cancel(self, job: str, why: str, on_refused: Callable[[str], None]) -> None:
+        """Have the master end the job, now or when it returns."""
+
+        def answered(answer: m.Message | ClusterError) -> None:
+            if not isinstance(answer, ClusterError):
+                self._cancels.pop(job, None)
+            if isinstance(answer, m.Refused):
+                on_refused(answer.text)
+
+        self._cancels[job] = why, on_refused
+        if self.attached:
+            self.send(m.Cancel(job, why), answered)
+
     def _dial(self) -> None:
         if self.failure:
             return
         address = self.access.address
-        silence_s = self.welcome.settings.link_timeout_s if self.welcome else 9.0
-        target = master_target(address, self.access.token, silence_s * 2)
+        # We must not be the first to give up: the master takes the end of a connection for the death of its client.
+        target = master_target(address, self.access.token, 1.25 * self._settings.client_timeout_s + 2)
         peer = f"the master at {address}"
         self._master = Line(self.pump.reactor, self.pump.context, target, peer, self._on_message, self._on_close)
         self._epoch += 1
@@ -65,9 +86,16 @@ class Control:
         if isinstance(answer, m.Refused):
             self._give_up(answer.text)
         elif isinstance(answer, m.Welcome):
+            assumed, self._settings = self._settings, answer.settings
+            if self._master and not self.welcome and assumed.client_timeout_s != answer.settings.client_timeout_s:
+                self._master.close()  # a connection's timeout is fixed, and we have no job yet to lose with it
+                self._dial()
+                return
             self.welcome, self.attached = answer, True
             for ref in list(self.actors.values()):
                 ref.on_attached()
+            for job, cancel in list(self._cancels.items()):
+                self.cancel(job, *cancel)
 
     def _on_message(self, message: m.Message) -> None:
         if isinstance(message, m.JobUpdate | m.Declined | m.NeedBlobs):
@@ -86,6 +114,15 @@ class Control:
             self._give_up(str(error))
         else:
             self.pump.reactor.later(random.uniform(0.05, 0.25), self._dial)
+            self._absence = self._absence or self.pump.reactor.later(_ABSENCE_STEP_S, self._count_absence)
+
+    def _count_absence(self) -> None:
+        """In steps, so that a stall of our own counts for little."""
+        self._absence = None
+        if not (self.attached or self.failure):
+            self._absence = self.pump.reactor.later(_ABSENCE_STEP_S, self._count_absence)
+            for ref in list(self.actors.values()):
+                ref.on_master_absent(_ABSENCE_STEP_S)
 
     def _give_up(self, why: str) -> None:
         self.failure, self.attached = self.failure or why, False
@@ -116,19 +153,20 @@ class Control:
 
     # Workers
 
-    def worker_line(self, worker: WorkerSpec) -> WorkerLine:
-        if worker.id not in self._workers:
-            self._workers[worker.id] = WorkerLine(self, worker)
-        return self._workers[worker.id]
+    def worker_line(self, route: Route) -> WorkerLine:
+        if route.worker.id not in self._workers:
+            self._workers[route.worker.id] = WorkerLine(self, route)
+        return self._workers[route.worker.id]
 
     def sweep(self) -> None:
         for worker, line in list(self._workers.items()):
-            if not line.watchers:
+            if not line.watches:
                 self._workers.pop(worker).close()
 
     def release_in_child(self) -> None:
-        if self._master:
-            self._master.release_in_child()
+        """After a fork: let go of the parent's connections, or the master and workers would not see the parent die."""
+        endpoints = {line.target.endpoint for line in self._workers.values()}
+        sockets.disown({*endpoints, f"tcp://{self.access.address}"})
 
     def close(self) -> None:
         self.failure = self.failure or "this client has disconnected"
@@ -138,55 +176,3 @@ class Control:
             self._master.close(linger_ms=200)
         self._give_up(self.failure)
         self._uploads.close(timeout_s=0)
-
-
-class WorkerLine:
-    """Carries one worker's word of deaths, and its jobs' logs. It redials while anything is watched there."""
-
-    def __init__(self, control: Control, worker: WorkerSpec) -> None:
-        self._control, self._worker = control, worker
-        self.watchers: dict[str, ActorRef] = {}
-        self._line: Line | None = None
-
-    def watch(self, ref: ActorRef) -> None:
-        self.watchers[ref.job] = ref
-        if self._line:
-            self._line.send(ref.watch_message())
-        else:
-            self._dial()
-
-    def unwatch(self, ref: ActorRef) -> None:
-        if self.watchers.pop(ref.job, None):
-            self.send(m.Unwatch(ref.job))
-
-    def send(self, message: m.Message) -> None:
-        if self._line:
-            self._line.send(message)
-
-    def _dial(self) -> None:
-        control, access = self._control, self._control.access
-        if self._line or not self.watchers:
-            return
-        target = worker_target(self._worker, access.address, access.call_secret)
-        peer = f"the worker on {self._worker.hostname}"
-        self._line = Line(control.pump.reactor, control.pump.context, target, peer, self._on_message, self._on_close)
-        for ref in self.watchers.values():
-            self._line.send(ref.watch_message())
-
-    def _on_message(self, message: m.Message) -> None:
-        if isinstance(message, m.Reported) and (ref := self.watchers.get(message.report.job)):
-            ref.on_report(message.report)
-        elif isinstance(message, m.Log) and (ref := self.watchers.get(message.job)):
-            ref.on_log(message, self)
-
-    def _on_close(self, error: ClusterError) -> None:
-        self._line = None
-        for ref in list(self.watchers.values()):
-            ref.on_worker_unreachable()
-        self._control.pump.reactor.later(0.5, self._dial)
-
-    def close(self) -> None:
-        self.watchers.clear()
-        if self._line:
-            self._line.close()
-            self._line = None

@@ -287,6 +287,14 @@ class Link:
                 self._wake()
             return channel
 
+    def ask_again(self, future: FutureObject[Any], kind: int) -> None:
+        """Put a record that is in doubt first in line for the next connection. It must be harmless to repeat."""
+        with self._lock:
+            self.in_doubt.remove(future)
+            self.outbox.appendleft(s.pack(kind, future._seq))
+            self.pending[future._seq] = future
+            self._pending_bytes += future._size
+
     def fail_sent(self, fault: Fault) -> None:
         with self._lock:
             futures, self.in_doubt = self.in_doubt, []

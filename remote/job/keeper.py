@@ -45,6 +45,8 @@ def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None
     _tidy(spawn)
     if _worker_is_dead(worker):
         remove_if_empty(os.path.dirname(spawn.ipc))
+        with contextlib.suppress(OSError):
+            os.unlink(spawn.claim)
     local.send(worker, local.Cleared())
     os._exit(0)
 
@@ -82,6 +84,8 @@ def _tidy(spawn: local.Spawn) -> None:
     """Leave only what the job wrote."""
     with contextlib.suppress(OSError):
         os.unlink(spawn.ipc)
+    if not os.path.exists(spawn.claim):
+        return
     with contextlib.suppress(OSError):
         folder = Path(os.fsdecode(spawn.folder))
         shipped = list(bundle.unchanged(Path(os.fsdecode(spawn.bundle)), folder)) if spawn.bundle else []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import os
 from collections.abc import Callable
 
 import zmq
@@ -56,7 +55,6 @@ class Line:
         self._answers: dict[int, Answer] = {}
         self._refs = itertools.count(1)
         self._drain_due = False
-        self._connection: tuple[int, int] | None = None
         self.closed = False
         self._dial = Dial(reactor, context, target, self._opened, self._failed)
 
@@ -109,11 +107,8 @@ class Line:
                     self._failed("closed")
                 return
             self._drain_soon()  # also if a handler raises
-            frame = socket.recv(NOBLOCK, copy=False)
-            if self._connection is None:
-                self._note_connection(frame)
-            if len(frame):  # an empty frame is the listener's probe
-                self._dispatch(frame.bytes)
+            if frame := socket.recv(NOBLOCK):  # an empty frame is the listener's probe
+                self._dispatch(frame)
 
     def _dispatch(self, frame: bytes) -> None:
         try:
@@ -124,23 +119,6 @@ class Line:
             log.warning("ignored a bad message from %s: %s", self._peer, error)
         else:
             self._answers.pop(ref, self._on_message)(message)
-
-    def _note_connection(self, frame: zmq.Frame) -> None:
-        fd: int = frame.get(zmq.SRCFD)
-        try:
-            self._connection = fd, os.fstat(fd).st_ino
-        except OSError:  # already closed
-            pass
-
-    def release_in_child(self) -> None:
-        """After a fork: let go of the parent's connection, or the peer would not see the parent die."""
-        if self._connection and not self.closed:
-            fd, inode = self._connection
-            try:
-                if os.fstat(fd).st_ino == inode:
-                    os.close(fd)
-            except OSError:
-                pass
 
     def _failed(self, failure: Failure) -> None:
         self._end(LineError(_WHY[failure].format(self._peer), failure))

@@ -44,6 +44,8 @@ class Spawn(Note):
     label: str
     env: list[tuple[bytes, bytes]]
     folder: bytes
+    claim: bytes
+    """A file that is there for as long as the folder is this attempt's."""
     cwd: bytes
     bundle: bytes
     constructor: bytes

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import itertools
 import math
+import os
 import random
 import resource
+import socket as posix
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Literal, NamedTuple
 
 import zmq
@@ -16,7 +19,7 @@ import zmq
 from remote.exceptions import ClusterError
 from remote.wire import credentials
 from remote.wire.host import LOOPBACK, is_loopback
-from remote.wire.reactor import Reactor
+from remote.wire.reactor import Reactor, Timer
 
 Context = zmq.Context[zmq.Socket[bytes]]
 Socket = zmq.Socket[bytes]
@@ -26,8 +29,10 @@ Failure = Literal["unreachable", "denied", "handshake", "closed"]
 EVENTS, POLLIN, POLLOUT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
 NOBLOCK, SEND_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
+CONNECT_TIMEOUT_S = 4
+HANDSHAKE_TIMEOUT_S = 30
+
 _ZAP_DOMAIN = b"xparl"
-_CONNECT_TIMEOUT_MS = 4000
 _NEVER_MS = 2_000_000_000
 _monitor_ids = itertools.count()
 
@@ -64,6 +69,7 @@ def new_socket(context: Context, kind: int, silence_s: float | None = None) -> S
     socket.set(zmq.LINGER, 0)
     socket.set(zmq.SNDHWM, 0)
     socket.set(zmq.RCVHWM, 0)
+    socket.set(zmq.HANDSHAKE_IVL, HANDSHAKE_TIMEOUT_S * 1000)
     if silence_s is not None:
         silence_s = min(silence_s, 86_400)
         probe_s = math.ceil(silence_s / 8)
@@ -73,6 +79,26 @@ def new_socket(context: Context, kind: int, silence_s: float | None = None) -> S
         socket.set(zmq.TCP_KEEPALIVE_CNT, 8)
         socket.set(zmq.TCP_MAXRT, int(silence_s * 1000))
     return socket
+
+
+def disown(endpoints: Container[str]) -> None:
+    """In a forked child, give up its share in every connection to these TCP endpoints.
+
+    ZeroMQ names a connection's descriptor only after the fact, and a fork can come first, so all are looked at.
+    """
+    with open(os.devnull) as nothing:
+        for fd in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):
+                # With this type, Python leaves the blocking mode alone, which the parent shares.
+                inherited = posix.socket(type=posix.SOCK_STREAM | getattr(posix, "SOCK_NONBLOCK", 0), fileno=fd)
+                try:
+                    if (
+                        inherited.family == posix.AF_INET
+                        and "tcp://{}:{}".format(*inherited.getpeername()) in endpoints
+                    ):
+                        os.dup2(nothing.fileno(), fd, inheritable=False)
+                finally:
+                    inherited.detach()
 
 
 def fd_of(socket: Socket) -> int:
@@ -129,10 +155,11 @@ class Dial:
         on_failure: Callable[[Failure], None],
     ) -> None:
         self._on_open, self._on_failure = on_open, on_failure
+        self._verdict: Timer | None = None
         self._socket = socket = new_socket(context, zmq.DEALER, target.silence_s)
         socket.set(zmq.IMMEDIATE, 1)
         socket.set(zmq.RECONNECT_IVL, _NEVER_MS // 2)  # -1 would drop unread replies at a break
-        socket.set(zmq.CONNECT_TIMEOUT, _CONNECT_TIMEOUT_MS)
+        socket.set(zmq.CONNECT_TIMEOUT, CONNECT_TIMEOUT_S * 1000)
         if target.server_key is None:
             socket.set(zmq.PLAIN_USERNAME, b"xparl")
             socket.set(zmq.PLAIN_PASSWORD, credentials.password(target.secret))
@@ -145,7 +172,7 @@ class Dial:
             socket.connect(target.endpoint)
         except zmq.ZMQError:
             self.cancel()
-            reactor.soon(on_failure, "unreachable")
+            self._verdict = reactor.later(0, lambda: on_failure("unreachable"))
 
     def _on_event(self, event: int, _: int) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -156,6 +183,8 @@ class Dial:
             self._on_failure(self._FAILURES[event])
 
     def cancel(self) -> None:
+        if self._verdict:
+            self._verdict.cancel()
         self._monitor.close()
         self._socket.close()
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from remote.exceptions import ClusterError
 from remote.home import Access
 from remote.wire.blobs import BlobFolder, BlobWriter
+from remote.wire.host import hostname
 from remote.wire.line import LineError
 from remote.wire.reactor import Reactor
 from remote.wire.records import printable
@@ -28,7 +28,7 @@ class Bundles:
         for digest in digests:
             try:
                 os.utime(self.blobs.folder / digest)
-            except FileNotFoundError:
+            except OSError:  # the download will tell what is wrong, if it is more than absence
                 if digest not in self._waiting:
                     self._threads.submit(self._fetch, digest)
                 self._waiting.setdefault(digest, []).append(
@@ -46,8 +46,8 @@ class Bundles:
                 if self._is_wanted(digest):
                     time.sleep(0.5)
                     continue
-            except (ClusterError, OSError) as failure:
-                error = printable(f"its shipped files could not be stored: {failure}")
+            except Exception as failure:  # the pool would swallow it, and the jobs wait for ever
+                error = printable(f"its shipped files could not be stored on {hostname()}: {failure}")
             break
         self._reactor.post(self._fetched, digest, error)
 

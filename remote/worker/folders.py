@@ -1,12 +1,14 @@
 """Jobs' folders on this machine. They outlive the job and the worker, for `--keep`.
 
-ID/user     whose job it is and, while it runs, a second line; its time is when the job was last known to run
+ID/user     whose job it is
+ID/claim.N  is there while attempt N runs; the folder's own time is when the job was last known to run
 ID/log.*    see `log`
 ID/files/   the job's private working folder
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import stat
@@ -24,27 +26,31 @@ class JobFolders:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def create(self, job: str, user: str) -> Path:
+    def claim(self, job: str, attempt: int) -> Path:
+        return self.root / job / f"claim.{attempt}"
+
+    def create(self, job: str, attempt: int, user: str) -> Path:
+        """Take the folder over. An earlier attempt may still run under a stalled worker, and must not tidy it up."""
         folder = self.root / job
         (folder / "files").mkdir(parents=True, exist_ok=True)
-        (folder / "user").write_text(f"{user}\n{os.getpid()}", encoding="utf-8")
+        for earlier in list(folder.glob("claim.*")):
+            earlier.unlink(missing_ok=True)
+        self.claim(job, attempt).touch()
+        if self.user_of(job) != user:
+            (folder / "user").write_text(user, encoding="utf-8")
         return folder
 
-    def close(self, job: str, user: str) -> None:
+    def close(self, job: str, attempt: int) -> None:
         """Start the time for keeping. A job that left no log and no file leaves no folder."""
         folder = self.root / job
-        try:
-            if sorted(os.listdir(folder)) == ["files", "user"] and not os.listdir(folder / "files"):
+        with contextlib.suppress(OSError):  # it was never made, the job removed it, or a later attempt has it
+            self.claim(job, attempt).unlink()
+            if set(os.listdir(folder)) <= {"files", "user"} and not os.listdir(folder / "files"):
                 shutil.rmtree(folder)
-            else:
-                os.truncate(folder / "user", len(user.encode()))
-                os.utime(folder / "user")
-        except OSError:  # it was never made, or the job removed it
-            pass
 
     def user_of(self, job: str) -> str | None:
         try:
-            return (self.root / job / "user").read_text(encoding="utf-8", errors="replace").partition("\n")[0]
+            return (self.root / job / "user").read_text(encoding="utf-8", errors="replace")
         except OSError:
             return None
 
@@ -79,13 +85,12 @@ class JobFolders:
     def sweep(self, running: Container[str], keep_s: float) -> None:
         """Remove the folders of jobs that ended more than `keep_s` ago."""
         for folder in list(self.root.iterdir()):
-            marker = folder / "user"
             try:
                 if folder.name in running:
-                    os.utime(marker)
+                    os.utime(folder)
                     continue
-                unclosed = b"\n" in marker.read_bytes()
-                if time.time() - marker.stat().st_mtime > keep_s + (2 * TOUCH_PERIOD_S if unclosed else 0):
+                unclosed = any(folder.glob("claim.*"))
+                if time.time() - folder.stat().st_mtime > keep_s + (2 * TOUCH_PERIOD_S if unclosed else 0):
                     shutil.rmtree(folder)
             except OSError:
                 continue

@@ -68,8 +68,8 @@ class JobProcess:
             for fd in theirs:
                 os.close(fd)
             self.keeper_pid = answer.keeper_pid
-            if answer.error:
-                self._verdict = self._verdict or Ending("crashed", f"could not be started: {answer.error}")
+            if answer.error:  # a template that died may have forked first
+                self.kill(Ending("crashed", f"could not be started: {answer.error}"))
 
         template.spawn(note, theirs, forked)
 

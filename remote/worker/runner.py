@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import psutil
 
@@ -24,6 +25,8 @@ from remote.worker.process import JobProcess
 from remote.worker.sampler import Subject
 from remote.worker.state import AttemptId, WorkerState
 from remote.worker.templates import Template, Templates
+
+T = TypeVar("T")
 
 
 class Site(NamedTuple):
@@ -80,23 +83,35 @@ class Runner:
     def start(self, launch: m.Launch) -> None:
         self.processes[launch.spec.id] = process = JobProcess(self._reactor, launch, self)
 
+        def abort(why: object) -> None:
+            process.abort(Ending("not_started", printable(f"could not be started: {why}")))
+
+        def step(action: Callable[[T], None]) -> Callable[[T], None]:
+            """Whatever goes wrong must end the job, or its callers would wait for ever."""
+
+            def guarded(outcome: T) -> None:
+                try:
+                    if not process.gone:
+                        action(outcome)
+                except Exception as error:
+                    abort(f"on {self._state.spec.hostname}: {error}")
+
+            return guarded
+
+        @step
         def with_blobs(error: str) -> None:
             if error:
-                with_template(error)
-            elif not process.gone:
+                abort(error)
+            else:
                 self.templates.find(launch.spec, with_template)
 
+        @step
         def with_template(template: Template | str) -> None:
-            if process.gone:
-                return
-            try:
-                if isinstance(template, Template):
-                    folder = self.folders.create(launch.spec.id, launch.user)
-                    process.spawn(template, self._spawn_note(launch, folder), folder)
-                    return
-            except OSError as error:
-                template = printable(f"on {self._state.spec.hostname}: {error}")
-            process.abort(Ending("not_started", f"could not be started: {template}"))
+            if isinstance(template, Template):
+                folder = self.folders.create(launch.spec.id, launch.attempt, launch.user)
+                process.spawn(template, self._spawn_note(launch, folder), folder)
+            else:
+                abort(template)
 
         self.bundles.require(launch.spec.blobs, with_blobs)
 
@@ -142,6 +157,7 @@ class Runner:
             label=spec.name or spec.label,
             env=[(name.encode(), value.encode()) for name, value in env.items()],
             folder=os.fsencode(folder / "files"),
+            claim=os.fsencode(self.folders.claim(spec.id, launch.attempt)),
             cwd=spec.cwd,
             bundle=os.fsencode(blobs / spec.bundle) if spec.bundle else b"",
             constructor=os.fsencode(blobs / spec.constructor) if spec.constructor else b"",
@@ -173,8 +189,9 @@ class Runner:
         job = process.id[0]
         self._on_log(job)
         del self.processes[job]
-        Path(os.fsdecode(self._ipc(process.launch))).unlink(missing_ok=True)
-        self.folders.close(job, process.launch.user)
+        with contextlib.suppress(OSError):
+            os.unlink(self._ipc(process.launch))
+        self.folders.close(*process.id)
         self._state.gone(process.id)
         self._on_log(job)
         self._on_report(self._state.reports[process.id])

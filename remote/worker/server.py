@@ -7,8 +7,6 @@ import logging
 import math
 import os
 import random
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -31,13 +29,12 @@ from remote.worker.options import WorkerOptions
 from remote.worker.runner import Runner, Site
 from remote.worker.sampler import Sampler
 from remote.worker.service import Service
+from remote.worker.socket_folder import SocketFolder
 from remote.worker.state import Admit, Exit, Start, Stop, WorkerState
 
 log = logging.getLogger(__name__)
 
 _SWEEP_S = 60.0
-_LONGEST_IPC_FOLDER = 60
-"""An ipc path holds 107 bytes."""
 
 
 def find_cards(options: WorkerOptions) -> tuple[list[Card], list[str]]:
@@ -79,9 +76,8 @@ class Worker:
             python=host.PYTHON_VERSION,
         )
         service.state = self._state = WorkerState(self.spec, welcome.settings)
-        short_temporary = len(os.fsencode(tempfile.gettempdir())) < _LONGEST_IPC_FOLDER
-        self._socket_folder = Path(tempfile.mkdtemp(prefix="xparl-", dir=None if short_temporary else "/tmp"))
-        site = Site(access, options, folder, self._socket_folder, bind_host, secret)
+        self._socket_folder = SocketFolder()
+        site = Site(access, options, folder, self._socket_folder.path, bind_host, secret)
         service.runner = self._runner = Runner(reactor, site, self._state, self._on_report, service.on_log)
         service.sampler = self._sampler = Sampler(
             offered, folder, self._runner.subjects, lambda load: reactor.post(self._state.sampled, load)
@@ -130,7 +126,7 @@ class Worker:
         self._runner.templates.close()
         while self._runner.end_strays():
             pass
-        shutil.rmtree(self._socket_folder, ignore_errors=True)
+        self._socket_folder.close()
         if self._line:
             self._line.close(linger_ms=500)
         self._service.listener.close(linger_ms=500)

@@ -34,8 +34,8 @@ class Denied(Exception):
 class _Watch:
     attempt: int
     client: str | None
-    offset: int | None
-    """None if it wants no log, or has had all of it."""
+    offset: int
+    wants_log: bool
     log_in_flight: bool = False
 
 
@@ -90,9 +90,8 @@ class Service:
             raise Denied(f"a worker takes no {type(message).__name__} message")
         job = message.job
         process = self.runner.processes.get(job)
-        user = process.launch.user if process else self.runner.folders.user_of(job)
-        if user not in (None, who.user) and who.role != "owner":
-            raise Denied(f"job {job} belongs to {user}")
+        if not self._may_see(peer, job):
+            raise Denied(f"job {job} belongs to {self._user_of(job)}")
         match message:
             case m.Watch():
                 self._watch(peer, message)
@@ -115,11 +114,25 @@ class Service:
                 self._inspect(peer, ref, message)
         return None
 
+    def _user_of(self, job: str) -> str | None:
+        process = self.runner.processes.get(job)
+        return process.launch.user if process else self.runner.folders.user_of(job)
+
+    def _may_see(self, peer: Peer, job: str) -> bool:
+        who = self._principals.get(peer.key)
+        return who is not None and (who.role == "owner" or self._user_of(job) in (None, who.user))
+
     # Watching
 
+    def _watchers(self, job: str) -> list[tuple[Peer, _Watch]]:
+        """A watch can be older than the job's arrival here, and so than our knowing whose it is."""
+        return [(peer, watch) for peer, watch in self._watches.get(job, {}).items() if self._may_see(peer, job)]
+
     def _watch(self, peer: Peer, message: m.Watch) -> None:
-        job = message.job
-        self._watches.setdefault(job, {})[peer] = _Watch(message.attempt, message.client, message.log_offset)
+        job, watches = message.job, self._watches.setdefault(message.job, {})
+        sent = watches[peer].offset if peer in watches else 0  # some of it may still be on its way
+        offset = message.log_offset
+        watches[peer] = _Watch(message.attempt, message.client, max(offset or 0, sent), offset is not None)
         self.on_log(job)
         if (report := self.state.report_of((job, message.attempt))) and report.ending:
             self.listener.send(peer, m.Reported(report))
@@ -131,18 +144,18 @@ class Service:
             self._watches.pop(job, None)
 
     def on_report(self, report: Report) -> None:
-        for peer, watch in list(self._watches.get(report.job, {}).items()):
+        for peer, watch in self._watchers(report.job):
             if report.ending and watch.attempt == report.attempt:
                 self.listener.send(peer, m.Reported(report))
 
     def on_log(self, job: str) -> None:
-        for peer, watch in list(self._watches.get(job, {}).items()):
-            if watch.offset is not None and not watch.log_in_flight:
+        for peer, watch in self._watchers(job):
+            if watch.wants_log and not watch.log_in_flight:
                 log = self._log(job)
                 pieces, offset = log.read(watch.offset)
                 final = job not in self.runner.processes and offset >= log.end
                 if pieces or final:
-                    watch.offset, watch.log_in_flight = None if final else offset, True
+                    watch.offset, watch.wants_log, watch.log_in_flight = offset, not final, True
                     self.listener.send(peer, m.Log(job, pieces, offset, final))
 
     def _log(self, job: str) -> JobLog:

@@ -1,0 +1,66 @@
+"""Making and closing the connection that carries one link's calls. It runs on the pump's thread."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from remote.client.control import Control
+from remote.client.link import Link
+from remote.wire.channel import CallerChannel, actor_target
+from remote.wire.reactor import Timer
+from remote.wire.records import Route
+from remote.wire.sockets import CONNECT_TIMEOUT_S, HANDSHAKE_TIMEOUT_S, Dial, Failure, Socket
+
+_REDIAL_S = 0.2
+
+
+class Dialler:
+    """`on_failure` is told why no connection can be made, in words that complete "The actor ..."."""
+
+    def __init__(self, control: Control, link: Link, job: str, on_failure: Callable[[str], None]) -> None:
+        self._control, self._link, self._job, self._on_failure = control, link, job, on_failure
+        self.channel: CallerChannel | None = None
+        """Ours to close, even after the link has found it broken."""
+        self._attempt: Dial | Timer | None = None
+
+    def connect(self, route: Route) -> None:
+        if not (self.channel or self._attempt):
+            self._dial(route, 0.0)
+
+    def _dial(self, route: Route, failing_s: float) -> None:
+        control, access, began = self._control, self._control.access, time.monotonic()
+        target = actor_target(route, access.address, access.call_secret)
+
+        def opened(socket: Socket) -> None:
+            self._attempt, self.channel = None, CallerChannel(socket)
+            greeting = f"{self._job}/{route.attempt} {control.client_id}"
+            self._link.open(self.channel, greeting, shares_memory=target.endpoint.startswith("ipc:"))
+
+        def failed(failure: Failure) -> None:
+            self._attempt, took_s = None, time.monotonic() - began
+            # A handshake that ran out of time was accepted by an actor that holds the GIL and could not check our key.
+            # Otherwise, time beyond what an attempt can take was our own stall.
+            accepted = failure == "handshake" and took_s > 0.9 * HANDSHAKE_TIMEOUT_S
+            total_s = 0.0 if accepted else failing_s + min(took_s, CONNECT_TIMEOUT_S) + _REDIAL_S
+            if failure == "denied":
+                self._on_failure("refused our token: the actor is another user's, or the token was revoked")
+            elif failing_s and total_s > route.place.silence_s:
+                where = f"{target.endpoint.partition('://')[2]} on {route.worker.hostname}"
+                self._on_failure(f"is unreachable at {where}. `xparl doctor` checks the ports")
+            else:
+                self._attempt = control.pump.reactor.later(_REDIAL_S, lambda: self._dial(route, total_s))
+
+        self._attempt = Dial(control.pump.reactor, control.pump.context, target, opened, failed)
+
+    def hang_up(self) -> None:
+        """Take the replies that have come; the calls still unanswered are then in doubt."""
+        if self._attempt:
+            self._attempt.cancel()
+            self._attempt = None
+        if channel := self.channel:
+            self.channel = None
+            self._link.service()
+            self._link.sever()
+            self._control.pump.release(self._link)
+            channel.close()
