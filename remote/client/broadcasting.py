@@ -71,9 +71,8 @@ def _share(groups: list[list[Link]], name: str, payload: Payload) -> dict[Link, 
     pieces = [memoryview(payload[0]), *payload[1]]
     near = [links for links in groups if any(link.has_lane for link in links)]
     far = [links for links in groups if links not in near]
-    offers = list(
-        zip(far, _store([min(links, key=lambda link: len(link.pending)) for links in far], name, payload), strict=True)
-    )
+    least_busy = [min(links, key=lambda link: len(link.pending)) for links in far]
+    offers = list(zip(far, _store(least_busy, name, payload), strict=True))
     try:
         segment = Segment.holding(pieces) if near else None
     except OSError:

@@ -12,7 +12,8 @@ from time import monotonic
 from typing import Any
 
 from remote.job.actor import Actor, is_coroutine
-from remote.job.switchboard import Call, Caller, Switchboard
+from remote.job.caller import Caller
+from remote.job.switchboard import Call, Switchboard
 from remote.wire import local
 from remote.wire import stream as s
 from remote.wire.stream import Outgoing, Record

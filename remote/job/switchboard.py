@@ -14,7 +14,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from remote.job.caller import Caller
+from remote.job.caller import Caller as Caller
 from remote.wire import limits, local
 from remote.wire import stream as s
 from remote.wire.channel import ActorChannel
@@ -278,6 +278,7 @@ class Switchboard:
             self._waker.wake()
 
     def _probe(self) -> None:
+        self._service()
         for caller in list(self._callers.values()):
             caller.send(s.EMPTY_FRAME)
             if caller.gone:

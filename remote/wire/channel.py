@@ -31,7 +31,7 @@ def actor_target(route: Route, master: Address, secret: bytes) -> Target:
 
 
 class CallerChannel:
-    """A caller's connection to one actor. Call `receive` when one of `fds` is readable, and after `send` if `stirred`."""
+    """A connection to one actor. Call `receive` when one of `fds` is readable, and after `send` if `stirred`."""
 
     def __init__(self, socket: Socket) -> None:
         self._socket = socket
