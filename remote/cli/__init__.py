@@ -7,7 +7,7 @@ import sys
 import click
 
 from remote._version import VERSION
-from remote.cli import cluster, doctor, jobs, status, tokens
+from remote.cli import cluster, doctor, jobs, monitor, status, tokens
 from remote.exceptions import ClusterError
 
 _SETTINGS = {
@@ -24,7 +24,7 @@ def xparl() -> None:
 
 
 for _command in (
-    *(cluster.start, cluster.connect, cluster.stop, status.status, doctor.doctor),
+    *(cluster.start, cluster.connect, cluster.stop, status.status, monitor.monitor, doctor.doctor),
     *(tokens.token, tokens.login),
     *(jobs.logs, jobs.fetch, jobs.cancel, jobs.explain, jobs.stack),
 ):

@@ -15,7 +15,7 @@ from remote import home
 from remote.cli.common import NO_CLUSTER, Parsed, address_option, find_address
 from remote.cli.worker_flags import Flags, duration, ip_address, worker_flags
 from remote.exceptions import ClusterError
-from remote.launch import daemons
+from remote.launch import daemons, monitor
 from remote.launch.orders import MasterOrder, WorkerOrder
 from remote.wire import host
 from remote.wire.host import Address
@@ -23,6 +23,7 @@ from remote.wire.records import Settings
 
 _PORT = click.IntRange(1, 65535)
 _DEFAULTS = Settings()
+_EVERYWHERE = "0.0.0.0"
 Started = list[subprocess.Popen[bytes]]
 
 
@@ -36,6 +37,14 @@ def _timeout(text: str) -> float:
 @click.option("--port", type=_PORT, default=host.DEFAULT_PORT, show_default=True, help="The master's port.")
 @click.option(
     "--host", "ip", type=Parsed("IP", ip_address), help="Listen only here and on loopback.  [default: everywhere]"
+)
+@click.option("--monitor_port", type=_PORT, help="The web monitor's port.  [default: port + 100, or the next free one]")
+@click.option(
+    "--monitor_host",
+    type=Parsed("IP", ip_address),
+    default=host.LOOPBACK,
+    show_default=True,
+    help="Where the monitor listens; 0.0.0.0 is everywhere. It speaks plain HTTP.",
 )
 @click.option("--no_encryption", is_flag=True, help="Only check tokens on calls between hosts. For a trusted network.")
 @click.option(
@@ -54,9 +63,16 @@ def _timeout(text: str) -> float:
 )
 @worker_flags
 def start(
-    port: int, ip: str | None, no_encryption: bool, worker_timeout: float, client_timeout: float, flags: Flags
+    port: int,
+    ip: str | None,
+    monitor_port: int | None,
+    monitor_host: str,
+    no_encryption: bool,
+    worker_timeout: float,
+    client_timeout: float,
+    flags: Flags,
 ) -> None:
-    """Start a master, and a worker on this machine.
+    """Start a master, its web monitor, and a worker on this machine.
 
     After a crash of the master, run it again: the cluster goes on where it was.
     """
@@ -66,18 +82,26 @@ def start(
         raise ClusterError(
             f"port {port} is in use: your cluster already runs there. `xparl stop --port {port}` ends it"
         )
-    settings = Settings("" if ip in (None, "0.0.0.0") else str(ip), not no_encryption, worker_timeout, client_timeout)
-    order = MasterOrder(port, settings, folder=_folder(flags, local), foreground=flags.foreground, debug=flags.debug)
-    options = flags.options
-    with _supervised(flags) as started:
+    monitor.stop(local)  # left by a master that crashed; its pages and its history carry over to the new one
+    bound, options = "" if ip in (None, _EVERYWHERE) else str(ip), flags.options
+    with _supervised(flags) as started, monitor.listen(monitor_host, monitor_port, port) as listener:
+        where = Address(*listener.getsockname())
+        shown = where._replace(host=bound or host.outward_address()) if where.host == _EVERYWHERE else where
+        settings = Settings(bound, not no_encryption, worker_timeout, client_timeout, f"http://{shown}")
+        common = {"folder": _folder(flags, local), "foreground": flags.foreground, "debug": flags.debug}
+        order = MasterOrder(port, settings, where, **common)  # type: ignore[arg-type]
         master, outcome = daemons.start(order)
         started.append(master)
         lines = [f"The cluster is running at {outcome.address}."]
-        if any(daemon.with_master for daemon in running):
-            lines.append("The worker on this machine is still running, and rejoins.")
-        elif options.cpu != 0 or options.gpu_num or options.gpu_ids:
-            token = home.stored_token(local)
-            lines += _start_worker(local, token.reveal(), flags, started, with_master=True)
+        token = home.stored_token(local).reveal()
+        with monitor.launch(order, token, listener) as starting:  # side by side with the worker
+            if any(daemon.with_master for daemon in running):
+                lines.append("The worker on this machine is still running, and rejoins.")
+            elif options.cpu != 0 or options.gpu_num or options.gpu_ids:
+                lines += _start_worker(local, token, flags, started, with_master=True)
+            started.append(starting.ready()[0])
+        moved = where.port not in (monitor_port, usual := monitor.usual_port(port))
+        lines.append(f"The monitor is at {settings.monitor_url}{f' (port {usual} is not available)' if moved else ''}.")
         click.echo("\n".join([*lines, "", _how_to_join(Address.parse(outcome.address))]))
 
 
@@ -86,6 +110,7 @@ def _how_to_join(address: Address) -> str:
         f'From Python:          remote.connect("{address}")\n'
         f"Add a machine:        xparl connect --address {address}\n"
         f"Without a shared home, first run `xparl login {address}` there, and give it what `xparl token` prints here.\n"
+        f"Open the monitor:     xparl monitor\n"
         f"Stop the cluster:     xparl stop --port {address.port}"
     )
 
@@ -125,8 +150,7 @@ def _supervised(flags: Flags) -> Iterator[Started]:
             started = []
             return
         with contextlib.suppress(KeyboardInterrupt):
-            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
-            assert ended
+            ended = _first_end(started)
             if ended.si_status:
                 # As after a crash in the background, the others stay, and a new `start` takes up where this left off.
                 started = []
@@ -136,10 +160,21 @@ def _supervised(flags: Flags) -> Iterator[Started]:
             daemons.end(process)
 
 
+def _first_end(started: Started) -> os.waitid_result:
+    """Of a master or a worker. A monitor's end is not ours: the master starts another."""
+    while True:
+        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+        assert ended
+        process = next(process for process in started if process.pid == ended.si_pid)
+        if daemons.role_of(process) != "monitor":
+            return ended
+        process.wait()
+
+
 @click.command()
 @click.option("--port", type=_PORT, help="Only the cluster with this port.  [default: all of yours on this machine]")
 def stop(port: int | None) -> None:
-    """Stop your masters and workers on this machine. A master's workers, on any machine, stop with it."""
+    """Stop your masters, monitors and workers on this machine. A master's workers, on any machine, stop with it."""
     running = [daemon for daemon in home.running_daemons() if port in (None, Address.parse(daemon.address).port)]
     daemons.stop(running)
     stopped = sorted(f"Stopped the {daemon.role} of {daemon.address}." for daemon in running)

@@ -8,9 +8,17 @@ from typing import Any
 import click
 
 from remote import home
-from remote.cli.common import NO_CLUSTER, address_option, cluster_at, console, json_option, print_json, table
+from remote.cli.common import (
+    NO_CLUSTER,
+    address_option,
+    cluster_at,
+    console,
+    find_address,
+    json_option,
+    print_json,
+    table,
+)
 from remote.resources import format_duration, format_size
-from remote.wire import limits
 from remote.wire import messages as m
 from remote.wire.host import Address
 from remote.wire.status import ClusterView, JobView, Total
@@ -19,13 +27,21 @@ from remote.wire.status import ClusterView, JobView, Total
 @click.command()
 @address_option
 @json_option
-def status(address: Address | None, as_json: bool) -> None:
+@click.option("--watch", is_flag=True, help="Show an overview, and keep it up to date until Ctrl-C.")
+def status(address: Address | None, as_json: bool, watch: bool) -> None:
     """Show the cluster's workers, clients and jobs."""
+    if watch and as_json:
+        raise click.UsageError("--watch is for people and --json for programs; give only one")
     if address is None and home.default_address() is None:
         click.echo(NO_CLUSTER, err=as_json)
         raise SystemExit(1)
+    if watch:
+        from remote.cli.watching import keep_showing
+
+        keep_showing(find_address(address))
+        return
     with cluster_at(address) as cluster:
-        query = m.GetStatus(queued=limits.QUEUED_JOBS, ended=1000) if as_json else m.GetStatus(queued=30, ended=10)
+        query = m.FULL_STATUS if as_json else m.GetStatus(queued=30, ended=10)
         view = cluster.master.ask(query, m.Status).cluster
     if as_json:
         print_json(view)
@@ -85,4 +101,4 @@ def _age(now: float, since: float) -> str:
 
 
 def _job_age(now: float, job: JobView) -> str:
-    return _age(job.ended_at or now, job.submitted_at if job.state == "queued" else job.started_at or job.submitted_at)
+    return format_duration(round(job.duration_s(now)))

@@ -1,4 +1,4 @@
-"""A master or a worker as a process of its own. Run as `python -m`, by `remote.launch.daemons`.
+"""A master, a monitor or a worker as a process of its own. Run as `python -m`, by `remote.launch.daemons`.
 
 Its order comes on standard input, since it may hold a token. It answers with one line on standard output, once it is
 ready or has failed, and logs to a bounded file or, in the foreground, to standard error.
@@ -10,6 +10,7 @@ import logging
 import logging.handlers
 import os
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -18,21 +19,28 @@ import msgspec
 
 from remote import home
 from remote.exceptions import ClusterError
-from remote.launch.orders import MasterOrder, Order, Outcome, WorkerOrder
+from remote.launch.orders import MasterOrder, MonitorOrder, Order, Outcome, WorkerOrder
 from remote.resources import MIB, UNIT, format_count
 from remote.wire import host, sockets
+from remote.wire.credentials import Token
 from remote.wire.records import printable
 
 log = logging.getLogger("remote.launch.daemon")
 
 
 def main() -> int:
-    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=MasterOrder | WorkerOrder)
+    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=MasterOrder | MonitorOrder | WorkerOrder)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sockets.raise_descriptor_limit()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        _run_master(order) if isinstance(order, MasterOrder) else _run_worker(order)
+        match order:
+            case MasterOrder():
+                _run_master(order)
+            case MonitorOrder():
+                _run_monitor(order)
+            case WorkerOrder():
+                _run_worker(order)
     except (ClusterError, OSError) as error:
         if not _answer(Outcome(error=printable(str(error)))):
             log.error("%s", error)
@@ -41,6 +49,7 @@ def main() -> int:
 
 
 def _run_master(order: MasterOrder) -> None:
+    from remote.launch import monitor
     from remote.master.server import Master
 
     folder = _settle_in(order, "master.log")
@@ -51,9 +60,25 @@ def _run_master(order: MasterOrder) -> None:
     def serve() -> None:
         _answer(Outcome(address=str(master.address)), order)
         log.info("the master listens on port %d", master.port)
-        master.run()
+        with monitor.kept_running(order, local, master.token.reveal()):
+            master.run()
 
     _recorded(home.Daemon.of_this_process("master", local), master.stop, serve)
+
+
+def _run_monitor(order: MonitorOrder) -> None:
+    from remote.monitor.server import Monitor
+
+    folder = _settle_in(order, "monitor.log")
+    local = host.Address(host.LOOPBACK, order.master_port)
+    monitor = Monitor(socket.socket(fileno=order.listener), local, Token.parse(order.token, "the order"), folder)
+    monitor.connect()
+
+    def serve() -> None:
+        _answer(Outcome(), order)
+        monitor.run()
+
+    _recorded(home.Daemon.of_this_process("monitor", local), monitor.stop, serve)
 
 
 def _run_worker(order: WorkerOrder) -> None:

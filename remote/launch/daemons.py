@@ -14,49 +14,74 @@ import msgspec
 
 from remote import home
 from remote.exceptions import ClusterError
-from remote.launch.orders import MasterOrder, Order, Outcome
+from remote.launch.orders import MonitorOrder, Order, Outcome
 
 _STOP_S = 20.0
 
 
-def start(order: Order) -> tuple[subprocess.Popen[bytes], Outcome]:
-    """Returns once the daemon is ready. If it fails, or we are interrupted, it is not left running."""
-    role = "master" if isinstance(order, MasterOrder) else "worker"
-    if sys.platform != "linux":
-        raise ClusterError(f"a {role} needs Linux. From this machine you can use a cluster that runs elsewhere")
-    command, folder = home.own_command("remote.launch.daemon")
-    env = {name: value for name, value in home.own_environment().items() if name != "XPARL_TOKEN"}
-    process = subprocess.Popen(
-        [*command, role],
-        cwd=folder,
-        env=env,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=None if order.foreground else subprocess.PIPE,
-        start_new_session=True,
-    )
-    try:
-        assert process.stdin and process.stdout
-        with contextlib.suppress(BrokenPipeError), process.stdin:
-            process.stdin.write(msgspec.msgpack.encode(order))
+class Starting:
+    """A daemon on its way up. Use it as a context manager: unless it gets `ready`, it is not left running."""
+
+    def __init__(self, order: Order, process: subprocess.Popen[bytes]) -> None:
+        self._order, self._process, self._ready = order, process, False
+
+    def __enter__(self) -> Starting:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError), self._process.stdin:
+            self._process.stdin.write(msgspec.msgpack.encode(self._order))
+        return self
+
+    def ready(self) -> tuple[subprocess.Popen[bytes], Outcome]:
+        process = self._process
+        assert process.stdout
         line = process.stdout.readline()
         if not line:
             last_words = process.stderr and process.stderr.read()
             said = (last_words or b"").decode(errors="replace").strip().rpartition("\n")[2]
             code = process.wait()
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            raise ClusterError(f"the {role} {how} while starting" + (f": {said}" if said else ""))
+            raise ClusterError(f"the {self._order.role} {how} while starting" + (f": {said}" if said else ""))
         outcome = msgspec.json.decode(line, type=Outcome)
         if outcome.error:
             raise ClusterError(outcome.error)
-    except BaseException:
-        end(process)
-        raise
-    finally:
-        for pipe in (process.stdout, process.stderr):
+        self._ready = True
+        return process, outcome
+
+    def __exit__(self, *_: object) -> None:
+        if not self._ready:
+            end(self._process)
+        for pipe in (self._process.stdout, self._process.stderr):
             if pipe:
                 pipe.close()
-    return process, outcome
+
+
+def launch(order: Order) -> Starting:
+    command, folder = home.own_command("remote.launch.daemon")
+    env = {name: value for name, value in home.own_environment().items() if name != "XPARL_TOKEN"}
+    process = subprocess.Popen(
+        [*command, order.role],
+        cwd=folder,
+        env=env,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=None if order.foreground else subprocess.PIPE,
+        start_new_session=True,
+        pass_fds=[order.listener] if isinstance(order, MonitorOrder) else [],
+    )
+    return Starting(order, process)
+
+
+def start(order: Order) -> tuple[subprocess.Popen[bytes], Outcome]:
+    """Returns once the daemon is ready. If it fails, or we are interrupted, it is not left running."""
+    if sys.platform != "linux":
+        raise ClusterError(f"a {order.role} needs Linux. From this machine you can use a cluster that runs elsewhere")
+    with launch(order) as starting:
+        return starting.ready()
+
+
+def role_of(process: subprocess.Popen[bytes]) -> str:
+    assert isinstance(process.args, list)
+    return str(process.args[-1])
 
 
 def end(process: subprocess.Popen[bytes]) -> None:

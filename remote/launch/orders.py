@@ -13,10 +13,23 @@ class Order(msgspec.Struct, tag=True, kw_only=True):
     foreground: bool = False
     debug: bool = False
 
+    @property
+    def role(self) -> str:
+        return type(self).__name__.removesuffix("Order").lower()
+
 
 class MasterOrder(Order):
     port: int
     settings: Settings
+    monitor: tuple[str, int]
+    """Where the monitor listens, for when it has to be started again."""
+
+
+class MonitorOrder(Order):
+    master_port: int
+    token: str
+    listener: int
+    """The descriptor of a listening socket, which the daemon inherits."""
 
 
 class WorkerOrder(Order):

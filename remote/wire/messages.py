@@ -13,6 +13,7 @@ import msgspec
 from remote._version import VERSION
 from remote.exceptions import ClusterError
 from remote.resources import Amount
+from remote.wire import limits
 from remote.wire.records import (
     Digest,
     Ending,
@@ -159,6 +160,10 @@ class GetStatus(Message):
     queued: Amount = 1000
     ended: Amount = 100
     running: Amount | None = None
+
+
+FULL_STATUS = GetStatus(queued=limits.QUEUED_JOBS, ended=1000)
+"""What `xparl status --json` and the monitor's `/api/v1/cluster` ask."""
 
 
 class Status(Message):

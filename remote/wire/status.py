@@ -79,6 +79,15 @@ class JobView(msgspec.Struct):
     started_at: float | None
     ended_at: float | None
 
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("queued", "running")
+
+    def duration_s(self, now: float) -> float:
+        """How long it has waited, or else how long its latest attempt has run."""
+        since = self.submitted_at if self.state == "queued" else self.started_at or self.submitted_at
+        return max((self.ended_at or now) - since, 0)
+
 
 class Event(msgspec.Struct):
     time: float

@@ -1,0 +1,30 @@
+"""`monitor`."""
+
+from __future__ import annotations
+
+from urllib.parse import urlsplit
+
+import click
+
+from remote.cli.common import address_option, cluster_at
+from remote.exceptions import ClusterError
+from remote.wire import host
+from remote.wire import messages as m
+from remote.wire.host import Address
+
+
+@click.command()
+@address_option
+def monitor(address: Address | None) -> None:
+    """Print the address that signs you in to the web monitor. It holds your key to it, but not your token."""
+    with cluster_at(address) as cluster:
+        url = cluster.welcome.settings.monitor_url
+        if url is None:
+            raise ClusterError("this cluster has no monitor: only one from `xparl start` does")
+        key = cluster.master.ask(m.GetMonitorKey(), m.MonitorKey).key
+    click.echo(f"{url}/?key={key}")
+    where = urlsplit(url)
+    if host.is_loopback(str(where.hostname)):
+        here = cluster.welcome.machine == host.machine_id()
+        tunnel = f"ssh -N -L {where.port}:{where.netloc} {host.hostname() if here else cluster.access.address.host}"
+        click.echo(f"It listens only on the master's machine. From another, first run: {tunnel}", err=True)

@@ -1,0 +1,38 @@
+"""The web application: the routes, the pages, and what each failure answers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount
+from starlette.staticfiles import StaticFiles
+
+from remote.exceptions import ClusterError
+from remote.monitor.gate import Gate
+from remote.monitor.picture import Picture
+from remote.monitor.replies import failure
+from remote.monitor.routes import clients, cluster, job, jobs, metrics, workers
+from remote.monitor.source import MasterDown
+
+
+def make_app(picture: Picture) -> Starlette:
+    pages = Mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
+    app = Starlette(
+        routes=[*(route for part in (cluster, workers, jobs, job, clients, metrics) for route in part.ROUTES), pages],
+        middleware=[Middleware(Gate, picture.source), Middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)],
+        exception_handlers={HTTPException: _failed, ClusterError: _failed},
+    )
+    app.state.picture = picture
+    return app
+
+
+async def _failed(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return failure(error.status_code, error.detail)
+    return failure(503 if isinstance(error, MasterDown) else 502, str(error))

@@ -1,0 +1,53 @@
+"""The monitor's picture of the cluster, kept up at little cost to the master."""
+
+from __future__ import annotations
+
+import threading
+import time
+from itertools import islice
+
+import msgspec
+
+from remote.monitor.history import History
+from remote.monitor.source import Rationed, Source
+from remote.wire import limits
+from remote.wire import messages as m
+from remote.wire.status import ClusterView, JobView
+
+QUEUED_LISTED = 5000
+_FIRST_LOOK = 50
+
+
+class Picture:
+    def __init__(self, source: Source, history: History) -> None:
+        self.source, self.history = source, history
+        self.listing = Rationed(self._listing)
+        """With every running and ended job, and the head of the queue."""
+        self.status_json = Rationed(lambda: msgspec.json.encode(self._ask(m.FULL_STATUS)))
+        self._ended: dict[str, JobView] = {}
+        """Newest first."""
+        self._lock = threading.Lock()
+
+    def glance(self) -> None:
+        """Keep the history going, and the keys fresh for a time when the master is down."""
+        self.source.refresh_viewers()
+        self._ask(m.GetStatus(queued=0, ended=0, running=0))
+
+    def _ask(self, query: m.GetStatus) -> ClusterView:
+        with self._lock:  # an older view, seen after a newer one, would make a new worker look dead
+            view = self.source.ask(query, m.Status).cluster
+            self.history.observe(view, time.time())
+        return view
+
+    def _listing(self) -> ClusterView:
+        """Ended jobs never change, so they are fetched only back to one that is known."""
+        for count in (_FIRST_LOOK, 20 * _FIRST_LOOK, limits.ENDED_JOBS):
+            view = self._ask(m.GetStatus(queued=QUEUED_LISTED, ended=count))
+            fresh = {job.id: job for job in view.jobs if not job.is_live}
+            if len(fresh) < count or next(reversed(fresh)) in self._ended:
+                break
+        live = [job for job in view.jobs if job.is_live]
+        remembered = sum(view.job_counts.values()) - view.job_counts["queued"] - view.job_counts["running"]
+        older = {job.id: job for job in self._ended.values() if job.id not in fresh}
+        self._ended = dict(islice((fresh | older).items(), remembered))
+        return msgspec.structs.replace(view, jobs=[*live, *self._ended.values()])

@@ -1,0 +1,39 @@
+"""What the routes share: who asks, and the form of answers."""
+
+from __future__ import annotations
+
+import time
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from remote.monitor.picture import Picture
+from remote.wire.records import Principal
+
+
+def picture_of(request: Request) -> Picture:
+    picture: Picture = request.app.state.picture
+    return picture
+
+
+def viewer_of(request: Request) -> Principal:
+    viewer: Principal = request.state.viewer
+    return viewer
+
+
+def whole_number(request: Request, name: str) -> int | None:
+    text = request.query_params.get(name)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) <= 15):
+        raise HTTPException(400, f"{name} must be a whole number, not {text!r}")
+    return None if text is None else int(text)
+
+
+def reply(**fields: object) -> Response:
+    """Pages count ages from `now`, since the browser's clock may be off."""
+    return Response(msgspec.json.encode({"now": time.time(), **fields}), media_type="application/json")
+
+
+def failure(status: int, text: str) -> Response:
+    return Response(msgspec.json.encode({"error": text}), status, media_type="application/json")

@@ -1,0 +1,43 @@
+"""The cluster as a whole."""
+
+from __future__ import annotations
+
+import time
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from remote.monitor import summary
+from remote.monitor.history import SPAN_S, STEP_S, sample_of
+from remote.monitor.replies import picture_of, reply, viewer_of
+from remote.monitor.routes.workers import worker_rows
+from remote.wire import messages as m
+
+_LINES = 30
+
+
+def status(request: Request) -> Response:
+    return Response(picture_of(request).status_json.get(), media_type="application/json")
+
+
+def whoami(request: Request) -> Response:
+    view = picture_of(request).source.ask(m.GetStatus(queued=0, ended=0, running=0), m.Status).cluster
+    return reply(user=viewer_of(request).user, address=view.address)
+
+
+def overview(request: Request) -> Response:
+    picture = picture_of(request)
+    view, history = picture.listing.get(), picture.history
+    return reply(
+        address=view.address,
+        history={"span_s": SPAN_S, "step_s": STEP_S, "samples": [*history.samples, sample_of(view, time.time())]},
+        counts={"clients": len(view.clients), **view.job_counts},
+        workers=worker_rows(view, history),
+        holders=summary.holders(view.jobs),
+        waiting=summary.waiting(view.jobs)[:_LINES],
+        events=summary.happenings(view.events)[:_LINES],
+    )
+
+
+ROUTES = [Route("/api/v1/cluster", status), Route("/ui/whoami", whoami), Route("/ui/overview", overview)]

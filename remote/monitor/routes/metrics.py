@@ -1,0 +1,92 @@
+"""The cluster in Prometheus's text format. The names and labels are public."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from remote.monitor import summary
+from remote.monitor.picture import Picture
+from remote.monitor.replies import picture_of
+from remote.monitor.source import MasterDown
+from remote.wire.records import JobState
+from remote.wire.status import ClusterView
+
+
+class _Gauges(Collector):
+    def __init__(self, picture: Picture) -> None:
+        self._picture = picture
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            view = self._picture.listing.get()
+        except MasterDown:
+            view = None
+        yield _gauge("master_up", "1 if the master answers. If not, this is the only metric.", [({}, int(bool(view)))])
+        if view:
+            yield from _of_cluster(view)
+            yield from _of_users(view)
+            yield from _of_workers(view)
+
+
+def _gauge(name: str, meaning: str, values: Iterable[tuple[dict[str, str], float | None]]) -> Metric:
+    family = GaugeMetricFamily(f"xparl_{name}", meaning)
+    for labels, value in values:
+        if value is not None:
+            family.add_sample(family.name, labels, value)
+    return family
+
+
+def _of_cluster(view: ClusterView) -> Iterator[Metric]:
+    for name, unit, noun, total in (
+        ("cpus", "", "CPUs", view.cpu),
+        ("gpus", "", "GPUs", view.gpu),
+        ("memory", "_bytes", "Memory", view.memory),
+    ):
+        yield _gauge(f"{name}{unit}", f"{noun} that the workers offer.", [({}, total.total)])
+        yield _gauge(f"{name}_free{unit}", f"{noun} that a new job could book.", [({}, total.free)])
+    workers = Counter({"ready": 0, "unavailable": 0, "away": 0})
+    workers.update(worker.state for worker in view.workers)
+    jobs = dict.fromkeys(get_args(JobState), 0) | view.job_counts
+    yield _gauge("workers", "Workers, by state.", [({"state": state}, count) for state, count in workers.items()])
+    yield _gauge("jobs", "Jobs that the master remembers.", [({"state": state}, n) for state, n in jobs.items()])
+    yield _gauge("clients", "Connected programs.", [({}, len(view.clients))])
+
+
+def _of_users(view: ClusterView) -> Iterator[Metric]:
+    users = [({"user": holder.user}, holder) for holder in summary.holders(view.jobs)]
+    yield _gauge("user_cpus", "CPUs that the user's jobs hold.", [(at, holder.cpu) for at, holder in users])
+    yield _gauge("user_gpus", "GPUs that the user's jobs hold.", [(at, holder.gpu) for at, holder in users])
+    yield _gauge("user_running_jobs", "The user's running jobs.", [(at, holder.running) for at, holder in users])
+
+
+def _of_workers(view: ClusterView) -> Iterator[Metric]:
+    workers = [({"worker": worker.id, "host": worker.hostname}, worker) for worker in view.workers]
+    yield _gauge("worker_cpu_load_ratio", "Measured CPU load.", [(at, w.cpu_percent / 100) for at, w in workers])
+    yield _gauge("worker_memory_used_bytes", "Measured memory in use.", [(at, w.memory_used) for at, w in workers])
+    cards = [(at | {"gpu": str(c.index), "model": c.model}, c) for at, worker in workers for c in worker.cards]
+    busy = [(at, card.utilisation / 100) for at, card in cards if card.utilisation is not None]
+    yield _gauge("gpu_utilisation_ratio", "The card's measured utilisation.", busy)
+    for name, meaning, field in (
+        ("booked_ratio", "The share of the card that jobs have booked.", "booked"),
+        ("memory_bytes", "The card's memory.", "memory"),
+        ("memory_used_bytes", "The card's memory in use.", "memory_used"),
+        ("memory_outside_bytes", "The card's memory that processes outside the cluster hold.", "memory_outside"),
+        ("temperature_celsius", "The card's temperature.", "temperature"),
+    ):
+        yield _gauge(f"gpu_{name}", meaning, [(at, getattr(card, field)) for at, card in cards])
+
+
+def metrics(request: Request) -> Response:
+    return Response(generate_latest(_Gauges(picture_of(request))), media_type="text/plain; version=0.0.4")
+
+
+ROUTES = [Route("/metrics", metrics)]

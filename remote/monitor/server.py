@@ -1,0 +1,95 @@
+"""The monitor's process: it keeps the history, and serves the pages from the first visit on."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from remote.exceptions import ClusterError
+from remote.monitor.history import STEP_S, History
+from remote.monitor.picture import Picture
+from remote.monitor.source import Source
+from remote.wire.credentials import Token
+from remote.wire.host import Address
+from remote.wire.reactor import Reactor
+
+log = logging.getLogger(__name__)
+
+_SAVE_S = 60.0
+
+
+class Monitor:
+    """`listener` is a socket that already listens. Serves in `run`, until `stop`."""
+
+    def __init__(self, listener: socket.socket, master: Address, token: Token, folder: Path) -> None:
+        self._listener = listener
+        self._picture = Picture(Source(master, token), History())
+        self._history_file = folder / "history.json"
+        self._reactor = Reactor()
+        self._stopped = threading.Event()
+
+    def connect(self) -> None:
+        self._picture.history.load(self._history_file)
+        self._picture.source.reconnect()
+
+    def run(self) -> None:
+        self._in_thread("xparl-history", self._keep_history)
+        # Most clusters are seldom looked at, and the web libraries are a third of this process's start and memory.
+        self._reactor.watch(self._listener.fileno(), self._first_visit)
+        try:
+            self._reactor.run()
+        finally:
+            self._stopped.set()
+            self._picture.history.save(self._history_file)
+
+    def stop(self) -> None:
+        """Safe from any thread, and from a signal handler."""
+        self._reactor.stop()
+
+    def _in_thread(self, name: str, work: Callable[[], None]) -> None:
+        """Half a monitor would never be restarted, so the end of either thread ends the whole."""
+
+        def run() -> None:
+            try:
+                work()
+            except Exception:
+                log.exception("crashed")
+            finally:
+                self.stop()
+
+        threading.Thread(target=run, name=name, daemon=True).start()
+
+    def _first_visit(self) -> None:
+        self._reactor.unwatch(self._listener.fileno())
+        self._in_thread("xparl-web", self._serve)
+
+    def _serve(self) -> None:
+        import uvicorn
+
+        from remote.monitor.app import make_app
+
+        # No access log: the address that signs a browser in holds a key.
+        config = uvicorn.Config(make_app(self._picture), log_config=None, access_log=False, lifespan="off", ws="none")
+        uvicorn.Server(config).run([self._listener])
+
+    def _keep_history(self) -> None:
+        source, next_glance, next_save = self._picture.source, 0.0, time.monotonic() + _SAVE_S
+        while True:
+            now = time.monotonic()
+            try:
+                if not source.is_up:
+                    source.reconnect()
+                if now >= next_glance:
+                    next_glance = now + STEP_S
+                    self._picture.glance()
+            except ClusterError as error:
+                log.debug("%s", error)
+            if now >= next_save:
+                next_save = now + _SAVE_S
+                self._picture.history.save(self._history_file)
+            if self._stopped.wait(1):
+                return

@@ -1,0 +1,34 @@
+// Asking the monitor. Addresses are relative, so that the pages work through a tunnel on any port.
+
+export class Failure extends Error {
+  /** `status` is 0 if the monitor did not answer at all. */
+  constructor(status, text) {
+    super(text);
+    this.status = status;
+  }
+
+  /** Whether it concerns the whole cluster or the viewer, and not just the thing that was asked for. */
+  get isGeneral() {
+    return [0, 401, 503].includes(this.status);
+  }
+}
+
+export async function ask(path, query = {}, method = "GET") {
+  let response, body;
+  try {
+    response = await fetch(`ui/${path}?${new URLSearchParams(query)}`, { method, signal: AbortSignal.timeout(20000) });
+    body = await response.text();
+  } catch {
+    throw new Failure(0, "the monitor does not answer");
+  }
+  if (response.ok) return JSON.parse(body);
+  const isOurs = response.headers.get("content-type") === "application/json";
+  throw new Failure(response.status, isOurs ? JSON.parse(body).error : `the monitor answered ${response.status}`);
+}
+
+/** For a part that the page can do without: gives `{ error }` where `ask` would fail. */
+export const askPart = (...request) =>
+  ask(...request).catch((failure) => {
+    if (failure.isGeneral) throw failure;
+    return { error: failure.message };
+  });

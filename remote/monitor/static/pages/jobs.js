@@ -1,0 +1,72 @@
+// The list of jobs. Workers' and clients' pages show it too, narrowed to their own.
+
+import { ask } from "../api.js";
+import { h } from "../dom.js";
+import { count, jobDuration, number } from "../format.js";
+import { badge, choices, empty, heading, link, search, table } from "../parts.js";
+
+const STATES = ["running", "queued", "failed", "cancelled", "succeeded"];
+
+export function jobs(view) {
+  const list = jobList(view, {});
+  return { title: "Jobs", load: list.load, render: (data) => [heading("Jobs"), list.render(data)] };
+}
+
+export function jobList(view, only) {
+  /** `first` is the order that the first press gives; with a minus, the largest come first. */
+  function sortable(title, first, kind, cell) {
+    const name = first.replace("-", "");
+    const sort = view.query.sort ?? "state";
+    const sorted = sort === name ? "ascending" : sort === `-${name}` ? "descending" : null;
+    const next = { ascending: `-${name}`, descending: name }[sorted] ?? first;
+    return { title: h("button", { onclick: () => view.setQuery({ sort: next, page: "" }) }, title), sorted, kind, cell };
+  }
+
+  const columns = (now) => [
+    sortable("Name", "name", ".name", (job) => h("span", { title: job.name }, link("jobs", job.id, job.name))),
+    { title: "Id", kind: ".wide", cell: (job) => h("code.quiet", job.id) },
+    sortable("State", "state", "", (job) => badge(job.state)),
+    sortable("User", "user", ".name", (job) => job.user),
+    sortable("Host", "host", ".name.wide", (job) => job.hostname ?? "–"),
+    sortable("CPUs", "-cpu", ".figure.wide", (job) => (job.n_cpu ? number(job.n_cpu) : "–")),
+    sortable("GPUs", "-gpu", ".figure.wide", (job) => (job.n_gpu ? number(job.n_gpu) : "–")),
+    sortable("Time", "-time", ".figure", (job) => jobDuration(job, now)),
+    { title: "Reason", kind: ".reason.wide", cell: (job) => h("span", { title: job.reason }, job.reason) },
+  ];
+
+  function users(names) {
+    const chosen = view.query.user ?? "";
+    const onchange = (event) => view.setQuery({ user: event.target.value, page: "" });
+    return h("select", { key: "user", "aria-label": "Filter by user", onchange },
+      [...new Set(["", ...names, chosen])].map((name) =>
+        h("option", { key: name, value: name, selected: name === chosen }, name || "All users")));
+  }
+
+  function pager({ page, pages, found, unlisted }) {
+    // Not `disabled`, which would drop the keyboard's place on reaching the last page.
+    const turn = (label, to) => {
+      const possible = to >= 1 && to <= pages;
+      const onclick = () => possible && view.setQuery({ page: String(to) });
+      return h("button", { "aria-disabled": String(!possible), onclick }, label);
+    };
+    return h("footer.pager", { key: "pager" },
+      h("span.quiet", count(found, "job"), unlisted > 0 && `; ${number(unlisted)} further back in the queue are not listed`),
+      pages > 1 && [turn("Previous", page - 1), h("span", `Page ${page} of ${number(pages)}`), turn("Next", page + 1)]);
+  }
+
+  function render(data) {
+    const all = Object.values(data.counts).reduce((sum, value) => sum + value, 0);
+    const states = [...new Set([...STATES, ...Object.keys(data.counts)])];
+    const filtered = view.query.q || view.query.state || view.query.user;
+    return [
+      h("div.tools", { key: "tools" }, search(view, "Search jobs"), !only.client && users(data.users),
+        choices(view, "state", [["", "All", number(all)], ...states.map((state) => [state, state, number(data.counts[state] ?? 0)])])),
+      h("section.panel", { key: "jobs", "aria-label": "Jobs" },
+        data.found
+          ? [table(columns(data.now), data.jobs, (job) => job.id), pager(data)]
+          : empty(filtered ? "No job matches." : "No job has run here yet.")),
+    ];
+  }
+
+  return { load: () => ask("jobs", { ...view.query, ...only }), render };
+}

@@ -1,0 +1,135 @@
+// What is free, who is using it, what is stuck, and what just died.
+
+import { ask } from "../api.js";
+import { chart } from "../chart.js";
+import { h } from "../dom.js";
+import { count, duration, jobDuration, number, sentence, size } from "../format.js";
+import { address, ago, badge, bar, empty, jobsLink, link, panel, table } from "../parts.js";
+import { byHost, howToJoin } from "./workers.js";
+
+const EVENTS = {
+  joined: ["joined", "good", "workers"],
+  lost: ["died", "bad", "workers"],
+  failed: ["failed", "bad", "jobs"],
+  restart: ["restarted", "warn", "jobs"],
+};
+const RECENT_DEATH_S = 3600;
+
+export function overview(view) {
+  const pointer = {
+    time: null,
+    set(time) {
+      pointer.time = time;
+      view.draw();
+    },
+  };
+  return {
+    title: "Overview",
+    load: () => ask("overview"),
+    render: (data) => [
+      h("h1.unseen", "Overview"),
+      h("div.resources",
+        resource(data, "CPUs", "cpu", number, pointer),
+        resource(data, "GPUs", "gpu", number, pointer),
+        resource(data, "Memory", "memory", size, pointer)),
+      h("div.columns", h("div", holders(data), waiting(data)), h("div", workers(data), events(data))),
+    ],
+  };
+}
+
+function resource({ history, now }, title, name, show, pointer) {
+  const [total, booked] = history.samples.at(-1)[name];
+  if (!history.samples.some((sample) => sample[name][0])) {
+    return panel(title, null, h("p.headline.quiet", h("strong", "None")),
+      empty(name === "gpu" ? ["Workers offer theirs with ", h("code", "--gpu_num all")] : "No worker offers any."));
+  }
+  return panel(title, total > 0 && `${Math.round((100 * booked) / total)}% booked`,
+    h("p.headline", h("strong", show(Math.max(total - booked, 0))), ` free of ${show(total)}`),
+    chart(history, name, show, now, pointer));
+}
+
+function holders({ holders, counts, history }) {
+  const latest = history.samples.at(-1);
+  const share = (title, name) => ({
+    title,
+    kind: ".share",
+    cell: (holder) => h("div", h("span", number(holder[name])), bar(holder[name], latest[name][0])),
+  });
+  const columns = [
+    { title: "User", kind: ".name", cell: ({ user }) => jobsLink({ user }, user) },
+    share("CPUs", "cpu"),
+    latest.gpu[0] > 0 && share("GPUs", "gpu"),
+    { title: "Memory", kind: ".figure.wide", cell: ({ memory }) => (memory ? size(memory) : "–") },
+    { title: "Running", kind: ".figure", cell: ({ running }) => number(running) },
+    { title: "Waiting", kind: ".figure.wide", cell: ({ queued }) => (queued ? number(queued) : "–") },
+  ];
+  const totals = [
+    jobsLink({ state: "running" }, count(counts.running, "running job")),
+    " · ",
+    h("a", { href: "#/clients" }, count(counts.clients, "client")),
+  ];
+  return panel("Who holds what", totals,
+    holders.length ? table(columns.filter(Boolean), holders, ({ user }) => user) : empty("Nobody is using the cluster."));
+}
+
+const item = (key, mark, text, when) => h("li", { key }, mark, h("div", text), h("span.when", when));
+const list = (items) => h("ul.items", { key: "items" }, items);
+const more = (total) => total > 1 && h("span.quiet", ` and ${number(total - 1)} more`);
+
+function waiting({ waiting, counts, now }) {
+  const items = waiting.map(({ first, count }) =>
+    item(first.id, null, [
+      link("jobs", first.id, first.name), more(count), h("span.quiet", ` · ${first.user}`),
+      h("p.clamp", { title: first.reason }, sentence(first.reason)),
+    ], jobDuration(first, now)));
+  return panel("Waiting", counts.queued > 0 && jobsLink({ state: "queued" }, count(counts.queued, "request")),
+    items.length ? list(items) : empty("Nothing is waiting."));
+}
+
+function workers({ workers, address, now }) {
+  const shown = workers.filter((worker) => worker.state !== "dead" || now - worker.died_at < RECENT_DEATH_S);
+  const alive = workers.filter(({ state }) => state !== "dead");
+  const ready = alive.filter(({ state }) => state === "ready");
+  const items = troubles(shown, now);
+  return panel("Workers", h("a", { href: "#/workers" }, `${number(ready.length)} ready`),
+    !alive.length && howToJoin(address),
+    shown.length > 0 && h("div.tiles", { key: "tiles", "aria-hidden": "true" }, shown.toSorted(byHost).map(tile)),
+    items.length ? list(items) : alive.length > 0 && empty("All is well."));
+}
+
+function troubles(workers, now) {
+  const about = (worker, key, mark, text, when) =>
+    item(`${worker.id}/${key}`, mark, [link("workers", worker.id, worker.hostname), " ", text], when);
+  const cards = workers.flatMap((worker) => worker.cards.map((card) => [worker, card]));
+  const users = (card) => [...new Set(card.jobs.map((job) => job.user))].join(", ");
+  return [
+    ...workers.filter(({ state }) => state === "dead").map((worker) =>
+      about(worker, "", badge("dead"), worker.reason.replace(`the worker on ${worker.hostname} `, ""), ago(worker.died_at, now))),
+    ...workers.filter(({ state }) => state !== "dead" && state !== "ready").map((worker) =>
+      about(worker, "", badge(worker.state), worker.reason)),
+    ...cards.filter(([, card]) => card.idle_s).map(([worker, card]) =>
+      about(worker, `idle/${card.index}`, badge("idle", "warn"),
+        `GPU ${card.index} is booked by ${users(card)} but idle`, duration(card.idle_s))),
+    ...cards.filter(([, card]) => card.outsider).map(([worker, card]) =>
+      about(worker, `outsider/${card.index}`, badge("outsider", "odd"),
+        `GPU ${card.index} has ${size(card.memory_outside)} held outside the cluster`)),
+  ];
+}
+
+/** A square that fills as the worker's GPUs, or else its CPUs, are booked. The list of workers says the same in words. */
+function tile(worker) {
+  const [{ total, free }, noun] = worker.gpu.total ? [worker.gpu, "GPU"] : [worker.cpu, "CPU"];
+  const ready = worker.state === "ready";
+  const title = `${worker.hostname}: ${ready ? `${number(free)} of ${count(total, noun)} free` : worker.state}`;
+  return h(`a.${worker.state}`, { key: worker.id, href: address("workers", worker.id), tabindex: -1, title },
+    ready && h("span", { style: `height: ${total ? Math.round(100 - (100 * free) / total) : 0}%` }));
+}
+
+function events({ events, now }) {
+  const items = events.map(({ event, count }) => {
+    const [word, tone, page] = EVENTS[event.kind] ?? [event.kind, "plain", "jobs"];
+    const text = h("a.plain", { href: address(page, event.subject) }, event.text);
+    return item(`${event.time}/${event.subject}`, badge(word, tone), [text, more(count)], ago(event.time, now));
+  });
+  return panel("Recent events", null, items.length ? list(items) : empty("Nothing has happened yet."));
+}

@@ -1,0 +1,98 @@
+// Every worker with its cards, and one worker with its jobs.
+
+import { ask } from "../api.js";
+import { h } from "../dom.js";
+import { count, duration, number, sentence, size, sizeOf } from "../format.js";
+import { ago, badge, choices, empty, facts, heading, link, meter, panel, search } from "../parts.js";
+import { jobList } from "./jobs.js";
+
+const isFree = (card) => !card.job_count && !card.outsider;
+const FILTERS = [
+  ["", "All", () => true],
+  ["gpu", "A GPU free", ({ state, cards }) => state === "ready" && cards.some(isFree)],
+  ["trouble", "Needs a look", ({ state, cards }) => state !== "ready" || cards.some((card) => card.idle_s || card.outsider)],
+];
+const NATURAL = new Intl.Collator("en", { numeric: true });
+
+export const byHost = (a, b) => NATURAL.compare(a.hostname, b.hostname);
+export const howToJoin = (address) =>
+  empty("No worker is here. Add a machine with ", h("code", `xparl connect --address ${address}`));
+
+export function workers(view) {
+  function render({ workers, address, now }) {
+    const words = (view.query.q ?? "").toLowerCase().split(/\s+/);
+    const found = workers.filter((worker) => words.every((word) => textOf(worker).includes(word)));
+    const [, , wanted] = FILTERS.find(([name]) => name === view.query.show) ?? FILTERS[0];
+    const shown = found.filter(wanted).sort((a, b) => (a.state === "ready") - (b.state === "ready") || byHost(a, b));
+    return [
+      heading("Workers"),
+      h("div.tools", { key: "tools" }, search(view, "Search hosts, cards and users"),
+        choices(view, "show", FILTERS.map(([name, label, test]) => [name, label, number(found.filter(test).length)]))),
+      shown.map((worker) => machine(worker, now)),
+      !shown.length && h("div.panel", workers.length ? empty("No worker matches.") : howToJoin(address)),
+    ];
+  }
+  return { title: "Workers", load: () => ask("workers"), render };
+}
+
+function textOf({ id, hostname, cards }) {
+  const onCards = cards.flatMap((card) => [card.model, ...card.jobs.flatMap((job) => [job.user, job.name])]);
+  return [id, hostname, ...onCards].join(" ").toLowerCase();
+}
+
+export function worker(view) {
+  const list = jobList(view, { worker: view.id });
+  return {
+    title: "Worker",
+    async load() {
+      const [one, jobs] = await Promise.all([ask(`workers/${encodeURIComponent(view.id)}`), list.load()]);
+      return { ...one, jobs };
+    },
+    render: ({ worker, jobs, now }) => [
+      heading(worker.hostname, h("code.quiet", worker.id)),
+      machine(worker, now),
+      panel("Details", null, facts(
+        ["Address", `${worker.ip}:${worker.port}`],
+        ["Process id", worker.pid],
+        ["xparl", worker.version],
+        ["Python", worker.python],
+        ["Memory booked", worker.state !== "dead" && sizeOf(worker.memory.total - worker.memory.free, worker.memory.total)],
+        ["Job slots", number(worker.slots.total)])),
+      list.render(jobs),
+    ],
+  };
+}
+
+function machine(worker, now) {
+  const { cpu, memory, slots } = worker;
+  const dead = worker.state === "dead";
+  return h(`article.panel.machine.${worker.state}`, { key: worker.id, "aria-label": worker.hostname },
+    h("div.summary",
+      h("div.title", h("h2", link("workers", worker.id, worker.hostname)), badge(worker.state),
+        h("span.quiet", dead ? ago(worker.died_at, now) : count(slots.total - slots.free, "job"))),
+      dead ? h("p.cause", sentence(worker.reason)) : [
+        meter("CPUs booked", cpu.total - cpu.free, cpu.total, `${number(cpu.total - cpu.free)} / ${number(cpu.total)}`),
+        meter("Load", worker.cpu_percent, 100, `${Math.round(worker.cpu_percent)}%`, "used"),
+        meter("Memory", worker.memory_used, memory.total, sizeOf(worker.memory_used, memory.total), "used"),
+      ]),
+    !dead && worker.reason && h("p.notice", sentence(`it ${worker.reason}`)),
+    worker.cards.length > 0 && h("div.cards", { key: "cards" }, worker.cards.map(card)));
+}
+
+function card(card) {
+  const mark = card.idle_s ? ".warn" : card.outsider ? ".odd" : card.job_count ? "" : ".free";
+  const others = card.job_count - card.jobs.length;
+  const memory = card.memory_used == null ? `? / ${size(card.memory)}` : sizeOf(card.memory_used, card.memory);
+  return h(`div.card${mark}`, { key: card.index },
+    h("div.model", h("strong", `GPU ${card.index}`), h("span.quiet", { title: card.model }, card.model),
+      card.temperature != null && h(card.temperature >= 85 ? "span.hot" : "span.quiet", `${card.temperature} °C`)),
+    meter("Busy", card.utilisation ?? 0, 100, card.utilisation == null ? "unknown" : `${card.utilisation}%`, "used"),
+    meter("Memory", card.memory_used ?? 0, card.memory, memory, "used"),
+    h("div.tenants",
+      card.idle_s > 0 && badge(`booked but idle for ${duration(card.idle_s)}`, "warn"),
+      card.outsider && badge(`outside process: ${size(card.memory_outside)}`, "odd"),
+      card.jobs.map((job) => h("span", link("jobs", job.id, job.name), h("span.quiet", ` ${job.user}`))),
+      others > 0 && h("span.quiet", `and ${others} more`),
+      card.job_count > 0 && card.booked < 1 && h("span.quiet", `${Math.round(100 * card.booked)}% booked`),
+      isFree(card) && badge("free", "good")));
+}

@@ -1,0 +1,58 @@
+// The pieces that pages are made of.
+
+import { h } from "./dom.js";
+import { date, duration } from "./format.js";
+
+const TONES = {
+  running: "good", ready: "good", queued: "warn", away: "warn", unavailable: "warn", failed: "bad", dead: "bad",
+};
+
+export const address = (page, id) => `#/${page}/${encodeURIComponent(id)}`;
+export const link = (page, id, ...text) => h("a", { href: address(page, id) }, text);
+export const jobsLink = (query, ...text) => h("a", { href: `#/jobs?${new URLSearchParams(query)}` }, text);
+export const badge = (text, tone = TONES[text] ?? "plain") => h(`span.badge.${tone}`, text);
+export const empty = (...text) => h("p.empty", text);
+export const ago = (time, now) => h("time", { title: date(time) }, `${duration(now - time)} ago`);
+export const heading = (title, ...rest) => h("div.heading", { key: "heading" }, h("h1", title), rest);
+
+export const panel = (title, aside, ...body) =>
+  h("section.panel", { key: title, "aria-label": title }, h("header", h("h2", title), aside && h("div.aside", aside)), body);
+
+export function bar(part, whole, kind = "booked") {
+  const percent = whole ? Math.min((100 * part) / whole, 100) : 0;
+  return h(`span.bar.${kind}`, { "aria-hidden": "true" }, h("span", { style: `width: ${percent.toFixed(1)}%` }));
+}
+
+export const meter = (label, part, whole, text, kind) =>
+  h("div.meter", h("span.quiet", label), bar(part, whole, kind), h("span.figure", text));
+
+/** Rows of [label, value]; those without a value are left out. */
+export const facts = (...rows) =>
+  h("dl.facts", rows.filter(([, value]) => value).map(([label, value]) => h("div", { key: label }, h("dt", label), h("dd", value))));
+
+/** A column is { title, cell(row), kind: classes such as ".figure.wide", sorted: its aria-sort }. */
+export function table(columns, rows, keyOf) {
+  const head = columns.map(({ title, kind = "", sorted }) => h(`th${kind}`, { scope: "col", "aria-sort": sorted }, title));
+  const body = rows.map((row) => h("tr", { key: keyOf(row) }, columns.map(({ cell, kind = "" }) => h(`td${kind}`, cell(row)))));
+  return h("div.scroll", { key: "table" }, h("table", h("thead", h("tr", head)), h("tbody", body)));
+}
+
+export const search = (view, label) =>
+  h("input", {
+    key: "search",
+    type: "search",
+    placeholder: `${label}  ( / )`,
+    "aria-label": label,
+    value: view.query.q ?? "",
+    oninput: (event) => view.setQuery({ q: event.target.value, page: "" }),
+  });
+
+/** Buttons of which one is pressed. An option is [value, label, count]. */
+export const choices = (view, name, options) =>
+  h("div.choices", { key: name, role: "group", "aria-label": `Filter by ${name}` },
+    options.map(([value, label, count]) =>
+      h("button", {
+        key: value,
+        "aria-pressed": String((view.query[name] ?? "") === value),
+        onclick: () => view.setQuery({ [name]: value, page: "" }),
+      }, label, " ", h("span.quiet", count))));

@@ -1,0 +1,77 @@
+"""A listing boiled down to who holds what, what waits and what happened. The page and the terminal both show it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import msgspec
+
+from remote.wire.status import Event, JobView
+
+
+class Holder(msgspec.Struct):
+    user: str
+    running: int = 0
+    queued: int = 0
+    cpu: float = 0
+    gpu: float = 0
+    memory: int = 0
+
+
+class Waiting(msgspec.Struct):
+    """One user's jobs that wait for one reason, and the oldest of them."""
+
+    first: JobView
+    count: int = 1
+
+
+class Happening(msgspec.Struct):
+    """The latest of a run of events with one cause."""
+
+    event: Event
+    count: int = 1
+
+
+def holders(jobs: Iterable[JobView]) -> list[Holder]:
+    """The largest first."""
+    found: dict[str, Holder] = {}
+    for job in jobs:
+        if not job.is_live:
+            continue
+        holder = found.get(job.user) or found.setdefault(job.user, Holder(job.user))
+        if job.state == "queued":
+            holder.queued += 1
+        else:
+            holder.running += 1
+            holder.cpu += job.n_cpu
+            holder.gpu += job.n_gpu
+            holder.memory += job.max_memory
+    for holder in found.values():
+        holder.cpu, holder.gpu = round(holder.cpu, 4), round(holder.gpu, 4)
+    return sorted(found.values(), key=lambda holder: (-holder.gpu, -holder.cpu, holder.user))
+
+
+def waiting(jobs: Iterable[JobView]) -> list[Waiting]:
+    """The longest wait first."""
+    groups: dict[tuple[str, str], Waiting] = {}
+    for job in sorted((job for job in jobs if job.state == "queued"), key=lambda job: job.submitted_at):
+        if group := groups.get((job.user, job.reason)):
+            group.count += 1
+        else:
+            groups[job.user, job.reason] = Waiting(job)
+    return list(groups.values())
+
+
+def happenings(events: list[Event]) -> list[Happening]:
+    """The latest first. A program that ends a hundred actors takes one line, and does not bury a death."""
+    runs: list[Happening] = []
+    for event in reversed(events):
+        if runs and _cause(event) == _cause(runs[-1].event):
+            runs[-1].count += 1
+        else:
+            runs.append(Happening(event))
+    return runs
+
+
+def _cause(event: Event) -> tuple[str, str]:
+    return event.kind, "" if event.kind == "joined" else event.text.rpartition(f"({event.subject}) ")[2]
