@@ -124,5 +124,5 @@ def _gauge(name: str, level: Level, show: Callable[[float], str]) -> Text:
         ("#" * filled, "blue"),
         ("." * (_BAR - filled), "dim"),
         (f" {show(round(level.total - level.booked, 4))} free", "bold"),
-        f" of {show(level.total)}, {show(round(level.used, 1))} in use",
+        f" of {show(level.total)}; measured use {show(round(level.used, 1))}",
     )

@@ -45,7 +45,7 @@ export function chart(history, resource, show, now, pointer) {
       pointed && h("line", { x1: x(pointed.time), x2: x(pointed.time), y1: 0, y2: HEIGHT })),
     h("div.legend",
       h("span.booked", `${show(shown.booked)} booked`),
-      h("span.used", `${resource === "memory" ? show(shown.used) : rough(shown.used)} in use`),
+      h("span.used", `${resource === "memory" ? show(shown.used) : rough(shown.used)} measured`),
       h("span.quiet", pointed ? `at ${clock(pointed.time)}` : `last ${span / 60} min`)),
   ];
 }
