@@ -196,7 +196,7 @@ class ActorRef:
         if route is None or self._death:
             return
         self._watch.follow(route, with_logs=self.creation is not None)
-        if self.link.outbox and not (self._timer or self.link.fault):
+        if self.link.has_unsent() and not (self._timer or self.link.fault):
             self._dialler.connect(route)
 
     def on_broken(self, channel: CallerChannel, why: str) -> None:

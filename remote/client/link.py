@@ -287,6 +287,10 @@ class Link:
                 self._wake()
             return channel
 
+    def has_unsent(self) -> bool:
+        with self._lock:  # `on_wanted` is posted before the record is in the outbox, and can overtake it
+            return bool(self.outbox)
+
     def ask_again(self, future: FutureObject[Any], kind: int) -> None:
         """Put a record that is in doubt first in line for the next connection. It must be harmless to repeat."""
         with self._lock:
