@@ -17,9 +17,9 @@ from remote.client.control import Control
 from remote.client.creation import Creation
 from remote.client.embedded import Embedded
 from remote.client.futures import Fault
-from remote.client.output import notice
-from remote.client.pump import Pump
-from remote.client.shipping import Shipment
+from remote.client.output import Printer, notice
+from remote.client.pump import Errands, Pump
+from remote.client.shipping import Patterns, Shipment
 from remote.client.waiting import wait_until
 from remote.exceptions import ClusterError
 from remote.home import Access
@@ -92,6 +92,15 @@ class Client:
         return f"<xparl client {self.client_id} of {self._access.address}>"
 
     # For the rest of the package
+
+    def _renew(self, distributed_files: Patterns, show_logs: bool) -> Client:
+        """The program has connected again."""
+        self._shipment, self._show_logs = Shipment(distributed_files, earlier=self._shipment), show_logs
+        if self._control.printer:
+            self._control.printer[1].muted = not show_logs
+        elif show_logs:
+            self._control.printer = Errands("xparl-output"), Printer()
+        return self
 
     def _post(self, action: Callable[..., object], *args: Any) -> None:
         if not (self._closed or self._pump.orphaned):
@@ -196,9 +205,8 @@ class Client:
     def _kill(self, refs: list[ActorRef], timeout_s: float) -> None:
         if refs:
             names = ", ".join(ref.link.title for ref in refs[:5]) + (", ..." if len(refs) > 5 else "")
-            notice(
-                f"killing {len(refs)} actor(s) still busy after a grace period of {format_duration(timeout_s)}: {names}"
-            )
+            which = "1 actor that is" if len(refs) == 1 else f"{len(refs)} actors that are"
+            notice(f"killing {which} still busy after a grace period of {format_duration(timeout_s)}: {names}")
         for ref in refs:
             for future in list(ref.link.pending.values()):
                 future._abandon()

@@ -44,6 +44,8 @@ def connect(
     sized = size != (None, None)
     if sized and master_address is not None:
         raise ValueError("cpu_num and gpu_num give the size of an embedded cluster, so they cannot go with an address")
+    if not isinstance(master_address, str | None):
+        raise TypeError(f"connect takes the cluster's address as text, 'HOST:PORT', not {master_address!r}")
     address = None if master_address is None else Address.parse(master_address)
     with _lock:
         if identity.hosted and token is None:
@@ -53,12 +55,13 @@ def connect(
             end(existing, 0)
             existing = None
         if existing and (existing._embedded and existing._embedded.size == size if sized else not (address or token)):
-            existing._shipment = Shipment(distributed_files)
-            return existing
+            return existing._renew(distributed_files, show_logs)
         if not sized:
             address = address or (existing._access.address if existing else home.default_address())
         if address:
-            client = _join(address, token, Shipment(distributed_files), show_logs, existing)
+            client = _join(address, token, distributed_files, show_logs, existing)
+        elif token is not None:
+            raise ValueError("a token goes with a cluster's address, and none was given or found")
         else:
             client = _embed(size, distributed_files, show_logs)
         if existing and client is not existing:
@@ -75,17 +78,18 @@ def _gpu_count(gpu_num: int | None) -> int | None:
     return None if gpu_num is None else int(gpu_num)
 
 
-def _join(address: Address, token: str | None, shipment: Shipment, show_logs: bool, existing: Client | None) -> Client:
+def _join(address: Address, token: str | None, files: Patterns, show_logs: bool, existing: Client | None) -> Client:
     if existing and token is None and address.resolved() == existing._access.address:
-        existing._shipment = shipment
-        return existing
-    access, welcome = home.sign_in(address, token)
+        return existing._renew(files, show_logs)
+    try:
+        access, welcome = home.sign_in(address, token)
+    except ClusterError as error:  # as the public type, and without the frames of the transport
+        raise ClusterError(str(error)) from None
     if welcome.role == "worker":
         raise ClusterError("wrong token: a worker's token can only be used to join as a worker")
     if existing and existing._access.token == access.token:
-        existing._shipment = shipment
-        return existing
-    client = Client(access, shipment, show_logs)
+        return existing._renew(files, show_logs)
+    client = Client(access, Shipment(files), show_logs)
     client._monitor_url = welcome.settings.monitor_url
     page = f"; its page is {client.monitor_url}" if client.monitor_url else ""
     notice(f"connected to the cluster at {address} as {welcome.user}{page}")

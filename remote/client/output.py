@@ -28,12 +28,13 @@ class Printer:
     """For one thread. Nothing is held back for a line's end, so progress bars move."""
 
     def __init__(self) -> None:
+        self.muted = False
         self._decoders: dict[tuple[str, int], codecs.IncrementalDecoder] = {}
         self._open_line: dict[int, tuple[str, bool]] = {}
         """For each descriptor: whose line has no newline yet, and whether its label is still showing."""
 
     def show(self, label: str, pieces: list[tuple[int, bytes]], final: bool) -> None:
-        for fd, data in pieces:
+        for fd, data in () if self.muted else pieces:
             if (label, fd) not in self._decoders:
                 self._decoders[label, fd] = codecs.getincrementaldecoder("utf-8")("replace")
             self._show(label, fd, self._decoders[label, fd].decode(data))

@@ -30,35 +30,43 @@ Patterns = Iterable[str | os.PathLike[str]]
 class Shipment:
     """The bundle for this program's next actor. It grows if the program imports more of the project."""
 
-    def __init__(self, distributed_files: Patterns = (), inherited: str | None = None) -> None:
+    def __init__(
+        self, distributed_files: Patterns | None = (), inherited: str | None = None, earlier: Shipment | None = None
+    ) -> None:
+        """With no `distributed_files` of its own it keeps those of `earlier`, since any module may connect again."""
         self._inherited = inherited
         self._lock = threading.Lock()
         self._seen: set[str] = set()
+        self._named: Files = {}
+        self._sizes: Counter[str] = Counter()
         self._packed: tuple[str | None, dict[str, bytes]] = inherited or None, {}
         if inherited is None:
-            self._root = project_root()
-            self._files = _project_files(self._root) | _named_files(distributed_files, self._root)
-            self._refresh(force=True)
+            root = project_root()
+            self._named = _named_files(distributed_files or (), root) or (earlier._named if earlier else {})
+            self._add(_project_files(root) | self._named)
 
     def current(self) -> tuple[str | None, dict[str, bytes]]:
         """The bundle's digest, and its bytes by digest if this process has them."""
         if self._inherited is None and len(sys.modules) != len(self._seen):
             with self._lock:
-                self._refresh()
+                self._add({})
         return self._packed
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
 
-    def _refresh(self, force: bool = False) -> None:
+    def _add(self, files: Files) -> None:
+        """Add these, and newly imported modules. What is packed stays as it is: the user may be editing it by now."""
         modules = dict(sys.modules)
-        fresh = _module_files({name: modules[name] for name in modules.keys() - self._seen})
-        if force or not fresh.keys() <= self._files.keys():
-            files = {name: path for name, path in (fresh | self._files).items() if os.access(path, os.R_OK)}
-            _check_size(files)
-            data = bundle.pack(files)
+        files = _module_files({name: modules[name] for name in modules.keys() - self._seen}) | files
+        files = {name: path for name, path in files.items() if name not in self._sizes and os.access(path, os.R_OK)}
+        if files:
+            sizes = Counter({name: path.stat().st_size + 100 + 4 * len(name) for name, path in files.items()})
+            sizes += self._sizes
+            _check_size(sizes)
+            data = bundle.pack(files, *self._packed[1].values())
             digest = bundle.digest_of(data)
-            self._files, self._packed = files, (digest, {digest: data}) if files else (None, {})
+            self._sizes, self._packed = sizes, (digest, {digest: data})
         self._seen = set(modules)
 
 
@@ -214,11 +222,10 @@ def _named_files(patterns: Patterns, root: Path) -> Files:
     return files
 
 
-def _check_size(files: Files) -> None:
-    sizes = Counter({name: path.stat().st_size + 100 + 4 * len(name) for name, path in files.items()})
+def _check_size(sizes: Counter[str]) -> None:
     if sizes.total() > limits.BUNDLE_BYTES:
         largest = ", ".join(f"{name} ({format_size(size)})" for name, size in sizes.most_common(5))
         raise ValueError(
-            f"the {len(files)} files to ship come to {format_size(sizes.total())}, over the limit of "
+            f"the {len(sizes)} files to ship come to {format_size(sizes.total())}, over the limit of "
             f"{format_size(limits.BUNDLE_BYTES)}. The largest are {largest}. Put big data where the workers can read it"
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import encodings.cp437  # noqa: F401 # zipfile loads it lazily, which would cost every forked job a millisecond
 import hashlib
 import io
 import os
@@ -18,10 +19,10 @@ def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def pack(files: Mapping[str, Path]) -> bytes:
+def pack(files: Mapping[str, Path], onto: bytes = b"") -> bytes:
     """Equal files give equal bytes. A name's bytes are stored as Latin-1, since a path need not be UTF-8."""
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as writer:
+    archive = io.BytesIO(onto)
+    with zipfile.ZipFile(archive, "a") as writer:
         for name, path in sorted(files.items()):
             entry = zipfile.ZipInfo(os.fsencode(name).decode("latin-1"))
             entry.external_attr = (0o755 if path.stat().st_mode & 0o100 else 0o644) << 16

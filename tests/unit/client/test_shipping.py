@@ -1,0 +1,119 @@
+import hashlib
+import io
+import os
+import sys
+import types
+import zipfile
+
+import pytest
+
+from remote.client.shipping import Shipment
+from remote.wire import bundle, limits
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Makes files around a main script, which is `project/main.py`; the working folder is `project` too."""
+
+    def write(*names, text=""):
+        for name in names:
+            path = tmp_path / "project" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        return path
+
+    imported(monkeypatch, "__main__", write("main.py"))
+    monkeypatch.chdir(tmp_path / "project")
+    return write
+
+
+def imported(monkeypatch, name, path):
+    module = types.ModuleType(name)
+    module.__file__ = str(path)
+    monkeypatch.setitem(sys.modules, name, module)
+
+
+def shipped(shipment):
+    """Less the main script, and the tests, which are imported modules of this program."""
+    digest, blobs = shipment.current()
+    assert digest == hashlib.sha256(blobs[digest]).hexdigest()
+    names = zipfile.ZipFile(io.BytesIO(blobs[digest])).namelist()
+    return {name for name in names if name != "main.py" and not name.startswith("tests/")}
+
+
+def test_code_beside_the_script_and_its_packages_follow(project):
+    wanted = {"util.py", "lab/__init__.py", "lab/deep/__init__.py", "lab/plain/net.py"}
+    project(*wanted, "notes.txt", "lab/weights.pt", ".hidden.py", "scratch/old.py", "lab/__pycache__/x.py")
+    os.symlink("..", "lab/deep/loop")
+    assert shipped(Shipment()) == wanted
+
+
+def test_small_configuration_follows_unless_hidden_or_ignored(project):
+    wanted = {"run.yaml", "pyproject.toml", "conf/env/a.yml", "conf/keep.secret.yaml"}
+    project(*wanted, ".secrets.yaml", ".cache/a.yaml", "wandb/run.yaml", "conf/a.secret.yaml", "local.toml")
+    project("venv/pyvenv.cfg", "venv/a.toml", "../.git/HEAD")
+    project("big.yaml", text="x" * (2 << 20))
+    project("../.gitignore", text="local.toml")
+    project(".gitignore", text="wandb/\n*.secret.yaml\n")
+    project("conf/.gitignore", text="!keep.*")
+    assert shipped(Shipment()) == wanted
+
+
+def test_modules_imported_later_from_elsewhere_follow_but_installed_or_compiled_ones_do_not(project, monkeypatch):
+    shipment = Shipment()
+    project("../src/kit/unused.py", "../src/fast/core.so")
+    imported(monkeypatch, "kit", project("../src/kit/__init__.py"))
+    imported(monkeypatch, "single", project("../src/single.py"))
+    imported(monkeypatch, "loose.part", project("loose/part.py"))
+    imported(monkeypatch, "fast", project("../src/fast/__init__.py"))
+    imported(monkeypatch, "installed", project("../env/site-packages/installed.py"))
+    assert shipped(shipment) == {"kit/__init__.py", "kit/unused.py", "single.py", "loose/part.py"}
+
+
+def test_a_module_imported_later_does_not_bring_in_edits_made_since_connecting(project, monkeypatch):
+    project("model.py", text="as imported")
+    shipment = Shipment()
+    project("model.py", text="half edited")
+    imported(monkeypatch, "late", project("../late.py"))
+    digest, blobs = shipment.current()
+    assert zipfile.ZipFile(io.BytesIO(blobs[digest])).read("model.py") == b"as imported"
+
+
+def test_named_files_folders_and_globs_keep_their_relative_paths(project, tmp_path):
+    wanted = {"a.csv", "data/x/b.npy", "maps/1.txt", "maps/deep/2.txt", "odd[1].txt", "abs/c.bin", ".env"}
+    project(*wanted, "maps/3.png", "../outside/d.bin")
+    patterns = ["./a.csv", "data", "maps/**/*.txt", "odd[1].txt", tmp_path / "project/abs/c.bin", ".env", "../outside"]
+    assert shipped(Shipment(patterns)) == wanted | {"outside/d.bin"}
+    assert shipped(Shipment("a.csv")) == {"a.csv"}
+    assert shipped(Shipment(None)) == set()
+
+
+def test_a_pattern_with_no_match_and_two_files_for_one_name_are_refused(project):
+    project("../one/a.csv", "../two/a.csv")
+    for patterns, text in ((["*.npy"], "nothing matches"), ([""], "nothing matches"), (["../*/a.csv"], "both")):
+        with pytest.raises(ValueError, match=text):
+            Shipment(patterns)
+
+
+def test_past_the_limit_the_largest_entries_are_named(project):
+    os.truncate(project("huge.bin"), limits.BUNDLE_BYTES)
+    with pytest.raises(ValueError, match=r"over the limit of 256 MiB\. The largest are huge\.bin \(256 MiB\)"):
+        Shipment(["huge.bin"])
+
+
+def test_the_name_of_a_bundle_depends_on_the_content_alone(project):
+    before = Shipment().current()[0]
+    os.utime("main.py", (1, 1))
+    assert Shipment().current()[0] == before
+    project("main.py", text="edited")
+    assert Shipment().current()[0] != before
+
+
+def test_odd_names_and_the_executable_bit_survive(project, tmp_path):
+    names = ["données 数据.txt", os.fsdecode(b"\xff.txt"), "run.sh"]
+    project(*names, text="content").chmod(0o700)
+    digest, blobs = Shipment(names).current()
+    (tmp_path / "archive").write_bytes(blobs[digest])
+    bundle.unpack(tmp_path / "archive", tmp_path / "out")
+    assert [(tmp_path / "out" / name).read_text() for name in names] == ["content"] * 3
+    assert [os.access(tmp_path / "out" / name, os.X_OK) for name in names] == [False, False, True]
