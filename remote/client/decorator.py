@@ -7,6 +7,7 @@ which makes an actor. The class as written is never changed.
 from __future__ import annotations
 
 import abc
+import copyreg
 import functools
 import inspect
 import sys
@@ -54,6 +55,9 @@ class _Behind:
         finally:
             for stand_in in stand_ins:
                 type.__setattr__(stand_in, "__class__", RemoteClass)
+        _let_pickle_find(joined)
+        if joined.__module__ == "__main__":
+            values.script_objects[joined.__qualname__] = joined
         return joined
 
 
@@ -76,6 +80,7 @@ def _stand_in(written: type, options: opts.Checked, joins: bool, earlier: tuple[
     stand_in = _Inert(written.__name__, (), {**namespace, "__doc__": written.__doc__})
     setattr(stand_in, _BEHIND, _Behind(stand_in, written, options, joins, earlier))
     stand_in.__class__ = RemoteClass  # type: ignore[assignment]
+    _let_pickle_find(written)
     return stand_in
 
 
@@ -213,15 +218,43 @@ def remote_class(cls: Any = None, /, **options: Any) -> Any:
     return decorate if cls is None else decorate(cls)
 
 
+def _by_its_name(cls: type) -> Any:
+    named: Any = sys.modules.get(cls.__module__)
+    for part in cls.__qualname__.split("."):
+        named = getattr(named, part, None)
+    return named
+
+
+def _let_pickle_find(cls: type) -> None:
+    """Plain pickle, as in a process pool or `torch.save`, refuses an object whose class's name means something else."""
+    if "<locals>" not in cls.__qualname__ and cls.__module__ != "builtins" and cls not in copyreg.dispatch_table:
+        copyreg.pickle(cls, _reduce_instance)
+
+
+def _reduce_instance(instance: Any) -> Any:
+    cls, reduction = type(instance), instance.__reduce_ex__(4)
+    named = _by_its_name(cls)
+    if type(named) is RemoteClass and plain_class(named) is cls and not isinstance(reduction, str):
+        make, arguments, *rest = reduction
+        if make is cls:
+            return _rebuild, (named, None, arguments), *rest
+        if arguments and arguments[0] is cls:
+            return _rebuild, (named, make, arguments[1:]), *rest
+    return reduction
+
+
+def _rebuild(stand_in: type, make: Any, arguments: tuple[Any, ...]) -> Any:
+    """Users' saved pickles name this function, so it must keep its name and place."""
+    cls = plain_class(stand_in)
+    return make(cls, *arguments) if make else cls(*arguments)
+
+
 def _reduce_class(cls: type) -> Any:
     """Pickle by name where the name now means the stand-in. cloudpickle would fall back to copying the class."""
     if type(cls) is not RemoteClass and _JOINED_FOR in vars(cls):
         return getattr, (vars(cls)[_JOINED_FOR], "_original")
-    named: Any = sys.modules.get(cls.__module__) if cls.__module__ != "__main__" else None
-    if not getattr(named, "__file__", None):
-        named = None
-    for part in cls.__qualname__.split("."):
-        named = getattr(named, part, None)
+    importable = cls.__module__ != "__main__" and getattr(sys.modules.get(cls.__module__), "__file__", None)
+    named = _by_its_name(cls) if importable else None
     if type(cls) is RemoteClass:
         behind = _behind(cls)
         return (

@@ -78,6 +78,8 @@ class Handle:
 
     __slots__ = ("__weakref__", "__xparl_lease__")
     __xparl_lease__: Lease
+    _ipython_canary_method_should_not_exist_ = True
+    """Tells a notebook not to probe for ways to display the handle, which would wait for a busy actor."""
 
     def __getattr__(self, name: str) -> Any:
         if _is_dunder(name):
