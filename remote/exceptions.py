@@ -81,6 +81,8 @@ def _remote_error(kind: type[RemoteError], text: str, cause: BaseException | Non
     if error is None:
         error = kind(text)
     vars(error).update(_text=text, cause=cause)
+    if isinstance(error, SyntaxError):  # a traceback shows this field in place of `str(error)`
+        error.msg = text
     return error
 
 

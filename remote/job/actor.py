@@ -9,8 +9,9 @@ import weakref
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
+from remote.client.handle import is_handle
 from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, RemoteError, RemoteSerializeError
-from remote.job.switchboard import Caller
+from remote.job.caller import Caller
 from remote.wire import failures, host, local, values
 from remote.wire import stream as s
 from remote.wire.stream import Outgoing, Record
@@ -70,13 +71,15 @@ class Actor:
             return method(*args, **kwargs)
         if kind == s.GET:
             value = self._find(name)
-            return Special(s.CALLABLE) if callable(value) and not isinstance(value, type) else value
+            stays = callable(value) and not (isinstance(value, type) or is_handle(value))
+            return Special(s.CALLABLE) if stays else value
         if kind in (s.SET, s.DELETE):
             path, _, last = name.rpartition(".")
             owner = self._find(path) if path else self._instance
             return setattr(owner, last, self._load(record)) if kind == s.SET else delattr(owner, last)
         if kind == s.NEXT:
-            iterator = caller.iterators.get(name, iter(()))
+            if (iterator := caller.iterators.get(name)) is None:  # to end it here would pass for its true end
+                raise RuntimeError("the rest of this stream is lost, since the actor restarted or the link to it broke")
             return _async_step(iterator) if hasattr(iterator, "__anext__") else _step(iterator.__next__)
         if kind == s.CLOSE:
             iterator = caller.iterators.pop(name, None)
@@ -123,9 +126,8 @@ class Actor:
         fault = error if isinstance(error, _Fault) else _Fault(RemoteError, "raised", error)
         joint = " " if fault.kind is RemoteError else ": "
         where = f"(actor {self._job} on {host.hostname()})"
-        headline = (
-            f"{self._label}.{name} {fault.what}{joint}{failures.summary(fault.error)} {where}{_hint(fault.error)}"
-        )
+        gist = failures.summary(fault.error).partition("\n")[0]
+        headline = f"{self._label}.{name} {fault.what}{joint}{gist} {where}{_hint(fault.error)}"
         return failures.dump(fault.kind, headline, fault.error)
 
     def dispose(self) -> None:

@@ -24,11 +24,15 @@ def summary(error: BaseException) -> str:
 
 
 def dump(kind: type[RemoteError], headline: str, error: BaseException) -> bytes:
+    """The headline need hold only the first line of the error's message."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("remote.job."):
         frames = frames.tb_next
     trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    text = f"{headline}\n\nRemote {trace[0].lower()}{trace[1:]}" if trace.startswith("Traceback") else headline
+    if trace.startswith("Traceback"):
+        text = f"{headline}\n\nRemote t{trace[1:]}"
+    else:  # it opens with a group, or with a cause that was never raised; or there are no frames of the user's
+        text = f"{headline}\n\nRemote traceback:\n{trace}" if "\n" in trace else headline
     attributes = {name: _attempt(value) for name, value in {**_fields(error), **vars(error)}.items()}
     parts = _attempt(type(error)), [_attempt(arg) or _attempt(object.__repr__(arg)) for arg in error.args], attributes
     return values.dump_whole((kind.__name__, text, _attempt(error), parts))
