@@ -132,13 +132,22 @@ def _move_in(spawn: local.Spawn) -> None:
 
 def _run_exit_handlers() -> None:
     """What matters of an interpreter's exit, without waiting for the actor's threads or taking each module apart."""
+    if executors := sys.modules.get("concurrent.futures.process"):
+        executors._python_exit()  # or multiprocessing's own handler would wait for ever on their idle processes
     atexit._run_exitfuncs()
     gc.collect()
-    files = [thing for thing in gc.get_objects() if issubclass(type(thing), io.IOBase)]
-    for file in reversed(files):  # newest first, so that a wrapper goes before what it wraps
+    any_file: Any = io.IOBase.__base__  # the abstract class would take milliseconds to answer for every object
+    files = [thing for thing in gc.get_objects() if issubclass(type(thing), any_file)]
+    for file in sorted(files, key=_depth):
         with contextlib.suppress(Exception):
             if file.writable():
                 file.flush()
                 if getattr(file, "name", None) not in (1, 2) and not isinstance(file, io.StringIO | io.BytesIO):
                     file.close()
     libc.fflush(None)
+
+
+def _depth(file: io.IOBase) -> int:
+    """A wrapper must be closed before what it wraps: text, then such as gzip, then the buffer, then the descriptor."""
+    layers: Any = io.TextIOBase, (), (io.BufferedWriter, io.BufferedRandom), io.RawIOBase
+    return next((depth for depth, kinds in enumerate(layers) if isinstance(file, kinds)), 1)
