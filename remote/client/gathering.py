@@ -12,11 +12,14 @@ from typing import Any, Literal, TypeVar, overload
 from remote.client.futures import FutureObject
 from remote.client.waiting import deadline_after, wait_until
 from remote.exceptions import FutureObjectEmpty
+from remote.resources import parse_duration
 
 T = TypeVar("T")
 
 
 def _checked(futures: Iterable[FutureObject[T]]) -> list[FutureObject[T]]:
+    if isinstance(futures, FutureObject):
+        raise TypeError("expected a list of futures, and got one future. Call its get(), or put it in a list")
     listed = list(futures)
     for future in listed:
         if not isinstance(future, FutureObject):
@@ -25,6 +28,10 @@ def _checked(futures: Iterable[FutureObject[T]]) -> list[FutureObject[T]]:
                 "Methods return futures with wait=False, or through remote.call(actor.method, ...)"
             )
     return listed
+
+
+def _seconds(timeout: float | str | None) -> float | None:
+    return parse_duration(timeout, "timeout") if isinstance(timeout, str) else timeout
 
 
 def _completions(futures: list[FutureObject[T]], deadline: float) -> Generator[FutureObject[T], None, None]:
@@ -57,14 +64,14 @@ def _completions(futures: list[FutureObject[T]], deadline: float) -> Generator[F
                 pass
 
 
-def _timed_out(futures: list[FutureObject[T]], timeout: float | None) -> FutureObjectEmpty:
+def _timed_out(futures: list[FutureObject[T]], timeout: float | str | None) -> FutureObjectEmpty:
     left = sum(future._outcome is None for future in futures)
-    return FutureObjectEmpty(f"{left} of {len(futures)} calls had no result after {timeout:g} s")
+    return FutureObjectEmpty(f"{left} of {len(futures)} calls had no result after {_seconds(timeout):g} s")
 
 
-def as_completed(futures: Iterable[FutureObject[T]], timeout: float | None = None) -> Iterator[FutureObject[T]]:
+def as_completed(futures: Iterable[FutureObject[T]], timeout: float | str | None = None) -> Iterator[FutureObject[T]]:
     """The futures as they finish. Raises `FutureObjectEmpty` if `timeout` seconds pass before the last has."""
-    distinct, deadline = list(dict.fromkeys(_checked(futures))), deadline_after(timeout)
+    distinct, deadline = list(dict.fromkeys(_checked(futures))), deadline_after(_seconds(timeout))
 
     def generate() -> Iterator[FutureObject[T]]:
         left = len(distinct)
@@ -78,13 +85,13 @@ def as_completed(futures: Iterable[FutureObject[T]], timeout: float | None = Non
 
 
 def wait(
-    futures: Iterable[FutureObject[T]], n: int = 1, timeout: float | None = None
+    futures: Iterable[FutureObject[T]], n: int = 1, timeout: float | str | None = None
 ) -> tuple[list[FutureObject[T]], list[FutureObject[T]]]:
     """Wait until `n` are done, or for `timeout` seconds. Gives all that are done, and the rest, in the given order."""
     listed = _checked(futures)
     if n < 0:
         raise ValueError(f"n must be zero or more, not {n}")
-    with closing(_completions(listed, deadline_after(timeout))) as completions:
+    with closing(_completions(listed, deadline_after(_seconds(timeout)))) as completions:
         for _ in zip(range(n), completions, strict=False):
             pass
     done: list[FutureObject[T]] = []
@@ -97,25 +104,29 @@ def wait(
 @overload
 def gather(
     futures: Iterable[FutureObject[T]],
-    timeout: float | None = None,
+    timeout: float | str | None = None,
     progress: bool = False,
     return_exceptions: Literal[False] = False,
 ) -> list[T]: ...
 @overload
 def gather(
-    futures: Iterable[FutureObject[T]], timeout: float | None = None, progress: bool = False, *, return_exceptions: bool
+    futures: Iterable[FutureObject[T]],
+    timeout: float | str | None = None,
+    progress: bool = False,
+    *,
+    return_exceptions: bool,
 ) -> list[T | Exception]: ...
 def gather(
     futures: Iterable[FutureObject[Any]],
-    timeout: float | None = None,
+    timeout: float | str | None = None,
     progress: bool = False,
     return_exceptions: bool = False,
 ) -> list[Any]:
     """The results, in order. Unless `return_exceptions`, it raises the first failure as soon as there is one."""
     listed = _checked(futures)
     results = dict.fromkeys(listed)
-    left = len(results)
-    with progress_bar(left, progress) as advance, closing(_completions(listed, deadline_after(timeout))) as completions:
+    left, deadline = len(results), deadline_after(_seconds(timeout))
+    with progress_bar(left, progress) as advance, closing(_completions(listed, deadline)) as completions:
         for future in completions:
             try:
                 results[future] = future._result()
