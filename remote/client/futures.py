@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 from remote.client.output import notice
 from remote.client.waiting import deadline_after, wait_until
 from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError, _remote_error
+from remote.resources import parse_duration
 from remote.wire import failures, values
 from remote.wire import stream as s
 from remote.wire.stream import Record
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _settlements = itertools.count()
 
+CALL_TASK = "xparl-call"
+"""The name of the task in which an actor runs a call, as against one that the actor started itself."""
 END = object()
 """The result of a step past the end of a remote iterator."""
 CALLABLE = object()
@@ -69,9 +72,11 @@ class FutureObject(Generic[T]):
         """A reply is loaded by the first reader, on the reader's thread, and then held as a 1-tuple."""
         self._listeners: list[Callable[[FutureObject[T]], object]] = []
 
-    def get(self, block: bool = True, timeout: float | None = None) -> T:
+    def get(self, block: bool = True, timeout: float | str | None = None) -> T:
         """The call's result or error, as often as asked. Raises `FutureObjectEmpty` if it is not there in time."""
         if self._outcome is None:
+            if isinstance(timeout, str):
+                timeout = parse_duration(timeout, "timeout")
             deadline = deadline_after(timeout if block else 0)
             if deadline == math.inf:
                 self._link.refuse_deadlock()
@@ -112,6 +117,8 @@ class FutureObject(Generic[T]):
             import asyncio
 
             loop = asyncio.get_running_loop()
+            if (task := asyncio.current_task()) and task.get_name() == CALL_TASK:
+                self._link.refuse_deadlock()
             settled = asyncio.Event()
 
             def wake(_: object) -> None:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from remote.client.link import Link
 
 _TICK_S = 0.002
-_QUIET_TICKS = 10
+_QUIET_TICKS = 2
 
 
 class Errands:
@@ -79,6 +79,8 @@ class Pump:
 
     def attend(self, link: Link) -> None:
         """See to it that the link's calls get sent and its replies taken. From any thread."""
+        if not link.fds:  # it is attended to when it opens
+            return
         self._active.add(link)
         if not self._ticking:
             self._ticking = True

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
+from remote.client.futures import CALL_TASK
 from remote.job.actor import Actor, is_coroutine
 from remote.job.caller import Caller
 from remote.job.switchboard import Call, Switchboard
@@ -152,7 +153,7 @@ def _serve_on_loop(actor: Actor, board: Switchboard, concurrency: int, construct
         loop = asyncio.get_running_loop()
 
         def begin(call: Call, release: Callable[[], None]) -> None:
-            task = loop.create_task(perform(call, release))
+            task = loop.create_task(perform(call, release), name=CALL_TASK)
             tasks.add(task)
             task.add_done_callback(tasks.discard)
 

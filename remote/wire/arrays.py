@@ -54,7 +54,10 @@ def _reduce_tensor(tensor: Any) -> Any:
     is_parameter = type(tensor) is torch.nn.Parameter
     plain = is_parameter or type(tensor) is torch.Tensor
     dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    if not (plain and dense and tensor.numel() and "numpy" in sys.modules):
+    if plain and dense and not tensor.numel():  # an empty view would take its whole storage along
+        tensor = torch.empty_like(tensor, device="cpu", requires_grad=tensor.requires_grad)
+        return (torch.nn.Parameter(tensor, tensor.requires_grad) if is_parameter else tensor).__reduce_ex__(5)
+    if not (plain and dense and "numpy" in sys.modules):
         return NotImplemented if tensor.is_cpu else tensor.cpu().__reduce_ex__(5)
     data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     flat = data.as_strided((data.numel(),), (1,)).view(torch.uint8).numpy()
