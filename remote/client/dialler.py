@@ -33,7 +33,7 @@ class Dialler:
         target = actor_target(route, access.address, access.call_secret)
 
         def opened(socket: Socket) -> None:
-            self._attempt, self.channel = None, CallerChannel(socket)
+            self.channel = CallerChannel(socket)
             greeting = f"{self._job}/{route.attempt} {control.client_id}"
             self._link.open(self.channel, greeting, shares_memory=target.endpoint.startswith("ipc:"))
 
@@ -51,16 +51,21 @@ class Dialler:
             else:
                 self._attempt = control.pump.reactor.later(_REDIAL_S, lambda: self._dial(route, total_s))
 
-        self._attempt = Dial(control.pump.reactor, control.pump.context, target, opened, failed)
+        self._attempt = Dial(control.pump.reactor, control.pump.context, target, opened, failed, self._on_lost)
+
+    def _on_lost(self) -> None:
+        assert self.channel
+        self.channel.lost = True
+        self._link.service()
 
     def hang_up(self) -> None:
         """Take the replies that have come; the calls still unanswered are then in doubt."""
-        if self._attempt:
-            self._attempt.cancel()
-            self._attempt = None
         if channel := self.channel:
             self.channel = None
             self._link.service()
             self._link.sever()
             self._control.pump.release(self._link)
             channel.close()
+        if self._attempt:
+            self._attempt.cancel()
+            self._attempt = None

@@ -14,7 +14,7 @@ from remote.wire.lane import Lane
 from remote.wire.reactor import Reactor
 from remote.wire.records import Route
 from remote.wire.segments import Segment
-from remote.wire.sockets import EVENTS, NOBLOCK, POLLIN, POLLOUT, SEND_MORE, Socket, Target
+from remote.wire.sockets import EVENTS, NOBLOCK, POLLIN, SEND_MORE, Socket, Target
 from remote.wire.stream import FRAME_BYTES
 
 # The compiled methods, without the Python wrappers that pyzmq puts around them.
@@ -37,6 +37,8 @@ class CallerChannel:
         self._socket = socket
         self._socket_fd = sockets.fd_of(socket)
         self.fds: tuple[int, ...] = (self._socket_fd,)
+        self.lost = False
+        """Set by the owner when the connection is gone. Once all that came before is taken, it is `broken`."""
         self.broken = False
         self.stirred = True
         """The ZeroMQ socket has been used, which may have swallowed its descriptor's signal."""
@@ -78,6 +80,7 @@ class CallerChannel:
             take(frame)
             if not self.stirred:
                 return
+        lost = self.lost  # read first, since another thread sets it
         while True:
             events: int = _get(socket, EVENTS)  # type: ignore[assignment]
             self.stirred = False
@@ -91,14 +94,13 @@ class CallerChannel:
                 if lane:
                     lane.count_detour()
             elif not self.stirred:
-                self.broken = not events & POLLOUT
+                self.broken = lost
                 return
 
     def close(self) -> None:
         self.settle_lane(accepted=False)
         if self.lane:
             self.lane.close()
-        self._socket.close()
 
 
 class ActorChannel:

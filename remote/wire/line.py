@@ -12,7 +12,7 @@ from remote.exceptions import ClusterError
 from remote.wire import limits, messages
 from remote.wire.messages import Message
 from remote.wire.reactor import Reactor
-from remote.wire.sockets import NOBLOCK, POLLIN, POLLOUT, Context, Dial, Failure, Socket, Target, events_of, fd_of
+from remote.wire.sockets import NOBLOCK, POLLIN, Context, Dial, Failure, Socket, Target, events_of, fd_of
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +55,8 @@ class Line:
         self._answers: dict[int, Answer] = {}
         self._refs = itertools.count(1)
         self._drain_due = False
-        self.closed = False
-        self._dial = Dial(reactor, context, target, self._opened, self._failed)
+        self.closed = self._lost = False
+        self._dial = Dial(reactor, context, target, self._opened, self._failed, self._on_lost)
 
     def send(self, message: Message, on_answer: Answer | None = None) -> None:
         """`on_answer` gets the answer, or the error that ended the line."""
@@ -89,6 +89,10 @@ class Line:
         self._unsent.clear()
         self._drain_soon()
 
+    def _on_lost(self) -> None:
+        self._lost = True
+        self._drain_soon()
+
     def _drain_soon(self) -> None:
         if not self._drain_due:
             self._drain_due = True
@@ -103,7 +107,7 @@ class Line:
                 return
             events = events_of(socket)
             if not events & POLLIN:
-                if not events & POLLOUT:
+                if self._lost:
                     self._failed("closed")
                 return
             self._drain_soon()  # also if a handler raises
@@ -132,10 +136,8 @@ class Line:
         if self.closed:
             return
         self.closed = True
-        if self._socket is None:
-            self._dial.cancel()
-        else:
+        if self._socket is not None:
             self._reactor.unwatch(fd_of(self._socket))
-            self._socket.close(linger_ms)
+        self._dial.cancel(0 if self._socket is None or self._lost else linger_ms)
         while self._answers:
             self._answers.popitem()[1](error or LineError(_WHY["closed"].format(self._peer)))

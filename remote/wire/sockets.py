@@ -136,7 +136,8 @@ class Monitor:
 class Dial:
     """One attempt to connect. The socket that it yields never reconnects, so nothing is ever sent twice.
 
-    That socket is writable exactly as long as its connection lasts, and what arrived before a break stays readable.
+    `on_lost` tells of a break, and what arrived before it stays readable. (With `IMMEDIATE` the socket itself would
+    show the break, but it would also drop every unread message.) Only `cancel` may close the socket.
     """
 
     _FAILURES: dict[int, Failure] = {
@@ -153,11 +154,12 @@ class Dial:
         target: Target,
         on_open: Callable[[Socket], None],
         on_failure: Callable[[Failure], None],
+        on_lost: Callable[[], None],
     ) -> None:
-        self._on_open, self._on_failure = on_open, on_failure
+        self._on_open, self._on_failure, self._on_lost = on_open, on_failure, on_lost
+        self._opened = False
         self._verdict: Timer | None = None
         self._socket = socket = new_socket(context, zmq.DEALER, target.silence_s)
-        socket.set(zmq.IMMEDIATE, 1)
         socket.set(zmq.RECONNECT_IVL, _NEVER_MS // 2)  # -1 would drop unread replies at a break
         socket.set(zmq.CONNECT_TIMEOUT, CONNECT_TIMEOUT_S * 1000)
         if target.server_key is None:
@@ -175,18 +177,20 @@ class Dial:
             self._verdict = reactor.later(0, lambda: on_failure("unreachable"))
 
     def _on_event(self, event: int, _: int) -> None:
-        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._monitor.close()
+        if self._opened:
+            self._on_lost()
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._opened = True
             self._on_open(self._socket)
         else:
             self.cancel()
             self._on_failure(self._FAILURES[event])
 
-    def cancel(self) -> None:
+    def cancel(self, linger_ms: int = 0) -> None:
         if self._verdict:
             self._verdict.cancel()
         self._monitor.close()
-        self._socket.close()
+        self._socket.close(linger_ms)
 
 
 class Gate:
