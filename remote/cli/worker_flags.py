@@ -53,6 +53,12 @@ def ip_address(text: str) -> str:
     return Address.parse(text).resolved().host
 
 
+def _advertised(text: str) -> str:
+    if (ip := ip_address(text)) == "0.0.0.0":
+        raise ValueError("nobody can reach 0.0.0.0; give one of this machine's addresses")
+    return ip
+
+
 def duration(text: str) -> float:
     return parse_duration(text, "it")
 
@@ -64,7 +70,7 @@ _OPTIONS = (
     click.option("--gpu", type=_LIST, default="", help="Offer these GPUs, by index or UUID."),
     click.option("--gpu_cluster", is_flag=True, help="As in PARL: --cpu_num defaults to 0."),
     click.option("--max_jobs", type=click.IntRange(1, 10**6), help="Job slots.  [default: 256, or the CPU count]"),
-    click.option("--advertise", type=Parsed("IP", ip_address), help="The address at which others reach this worker."),
+    click.option("--advertise", type=Parsed("IP", _advertised), help="The address at which others reach this worker."),
     click.option(
         "--port_range",
         "--log_server_port_range",
@@ -94,6 +100,7 @@ def worker_flags(command: Callable[..., None]) -> Callable[..., None]:
         options = WorkerOptions(
             cpu=0 if given.pop("gpu_cluster") and cpu is None else cpu,
             gpu_num=gpu_num or 0,
+            gpu_required=True,
             gpu_ids=gpu_ids,
             max_jobs=given.pop("max_jobs"),
             advertise=given.pop("advertise") or "",

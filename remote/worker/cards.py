@@ -25,17 +25,16 @@ def choose(options: WorkerOptions, found: Inventory, inherited: str | None) -> t
         if len(set(chosen)) < len(chosen):
             raise ClusterError(f"--gpu {','.join(options.gpu_ids)} names a card twice")
         return chosen, []
-    if options.gpu_num == "all":
-        return usable, remarks
-    if options.gpu_num > len(usable):
+    count = max(len(usable), options.gpu_required) if options.gpu_num == "all" else options.gpu_num
+    if count > len(usable):
         why = found.fault or ("" if inherited is None else f"CUDA_VISIBLE_DEVICES is {inherited!r}")
-        shortfall = f"asked for {options.gpu_num} GPU(s), but {len(usable)} can be used here."
+        shortfall = f"asked for {options.gpu_num} GPU(s), but {len(usable) or 'none'} can be used here."
         raise ClusterError(" ".join([shortfall, *remarks, why]).strip())
-    if usable and not options.gpu_num:
+    if usable and not count:
         remarks.append(
             f"This machine has {len(usable)} GPU(s), which are not offered. To offer them, add --gpu_num all."
         )
-    return usable[: options.gpu_num], remarks
+    return usable[:count], remarks
 
 
 def _matching(cards: list[Card], name: str) -> Card | None:

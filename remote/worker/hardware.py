@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,17 +33,27 @@ def usable_memory(proc: Path = Path("/proc/self")) -> int:
 def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
     """The folders of our own cgroup and of its parents, in version 1 and version 2."""
     own = {}
-    for line in _text(proc / "cgroup").splitlines():
+    for line in _lines(proc / "cgroup"):
         _, controllers, path = line.split(":", 2)
         own.update(dict.fromkeys(controllers.split(","), Path(path)))
-    for line in _text(proc / "mountinfo").splitlines():
+    for line in _lines(proc / "mountinfo"):
         mount, _, system = line.partition(" - ")
-        root, mount_point = mount.split()[3:5]
+        root, mount_point = map(_unescape, mount.split(" ")[3:5])
         kind, options = system.split()[0], system.split()[-1].split(",")
         group = own.get("") if kind == "cgroup2" else own.get(controller) if controller in options else None
         if kind.startswith("cgroup") and group:
             inside = group.relative_to(root) if group.is_relative_to(root) else Path()
             yield from (mount_point / level for level in (inside, *inside.parents))
+
+
+def _unescape(field: str) -> str:
+    """The kernel writes a blank or a backslash in a path as three octal digits."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _lines(path: Path) -> list[str]:
+    """`splitlines` would also split at characters that a path may hold."""
+    return [line for line in _text(path).split("\n") if line]
 
 
 def _text(path: Path) -> str:

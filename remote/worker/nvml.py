@@ -29,7 +29,7 @@ class Reading(NamedTuple):
 def _query(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # the second: a driver older than pynvml
         return None
 
 
@@ -43,7 +43,8 @@ def inventory() -> Inventory:
     for index in range(count):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+            uuid = pynvml.nvmlDeviceGetUUID(handle)
+            model = _query(pynvml.nvmlDeviceGetName, handle) or "unknown model"
             mig = _query(pynvml.nvmlDeviceGetMigMode, handle)
             if mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
                 found.unusable[index] = "is in MIG mode, which xparl does not schedule"
@@ -65,6 +66,8 @@ def read(card: Card) -> Reading | None:
     memory = _query(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     memory = memory or _query(pynvml.nvmlDeviceGetMemoryInfo, handle)
     rates = _query(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    if memory is None and rates is None:  # NVML may still give out the handle of a card that has fallen off the bus
+        return None
     processes = [
         *(_query(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
         *(_query(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()),

@@ -11,6 +11,8 @@ class WorkerOptions(msgspec.Struct, frozen=True):
     cpu: int | None = None
     """In parts of `UNIT`. None is all that affinity and cgroups allow."""
     gpu_num: int | Literal["all"] = 0
+    gpu_required: bool = False
+    """With "all": finding none is an error."""
     gpu_ids: tuple[str, ...] = ()
     max_jobs: int | None = None
     advertise: str = ""
