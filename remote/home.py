@@ -1,6 +1,6 @@
 """`XPARL_HOME`: where tokens, addresses and the records of running daemons are kept, and how a cluster is found.
 
-    tokens/HOST_PORT          a token for each cluster that this user started, joined or logged in to
+    tokens/HOST_PORT          a token for each cluster that this user started or logged in to
     login                     the address of the last `xparl login`
     hosts/HOSTNAME/daemons/   a record for each master and worker that this user runs on that machine
     hosts/HOSTNAME/PORT/      the default state folder of a cluster on that machine
@@ -11,6 +11,7 @@ Only the first two mean anything on another machine, so the home may be on NFS.
 from __future__ import annotations
 
 import os
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -135,6 +136,15 @@ def _read_token(path: Path) -> Token:
 
 
 def store_login(address: Address, token: Token) -> None:
+    try:
+        old = stored_token(address)
+    except (FileNotFoundError, ClusterError):
+        old = token
+    if old.role == "owner" and old.master_key == token.master_key and old.secret != token.secret:
+        raise ClusterError(
+            f"you own the cluster at {address}, and this login would replace the owner's token. "
+            "To act as somebody else, set XPARL_TOKEN or another XPARL_HOME"
+        )
     store_token(address, token)
     write_private(root() / "login", f"{address}\n".encode())
 
@@ -142,14 +152,21 @@ def store_login(address: Address, token: Token) -> None:
 def default_address() -> Address | None:
     """The cluster that is meant when none is named."""
     if text := os.environ.get("XPARL_ADDRESS"):
-        return Address.parse(text)
+        return _address_in("XPARL_ADDRESS", text)
     running = sorted({daemon.address for daemon in running_daemons()})
-    if len(running) > 1:
+    if len(running) > 1 and len({Address.parse(name).resolved() for name in running}) > 1:
         raise ClusterError(f"several clusters run here: {', '.join(running)}. Name one, or set XPARL_ADDRESS")
     if running:
         return Address.parse(running[0])
     login = root() / "login"
-    return Address.parse(login.read_text(encoding="utf-8-sig")) if login.exists() else None
+    return _address_in(login, login.read_text(encoding="utf-8-sig", errors="replace")) if login.exists() else None
+
+
+def _address_in(source: str | Path, text: str) -> Address:
+    try:
+        return Address.parse(text)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
 
 
 class Access(NamedTuple):
@@ -176,17 +193,29 @@ def _candidates(address: Address, given: str | None) -> list[Access]:
     elif access := job_access():
         return [access._replace(address=address)]
     else:
-        # A master goes by many names, so any token for its port may be the one. Trying reveals nothing: the handshake
-        # ends before our key is shown unless the other side holds the master's key that the token names.
-        exact = _token_path(address)
-        paths = sorted(exact.parent.glob(f"*_{address.port}"), key=lambda path: (path != exact, path))
-        tokens = list(map(_read_token, paths))
+        tokens = _stored_tokens(address)
     return [Access(address, token, token.secret) for token in tokens]
+
+
+def _stored_tokens(address: Address) -> list[Token]:
+    """A master goes by many names, so any token for its port may be the one.
+
+    Trying reveals nothing: the handshake ends before our key is shown unless the other side holds the master's key
+    that the token names.
+    """
+    exact, tokens = _token_path(address), []
+    for path in sorted(exact.parent.glob(f"*_{address.port}"), key=lambda path: (path != exact, path)):
+        try:
+            tokens.append(_read_token(path))
+        except ClusterError:
+            if path == exact:  # a damaged token of another cluster is no reason to fail
+                raise
+    return tokens
 
 
 def sign_in(address: Address, token: str | None = None, timeout_s: float = 10.0) -> tuple[Access, Welcome]:
     """Find the token that the master accepts: the given one, `XPARL_TOKEN`, or a stored one."""
-    failure: ClusterError | None = None
+    failure: LineError | None = None
     for access in _candidates(address, token):
         try:
             with Session.with_master(address, access.token, timeout_s) as session:
@@ -195,12 +224,16 @@ def sign_in(address: Address, token: str | None = None, timeout_s: float = 10.0)
             if error.failure not in ("denied", "handshake"):
                 raise
             failure = failure or error
-    raise failure or _no_token(address)
+    if failure is None:
+        raise _no_token(address)
+    if token is None and os.environ.get("XPARL_TOKEN"):
+        raise LineError(f"{failure}. It came from XPARL_TOKEN", failure.failure)
+    if token is None and not job_access():
+        raise LineError(f"{failure}. To store another, run `xparl login {address}`", failure.failure)
+    raise failure
 
 
 def _no_token(address: Address) -> ClusterError:
-    import socket
-
     try:
         socket.create_connection(address.resolved(), timeout=4).close()
     except OSError as error:

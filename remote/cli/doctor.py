@@ -14,16 +14,18 @@ import msgspec
 from remote._version import VERSION
 from remote.cli.common import Cluster, address_option, cluster_at, json_option, plain, print_json
 from remote.exceptions import ClusterError
-from remote.resources import GIB, format_size
+from remote.resources import GIB, UNIT, format_size
 from remote.wire import host
 from remote.wire import messages as m
 from remote.wire.host import Address
+from remote.wire.line import LineError
 from remote.wire.records import WorkerSpec
 from remote.wire.session import Session
 
 _TIMEOUT_S = 4.0
 _CLOCK_S = 5.0
 _FILES_PER_JOB = 8
+_SAME_RELEASE = "install the same release of xparl on both machines"
 
 
 class Finding(msgspec.Struct):
@@ -47,8 +49,8 @@ def doctor(address: Address | None, as_json: bool) -> None:
             for found in threads.map(lambda worker: _check_worker(cluster, worker), workers):
                 findings += found
     except ClusterError as error:
-        fix = "see that `xparl start` runs there and its port is open; for a new token, run `xparl login HOST:PORT`"
-        findings = [Finding("failed", "master", str(error), fix)]
+        unreachable = "see that `xparl start` runs there, and that its firewall lets the port through"
+        findings = [Finding("failed", "master", str(error), _fix_for(error, unreachable))]
     if as_json:
         print_json(findings)
     for finding in () if as_json else findings:
@@ -56,6 +58,14 @@ def doctor(address: Address | None, as_json: bool) -> None:
         if finding.fix:
             click.echo(plain(f"{'':<8} Fix: {finding.fix}"))
     raise SystemExit(any(finding.result == "failed" for finding in findings))
+
+
+def _fix_for(error: ClusterError, unreachable: str) -> str:
+    if isinstance(error, m.VersionMismatch):
+        return _SAME_RELEASE
+    if isinstance(error, LineError) and error.failure in ("unreachable", "closed"):
+        return unreachable
+    return "check the address, and run `xparl login HOST:PORT` with a user's token from the cluster's owner"
 
 
 def _check_master(cluster: Cluster) -> Iterator[Finding]:
@@ -67,9 +77,7 @@ def _check_master(cluster: Cluster) -> Iterator[Finding]:
 
 def _check_agreement(subject: str, version: str, clock: float, asked: float) -> Iterator[Finding]:
     if version != VERSION:
-        yield Finding(
-            "warning", subject, f"runs xparl {version}, and this machine {VERSION}", "install the same release"
-        )
+        yield Finding("warning", subject, f"runs xparl {version}, and this machine {VERSION}", _SAME_RELEASE)
     if (skew := max(asked - clock, clock - time.time())) > _CLOCK_S:
         text = f"its clock is {skew:.0f} s from ours, so times in listings and of files will mislead"
         yield Finding("warning", subject, text, "run a time service, such as chrony, on both machines")
@@ -81,24 +89,26 @@ def _check_worker(cluster: Cluster, worker: WorkerSpec) -> list[Finding]:
     try:
         with Session.with_worker(worker, cluster.access.address, cluster.access.call_secret, _TIMEOUT_S) as session:
             health = session.ask(m.Examine(), m.Health)
+            findings = list(_check_agreement(subject, health.version, health.time, asked))
+            # A job that has just ended leaves a closed port, so one miss is asked about again.
+            blocked = _blocked_port(ip, health) and _blocked_port(ip, session.ask(m.Examine(), m.Health))
     except ClusterError as error:
         fix = f"start it with --port_range A-B and open those ports; if {ip} is the wrong address, give --advertise IP"
-        return [Finding("failed", subject, str(error), fix)]
-    findings = [
-        *_check_agreement(subject, health.version, health.time, asked),
-        *_check_health(subject, ip, worker, health),
-    ]
+        return [Finding("failed", subject, str(error), _fix_for(error, fix))]
+    if blocked:
+        first, last = health.port_range
+        ports = f"ports {first}-{last}" if first else "a range of ports, and start the worker with --port_range A-B"
+        text = f"job port {ip}:{blocked} cannot be reached"
+        findings.append(Finding("failed", subject, text, f"in its firewall, open {ports}"))
+    findings += _check_health(subject, worker, health)
     return findings or [
         Finding("ok", subject, f"reached at {ip}:{worker.port}; job ports, versions, clock, limits and GPUs agree")
     ]
 
 
-def _check_health(subject: str, ip: str, worker: WorkerSpec, health: m.Health) -> Iterator[Finding]:
+def _check_health(subject: str, worker: WorkerSpec, health: m.Health) -> Iterator[Finding]:
     first, last = health.port_range
-    if blocked := next((port for port in health.job_ports if not _accepts(ip, port)), None):
-        ports = f"ports {first}-{last}" if first else "a range of ports, and start the worker with --port_range A-B"
-        yield Finding("failed", subject, f"job port {ip}:{blocked} cannot be reached", f"in its firewall, open {ports}")
-    if first and last - first < worker.cpu // 10_000:
+    if first and last - first < worker.cpu // UNIT:
         text = f"has ports for {last - first} jobs, fewer than its CPUs"
         yield Finding("warning", subject, text, "widen --port_range")
     if health.python != host.PYTHON_VERSION:
@@ -117,9 +127,10 @@ def _check_health(subject: str, ip: str, worker: WorkerSpec, health: m.Health) -
         )
 
 
-def _accepts(ip: str, port: int) -> bool:
-    try:
-        socket.create_connection((ip, port), _TIMEOUT_S).close()
-    except OSError:
-        return False
-    return True
+def _blocked_port(ip: str, health: m.Health) -> int | None:
+    for port in health.job_ports:
+        try:
+            socket.create_connection((ip, port), _TIMEOUT_S).close()
+        except OSError:
+            return port
+    return None

@@ -16,6 +16,7 @@ from remote.exceptions import ClusterError
 from remote.resources import format_size
 from remote.wire import messages as m
 from remote.wire.host import Address
+from remote.wire.line import LineError
 from remote.wire.session import Session
 from remote.wire.status import JobView
 
@@ -49,8 +50,8 @@ def _for_each(jobs: Iterable[str], action: Callable[[str], None]) -> None:
     for job in jobs:
         try:
             action(job)
-        except ClusterError as error:
-            click.echo(f"Error: {error}", err=True)
+        except (ClusterError, OSError) as error:
+            click.echo(plain(f"Error: {error}"), err=True)
             failed = True
     if failed:
         raise SystemExit(1)
@@ -104,9 +105,18 @@ def fetch(jobs: tuple[str, ...], to: Path, address: Address | None) -> None:
             while (page := worker.ask(m.ListFiles(job, len(files)), m.Files)).more:
                 files += page.files
             files += page.files
-            size = sum(_fetch_file(worker, job, name, mode, folder) for name, _, mode in files)
+            sizes, missed = [], []
+            for name, _, mode in files:
+                try:
+                    sizes.append(_fetch_file(worker, job, name, mode, folder))
+                except LineError:
+                    raise
+                except (ClusterError, OSError) as error:  # a running job may have removed it since it was listed
+                    missed.append(f"{os.fsdecode(name)} ({error})")
+        if missed:
+            raise ClusterError(f"{len(missed)} of {len(files)} file(s) of job {job} did not come, first {missed[0]}")
         if files:
-            click.echo(f"{folder}: {len(files)} file(s), {format_size(size)}")
+            click.echo(f"{folder}: {len(files)} file(s), {format_size(sum(sizes))}")
         else:
             click.echo(f"Job {job} has no files: it wrote none in its private folder, or --keep has run out.")
 

@@ -80,7 +80,7 @@ def outward_address() -> str:
     import psutil
 
     routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:])
-    preferred = [route[0] for route in routes if route[1] == "00000000"]
+    preferred = [route[0] for route in routes if route[1] == route[7] == "00000000"]  # destination and mask
     addresses, stats = psutil.net_if_addrs(), psutil.net_if_stats()
     for name in [*preferred, *(name for name in stats if stats[name].isup)]:
         for address in addresses.get(name, ()):
