@@ -1,13 +1,15 @@
 """What must outlive a restart of the master, in SQLite.
 
 Format 1, kept in `PRAGMA user_version`: the tables `principals`, `workers` and `jobs` each map a key to one record
-as MessagePack, and `identity` holds the master's secret key.
+as MessagePack, and `identity` holds the master's secret key. Each value ends with its CRC-32, since SQLite itself
+would not notice a changed byte.
 """
 
 from __future__ import annotations
 
 import os
 import sqlite3
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,7 +51,7 @@ class Store:
         except sqlite3.OperationalError as error:  # such as a lock, a full disk or a newer format
             self._db.close()
             raise StoreError(f"cannot open the master's state in {self._path}: {error}") from None
-        except (sqlite3.Error, msgspec.DecodeError, UnicodeDecodeError, TypeError) as error:
+        except (sqlite3.Error, msgspec.DecodeError, UnicodeDecodeError) as error:
             self._db.close()
             raise StoreError(
                 f"the master's state in {self._path} is damaged: {error}. "
@@ -74,15 +76,15 @@ class Store:
                 for table in get_args(Table):
                     self._db.execute(f"CREATE TABLE {table} (key TEXT PRIMARY KEY, record BLOB NOT NULL)")
                 self._db.execute("CREATE TABLE identity (secret BLOB NOT NULL)")
-                self._db.execute("INSERT INTO identity VALUES (?)", (new_secret(),))
+                self._db.execute("INSERT INTO identity VALUES (?)", (_seal(new_secret()),))
                 self._db.execute(f"PRAGMA user_version = {FORMAT}")
         self._db.execute("PRAGMA wal_checkpoint")
 
     def secret(self) -> bytes:
         with self._reading():
-            secret = self._db.execute("SELECT max(secret) FROM identity").fetchone()[0]
-            _require(isinstance(secret, bytes) and len(secret) == 32, "the master's key is missing")
-        return bytes(secret)
+            row = self._db.execute("SELECT secret FROM identity").fetchone()
+            _require(row, "the master's key is missing")
+            return _unseal(row[0])
 
     def load(self) -> Stored:
         with self._reading():
@@ -94,7 +96,7 @@ class Store:
 
     def _read(self, table: Table, kind: type[T]) -> list[T]:
         decode = msgspec.msgpack.Decoder(kind).decode
-        return [decode(record) for (record,) in self._db.execute(f"SELECT record FROM {table} ORDER BY rowid")]
+        return [decode(_unseal(record)) for (record,) in self._db.execute(f"SELECT record FROM {table} ORDER BY rowid")]
 
     def commit(self, writes: Writes) -> None:
         """All or nothing. It survives the process at once; a change of tokens also survives a power cut."""
@@ -107,7 +109,7 @@ class Store:
                         self._db.execute(
                             f"INSERT INTO {table} VALUES (?, ?) "
                             "ON CONFLICT (key) DO UPDATE SET record = excluded.record",
-                            (key, msgspec.msgpack.encode(record)),
+                            (key, _seal(msgspec.msgpack.encode(record))),
                         )
             if any(table == "principals" for table, _ in writes):
                 self._db.execute("PRAGMA wal_checkpoint")
@@ -118,20 +120,25 @@ class Store:
         self._db.close()
 
 
+def _seal(data: bytes) -> bytes:
+    return data + zlib.crc32(data).to_bytes(4, "big")
+
+
+def _unseal(value: bytes) -> bytes:
+    _require(isinstance(value, bytes) and _seal(value[:-4]) == value, "a record does not match its checksum")
+    return value[:-4]
+
+
 def _require(sound: object, fault: str) -> None:
     if not sound:
         raise sqlite3.DatabaseError(fault)
 
 
 def _check_references(stored: Stored) -> None:
-    """SQLite keeps no checksums, so records can be changed and still decode."""
+    """A checksum does not show that a whole record is missing."""
     users = {principal.user for principal in stored.principals}
-    cards = {worker.id: {card.uuid for card in worker.cards} for worker in stored.workers}
-    for principal in stored.principals:
-        _require(principal.keys, f"the token of {principal.user} has no keys")
+    workers = {worker.id for worker in stored.workers}
     for job in stored.jobs:
         _require(not job.is_live or job.cancelled or job.user in users, f"job {job.spec.id} has an unknown user")
         if job.state == "running":
-            grant = job.grant
-            known = grant and grant.worker in cards and {share.uuid for share in grant.cards} <= cards[grant.worker]
-            _require(known, f"job {job.spec.id} runs on an unknown worker or card")
+            _require(job.grant and job.grant.worker in workers, f"job {job.spec.id} runs on an unknown worker")
