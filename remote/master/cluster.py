@@ -68,15 +68,6 @@ class Cluster:
         self.jobs.recover(stored.jobs)
         self._client_service.recover()
 
-    @property
-    def trouble(self) -> str:
-        """Why no new job is accepted or started, such as a full disk."""
-        return self.journal.trouble
-
-    @trouble.setter
-    def trouble(self, text: str) -> None:
-        self.journal.trouble = text
-
     # Entry points
 
     def handle(self, peer: Peer, ref: int, message: m.Message, wall: float) -> None:
@@ -130,17 +121,10 @@ class Cluster:
         except ClusterError as error:
             sends = self._take_back(sends, printable(str(error)))
         else:
-            sends, self._withheld, self._unstored, self.trouble = self._withheld + sends, [], {}, ""
+            sends, self._withheld, self._unstored, self.journal.trouble = self._withheld + sends, [], {}, ""
         self.jobs.just_started.clear()
         self._token_changes.clear()
         return sends
-
-    def flush(self) -> tuple[Writes, Sends]:
-        """Store the records before sending the messages."""
-        self.jobs.schedule()
-        self.jobs.just_started.clear()
-        self._token_changes.clear()
-        return self.journal.take()
 
     def validate(self) -> None:
         self.manager.validate()
@@ -160,9 +144,9 @@ class Cluster:
 
     def _take_back(self, sends: Sends, trouble: str) -> Sends:
         """Let nothing out that a master restarted without the unstored records would contradict."""
-        if not self.trouble:
+        if not self.journal.trouble:
             self.journal.note("trouble", "", trouble)
-        self.trouble = trouble
+        self.journal.trouble = trouble
         unstarted = self.jobs.fail_just_started(f"could not be started: {trouble}")
         for change in self._token_changes.values():
             if isinstance(change, m.AddToken) and change.user in self.accounts.principals:
@@ -268,8 +252,8 @@ class Cluster:
         if isinstance(message, m.RevokeToken):
             self._revoke(message.user)
             return m.Done()
-        if self.trouble:
-            raise Refusal(self.trouble)
+        if self.journal.trouble:
+            raise Refusal(self.journal.trouble)
         secret = credentials.new_secret()
         self.accounts.add(message.user, message.role, secret)
         self._worker_service.tell_principals()

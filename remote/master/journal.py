@@ -27,7 +27,7 @@ class Journal:
         self.now = 0.0
         self.wall = wall
         self.trouble = ""
-        """Why the records cannot be stored at present."""
+        """Why records cannot be stored, such as a full disk. Meanwhile no job is accepted or started."""
         self.events: deque[Event] = deque(maxlen=200)
         self._writes: Writes = {}
         self._sends: Sends = []

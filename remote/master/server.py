@@ -12,8 +12,7 @@ from remote.home import private_folder
 from remote.master.accounts import owner_token
 from remote.master.blob_service import BlobService
 from remote.master.cluster import Cluster, Identity, Stored
-from remote.master.journal import Sends, Writes
-from remote.master.store import Store, StoreError
+from remote.master.store import Store
 from remote.wire import credentials, host
 from remote.wire import messages as m
 from remote.wire.blobs import BlobFolder
@@ -49,8 +48,6 @@ class Master:
         identity = Identity(secret, _user_name(), str(self.address), host.machine_id())
         self.cluster = Cluster(identity, settings, stored, self._blobs, time.time())
         self._blob_service = BlobService(self._blobs)
-        self._unstored: Writes = {}
-        self._withheld: Sends = []
         self._only_heartbeats = True
         self._last_tick = time.monotonic()
         self._last_event: object = None
@@ -104,26 +101,8 @@ class Master:
         self._log_events()
 
     def _flush(self) -> None:
-        writes, sends = self.cluster.flush()
-        if self._store and (writes or self._unstored):
-            sends = self._commit(self._store, writes, sends)
-        for peer, message, ref in sends:
+        for peer, message, ref in self.cluster.settle(self._store.commit if self._store else lambda _: None):
             self._listener.send(peer, message, ref)
-
-    def _commit(self, store: Store, writes: Writes, sends: Sends) -> Sends:
-        """Returns what may be sent. If the disk is full, running jobs are served and new ones turned away."""
-        self._unstored.update(writes)
-        try:
-            store.commit(self._unstored)
-        except StoreError as error:
-            if not self.cluster.trouble:
-                log.error("%s", error)
-            self.cluster.trouble = printable(str(error))
-            # Workers keep the ends of jobs until we have stored them, so that a restart cannot run a job again.
-            self._withheld += [send for send in sends if type(send[1]) is m.Forget]
-            return [send for send in sends if type(send[1]) is not m.Forget]
-        withheld, self._withheld, self._unstored, self.cluster.trouble = self._withheld, [], {}, ""
-        return withheld + sends
 
     def _log_events(self) -> None:
         events = self.cluster.journal.events
