@@ -1,0 +1,40 @@
+"""python -m tests.simulation --seeds N --first K"""
+
+import argparse
+import contextlib
+import sys
+import time
+import traceback
+
+from tests.simulation.planted import BUGS
+from tests.simulation.world import World
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Run the master and workers under seeded faults.")
+    parser.add_argument("--seeds", type=int, default=300, help="how many runs")
+    parser.add_argument("--first", type=int, default=0, help="the first run's seed")
+    parser.add_argument("--plant", choices=BUGS, help="plant this bug first")
+    options = parser.parse_args()
+    failed = steps = faults = starts = 0
+    began = time.process_time()
+    with BUGS[options.plant][1] if options.plant else contextlib.nullcontext():
+        for seed in range(options.first, options.first + options.seeds):
+            world = World(seed)
+            try:
+                world.run()
+            except Exception as error:
+                failed += 1
+                print(f"seed {seed}, at {world.clock.now:.2f} s, after {', '.join(world.faults)}: {error!r}")
+                if options.seeds == 1:
+                    traceback.print_exc()
+            steps, faults, starts = steps + world.clock.steps, faults + len(world.faults), starts + len(world.starts)
+    print(
+        f"{failed} of {options.seeds} seeds failed: {steps} steps, {faults} faults and {starts} attempts "
+        f"in {time.process_time() - began:.1f} s of CPU"
+    )
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

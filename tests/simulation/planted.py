@@ -1,0 +1,31 @@
+"""Bugs to plant in the real code, to show that the simulator finds them. Each gives the violation to expect."""
+
+import math
+from unittest import mock
+
+from remote.master import cluster
+from remote.master.client_service import ClientService
+from remote.master.jobs import Jobs
+from remote.master.worker_service import WorkerService
+from remote.worker.state import WorkerState
+
+BUGS = {
+    "returning_worker_keeps_stale_jobs": (
+        "granted twice",
+        mock.patch.object(WorkerService, "_stale_attempts", lambda *_: []),
+    ),
+    "stall_counts_against_peers": (
+        "healthy actor lost",
+        mock.patch.multiple(cluster, LONGEST_STEP_S=math.inf, _LONG_STALL_S=math.inf),
+    ),
+    "worker_obeys_a_repeated_launch": (
+        "attempt started twice",
+        mock.patch.object(WorkerState, "report_of", lambda *_: None),
+    ),
+    "unstored_grant_is_launched": (
+        "healthy actor lost",
+        mock.patch.object(Jobs, "fail_just_started", lambda *_: set()),
+    ),
+    "kill_is_never_sent": ("hang", mock.patch.object(Jobs, "_send_kill", lambda *_: None)),
+    "dead_client_is_never_dropped": ("leak", mock.patch.object(ClientService, "expire", lambda *_: None)),
+}

@@ -1,0 +1,99 @@
+"""The real `WorkerState`, with simulated processes that are checked against the machine's hardware."""
+
+import math
+
+from remote.resources import UNIT
+from remote.wire.records import Ending, Place
+from remote.worker.state import Admit, Exit, Start, Stop, WorkerState
+from tests.simulation.network import Dialler, Violation
+
+
+class Worker(Dialler):
+    def __init__(self, world, spec):
+        super().__init__(world)
+        self.spec = spec
+        self.state = WorkerState(spec, world.settings)
+        self.processes = {}
+        """The grant of each attempt that is really alive."""
+        self._ended = set()
+        self._heartbeat()
+
+    def on_open(self):
+        self._apply(self.state.connected)
+
+    def on_message(self, end, ref, message):
+        self._apply(self.state.handle, message)
+
+    def on_close(self, end):
+        super().on_close(end)
+        self._apply(self.state.disconnected)
+
+    def leave(self):
+        self._apply(self.state.leave, "was stopped")
+
+    def _heartbeat(self):
+        self.later(self.state.settings.heartbeat_s, self._heartbeat)
+        clients = {self.world.jobs[job].client for job, _ in self.processes}
+        self._apply(self.state.heartbeat, sorted(client.id for client in clients if client.alive))
+
+    def _apply(self, event, *args):
+        event(*args)
+        for action in self.state.take():
+            match action:
+                case Start(launch):
+                    self._start((launch.spec.id, launch.attempt), launch.grant)
+                case Stop(attempt, ending):
+                    self._stop(attempt, ending)
+                case Exit():
+                    self.world.end_worker(self)
+                case Admit():
+                    pass
+                case _:
+                    self.send(action)
+
+    def _start(self, attempt, grant):
+        job = attempt[0]
+        starts = self.world.starts.setdefault(attempt, [])
+        # A master that lost a committed grant cannot know where it went, but that worker still does.
+        if self.spec.id in starts or (starts and job not in self.world.disk.forgotten_jobs):
+            raise Violation(f"attempt started twice: {attempt} on {starts}, and now on {self.spec.id}")
+        if any(other == job for other, _ in self.processes):
+            raise Violation(f"attempts overlap: two of {job} on {self.spec.id}")
+        starts.append(self.spec.id)
+        self.processes[attempt] = grant
+        self._check_hardware()
+        self.later(self.clock.between(0, 0.1), self._listen, attempt)
+        if (life_s := self.world.jobs[job].life_s) < math.inf:
+            ending = Ending(self.clock.random.choice(["finished", "finished", "crashed"]), "ended by itself")
+            self.later(self.clock.between(0, life_s), self._end, attempt, ending)
+
+    def _check_hardware(self):
+        spec, grants = self.spec, self.processes.values()
+        for card in spec.cards:
+            shares = [share for grant in grants for share in grant.cards if share.uuid == card.uuid]
+            if sum(share.gpu for share in shares) > UNIT or sum(share.memory for share in shares) > card.memory:
+                raise Violation(f"granted twice: card {card.uuid}, among {self.processes}")
+        cpu, memory = sum(grant.cpu for grant in grants), sum(grant.memory for grant in grants)
+        if len(grants) > spec.slots or cpu > spec.cpu or memory > spec.memory:
+            raise Violation(f"granted twice: CPUs, memory or slots, among {self.processes}")
+
+    def _stop(self, attempt, ending):
+        job = self.world.jobs[attempt[0]]
+        excused = self.troubled or job.client.troubled or job.unwanted or attempt[0] in self.world.disk.forgotten_jobs
+        if not excused:
+            raise Violation(f"healthy actor lost: {attempt} {ending.text}")
+        self.later(self.clock.between(0, 0.1), self._end, attempt, ending)
+
+    def _listen(self, attempt):
+        if attempt not in self._ended:
+            self._apply(self.state.listening, attempt, Place(1))
+
+    def _end(self, attempt, ending):
+        if attempt not in self._ended:
+            self._ended.add(attempt)
+            self._apply(self.state.ended, attempt, ending)
+            self.later(self.clock.between(0, 0.3), self._gone, attempt)
+
+    def _gone(self, attempt):
+        del self.processes[attempt]
+        self._apply(self.state.gone, attempt)
