@@ -16,6 +16,8 @@ from remote.exceptions import ClusterError
 from remote.wire.records import Role
 
 _FORMAT = "xparl1"
+_WRAPPING = "\ufeff\u200b'\"`\u2018\u2019\u201c\u201d<>.,"
+"""What editors, chat and mail put around a pasted token."""
 
 
 def new_secret() -> bytes:
@@ -66,7 +68,7 @@ class Token(msgspec.Struct, frozen=True):
     @classmethod
     def parse(cls, text: str, source: str) -> Token:
         """`source` says where the text came from. No error repeats the text."""
-        parts = "".join(text.split()).strip("\ufeff'\"").split("-")
+        parts = "".join(text.split()).strip(_WRAPPING).split("-")
         if len(parts) != 3 or not parts[0].startswith("xparl") or parts[1] not in get_args(Role):
             raise ClusterError(f"wrong token: {source} is not an xparl token. `xparl token` prints one")
         if parts[0] != _FORMAT:

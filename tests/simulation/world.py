@@ -19,7 +19,7 @@ class World:
     silence_s = 4.0
     """How long a connection outlives the loss of its other end."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, kinds=None):
         self.clock = Clock(seed)
         self.random = random = self.clock.random
         self.disk = Disk()
@@ -34,7 +34,7 @@ class World:
             self._start_worker(machine)
         self.clients = [self._new_client() for _ in range(2)]
         # Each run has only some kinds of fault: with all of them at once, few actors would count as healthy.
-        self._kinds = random.sample(FAULTS, random.randint(1, 5))
+        self._kinds = kinds or random.sample(FAULTS, random.randint(1, 5))
 
     def run(self):
         self._work()

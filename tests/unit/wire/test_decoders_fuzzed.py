@@ -102,6 +102,11 @@ def try_parsing(text):
         return None
 
 
+@pytest.mark.parametrize("pasted", ["`{}`", "\u201c{}\u201d.", "\ufeff{}\u200b", "<{}>,"])
+def test_a_token_pasted_from_chat_or_mail_is_read(pasted):
+    assert try_parsing(pasted.format(TOKEN.reveal())) == TOKEN
+
+
 def test_a_mutated_token_is_refused_or_has_the_same_keys():
     rng = random.Random(2)
     texts = [mutate(rng, TOKEN.reveal().encode()).decode(errors="surrogateescape") for _ in range(5000)]
