@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import stat
+import sys
 
 import psutil
 import pytest
@@ -216,6 +217,15 @@ def test_preloaded_modules_are_imported_once_for_all_jobs(machine):
 
 def test_start_fails_if_xparl_python_is_not_there(machine):
     assert "/absent/python" in refusal(machine, *START, free_port(), env={"XPARL_PYTHON": "/absent/python"})
+
+
+def test_xparl_python_runs_the_jobs_of_clients_whose_interpreter_is_not_on_the_worker(machine):
+    machine.write("python", f'#!/bin/sh\nWRAPPED=yes exec "{sys.executable}" "$@"\n').chmod(0o755)
+    machine.start(env={"XPARL_PYTHON": "./python"})
+    question = "os.environ.get('WRAPPED')"
+    assert in_a_job(machine, question) == "None"
+    machine.write("elsewhere/sitecustomize.py", "import sys; sys.executable = '/absent/python'")
+    assert in_a_job(machine, question, env={"PYTHONPATH": f"{CHECKOUT}:elsewhere"}) == "yes"
 
 
 def test_cpus_default_to_what_affinity_allows(machine):

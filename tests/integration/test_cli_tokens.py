@@ -166,6 +166,16 @@ def test_only_its_user_and_the_owner_reach_a_job(owner, member):
     assert owner.xparl("cancel", job).stdout == f"Cancelled {job}.\n"
 
 
+@pytest.mark.parametrize("flags", [(), ("--no_encryption",)], ids=["encrypted", "plain"])
+def test_a_distant_caller_needs_the_right_token_too(machines, flags):
+    head = machines("head", env={"XPARL_TRANSPORT": "tcp"})
+    head.start("--cpu_num", 1, *flags)
+    _, handle = write_diary(head, "diary")
+    assert head.script(READER, handle, input="\n").stdout == "private result\n"
+    other = {"XPARL_TOKEN": add_token(head, "other")}
+    assert head.script(READER, handle, input="\n", env=other).stdout.startswith("refused:")
+
+
 def test_the_worker_itself_keeps_users_apart(owner):
     """The commands refuse early, by themselves, so this asks as a modified command would."""
     job, _ = write_diary(owner, "owners")
