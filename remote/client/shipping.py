@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,8 @@ class Shipment:
     def _add(self, files: Files) -> None:
         """Add these, and newly imported modules. What is packed stays as it is: the user may be editing it by now."""
         modules = dict(sys.modules)
-        files = _module_files({name: modules[name] for name in modules.keys() - self._seen}) | files
+        fresh = {name: modules[name] for name in modules.keys() - self._seen}
+        files = _module_files(fresh, self._named.values()) | files
         files = {name: path for name, path in files.items() if name not in self._sizes and os.access(path, os.R_OK)}
         if files:
             sizes = Counter({name: path.stat().st_size + 100 + 4 * len(name) for name, path in files.items()})
@@ -129,7 +130,7 @@ def _sources(package: Path) -> list[Path]:
     return [] if any(path.suffix == ".so" for path in files) else [path for path in files if path.suffix == ".py"]
 
 
-def _module_files(modules: dict[str, Any]) -> Files:
+def _module_files(modules: dict[str, Any], named: Collection[Path]) -> Files:
     """The imported modules that are not installed, with the rest of their top-level packages."""
     installed, tops = _installed_folders(), set()
     files: Files = {}
@@ -146,8 +147,16 @@ def _module_files(modules: dict[str, Any]) -> Files:
         if parts[0] != _OWN_PACKAGE and list(place.parts[-len(parts) :]) == parts and path.is_file():
             tops.add(place.parents[len(parts) - 2] if len(parts) > 1 else path.parent if place == path.parent else path)
     for top in tops:
-        files |= {str(path.relative_to(top.parent)): path for path in (_sources(top) if top.is_dir() else [top])}
+        paths = _package_files(top, named) if top.is_dir() else [top]
+        files |= {str(path.relative_to(top.parent)): path for path in paths}
     return files
+
+
+def _package_files(package: Path, named: Collection[Path]) -> list[Path]:
+    """A package from `src/` moves to the top. The data that it finds by `__file__` must move with it."""
+    sources, inside = _sources(package), os.path.join(os.path.abspath(package), "")
+    data = (package / str(path).removeprefix(inside) for path in named if str(path).startswith(inside))
+    return sources and [*sources, *_config_files(package), *data]
 
 
 def _config_files(root: Path) -> Iterator[Path]:

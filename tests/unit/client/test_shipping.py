@@ -70,6 +70,13 @@ def test_modules_imported_later_from_elsewhere_follow_but_installed_or_compiled_
     assert shipped(shipment) == {"kit/__init__.py", "kit/unused.py", "single.py", "loose/part.py"}
 
 
+def test_a_package_from_another_folder_takes_its_configuration_and_named_data_along(project, monkeypatch):
+    project("src/kit/defaults.yaml", "src/kit/assets/arm.xml", "src/kit/assets/unnamed.bin")
+    imported(monkeypatch, "kit", project("src/kit/__init__.py"))
+    moved = {name for name in shipped(Shipment(["src/**/*.xml"])) if not name.startswith("src/")}
+    assert moved == {"kit/__init__.py", "kit/defaults.yaml", "kit/assets/arm.xml"}
+
+
 def test_a_module_imported_later_does_not_bring_in_edits_made_since_connecting(project, monkeypatch):
     project("model.py", text="as imported")
     shipment = Shipment()
