@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from remote.client import actors
+from remote.client import actors, identity
 from remote.client import handle as handles
 from remote.client import options as opts
 from remote.wire import values
@@ -55,7 +55,7 @@ class _Behind:
         finally:
             for stand_in in stand_ins:
                 type.__setattr__(stand_in, "__class__", RemoteClass)
-        _let_pickle_find(joined)
+        let_pickle_find(joined)
         if joined.__module__ == "__main__":
             values.script_objects[joined.__qualname__] = joined
         return joined
@@ -80,7 +80,7 @@ def _stand_in(written: type, options: opts.Checked, joins: bool, earlier: tuple[
     stand_in = _Inert(written.__name__, (), {**namespace, "__doc__": written.__doc__})
     setattr(stand_in, _BEHIND, _Behind(stand_in, written, options, joins, earlier))
     stand_in.__class__ = RemoteClass  # type: ignore[assignment]
-    _let_pickle_find(written)
+    let_pickle_find(written)
     return stand_in
 
 
@@ -225,7 +225,7 @@ def _by_its_name(cls: type) -> Any:
     return named
 
 
-def _let_pickle_find(cls: type) -> None:
+def let_pickle_find(cls: type) -> None:
     """Plain pickle, as in a process pool or `torch.save`, refuses an object whose class's name means something else."""
     if "<locals>" not in cls.__qualname__ and cls.__module__ != "builtins" and cls not in copyreg.dispatch_table:
         copyreg.pickle(cls, _reduce_instance)
@@ -234,7 +234,8 @@ def _let_pickle_find(cls: type) -> None:
 def _reduce_instance(instance: Any) -> Any:
     cls, reduction = type(instance), instance.__reduce_ex__(4)
     named = _by_its_name(cls)
-    if type(named) is RemoteClass and plain_class(named) is cls and not isinstance(reduction, str):
+    rebound = type(named) is RemoteClass or (identity.hosted and cls.__module__ == "__main__")  # in the client it is
+    if rebound and plain_class(named) is cls and not isinstance(reduction, str):
         make, arguments, *rest = reduction
         if make is cls:
             return _rebuild, (named, None, arguments), *rest

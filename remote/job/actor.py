@@ -9,6 +9,7 @@ import weakref
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
+from remote.client.decorator import let_pickle_find
 from remote.client.handle import is_handle
 from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, RemoteError, RemoteSerializeError
 from remote.job.caller import Caller
@@ -52,6 +53,7 @@ class Actor:
 
     def construct(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
+            let_pickle_find(cls)
             self._instance = cls(*args, **kwargs)
         except BaseException as error:
             self._fail(error)
