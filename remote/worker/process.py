@@ -19,7 +19,8 @@ from remote.worker.templates import Template
 
 _STOP_GRACE_S = 5.0
 """For `__del__` and exit handlers."""
-_STDERR_BYTES = 2000
+_STDERR_BYTES = 32 * 1024
+_FATAL = "Fatal Python error: "
 _READ_BYTES = 64 * 1024
 _PIPE_READS = 32
 
@@ -184,7 +185,7 @@ class JobProcess:
         if code is not None:
             ending = replace(ending, signal=-code) if code < 0 else replace(ending, exit_code=code)
         if ending.cause not in ("finished", "cancelled"):
-            ending = replace(ending, stderr="\n".join(self._stderr.decode(errors="replace").splitlines()[-20:]))
+            ending = replace(ending, stderr=last_words(self._stderr.decode(errors="replace")))
         self._observer.on_ended(self, ending)
 
     def finish(self) -> None:
@@ -215,6 +216,16 @@ class JobProcess:
             self._reactor.unwatch(link.fileno())
             link.close()
         return None
+
+
+def last_words(stderr: str) -> str:
+    """Python's dump of every thread at a crash would crowd out what came before it, and where it struck."""
+    before, _, dump = stderr.rpartition(_FATAL) if _FATAL in stderr else (stderr, "", "")
+    lines = before.splitlines()[-10 if dump else -20 :]
+    if dump:
+        crashed = dump.partition("\nCurrent thread ")[2].partition("\n\n")[0]
+        lines += [_FATAL + dump.partition("\n")[0], *crashed.splitlines()[1:9]]
+    return "\n".join(lines)[-2000:]
 
 
 def describe_exit(code: int) -> str:
