@@ -22,6 +22,7 @@ from unittest import SkipTest
 
 import psutil
 
+from tests.support.faults import signal_all
 from tests.support.machine import CHECKOUT, Machine
 from tests.support.waiting import is_running
 
@@ -151,8 +152,7 @@ class Host(Machine):
 
     def close(self):
         try:
-            for process in self.processes():
-                _resume(process)
+            signal_all(self.processes(), psutil.Process.resume)
             super().close()
         finally:
             self._namespaces.close()
@@ -164,13 +164,6 @@ def _cover(path):
 
 def _bind(source, target):
     return ("mkdir", "-p", target), ("mount", "--rbind", source, target)
-
-
-def _resume(process):
-    try:
-        process.resume()
-    except psutil.NoSuchProcess:
-        pass
 
 
 class Network:
