@@ -1,0 +1,89 @@
+"""Idle cost, many actors on one worker, and whether anything leaks. Run as `python -m`."""
+
+import os
+import time
+from pathlib import Path
+
+import remote
+from benchmarks.harness import Row, bound, check, cpu_seconds, emit, everyone, measure, pss_mib, xparl
+from benchmarks.subject import Subject
+from remote import home
+
+LIVES = 5000
+CALLS = 1_000_000
+Actor = remote.remote_class(n_cpu=0)(Subject)
+
+
+def endurance(libraries):
+    found = measure("benchmarks.endurance")
+    after = "Growth over 5,000 lives and a million calls"
+    return [
+        bound("An idle cluster with its monitor, a client and five actors", "% of a core", found["idle"], at_most=1),
+        Row("Start 200 actors on one worker and call each", "s", {"xparl": found["crowd_s"]}),
+        Row("Memory (PSS) with those 200", "MiB", {"xparl": found["crowd_mib"]}),
+        bound(f"{after}: memory", "MiB", found["memory"], at_most=10),
+        *(bound(f"{after}: {name}", "count", found[name], at_most=0) for name in ("descriptors", "threads", "files")),
+    ]
+
+
+def live(count):
+    for _ in range(count // 2):
+        pair = [Actor.options(wait=False)() for _ in range(2)]
+        check(remote.gather([actor.add(1, 2) for actor in pair]) == [3, 3])
+        for actor in pair:
+            remote.destroy(actor)
+
+
+def call(actors, count):
+    for first in range(0, count, 1000):
+        actor = actors[first // 1000 % len(actors)]
+        check(
+            remote.gather([remote.call(actor.add, first, n) for n in range(1000)]) == list(range(first, first + 1000))
+        )
+
+
+def census():
+    time.sleep(2)
+    processes = everyone()
+    folders = [home.root(), *Path(os.environ["TMPDIR"]).glob("xparl-*")]
+    return {
+        "memory": pss_mib(processes),
+        "descriptors": sum(process.num_fds() for process in processes),
+        "threads": sum(process.num_threads() for process in processes),
+        "files": sum(1 for folder in folders for _ in folder.rglob("*")),
+    }
+
+
+def main():
+    os.environ["TMPDIR"] = os.environ["HOME"]
+    xparl("start", "--host", "127.0.0.1")
+    remote.connect()
+    actors = [Actor() for _ in range(5)]
+    call(actors, 5000)
+    time.sleep(2)
+    processes = everyone()
+    before = cpu_seconds(processes)
+    time.sleep(10)
+    emit("idle", (cpu_seconds(processes) - before) / 10 * 100)
+
+    began = time.monotonic()
+    crowd = [Actor.options(wait=False)() for _ in range(200)]
+    check(len(set(remote.gather([actor.pid() for actor in crowd]))) == 200)
+    emit("crowd_s", time.monotonic() - began)
+    emit("crowd_mib", pss_mib(everyone()))
+    while crowd:
+        remote.destroy(crowd.pop())
+
+    live(200)
+    call(actors, 50_000)
+    warm = census()
+    live(LIVES)
+    call(actors, CALLS)
+    for name, value in census().items():
+        emit(name, value - warm[name])
+    remote.disconnect()
+    xparl("stop")
+
+
+if __name__ == "__main__":
+    main()
