@@ -32,6 +32,7 @@ class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
     memory: Amount = 0
     gpu_model: str = ""
     host: str = ""
+    container: bool = False
 
     def __post_init__(self) -> None:
         if self.gpu > UNIT and self.gpu % UNIT:
@@ -49,6 +50,7 @@ class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
             self.memory and f"{format_size(self.memory)} of memory",
             self.gpu_model and f"GPU model {self.gpu_model!r}",
             self.host and f"host {self.host!r}",
+            self.container and "a container engine",
         ]
         return ", ".join(part for part in parts if part) or "a job slot"
 

@@ -57,7 +57,9 @@ class Accounts:
         self._journal.save("principals", user, None)
 
     def call_secret(self, user: str) -> bytes:
-        return self._call_secret(self.principals[user].keys[0])
+        """Empty for someone who has no token, and is only charged for jobs."""
+        principal = self.principals.get(user)
+        return self._call_secret(principal.keys[0]) if principal else b""
 
     def admit_job(self, job: str, attempt: int, user: str) -> bytes:
         """Honour a new credential, acting as `user`, until `dismiss_job`."""

@@ -39,7 +39,12 @@ class ClientService:
             raise Refusal("this connection is already attached as another client")
         if client is None:
             parent = self._jobs.get(caller.job) if caller.job else None
-            client = Client(message, caller.user, parent.program if parent else message.client, self._journal.wall)
+            client = Client(
+                message,
+                caller.user,
+                (parent.program or parent.spec.id) if parent else message.client,
+                self._journal.wall,
+            )
             self.clients[message.client] = client
         elif client.user != caller.user or message.epoch < client.greeting.epoch:
             raise Refusal("that client is attached on another connection")
@@ -105,6 +110,8 @@ class ClientService:
 
     def _objection(self, spec: JobSpec, client: Client) -> m.Message | None:
         jobs = self._jobs
+        if spec.command:
+            return m.Declined(spec.id, "a command cannot be submitted as an actor")
         if spec.name is not None and (other := jobs.named(client.user, spec.name)):
             return m.Declined(spec.id, f"the name {spec.name!r} is taken by actor {other.spec.id}", name_taken=True)
         if self._journal.trouble:

@@ -6,14 +6,17 @@ a timer, and every handler tolerates hearing the same thing twice.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from remote._version import VERSION
 from remote.exceptions import ClusterError
-from remote.master import monitor_keys, views
+from remote.master import lookup, monitor_keys, views
 from remote.master.accounts import Accounts, Caller
+from remote.master.batch_service import BatchService
 from remote.master.client_service import ClientService
+from remote.master.fair_share import FairShare, Usage
 from remote.master.job import Job
 from remote.master.jobs import Jobs
 from remote.master.journal import Journal, Refusal, Sends, Writes
@@ -44,6 +47,7 @@ class Stored(NamedTuple):
     principals: list[Principal]
     workers: list[WorkerSpec]
     jobs: list[Job]
+    usage: Sequence[Usage] = ()
 
 
 class Cluster:
@@ -55,7 +59,8 @@ class Cluster:
         self.manager = WorkerManager()
         self.accounts = Accounts(identity.secret, identity.owner, stored.principals, journal)
         self.workers: dict[str, Worker] = {}
-        self.jobs = Jobs(journal, self.manager, self.accounts, self.workers)
+        self.jobs = Jobs(journal, self.manager, self.accounts, self.workers, FairShare(journal, stored.usage))
+        self._batch_service = BatchService(journal, self.manager, self.jobs, blobs)
         self._worker_service = WorkerService(journal, settings, self.manager, self.accounts, self.jobs, self.workers)
         self._client_service = ClientService(journal, settings, self.accounts, self.jobs, blobs)
         self.clients = self._client_service.clients
@@ -99,6 +104,7 @@ class Cluster:
         self._worker_service.expire()
         self._client_service.expire()
         self.jobs.expire()
+        self.jobs.shares.forget_idle_users()
 
     def close(self) -> None:
         self.jobs.end_all("was ended because the cluster was stopped")
@@ -123,6 +129,7 @@ class Cluster:
         else:
             sends, self._withheld, self._unstored, self.journal.trouble = self._withheld + sends, [], {}, ""
         self.jobs.just_started.clear()
+        self._batch_service.unstored.clear()
         self._token_changes.clear()
         return sends
 
@@ -148,6 +155,7 @@ class Cluster:
             self.journal.note("trouble", "", trouble)
         self.journal.trouble = trouble
         unstarted = self.jobs.fail_just_started(f"could not be started: {trouble}")
+        self._batch_service.withdraw_unstored(f"was not accepted: {trouble}")
         for change in self._token_changes.values():
             if isinstance(change, m.AddToken) and change.user in self.accounts.principals:
                 self._revoke(change.user)
@@ -157,7 +165,7 @@ class Cluster:
         for peer, message, ref in sends + later:
             if isinstance(message, m.Forget):  # the worker must keep the end, or the attempt could run again
                 self._withheld.append((peer, message, ref))
-            elif isinstance(message, m.NewToken):
+            elif isinstance(message, m.NewToken | m.Queued):
                 allowed.append((peer, m.Refused(trouble), ref))
             elif isinstance(message, m.Done) and (peer, ref) in self._token_changes:
                 allowed.append((peer, m.Refused(f"the token is revoked, but a restart may undo that: {trouble}"), ref))
@@ -183,8 +191,15 @@ class Cluster:
                 self._client_service.attach(peer, caller, message)
                 return self._welcome(caller)
             case m.Cancel():
-                self._cancel(caller, message)
+                self._cancel(caller, [lookup.find_one(self.jobs, message.job, caller)], message.why)
                 return None
+            case m.CancelJobs():
+                self._cancel(caller, list(filter(None, map(self.jobs.get, message.ids))))
+                return None
+            case m.SubmitCommands():
+                return self._batch_service.submit(caller, message)
+            case m.Rerun():
+                return self._batch_service.rerun(caller, message)
             case m.AddToken() | m.RevokeToken() | m.ListTokens():
                 return self._manage_tokens(caller, message)
         return self._answer_query(peer, caller, message)
@@ -223,10 +238,21 @@ class Cluster:
                 return m.Actor(job.spec.id, job.spec.label, job.spec.interface, self.jobs.route(job)) if job else None
             case m.Explain():
                 self.jobs.schedule()
-                return views.explanation(self.jobs.find(message.job, caller), self.jobs, self.workers, caller)
+                return views.explanation(
+                    lookup.find_one(self.jobs, message.job, caller), self.jobs, self.workers, caller
+                )
             case m.GetStatus():
                 self.jobs.schedule()
                 return m.Status(views.cluster_view(self, message))
+            case m.FindJobs():
+                found = (job for text in message.texts for job in lookup.find_all(self.jobs, text, caller))
+                return m.JobIds(list(dict.fromkeys(job.spec.id for job in found)))
+            case m.ListJobs():
+                listed = [*(self.jobs.ended.values() if message.ended else ()), *self.jobs.live()]
+                return m.JobIds([job.spec.id for job in sorted(listed, key=attrgetter("order"))])
+            case m.GetJobs():
+                self.jobs.schedule()
+                return m.JobViews(views.job_views(filter(None, map(self.jobs.get, message.ids)), self.jobs))
             case m.GetWorkers():
                 return m.Workers([worker.spec for worker in self.workers.values()])
             case m.GetMonitorKey():
@@ -238,11 +264,11 @@ class Cluster:
     def _welcome(self, caller: Caller) -> m.Welcome:
         return m.Welcome(caller.user, caller.role, self.settings, self.identity.machine, VERSION, self.journal.wall)
 
-    def _cancel(self, caller: Caller, message: m.Cancel) -> None:
-        job = self.jobs.find(message.job, caller)
-        if not caller.may_touch(job.user):
-            raise Refusal(f"job {job.spec.id} belongs to {job.user}")
-        self.jobs.cancel(job, message.why or f"was cancelled by {caller.user}")
+    def _cancel(self, caller: Caller, jobs: list[Job], why: str = "") -> None:
+        if foreign := next((job for job in jobs if not caller.may_touch(job.user)), None):
+            raise Refusal(f"job {foreign.spec.id} belongs to {foreign.user}")
+        for job in jobs:
+            self.jobs.cancel(job, why or f"was cancelled by {caller.user}")
 
     def _manage_tokens(self, caller: Caller, message: m.AddToken | m.RevokeToken | m.ListTokens) -> m.Message:
         if caller.role != "owner" or caller.job:

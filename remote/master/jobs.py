@@ -13,15 +13,17 @@ from collections import Counter, OrderedDict, defaultdict
 
 import msgspec
 
-from remote.master.accounts import Accounts, Caller
+from remote.master.accounts import Accounts
+from remote.master.fair_share import FairShare
+from remote.master.history import History
 from remote.master.job import Job
-from remote.master.journal import Journal, Refusal
+from remote.master.journal import Journal
 from remote.master.members import Client, Worker
+from remote.master.prerequisites import Prerequisites
 from remote.master.queue import Request
-from remote.master.reasons import Reason
+from remote.master.reasons import Reason, who_holds
 from remote.master.worker_manager import WorkerManager
 from remote.resources import format_duration
-from remote.wire import limits
 from remote.wire import messages as m
 from remote.wire.records import Cause, Ending, Grant, Interface, JobSpec, JobState, Report, Route
 
@@ -30,12 +32,21 @@ _FINAL_STATES: dict[Cause, JobState] = {"finished": "succeeded", "cancelled": "c
 
 class Jobs:
     def __init__(
-        self, journal: Journal, manager: WorkerManager, accounts: Accounts, workers: dict[str, Worker]
+        self,
+        journal: Journal,
+        manager: WorkerManager,
+        accounts: Accounts,
+        workers: dict[str, Worker],
+        shares: FairShare,
     ) -> None:
         self._journal, self._manager, self._accounts, self._workers = journal, manager, accounts, workers
+        self.shares = shares
+        self.queued_by_user: Counter[str] = Counter()
+        self._prerequisites = Prerequisites()
+        self._submitted = 0
         self.queued: OrderedDict[str, Job] = OrderedDict()
         self.running: dict[str, Job] = {}
-        self.ended: OrderedDict[str, Job] = OrderedDict()
+        self.ended = History()
         self.by_client: dict[str, dict[str, Job]] = {}
         self.blobs_in_use: Counter[str] = Counter()
         self._named: dict[tuple[str, str], Job] = {}
@@ -56,23 +67,11 @@ class Jobs:
     def named(self, user: str, name: str) -> Job | None:
         return self._named.get((user, name))
 
-    def find(self, text: str, caller: Caller) -> Job:
-        """The job that a person means by an id, the start of one, or one of their own actors' names."""
-        if job := self.get(text) or self.named(caller.user, text):
-            return job
-        known = [*self.live(), *reversed(self.ended.values())]
-        if job := next((job for job in known if job.spec.name == text and job.user == caller.user), None):
-            return job
-        matches = [job for job in known if len(text) >= 3 and job.spec.id.startswith(text)]
-        if len(matches) == 1:
-            return matches[0]
-        raise Refusal(f"{len(matches)} job ids start with {text!r}" if matches else f"there is no job {text!r}")
-
     # What clients ask
 
     def submit(self, spec: JobSpec, client: Client) -> None:
         job = Job(spec, client.user, client.greeting.client, client.program, self._journal.wall)
-        self._enter(job)
+        self._admit(job)
         self._followers[spec.id][client] = None
         client.follows.add(spec.id)
         self._enqueue(job)
@@ -81,6 +80,20 @@ class Jobs:
         request = self.request_of(job)
         if not spec.patient and self._manager.worker_num and not self._manager.could_ever_fit(request):
             self._end(job, Ending("no_room", f"can never start: it {self._manager.explain(request).text}"))
+
+    def submit_command(self, spec: JobSpec, user: str) -> Job:
+        assert spec.command
+        job = Job(spec, user, "", "", self._journal.wall)
+        self._admit(job)
+        self._enqueue(job)
+        for other in filter(None, map(self.ended.get, spec.command.after)):
+            if other.state != "succeeded" and job.is_live:
+                self._end(job, _never_to_start(other))
+        return job
+
+    def note_rerun(self, job: Job, copy: str) -> None:
+        job.rerun_as = copy
+        self._save(job)
 
     def follow(self, job: Job, client: Client) -> None:
         if job.is_live:
@@ -102,15 +115,19 @@ class Jobs:
             self._send_kill(job)
 
     def end_all(self, why: str) -> None:
-        """For when the workers are told to end everything and will not report back."""
+        """End the actors, when the workers are told to end everything. Commands go on with the next master."""
         for job in self.live():
-            if job.is_live:
+            if job.is_live and not job.spec.command:
                 self._end(job, Ending("cancelled", why))
 
     def fail_just_started(self, why: str) -> set[tuple[str, int]]:
         """For when their grants cannot be stored. No worker may be told to launch the attempts returned."""
         for job_id, _ in sorted(self.just_started):
-            if job := self.running.get(job_id):
+            if (job := self.running.get(job_id)) and job.spec.command and not job.cancelled:
+                self._release(job)  # it was promised a run, and waits until the store works again
+                job.attempt, job.started_at, job.grant = job.attempt - 1, None, None
+                self._enqueue(job)
+            elif job:
                 self._end(job, Ending("not_started", why))
         return self.just_started
 
@@ -159,7 +176,7 @@ class Jobs:
 
     def schedule(self) -> None:
         if not self._journal.trouble:
-            for job, grant in self._manager.schedule(self._journal.now):
+            for job, grant in self._manager.schedule(self._journal.now, self.shares.use_of):
                 self._start(self.queued[job], grant)
         for waiting in self._just_queued:
             if waiting.state == "queued":
@@ -181,24 +198,18 @@ class Jobs:
         """`known` lets the caller explain many equal requests at the cost of one."""
         if self._journal.trouble:
             return f"cannot start while {self._journal.trouble}"
+        if awaited := self._prerequisites.awaited.get(job.spec.id):
+            rest = f" and {len(awaited) - 1} more" if len(awaited) > 1 else ""
+            return f"waits for job {next(iter(awaited))}{rest} to succeed"
         if (group := job.spec.group) and not self._manager.is_waiting(job.spec.id):
             return f"waits for the rest of its group: {len(self._groups[group.id])} of {group.size} ranks have asked"
         request = self.request_of(job)
         shape = request._replace(jobs=("",) * len(request.jobs))
         if shape not in known:
             reason = self._manager.explain(request)
-            known[shape] = reason._replace(text=reason.text + self._who_holds(reason, job))
+            holders = who_holds([self.running[held] for held in reason.holders], job.program)
+            known[shape] = reason._replace(text=reason.text + holders)
         return known[shape].text
-
-    def _who_holds(self, reason: Reason, job: Job) -> str:
-        holders = sorted((self.running[held] for held in reason.holders), key=lambda held: held.program != job.program)
-        named = [
-            f"{'this program' if held.program == job.program else held.user}'s "
-            f"{'own ' if held.program == job.program else ''}actor {held.title}"
-            for held in holders[:4]
-        ]
-        rest = f" and {len(holders) - 4} more" if len(holders) > 4 else ""
-        return f"; in use by {', '.join(named)}{rest}" if named else ""
 
     def validate(self) -> None:
         live = self.live()
@@ -207,28 +218,41 @@ class Jobs:
         assert not any(job.is_live for job in self.ended.values())
         groups = [list(members.values()) for members in self._groups.values()]
         partial = {job.spec.id for jobs in groups for job in jobs if job.spec.group and len(jobs) < job.spec.group.size}
+        partial |= self._prerequisites.awaited.keys()
+        assert +self.queued_by_user == Counter(job.user for job in self.queued.values())
+        assert all(
+            other in self.queued or other in self.running
+            for held in self._prerequisites.awaited.values()
+            for other in held
+        )
         assert partial == {job for job in self.queued if not self._manager.is_waiting(job)}
         assert self._manager.waiting_num == len(self.queued) - len(partial)
         assert sum(map(len, self.by_client.values())) == len(live)
-        assert self.blobs_in_use == Counter(digest for job in live for digest in job.spec.blobs)
+        pinned = [job.spec.blobs for job in live] + [_kept_blobs(job) for job in self.ended.values()]
+        assert self.blobs_in_use == Counter(digest for digests in pinned for digest in digests)
         assert self._named == {(job.user, job.spec.name): job for job in live if job.spec.name is not None}
         assert all(job in self.queued or job in self.running for job in self._followers)
 
     # Recovery
 
     def recover(self, stored: list[Job]) -> None:
-        for job in sorted(stored, key=lambda job: job.ended_at or job.submitted_at):
+        self._submitted = max((job.order for job in stored), default=0)
+        for job in sorted(stored, key=lambda job: (job.ended_at or 0, job.order)):
             if not job.is_live:
-                self.ended[job.spec.id] = job
+                self._remember(job)
                 continue
             self._enter(job)
             if job.state == "queued":
-                self._enqueue(job)
+                self._enqueue(job, save=False)
             else:
                 assert job.grant
                 self.running[job.spec.id] = job
-                self._manager.restore_job(job.spec.id, job.grant, job.program)
+                left_s = self.request_of(job).time_limit_s - (self._journal.wall - (job.started_at or 0))
+                self._manager.restore_job(
+                    job.spec.id, job.grant, job.program or job.spec.id, self._journal.now + left_s
+                )
                 self._accounts.admit_job(job.spec.id, job.attempt, job.user)
+                self.shares.resume(job.user, job.grant)
 
     # Transitions
 
@@ -237,7 +261,12 @@ class Jobs:
         spec = job.spec
         if spec.group and not job.attempt:
             return Request((spec.id,) * spec.group.size, spec.resources, job.user, job.program, spec.group.per_worker)
-        return Request((spec.id,), spec.resources, job.user, job.program)
+        time_limit_s = (spec.command and spec.command.time_limit_s) or math.inf
+        return Request((spec.id,), spec.resources, job.user, job.program, 0, time_limit_s)
+
+    def _admit(self, job: Job) -> None:
+        job.order = self._submitted = self._submitted + 1
+        self._enter(job)
 
     def _enter(self, job: Job) -> None:
         self.by_client.setdefault(job.client, {})[job.spec.id] = job
@@ -245,12 +274,16 @@ class Jobs:
         if job.spec.name is not None:
             self._named[job.user, job.spec.name] = job
 
-    def _enqueue(self, job: Job) -> None:
+    def _enqueue(self, job: Job, save: bool = True) -> None:
         spec = job.spec
         job.state = "queued"
         self.queued[spec.id] = job
+        self.queued_by_user[job.user] += 1
         self._just_queued.append(job)
-        self._save(job)
+        if save:
+            self._save(job)
+        if spec.command and self._prerequisites.hold(spec.id, filter(self._is_live, spec.command.after)):
+            return
         if spec.start_timeout_s < math.inf:
             heapq.heappush(self._deadlines, (self._journal.now + spec.start_timeout_s, spec.id, job.attempt))
         request = self.request_of(job)
@@ -261,6 +294,9 @@ class Jobs:
                 return
             request = request._replace(jobs=tuple(members[rank].spec.id for rank in sorted(members)))
         self._manager.request_job(request)
+
+    def _is_live(self, job: str) -> bool:
+        return job in self.queued or job in self.running
 
     def fits_group(self, spec: JobSpec, user: str) -> bool:
         if spec.group is None:
@@ -279,6 +315,8 @@ class Jobs:
             self._groups.pop(job.spec.group.id, None)
         worker = self._workers[grant.worker].spec
         self.running[job.spec.id] = self.queued.pop(job.spec.id)
+        self.queued_by_user[job.user] -= 1
+        self.shares.begin(job.user, grant)
         job.state, job.grant, job.place, job.started_at = "running", grant, None, self._journal.wall
         job.hostname, job.storage = worker.hostname, worker.storage
         job.attempt += 1
@@ -302,7 +340,7 @@ class Jobs:
     def _attempt_over(self, job: Job, ending: Ending) -> None:
         if job.cancelled and ending.invites_restart:
             ending = msgspec.structs.replace(ending, cause="cancelled", text=job.cancelled)
-        if not (ending.invites_restart and job.attempt <= job.spec.interface.max_restarts):
+        if not job.takes_another_attempt(ending):
             self._end(job, ending)
             return
         self._release(job)
@@ -313,27 +351,51 @@ class Jobs:
     def _release(self, job: Job) -> None:
         self._manager.update_job(job.spec.id)
         self._accounts.dismiss_job(job.spec.id)
-        self.running.pop(job.spec.id, None)
-        self.queued.pop(job.spec.id, None)
+        if self.running.pop(job.spec.id, None) and job.grant:
+            self.shares.end(job.user, job.grant)
+        elif self.queued.pop(job.spec.id, None):
+            self.queued_by_user[job.user] -= 1
 
     def _end(self, job: Job, ending: Ending) -> None:
-        spec = job.spec
+        """End the job, and those that cannot start without it. A loop, since a chain of them can be long."""
+        doomed = [(job, ending)]
+        for job, ending in doomed:
+            if not job.is_live:
+                continue
+            spec = job.spec
+            self._record_end(job, ending)
+            if spec.group and not job.attempt:
+                doomed += [(member, ending) for member in self._groups.pop(spec.group.id, {}).values()]
+            for dependant in map(self.queued.__getitem__, self._prerequisites.ended(spec.id, job.state == "succeeded")):
+                if job.state == "succeeded":
+                    self._manager.request_job(self.request_of(dependant))
+                else:
+                    doomed.append((dependant, _never_to_start(job)))
+
+    def _record_end(self, job: Job, ending: Ending) -> None:
         self._release(job)
         job.state = _FINAL_STATES.get(ending.cause, "failed")
         job.ending, job.ended_attempt, job.ended_at = ending, job.attempt, self._journal.wall
-        job.spec = msgspec.structs.replace(spec, interface=Interface(), env=())
+        if not job.spec.command:  # a command can be rerun
+            job.spec = msgspec.structs.replace(job.spec, interface=Interface(), env=())
         self._save(job)
         self._notify(job)
         if ending.cause != "finished":
-            self._journal.note(job.state, spec.id, f"{job.title} {ending.text}")
+            self._journal.note(job.state, job.spec.id, f"{job.title} {ending.text}")
         self._forget_live(job)
-        self.ended[spec.id] = job
-        if len(self.ended) > limits.ENDED_JOBS:
-            self._journal.save("jobs", self.ended.popitem(last=False)[0], None)
-        if spec.group and not job.attempt:
-            for member in self._groups.pop(spec.group.id, {}).values():
-                if member.is_live:
-                    self._end(member, ending)
+        self._remember(job)
+
+    def _remember(self, job: Job) -> None:
+        self.blobs_in_use.update(_kept_blobs(job))
+        if forgotten := self.ended.remember(job):
+            self._unpin(_kept_blobs(forgotten))
+            self._journal.save("jobs", forgotten.spec.id, None)
+
+    def _unpin(self, digests: list[str]) -> None:
+        for digest in digests:
+            self.blobs_in_use[digest] -= 1
+            if not self.blobs_in_use[digest]:
+                del self.blobs_in_use[digest]
 
     def _forget_live(self, job: Job) -> None:
         spec = job.spec
@@ -342,10 +404,7 @@ class Jobs:
         del self.by_client[job.client][spec.id]
         if not self.by_client[job.client]:
             del self.by_client[job.client]
-        for digest in spec.blobs:
-            self.blobs_in_use[digest] -= 1
-            if not self.blobs_in_use[digest]:
-                del self.blobs_in_use[digest]
+        self._unpin(spec.blobs)
         if spec.name is not None:
             del self._named[job.user, spec.name]
 
@@ -365,3 +424,13 @@ class Jobs:
             update = self._update(job)
             for client in followers:
                 self._journal.send(client.peer, update)
+
+
+def _kept_blobs(job: Job) -> list[str]:
+    """An ended command keeps its environment, for a rerun. Its files, which may be large, stay only in the cache."""
+    return [job.spec.command.environment] if job.spec.command and job.spec.command.environment else []
+
+
+def _never_to_start(prerequisite: Job) -> Ending:
+    outcome = "failed" if prerequisite.state == "failed" else "was cancelled"
+    return Ending("cancelled", f"will not start, since job {prerequisite.spec.id}, which it waits for, {outcome}")

@@ -11,7 +11,7 @@ from remote.wire.listener import Peer
 from remote.wire.messages import Message
 from remote.wire.status import Event
 
-Table = Literal["principals", "workers", "jobs"]
+Table = Literal["principals", "workers", "jobs", "usage"]
 Writes = dict[tuple[Table, str], msgspec.Struct | None]
 Sends = list[tuple[Peer, Message, int]]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -10,6 +11,7 @@ from remote.master.worker_book import WorkerBook
 from remote.resources import Resources
 from remote.wire.records import Grant
 
+_UNKNOWN_WAIT_S = 600.0
 _Entry = tuple[int, int, str]
 
 
@@ -109,3 +111,18 @@ def programs_awaited(needed: Resources, reservation: Reservation, books: Mapping
         if first and book.capacity(needed, count, outsiders=True, beside=first) < count:
             programs.update(holding.program for holding in first.values())
     return programs - {""}
+
+
+def ends_in_time(ends_by: float, now: float, book: WorkerBook, needed: Resources, count: int) -> bool:
+    """Whether a job fills a gap: by the time limits of those in the way, the reserved jobs cannot count on less.
+
+    A job in the way that has no limit is taken to need ten more minutes, so that is the most that filling can cost.
+    """
+    if ends_by == math.inf:
+        return False
+    staying = {
+        job: holding
+        for job, holding in book.holdings.items()
+        if (holding.ends_by if holding.ends_by < math.inf else now + _UNKNOWN_WAIT_S) >= ends_by
+    }
+    return bool(staying) and book.capacity(needed, count, outsiders=True, beside=staying) < count

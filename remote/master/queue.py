@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class Request(NamedTuple):
     program: str = ""
     """The client that the job works for, directly or through other actors."""
     per_worker: int = 0
+    time_limit_s: float = math.inf
 
 
 @dataclass(eq=False)
@@ -67,7 +69,14 @@ class WaitingQueue:
         return self._places[job]
 
     def add(self, request: Request) -> Lane:
-        key = request.user, request.program, request.resources, len(request.jobs), request.per_worker
+        key = (
+            request.user,
+            request.program,
+            request.resources,
+            len(request.jobs),
+            request.per_worker,
+            request.time_limit_s,
+        )
         lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key))
         self._arrivals += 1
         lane.requests[request.jobs[0]] = self._arrivals, request

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
+from remote.master.job import Job
 from remote.master.placement import spread
 from remote.master.queue import Request
 from remote.master.worker_book import WorkerBook
@@ -42,9 +44,18 @@ def explain(request: Request, books: Collection[WorkerBook]) -> Reason:
     if count > 1:
         return Reason("busy", f"{needs}, and there is not room for all of them", holders)
     if roomy := next((book for book in ready if book.offer(wanted)), None):
-        text = f"{needs}, and the room on {roomy.spec.hostname} is kept for a request that has waited longer"
+        text = f"{needs}, and the room on {roomy.spec.hostname} is kept for a request that is ahead of it"
         return Reason("reserved", text, holders)
     return Reason("busy", f"{needs}, and {_shortage(wanted, ready)}", holders)
+
+
+def who_holds(holders: list[Job], program: str) -> str:
+    """To follow a reason. The program's own actors come first, since it may be waiting on itself."""
+    own = [f"this program's own actor {job.title}" for job in holders if program and job.program == program]
+    others = (f"{job.user}'s {job.kind} {job.title}" for job in holders if not program or job.program != program)
+    named = list(islice(chain(own, others), 4))
+    rest = f" and {len(holders) - 4} more" if len(holders) > 4 else ""
+    return f"; in use by {', '.join(named)}{rest}" if named else ""
 
 
 def _lack(wanted: Resources, books: Collection[WorkerBook]) -> str:
@@ -52,6 +63,8 @@ def _lack(wanted: Resources, books: Collection[WorkerBook]) -> str:
     if not named:
         return f"no worker is on that host (there are: {_some({book.spec.hostname for book in books})})"
     who = "no worker there" if wanted.host else "no worker"
+    if wanted.container and not any(book.spec.engine for book in named):
+        return f"{who} has one (Podman or Docker must work for the worker's user when it starts)"
     if wanted.wants_gpu:
         models = {card.model for book in named for card in book.spec.cards}
         cards = [[page.card for page in book.gpus.books.values() if page.matches(wanted)] for book in named]

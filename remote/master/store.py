@@ -1,8 +1,8 @@
 """What must outlive a restart of the master, in SQLite.
 
-Format 1, kept in `PRAGMA user_version`: the tables `principals`, `workers` and `jobs` each map a key to one record
-as MessagePack, and `identity` holds the master's secret key. Each value ends with its CRC-32, since SQLite itself
-would not notice a changed byte.
+Format 1, kept in `PRAGMA user_version`: the tables `principals`, `workers`, `jobs` and `usage` each map a key to one
+record as MessagePack, and `identity` holds the master's secret key. Each value ends with its CRC-32, since SQLite
+itself would not notice a changed byte.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ import msgspec
 
 from remote.exceptions import ClusterError
 from remote.master.cluster import Stored
+from remote.master.fair_share import Usage
 from remote.master.job import Job
 from remote.master.journal import Table, Writes
 from remote.wire.credentials import new_secret
@@ -89,7 +90,10 @@ class Store:
     def load(self) -> Stored:
         with self._reading():
             stored = Stored(
-                self._read("principals", Principal), self._read("workers", WorkerSpec), self._read("jobs", Job)
+                self._read("principals", Principal),
+                self._read("workers", WorkerSpec),
+                self._read("jobs", Job),
+                self._read("usage", Usage),
             )
             _check_references(stored)
         return stored
@@ -139,6 +143,9 @@ def _check_references(stored: Stored) -> None:
     users = {principal.user for principal in stored.principals}
     workers = {worker.id for worker in stored.workers}
     for job in stored.jobs:
-        _require(not job.is_live or job.cancelled or job.user in users, f"job {job.spec.id} has an unknown user")
+        _require(
+            not job.is_live or job.cancelled or job.spec.command or job.user in users,
+            f"job {job.spec.id} has an unknown user",
+        )
         if job.state == "running":
             _require(job.grant and job.grant.worker in workers, f"job {job.spec.id} runs on an unknown worker")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from remote.master.reasons import Reason
 from remote.master.worker_book import WorkerBook
 from remote.resources import as_number
 from remote.wire import messages as m
-from remote.wire.status import CardView, ClientView, ClusterView, JobView, Total, WorkerView
+from remote.wire.status import CardView, ClientView, ClusterView, JobView, ShareView, Total, WorkerView
 
 if TYPE_CHECKING:
     from remote.master.cluster import Cluster
@@ -30,8 +31,6 @@ def cluster_view(cluster: Cluster, query: m.GetStatus) -> ClusterView:
         *islice(jobs.queued.values(), query.queued),
         *islice(reversed(jobs.ended.values()), query.ended),
     ]
-    reasons: dict[Request, Reason] = {}
-    ended: Counter[str] = Counter(job.state for job in jobs.ended.values())
     cpu, gpu, memory = _totals(books)
     return ClusterView(
         address=cluster.identity.address,
@@ -42,20 +41,48 @@ def cluster_view(cluster: Cluster, query: m.GetStatus) -> ClusterView:
         memory=memory,
         workers=[_worker_view(cluster.workers[book.spec.id], book) for book in books],
         clients=[_client_view(client, jobs) for client in cluster.clients.values()],
-        jobs=[_job_view(job, jobs, reasons) for job in listed],
-        job_counts={"queued": len(jobs.queued), "running": len(jobs.running), **ended},
+        jobs=job_views(listed, jobs),
+        job_counts={"queued": len(jobs.queued), "running": len(jobs.running), **+jobs.ended.counts},
         events=list(cluster.journal.events),
+        shares=_shares(jobs),
     )
 
 
+def job_views(listed: Iterable[Job], jobs: Jobs) -> list[JobView]:
+    reasons: dict[Request, Reason] = {}
+    return [_job_view(job, jobs, reasons) for job in listed]
+
+
+def _shares(jobs: Jobs) -> list[ShareView]:
+    running, queued = Counter(job.user for job in jobs.running.values()), +jobs.queued_by_user
+    use = {user: jobs.shares.use_of(user) for user in (*jobs.shares.users(), *queued)}
+    users, total = sorted(use, key=use.__getitem__), sum(use.values()) or 1
+    first = next((user for user in users if queued[user]), None)
+    return [ShareView(user, use[user], use[user] / total, running[user], queued[user], user == first) for user in users]
+
+
+def _place(job: Job, jobs: Jobs) -> str:
+    own = (other for other in jobs.queued.values() if other.user == job.user)
+    number = next(position for position, other in enumerate(own, 1) if other is job)
+    waiting = [share.user for share in _shares(jobs) if share.queued]
+    ahead = waiting[: waiting.index(job.user)]
+    turn = (
+        f"{', '.join(ahead[:5])}, with less recent use, will go before {job.user}" if ahead else f"{job.user} goes next"
+    )
+    return f"is number {number} of {job.user}'s {jobs.queued_by_user[job.user]} waiting job(s), and {turn}"
+
+
 def explanation(job: Job, jobs: Jobs, workers: dict[str, Worker], caller: Caller) -> m.Explanation:
-    view = _job_view(job, jobs, {})
-    if not caller.may_touch(job.user) or job.grant is None:
-        return m.Explanation(view)
-    holder = workers.get(job.grant.worker)
-    if holder is None:
-        holder = next((worker for worker in workers.values() if worker.spec.storage == job.storage), None)
-    return m.Explanation(view, job.ending.stderr if job.ending else "", holder.spec if holder else None)
+    answer = m.Explanation(_job_view(job, jobs, {}), place=_place(job, jobs) if job.state == "queued" else "")
+    if caller.may_touch(job.user):
+        answer.command = list(job.spec.command.argv) if job.spec.command else []
+        answer.stderr = job.ending.stderr if job.ending else ""
+        answer.log_offset = job.place.log_offset if job.place else 0
+        if job.grant:
+            alike = (worker for worker in workers.values() if worker.spec.storage == job.storage)
+            holder = workers.get(job.grant.worker) or next(alike, None)
+            answer.holder = holder.spec if holder else None
+    return answer
 
 
 def _totals(books: list[WorkerBook]) -> tuple[Total, Total, Total]:
@@ -121,14 +148,14 @@ def _job_view(job: Job, jobs: Jobs, reasons: dict[Request, Reason]) -> JobView:
         reason = ending.text if ending else job.cancelled or ("" if job.place else "is starting")
     return JobView(
         id=spec.id,
-        kind="actor",
+        kind=job.kind,
         name=spec.name or spec.label,
         user=job.user,
         state=job.state,
         worker=job.grant.worker if job.grant and placed else None,
         pid=job.place.pid if job.place else None,
         reason=reason,
-        client=job.client,
+        client=job.client or None,
         hostname=job.hostname if placed else None,
         n_cpu=as_number(wanted.cpu),
         n_gpu=as_number(sum(share.gpu for share in job.grant.cards) if job.grant else wanted.gpu),
@@ -141,4 +168,7 @@ def _job_view(job: Job, jobs: Jobs, reasons: dict[Request, Reason]) -> JobView:
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         ended_at=job.ended_at,
+        item=spec.command.item.decode(errors="backslashreplace") or None if spec.command else None,
+        time_limit=spec.command.time_limit_s or None if spec.command else None,
+        rerun_as=job.rerun_as or None,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from remote.master.cpu_resource import CpuResource
@@ -15,6 +16,7 @@ class Holding(NamedTuple):
     program: str
     order: int
     """Rises with each grant in the cluster."""
+    ends_by: float = math.inf
 
 
 class WorkerBook:
@@ -35,6 +37,8 @@ class WorkerBook:
     def offer(self, wanted: Resources) -> Grant | None:
         """The grant that the request would get here, whether or not the worker is open."""
         if not self.cpus.fits(wanted) or (wanted.host and not self.is_on(wanted.host)):
+            return None
+        if wanted.container and not self.spec.engine:
             return None
         cards = self.gpus.pick(wanted)
         return None if cards is None else Grant(self.spec.id, wanted.cpu, wanted.memory, cards)

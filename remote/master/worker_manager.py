@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import heapq
+import math
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from remote.master import placement, reasons
+from remote.master import fair_share, placement, reasons
 from remote.master.queue import Lane, Request, Reservation, WaitingQueue
 from remote.master.worker_book import Holding, WorkerBook
 from remote.resources import UNIT, as_number
 from remote.wire.records import CardLoad, Grant, WorkerSpec
 
 _FIRST_PATIENCE_S = 10.0
+_ADVANCE_S = 60.0
+"""Within one pass a grant counts as this much use, so that users who are about level share the room that has opened."""
 
 
 class WorkerManager:
@@ -89,13 +92,16 @@ class WorkerManager:
                     self._unreserve(lane)
                 self._queue.remove(job)
 
-    def restore_job(self, job: str, grant: Grant, program: str = "") -> None:
+    def restore_job(self, job: str, grant: Grant, program: str = "", ends_by: float = math.inf) -> None:
         """Enter a grant that an earlier master made."""
         with self._lock:
-            self._take(job, grant, program)
+            self._take(job, grant, program, ends_by)
 
-    def schedule(self, now: float) -> list[tuple[str, Grant]]:
-        """Grant all that can be granted, oldest first. With no change since the last call it does nothing."""
+    def schedule(self, now: float, use_of: Callable[[str], float] | None = None) -> list[tuple[str, Grant]]:
+        """Grant all that can be granted: first to the user with the least use, in CPU seconds, and then oldest first.
+
+        With no change since the last call it does nothing.
+        """
         with self._lock:
             for lane in [lane for lane in self._reserving if lane.reservation and lane.reservation.expires <= now]:
                 self._reserve(lane, now)
@@ -103,7 +109,7 @@ class WorkerManager:
             while self._changed or self._pass_due:
                 changed = [self._books[worker] for worker in self._changed]
                 self._changed, self._pass_due = set(), False
-                self._pass(changed, now, grants)
+                self._pass(changed, now, use_of, grants)
             return grants
 
     def could_ever_fit(self, request: Request) -> bool:
@@ -177,14 +183,25 @@ class WorkerManager:
 
     # Scheduling
 
-    def _pass(self, changed: list[WorkerBook], now: float, grants: list[tuple[str, Grant]]) -> None:
-        lanes = [(lane.arrival, lane) for lane in self._queue.lanes.values()]
+    def _pass(
+        self,
+        changed: list[WorkerBook],
+        now: float,
+        use_of: Callable[[str], float] | None,
+        grants: list[tuple[str, Grant]],
+    ) -> None:
+        users = {lane.head.user for lane in self._queue.lanes.values()}
+        use = {user: use_of(user) if use_of else 0.0 for user in users}
+        lanes = [(use[lane.head.user], lane.arrival, lane) for lane in self._queue.lanes.values()]
         heapq.heapify(lanes)
         ahead: list[Lane] = []
         any_held_back = False
         while lanes:
-            _, lane = heapq.heappop(lanes)
+            ranked_at, arrival, lane = heapq.heappop(lanes)
             request = lane.head
+            if ranked_at < use[request.user]:
+                heapq.heappush(lanes, (use[request.user], arrival, lane))
+                continue
             hopeful = lane.held_back or not lane.blocked or any(book.offer(request.resources) for book in changed)
             lane.held_back = False
             placed = self._place(lane, ahead, now) if hopeful else None
@@ -194,11 +211,13 @@ class WorkerManager:
                 any_held_back |= lane.held_back
                 continue
             grants += placed
+            if use_of and len(users) > 1:
+                use[request.user] += sum(fair_share.weight(grant) for _, grant in placed) / UNIT * _ADVANCE_S
             self._pass_due |= any_held_back
             self._unreserve(lane)
             self._queue.remove(request.jobs[0])
             if lane.requests:
-                heapq.heappush(lanes, (lane.arrival, lane))
+                heapq.heappush(lanes, (use[request.user], lane.arrival, lane))
 
     def _place(self, lane: Lane, ahead: list[Lane], now: float) -> list[tuple[str, Grant]] | None:
         """Grant all of the head's jobs, or none."""
@@ -218,7 +237,8 @@ class WorkerManager:
                     self._give_back(job)
                 return None
             for job, grant in zip(jobs, grants, strict=True):
-                self._take(job, grant, request.program)
+                # A command is a program of its own to the actors that it creates.
+                self._take(job, grant, request.program or job, now + request.time_limit_s)
                 placed.append((job, grant))
             if request.per_worker:
                 used.add(worker)
@@ -233,7 +253,7 @@ class WorkerManager:
             grant = book.offer(lane.head.resources)
             if grant is None:
                 break
-            if any(self._holds_back(earlier, grant, lane.head.program, holds_any, now) for earlier in ahead):
+            if any(self._holds_back(earlier, grant, lane.head, holds_any, now) for earlier in ahead):
                 lane.held_back = True
                 break
             book.take(job, Holding(grant, "", self._order + 1))
@@ -242,12 +262,15 @@ class WorkerManager:
             book.give_back(job)
         return grants if len(grants) == len(jobs) else None
 
-    def _holds_back(self, earlier: Lane, grant: Grant, program: str, holds_any: bool, now: float) -> bool:
-        """Whether a request that has waited longer forbids this grant to `program`."""
+    def _holds_back(self, earlier: Lane, grant: Grant, request: Request, holds_any: bool, now: float) -> bool:
+        """Whether a request that is ahead forbids this grant."""
         # Reserving only once somebody is about to overtake keeps a queue of equal requests cheap.
         reservation = earlier.reservation or self._reserve(earlier, now)
         needed, count = earlier.head.resources, reservation.workers.get(grant.worker)
-        if not count or not placement.would_delay(grant, self._books[grant.worker], needed, count):
+        book = self._books[grant.worker]
+        if not count or not placement.would_delay(grant, book, needed, count):
+            return False
+        if placement.ends_in_time(now + request.time_limit_s, now, book, needed, count):
             return False
         if not holds_any:
             return True
@@ -255,13 +278,13 @@ class WorkerManager:
         # in the queue, it may in turn be waiting on any program that holds something.
         awaited = placement.programs_awaited(needed, reservation, self._books)
         others = (lane for lane in self._queue.lanes.values() if lane is not earlier)
-        return program not in awaited and not any(lane.head.program in awaited for lane in others)
+        return request.program not in awaited and not any(lane.head.program in awaited for lane in others)
 
-    def _take(self, job: str, grant: Grant, program: str) -> None:
+    def _take(self, job: str, grant: Grant, program: str, ends_by: float) -> None:
         self._granted[job] = book = self._books[grant.worker]
         self._order += 1
         self._grants_of[program] += 1
-        book.take(job, Holding(grant, program, self._order))
+        book.take(job, Holding(grant, program, self._order, ends_by))
         self._ranking.update(book)
 
     def _give_back(self, job: str) -> WorkerBook:

@@ -28,7 +28,20 @@ QUEUED_JOBS = 200_000
 """Requests that may wait in one cluster."""
 
 ENDED_JOBS = 10_000
-"""Ended jobs that the master remembers."""
+ENDED_COMMANDS = 100_000
+"""Ended actors, and ended commands, that the master remembers."""
+
+COMMAND_BYTES = 64 * 1024
+"""The arguments of one command."""
+
+JOBS_PER_MESSAGE = 1000
+"""Commands are submitted, listed and cancelled in pieces, so that the master never pauses for long."""
+
+PREREQUISITES = 100_000
+"""The commands in one such piece, times the jobs that each waits for."""
+
+LOSSES = 3
+"""How often a command in a private folder is queued again because its worker was lost."""
 
 LOG_BYTES = 16 * MIB
 """The log of one job. Past it the older half is dropped."""

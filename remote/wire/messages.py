@@ -37,6 +37,7 @@ PROTOCOL = 1
 VERSION_FRAME = bytes([PROTOCOL]) + VERSION.encode()
 """The answer to a frame of another protocol."""
 
+_PIECE = msgspec.Meta(max_length=limits.JOBS_PER_MESSAGE)
 _PREFIX = bytes([PROTOCOL])
 
 
@@ -152,6 +153,11 @@ class Explanation(Message):
     stderr: str = ""
     holder: WorkerSpec | None = None
     """A live worker that has the job's log and files."""
+    log_offset: int = 0
+    command: list[bytes] = []
+    """Like the fields above, only for the job's user and the owner."""
+    place: str = ""
+    """Of a waiting job, completing "It ..."."""
 
 
 class GetStatus(Message):
@@ -162,7 +168,7 @@ class GetStatus(Message):
     running: Amount | None = None
 
 
-FULL_STATUS = GetStatus(queued=limits.QUEUED_JOBS, ended=1000)
+FULL_STATUS = GetStatus(queued=5000, ended=1000)
 """What `xparl status --json` and the monitor's `/api/v1/cluster` ask."""
 
 
@@ -236,6 +242,67 @@ class GetBlob(Message):
 class BlobChunk(Message):
     size: int
     data: bytes = b""
+
+
+# About commands
+
+
+class Task(msgspec.Struct, array_like=True):
+    id: Id
+    argv: tuple[bytes, ...]
+    item: bytes = b""
+
+
+class SubmitCommands(Message):
+    """One job for each task, alike in all else. Answered by `Queued` once they are stored, or by `NeedBlobs`."""
+
+    spec: JobSpec
+    tasks: Annotated[list[Task], _PIECE]
+    user: Annotated[str, msgspec.Meta(max_length=255)] = ""
+    """Whom they belong to and are charged to. Only the owner may name another."""
+
+
+class Rerun(Message):
+    """Pairs of an ended command's id, and the id for its copy. Answered by `Queued`."""
+
+    jobs: Annotated[list[tuple[Id, Id]], _PIECE]
+
+
+class Queued(Message):
+    unfit: str = ""
+    """If no present worker could ever run them, why, completing "It ..."."""
+
+
+class FindJobs(Message):
+    """Answered by `JobIds`. Each text is an id, the start of one, or a name; one that means no job is refused."""
+
+    texts: Annotated[list[Label], _PIECE]
+
+
+class ListJobs(Message):
+    """Answered by `JobIds`, in the order of submission."""
+
+    ended: bool = False
+
+
+class JobIds(Message):
+    ids: list[str]
+
+
+class GetJobs(Message):
+    """Answered by `JobViews`, which leaves out those that the master does not know."""
+
+    ids: Annotated[list[Id], _PIECE]
+
+
+class JobViews(Message):
+    jobs: list[JobView]
+
+
+class CancelJobs(Message):
+    """All, or none if one is another user's."""
+
+    ids: Annotated[list[Id], _PIECE]
 
 
 # Between a worker and the master
@@ -380,6 +447,8 @@ class Activity(Message):
     method: str
     method_s: float
     stack: str = ""
+    serving_port: int = 0
+    """A command's `XPARL_PORT`, if something listens there."""
 
 
 class Examine(Message):

@@ -89,6 +89,8 @@ class WorkerSpec(Record, frozen=True):
     """Workers with the same value see the same job folders."""
     version: Label = ""
     python: Label = ""
+    engine: Label = ""
+    """The container engine that works there, if any."""
 
 
 class CardLoad(Record, frozen=True):
@@ -141,6 +143,20 @@ class Group(Record, frozen=True):
     per_worker: Amount = 0
 
 
+class Command(Record, frozen=True):
+    """What makes a job a batch command. With `JobSpec.cwd` it runs in the submitter's folder, else in a private one."""
+
+    argv: tuple[bytes, ...] = ()
+    item: bytes = b""
+    environment: Digest | None = None
+    """The submitter's variables, as MessagePack of pairs of bytes. Without it the job has the worker's."""
+    time_limit_s: Seconds = 0.0
+    retries: Amount = 0
+    after: tuple[Id, ...] = ()
+    image: Label = ""
+    data_image: Label = ""
+
+
 class JobSpec(Record, frozen=True):
     """What a client asks to have run."""
 
@@ -162,14 +178,16 @@ class JobSpec(Record, frozen=True):
     bundle: Digest | None = None
     constructor: Digest | None = None
     """Stored for an actor that must be built without its creator's help."""
+    command: Command | None = None
 
     @property
     def blobs(self) -> list[str]:
-        return [digest for digest in (self.bundle, self.constructor) if digest]
+        digests = self.bundle, self.constructor, self.command.environment if self.command else None
+        return [digest for digest in digests if digest]
 
 
 class Place(Record, frozen=True):
-    """Where one attempt's process listens on its worker."""
+    """Where one attempt's process listens on its worker. For a command, `port` is its `XPARL_PORT`."""
 
     pid: int
     port: Port = 0
@@ -178,6 +196,8 @@ class Place(Record, frozen=True):
     encrypted: bool = True
     silence_s: Seconds = 9.0
     """How long a link to it may be silent before it counts as broken."""
+    log_offset: Amount = 0
+    """Where this attempt's output starts in the job's log."""
 
 
 class Route(Record, frozen=True):

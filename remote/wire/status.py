@@ -78,6 +78,9 @@ class JobView(msgspec.Struct):
     submitted_at: float
     started_at: float | None
     ended_at: float | None
+    item: str | None = None
+    time_limit: float | None = None
+    rerun_as: str | None = None
 
     @property
     def is_live(self) -> bool:
@@ -87,6 +90,17 @@ class JobView(msgspec.Struct):
         """How long it has waited, or else how long its latest attempt has run."""
         since = self.submitted_at if self.state == "queued" else self.started_at or self.submitted_at
         return max((self.ended_at or now) - since, 0)
+
+
+class ShareView(msgspec.Struct):
+    user: str
+    usage: float
+    """Recent use, in CPU seconds."""
+    share: float
+    """That as a part of everyone's."""
+    running: int
+    queued: int
+    next: bool
 
 
 class Event(msgspec.Struct):
@@ -109,3 +123,5 @@ class ClusterView(msgspec.Struct):
     job_counts: dict[str, int]
     """Of every job that the master knows, by state; `jobs` may be cut short."""
     events: list[Event]
+    shares: list[ShareView] = []
+    """Least recent use first."""

@@ -5,6 +5,7 @@ import msgspec
 from remote.exceptions import ClusterError
 from remote.master.accounts import owner_token
 from remote.master.cluster import Cluster, Identity, Stored
+from remote.master.fair_share import Usage
 from remote.master.job import Job
 from remote.wire.credentials import public_key
 from remote.wire.listener import Peer
@@ -14,7 +15,7 @@ from tests.simulation.network import Node
 _TICK_S = 0.2
 _IDENTITY = Identity(bytes(range(32)), "owner")
 _KEY = public_key(owner_token(_IDENTITY.secret).secret)
-_KINDS = {"principals": Principal, "workers": WorkerSpec, "jobs": Job}
+_KINDS = {"principals": Principal, "workers": WorkerSpec, "jobs": Job, "usage": Usage}
 
 
 class Disk:

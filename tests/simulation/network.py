@@ -129,9 +129,9 @@ class Dialler(Node):
         """A fault has struck this node itself, so the master may rightly give up on it."""
         self.later(0, self._dial)
 
-    def send(self, message):
+    def send(self, message, ref=0):
         if self.line:
-            self.line.send(message)
+            self.line.send(message, ref)
 
     def on_close(self, end):
         self.line = None

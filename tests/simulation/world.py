@@ -8,6 +8,7 @@ from remote.wire.records import Card, Settings, WorkerSpec
 from tests.simulation.client import Client
 from tests.simulation.master import Disk, Master
 from tests.simulation.network import Clock, Violation
+from tests.simulation.submitter import Submitter
 from tests.simulation.worker import Worker
 
 _STORM_S = 10.0
@@ -33,6 +34,7 @@ class World:
         for machine in list(self._machines)[: random.randint(1, 3)]:
             self._start_worker(machine)
         self.clients = [self._new_client() for _ in range(2)]
+        self.submitter = Submitter(self)
         # Each run has only some kinds of fault: with all of them at once, few actors would count as healthy.
         self._kinds = kinds or random.sample(FAULTS, random.randint(1, 5))
 
@@ -54,6 +56,8 @@ class World:
             client = self.random.choice(self.clients)
             if client.wishes and self.random.random() < 0.25:
                 client.later(0, client.cancel, self.random.choice(client.wishes))
+            elif self.random.random() < 0.2:
+                self.submitter.later(0, lambda: self._stormy and self.submitter.ask())
             else:
                 client.later(0, lambda: self._stormy and client.ask())
 
@@ -87,6 +91,7 @@ class World:
             "no master": not self.master.alive,
             "jobs": [job.spec.id for job in cluster.jobs.live()],
             "stored jobs": not cluster.jobs.live() and [job for job in self.disk.load().jobs if job.is_live],
+            "commands": self.submitter.unfinished(cluster),
             "clients": list(cluster.clients),
             "processes": [attempt for worker in workers for attempt in worker.processes],
             "reports": [attempt for worker in workers for attempt in worker.state.reports],

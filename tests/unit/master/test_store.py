@@ -11,7 +11,7 @@ from remote.master.job import Job
 from remote.master.store import Store, StoreError
 from remote.resources import GIB
 from remote.wire import messages as m
-from remote.wire.records import CardShare, Ending, Grant, Group, Interface, JobSpec, Place, Report
+from remote.wire.records import CardShare, Command, Ending, Grant, Group, Interface, JobSpec, Place, Report
 from tests.support.decisions import Rig, needs, worker_spec
 
 
@@ -44,7 +44,14 @@ def test_the_sample_of_format_1_opens_whole(sample):
         "dying": "running",
         "rank-0": "queued",
         "rank-1": "queued",
+        "command": "queued",
+        "charged": "succeeded",
     }
+    assert jobs["command"].spec.resources == needs(cpu=1, container=True)
+    assert jobs["command"].spec.command == Command(
+        (b"run", b"\xff.mx3"), b"\xff.mx3", "b" * 64, 60, 2, ("running",), "i", "d"
+    )
+    assert [(usage.user, round(usage.cpu_s), usage.at) for usage in stored.usage] == [("ann", 550, 1100)]
     assert jobs["running"] == Job(
         spec=JobSpec(
             id="running",
@@ -67,6 +74,7 @@ def test_the_sample_of_format_1_opens_whole(sample):
         client="c-ann",
         program="c-ann",
         submitted_at=1000.0,
+        order=1,
         state="running",
         attempt=2,
         grant=Grant("w", 5000, 2 * GIB, (CardShare("w/10", 3750, 6 * GIB),)),

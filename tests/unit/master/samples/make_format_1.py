@@ -8,7 +8,7 @@ from pathlib import Path
 
 from remote.master.store import Store
 from remote.wire import messages as m
-from remote.wire.records import Ending, Group, Interface, Place, Report
+from remote.wire.records import Command, Ending, Group, Interface, JobSpec, Place, Report
 from tests.support.decisions import Rig, needs, worker_spec
 
 
@@ -43,6 +43,12 @@ def fill(store):
         ann.submit(f"rank-{rank}", needs(gpu=1), group=Group("g", 2, rank, 2))
     ann.submit("cancelled", needs(cpu=4))
     ann.ask(m.Cancel("cancelled"))
+    command = Command(environment="b" * 64, time_limit_s=60, retries=2, after=("running",), image="i", data_image="d")
+    template = JobSpec("template", "sweep", needs(cpu=1, container=True), bundle="a" * 64, command=command)
+    rig.stall(100, noticed=False)
+    ann.ask(m.SubmitCommands(template, [m.Task("command", (b"run", b"\xff.mx3"), b"\xff.mx3")]))
+    ann.submit("charged", needs())
+    worker.end("charged")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,134 @@
+"""Commands, as they are handed in: checked as a whole, so that either all of a message's jobs are queued or none."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container
+
+from msgspec.structs import replace
+
+from remote.master.accounts import Caller
+from remote.master.job import Job
+from remote.master.jobs import Jobs
+from remote.master.journal import Journal, Refusal
+from remote.master.worker_manager import WorkerManager
+from remote.wire import limits
+from remote.wire import messages as m
+from remote.wire.records import Interface, JobSpec
+
+
+class BatchService:
+    def __init__(self, journal: Journal, manager: WorkerManager, jobs: Jobs, blobs: Container[str]) -> None:
+        self._journal, self._manager, self._jobs, self._blobs = journal, manager, jobs, blobs
+        self.unstored: list[str] = []
+        """Jobs whose submitters must not hear that they are queued, unless the coming commit succeeds."""
+
+    def submit(self, caller: Caller, message: m.SubmitCommands) -> m.Message:
+        """Tasks that are known already are passed over, so that a submitter may repeat itself."""
+        user, template = message.user or caller.user, message.spec
+        if user != caller.user and caller.role != "owner":
+            raise Refusal(f"only the cluster's owner can submit jobs that are charged to {user}")
+        if not (template.command and user.isprintable()):
+            raise Refusal("the request has no command, or no proper user")
+        template = replace(
+            template, interface=Interface(), name=None, group=None, constructor=None, detached=True, patient=True
+        )
+        template = replace(template, start_timeout_s=math.inf)
+        assert template.command
+        tasks = {task.id: task for task in message.tasks if self._is_new(task.id, user)}
+        specs = [
+            replace(template, id=task.id, command=replace(template.command, argv=task.argv, item=task.item))
+            for task in tasks.values()
+        ]
+        if not specs:
+            return m.Queued()
+        self._check(specs)
+        if missing := self._missing_blobs(template):
+            return m.NeedBlobs(template.id, missing)
+        return self._enter([(spec, user) for spec in specs])
+
+    def rerun(self, caller: Caller, message: m.Rerun) -> m.Message:
+        """A job that waited for another waits for that one's rerun, if it has one that is not over."""
+        renamed = dict(message.jobs)
+        if not len(message.jobs) == len(renamed) == len(set(renamed.values())):
+            raise Refusal("a job is named twice")
+        olds = sorted((self._ended_command(old, caller) for old in renamed), key=lambda job: job.order)
+        olds = [old for old in olds if self._is_new(renamed[old.spec.id], old.user)]
+        fresh = []
+        for old in olds:
+            assert old.spec.command
+            if self._missing_blobs(old.spec):
+                raise Refusal(f"the files shipped with job {old.spec.id} are no longer on the master; submit it anew")
+            after = tuple(filter(None, (self._successor(other, renamed) for other in old.spec.command.after)))
+            fresh.append(
+                (replace(old.spec, id=renamed[old.spec.id], command=replace(old.spec.command, after=after)), old.user)
+            )
+        self._check_room(len(fresh))
+        for old in olds:
+            self._jobs.note_rerun(old, renamed[old.spec.id])
+        return self._enter(fresh)
+
+    def _successor(self, job_id: str, renamed: dict[str, str]) -> str | None:
+        if job_id in renamed:
+            return renamed[job_id]
+        job = self._jobs.get(job_id)
+        while job and job.rerun_as:
+            job = self._jobs.get(job.rerun_as)
+        return job.spec.id if job and job.is_live else None
+
+    def _ended_command(self, job_id: str, caller: Caller) -> Job:
+        job = self._jobs.get(job_id)
+        if job is None:
+            raise Refusal(f"there is no job {job_id!r}")
+        if not caller.may_touch(job.user):
+            raise Refusal(f"job {job_id} belongs to {job.user}")
+        if not job.spec.command:
+            raise Refusal(f"job {job_id} is an actor; only commands can be rerun")
+        if job.is_live:
+            raise Refusal(f"job {job_id} is still {job.state}; cancel it first")
+        return job
+
+    def _is_new(self, job_id: str, user: str) -> bool:
+        known = self._jobs.get(job_id)
+        if known and not (known.spec.command and known.user == user):
+            raise Refusal(f"the id {job_id} is taken")
+        return known is None
+
+    def _check(self, specs: list[JobSpec]) -> None:
+        self._check_room(len(specs))
+        first = specs[0]
+        assert first.command
+        after = first.command.after
+        if unknown := next((job for job in after if not self._jobs.get(job)), None):
+            raise Refusal(f"there is no job {unknown!r} to wait for")
+        if len(after) * len(specs) > limits.PREREQUISITES:
+            raise Refusal(f"jobs times the jobs that they wait for is over the limit of {limits.PREREQUISITES}")
+        if sum(len(name) + len(value) + 8 for name, value in first.env) + len(first.cwd) > 2 * limits.ENV_BYTES:
+            raise Refusal(f"the variables are over the limit of {limits.ENV_BYTES} bytes")
+        for spec in specs:
+            assert spec.command
+            if (
+                not spec.command.argv
+                or sum(len(part) + 8 for part in (*spec.command.argv, spec.command.item)) > limits.COMMAND_BYTES
+            ):
+                raise Refusal(f"a command is empty, or over the limit of {limits.COMMAND_BYTES} bytes")
+
+    def _check_room(self, count: int) -> None:
+        if self._journal.trouble:
+            raise Refusal(self._journal.trouble)
+        if len(self._jobs.queued) + count > limits.QUEUED_JOBS:
+            raise Refusal(f"the queue is at its limit of {limits.QUEUED_JOBS} waiting jobs")
+
+    def _missing_blobs(self, spec: JobSpec) -> list[str]:
+        return [digest for digest in spec.blobs if digest not in self._jobs.blobs_in_use and digest not in self._blobs]
+
+    def _enter(self, specs: list[tuple[JobSpec, str]]) -> m.Message:
+        jobs = [self._jobs.submit_command(spec, user) for spec, user in specs]
+        self.unstored += [job.spec.id for job in jobs]
+        if jobs and not self._manager.could_ever_fit(request := self._jobs.request_of(jobs[0])):
+            return m.Queued(self._manager.explain(request).text)
+        return m.Queued()
+
+    def withdraw_unstored(self, why: str) -> None:
+        for job in filter(None, map(self._jobs.get, self.unstored)):
+            self._jobs.cancel(job, why)

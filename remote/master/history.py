@@ -1,0 +1,30 @@
+"""The ended jobs that the master remembers. Actors come and go fast, so they cannot crowd out commands."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, deque
+
+from remote.master.job import Job
+from remote.wire import limits
+
+
+class History(OrderedDict[str, Job]):
+    """By id, oldest end first. Add only through `remember`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+        self._actors: deque[str] = deque()
+        self._commands: deque[str] = deque()
+
+    def remember(self, job: Job) -> Job | None:
+        """Returns the job that is forgotten to make room."""
+        ids, limit = (self._commands, limits.ENDED_COMMANDS) if job.spec.command else (self._actors, limits.ENDED_JOBS)
+        self[job.spec.id] = job
+        self.counts[job.state] += 1
+        ids.append(job.spec.id)
+        if len(ids) <= limit:
+            return None
+        forgotten = self.pop(ids.popleft())
+        self.counts[forgotten.state] -= 1
+        return forgotten

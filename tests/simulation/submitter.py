@@ -1,0 +1,49 @@
+"""Hands in commands as `xparl submit` does, and remembers which were acknowledged: those must never be forgotten."""
+
+from remote.resources import UNIT, Resources
+from remote.wire import messages as m
+from remote.wire.records import Command, JobSpec
+from tests.simulation.client import Wish
+from tests.simulation.network import Dialler
+
+_SHAPES = [Resources(cpu=UNIT), Resources(cpu=2 * UNIT), Resources(gpu=UNIT)]
+
+
+class Submitter(Dialler):
+    def __init__(self, world):
+        super().__init__(world)
+        self.id = "submitter"
+        self.accepted = []
+        self._unanswered = {}
+        self._open = False
+
+    def on_open(self):
+        self._open = True
+        for ref, message in self._unanswered.items():
+            self.send(message, ref)
+
+    def on_close(self, end):
+        super().on_close(end)
+        self._open = False
+
+    def on_message(self, end, ref, message):
+        if (asked := self._unanswered.pop(ref, None)) and isinstance(message, m.Queued):
+            self.accepted += [task.id for task in asked.tasks]
+
+    def ask(self):
+        random, jobs = self.clock.random, self.world.jobs
+        after = random.sample(self.accepted, min(len(self.accepted), random.choice([0, 0, 1, 2])))
+        command = Command(time_limit_s=random.choice([0, 2]), retries=random.choice([0, 1]), after=tuple(after))
+        spec = JobSpec("template", "sweep", random.choice(_SHAPES), cwd=random.choice([b"", b"/home"]), command=command)
+        tasks = [m.Task(f"j{len(jobs) + n}", (b"true",)) for n in range(random.randint(1, 3))]
+        jobs.update({task.id: Wish(self, spec, random.choice([0.3, 2.0]), []) for task in tasks})
+        self._unanswered[len(jobs)] = message = m.SubmitCommands(spec, tasks, random.choice(["", "ann"]))
+        if self._open:
+            self.send(message, len(jobs))
+
+    def unfinished(self, cluster):
+        forgotten = self.world.disk.forgotten_jobs
+        return [
+            *self._unanswered,
+            *(job for job in self.accepted if job not in cluster.jobs.ended and job not in forgotten),
+        ]
