@@ -85,7 +85,7 @@ def overview(view: ClusterView, history: History, now: float) -> RenderableType:
         ),
         _gauge("CPUs", sample.cpu, "{:g}".format),
         _gauge("GPUs", sample.gpu, "{:g}".format),
-        _gauge("Memory", sample.memory, format_size),
+        _gauge("Memory", sample.memory, format_size, sample.memory.used),
     ]
     for title, headers, rows in (
         ("Who holds what", ("USER", "CPUS", "GPUS", "MEMORY", "RUNNING", "WAITING"), holders),
@@ -115,14 +115,16 @@ def _counted(text: str, count: int) -> str:
     return text if count == 1 else f"{text} (+{count - 1} more)"
 
 
-def _gauge(name: str, level: Level, show: Callable[[float], str]) -> Text:
+def _gauge(name: str, level: Level, show: Callable[[float], str], at_least: float = 0) -> Text:
+    """`at_least` counts as taken even if it is not booked."""
     if not level.total:
         return Text(f"{name:7}none", "dim")
-    filled = round(_BAR * level.booked / level.total)
+    taken = min(max(level.booked, at_least), level.total)
+    filled = round(_BAR * taken / level.total)
     return Text.assemble(
         f"{name:7}",
         ("#" * filled, "blue"),
         ("." * (_BAR - filled), "dim"),
-        (f" {show(round(level.total - level.booked, 4))} free", "bold"),
+        (f" {show(round(level.total - taken, 4))} free", "bold"),
         f" of {show(level.total)}; measured use {show(round(level.used, 1))}",
     )

@@ -20,6 +20,8 @@ from remote.wire.reactor import Reactor
 log = logging.getLogger(__name__)
 
 _SAVE_S = 60.0
+_SETTLE_S = 2.0
+"""The workers of a cluster that is starting join within this, so its history does not open with a dip."""
 
 
 class Monitor:
@@ -77,7 +79,8 @@ class Monitor:
         uvicorn.Server(config).run([self._listener])
 
     def _keep_history(self) -> None:
-        source, next_glance, next_save = self._picture.source, 0.0, time.monotonic() + _SAVE_S
+        source = self._picture.source
+        next_glance, next_save = time.monotonic() + _SETTLE_S, time.monotonic() + _SAVE_S
         while True:
             now = time.monotonic()
             try:

@@ -21,7 +21,9 @@ M = TypeVar("M", bound=m.Message)
 
 _TIMEOUT_S = 5.0
 _REST_FACTOR = 10
-"""However many watch, the master spends at most about a tenth of its time on each kind of listing."""
+"""However many watch, the master spends about a tenth of its time at most on each kind of listing..."""
+_LONGEST_REST_S = 5.0
+"""...unless that would leave the pages further behind than this."""
 
 
 class MasterDown(ClusterError):
@@ -96,7 +98,7 @@ class Rationed(Generic[T]):
             if self._kept is None or began >= self._kept[0]:
                 value = self._fetch()
                 now = self._clock()
-                self._kept = now + min((now - began) * _REST_FACTOR, _TIMEOUT_S), value
+                self._kept = now + min((now - began) * _REST_FACTOR, _LONGEST_REST_S), value
             return self._kept[1]
 
     def expire(self) -> None:

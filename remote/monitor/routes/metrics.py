@@ -52,7 +52,7 @@ def _of_cluster(view: ClusterView) -> Iterator[Metric]:
         ("memory", "_bytes", "Memory", view.memory),
     ):
         yield _gauge(f"{name}{unit}", f"{noun} that the workers offer.", [({}, total.total)])
-        yield _gauge(f"{name}_free{unit}", f"{noun} that a new job could book.", [({}, total.free)])
+        yield _gauge(f"{name}_free{unit}", f"{noun} that no job has booked.", [({}, total.free)])
     workers = Counter({"ready": 0, "unavailable": 0, "away": 0})
     workers.update(worker.state for worker in view.workers)
     jobs = dict.fromkeys(get_args(JobState), 0) | view.job_counts

@@ -78,7 +78,7 @@ export function job(view) {
       details(job, now),
       stack && panel("Python stack", stack.now && `taken ${duration(now - stack.now)} ago`,
         stack.activity?.stack
-          ? h("pre", { tabindex: 0 }, stack.activity.stack)
+          ? threads(stack.activity.stack)
           : empty(sentence(stack.error ?? "it gave no stack: it is starting, or is stopped"))),
       panel("Log", !log.isEmpty && !log.error && h("a", { href: `ui/${path}/log.txt`, download: true }, "Download"), output(data)),
     ];
@@ -86,6 +86,13 @@ export function job(view) {
 
   const page = { title: "Job", load, render };
   return page;
+}
+
+/** Python lists the main thread last. It goes first here, and the frames that only carry the call are dimmed. */
+function threads(stack) {
+  const lines = stack.trim().split("\n\n").reverse().join("\n\n").split(/(?<=\n)/);
+  const carries = /\/remote\/(job|wire)\/|\/(threading|selectors)\.py|<frozen /;
+  return h("pre.stack", { tabindex: 0 }, lines.map((line) => h(carries.test(line) ? "span.quiet" : "span", line)));
 }
 
 function figures(job, readings, cards) {
@@ -98,7 +105,7 @@ function figures(job, readings, cards) {
   const busy = measured.reduce((sum, card) => sum + card.utilisation, 0) / measured.length;
   const held = size(cards.reduce((sum, card) => sum + (card.memory_used ?? 0), 0));
   return h("div.figures", { key: "figures" },
-    figure("Current method", last.method || "none", last.method ? `running for ${duration(last.method_s)}` : "between calls"),
+    figure("Current method", last.method || "none", last.method ? `running for ${last.method_s < 10 ? `${number(last.method_s)} s` : duration(last.method_s)}` : "between calls"),
     figure("Calls a second", calls == null ? "…" : rough(calls), `${count(last.calls, "call")} in all`),
     figure("CPUs in use", cpu == null ? "…" : number(cpu), `${number(job.n_cpu)} booked`, cpu, job.n_cpu),
     figure("Memory in use", size(last.memory), `${job.max_memory ? size(job.max_memory) : "none"} booked`, last.memory, job.max_memory),

@@ -23,7 +23,10 @@ export function jobList(view, only) {
   }
 
   const columns = (now) => [
-    sortable("Name", "name", ".name", (job) => h("span", { title: job.name }, link("jobs", job.id, job.name))),
+    sortable("Name", "name", ".name", (job) => [
+      h("span", { title: job.name }, link("jobs", job.id, job.name)),
+      h("span.narrow.quiet", job.reason || job.hostname),
+    ]),
     { title: "Id", kind: ".wide", cell: (job) => h("code.quiet", job.id) },
     sortable("State", "state", "", (job) => badge(job.state)),
     sortable("User", "user", ".name", (job) => job.user),

@@ -38,13 +38,14 @@ export function overview(view) {
 }
 
 function resource({ history, now }, title, name, show, pointer) {
-  const [total, booked] = history.samples.at(-1)[name];
+  const [total, booked, used] = history.samples.at(-1)[name];
+  const taken = name === "memory" && used > booked ? used : booked; // few jobs book the memory that they use
   if (!history.samples.some((sample) => sample[name][0])) {
     return panel(title, null, h("p.headline.quiet", h("strong", "None")),
       empty(name === "gpu" ? ["Workers offer theirs with ", h("code", "--gpu_num all")] : "No worker offers any."));
   }
-  return panel(title, total > 0 && `${Math.round((100 * booked) / total)}% booked`,
-    h("p.headline", h("strong", show(Math.max(total - booked, 0))), ` free of ${show(total)}`),
+  return panel(title, total > 0 && `${Math.round((100 * taken) / total)}% ${taken === booked ? "booked" : "in use"}`,
+    h("p.headline", h("strong", show(Math.max(total - taken, 0))), ` free of ${show(total)}`),
     chart(history, name, show, now, pointer));
 }
 
@@ -74,7 +75,7 @@ function holders({ holders, counts, history }) {
 
 const item = (key, mark, text, when) => h("li", { key }, mark, h("div", text), h("span.when", when));
 const list = (items) => h("ul.items", { key: "items" }, items);
-const more = (total) => total > 1 && h("span.quiet", ` and ${number(total - 1)} more`);
+const more = (total) => total > 1 && [" ", h("span.more", `+${number(total - 1)} alike`)];
 
 function waiting({ waiting, counts, now }) {
   const items = waiting.map(({ first, count }) =>
@@ -93,7 +94,8 @@ function workers({ workers, address, now }) {
   const items = troubles(shown, now);
   return panel("Workers", h("a", { href: "#/workers" }, `${number(ready.length)} ready`),
     !alive.length && howToJoin(address),
-    shown.length > 0 && h("div.tiles", { key: "tiles", "aria-hidden": "true" }, shown.toSorted(byHost).map(tile)),
+    shown.length > 0 && h("div.tiles", { key: "tiles", "aria-hidden": "true" },
+      shown.toSorted(byHost).map(tile), h("small.quiet", "each fills as it is booked")),
     items.length ? list(items) : alive.length > 0 && empty("All is well."));
 }
 
@@ -109,10 +111,10 @@ function troubles(workers, now) {
       about(worker, "", badge(worker.state), worker.reason)),
     ...cards.filter(([, card]) => card.idle_s).map(([worker, card]) =>
       about(worker, `idle/${card.index}`, badge("idle", "warn"),
-        `GPU ${card.index} is booked by ${users(card)} but idle`, duration(card.idle_s))),
+        `has GPU ${card.index} booked by ${users(card)}, but idle`, duration(card.idle_s))),
     ...cards.filter(([, card]) => card.outsider).map(([worker, card]) =>
       about(worker, `outsider/${card.index}`, badge("outsider", "odd"),
-        `GPU ${card.index} has ${size(card.memory_outside)} held outside the cluster`)),
+        `has an outside process on GPU ${card.index}, holding ${size(card.memory_outside)}`)),
   ];
 }
 

@@ -12,6 +12,7 @@ const FILTERS = [
   ["gpu", "A GPU free", ({ state, cards }) => state === "ready" && cards.some(isFree)],
   ["trouble", "Needs a look", ({ state, cards }) => state !== "ready" || cards.some((card) => card.idle_s || card.outsider)],
 ];
+const rank = ({ state, cards }) => (state !== "ready" ? 0 : cards.length ? 1 : 2);
 const NATURAL = new Intl.Collator("en", { numeric: true });
 
 export const byHost = (a, b) => NATURAL.compare(a.hostname, b.hostname);
@@ -23,7 +24,7 @@ export function workers(view) {
     const words = (view.query.q ?? "").toLowerCase().split(/\s+/);
     const found = workers.filter((worker) => words.every((word) => textOf(worker).includes(word)));
     const [, , wanted] = FILTERS.find(([name]) => name === view.query.show) ?? FILTERS[0];
-    const shown = found.filter(wanted).sort((a, b) => (a.state === "ready") - (b.state === "ready") || byHost(a, b));
+    const shown = found.filter(wanted).sort((a, b) => rank(a) - rank(b) || byHost(a, b));
     return [
       heading("Workers"),
       h("div.tools", { key: "tools" }, search(view, "Search hosts, cards and users"),
