@@ -1,0 +1,72 @@
+import pytest
+
+from tests.support.machine import Machine
+from tests.support.waiting import until
+
+_TALKER = """
+    import os, sys, time
+    import remote
+
+    @remote.remote_class(n_cpu=0, name=sys.argv[1], max_memory="1GiB")
+    class Talker:
+        def say(self, text):
+            os.write(1, text)
+        def crash(self):
+            os.write(2, b"last words")
+            os._exit(3)
+        def ponder(self):
+            time.sleep(3600)
+
+    remote.connect(show_logs=False)
+    talker = Talker()
+    print(remote.info(talker).id, flush=True)
+    for line in sys.stdin:
+        print(eval(line), flush=True)
+"""
+
+
+class Program:
+    """A client with one named actor, `talker`."""
+
+    def __init__(self, machine, name, token=None):
+        script = machine.write("talk.py", _TALKER)
+        self.process = machine.spawn(script, name, env={"XPARL_TOKEN": token} if token else {})
+        self.job = self.process.stdout.readline().strip()
+        assert self.job, self.process.stderr.read()
+
+    def run(self, expression):
+        print(expression, file=self.process.stdin, flush=True)
+        answer = self.process.stdout.readline()
+        assert answer, self.process.stderr.read()
+        return answer.strip()
+
+    def say(self, data):
+        self.run(f"talker.say({data!r})")
+
+
+@pytest.fixture
+def program():
+    """Starts `Program`s, and sees that they and their actors end with the test."""
+    started = []
+
+    def start(machine, name, token=None):
+        started.append((machine, Program(machine, name, token)))
+        return started[-1][1]
+
+    yield start
+    for _, one in started:
+        one.process.kill()
+        one.process.wait()
+    for machine in {machine for machine, _ in started if machine.daemons("master")}:
+        until(lambda machine=machine: not machine.status()["job_counts"]["running"], "the actors to end")
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    """A cluster for the whole module."""
+    machine = Machine(tmp_path_factory.mktemp("head"))
+    try:
+        machine.start("--cpu_num", 2)
+        yield machine
+    finally:
+        machine.close()

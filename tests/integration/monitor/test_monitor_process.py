@@ -1,0 +1,141 @@
+"""The monitor as a process: its port, its death, and its master's."""
+
+import contextlib
+import signal
+import socket
+
+import psutil
+import pytest
+
+from tests.support.machine import free_port
+from tests.support.waiting import until, until_gone
+from tests.support.web import Visitor
+
+
+def listening(machine):
+    (monitor,) = machine.daemons("monitor")
+    return [tuple(one.laddr) for one in monitor.net_connections() if one.status == psutil.CONN_LISTEN]
+
+
+@pytest.fixture
+def taken_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server.getsockname()[1]
+
+
+def is_free(port):
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+
+
+def test_it_listens_on_loopback_100_above_the_master_or_else_says_where(machine):
+    port = next(port for port in range(21_000, 22_000) if all(map(is_free, (port, port + 100, port + 101))))
+    start = "start", "--host", "127.0.0.1", "--port", port, "--cpu_num", 0
+    assert f"The monitor is at http://127.0.0.1:{port + 100}.\n" in machine.xparl(*start).stdout
+    assert listening(machine) == [("127.0.0.1", port + 100)]
+    machine.xparl("stop")
+    with socket.create_server(("127.0.0.1", port + 100)):
+        assert f"127.0.0.1:{port + 101} (port {port + 100} is not available)" in machine.xparl(*start).stdout
+        assert Visitor.of(machine).is_served()
+
+
+def test_a_master_near_the_last_port_has_a_monitor(machine):
+    machine.start("--cpu_num", 0, port=next(filter(is_free, range(65_535, 65_440, -1))))
+    assert Visitor.of(machine).is_served()
+
+
+def test_the_given_host_and_port_are_used(machine):
+    port = free_port()
+    machine.start("--cpu_num", 0, "--monitor-host", "127.0.0.2", "--monitor_port", port)
+    assert listening(machine) == [("127.0.0.2", port)]
+    assert machine.status()["monitor_url"] == f"http://127.0.0.2:{port}"
+
+
+def test_start_fails_and_leaves_nothing_if_the_given_port_cannot_be_had(machine, taken_port):
+    port = free_port()
+    for flags, text in (
+        (("--monitor_port", taken_port), f"cannot listen on 127.0.0.1:{taken_port}: address already in use"),
+        (("--monitor_port", port), "must differ from the master's port"),
+        (("--monitor_port", 65_536), "--monitor_port"),
+    ):
+        run = machine.xparl("start", "--host", "127.0.0.1", "--port", port, *flags, check=False)
+        assert run.returncode and text in run.stderr and "Traceback" not in run.stderr
+        assert not machine.processes()
+
+
+@pytest.mark.parametrize("role", ["monitor", "worker"])
+def test_start_leaves_nothing_if_a_daemon_dies_on_its_way_up(machine, role):
+    hook = machine.write("hook/sitecustomize.py", f"import os, sys\nif sys.argv[-1] == {role!r}: os._exit(7)")
+    env = {"PYTHONPATH": f"{hook.parent}:{machine.env['PYTHONPATH']}"}
+    run = machine.xparl("start", "--host", "127.0.0.1", "--port", free_port(), env=env, check=False)
+    assert f"the {role} exited with code 7 while starting" in run.stderr
+    assert not machine.processes()
+
+
+def test_a_dead_monitor_is_started_again_and_harms_no_job(machine, program):
+    machine.start("--cpu_num", 1)
+    visitor, talker = Visitor.of(machine), program(machine, "steady")
+    for word in (b"first ", b"second "):
+        (monitor,) = until(lambda: machine.daemons("monitor"))
+        monitor.kill()
+        until_gone([monitor])
+        talker.say(word)
+        until(visitor.is_served, "a new monitor")
+    assert visitor.ask(f"/ui/jobs/{talker.job}/log.txt").body == b"first second "
+    assert visitor.get(f"/ui/jobs/{talker.job}")["job"]["attempts"] == 1
+
+
+def test_in_the_foreground_a_dead_monitor_does_not_end_the_cluster(machine):
+    flags = "--host", "127.0.0.1", "--port", free_port(), "--cpu_num", 0, "--foreground"
+    start = machine.spawn("-m", "remote", "start", *flags)
+    assert "is running" in start.stdout.readline()
+    visitor, (monitor,) = Visitor.of(machine), machine.daemons("monitor")
+    monitor.kill()
+    until_gone([monitor])
+    until(visitor.is_served, "a new monitor")
+    assert start.poll() is None
+    start.terminate()
+    assert start.wait(60) == 0
+    assert not machine.processes()
+
+
+def test_it_reports_a_silent_master_and_recovers_with_it(machine):
+    machine.start("--cpu_num", 0)
+    visitor, (master,) = Visitor.of(machine), machine.daemons("master")
+    master.send_signal(signal.SIGSTOP)
+    try:
+        assert visitor.ask("/api/v1/cluster").status == 503
+        assert visitor.ask("/metrics").body.endswith(b"\nxparl_master_up 0.0\n")
+        assert visitor.ask("/").status == 200
+        assert visitor.ask("/", headers={}).status == 401
+    finally:
+        master.send_signal(signal.SIGCONT)
+    until(visitor.is_served, "the monitor to find the master again")
+
+
+def test_stop_ends_the_monitor_of_a_killed_master(machine):
+    machine.start("--cpu_num", 0)
+    (master,) = machine.daemons("master")
+    master.kill()
+    until_gone([master])
+    assert "Stopped the monitor" in machine.xparl("stop").stdout
+    assert not machine.processes()
+
+
+def test_status_watch_follows_the_cluster_through_a_crash_of_the_master(machine, program):
+    def read_until(text):
+        assert any(text in line for line in watch.stdout), f"no line had {text!r}: {watch.stderr.read()}"
+
+    port = int(machine.start("--cpu_num", 2).partition(":")[2])
+    watch = machine.spawn("-m", "remote", "status", "--watch")
+    read_until("2 free of 2")
+    talker = program(machine, "esc\x1b[2J[bold]")
+    read_until("Who holds what")
+    machine.xparl("cancel", talker.job)
+    read_until(f"esc\\x1b[2J[bold] ({talker.job}) was cancelled")
+    machine.daemons("master")[0].kill()
+    read_until("is down")
+    machine.start(port=port)
+    read_until("2 free of 2")
+    watch.send_signal(signal.SIGINT)
+    assert (watch.communicate(timeout=60)[1], watch.returncode) == ("", 0)

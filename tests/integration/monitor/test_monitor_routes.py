@@ -1,0 +1,182 @@
+"""The monitor over HTTP: keys, rights and the public routes."""
+
+import base64
+from urllib.parse import quote
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.waiting import until
+from tests.support.web import Visitor
+
+
+@pytest.fixture(scope="module")
+def owner(head):
+    return Visitor.of(head)
+
+
+def add_user(head, name):
+    token = head.xparl("token", "add", name).stdout.strip()
+    return token, Visitor.of(head, token)
+
+
+def cookie_of(visitor):
+    return visitor.ask(f"/?key={visitor.key}", headers={}).headers["Set-Cookie"].partition(";")[0]
+
+
+def text_of(log):
+    return b"".join(base64.b64decode(data) for _, data in log["pieces"])
+
+
+@pytest.mark.parametrize("path", ["/", "/main.js", "/api/v1/cluster", "/metrics", "/ui/overview", "/ui/jobs/abc/log"])
+def test_without_a_key_routes_answer_401(owner, path):
+    for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer \xe9"}, {"Cookie": "a=b"}):
+        answer = owner.ask(path, headers=headers)
+        assert answer.status == 401
+        assert b"xparl monitor" in answer.body
+
+
+def test_the_key_is_not_the_token_and_neither_stands_for_the_other(head, owner):
+    token = head.token()
+    assert owner.key not in token
+    assert owner.ask("/metrics", headers={"Authorization": f"Bearer {token}"}).status == 401
+    assert "wrong token" in head.xparl("status", env={"XPARL_TOKEN": owner.key}, check=False).stderr
+
+
+def test_the_printed_address_sets_a_cookie_and_no_file_records_the_key(head, owner):
+    answer = owner.ask(f"/?key={owner.key}", headers={})
+    assert (answer.status, answer.headers["Location"]) == (303, "./")
+    assert "HttpOnly" in answer.headers["Set-Cookie"]
+    assert owner.ask("/", headers={"Cookie": cookie_of(owner)}).status == 200
+    assert owner.ask("/?key=wrong", headers={"Cookie": cookie_of(owner)}).status == 401
+    assert not [path for path in head.home.rglob("*") if path.is_file() and owner.key.encode() in path.read_bytes()]
+
+
+def test_a_key_ends_with_its_token_for_good(head):
+    _, first = add_user(head, "leaver")
+    assert first.get("/ui/whoami")["user"] == "leaver"
+    head.xparl("token", "revoke", "leaver")
+    assert first.ask("/ui/whoami").status == 401
+    _, second = add_user(head, "leaver")
+    assert (first.ask("/ui/whoami").status, second.ask("/ui/whoami").status) == (401, 200)
+
+
+def test_a_job_gets_no_key(head):
+    said = head.script("""
+        import subprocess, sys
+        import remote
+
+        @remote.remote_class
+        class Asker:
+            def ask(self):
+                return subprocess.run([sys.executable, "-m", "remote", "monitor"], capture_output=True, text=True)
+
+        remote.connect()
+        print(Asker().ask())
+    """).stdout
+    assert "a job gets no key" in said
+    assert "key=" not in said
+
+
+def test_only_its_user_and_the_owner_read_or_end_a_job(head, owner, program):
+    (token, user), (_, other) = add_user(head, "holder"), add_user(head, "onlooker")
+    talker = program(head, "private", token)
+    talker.say(b"for my eyes\n")
+    job = f"/ui/jobs/{talker.job}"
+    seen = other.get(job)
+    assert (seen["job"]["user"], seen["mine"]) == ("holder", False)
+    for part in ("log", "log.txt", "activity", "activity?stack=1"):
+        assert [who.ask(f"{job}/{part}").status for who in (other, user, owner)] == [403, 200, 200]
+    assert other.ask(f"{job}/cancel", "POST").status == 403
+    assert user.get(job)["job"]["state"] == "running"
+    assert user.ask(f"{job}/cancel", "POST").status == 200
+    until(lambda: other.get(job)["job"]["state"] == "cancelled")
+    assert other.get(job)["job"]["reason"] == "was cancelled by holder in the monitor"
+    assert user.ask(f"{job}/log.txt").body == b"for my eyes\n"
+
+
+def test_a_crashed_jobs_last_words_are_private_too(head, owner, program):
+    _, other = add_user(head, "passer-by")
+    talker = program(head, "doomed")
+    talker.run("remote.call(talker.crash) and None")
+    job = f"/ui/jobs/{talker.job}"
+    until(lambda: owner.get(job)["job"]["state"] == "failed")
+    assert "last words" in owner.get(job)["stderr"]
+    assert b"last words" not in other.ask(job).body + other.ask("/api/v1/cluster").body
+
+
+def test_a_change_must_come_from_the_monitors_own_page_at_any_tunnels_port(head, owner, program):
+    talker = program(head, "guarded")
+    cancel, cookie = f"/ui/jobs/{talker.job}/cancel", {"Cookie": cookie_of(owner), "Host": "localhost:9000"}
+    for origin in ({}, {"Origin": "null"}, {"Origin": "http://localhost:9001"}, {"Origin": "http://example.com"}):
+        assert owner.ask(cancel, "POST", cookie | origin).status == 403
+    assert owner.ask(cancel, "GET", cookie).status == 404
+    talker.say(b"still here")
+    assert owner.ask(cancel, "POST", cookie | {"Origin": "http://localhost:9000"}).status == 200
+    until(lambda: owner.get(f"/ui/jobs/{talker.job}")["job"]["state"] == "cancelled")
+
+
+def test_the_cluster_route_gives_what_status_gives(head, owner, program):
+    def steady(status):
+        return status | {"workers": [worker | {"cpu_percent": 0, "memory_used": 0} for worker in status["workers"]]}
+
+    talker = program(head, "listed")
+    status = steady(head.status())
+    assert talker.job in [job["id"] for job in status["jobs"]]
+    until(lambda: steady(owner.get("/api/v1/cluster")) == status)
+
+
+def test_metrics_are_prometheus_text(head, owner, program):
+    def scrape():
+        families = text_string_to_metric_families(owner.ask("/metrics").body.decode())
+        return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
+
+    program(head, "counted")
+    until(lambda: scrape()["xparl_jobs", "running"] == 1)
+    values = scrape()
+    assert all(name.startswith("xparl_") for name, *_ in values)
+    assert (values["xparl_master_up",], values["xparl_cpus",], values["xparl_workers", "ready"]) == (1, 2, 1)
+    assert values["xparl_memory_bytes",] - values["xparl_memory_free_bytes",] == 1 << 30
+
+
+def test_the_log_goes_on_where_it_left_off_and_skips_a_flood_that_the_download_keeps(head, owner, program):
+    def after(log):
+        return owner.get(f"{path}?offset={log['offset']}&storage={quote(log['storage'])}")
+
+    talker = program(head, "chatty")
+    path = f"/ui/jobs/{talker.job}/log"
+    talker.say(b"one\n")
+    first = until(lambda: (log := owner.get(path))["pieces"] and log)
+    talker.say(b"two \xff\n")
+    second = until(lambda: (log := after(first))["pieces"] and log)
+    assert (text_of(first), text_of(second), second["afresh"]) == (b"one\n", b"two \xff\n", False)
+    talker.run("[talker.say(b'x' * 999 + b'\\n') for _ in range(2000)] and talker.say(b'end')")
+    until(lambda: owner.ask(f"{path}.txt").body == b"one\ntwo \xff\n" + (b"x" * 999 + b"\n") * 2000 + b"end")
+    third = after(second)
+    assert third["afresh"] and third["cut"]
+    assert text_of(third).endswith(b"\nend") and len(text_of(third)) < 200_000
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "text"),
+    [
+        ("/ui/jobs/nothing", 404, "there is no job"),
+        ("/ui/jobs/" + "x" * 3000, 404, "there is no job"),
+        ("/ui/jobs/%ff%00", 404, "there is no job"),
+        ("/ui/workers/nothing", 404, "there is no worker"),
+        ("/ui/jobs?page=-1", 400, "page must be a whole number"),
+        ("/ui/jobs?sort=colour", 400, "sort must be one of"),
+        ("/../server.py", 404, "Not Found"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_request_gets_a_clear_answer(owner, path, status, text):
+    answer = owner.ask(path)
+    assert answer.status == status
+    assert text in answer.body.decode()
+
+
+def test_connect_prints_the_clients_page_without_a_secret(head, owner):
+    run = head.script("import remote; print(remote.connect().client_id)")
+    assert f"http://{owner.where}/#/clients/{run.stdout.strip()}" in run.stderr
+    assert owner.key not in run.stderr
