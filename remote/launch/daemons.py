@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
 
@@ -93,6 +94,15 @@ def end(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
+def _is_exiting(pid: int) -> bool:
+    """A process shows as ended once its first thread has, but holds its ports until the last one does."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_bytes()
+    except OSError:
+        return False
+    return b"\nState:\tZ" in status and b"\nThreads:\t1\n" not in status
+
+
 def stop(daemons: Iterable[home.Daemon]) -> None:
     """Ask them to end and wait; kill those that do not. Masters go first, so that jobs are told why they end."""
     listed = list(daemons)
@@ -105,7 +115,9 @@ def stop(daemons: Iterable[home.Daemon]) -> None:
                         with contextlib.suppress(ProcessLookupError):
                             os.kill(daemon.pid, number)
             deadline = time.monotonic() + _STOP_S
-            while any(daemon.is_running() for daemon in batch) and time.monotonic() < deadline:
+            while (
+                any(daemon.is_running() or _is_exiting(daemon.pid) for daemon in batch) and time.monotonic() < deadline
+            ):
                 time.sleep(0.01)
         for daemon in batch:
             daemon.erase()

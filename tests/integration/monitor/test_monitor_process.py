@@ -113,6 +113,18 @@ def test_it_reports_a_silent_master_and_recovers_with_it(machine):
     until(visitor.is_served, "the monitor to find the master again")
 
 
+def test_a_start_after_a_crash_puts_the_monitor_where_it_was(machine):
+    port = int(machine.start("--cpu_num", 0).partition(":")[2])
+    visitor = Visitor.of(machine)
+    for _ in range(2):
+        assert visitor.is_served()
+        (master,) = machine.daemons("master")
+        master.kill()
+        until_gone([master])
+        machine.start("--cpu_num", 0, port=port)
+    assert Visitor.of(machine).url == visitor.url
+
+
 def test_stop_ends_the_monitor_of_a_killed_master(machine):
     machine.start("--cpu_num", 0)
     (master,) = machine.daemons("master")
