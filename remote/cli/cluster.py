@@ -99,6 +99,10 @@ def start(
                 lines.append("The worker on this machine is still running, and rejoins.")
             elif options.cpu != 0 or options.gpu_num or options.gpu_ids:
                 lines += _start_worker(local, token, flags, started, with_master=True)
+            else:
+                from remote.worker.server import find_cards
+
+                lines += ["No worker runs on this machine.", *find_cards(options)[1]]
             started.append(starting.ready()[0])
         moved = where.port not in (monitor_port, usual := monitor.usual_port(port))
         lines.append(f"The monitor is at {settings.monitor_url}{f' (port {usual} is not available)' if moved else ''}.")
