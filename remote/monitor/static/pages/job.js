@@ -56,8 +56,8 @@ export function job(view) {
   const actions = (job) =>
     h("div.actions", { key: "actions" },
       job.state === "running" && h("button", { key: "stack", onclick: showStack }, stack ? "Refresh stack" : "Show stack"),
-      h(confirming ? "button.danger.armed" : "button.danger", { key: "cancel", onclick: cancel }, confirming ? "Yes, end it now" : "Cancel job"),
-      confirming && h("button", { key: "keep", onclick: keep }, "Keep it"));
+      confirming && h("button", { key: "keep", onclick: keep }, "Keep it"),
+      h(confirming ? "button.danger.armed" : "button.danger", { key: "cancel", onclick: cancel }, confirming ? "Yes, end it now" : "Cancel job"));
 
   function output({ job, mine, stderr }) {
     if (!mine) return empty(`Only ${job.user} and the cluster's owner can read it.`);
