@@ -6,6 +6,7 @@ import random
 import resource
 import shutil
 import socket
+import threading
 import time
 from dataclasses import dataclass
 from itertools import islice
@@ -107,7 +108,8 @@ class Service:
                 pieces, offset = log.read(message.offset if message.tail is None else log.tail_offset(message.tail))
                 return m.Log(job, pieces, offset, final=process is None and offset >= log.end)
             case m.ListFiles():
-                return self._files(job, message.start)
+                # Walking a big folder here would hold up the heartbeats, and so lose the worker and all its jobs.
+                threading.Thread(target=self._list, args=(peer, ref, message), name="xparl-files", daemon=True).start()
             case m.ReadFile():
                 return m.FileChunk(self.runner.folders.read(job, message.path, message.offset))
             case m.Inspect():
@@ -163,6 +165,14 @@ class Service:
         return (process and process.log) or JobLog(self.runner.folders.root / job)
 
     # Questions
+
+    def _list(self, peer: Peer, ref: int, message: m.ListFiles) -> None:
+        answer: m.Message
+        try:
+            answer = self._files(message.job, message.start)
+        except (OSError, ValueError) as error:
+            answer = m.Refused(printable(str(error)))
+        self._reactor.post(self.listener.send, peer, answer, ref)
 
     def _files(self, job: str, start: int) -> m.Files:
         folders, process = self.runner.folders, self.runner.processes.get(job)

@@ -188,6 +188,8 @@ class Templates:
 
 def _canonical(python: str) -> str:
     """`python` and `python3` in one folder are the same; a virtual environment and the file it links to are not."""
+    if python == sys.executable:
+        return python
     path = shutil.which(os.path.expanduser(python)) or python
     same_folder = os.path.dirname(path) == os.path.dirname(sys.executable)
     return sys.executable if same_folder and os.path.realpath(path) == os.path.realpath(sys.executable) else path

@@ -1,0 +1,57 @@
+"""What a worker answers its clients, with real job folders and no sockets."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from remote.wire import messages as m
+from remote.wire.listener import Peer
+from remote.wire.reactor import Reactor
+from remote.wire.records import Ending, Principal, Report
+from remote.worker.folders import JobFolders
+from remote.worker.log import JobLog
+from remote.worker.service import Service
+from tests.support.waiting import until
+
+ALICE, BOB = Peer(b"1", b"alice"), Peer(b"2", b"bob")
+
+
+@pytest.fixture
+def worker(tmp_path):
+    reactor, sent = Reactor(), []
+    service = Service(reactor)
+    service.listener = SimpleNamespace(send=lambda peer, message, ref=0: sent.append((peer, message)))
+    service.runner = SimpleNamespace(processes={}, folders=JobFolders(tmp_path))
+    service.state = SimpleNamespace(report_of=lambda _: None)
+    service.admit([Principal(peer.key.decode(), "user", (peer.key,)) for peer in (ALICE, BOB)])
+    yield SimpleNamespace(reactor=reactor, service=service, folders=service.runner.folders, sent=sent)
+    reactor.close()
+
+
+def test_watching_a_job_before_it_arrives_shows_nothing_to_another_user(worker):
+    for peer in (ALICE, BOB):
+        worker.service.on_message(peer, 0, m.Watch("job", 1))
+    worker.folders.create("job", 1, "alice")
+    worker.service.on_report(Report("job", 1, ending=Ending("crashed", "died", stderr="private")))
+    assert [peer for peer, _ in worker.sent] == [ALICE]
+
+
+def test_watching_the_next_attempt_repeats_no_output_that_is_still_on_its_way(worker):
+    log = JobLog(worker.folders.create("job", 1, "alice"))
+    for attempt in (1, 2):
+        log.append(1, b"attempt %d" % attempt)
+        worker.service.on_message(ALICE, 0, m.Watch("job", attempt, log_offset=0))
+    log.close()
+    assert [message.pieces for _, message in worker.sent] == [[(1, b"attempt 1")], [(1, b"attempt 2")]]
+
+
+def test_a_slow_listing_of_files_does_not_hold_up_the_loop(worker, monkeypatch):
+    (worker.folders.create("job", 1, "alice") / "files/result").write_text("1")
+    walk, go = worker.folders.files, threading.Event()
+    monkeypatch.setattr(worker.folders, "files", lambda *args: (go.wait(30), walk(*args))[1])
+    worker.service.on_message(ALICE, 1, m.ListFiles("job"))
+    assert not worker.sent
+    go.set()
+    ((_, answer),) = until(lambda: worker.reactor.step(0) or worker.sent)
+    assert [path for path, _, _ in answer.files] == [b"result"]
