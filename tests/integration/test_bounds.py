@@ -6,18 +6,15 @@ import pytest
 from remote.resources import MIB
 from remote.wire import limits
 from tests.support.console import Console
-from tests.support.faults import kill, until_workers
+from tests.support.faults import kill, running, until_workers
 from tests.support.hosts import Network
-from tests.support.machine import Machine
 from tests.support.waiting import until
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    machine = Machine(tmp_path_factory.mktemp("bounds"))
-    machine.start("--cpu_num", 3, "--keep", "1s")
-    yield machine
-    machine.close()
+    with running(tmp_path_factory.mktemp("bounds"), "--cpu_num", 3, "--keep", "1s") as machine:
+        yield machine
 
 
 def folder_of(machine, job):
@@ -61,11 +58,11 @@ def test_a_log_is_cut_to_its_limit_and_says_so(cluster):
 
 def test_files_stay_while_their_job_runs_and_go_once_they_have_been_kept(cluster):
     client = Console(cluster)
-    client("""running, ended = Subject("note('result', 1)"), Subject("note('result', 2)")""")
-    running, ended = (folder_of(cluster, client(f"remote.info({name}).id")) for name in ("running", "ended"))
+    client("""alive, ended = Subject("note('result', 1)"), Subject("note('result', 2)")""")
+    alive, ended = (folder_of(cluster, client(f"remote.info({name}).id")) for name in ("alive", "ended"))
     client("remote.destroy(ended)")
     until(lambda: not ended.exists(), "the ended job's folder to go")
-    assert (running / "files/result").read_text() == "1\n"
+    assert (alive / "files/result").read_text() == "1\n"
     client.exit()
 
 

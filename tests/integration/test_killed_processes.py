@@ -7,19 +7,16 @@ import psutil
 import pytest
 
 from tests.support.console import Console
-from tests.support.faults import frozen, job_of, kill, until_workers
+from tests.support.faults import frozen, job_of, kill, running, until_workers
 from tests.support.gpus import Card, Gpus
-from tests.support.machine import Machine
 from tests.support.waiting import is_running, until, until_gone
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("killed")
-    machine = Machine(folder / "machine", env=Gpus(folder / "gpus", [Card()]).env)
-    machine.start("--cpu_num", 2, "--gpu_num", 1)
-    yield machine
-    machine.close()
+    with running(folder, "--cpu_num", 2, "--gpu_num", 1, env=Gpus(folder / "gpus", [Card()]).env) as machine:
+        yield machine
 
 
 @pytest.fixture

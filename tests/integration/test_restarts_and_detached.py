@@ -4,17 +4,14 @@ import psutil
 import pytest
 
 from tests.support.console import Console
-from tests.support.faults import QUICK, frozen, job_of, kill, until_workers
-from tests.support.machine import Machine
+from tests.support.faults import QUICK, frozen, job_of, kill, running, until_workers
 from tests.support.waiting import until, until_gone
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    machine = Machine(tmp_path_factory.mktemp("restarts"))
-    machine.start("--cpu_num", 2)
-    yield machine
-    machine.close()
+    with running(tmp_path_factory.mktemp("restarts"), "--cpu_num", 2) as machine:
+        yield machine
 
 
 @pytest.fixture

@@ -4,12 +4,21 @@ import contextlib
 
 import psutil
 
+from tests.support.machine import Machine
 from tests.support.waiting import until, until_gone
 
 TIMEOUT_S = 3
 QUICK = ("--worker_timeout", TIMEOUT_S, "--client_timeout", TIMEOUT_S)
 PAST_EVERY_TIMEOUT_S = TIMEOUT_S + 4
 """A link is given one second more than a worker, and its break is reported after two more."""
+
+
+@contextlib.contextmanager
+def running(folder, *flags, env=()):
+    """A machine on which `xparl start` has run, for tests to share."""
+    with contextlib.closing(Machine(folder, env)) as machine:
+        machine.start(*flags)
+        yield machine
 
 
 def signal_all(processes, action):

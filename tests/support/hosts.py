@@ -129,7 +129,10 @@ class Host(Machine):
         return self._by_inner_pid()[pid]
 
     def inside(self, spawned):
-        """The Python process that `spawn` started. Send signals other than SIGKILL to this."""
+        """The Python process that `spawn` started. Send signals other than SIGKILL to this.
+
+        If it is stopped, `spawned` stops too, and cannot exit until it is sent a SIGCONT of its own.
+        """
         (process,) = psutil.Process(spawned.pid).children()
         return process
 
