@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import psutil
 
-from remote.job import main
+from remote.job import command, main
 from remote.wire import bundle, local, subreaper
 
 
@@ -32,12 +32,14 @@ def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     keeper_pid = os.getpid()
     if not (job := os.fork()):
-        worker.close()
         os.setsid()
         subreaper.die_with_parent()
-        if os.getppid() == keeper_pid:
-            main.run(spawn, *job_fds)
-        return
+        if os.getppid() != keeper_pid:
+            return
+        if spawn.program:
+            command.run(spawn, worker, *job_fds)
+        worker.close()
+        main.run(spawn, *job_fds)
     for fd in job_fds:
         os.close(fd)
     local.send(worker, local.Exited(_wait(job, worker)))
@@ -60,13 +62,32 @@ def _wait(job: int, worker: socket.socket) -> int:
     poller = select.poll()
     poller.register(signals, select.POLLIN)
     poller.register(worker, select.POLLIN)
-    while True:
-        pid, status = os.waitpid(-1, os.WNOHANG)
-        if pid == job:
-            return os.waitstatus_to_exitcode(status)
-        if not pid and any(fd != signals or set(os.read(signals, 256)) != {signal.SIGCHLD} for fd, _ in poller.poll()):
-            os.kill(job, signal.SIGKILL)
-            return os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
+    code, terminating = None, False
+    with contextlib.suppress(ChildProcessError):
+        while code is None or terminating:  # a shell dies of SIGTERM at once, while its child saves its work
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == job:
+                code = os.waitstatus_to_exitcode(status)
+            for fd, _ in () if pid else poller.poll():
+                if fd != signals and local.receive(worker):
+                    terminating = True
+                    _signal_descendants(signal.SIGTERM, signal.SIGCONT)
+                elif fd != signals or set(os.read(signals, 256)) != {signal.SIGCHLD}:
+                    return _kill(job) if code is None else code
+    assert code is not None
+    return code
+
+
+def _kill(job: int) -> int:
+    os.kill(job, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
+
+
+def _signal_descendants(*numbers: int) -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            for number in numbers:
+                process.send_signal(number)
 
 
 def _end_descendants() -> None:
@@ -74,9 +95,7 @@ def _end_descendants() -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                for process in psutil.Process().children(recursive=True):
-                    with contextlib.suppress(psutil.Error):
-                        process.kill()
+                _signal_descendants(signal.SIGKILL)
                 os.waitpid(-1, 0)
 
 

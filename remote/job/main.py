@@ -32,7 +32,7 @@ _LINE_BUFFERED = 1
 _LINGER_MS = 3000
 
 
-def run(spawn: local.Spawn, control_fd: int, stdout: int, stderr: int, gauge_fd: int, stacks_fd: int) -> NoReturn:
+def run(spawn: local.Spawn, stdout: int, stderr: int, control_fd: int, gauge_fd: int, stacks_fd: int) -> NoReturn:
     _redirect_output(stdout, stderr)
     for fd in (control_fd, gauge_fd, stacks_fd):
         os.set_inheritable(fd, False)

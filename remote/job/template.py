@@ -19,10 +19,12 @@ from remote.wire import host, local, messages
 
 
 def main(fd: str, socket_folder: str, *preload: str) -> None:
+    """A module with a question mark before its name is preloaded only if it is installed."""
     if sys.path[0] == os.getcwd():
         sys.path.append(sys.path.pop(0))  # it is there to find us, not to shadow the user's or the standard modules
-    for name in (*(["numpy.random"] if importlib.util.find_spec("numpy") else []), *preload):
-        importlib.import_module(name)
+    for name in preload:
+        if not name.startswith("?") or importlib.util.find_spec(name[1:].partition(".")[0]):
+            importlib.import_module(name.removeprefix("?"))
     link = socket.socket(fileno=int(fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.collect()

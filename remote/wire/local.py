@@ -11,14 +11,22 @@ import signal
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Union
 
 import msgspec
 
 from remote.wire.records import Cause, Settings
 
-_MESSAGE_BYTES = 200_000
+_MESSAGE_BYTES = 210_000
+_NOT_INHERITED = (b"XPARL_TOKEN", b"XPARL_JOB_", b"XPARL_PORT")
+
+Variables = list[tuple[bytes, bytes]]
+
+
+def heritable(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """Less the credentials, and what belongs to another job."""
+    return {name: value for name, value in env.items() if not name.startswith(_NOT_INHERITED)}
 
 
 def stack_signal() -> int:
@@ -36,13 +44,25 @@ class TemplateReady(Note):
     python_version: str
 
 
+class Program(msgspec.Struct):
+    """What a command runs."""
+
+    argv: tuple[bytes, ...]
+    environment: bytes
+    """The file of the submitter's variables, if it is not to have the worker's."""
+    threads: Variables
+    env: Variables
+    """What the user set for this job. Only `Spawn.env` goes above it."""
+    port: int
+
+
 class Spawn(Note):
-    """Comes with descriptors for: the keeper's socket, the job's socket, stdout, stderr, the gauge and stack dumps."""
+    """Comes with the keeper's socket, stdout and stderr; for an actor also its own socket, gauge and stack dumps."""
 
     job: str
     attempt: int
     label: str
-    env: list[tuple[bytes, bytes]]
+    env: Variables
     folder: bytes
     claim: bytes
     """A file that is there for as long as the folder is this attempt's."""
@@ -56,6 +76,7 @@ class Spawn(Note):
     listener_secret: bytes
     keys: list[bytes]
     settings: Settings
+    program: Program | None = None
 
 
 class Forked(Note):
@@ -63,6 +84,10 @@ class Forked(Note):
 
     keeper_pid: int
     error: str = ""
+
+
+class Terminate(Note):
+    """To a keeper: ask every process of the job to end, and wait for all of them."""
 
 
 class Exited(Note):

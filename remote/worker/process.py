@@ -17,7 +17,7 @@ from remote.wire.records import Ending
 from remote.worker.log import JobLog
 from remote.worker.templates import Template
 
-_STOP_GRACE_S = 5.0
+_EXIT_GRACE_S = 5.0
 """For `__del__` and exit handlers."""
 _STDERR_BYTES = 32 * 1024
 _FATAL = "Fatal Python error: "
@@ -43,20 +43,18 @@ class JobProcess:
         self._reactor, self.launch, self._observer = reactor, launch, observer
         self.id = launch.spec.id, launch.attempt
         self.log: JobLog | None = None
-        self.gauge: local.Gauge | None = None
-        self.pid = self.keeper_pid = 0
-        self.listening = self.ended = self.gone = False
+        self.pid = self.keeper_pid = self.log_offset = 0
+        self.listening = self.ended = self.gone = self._spawned = False
         self._verdict: Ending | None = None
         """Why it is ending, if that is known before it does."""
         self._keeper: socket.socket | None = None
-        self._control: socket.socket | None = None
         self._pipes: dict[int, int] = {}
-        self._stacks: int | None = None
         self._stderr = b""
-        self._grace: Timer | None = None
+        self._timers: list[Timer] = []
 
     def spawn(self, template: Template, note: local.Spawn, folder: Path) -> None:
         self.log = JobLog(folder)
+        self.log_offset = self.log.end
         theirs: list[int] = []
         try:
             self._open(theirs)
@@ -72,54 +70,35 @@ class JobProcess:
             if answer.error:  # a template that died may have forked first
                 self.kill(Ending("crashed", f"could not be started: {answer.error}"))
 
+        self._spawned = True
         template.spawn(note, theirs, forked)
 
     def _open(self, theirs: list[int]) -> None:
         self._keeper, end = local.pair()
         theirs.append(end.detach())
         self._reactor.watch(self._keeper.fileno(), self._on_keeper)
-        self._control, end = local.pair()
-        theirs.append(end.detach())
-        self._control.setblocking(False)
-        self._reactor.watch(self._control.fileno(), self._on_control)
         for stream in (1, 2):
             reader, writer = os.pipe()
             theirs.append(writer)
             os.set_blocking(reader, False)
             self._pipes[stream] = reader
             self._reactor.watch(reader, lambda stream=stream: self._read_pipe(stream))  # type: ignore[misc]
-        theirs.append(os.memfd_create("xparl-gauge"))
-        self.gauge = local.Gauge(theirs[-1])
-        theirs.append(os.memfd_create("xparl-stacks"))
-        self._stacks = os.dup(theirs[-1])
+
+    def stop(self, ending: Ending) -> None:
+        """End it on somebody's request."""
+        self.kill(ending)
 
     def kill(self, ending: Ending) -> None:
         self._verdict = self._verdict or ending
         if self._keeper:
             self._keeper.shutdown(socket.SHUT_WR)  # to the keeper, the same as the worker's death
-        elif self.gauge is None:
+        elif not self._spawned:
             self.finish()
 
     def abort(self, ending: Ending) -> None:
         """For when no process was forked."""
         self._verdict = self._verdict or ending
         self.finish()
-
-    def tell(self, note: local.Note) -> None:
-        if self._control:
-            try:
-                local.send(self._control, note)
-            except BlockingIOError:
-                self.kill(Ending("crashed", "stopped listening to its worker"))
-
-    def request_stacks(self) -> None:
-        if self._stacks is not None and self.listening and not self.ended:
-            os.ftruncate(self._stacks, 0)
-            os.lseek(self._stacks, 0, os.SEEK_SET)
-            os.kill(self.pid, local.stack_signal())
-
-    def stacks(self) -> str:
-        return "" if self._stacks is None else os.pread(self._stacks, 256 * 1024, 0).decode(errors="replace")
 
     def _on_keeper(self) -> None:
         assert self._keeper
@@ -128,28 +107,25 @@ class JobProcess:
             self._end(note.code)
         elif isinstance(note, local.Cleared):
             self.finish()
+        elif note:
+            self._hear(note)
         else:
             self._keeper = self._closed(self._keeper)
             self._verdict = self._verdict or Ending("crashed", "was killed along with its keeper process")
             self._end(None)
             self._observer.on_keeper_lost(self)
 
-    def _on_control(self) -> bool:
-        if self._control is None:
-            return False
-        try:
-            note = local.receive(self._control)
-        except BlockingIOError:
-            return False
+    def _hear(self, note: local.Note) -> None:
+        """What the job's own process says."""
         if isinstance(note, local.Listening):
             self.pid, self.listening = note.pid, True
             self._observer.on_listening(self, note.port)
         elif isinstance(note, local.Stopping):
-            ending = self._verdict = self._verdict or Ending(note.cause, note.text)
-            self._grace = self._grace or self._reactor.later(_STOP_GRACE_S, lambda: self.kill(ending))
-        else:
-            self._control = self._closed(self._control)
-        return True
+            self._kill_after(_EXIT_GRACE_S, Ending(note.cause, note.text))
+
+    def _kill_after(self, grace_s: float, ending: Ending) -> None:
+        self._verdict = self._verdict or ending
+        self._timers.append(self._reactor.later(grace_s, lambda: self.kill(ending)))
 
     def _read_pipe(self, stream: int) -> bool:
         if stream not in self._pipes:
@@ -169,8 +145,6 @@ class JobProcess:
         return True
 
     def _drain(self) -> None:
-        while self._on_control():
-            pass
         for stream in list(self._pipes):
             for _ in range(_PIPE_READS):  # a descendant may still be writing
                 if not self._read_pipe(stream):
@@ -181,12 +155,15 @@ class JobProcess:
             return
         self._drain()
         self.ended = True
-        ending = self._verdict or Ending("crashed", describe_exit(code or 0))
+        ending = self._verdict or self._judge(code or 0)
         if code is not None:
             ending = replace(ending, signal=-code) if code < 0 else replace(ending, exit_code=code)
         if ending.cause not in ("finished", "cancelled"):
             ending = replace(ending, stderr=last_words(self._stderr.decode(errors="replace")))
         self._observer.on_ended(self, ending)
+
+    def _judge(self, code: int) -> Ending:
+        return Ending("crashed", describe_exit(code))
 
     def finish(self) -> None:
         if self.gone:
@@ -194,18 +171,17 @@ class JobProcess:
         self._end(None)
         self._drain()
         self.gone = True
-        self._keeper, self._control = self._closed(self._keeper), self._closed(self._control)
+        self._release()
+        self._observer.on_gone(self)
+
+    def _release(self) -> None:
+        self._keeper = self._closed(self._keeper)
         for stream in list(self._pipes):
             self._close_pipe(stream)
-        for resource in (self.log, self.gauge):
-            if resource:
-                resource.close()
-        if self._stacks is not None:
-            os.close(self._stacks)
-            self._stacks = None
-        if self._grace:
-            self._grace.cancel()
-        self._observer.on_gone(self)
+        if self.log:
+            self.log.close()
+        for timer in self._timers:
+            timer.cancel()
 
     def _close_pipe(self, stream: int) -> None:
         self._reactor.unwatch(self._pipes[stream])

@@ -18,13 +18,15 @@ from remote.wire.blobs import BlobFolder
 from remote.wire.credentials import Token
 from remote.wire.reactor import Reactor
 from remote.wire.records import Ending, Place, Principal, Report, printable
+from remote.worker.actor_process import ActorProcess
 from remote.worker.bundles import Bundles
+from remote.worker.command_process import CommandProcess
 from remote.worker.folders import JobFolders
 from remote.worker.options import WorkerOptions
 from remote.worker.process import JobProcess
 from remote.worker.sampler import Subject
 from remote.worker.state import AttemptId, WorkerState
-from remote.worker.templates import Template, Templates
+from remote.worker.templates import JOB_VARIABLES, Template, Templates, thread_count, thread_variables
 
 T = TypeVar("T")
 
@@ -81,7 +83,9 @@ class Runner:
         self._reactor.post(process.kill, ending)
 
     def start(self, launch: m.Launch) -> None:
-        self.processes[launch.spec.id] = process = JobProcess(self._reactor, launch, self)
+        self.processes[launch.spec.id] = process = (CommandProcess if launch.spec.command else ActorProcess)(
+            self._reactor, launch, self
+        )
 
         def abort(why: object) -> None:
             process.abort(Ending("not_started", printable(f"could not be started: {why}")))
@@ -109,7 +113,10 @@ class Runner:
         def with_template(template: Template | str) -> None:
             if isinstance(template, Template):
                 folder = self.folders.create(launch.spec.id, launch.attempt, launch.user)
-                process.spawn(template, self._spawn_note(launch, folder), folder)
+                note = self._spawn_note(launch, folder)
+                if isinstance(process, CommandProcess):
+                    self._add_program(note, process)
+                process.spawn(template, note, folder)
             else:
                 abort(template)
 
@@ -117,13 +124,13 @@ class Runner:
 
     def stop(self, attempt: AttemptId, ending: Ending) -> None:
         if (process := self.processes.get(attempt[0])) and process.id == attempt:
-            process.kill(ending)
+            process.stop(ending)
 
     def admit(self, principals: list[Principal]) -> None:
         before = {job: self._keys(process.launch.user) for job, process in self.processes.items()}
         self.principals = principals
         for job, process in list(self.processes.items()):
-            if (keys := self._keys(process.launch.user)) != before[job]:
+            if isinstance(process, ActorProcess) and (keys := self._keys(process.launch.user)) != before[job]:
                 process.tell(local.Keys(keys))
 
     def _keys(self, user: str) -> list[bytes]:
@@ -170,10 +177,28 @@ class Runner:
             settings=self._state.settings,
         )
 
+    def _add_program(self, note: local.Spawn, process: CommandProcess) -> None:
+        spec = process.launch.spec
+        assert spec.command
+        process.claim_port(self.site.options.ports)
+        note.env += [*JOB_VARIABLES.items(), (b"XPARL_ITEM", spec.command.item)]
+        if process.port:
+            note.env.append((b"XPARL_PORT", b"%d" % process.port))
+        note.keys = []
+        digest = spec.command.environment
+        note.program = local.Program(
+            argv=spec.command.argv,
+            environment=os.fsencode(self.bundles.blobs.folder / digest) if digest else b"",
+            threads=thread_variables(thread_count(spec.resources)),
+            env=list(spec.env),
+            port=process.port,
+        )
+
     def on_listening(self, process: JobProcess, port: int) -> None:
         launch, settings = process.launch, self._state.settings
+        ipc = b"" if launch.spec.command else self._ipc(launch)
         place = Place(
-            process.pid, port, self._ipc(launch), self._gpus(launch), settings.encrypted, settings.link_timeout_s
+            process.pid, port, ipc, self._gpus(launch), settings.encrypted, settings.link_timeout_s, process.log_offset
         )
         self._state.listening(process.id, place)
         self._on_report(self._state.reports[process.id])

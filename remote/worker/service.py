@@ -11,6 +11,8 @@ import time
 from dataclasses import dataclass
 from itertools import islice
 
+import psutil
+
 from remote._version import VERSION
 from remote.wire import bundle, host
 from remote.wire import messages as m
@@ -18,6 +20,8 @@ from remote.wire.listener import Listener, Peer
 from remote.wire.reactor import Reactor
 from remote.wire.records import Ending, Principal, Report, printable
 from remote.worker import sampler
+from remote.worker.actor_process import ActorProcess
+from remote.worker.command_process import CommandProcess
 from remote.worker.log import JobLog
 from remote.worker.runner import Runner
 from remote.worker.state import WorkerState
@@ -29,6 +33,13 @@ _PROBE_S = 5.0
 
 class Denied(Exception):
     pass
+
+
+def _is_listened_on(port: int) -> bool:
+    """Read from the kernel's table: a trial connection could use up a server that accepts only one."""
+    return any(
+        each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,) for each in psutil.net_connections("tcp")
+    )
 
 
 @dataclass
@@ -184,10 +195,18 @@ class Service:
 
     def _inspect(self, peer: Peer, ref: int, message: m.Inspect) -> None:
         process = self.runner.processes.get(message.job)
-        if process is None or process.gauge is None or process.ended:
+        if process is None or not process.keeper_pid or process.ended:
             raise Denied(f"job {message.job} is not running")
-        family = sampler.Family().below(process.keeper_pid) if process.keeper_pid else []
-        activity = m.Activity(sampler.cpu_seconds_of(family), sampler.memory_of(family), *process.gauge.read())
+        family = sampler.Family().below(process.keeper_pid)
+        activity = m.Activity(sampler.cpu_seconds_of(family), sampler.memory_of(family), 0, "", 0.0)
+        if isinstance(process, CommandProcess):
+            if message.stack:
+                raise Denied(f"job {message.job} is a command, and stacks are for actors")
+            activity.serving_port = process.port if _is_listened_on(process.port) else 0
+            self.listener.send(peer, activity, ref)
+            return
+        assert isinstance(process, ActorProcess) and process.gauge
+        activity.calls, activity.method, activity.method_s = process.gauge.read()
 
         def answer() -> None:
             activity.stack = process.stacks() if message.stack else ""
@@ -212,6 +231,7 @@ class Service:
 
     def _health(self) -> m.Health:
         places = [report.place for report in self.state.reports.values() if report.place and not report.ending]
+        places = [place for place in places if place.ipc]  # a command need not listen on its port
         template = self.runner.templates.get(self.runner.templates.default)
         return m.Health(
             time=time.time(),

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from remote import home
 from remote._version import VERSION
-from remote.resources import UNIT
+from remote.resources import UNIT, Resources
 from remote.wire import host, local
 from remote.wire.messages import PROTOCOL
 from remote.wire.reactor import Reactor
@@ -21,8 +21,9 @@ from remote.wire.records import JobSpec, printable
 
 _MODULE = "remote.job.template"
 _THREAD_VARIABLES = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS")
-_NOT_INHERITED = (b"XPARL_TOKEN", b"XPARL_JOB_")
-_MOST_TEMPLATES = 4
+JOB_VARIABLES = {b"XPARL": b"True", b"CUDA_DEVICE_ORDER": b"PCI_BUS_ID"}
+"""NVML numbers cards by their bus; CUDA agrees only if told to."""
+_MOST_TEMPLATES = 5
 _IDLE_SWEEPS = 5
 
 
@@ -31,6 +32,11 @@ class Flavour(NamedTuple):
     threads: int
     """0 leaves the libraries' thread counts alone."""
     env: tuple[tuple[bytes, bytes], ...] = ()
+    bare: bool = False
+    """For commands: the less it has imported, the quicker it forks."""
+
+
+_FOR_COMMANDS = Flavour(sys.executable, 0, bare=True)
 
 
 class Template:
@@ -116,14 +122,17 @@ class Template:
             self._spawns.popleft()[2](local.Forked(0, f"its template process ended: {why}"))
 
 
+def thread_count(wanted: Resources) -> int:
+    return 0 if wanted.wants_gpu and not wanted.cpu else max(wanted.cpu // UNIT, 1)
+
+
+def thread_variables(threads: int) -> local.Variables:
+    return [(name, b"%d" % threads) for name in _THREAD_VARIABLES if threads]
+
+
 def _environment(flavour: Flavour) -> dict[bytes, bytes]:
-    env = {name: value for name, value in os.environb.items() if not name.startswith(_NOT_INHERITED)}
-    if flavour.threads:
-        env.update(dict.fromkeys(_THREAD_VARIABLES, str(flavour.threads).encode()))
-    # NVML numbers cards by their bus; CUDA agrees only if told to.
-    return (
-        env | dict(flavour.env) | {b"XPARL": b"True", b"CUDA_VISIBLE_DEVICES": b"", b"CUDA_DEVICE_ORDER": b"PCI_BUS_ID"}
-    )
+    chosen = [*thread_variables(flavour.threads), *flavour.env]
+    return local.heritable(os.environb) | dict(chosen) | JOB_VARIABLES | {b"CUDA_VISIBLE_DEVICES": b""}
 
 
 class Templates:
@@ -141,7 +150,9 @@ class Templates:
         template = self._templates.pop(flavour, None)
         if template is None or template.failure:
             # Another environment need not have the modules that this worker preloads.
-            preload = self._preload if flavour.python == self.default.python else ()
+            preload = [] if flavour.bare else ["?numpy.random"]
+            if flavour.python == self.default.python and not flavour.bare:
+                preload += self._preload
             template = Template(self._reactor, flavour, preload, self._socket_folder)
         spare = [old for old in self._templates.values() if not old.busy and old.flavour != self.default]
         for old in spare[: max(len(self._templates) + 1 - _MOST_TEMPLATES, 0)]:
@@ -151,8 +162,11 @@ class Templates:
 
     def find(self, spec: JobSpec, then: Callable[[Template | str], None]) -> None:
         """Call back with a ready template that can run the job, or with the reason that there is none."""
-        wanted = spec.resources
-        threads = 0 if wanted.wants_gpu and not wanted.cpu else max(wanted.cpu // UNIT, 1)
+        if spec.command:
+            bare = self.get(_FOR_COMMANDS)
+            bare.when_ready(lambda: then(_objection(bare, spec) or bare))
+            return
+        threads = thread_count(spec.resources)
         pythons = [_canonical(os.fsdecode(spec.python))] if spec.python else []
         if not spec.python_required:
             present = [python for python in pythons if os.access(python, os.X_OK) and python not in self._unfit]
@@ -201,7 +215,7 @@ def _objection(template: Template, spec: JobSpec) -> str:
         return f"{where} cannot run jobs: {template.failure}"
     if ready.protocol != PROTOCOL:
         return f"version mismatch: {where} has xparl {ready.version}, and its worker has {VERSION}"
-    if spec.python_version and ready.python_version != spec.python_version:
+    if spec.python_version and not spec.command and ready.python_version != spec.python_version:
         return (
             f"version mismatch: the client runs Python {spec.python_version}, and {where} is Python "
             f"{ready.python_version}. Pickled code cannot cross minor versions; name another with the `python` option"

@@ -1,0 +1,70 @@
+"""What a job has besides if it is an actor: a line to its worker, a gauge, and Python stacks."""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from remote.wire import local
+from remote.wire.records import Ending
+from remote.worker.process import JobProcess
+
+
+class ActorProcess(JobProcess):
+    gauge: local.Gauge | None = None
+    _control: socket.socket | None = None
+    _stacks: int | None = None
+
+    def _open(self, theirs: list[int]) -> None:
+        super()._open(theirs)
+        self._control, end = local.pair()
+        theirs.append(end.detach())
+        self._control.setblocking(False)
+        self._reactor.watch(self._control.fileno(), self._on_control)
+        theirs.append(os.memfd_create("xparl-gauge"))
+        self.gauge = local.Gauge(theirs[-1])
+        theirs.append(os.memfd_create("xparl-stacks"))
+        self._stacks = os.dup(theirs[-1])
+
+    def tell(self, note: local.Note) -> None:
+        if self._control:
+            try:
+                local.send(self._control, note)
+            except BlockingIOError:
+                self.kill(Ending("crashed", "stopped listening to its worker"))
+
+    def request_stacks(self) -> None:
+        if self._stacks is not None and self.listening and not self.ended:
+            os.ftruncate(self._stacks, 0)
+            os.lseek(self._stacks, 0, os.SEEK_SET)
+            os.kill(self.pid, local.stack_signal())
+
+    def stacks(self) -> str:
+        return "" if self._stacks is None else os.pread(self._stacks, 256 * 1024, 0).decode(errors="replace")
+
+    def _on_control(self) -> bool:
+        if self._control is None:
+            return False
+        try:
+            note = local.receive(self._control)
+        except BlockingIOError:
+            return False
+        if note:
+            self._hear(note)
+        else:
+            self._control = self._closed(self._control)
+        return True
+
+    def _drain(self) -> None:
+        while self._on_control():
+            pass
+        super()._drain()
+
+    def _release(self) -> None:
+        super()._release()
+        self._control = self._closed(self._control)
+        if self.gauge:
+            self.gauge.close()
+        if self._stacks is not None:
+            os.close(self._stacks)
+            self._stacks = None
