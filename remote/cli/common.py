@@ -10,6 +10,7 @@ import click
 import msgspec
 
 from remote import home
+from remote.batch.desk import Desk
 from remote.exceptions import ClusterError
 from remote.wire import messages as m
 from remote.wire.host import Address
@@ -61,6 +62,10 @@ def cluster_at(address: Address | None) -> Iterator[Cluster]:
         yield Cluster(access, welcome, master)
 
 
+def desk_at(address: Address | None, patience_s: float = 0.0) -> Desk:
+    return Desk(find_address(address), patience_s, note)
+
+
 def print_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value), indent=2))
 
@@ -68,6 +73,14 @@ def print_json(value: object) -> None:
 def plain(text: object) -> str:
     """Somebody's text, with nothing in it that a terminal would obey."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def note(text: str) -> None:
+    click.echo(plain(text), err=True)
+
+
+def warn(text: str) -> None:
+    note(f"Warning: {text}")
 
 
 def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Any:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import click
 
-from remote.cli.common import TEXT, Cluster, address_option, cluster_at, json_option, plain, print_json
+from remote.batch import results
+from remote.cli.common import TEXT, address_option, desk_at, json_option, plain, print_json
 from remote.exceptions import ClusterError
 from remote.resources import format_size
 from remote.wire import messages as m
 from remote.wire.host import Address
-from remote.wire.line import LineError
 from remote.wire.session import Session
 from remote.wire.status import JobView
 
@@ -26,22 +24,6 @@ _LIVE = ("queued", "running")
 
 job_argument = click.argument("job", metavar="ID", type=TEXT)
 jobs_argument = click.argument("jobs", metavar="ID...", type=TEXT, nargs=-1, required=True)
-
-
-def _explain(cluster: Cluster, job: str) -> m.Explanation:
-    return cluster.master.ask(m.Explain(job), m.Explanation)
-
-
-def _holder(cluster: Cluster, known: m.Explanation) -> Session:
-    """A session with the worker that has the job's log and files."""
-    job, me = known.job, cluster.welcome
-    if me.role != "owner" and job.user != me.user:
-        raise ClusterError(f"job {job.id} belongs to {job.user}")
-    if not job.attempts:
-        raise ClusterError(f"job {job.id} has not started: it {job.reason}")
-    if known.holder is None:
-        raise ClusterError(f"the log and files of job {job.id} are on {job.hostname}, where no worker runs now")
-    return Session.with_worker(known.holder, cluster.access.address, cluster.access.call_secret)
 
 
 def _for_each(jobs: Iterable[str], action: Callable[[str], None]) -> None:
@@ -64,18 +46,18 @@ def _for_each(jobs: Iterable[str], action: Callable[[str], None]) -> None:
 def logs(job: str, follow: bool, address: Address | None) -> None:
     """Print all that a job wrote to stdout and stderr. ID may be the start of an id, or your actor's name."""
     offsets: dict[str, int] = {}
-    with cluster_at(address) as cluster:
-        known = _explain(cluster, job)
+    with desk_at(address) as desk:
+        known = desk.explain(job)
         while True:
             if known.holder or not (follow and known.job.state == "queued"):
-                with _holder(cluster, known) as worker:
+                with desk.holder(known) as worker:
                     assert known.holder
                     storage = known.holder.storage
                     offsets[storage] = _print_log(worker, known.job.id, offsets.get(storage, 0), follow)
             if not (follow and known.job.state in _LIVE):
                 return
             time.sleep(_POLL_S)
-            known = _explain(cluster, known.job.id)
+            known = desk.explain(known.job.id)
 
 
 def _print_log(worker: Session, job: str, offset: int, follow: bool) -> int:
@@ -98,49 +80,17 @@ def fetch(jobs: tuple[str, ...], to: Path, address: Address | None) -> None:
     """Bring the files that jobs wrote in their private folders to DIR/<id>/."""
 
     def fetch_one(job: str) -> None:
-        known = _explain(cluster, job)
+        known = desk.explain(job)
         job, folder = known.job.id, to / known.job.id
-        with _holder(cluster, known) as worker:
-            files: list[tuple[bytes, int, int]] = []
-            while (page := worker.ask(m.ListFiles(job, len(files)), m.Files)).more:
-                files += page.files
-            files += page.files
-            sizes, missed = [], []
-            for name, _, mode in files:
-                try:
-                    sizes.append(_fetch_file(worker, job, name, mode, folder))
-                except LineError:
-                    raise
-                except (ClusterError, OSError) as error:  # a running job may have removed it since it was listed
-                    missed.append(f"{os.fsdecode(name)} ({error})")
-        if missed:
-            raise ClusterError(f"{len(missed)} of {len(files)} file(s) of job {job} did not come, first {missed[0]}")
-        if files:
-            click.echo(f"{folder}: {len(files)} file(s), {format_size(sum(sizes))}")
+        with desk.holder(known) as worker:
+            sizes = results.fetch_files(worker, job, folder)
+        if sizes:
+            click.echo(f"{folder}: {len(sizes)} file(s), {format_size(sum(sizes))}")
         else:
             click.echo(f"Job {job} has no files: it wrote none in its private folder, or --keep has run out.")
 
-    with cluster_at(address) as cluster:
+    with desk_at(address) as desk:
         _for_each(jobs, fetch_one)
-
-
-def _fetch_file(worker: Session, job: str, name: bytes, mode: int, folder: Path) -> int:
-    """A copy from an earlier fetch is replaced only by a whole new one."""
-    relative = Path(os.fsdecode(name))
-    if relative.is_absolute() or ".." in relative.parts:
-        raise ClusterError(f"the worker named a file outside the job's folder: {plain(relative)}")
-    path = folder / relative
-    path.parent.mkdir(parents=True, exist_ok=True)
-    fd, partial = tempfile.mkstemp(dir=path.parent, prefix=".xparl-")
-    try:
-        with os.fdopen(fd, "wb") as file:
-            while data := worker.ask(m.ReadFile(job, name, file.tell()), m.FileChunk).data:
-                file.write(data)
-        os.chmod(partial, mode & 0o777)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
-    return path.stat().st_size
 
 
 @click.command()
@@ -150,19 +100,19 @@ def cancel(jobs: tuple[str, ...], address: Address | None) -> None:
     """End jobs at once, waiting or running. Returns when their resources are free."""
 
     def cancel_one(job: str) -> None:
-        view = _explain(cluster, job).job
-        cluster.master.ask(m.Cancel(view.id), m.Done)
+        view = desk.explain(job).job
+        desk.ask(m.Cancel(view.id), m.Done)
         if view.state not in _LIVE:
             click.echo(f"Job {view.id} had already ended: it {plain(view.reason)}.")
             return
         deadline = time.monotonic() + _CANCEL_S
-        while _explain(cluster, view.id).job.state in _LIVE:
+        while desk.explain(view.id).job.state in _LIVE:
             if time.monotonic() > deadline:
                 raise ClusterError(f"job {view.id} is cancelled, but its worker has not yet confirmed its end")
             time.sleep(0.02)
         click.echo(f"Cancelled {view.id}.")
 
-    with cluster_at(address) as cluster:
+    with desk_at(address) as desk:
         _for_each(jobs, cancel_one)
 
 
@@ -172,8 +122,8 @@ def cancel(jobs: tuple[str, ...], address: Address | None) -> None:
 @json_option
 def explain(job: str, address: Address | None, as_json: bool) -> None:
     """Say why a job waits, where it runs, or how it ended."""
-    with cluster_at(address) as cluster:
-        known = _explain(cluster, job)
+    with desk_at(address) as desk:
+        known = desk.explain(job)
     if as_json:
         print_json(known.job)
         return
@@ -198,9 +148,9 @@ def _story(job: JobView) -> str:
 @address_option
 def stack(job: str, address: Address | None) -> None:
     """Print the Python stack of each of a running actor's threads."""
-    with cluster_at(address) as cluster:
-        known = _explain(cluster, job)
-        with _holder(cluster, known) as worker:
+    with desk_at(address) as desk:
+        known = desk.explain(job)
+        with desk.holder(known) as worker:
             activity = worker.ask(m.Inspect(known.job.id, stack=True), m.Activity)
     if not activity.stack:
         raise ClusterError(f"job {known.job.id} gave no stack: it is starting, or is stopped")

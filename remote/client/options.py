@@ -146,7 +146,7 @@ def check(given: Mapping[str, Any]) -> Checked:
 def merge(base: Checked, override: Checked) -> Checked:
     merged = {name: value for name, value in (base | override).items() if value is not None}
     if "gpu_model" in override and "gpu_model" in merged and not resources(merged).wants_gpu:
-        raise ValueError("gpu_model needs n_gpu or gpu_memory, or the actor gets no GPU")
+        raise ValueError("gpu_model needs n_gpu or gpu_memory, or the job gets no GPU")
     return merged
 
 

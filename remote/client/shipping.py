@@ -42,7 +42,7 @@ class Shipment:
         self._packed: tuple[str | None, dict[str, bytes]] = inherited or None, {}
         if inherited is None:
             root = project_root()
-            self._named = _named_files(distributed_files or (), root) or (earlier._named if earlier else {})
+            self._named = named_files(distributed_files or (), root) or (earlier._named if earlier else {})
             self._add(_project_files(root) | self._named)
 
     def current(self) -> tuple[str | None, dict[str, bytes]]:
@@ -62,8 +62,7 @@ class Shipment:
         files = _module_files(fresh, self._named.values()) | files
         files = {name: path for name, path in files.items() if name not in self._sizes and os.access(path, os.R_OK)}
         if files:
-            sizes = Counter({name: path.stat().st_size + 100 + 4 * len(name) for name, path in files.items()})
-            sizes += self._sizes
+            sizes = packed_sizes(files) + self._sizes
             _check_size(sizes)
             data = bundle.pack(files, *self._packed[1].values())
             digest = bundle.digest_of(data)
@@ -206,7 +205,7 @@ def _is_ignored(path: Path, suffix: str, rules: list[tuple[Path, Any]]) -> bool:
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
-def _named_files(patterns: Patterns, root: Path) -> Files:
+def named_files(patterns: Patterns, root: Path, what: str = "distributed_files") -> Files:
     """A relative pattern is tried from the working folder, then from the script's, and its path is kept."""
     files: Files = {}
     for given in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
@@ -216,7 +215,8 @@ def _named_files(patterns: Patterns, root: Path) -> Files:
             if matches := [pattern] if exact else glob.glob(pattern, root_dir=base, recursive=True):
                 break
         else:
-            raise ValueError(f"distributed_files: nothing matches {pattern!r} in {Path.cwd()} or {root}")
+            places = " or ".join(dict.fromkeys(map(str, (Path.cwd(), root))))
+            raise ValueError(f"{what}: nothing matches {pattern!r} in {places}")
         for match in matches:
             found = Path(os.path.abspath(base / match))
             anchor = next((top for top in (base, root) if found.is_relative_to(top)), found.parent)
@@ -225,10 +225,20 @@ def _named_files(patterns: Patterns, root: Path) -> Files:
             for path in _walk(found, importable=False) if found.is_dir() else [found]:
                 name = str(path.relative_to(anchor))
                 if not os.access(path, os.R_OK) or not path.is_file():
-                    raise ValueError(f"distributed_files: {path} is not a readable file")
+                    raise ValueError(f"{what}: {path} is not a readable file")
                 if files.setdefault(name, path) != path:
-                    raise ValueError(f"distributed_files: {files[name]} and {path} would both be shipped as {name}")
+                    raise ValueError(f"{what}: {files[name]} and {path} would both be shipped as {name}")
     return files
+
+
+def pack(files: Files) -> bytes:
+    """A bundle of just these."""
+    _check_size(packed_sizes(files))
+    return bundle.pack(files)
+
+
+def packed_sizes(files: Files) -> Counter[str]:
+    return Counter({name: path.stat().st_size + 100 + 4 * len(name) for name, path in files.items()})
 
 
 def _check_size(sizes: Counter[str]) -> None:

@@ -1,0 +1,1 @@
+"""Batch commands, from the side of the person who submits them."""

@@ -1,0 +1,114 @@
+"""A command and its options, and the jobs that they make."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from remote.client import shipping
+from remote.resources import Resources, format_size
+from remote.wire import bundle, credentials, limits
+from remote.wire import messages as m
+from remote.wire.records import Command, JobSpec, printable
+
+PLACEHOLDER = "{}"
+
+_WITHHELD = frozenset(
+    b"XPARL_TOKEN XPARL_ITEM XPARL_ATTEMPT XPARL_PORT CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER NVIDIA_VISIBLE_DEVICES "
+    b"GPU_DEVICE_ORDINAL HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES".split()
+)
+
+
+class Item(NamedTuple):
+    """What sets one job apart from its fellows. `text` is what `{}` and `XPARL_ITEM` give."""
+
+    text: str
+    is_file: bool = False
+    arguments: tuple[str, ...] = ()
+    """Appended to a command that has no `{}`."""
+
+
+class Template(NamedTuple):
+    """What some jobs have in common, and the blobs that it names, by digest."""
+
+    spec: JobSpec
+    blobs: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    argv: tuple[str, ...]
+    resources: Resources
+    name: str = ""
+    env: tuple[tuple[bytes, bytes], ...] = ()
+    files: Mapping[str, Path] = field(default_factory=dict)
+    """What `--files` matched, by the name that each has in the job's folder."""
+    time_limit_s: float = 0.0
+    retries: int = 0
+    after: tuple[str, ...] = ()
+    """Ids, their starts, or names."""
+    image: str = ""
+    data_image: str = ""
+
+    @property
+    def has_placeholder(self) -> bool:
+        return any(PLACEHOLDER in word for word in self.argv)
+
+    def task(self, item: Item | None = None, job: str | None = None) -> m.Task:
+        """One job's own part. Without an item, `{}` is left alone: `find` and Python have their uses for it."""
+        words = self.argv
+        if item and self.has_placeholder:
+            # A file's name must not pass for an option.
+            guard = "./" if item.is_file and item.text.startswith("-") else ""
+            words = tuple(guard * word.startswith(PLACEHOLDER) + word.replace(PLACEHOLDER, item.text) for word in words)
+        elif item:
+            words += item.arguments
+        task = m.Task(
+            job or credentials.new_id(), tuple(map(os.fsencode, words)), os.fsencode(item.text if item else "")
+        )
+        if size_of(task) > limits.COMMAND_BYTES:
+            which = f" for {text[:40]!r}" if item else ""
+            raise ValueError(f"the command{which} is over the limit of {format_size(limits.COMMAND_BYTES)}")
+        return task
+
+    def template(self, inputs: Mapping[str, Path] | None = None, after: Sequence[str] = ()) -> Template:
+        """Reads the files. With `files` or `inputs` the jobs run in a private folder, else here, with our variables.
+
+        `after` are the whole ids that `self.after` stands for.
+        """
+        files = {**self.files, **(inputs or {})}
+        data = shipping.pack(files) if files else _own_environment()
+        digest = bundle.digest_of(data)
+        command = Command(
+            environment=None if files else digest,
+            time_limit_s=self.time_limit_s,
+            retries=self.retries,
+            after=tuple(after),
+            image=self.image,
+            data_image=self.data_image,
+        )
+        spec = JobSpec(
+            id=credentials.new_id(),
+            label=self.name or printable(os.path.basename(self.argv[0]), 200),
+            resources=msgspec.structs.replace(self.resources, container=bool(self.image)),
+            env=self.env,
+            cwd=b"" if files else os.getcwdb(),
+            bundle=digest if files else None,
+            command=command,
+        )
+        return Template(spec, {digest: data})
+
+
+def size_of(task: m.Task) -> int:
+    """As the master counts it."""
+    return sum(map(len, task.argv)) + len(task.item) + 8 * (len(task.argv) + 1)
+
+
+def _own_environment() -> bytes:
+    pairs = [pair for pair in os.environb.items() if pair[0] not in _WITHHELD and not pair[0].startswith(b"XPARL_JOB_")]
+    return msgspec.msgpack.encode(sorted(pairs))

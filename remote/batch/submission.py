@@ -1,0 +1,45 @@
+"""Handing commands to the master, in pieces that keep it responsive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from remote.batch.desk import Desk
+from remote.batch.recipe import Template, size_of
+from remote.wire import limits
+from remote.wire import messages as m
+from remote.wire.session import expect
+
+_PIECE_BYTES = limits.CHUNK_BYTES
+
+
+class Stored(NamedTuple):
+    """Jobs that will now survive any crash. If no present worker could ever run them, `unfit` completes "It ..."."""
+
+    ids: list[str]
+    unfit: str
+
+
+def submit(desk: Desk, template: Template, tasks: Iterable[m.Task], user: str = "") -> Iterator[Stored]:
+    """Submits as it is iterated. A task whose id the master knows is passed over, so repeating this is harmless."""
+    assert template.spec.command
+    most = min(limits.JOBS_PER_MESSAGE, limits.PREREQUISITES // (len(template.spec.command.after) or 1))
+    for piece in _pieces(tasks, most):
+        while isinstance(answer := desk.ask(m.SubmitCommands(template.spec, piece, user), m.Message), m.NeedBlobs):
+            for digest in answer.digests:
+                desk.upload(digest, template.blobs[digest])
+        yield Stored([task.id for task in piece], expect(answer, m.Queued).unfit)
+
+
+def _pieces(tasks: Iterable[m.Task], most: int) -> Iterator[list[m.Task]]:
+    piece: list[m.Task] = []
+    size = 0
+    for task in tasks:
+        piece.append(task)
+        size += size_of(task)
+        if len(piece) >= most or size >= _PIECE_BYTES:
+            yield piece
+            piece, size = [], 0
+    if piece:
+        yield piece

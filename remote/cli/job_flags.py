@@ -1,0 +1,111 @@
+"""The flags that describe a command, shared by all that submit one."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from remote.batch.recipe import Recipe
+from remote.cli.common import TEXT, Parsed, warn
+from remote.client import options, shipping
+from remote.resources import parse_duration
+
+COMMAND_LAST = {"allow_interspersed_args": False}
+"""The `context_settings` under which all that follows the program's name is the program's, even without `--`."""
+
+_CHECKED_AS_FOR_ACTORS = ("n_cpu", "n_gpu", "gpu_memory", "gpu_model", "host", "max_memory", "priority", "name")
+
+
+def _time_limit(text: str) -> float:
+    try:
+        float(text)
+    except ValueError:
+        seconds = parse_duration(text, "it")
+    else:
+        raise ValueError(f"{text!r} needs a unit, as in 90s, 90m or 2:00:00, since Slurm would read it as minutes")
+    if not seconds:
+        raise ValueError("it must be above zero. Leave it out for no limit")
+    return seconds
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals and name not in os.environ:
+        raise ValueError(f"{text!r} is neither NAME=VALUE nor the name of a variable that is set")
+    return name, value if equals else os.environ[name]
+
+
+def _image(text: str) -> str:
+    if text.startswith("-") or len(text.split()) != 1 or not text.isprintable() or len(text) > 1000:
+        raise ValueError(f"{text!r} is not the name of an image")
+    return text
+
+
+_IMAGE = Parsed("IMAGE", _image)
+_FLAGS = (
+    click.option("--name", metavar="NAME", help="Stands for these jobs' ids later. [default: the program's name]"),
+    click.option("--n_cpu", type=float, metavar="N", help="CPUs for each job. [default: 1, or 0 with a GPU]"),
+    click.option("--n_gpu", type=float, metavar="N", help="Whole GPUs, or a fraction of one."),
+    click.option("--gpu_memory", metavar="SIZE", help="Booked on the card, such as 8GiB."),
+    click.option("--gpu_model", metavar="TEXT", help="Part of the card's name."),
+    click.option("--host", metavar="NAME", help="Run only on the worker with this host name."),
+    click.option("--max_memory", metavar="SIZE", help="Booked on the worker. A job that uses more is ended."),
+    click.option("--priority", metavar="LEVEL", help="Only `normal` in this release."),
+    click.option("--env", type=Parsed("NAME=VALUE", _variable), multiple=True, help="Set a variable. Repeatable."),
+    click.option("--time_limit", type=Parsed("DURATION", _time_limit), help="For each attempt: 90m, 2:00:00."),
+    click.option("--retries", type=click.IntRange(0, 1_000_000), default=0, metavar="N", help="After a failure."),
+    click.option("--after", type=TEXT, metavar="ID", multiple=True, help="Wait for its success. Repeatable."),
+    click.option("--files", metavar="GLOB", multiple=True, help="Ship these, and run in a private folder."),
+    click.option("--image", type=_IMAGE, help="Run in a container of this image."),
+    click.option("--data_image", type=_IMAGE, help="Runs first, to fill the container's /data."),
+    click.argument("command", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED),
+)
+
+
+def job_flags(function: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags and, as the last argument, the command. The function gets them all as `recipe`."""
+
+    @functools.wraps(function)
+    def with_recipe(**given: Any) -> None:
+        recipe = _take_recipe(given)
+        function(recipe=recipe, **given)
+
+    for flag in reversed(_FLAGS):
+        flag(with_recipe)
+    return with_recipe
+
+
+def _take_recipe(given: dict[str, Any]) -> Recipe:
+    argv, image, data_image = given.pop("command"), given.pop("image"), given.pop("data_image")
+    if not argv or not argv[0]:
+        raise click.UsageError("There is no command to run. Give it last, after `--`.")
+    if data_image and not image:
+        raise click.UsageError("--data_image needs --image.")
+    with warnings.catch_warnings(record=True) as remarks:
+        warnings.simplefilter("always")
+        wanted = {name: given.pop(name) for name in _CHECKED_AS_FOR_ACTORS}
+        checked = options.merge({}, options.check(wanted | {"env": dict(given.pop("env"))}))
+    for remark in remarks:
+        warn(f"--{remark.message}")
+    patterns = given.pop("files")
+    files = shipping.named_files(patterns, Path.cwd(), "--files")
+    if patterns and not files:
+        raise click.UsageError("--files matches only empty folders.")
+    return Recipe(
+        argv=argv,
+        resources=options.resources(checked),
+        name=checked.get("name", ""),
+        env=checked["env"],
+        files=files,
+        time_limit_s=given.pop("time_limit") or 0.0,
+        retries=given.pop("retries"),
+        after=given.pop("after"),
+        image=image or "",
+        data_image=data_image or "",
+    )
