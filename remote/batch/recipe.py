@@ -68,9 +68,8 @@ class Recipe:
             words = tuple(guard * word.startswith(PLACEHOLDER) + word.replace(PLACEHOLDER, item.text) for word in words)
         elif item:
             words += item.arguments
-        task = m.Task(
-            job or credentials.new_id(), tuple(map(os.fsencode, words)), os.fsencode(item.text if item else "")
-        )
+        text = item.text if item else ""
+        task = m.Task(job or credentials.new_id(), tuple(map(os.fsencode, words)), os.fsencode(text))
         if size_of(task) > limits.COMMAND_BYTES:
             which = f" for {text[:40]!r}" if item else ""
             raise ValueError(f"the command{which} is over the limit of {format_size(limits.COMMAND_BYTES)}")
