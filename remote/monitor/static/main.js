@@ -19,6 +19,8 @@ const SECTIONS = [
   { path: "clients", title: "Clients", all: clients, one: client },
 ];
 const PERIOD_MS = 1000;
+const LONGEST_PERIOD_MS = 4000;
+const REST_FACTOR = 25; // a page that is costly to draw is drawn less often, since it may be open all day
 const TROUBLES = {
   0: ["The monitor does not answer.", "It may be restarting, or the cluster or your tunnel may have been stopped."],
   401: ["You are signed out.", "Run ", "xparl monitor", " and open the address that it prints."],
@@ -63,15 +65,19 @@ async function refresh(shown) {
   shown.wanted = true;
   if (shown.loading) return;
   shown.loading = true;
+  let drawMs = 0;
   try {
     while (shown.wanted && shown === current) {
       shown.wanted = false;
       await load(shown);
+      const began = performance.now();
       draw(shown);
+      drawMs = performance.now() - began;
     }
   } finally {
     shown.loading = false;
-    if (shown === current && !document.hidden) shown.timer = setTimeout(refresh, PERIOD_MS, shown);
+    const pause = Math.min(Math.max(PERIOD_MS, REST_FACTOR * drawMs), LONGEST_PERIOD_MS);
+    if (shown === current && !document.hidden) shown.timer = setTimeout(refresh, pause, shown);
   }
 }
 
