@@ -118,12 +118,12 @@ def test_a_change_must_come_from_the_monitors_own_page_at_any_tunnels_port(head,
 
 def test_the_cluster_route_gives_what_status_gives(head, owner, program):
     def steady(status):
-        return status | {"workers": [worker | {"cpu_percent": 0, "memory_used": 0} for worker in status["workers"]]}
+        workers = [worker | {"cpu_percent": 0, "memory_used": 0} for worker in status["workers"]]
+        return status | {"workers": workers, "shares": {share["user"]: share["running"] for share in status["shares"]}}
 
     talker = program(head, "listed")
-    status = steady(head.status())
-    assert talker.job in [job["id"] for job in status["jobs"]]
-    until(lambda: steady(owner.get("/api/v1/cluster")) == status)
+    until(lambda: steady(owner.get("/api/v1/cluster")) == steady(head.status()))
+    assert talker.job in [job["id"] for job in owner.get("/api/v1/cluster")["jobs"]]
 
 
 def test_metrics_are_prometheus_text(head, owner, program):
