@@ -1,0 +1,1 @@
+"""Real processes on test hosts, under random kills, freezes and partitions. `make chaos` runs it."""
