@@ -18,13 +18,16 @@ from remote.job import keeper
 from remote.wire import host, local, messages
 
 
-def main(fd: str, socket_folder: str, *preload: str) -> None:
+def warm_up(*preload: str) -> None:
     """A module with a question mark before its name is preloaded only if it is installed."""
     if sys.path[0] == os.getcwd():
         sys.path.append(sys.path.pop(0))  # it is there to find us, not to shadow the user's or the standard modules
     for name in preload:
         if not name.startswith("?") or importlib.util.find_spec(name[1:].partition(".")[0]):
             importlib.import_module(name.removeprefix("?"))
+
+
+def serve(fd: str, socket_folder: str) -> None:
     link = socket.socket(fileno=int(fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.collect()
@@ -49,4 +52,5 @@ def main(fd: str, socket_folder: str, *preload: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    warm_up(*sys.argv[3:])
+    serve(*sys.argv[1:3])

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -20,21 +21,25 @@ from remote._version import VERSION
 from remote.client.embedded import Ready, Request
 from remote.exceptions import ClusterError
 from remote.home import Access
-from remote.master.server import Master
+from remote.job import template
+from remote.worker import templates
+from remote.worker.head_start import HeadStart
 from remote.resources import UNIT, format_count
 from remote.wire import host, sockets
 from remote.wire.messages import Welcome
 from remote.wire.records import Settings, printable
 from remote.worker.options import WorkerOptions
-from remote.worker.server import Worker
 
 
 def main(request: Request) -> None:
     folder = Path(os.fsdecode(request.folder))
-    logging.basicConfig(level=logging.ERROR, format="xparl embedded cluster: %(message)s")
     sockets.raise_descriptor_limit()
+    flavour, head_start = templates.default_flavour(), None
+    if flavour.python == sys.executable:
+        head_start = HeadStart(templates.environment(flavour), lambda: template.warm_up(templates.ALWAYS_PRELOADED), template.serve)
+    logging.basicConfig(level=logging.ERROR, format="xparl embedded cluster: %(message)s")
     try:
-        _serve(request, folder)
+        _serve(request, folder, head_start)
     except (ClusterError, OSError) as error:
         _say(Ready(error=printable(str(error))))
     finally:
@@ -42,7 +47,11 @@ def main(request: Request) -> None:
     os._exit(0)
 
 
-def _serve(request: Request, folder: Path) -> None:
+def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None:
+    # Only now, so that the template neither waits for these nor carries them.
+    from remote.master.server import Master
+    from remote.worker.server import Worker
+
     settings = Settings(host=host.LOOPBACK)
     master = Master(folder, 0, settings, durable=False)
     threading.Thread(target=master.run, name="xparl-master", daemon=True).start()
@@ -51,17 +60,17 @@ def _serve(request: Request, folder: Path) -> None:
     options = WorkerOptions(cpu=request.cpu, gpu_num="all" if request.gpu_num is None else request.gpu_num)
     worker = Worker(access, welcome, options, folder)
     signal.signal(signal.SIGTERM, lambda *_: worker.stop())
-    threading.Thread(target=_outlive, args=(request.parent_pid, worker), name="xparl-parent", daemon=True).start()
+    threading.Thread(target=_outlive, args=(request.parent_pid, worker.stop), name="xparl-parent", daemon=True).start()
     offer = f"{format_count(worker.spec.cpu, 'CPU')} and {format_count(len(worker.spec.cards) * UNIT, 'GPU')}"
     remarks = worker.remarks if request.gpu_num != 0 else []
-    worker.run(lambda: _say(Ready("", master.port, master.token.reveal(), offer, remarks)), check_template=False)
+    worker.run(lambda: _say(Ready("", master.port, master.token.reveal(), offer, remarks)), head_start)
 
 
-def _outlive(parent_pid: int, worker: Worker) -> None:
+def _outlive(parent_pid: int, stop: Callable[[], None]) -> None:
     """A pipe would be held open by the parent's forked children, and a death signal fires when a mere thread ends."""
     while os.getppid() == parent_pid:
         time.sleep(0.25)
-    worker.stop()
+    stop()
 
 
 def _say(ready: Ready) -> None:

@@ -3,14 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+import ctypes
+from typing import NamedTuple
 
 from remote.exceptions import ClusterError
 from remote.wire.records import Card
 from remote.worker.options import WorkerOptions
 
-if TYPE_CHECKING:
-    from remote.worker.nvml import Inventory, Reading
+
+class Inventory(NamedTuple):
+    cards: list[Card]
+    unusable: dict[int, str]
+    """Why a card cannot be offered, by index, completing "GPU 3 ..."."""
+    fault: str = ""
+    """Why no card can be seen at all."""
+
+
+class Reading(NamedTuple):
+    used: int | None
+    utilisation: int | None
+    temperature: int | None
+    processes: dict[int, int | None]
+    """Bytes by pid. In a container these may be the host's pids, so never act on a process by them."""
+
+
+def inventory() -> Inventory:
+    """pynvml takes 40 ms and 3 MiB to import, which a machine without the driver is spared."""
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError as error:
+        return Inventory([], {}, f"The NVIDIA driver's library, NVML, cannot be loaded: {error}")
+    from remote.worker import nvml
+
+    return nvml.inventory()
 
 
 def choose(options: WorkerOptions, found: Inventory, inherited: str | None) -> tuple[list[Card], list[str]]:

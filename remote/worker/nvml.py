@@ -8,22 +8,7 @@ from typing import Any, NamedTuple
 import pynvml
 
 from remote.wire.records import Card
-
-
-class Inventory(NamedTuple):
-    cards: list[Card]
-    unusable: dict[int, str]
-    """Why a card cannot be offered, by index, completing "GPU 3 ..."."""
-    fault: str = ""
-    """Why no card can be seen at all."""
-
-
-class Reading(NamedTuple):
-    used: int | None
-    utilisation: int | None
-    temperature: int | None
-    processes: dict[int, int | None]
-    """Bytes by pid. In a container these may be the host's pids, so never act on a process by them."""
+from remote.worker.cards import Inventory, Reading
 
 
 def _query(function: Callable[..., Any], *args: Any) -> Any:

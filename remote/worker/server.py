@@ -25,6 +25,7 @@ from remote.wire.session import master_target
 from remote.wire.sockets import new_context
 from remote.worker import cards, hardware
 from remote.worker.folders import TOUCH_PERIOD_S
+from remote.worker.head_start import HeadStart
 from remote.worker.options import WorkerOptions
 from remote.worker.runner import Runner, Site
 from remote.worker.sampler import Sampler
@@ -38,9 +39,7 @@ _SWEEP_S = 60.0
 
 
 def find_cards(options: WorkerOptions) -> tuple[list[Card], list[str]]:
-    from remote.worker import nvml
-
-    return cards.choose(options, nvml.inventory(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return cards.choose(options, cards.inventory(), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 class Worker:
@@ -88,7 +87,7 @@ class Worker:
         self._exit = Exit("was stopped", False)
         self._acting = False
 
-    def run(self, on_ready: Callable[[], None], check_template: bool = True) -> None:
+    def run(self, on_ready: Callable[[], None], head_start: HeadStart | None = None) -> None:
         """`on_ready` is called once we are registered. Raises `ClusterError` if the worker has to give up."""
         reactor = self._reactor
         self._on_ready = on_ready
@@ -96,8 +95,10 @@ class Worker:
             subreaper.adopt_orphans()
             self._state.sampled(self._sampler.load())
             self._sampler.start()
+            if head_start:
+                self._runner.templates.adopt(head_start)
             template = self._runner.templates.get(self._runner.templates.default)
-            if check_template:
+            if head_start is None:
                 template.when_ready(lambda: self._give_up(template.failure) if template.failure else self._dial())
             else:
                 self._dial()

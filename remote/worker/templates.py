@@ -16,6 +16,7 @@ from remote._version import VERSION
 from remote.resources import UNIT, Resources
 from remote.wire import host, local
 from remote.wire.messages import PROTOCOL
+from remote.worker.head_start import HeadStart
 from remote.wire.reactor import Reactor
 from remote.wire.records import JobSpec, printable
 
@@ -23,6 +24,7 @@ _MODULE = "remote.job.template"
 _THREAD_VARIABLES = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS")
 JOB_VARIABLES = {b"XPARL": b"True", b"CUDA_DEVICE_ORDER": b"PCI_BUS_ID"}
 """NVML numbers cards by their bus; CUDA agrees only if told to."""
+ALWAYS_PRELOADED = "?numpy.random"
 _MOST_TEMPLATES = 5
 _IDLE_SWEEPS = 5
 
@@ -42,26 +44,30 @@ _FOR_COMMANDS = Flavour(sys.executable, 0, bare=True)
 class Template:
     """`when_ready` and `spawn` always call back, with an error text if the process has failed."""
 
-    def __init__(self, reactor: Reactor, flavour: Flavour, preload: Sequence[str], socket_folder: Path) -> None:
+    def __init__(self, reactor: Reactor, flavour: Flavour, preload: Sequence[str], socket_folder: Path, head_start: HeadStart | None = None) -> None:
         self._reactor, self.flavour = reactor, flavour
         self.ready: local.TemplateReady | None = None
         self.failure = ""
         self.idle_sweeps = 0
         self._waiting: list[Callable[[], None]] = []
         self._spawns: deque[tuple[local.Spawn, list[int], Callable[[local.Forked], None]]] = deque()
+        self.process: subprocess.Popen[bytes] | HeadStart | None = head_start
+        if head_start:
+            self._link, self._stderr = head_start.hand_over(socket_folder)
+            reactor.watch(self._link.fileno(), self._on_note)
+            return
         self._link, theirs = local.pair()
         self._stderr = os.memfd_create("xparl-template-stderr")
         command, folder = home.own_command(_MODULE)
         if flavour.python != sys.executable:
             command[0], folder = flavour.python, Path("/")  # it must find xparl by itself
-        self.process: subprocess.Popen[bytes] | None = None
         reactor.watch(self._link.fileno(), self._on_note)
         with theirs:
             try:
                 self.process = subprocess.Popen(
                     [*command, str(theirs.fileno()), str(socket_folder), *preload],
                     cwd=folder,
-                    env=_environment(flavour),
+                    env=environment(flavour),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=self._stderr,
@@ -130,9 +136,13 @@ def thread_variables(threads: int) -> local.Variables:
     return [(name, b"%d" % threads) for name in _THREAD_VARIABLES if threads]
 
 
-def _environment(flavour: Flavour) -> dict[bytes, bytes]:
+def environment(flavour: Flavour) -> dict[bytes, bytes]:
     chosen = [*thread_variables(flavour.threads), *flavour.env]
     return local.heritable(os.environb) | dict(chosen) | JOB_VARIABLES | {b"CUDA_VISIBLE_DEVICES": b""}
+
+
+def default_flavour() -> Flavour:
+    return Flavour(_canonical(os.environ.get("XPARL_PYTHON") or sys.executable), 1)
 
 
 class Templates:
@@ -141,7 +151,10 @@ class Templates:
         self._templates: dict[Flavour, Template] = {}
         self._unfit: set[str] = set()
         """Clients' interpreters that exist here but have no xparl."""
-        self.default = Flavour(_canonical(os.environ.get("XPARL_PYTHON") or sys.executable), 1)
+        self.default = default_flavour()
+
+    def adopt(self, head_start: HeadStart) -> None:
+        self._templates[self.default] = Template(self._reactor, self.default, (), self._socket_folder, head_start)
 
     def pids(self) -> set[int]:
         return {each.process.pid for each in self._templates.values() if each.process and not each.failure}
@@ -150,7 +163,7 @@ class Templates:
         template = self._templates.pop(flavour, None)
         if template is None or template.failure:
             # Another environment need not have the modules that this worker preloads.
-            preload = [] if flavour.bare else ["?numpy.random"]
+            preload = [] if flavour.bare else [ALWAYS_PRELOADED]
             if flavour.python == self.default.python and not flavour.bare:
                 preload += self._preload
             template = Template(self._reactor, flavour, preload, self._socket_folder)
