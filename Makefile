@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.examples
 	$(BIN)/python examples/cartpole.py
 
+# Tests start hundreds of interpreters, which must not each compile the package where bytecode is not written.
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q remote
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.lint

@@ -105,7 +105,7 @@ def _become(spawn: local.Spawn) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = [spawn.label]
     if numpy := sys.modules.get("numpy"):
-        numpy.random.seed()
+        numpy.random.seed(memoryview(os.urandom(16)).cast("I").tolist())  # cheaper than its own way to entropy
     if torch := sys.modules.get("torch"):
         torch.seed()
     # Plain pickle, as in a process pool, looks a script's functions up by name in `__main__`.

@@ -22,12 +22,12 @@ from remote.client.embedded import Ready, Request
 from remote.exceptions import ClusterError
 from remote.home import Access
 from remote.job import template
-from remote.worker import templates
-from remote.worker.head_start import HeadStart
 from remote.resources import UNIT, format_count
 from remote.wire import host, sockets
 from remote.wire.messages import Welcome
 from remote.wire.records import Settings, printable
+from remote.worker import templates
+from remote.worker.head_start import HeadStart
 from remote.worker.options import WorkerOptions
 
 
@@ -36,7 +36,9 @@ def main(request: Request) -> None:
     sockets.raise_descriptor_limit()
     flavour, head_start = templates.default_flavour(), None
     if flavour.python == sys.executable:
-        head_start = HeadStart(templates.environment(flavour), lambda: template.warm_up(templates.ALWAYS_PRELOADED), template.serve)
+        head_start = HeadStart(
+            templates.environment(flavour), lambda: template.warm_up(templates.ALWAYS_PRELOADED), template.serve
+        )
     logging.basicConfig(level=logging.ERROR, format="xparl embedded cluster: %(message)s")
     try:
         _serve(request, folder, head_start)
@@ -59,11 +61,13 @@ def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None
     welcome = Welcome("", "owner", settings, host.machine_id(), VERSION, time.time())
     options = WorkerOptions(cpu=request.cpu, gpu_num="all" if request.gpu_num is None else request.gpu_num)
     worker = Worker(access, welcome, options, folder)
+    if head_start:
+        worker.adopt(head_start)
     signal.signal(signal.SIGTERM, lambda *_: worker.stop())
     threading.Thread(target=_outlive, args=(request.parent_pid, worker.stop), name="xparl-parent", daemon=True).start()
     offer = f"{format_count(worker.spec.cpu, 'CPU')} and {format_count(len(worker.spec.cards) * UNIT, 'GPU')}"
     remarks = worker.remarks if request.gpu_num != 0 else []
-    worker.run(lambda: _say(Ready("", master.port, master.token.reveal(), offer, remarks)), head_start)
+    worker.run(lambda: _say(Ready("", master.port, master.token.reveal(), offer, remarks)), check_template=False)
 
 
 def _outlive(parent_pid: int, stop: Callable[[], None]) -> None:

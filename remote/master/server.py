@@ -12,7 +12,6 @@ from remote.home import private_folder
 from remote.master.accounts import owner_token
 from remote.master.blob_service import BlobService
 from remote.master.cluster import Cluster, Identity, Stored
-from remote.master.store import Store
 from remote.wire import credentials, host
 from remote.wire import messages as m
 from remote.wire.blobs import BlobFolder
@@ -33,7 +32,11 @@ class Master:
 
     def __init__(self, folder: Path, port: int, settings: Settings, durable: bool = True) -> None:
         self._blobs = BlobFolder(private_folder(folder / "blobs"))
-        self._store = Store(folder / "master.db") if durable else None
+        self._store = None
+        if durable:
+            from remote.master.store import Store  # the embedded cluster is spared SQLite
+
+            self._store = Store(folder / "master.db")
         secret = self._store.secret() if self._store else credentials.new_secret()
         stored = self._store.load() if self._store else Stored([], [], [])
         self.token = owner_token(secret)

@@ -1,16 +1,19 @@
-"""A program's shipped files as one archive, named by its SHA-256."""
+"""A program's shipped files as one archive, named by its SHA-256.
+
+For each file it holds a header (`_HEADER`: the name's length, the mode, the size), the name, and the content. Every
+job unpacks one, and `zipfile` would cost each of them over a mebibyte of copied pages.
+"""
 
 from __future__ import annotations
 
-import encodings.cp437  # noqa: F401 # zipfile loads it lazily, which would cost every forked job a millisecond
+import contextlib
 import hashlib
-import io
 import os
-import shutil
-import zipfile
+import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+_HEADER = struct.Struct(">HHQ")
 _SHIPPED_MTIME = 1_000_000_000
 """Unpacked files get this time, by which those that a job has not changed are known."""
 
@@ -20,47 +23,58 @@ def digest_of(data: bytes) -> str:
 
 
 def pack(files: Mapping[str, Path], onto: bytes = b"") -> bytes:
-    """Equal files give equal bytes. A name's bytes are stored as Latin-1, since a path need not be UTF-8."""
-    archive = io.BytesIO(onto)
-    with zipfile.ZipFile(archive, "a") as writer:
-        for name, path in sorted(files.items()):
-            entry = zipfile.ZipInfo(os.fsencode(name).decode("latin-1"))
-            entry.external_attr = (0o755 if path.stat().st_mode & 0o100 else 0o644) << 16
-            writer.writestr(entry, path.read_bytes())
-    return archive.getvalue()
+    """Equal files give equal bytes."""
+    parts = [onto]
+    for text, path in sorted(files.items()):
+        name, content = os.fsencode(text), path.read_bytes()
+        parts += _HEADER.pack(len(name), 0o755 if path.stat().st_mode & 0o100 else 0o644, len(content)), name, content
+    return b"".join(parts)
 
 
-def _entries(reader: zipfile.ZipFile, folder: Path) -> Iterator[tuple[zipfile.ZipInfo, Path]]:
-    for entry in reader.infolist():
-        name = Path(os.fsdecode(entry.filename.encode("latin-1")))
-        if name.is_absolute() or ".." in name.parts:
-            raise ValueError(f"the bundle names a file outside its folder: {name}")
-        yield entry, folder / name
+def _entries(archive: Path) -> Iterator[tuple[bytes, int, int, int, int]]:
+    """Each file's name, mode and size, and the descriptor and offset to read it at. Raises `ValueError`."""
+    with open(archive, "rb", buffering=0) as file:
+        fd, offset = file.fileno(), 0
+        end = os.fstat(fd).st_size
+        while offset < end:
+            length, mode, size = _HEADER.unpack(os.pread(fd, _HEADER.size, offset).ljust(_HEADER.size, b"\xff"))
+            name = os.pread(fd, length, offset + _HEADER.size)
+            offset += _HEADER.size + length + size
+            if offset > end or not {b"", b".."}.isdisjoint(name.split(b"/")):
+                raise ValueError("the archive of shipped files is damaged, or names a file outside its folder")
+            yield name, mode & 0o755, size, fd, offset - size
 
 
 def unpack(archive: Path, folder: Path) -> None:
     """Files that are already there, from an earlier attempt of the job, are kept."""
-    with zipfile.ZipFile(archive) as reader:
-        for entry, path in _entries(reader, folder):
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    with reader.open(entry) as source, path.open("wb") as target:
-                        shutil.copyfileobj(source, target)
-                except OSError:
-                    path.unlink(missing_ok=True)
-                    raise
-                path.chmod(entry.external_attr >> 16 & 0o755)
-                os.utime(path, (_SHIPPED_MTIME, _SHIPPED_MTIME))
+    top, made = os.fsencode(folder), set()
+    for name, mode, size, source, offset in _entries(archive):
+        path = top + b"/" + name
+        if (parent := path.rpartition(b"/")[0]) not in made:
+            os.makedirs(parent, exist_ok=True)
+            made.add(parent)
+        if os.access(path, os.F_OK):
+            continue
+        partial = parent + b"/.xparl-unpacking"  # a kill must leave no half file
+        target = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+        try:
+            end = offset + size
+            while offset < end:
+                offset += os.sendfile(target, source, offset, end - offset)
+            os.utime(target, (_SHIPPED_MTIME, _SHIPPED_MTIME))
+            os.rename(partial, path)
+        except OSError:
+            os.unlink(partial)
+            raise
+        finally:
+            os.close(target)
 
 
 def unchanged(archive: Path, folder: Path) -> Iterator[Path]:
     """The files in `folder` that are still as they were unpacked."""
-    with zipfile.ZipFile(archive) as reader:
-        for entry, path in _entries(reader, folder):
-            try:
-                status = path.lstat()
-            except OSError:
-                continue
-            if (status.st_mtime, status.st_size) == (_SHIPPED_MTIME, entry.file_size):
+    for name, _, size, _, _ in _entries(archive):
+        path = folder / os.fsdecode(name)
+        with contextlib.suppress(OSError):
+            status = path.lstat()
+            if (status.st_mtime, status.st_size) == (_SHIPPED_MTIME, size):
                 yield path

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 import ctypes
+from collections.abc import Collection
 from typing import NamedTuple
 
 from remote.exceptions import ClusterError

@@ -87,7 +87,7 @@ class Worker:
         self._exit = Exit("was stopped", False)
         self._acting = False
 
-    def run(self, on_ready: Callable[[], None], head_start: HeadStart | None = None) -> None:
+    def run(self, on_ready: Callable[[], None], check_template: bool = True) -> None:
         """`on_ready` is called once we are registered. Raises `ClusterError` if the worker has to give up."""
         reactor = self._reactor
         self._on_ready = on_ready
@@ -95,10 +95,8 @@ class Worker:
             subreaper.adopt_orphans()
             self._state.sampled(self._sampler.load())
             self._sampler.start()
-            if head_start:
-                self._runner.templates.adopt(head_start)
             template = self._runner.templates.get(self._runner.templates.default)
-            if head_start is None:
+            if check_template:
                 template.when_ready(lambda: self._give_up(template.failure) if template.failure else self._dial())
             else:
                 self._dial()
@@ -133,6 +131,10 @@ class Worker:
         self._service.listener.close(linger_ms=500)
         self._context.term()
         self._reactor.close()
+
+    def adopt(self, head_start: HeadStart) -> None:
+        """Before `run`."""
+        self._runner.templates.adopt(head_start)
 
     # The master
 

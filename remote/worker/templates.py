@@ -16,9 +16,9 @@ from remote._version import VERSION
 from remote.resources import UNIT, Resources
 from remote.wire import host, local
 from remote.wire.messages import PROTOCOL
-from remote.worker.head_start import HeadStart
 from remote.wire.reactor import Reactor
 from remote.wire.records import JobSpec, printable
+from remote.worker.head_start import HeadStart
 
 _MODULE = "remote.job.template"
 _THREAD_VARIABLES = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS")
@@ -44,7 +44,14 @@ _FOR_COMMANDS = Flavour(sys.executable, 0, bare=True)
 class Template:
     """`when_ready` and `spawn` always call back, with an error text if the process has failed."""
 
-    def __init__(self, reactor: Reactor, flavour: Flavour, preload: Sequence[str], socket_folder: Path, head_start: HeadStart | None = None) -> None:
+    def __init__(
+        self,
+        reactor: Reactor,
+        flavour: Flavour,
+        preload: Sequence[str],
+        socket_folder: Path,
+        head_start: HeadStart | None = None,
+    ) -> None:
         self._reactor, self.flavour = reactor, flavour
         self.ready: local.TemplateReady | None = None
         self.failure = ""

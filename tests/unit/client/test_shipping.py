@@ -1,9 +1,9 @@
 import hashlib
-import io
 import os
 import sys
+import tempfile
 import types
-import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -37,8 +37,22 @@ def shipped(shipment):
     """Less the main script, and the tests, which are imported modules of this program."""
     digest, blobs = shipment.current()
     assert digest == hashlib.sha256(blobs[digest]).hexdigest()
-    names = zipfile.ZipFile(io.BytesIO(blobs[digest])).namelist()
-    return {name for name in names if name != "main.py" and not name.startswith("tests/")}
+    return {name for name in contents(blobs[digest]) if name != "main.py" and not name.startswith("tests/")}
+
+
+def contents(archive):
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "archive").write_bytes(archive)
+        bundle.unpack(Path(scratch, "archive"), top := Path(scratch, "files"))
+        return {str(path.relative_to(top)): path.read_bytes() for path in top.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(("name", "cut"), [("../up", 0), ("/root", 0), ("a/../../up", 0), ("a", 1), ("a", 12)])
+def test_a_damaged_or_escaping_archive_is_refused(tmp_path, name, cut):
+    (tmp_path / "file").write_text("text")
+    archive = bundle.pack({name: tmp_path / "file"})
+    with pytest.raises(ValueError, match="damaged, or names a file outside"):
+        contents(archive[: len(archive) - cut])
 
 
 def test_code_beside_the_script_and_its_packages_follow(project):
@@ -83,7 +97,7 @@ def test_a_module_imported_later_does_not_bring_in_edits_made_since_connecting(p
     project("model.py", text="half edited")
     imported(monkeypatch, "late", project("../late.py"))
     digest, blobs = shipment.current()
-    assert zipfile.ZipFile(io.BytesIO(blobs[digest])).read("model.py") == b"as imported"
+    assert contents(blobs[digest])["model.py"] == b"as imported"
 
 
 def test_named_files_folders_and_globs_keep_their_relative_paths(project, tmp_path):

@@ -2,8 +2,7 @@ import pytest
 
 from remote.exceptions import ClusterError
 from remote.wire.records import Card
-from remote.worker.cards import choose, outside_memory
-from remote.worker.cards import Inventory, Reading
+from remote.worker.cards import Inventory, Reading, choose, outside_memory
 from remote.worker.options import WorkerOptions
 
 TWELVE = Inventory([Card(index, f"GPU-{index:02x}ab-cdef", "A40", 48) for index in range(12)], {})
