@@ -56,6 +56,10 @@ class Recipe:
     data_image: str = ""
 
     @property
+    def label(self) -> str:
+        return self.name or printable(os.path.basename(self.argv[0]), 200)
+
+    @property
     def has_placeholder(self) -> bool:
         return any(PLACEHOLDER in word for word in self.argv)
 
@@ -93,7 +97,7 @@ class Recipe:
         )
         spec = JobSpec(
             id=credentials.new_id(),
-            label=self.name or printable(os.path.basename(self.argv[0]), 200),
+            label=self.label,
             resources=msgspec.structs.replace(self.resources, container=bool(self.image)),
             env=self.env,
             cwd=b"" if files else os.getcwdb(),

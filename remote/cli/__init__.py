@@ -7,7 +7,7 @@ import sys
 import click
 
 from remote._version import VERSION
-from remote.cli import cluster, doctor, jobs, monitor, status, tokens
+from remote.cli import cluster, doctor, jobs, monitor, queue, status, submit, tokens
 from remote.exceptions import ClusterError
 
 _SETTINGS = {
@@ -20,12 +20,16 @@ _SETTINGS = {
 @click.group(context_settings=_SETTINGS)
 @click.version_option(VERSION, prog_name="xparl")
 def xparl() -> None:
-    """Share CPUs and GPUs among remote actors. Every flag takes both spellings: --cpu_num and --cpu-num."""
+    """Share CPUs and GPUs among remote actors and batch jobs.
+
+    Every flag takes both spellings: --cpu_num and --cpu-num.
+    """
 
 
 for _command in (
     *(cluster.start, cluster.connect, cluster.stop, status.status, monitor.monitor, doctor.doctor),
     *(tokens.token, tokens.login),
+    *(submit.submit, submit.run, submit.rerun, queue.queue, queue.wait, queue.shares),
     *(jobs.logs, jobs.fetch, jobs.cancel, jobs.explain, jobs.stack),
 ):
     xparl.add_command(_command)

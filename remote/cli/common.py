@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from remote.wire.records import printable
 from remote.wire.session import Session
 
 NO_CLUSTER = "No active cluster is found."
+PATIENCE_S = 600.0
+"""How long the batch commands wait for a master that has gone away."""
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg] # generic only in the newest releases
@@ -41,6 +44,20 @@ address_option = click.option(
     help="The master. By default XPARL_ADDRESS, the cluster on this machine, or the last login.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def jobs_argument(function: Callable[..., None]) -> Callable[..., None]:
+    """The function gets ids and names alike as `jobs`."""
+
+    @click.argument("jobs", metavar="ID...", type=TEXT, nargs=-1)
+    @click.option("--name", "names", type=TEXT, multiple=True, metavar="NAME", help="All your jobs of this name.")
+    @functools.wraps(function)
+    def with_jobs(jobs: tuple[str, ...], names: tuple[str, ...], **rest: Any) -> None:
+        if not jobs + names:
+            raise click.UsageError("Give the ids of jobs, or --name.")
+        function(jobs=jobs + names, **rest)
+
+    return with_jobs
 
 
 class Cluster(NamedTuple):
@@ -72,7 +89,8 @@ def print_json(value: object) -> None:
 
 def plain(text: object) -> str:
     """Somebody's text, with nothing in it that a terminal would obey."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+    whole = str(text)
+    return whole if whole.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in whole)
 
 
 def note(text: str) -> None:

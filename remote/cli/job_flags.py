@@ -19,7 +19,37 @@ from remote.resources import parse_duration
 COMMAND_LAST = {"allow_interspersed_args": False}
 """The `context_settings` under which all that follows the program's name is the program's, even without `--`."""
 
+_SEVERAL = ("--each", "--files", "--after")
 _CHECKED_AS_FOR_ACTORS = ("n_cpu", "n_gpu", "gpu_memory", "gpu_model", "host", "max_memory", "priority", "name")
+
+
+class JobCommand(click.Command):
+    """Lets a flag take all the words that a shell's glob gives it, up to the next flag or `--`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        flags = {name for param in self.get_params(ctx) for name in param.opts if name.startswith("-")}
+        end = args.index("--") if "--" in args else len(args)
+        spread: list[str] = []
+        open_flag, position = "", 0
+        while position < end:
+            word = args[position]
+            name = word.partition("=")[0]
+            if open_flag and name not in flags and (not word.startswith("-") or os.path.lexists(word)):
+                spread.append(f"{open_flag}={word}")
+            elif word.startswith("-"):
+                if name == "--each" and end == len(args):
+                    raise click.UsageError("Put `--` between the files of --each and the command.", ctx)
+                open_flag = name if name in _SEVERAL and end < len(args) else ""
+                spread.append(word)
+                if name == word:
+                    position += 1
+                    spread += args[position : position + 1]
+            elif ctx.allow_interspersed_args:
+                spread.append(word)
+            else:
+                break
+            position += 1
+        return super().parse_args(ctx, spread + args[position:])
 
 
 def _time_limit(text: str) -> float:
@@ -60,8 +90,8 @@ _FLAGS = (
     click.option("--env", type=Parsed("NAME=VALUE", _variable), multiple=True, help="Set a variable. Repeatable."),
     click.option("--time_limit", type=Parsed("DURATION", _time_limit), help="For each attempt: 90m, 2:00:00."),
     click.option("--retries", type=click.IntRange(0, 1_000_000), default=0, metavar="N", help="After a failure."),
-    click.option("--after", type=TEXT, metavar="ID", multiple=True, help="Wait for its success. Repeatable."),
-    click.option("--files", metavar="GLOB", multiple=True, help="Ship these, and run in a private folder."),
+    click.option("--after", type=TEXT, metavar="ID...", multiple=True, help="Wait for these to succeed."),
+    click.option("--files", metavar="GLOB...", multiple=True, help="Ship these, and run in a private folder."),
     click.option("--image", type=_IMAGE, help="Run in a container of this image."),
     click.option("--data_image", type=_IMAGE, help="Runs first, to fill the container's /data."),
     click.argument("command", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED),

@@ -2,41 +2,64 @@
 
 from __future__ import annotations
 
+import contextlib
+import shlex
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
 
-from remote.batch import results
-from remote.cli.common import TEXT, address_option, desk_at, json_option, plain, print_json
+from remote.batch import following, results
+from remote.batch.desk import Desk
+from remote.cli.common import (
+    PATIENCE_S,
+    TEXT,
+    address_option,
+    desk_at,
+    jobs_argument,
+    json_option,
+    note,
+    plain,
+    print_json,
+)
 from remote.exceptions import ClusterError
-from remote.resources import format_size
+from remote.resources import format_duration, format_size
 from remote.wire import messages as m
 from remote.wire.host import Address
-from remote.wire.session import Session
 from remote.wire.status import JobView
 
-_POLL_S = 0.1
 _CANCEL_S = 30.0
-_LIVE = ("queued", "running")
 
 job_argument = click.argument("job", metavar="ID", type=TEXT)
-jobs_argument = click.argument("jobs", metavar="ID...", type=TEXT, nargs=-1, required=True)
 
 
-def _for_each(jobs: Iterable[str], action: Callable[[str], None]) -> None:
-    """One bad id does not keep the others from their turn."""
-    failed = False
-    for job in jobs:
+class _Errors:
+    """One bad id does not keep the others from their turn. The exit code tells of it at the end."""
+
+    def __init__(self) -> None:
+        self._seen = False
+
+    @contextlib.contextmanager
+    def noted(self) -> Iterator[None]:
         try:
-            action(job)
+            yield
         except (ClusterError, OSError) as error:
-            click.echo(plain(f"Error: {error}"), err=True)
-            failed = True
-    if failed:
-        raise SystemExit(1)
+            note(f"Error: {error}")
+            self._seen = True
+
+    def find(self, desk: Desk, texts: Sequence[str]) -> list[str]:
+        with contextlib.suppress(ClusterError):
+            return desk.find(texts)
+        found = []
+        for text in texts:
+            with self.noted():
+                found += desk.find([text])
+        return list(dict.fromkeys(found))
+
+    def exit(self) -> None:
+        raise SystemExit(int(self._seen))
 
 
 @click.command()
@@ -44,32 +67,19 @@ def _for_each(jobs: Iterable[str], action: Callable[[str], None]) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 @address_option
 def logs(job: str, follow: bool, address: Address | None) -> None:
-    """Print all that a job wrote to stdout and stderr. ID may be the start of an id, or your actor's name."""
-    offsets: dict[str, int] = {}
-    with desk_at(address) as desk:
+    """Print all that a job wrote to stdout and stderr. ID may be the start of an id, or a name."""
+    with desk_at(address, PATIENCE_S if follow else 0) as desk:
         known = desk.explain(job)
-        while True:
-            if known.holder or not (follow and known.job.state == "queued"):
-                with desk.holder(known) as worker:
-                    assert known.holder
-                    storage = known.holder.storage
-                    offsets[storage] = _print_log(worker, known.job.id, offsets.get(storage, 0), follow)
-            if not (follow and known.job.state in _LIVE):
-                return
-            time.sleep(_POLL_S)
-            known = desk.explain(known.job.id)
+        if follow:
+            following.Follower(desk, known.job.id, _print_output).to_the_end()
+        else:
+            with desk.holder(known) as worker:
+                results.read_output(worker, known.job.id, 0, _print_output)
 
 
-def _print_log(worker: Session, job: str, offset: int, follow: bool) -> int:
-    while True:
-        log = worker.ask(m.ReadLog(job, offset), m.Log)
-        sys.stdout.buffer.writelines(data for _, data in log.pieces)
-        sys.stdout.buffer.flush()
-        offset = log.next_offset
-        if log.final or not (log.pieces or follow):
-            return offset
-        if not log.pieces:
-            time.sleep(_POLL_S)
+def _print_output(_: int, data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
 
 
 @click.command()
@@ -89,8 +99,12 @@ def fetch(jobs: tuple[str, ...], to: Path, address: Address | None) -> None:
         else:
             click.echo(f"Job {job} has no files: it wrote none in its private folder, or --keep has run out.")
 
+    errors = _Errors()
     with desk_at(address) as desk:
-        _for_each(jobs, fetch_one)
+        for job in errors.find(desk, jobs):
+            with errors.noted():
+                fetch_one(job)
+    errors.exit()
 
 
 @click.command()
@@ -98,22 +112,22 @@ def fetch(jobs: tuple[str, ...], to: Path, address: Address | None) -> None:
 @address_option
 def cancel(jobs: tuple[str, ...], address: Address | None) -> None:
     """End jobs at once, waiting or running. Returns when their resources are free."""
-
-    def cancel_one(job: str) -> None:
-        view = desk.explain(job).job
-        desk.ask(m.Cancel(view.id), m.Done)
-        if view.state not in _LIVE:
-            click.echo(f"Job {view.id} had already ended: it {plain(view.reason)}.")
-            return
-        deadline = time.monotonic() + _CANCEL_S
-        while desk.explain(view.id).job.state in _LIVE:
-            if time.monotonic() > deadline:
-                raise ClusterError(f"job {view.id} is cancelled, but its worker has not yet confirmed its end")
-            time.sleep(0.02)
-        click.echo(f"Cancelled {view.id}.")
-
+    errors, live = _Errors(), []
     with desk_at(address) as desk:
-        _for_each(jobs, cancel_one)
+        for job in desk.views(errors.find(desk, jobs)):
+            with errors.noted():
+                desk.check_access(job)
+                if job.is_live:
+                    live.append(job.id)
+                elif job.name not in jobs or not job.item:  # a sweep's finished part is no news
+                    click.echo(f"Job {job.id} had already ended: it {plain(job.reason)}.")
+        following.cancel(desk, live)
+        for job in following.endings(desk, live, _CANCEL_S):
+            with errors.noted():
+                if job.is_live:
+                    raise ClusterError(f"job {job.id} is cancelled, but its worker has not yet confirmed its end")
+                click.echo(f"Cancelled {job.id}.")
+    errors.exit()
 
 
 @click.command()
@@ -127,9 +141,33 @@ def explain(job: str, address: Address | None, as_json: bool) -> None:
     if as_json:
         print_json(known.job)
         return
-    click.echo(plain(_story(known.job)))
+    click.echo(plain(_story(known.job) + (f" It {known.place}." if known.place else "")))
+    if known.job.kind == "command":
+        for fact, value in _facts(known):
+            if value is not None:
+                click.echo(plain(f"  {fact + ':':<11} {value}"))
     if known.stderr:
         click.echo("\n  ".join(["Its last stderr lines:", *map(plain, known.stderr.splitlines())]))
+
+
+def _facts(known: m.Explanation) -> list[tuple[str, object]]:
+    job = known.job
+    started_at = None if job.state == "queued" else job.started_at
+    return [
+        ("Command", shlex.join(word.decode(errors="backslashreplace") for word in known.command) or None),
+        ("Item", job.item),
+        ("Submitted", _moment(job.submitted_at)),
+        ("Started", started_at and _moment(started_at)),
+        ("Duration", started_at and format_duration(job.duration_s(time.time()))),
+        ("Time limit", job.time_limit and format_duration(job.time_limit)),
+        ("Exit code", job.exit_code),
+        ("Signal", job.signal),
+        ("Rerun as", job.rerun_as),
+    ]
+
+
+def _moment(unix_s: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_s))
 
 
 def _story(job: JobView) -> str:

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ class Shipment:
         files = {name: path for name, path in files.items() if name not in self._sizes and os.access(path, os.R_OK)}
         if files:
             sizes = packed_sizes(files) + self._sizes
-            _check_size(sizes)
+            check_size(sizes)
             data = bundle.pack(files, *self._packed[1].values())
             digest = bundle.digest_of(data)
             self._sizes, self._packed = sizes, (digest, {digest: data})
@@ -233,15 +233,15 @@ def named_files(patterns: Patterns, root: Path, what: str = "distributed_files")
 
 def pack(files: Files) -> bytes:
     """A bundle of just these."""
-    _check_size(packed_sizes(files))
+    check_size(packed_sizes(files))
     return bundle.pack(files)
 
 
-def packed_sizes(files: Files) -> Counter[str]:
+def packed_sizes(files: Mapping[str, Path]) -> Counter[str]:
     return Counter({name: path.stat().st_size + 100 + 4 * len(name) for name, path in files.items()})
 
 
-def _check_size(sizes: Counter[str]) -> None:
+def check_size(sizes: Counter[str]) -> None:
     if sizes.total() > limits.BUNDLE_BYTES:
         largest = ", ".join(f"{name} ({format_size(size)})" for name, size in sizes.most_common(5))
         raise ValueError(

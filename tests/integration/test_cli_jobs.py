@@ -11,6 +11,7 @@ import pytest
 
 import remote
 from remote.exceptions import ActorDiedError
+from tests.support.batch import files_in
 from tests.support.machine import Machine
 from tests.support.refusal import refusal
 from tests.support.waiting import until
@@ -52,10 +53,6 @@ def clerk(cluster):
 @pytest.fixture
 def job(clerk):
     return remote.info(clerk).id
-
-
-def files_in(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_logs_gives_the_exact_bytes_also_after_the_end(cluster, clerk, job, tmp_path):

@@ -1,0 +1,110 @@
+"""Keeping up with jobs until they end: their states, and their output."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+from remote.batch.desk import Desk, in_pieces
+from remote.batch.results import Write
+from remote.exceptions import ClusterError
+from remote.wire import messages as m
+from remote.wire.line import LineError
+from remote.wire.records import WorkerSpec
+from remote.wire.status import JobView
+
+_SHORTEST_PAUSE_S = 0.005
+_LONGEST_PAUSE_S = 0.25
+_QUIET_WAIT_S = 3.0
+
+
+def _pause(since: float) -> None:
+    """A tenth of the time waited so far: short jobs return quickly, and long ones cost the master little."""
+    time.sleep(min(max((time.monotonic() - since) / 10, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
+
+
+def endings(desk: Desk, ids: Sequence[str], timeout_s: float = math.inf) -> Iterator[JobView]:
+    """Each job once it has ended. At the timeout the rest come as they are."""
+    since = time.monotonic()
+    for waiting in in_pieces(ids):
+        while waiting:
+            views = desk.views(waiting)
+            if unknown := set(waiting) - {view.id for view in views}:
+                raise ClusterError(f"the master no longer remembers job {min(unknown)}")
+            late = time.monotonic() - since > timeout_s
+            yield from (view for view in views if late or not view.is_live)
+            waiting = [view.id for view in views if view.is_live and not late]
+            # The last is likely to end last, and asking after one is cheap.
+            while any(view.is_live for view in desk.views(waiting[-1:])) and time.monotonic() - since <= timeout_s:
+                _pause(since)
+
+
+def cancel(desk: Desk, ids: Sequence[str]) -> None:
+    """The latest first, or each would be started in the room that an earlier one leaves."""
+    for piece in in_pieces(ids[::-1]):
+        desk.ask(m.CancelJobs(piece), m.Done)
+
+
+class Follower:
+    """Passes on a job's output, of all its attempts and wherever they run. After an interrupt it can go on."""
+
+    def __init__(self, desk: Desk, job: str, write: Write) -> None:
+        self._desk, self._job, self._write = desk, job, write
+        self._offsets: dict[str, int] = {}
+        """By storage, since the attempts on one machine share a log."""
+        self._attempt = 0
+        self._holder: WorkerSpec | None = None
+
+    def to_the_end(self) -> JobView:
+        while True:
+            known = self._once_started()
+            job = known.job
+            self._desk.check_access(job)
+            if job.attempts > self._attempt:
+                self._catch_up(job.attempts, known.holder)
+            reached = known.holder is not None and self._read(known.holder, job.is_live)
+            if not job.is_live:
+                if job.attempts and not reached:
+                    self._desk.note(f"Output of job {job.id} may be missing: no worker answers on {job.hostname}.")
+                return job
+            time.sleep(_SHORTEST_PAUSE_S if reached else _LONGEST_PAUSE_S)
+
+    def _once_started(self) -> m.Explanation:
+        since, noted = time.monotonic(), False
+        while (views := self._desk.views([self._job])) and views[0].state == "queued":
+            if views[0].attempts > self._attempt:
+                break
+            if not noted and time.monotonic() - since > _QUIET_WAIT_S:
+                noted = True
+                self._desk.note(f"Job {self._job} is queued: it {views[0].reason}.")
+            _pause(since)
+        return self._desk.explain(self._job)
+
+    def _catch_up(self, attempt: int, holder: WorkerSpec | None) -> None:
+        """The master knows only the latest attempt's worker. One that came and went unseen may have been anywhere."""
+        earlier = [self._holder] if self._holder else []
+        if attempt > self._attempt + 1:
+            earlier += self._desk.ask(m.GetWorkers(), m.Workers).workers
+        for worker in earlier:
+            if holder is None or worker.storage != holder.storage:
+                self._read(worker, follow=False)
+        self._attempt, self._holder = attempt, holder
+
+    def _read(self, holder: WorkerSpec, follow: bool) -> bool:
+        """Returns whether the worker answered. The master is not needed meanwhile."""
+        since = time.monotonic()
+        with contextlib.suppress(LineError), self._desk.worker(holder) as worker:
+            while True:
+                log = worker.ask(m.ReadLog(self._job, self._offsets.get(holder.storage, 0)), m.Log)
+                self._offsets[holder.storage] = log.next_offset
+                for fd, data in log.pieces:
+                    self._write(fd, data)
+                    since = time.monotonic()
+                if log.final or not (log.pieces or follow):
+                    return True
+                if not log.pieces:
+                    _pause(since)
+        self._holder = None
+        return False

@@ -1,0 +1,137 @@
+"""The items of `--array`, `--args_from` and `--each`."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from remote.batch.recipe import Item
+from remote.client import shipping
+from remote.resources import MIB
+from remote.wire import limits
+
+Warn = Callable[[str], object]
+
+_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18})(?::([0-9]{1,18}))?)?")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""")
+_COMMENT = re.compile(r"(?:^|\s)#")
+_LOOK_ALIKE = re.compile(r"[^\S \t]|[\u200b\ufeff\x1a]|(?<![^\s=])[\u2018\u201c\u201e]|(?<!\S)[\u2013\u2014\u2212]")
+"""What a word processor or a web page puts in place of a space, an opening quote or an option's dash."""
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+_LOT_FILES = 32
+_LOT_BYTES = MIB
+
+
+class Lot(NamedTuple):
+    """Items whose jobs get the same files: `inputs`, besides those of `--files`."""
+
+    items: Sequence[Item | None]
+    inputs: Mapping[str, Path] = {}
+
+
+def array(text: str) -> list[Item]:
+    """Read `0-99`, `1,3,5-7` or `0-99:10`. A range whose start has leading zeros keeps that width."""
+    if "%" in text:
+        raise ValueError(f"{text!r}: a cap on how many run at once (%N) is not supported; fair share decides that")
+    numbers: dict[str, None] = {}
+    for part in text.split(","):
+        if not (match := _RANGE.fullmatch(part.strip())):
+            raise ValueError(f"{part!r} is not a number or a range. Write 0-99, 1,3,5-7 or, with a step, 0-99:10")
+        first, last, step = match[1], match[2] or match[1], int(match[3] or 1)
+        if int(last) < int(first) or not step:
+            raise ValueError(f"the range {part!r} must rise, by a step of 1 or more")
+        span = range(int(first), int(last) + 1, step)
+        if len(numbers) + len(span) > limits.QUEUED_JOBS:
+            raise ValueError(f"{text!r} is over the limit of {limits.QUEUED_JOBS} waiting jobs")
+        numbers.update(dict.fromkeys(str(number).zfill(len(first)) for number in span))
+    return list(map(Item, numbers))
+
+
+def argument_lines(lines: Iterable[str], source: str, warn: Warn) -> list[Item]:
+    """One item for each line that has arguments. They are quoted as in a shell, but nothing is expanded."""
+    items, foreign = [], 0
+    for number, line in enumerate(lines, 1):
+        try:
+            item = _argument_line(line.rstrip("\n"))
+        except ValueError as error:
+            raise ValueError(f"{source}, line {number}: {error}") from None
+        if item:
+            items.append(item)
+            foreign = foreign or (number if _NOT_UTF8.search(item.text) else 0)
+    if not items:
+        raise ValueError(f"{source} has no line with arguments")
+    if foreign:
+        warn(f"{source}, line {foreign}, is not UTF-8. Its bytes are passed on as they are.")
+    return items
+
+
+def _argument_line(line: str) -> Item | None:
+    if "\0" in line:
+        raise ValueError("it has a NUL byte, as UTF-16 text does. Save the file as UTF-8")
+    bare = _QUOTED.sub(lambda quoted: "q" * len(quoted[0]), line)
+    if comment := _COMMENT.search(bare):
+        bare = bare[: comment.start()]
+    bare = bare.rstrip()
+    start = len(bare) - len(bare.lstrip())
+    bare, text = bare[start:], line[start : len(bare)]
+    if quote := re.search("['\"]", bare):
+        raise ValueError(f"a quote is not closed: {text[quote.start() :][:40]}")
+    if bare.endswith("\\"):
+        raise ValueError("it ends with a backslash, but a job's arguments must be on one line")
+    if odd := _LOOK_ALIKE.search(bare):
+        raise ValueError(f"{odd[0]!a} is not a plain space, quote or dash. Retype it or, if it is meant, quote it")
+    words = text.split() if text == bare else shlex.split(text)
+    return Item(words[0] if len(words) == 1 else text, arguments=tuple(words)) if words else None
+
+
+def each_file(given: Iterable[str], shipped: Mapping[str, Path], warn: Warn) -> list[Lot]:
+    """If any files are shipped, the jobs cannot see ours, so each item is shipped too and goes by its name there."""
+    paths = list(dict.fromkeys(path for text in given for path in _matches(text)))
+    if shipped:
+        return list(_lots(paths, shipped))
+    if missing := [path for path in paths if not os.path.lexists(path)]:  # an earlier job may yet make them
+        warn(f"{len(missing)} file(s) of --each do not exist now, first {missing[0]!r}.")
+    return [Lot([Item(path, is_file=True) for path in paths])]
+
+
+def _matches(text: str) -> list[str]:
+    if os.path.lexists(text) or (text and glob.escape(text) == text):
+        return [text]
+    if matches := sorted(glob.glob(os.path.expanduser(text), recursive=True)):
+        return matches
+    raise ValueError(f"--each: nothing matches {text!r} in {Path.cwd()}")
+
+
+def _lots(paths: list[str], shipped: Mapping[str, Path]) -> Iterator[Lot]:
+    """One bundle for all would have every job unpack every input; one each would send `shipped` again and again.
+
+    So a lot closes once its inputs are about as much as `shipped`, which at most doubles either cost.
+    """
+    here, common = Path.cwd(), shipping.packed_sizes(shipped).total()
+    most_files = max(len(shipped), _LOT_FILES)
+    most_bytes = min(max(common, _LOT_BYTES), limits.BUNDLE_BYTES - common)
+    taken, size = dict(shipped), 0
+    items: list[Item] = []
+    inputs: dict[str, Path] = {}
+    for path in paths:
+        found = Path(os.path.abspath(path))
+        files = shipping.named_files([found], here, "--each")
+        if clash := next((name for name, file in files.items() if taken.setdefault(name, file) != file), None):
+            raise ValueError(f"--each: {taken[clash]} and {files[clash]} would both be shipped as {clash}")
+        own = {name: file for name, file in files.items() if name not in shipped}
+        more = shipping.packed_sizes(own).total()
+        if more > most_bytes:
+            shipping.check_size(shipping.packed_sizes({**shipped, **own}))
+        crowded = len(inputs) >= most_files and size >= common - _LOT_BYTES
+        if own and items and (crowded or size + more > most_bytes):
+            yield Lot(items, inputs)
+            items, inputs, size = [], {}, 0
+        items.append(Item(str(found.relative_to(here)) if found.is_relative_to(here) else found.name, is_file=True))
+        inputs |= own
+        size += more
+    yield Lot(items, inputs)

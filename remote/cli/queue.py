@@ -1,0 +1,100 @@
+"""The commands that look at the queue: `queue`, `wait` and `shares`."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+
+import click
+
+from remote.batch import following
+from remote.cli.common import (
+    PATIENCE_S,
+    TEXT,
+    address_option,
+    console,
+    desk_at,
+    jobs_argument,
+    json_option,
+    note,
+    plain,
+    print_json,
+    table,
+)
+from remote.resources import format_duration
+from remote.wire import messages as m
+from remote.wire.host import Address
+from remote.wire.status import JobView
+
+_HEADERS = ("ID", "NAME", "ITEM", "USER", "STATE", "HOST", "CPUS", "GPUS", "TIME", "REASON")
+_WIDEST = 40
+_FAILURES_NAMED = 20
+
+
+@click.command()
+@click.option("-a", "--all", "ended", is_flag=True, help="Those that have ended too.")
+@click.option("--name", "names", type=TEXT, multiple=True, metavar="NAME", help="Only the jobs of this name.")
+@address_option
+@json_option
+def queue(ended: bool, names: tuple[str, ...], address: Address | None, as_json: bool) -> None:
+    """List everyone's waiting and running jobs, in the order of submission."""
+    with desk_at(address) as desk:
+        views = desk.views(desk.ask(m.ListJobs(ended), m.JobIds).ids)
+    jobs = [job for job in views if (ended or job.is_live) and (not names or job.name in names)]
+    if as_json:
+        print_json(jobs)
+    elif jobs:
+        click.echo(_columns(jobs))
+    else:
+        click.echo("There are no jobs." if ended else "No job is waiting or running.")
+
+
+def _columns(jobs: list[JobView]) -> str:
+    """One line a job, for `grep`. Rich would take minutes to lay out a full queue."""
+    now = time.time()
+    rows = [_HEADERS, *(_row(job, now) for job in jobs)]
+    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _row(job: JobView, now: float) -> tuple[str, ...]:
+    duration = format_duration(round(job.duration_s(now)))
+    cells = job.id, job.name, job.item, job.user, job.state, job.hostname, job.n_cpu, job.n_gpu, duration, job.reason
+    return tuple("-" if cell is None else plain(cell) for cell in cells)
+
+
+@click.command()
+@jobs_argument
+@address_option
+def wait(jobs: tuple[str, ...], address: Address | None) -> None:
+    """Return when all these jobs have ended. The exit code is 0 only if all succeeded."""
+    states: Counter[str] = Counter()
+    with desk_at(address, PATIENCE_S) as desk:
+        for job in following.endings(desk, desk.find(jobs)):
+            states[job.state] += 1
+            if job.state != "succeeded" and states.total() - states["succeeded"] <= _FAILURES_NAMED:
+                note(f"Job {job.id} ({' '.join(filter(None, (job.name, job.item)))}) {job.reason}.")
+    if states.total() > states["succeeded"]:
+        if states.total() > 1:
+            note(f"Of {states.total()} jobs: {', '.join(f'{count} {state}' for state, count in (+states).items())}.")
+        raise SystemExit(1)
+
+
+@click.command()
+@address_option
+@json_option
+def shares(address: Address | None, as_json: bool) -> None:
+    """Show each user's recent use, least first, and who goes next."""
+    with desk_at(address) as desk:
+        users = desk.ask(m.GetStatus(queued=0, ended=0, running=0), m.Status).cluster.shares
+    if as_json:
+        print_json(users)
+    elif users:
+        rows = [
+            (each.user, format_duration(each.usage), f"{each.share:.0%}", each.running, each.queued, "next" * each.next)
+            for each in users
+        ]
+        title = "Recent use, as the time of one CPU"
+        console().print(table(title, ("USER", "USE", "SHARE", "RUNNING", "QUEUED", "TURN"), rows))
+    else:
+        click.echo("Nobody has used the cluster lately.")

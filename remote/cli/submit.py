@@ -1,0 +1,157 @@
+"""The commands that make jobs: `submit`, `run` and `rerun`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TextIO
+
+import click
+
+from remote.batch import following, items, submission
+from remote.batch.desk import Desk, in_pieces
+from remote.batch.recipe import Item, Recipe
+from remote.batch.submission import Stored
+from remote.cli.common import PATIENCE_S, Parsed, address_option, desk_at, jobs_argument, note, warn
+from remote.cli.job_flags import COMMAND_LAST, JobCommand, job_flags
+from remote.exceptions import ClusterError
+from remote.wire import credentials
+from remote.wire import messages as m
+from remote.wire.host import Address
+from remote.wire.status import JobView
+
+_INTERRUPTED_PATIENCE_S = 5.0
+_LINES = click.File(encoding="utf-8-sig", errors="surrogateescape")
+
+Plan = list[tuple[items.Lot, list[m.Task]]]
+
+
+def _submitting(function: Callable[..., None]) -> click.Command:
+    for flag in (
+        address_option,
+        click.option("--args_from", type=_LINES, metavar="FILE", help="A job for each line, which is appended."),
+        click.option("--array", type=Parsed("RANGE", items.array), help="A job for each of 0-99, 1,3,5-7 or 0-99:10."),
+        click.option("--each", metavar="FILE...", multiple=True, help="A job for each file."),
+        job_flags,
+    ):
+        function = flag(function)
+    return click.command(cls=JobCommand, context_settings=COMMAND_LAST)(function)
+
+
+def _plan(recipe: Recipe, each: tuple[str, ...], array: list[Item] | None, args_from: TextIO | None) -> Plan:
+    """Every job is made before any is submitted, so that one bad item leaves nothing half done."""
+    if sum(map(bool, (each, array, args_from))) > 1:
+        raise click.UsageError("Give only one of --each, --array and --args_from.")
+    if each:
+        lots = items.each_file(each, recipe.files, warn)
+    elif args_from:
+        lots = [items.Lot(items.argument_lines(args_from, args_from.name, warn))]
+    else:
+        lots = [items.Lot(array or [None])]
+    if each and not recipe.has_placeholder and not any("XPARL_ITEM" in word for word in recipe.argv):
+        warn("the command has no {}, so a job learns of its file only from the variable XPARL_ITEM.")
+    return [(lot, [recipe.task(item) for item in lot.items]) for lot in lots]
+
+
+def _hand_in(desk: Desk, recipe: Recipe, plan: Plan) -> Iterator[Stored]:
+    after = desk.find(recipe.after)
+    for lot, tasks in plan:
+        yield from submission.submit(desk, recipe.template(lot.inputs, after), tasks)
+
+
+def _stored_ids(pieces: Iterable[Stored]) -> Iterator[list[str]]:
+    warned = False
+    for piece in pieces:
+        if piece.unfit and not warned:
+            warned = True
+            warn(f"no present worker could run the job, so it waits for one that can. It {piece.unfit}.")
+        yield piece.ids
+
+
+def _print_ids(pieces: Iterable[Stored]) -> None:
+    for ids in _stored_ids(pieces):
+        with contextlib.suppress(BrokenPipeError):  # `| head -1` must not cut a sweep short
+            _write(1, "".join(f"{job}\n" for job in ids).encode())
+
+
+def _write(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]
+
+
+@_submitting
+def submit(recipe: Recipe, address: Address | None, **sources: Any) -> None:
+    """Queue a command, and print its id once it is stored. `{}` stands for the item of --each or --array."""
+    plan = _plan(recipe, **sources)
+    with desk_at(address, PATIENCE_S) as desk:
+        _print_ids(_hand_in(desk, recipe, plan))
+
+
+@_submitting
+def run(recipe: Recipe, address: Address | None, **sources: Any) -> None:
+    """Queue a command, pass on its output, and exit with its code. Ctrl-C cancels it."""
+    plan = _plan(recipe, **sources)
+    ids = [task.id for _, tasks in plan for task in tasks]
+    signal.signal(signal.SIGTERM, _interrupt)
+    follower, code = None, 0
+    with desk_at(address, PATIENCE_S) as desk:
+        try:
+            list(_stored_ids(_hand_in(desk, recipe, plan)))
+            for job in ids:
+                follower = following.Follower(desk, job, _write)
+                outcome = _exit_code(follower.to_the_end())
+                code = code or outcome
+        except (KeyboardInterrupt, BrokenPipeError) as stop:
+            code = 128 + (signal.SIGPIPE if isinstance(stop, OSError) else stop.args[0] if stop.args else signal.SIGINT)
+            _abandon(desk, ids, None if isinstance(stop, OSError) else follower)
+        except ClusterError as error:
+            if follower:
+                raise ClusterError(f"{error}. Job {job} is not cancelled; `xparl logs -f {job}` follows it") from None
+            raise
+    if recipe.files and sys.stderr.isatty():
+        note(f"`xparl fetch {ids[0] if len(ids) == 1 else recipe.label}` brings the files that were written.")
+    sys.exit(code)
+
+
+def _interrupt(number: int, _: object) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def _abandon(desk: Desk, ids: list[str], follower: following.Follower | None) -> None:
+    desk.patience_s = _INTERRUPTED_PATIENCE_S
+    try:
+        following.cancel(desk, ids)
+    except ClusterError as error:
+        raise ClusterError(f"job {ids[0]} could not be cancelled, and goes on: {error}") from None
+    if follower:
+        _exit_code(follower.to_the_end())
+
+
+def _exit_code(job: JobView) -> int:
+    """As a shell would give it. An end that the code alone does not explain is told on stderr."""
+    if job.state == "succeeded":
+        return 0
+    if job.reason != f"exited with code {job.exit_code}":
+        note(f"Job {job.id} {job.reason}.")
+    return 128 + job.signal if job.signal else job.exit_code or 1
+
+
+@click.command()
+@jobs_argument
+@click.option("--failed", is_flag=True, help="Only those of them that failed or were cancelled.")
+@address_option
+def rerun(jobs: tuple[str, ...], failed: bool, address: Address | None) -> None:
+    """Queue ended commands again, as they were submitted, and print the new ids."""
+    with desk_at(address, PATIENCE_S) as desk:
+        views = [view for view in desk.views(desk.find(jobs)) if not failed or view.state in ("failed", "cancelled")]
+        if live := next((view for view in views if view.is_live), None):
+            raise ClusterError(f"job {live.id} is still {live.state}; wait for it, cancel it, or give --failed")
+        if not views:
+            note("None of them has failed.")
+        pairs = [(view.id, credentials.new_id()) for view in sorted(views, key=lambda view: view.submitted_at)]
+        _print_ids(
+            Stored([new for _, new in piece], desk.ask(m.Rerun(piece), m.Queued).unfit) for piece in in_pieces(pairs)
+        )
