@@ -60,7 +60,7 @@ def _settle_in(scratch):
     (scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     for name in [name for name in os.environ if name.startswith(("XPARL", "RAY_"))]:
         del os.environ[name]
-    os.environ.update(HOME=str(scratch), RAY_TMPDIR=str(scratch), PYTHONPATH=str(CHECKOUT))
+    os.environ.update(HOME=str(scratch), RAY_TMPDIR=str(scratch), PYTHONPATH=str(CHECKOUT), XPARL_ENGINE="none")
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 
 

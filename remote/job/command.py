@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import NoReturn
 import msgspec
 
 from remote.wire import bundle, host, local
-from remote.wire.records import printable
+from remote.wire.records import Cause, printable
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 """As shells have them."""
@@ -31,26 +32,35 @@ def _reset_signals() -> None:
 
 
 def run(spawn: local.Spawn, worker: socket.socket, stdout: int, stderr: int) -> NoReturn:
-    assert spawn.program
+    program = spawn.program
+    assert program
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
     try:
         folder = _move_in(spawn)
-        env = _environment(spawn, spawn.program) | {b"PWD": folder}
+        env = _environment(spawn, program) | {b"PWD": folder}
     except (OSError, ValueError, msgspec.DecodeError, zipfile.BadZipFile) as error:
-        local.send(
-            worker, local.Stopping("not_started", printable(f"could not be started on {host.hostname()}: {error}"))
-        )
-        os._exit(1)
-    local.send(worker, local.Listening(os.getpid(), spawn.program.port))
+        _give_up(worker, "not_started", f"could not be started on {host.hostname()}: {error}", 1)
+    local.send(worker, local.Listening(os.getpid(), program.port))
+    if not program.port:
+        _complain("every port in the worker's --port_range is in use, so XPARL_PORT is not set")
+    if program.container:
+        os.chdir(os.path.dirname(spawn.claim))  # Podman leaves a file behind when a container runs out of memory
+        if program.container.fill_data and (code := subprocess.call(program.container.fill_data, env=env)):
+            _give_up(worker, "crashed", f"could not fill /data: its data image exited with code {code}", code)
     os.closerange(3, 2**31 - 1)
     _reset_signals()
-    if not spawn.program.port:
-        complain("every port in the worker's --port_range is in use, so XPARL_PORT is not set")
-    _become(spawn.program.argv, env)
+    _become(program.container.run if program.container else program.argv, env)
+
+
+def _give_up(worker: socket.socket, cause: Cause, text: str, code: int) -> NoReturn:
+    local.send(worker, local.Stopping(cause, printable(text)))
+    os._exit(code)
 
 
 def _move_in(spawn: local.Spawn) -> bytes:
+    if spawn.attempt > 1:
+        _discard_earlier_files(Path(os.fsdecode(spawn.folder)))
     if spawn.bundle:
         bundle.unpack(Path(os.fsdecode(spawn.bundle)), Path(os.fsdecode(spawn.folder)))
     folder = spawn.cwd or spawn.folder
@@ -62,6 +72,13 @@ def _move_in(spawn: local.Spawn) -> bytes:
             "To run on a worker that does not share it, ship the job's inputs with --files"
         ) from None
     return folder
+
+
+def _discard_earlier_files(folder: Path) -> None:
+    """A result must be one attempt's. The folder is replaced, since a stalled worker's attempt may still be in it."""
+    earlier = folder.rename(folder.with_name(f"discarded.{os.getpid()}"))
+    folder.mkdir()
+    shutil.rmtree(earlier, ignore_errors=True)
 
 
 def _environment(spawn: local.Spawn, program: local.Program) -> dict[bytes, bytes]:
@@ -90,9 +107,9 @@ def _become(argv: Sequence[bytes], env: dict[bytes, bytes]) -> NoReturn:
             if error.errno == errno.ENOEXEC
             else str(error.strerror)
         )
-    complain(f"cannot run {name!r} on {host.hostname()}: {why}")
+    _complain(f"cannot run {name!r} on {host.hostname()}: {why}")
     os._exit(code)
 
 
-def complain(text: str) -> None:
+def _complain(text: str) -> None:
     os.write(2, f"xparl: {printable(text)}\n".encode())

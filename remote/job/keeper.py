@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import socket
+import subprocess
 import traceback
 from pathlib import Path
 from typing import NoReturn
@@ -14,7 +15,7 @@ from typing import NoReturn
 import psutil
 
 from remote.job import command, main
-from remote.wire import bundle, local, subreaper
+from remote.wire import bundle, container, local, subreaper
 
 
 def keep(spawn: local.Spawn, fds: list[int]) -> NoReturn:
@@ -42,7 +43,10 @@ def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None
         main.run(spawn, *job_fds)
     for fd in job_fds:
         os.close(fd)
-    local.send(worker, local.Exited(_wait(job, worker)))
+    contained = spawn.program and spawn.program.container
+    local.send(worker, local.Exited(_wait(job, worker, bool(contained))))
+    if contained:
+        _remove_containers(contained.path)
     _end_descendants()
     _tidy(spawn)
     if _worker_is_dead(worker):
@@ -53,7 +57,7 @@ def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None
     os._exit(0)
 
 
-def _wait(job: int, worker: socket.socket) -> int:
+def _wait(job: int, worker: socket.socket, contained: bool) -> int:
     """Reap children until the job has ended. The end of the worker's socket, or SIGTERM, means: kill it."""
     signals, writer = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -69,11 +73,15 @@ def _wait(job: int, worker: socket.socket) -> int:
             if pid == job:
                 code = os.waitstatus_to_exitcode(status)
             for fd, _ in () if pid else poller.poll():
-                if fd != signals and local.receive(worker):
+                if fd == signals and set(os.read(signals, 256)) == {signal.SIGCHLD}:
+                    continue
+                if fd == signals or not local.receive(worker):
+                    return _kill(job) if code is None else code
+                if contained:
+                    os.kill(job, signal.SIGTERM)  # the engine passes it on
+                else:
                     terminating = True
                     _signal_descendants(signal.SIGTERM, signal.SIGCONT)
-                elif fd != signals or set(os.read(signals, 256)) != {signal.SIGCHLD}:
-                    return _kill(job) if code is None else code
     assert code is not None
     return code
 
@@ -81,6 +89,14 @@ def _wait(job: int, worker: socket.socket) -> int:
 def _kill(job: int) -> int:
     os.kill(job, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
+
+
+def _remove_containers(record: Path) -> None:
+    """A container outlives the engine's command that started it. If the record stays, a worker tries again."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        for argv in container.removals(record):
+            subprocess.run(argv, check=True, timeout=container.ENGINE_TIMEOUT_S)
+        record.unlink()
 
 
 def _signal_descendants(*numbers: int) -> None:
@@ -106,15 +122,8 @@ def _tidy(spawn: local.Spawn) -> None:
     if not os.path.exists(spawn.claim):
         return
     with contextlib.suppress(OSError):
-        folder = Path(os.fsdecode(spawn.folder))
-        shipped = list(bundle.unchanged(Path(os.fsdecode(spawn.bundle)), folder)) if spawn.bundle else []
-        parents = {parent for path in shipped for parent in path.parents if parent.is_relative_to(folder)}
-        for path in [*shipped, *(cached for parent in parents for cached in parent.glob("__pycache__/*.pyc"))]:
-            path.unlink()
-        for parent in sorted(parents, reverse=True):
-            remove_if_empty(parent / "__pycache__")
-            if parent != folder:
-                remove_if_empty(parent)
+        if spawn.bundle:
+            bundle.remove_unchanged(Path(os.fsdecode(spawn.bundle)), Path(os.fsdecode(spawn.folder)))
 
 
 def _worker_is_dead(worker: socket.socket) -> bool:

@@ -78,3 +78,14 @@ def unchanged(archive: Path, folder: Path) -> Iterator[Path]:
             status = path.lstat()
             if (status.st_mtime, status.st_size) == (_SHIPPED_MTIME, size):
                 yield path
+
+
+def remove_unchanged(archive: Path, folder: Path) -> None:
+    """Leave only what the job wrote."""
+    shipped = list(unchanged(archive, folder))
+    parents = {parent for path in shipped for parent in path.parents if parent.is_relative_to(folder)}
+    for path in [*shipped, *(cached for parent in parents for cached in parent.glob("__pycache__/*.pyc"))]:
+        path.unlink()
+    for empty in sorted({*parents, *(parent / "__pycache__" for parent in parents)} - {folder}, reverse=True):
+        with contextlib.suppress(OSError):
+            empty.rmdir()

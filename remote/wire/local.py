@@ -16,6 +16,7 @@ from typing import Any, Union
 
 import msgspec
 
+from remote.wire.container import Container
 from remote.wire.records import Cause, Settings
 
 _MESSAGE_BYTES = 210_000
@@ -54,6 +55,7 @@ class Program(msgspec.Struct):
     env: Variables
     """What the user set for this job. Only `Spawn.env` goes above it."""
     port: int
+    container: Container | None = None
 
 
 class Spawn(Note):

@@ -423,6 +423,8 @@ class Files(Message):
 
     files: list[tuple[bytes, int, int]]
     more: bool = False
+    keep_s: float | None = None
+    """How long the worker keeps an ended job's files."""
 
 
 class ReadFile(Message):

@@ -34,6 +34,12 @@ def _lock(port: int) -> socket.socket | None:
     return lock
 
 
+def is_promised(port: int) -> bool:
+    if lock := _lock(port):
+        lock.close()
+    return lock is None
+
+
 def claim(ports: tuple[int, int]) -> Claim | None:
     """A port that is neither bound nor promised, if there is one."""
     for candidate in candidates(ports):

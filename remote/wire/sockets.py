@@ -7,7 +7,6 @@ import errno
 import itertools
 import math
 import os
-import random
 import resource
 import socket as posix
 import struct
@@ -19,6 +18,7 @@ import zmq
 from remote.exceptions import ClusterError
 from remote.wire import credentials
 from remote.wire.host import LOOPBACK, is_loopback
+from remote.wire.ports import candidates, is_promised
 from remote.wire.reactor import Reactor, Timer
 
 Context = zmq.Context[zmq.Socket[bytes]]
@@ -249,10 +249,9 @@ def bind_tcp(socket: Socket, host: str, ports: tuple[int, int]) -> int:
     """
     hosts = [host or "0.0.0.0"] if host in ("", "0.0.0.0", LOOPBACK) else [host, LOOPBACK]
     first, last = ports
-    count = last - first + 1
-    start = random.SystemRandom().randrange(count)
-    for step in range(count if first else 20):
-        port = first + (start + step) % count
+    for port in candidates(ports):
+        if port and is_promised(port):
+            continue
         bound: list[str] = []
         try:
             for ip in hosts:
@@ -267,4 +266,4 @@ def bind_tcp(socket: Socket, host: str, ports: tuple[int, int]) -> int:
                 raise ClusterError(f"cannot listen on port {port} of {where}: {error.strerror}") from None
         else:
             return port
-    raise ClusterError(f"port {first} is in use" if count == 1 else f"every port in {first}-{last} is in use")
+    raise ClusterError(f"port {first} is in use" if first == last else f"every port in {first}-{last} is in use")

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import signal
+from pathlib import Path
+from typing import BinaryIO
 
-from remote.resources import format_duration
+from remote.resources import format_duration, format_size
 from remote.wire import local, ports
 from remote.wire.records import Ending
+from remote.worker.container_plan import Plan
+from remote.worker.engine import Engine
 from remote.worker.process import JobProcess, describe_exit
 
 _CANCEL_GRACE_S = 3.0
@@ -16,6 +22,9 @@ _TIME_LIMIT_GRACE_S = 10.0
 
 class CommandProcess(JobProcess):
     _claim: ports.Claim | None = None
+    _record: BinaryIO | None = None
+    _containers: tuple[Engine, Path] | None = None
+    _removing = False
 
     @property
     def port(self) -> int:
@@ -23,6 +32,23 @@ class CommandProcess(JobProcess):
 
     def claim_port(self, port_range: tuple[int, int]) -> None:
         self._claim = ports.claim(port_range)
+
+    def contain(self, engine: Engine, plan: Plan) -> None:
+        self._record = engine.record(plan.container.path.stem)
+        self._containers = engine, plan.container.path
+        self._record.write(plan.env_file)
+        self._record.flush()
+
+    def finish(self) -> None:
+        """The grant goes back only once no container is left, though the keeper was killed or failed to remove it."""
+        if self._removing:
+            return
+        if self._containers and self._containers[1].exists():
+            engine, record = self._containers
+            self._removing, self._keeper = True, self._closed(self._keeper)
+            engine.remove(record, super().finish)
+        else:
+            super().finish()
 
     def stop(self, ending: Ending) -> None:
         """A lost job gets no time, since its next attempt may be running by now."""
@@ -48,9 +74,15 @@ class CommandProcess(JobProcess):
             self._timers.append(self._reactor.later(limit_s, lambda: self._terminate(ending, _TIME_LIMIT_GRACE_S)))
 
     def _judge(self, code: int) -> Ending:
+        if self._record and code == 128 + signal.SIGKILL and (limit := self.launch.grant.memory):
+            hint = f"as a container does that goes over its max_memory of {format_size(limit)}"
+            return Ending("crashed", f"{describe_exit(code)}, {hint}")
         return Ending("crashed" if code else "finished", describe_exit(code))
 
     def _release(self) -> None:
         super()._release()
         if self._claim:
             self._claim.lock.close()
+        if self._record:
+            with contextlib.suppress(OSError):  # a full disk has been reported already
+                self._record.close()

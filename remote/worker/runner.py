@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import os
+import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import psutil
+from msgspec.structs import replace
 
 from remote import home
 from remote.resources import format_size
-from remote.wire import local
+from remote.wire import bundle, local
 from remote.wire import messages as m
 from remote.wire.blobs import BlobFolder
 from remote.wire.credentials import Token
 from remote.wire.reactor import Reactor
-from remote.wire.records import Ending, Place, Principal, Report, printable
+from remote.wire.records import Ending, Grant, Place, Principal, Report, printable
+from remote.worker import container_plan
 from remote.worker.actor_process import ActorProcess
 from remote.worker.bundles import Bundles
 from remote.worker.command_process import CommandProcess
+from remote.worker.engine import Engine
 from remote.worker.folders import JobFolders
 from remote.worker.options import WorkerOptions
 from remote.worker.process import JobProcess
@@ -29,6 +34,8 @@ from remote.worker.state import AttemptId, WorkerState
 from remote.worker.templates import JOB_VARIABLES, Template, Templates, thread_count, thread_variables
 
 T = TypeVar("T")
+
+_PRIVATE_MOUNT = "/work"
 
 
 class Site(NamedTuple):
@@ -62,6 +69,7 @@ class Runner:
         self.templates = Templates(reactor, site.options.preload, site.socket_folder)
         blobs = BlobFolder(home.private_folder(site.folder / "bundles"))
         self.bundles = Bundles(reactor, blobs, site.access, lambda digest: digest in self.blobs_in_use())
+        self.engine = Engine(reactor, home.private_folder(site.folder / "containers"))
         self._keeperless: list[JobProcess] = []
 
     def blobs_in_use(self) -> set[str]:
@@ -70,7 +78,7 @@ class Runner:
     def subjects(self) -> list[Subject]:
         """Safe from the sampler's thread."""
         return [
-            Subject(process.keeper_pid, process.launch.grant, lambda used, process=process: self._excess(process, used))  # type: ignore[misc]
+            Subject(process.keeper_pid, _watched(process.launch), partial(self._excess, process))
             for process in list(self.processes.values())
             if process.keeper_pid
         ]
@@ -193,6 +201,28 @@ class Runner:
             env=list(spec.env),
             port=process.port,
         )
+        if spec.command.image:
+            self._contain(note, note.program, process)
+
+    def _contain(self, note: local.Spawn, program: local.Program, process: CommandProcess) -> None:
+        """The job's variables go to the container. The engine gets the worker's, which say where its store is."""
+        launch = process.launch
+        assert launch.spec.command
+        if not self.engine.name:
+            raise OSError("there is no container engine")
+        gpus = self._gpus(launch)
+        plan = container_plan.plan(
+            record=self.engine.record_path(f"xparl-{note.job}-{note.attempt}-{self._state.spec.id}"),
+            rootless=self.engine.rootless,
+            command=launch.spec.command,
+            grant=launch.grant,
+            cards=[card for card in self._state.spec.cards if card.index in gpus],
+            env=local.heritable(dict(program.threads) | dict(program.env)) | dict(note.env),
+            folder=os.fsdecode(note.cwd or note.folder),
+            mounted_at=os.fsdecode(note.cwd) or _PRIVATE_MOUNT,
+        )
+        process.contain(self.engine, plan)
+        note.env, note.program = list(plan.passed.items()), local.Program((), b"", [], [], program.port, plan.container)
 
     def on_listening(self, process: JobProcess, port: int) -> None:
         launch, settings = process.launch, self._state.settings
@@ -233,13 +263,24 @@ class Runner:
             self._reactor.later(0.01, self._await_strays)
         else:
             while self._keeperless:
-                self._keeperless.pop().finish()
+                process = self._keeperless.pop()
+                self._remove_shipped_files(process)
+                process.finish()
+
+    def _remove_shipped_files(self, process: JobProcess) -> None:
+        """In place of its keeper."""
+        claim = self.folders.claim(*process.id)
+        if (digest := process.launch.spec.bundle) and claim.exists():
+            with contextlib.suppress(OSError, ValueError, zipfile.BadZipFile):
+                bundle.remove_unchanged(self.bundles.blobs.folder / digest, claim.with_name("files"))
 
     def end_strays(self) -> bool:
         """Kill and reap inherited children that belong to no live job. Returns whether there were any."""
-        own = self.templates.pids() | {
-            process.keeper_pid for process in self.processes.values() if process not in self._keeperless
-        }
+        own = (
+            self.templates.pids()
+            | self.engine.pids
+            | {process.keeper_pid for process in self.processes.values() if process not in self._keeperless}
+        )
         strays = [child for child in psutil.Process().children() if child.pid not in own]
         for stray in strays:
             try:
@@ -248,6 +289,11 @@ class Runner:
             except (psutil.Error, ChildProcessError):
                 continue
         return bool(strays)
+
+
+def _watched(launch: m.Launch) -> Grant:
+    """The kernel holds a container to its memory, and the engine's own must not count."""
+    return replace(launch.grant, memory=0) if launch.spec.command and launch.spec.command.image else launch.grant
 
 
 def _is_running(pid: int) -> bool:

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from remote._version import VERSION
 from remote.exceptions import ClusterError
 from remote.home import Access, private_folder
@@ -32,6 +34,7 @@ from remote.worker.sampler import Sampler
 from remote.worker.service import Service
 from remote.worker.socket_folder import SocketFolder
 from remote.worker.state import Admit, Exit, Start, Stop, WorkerState
+from remote.worker.templates import Template
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +91,10 @@ class Worker:
         self._acting = False
 
     def run(self, on_ready: Callable[[], None], check_template: bool = True) -> None:
-        """`on_ready` is called once we are registered. Raises `ClusterError` if the worker has to give up."""
+        """`on_ready` is called once we are registered. Raises `ClusterError` if the worker has to give up.
+
+        Without `check_template`, as for an embedded cluster, it joins at once, and offers no container engine.
+        """
         reactor = self._reactor
         self._on_ready = on_ready
         try:
@@ -97,7 +103,7 @@ class Worker:
             self._sampler.start()
             template = self._runner.templates.get(self._runner.templates.default)
             if check_template:
-                template.when_ready(lambda: self._give_up(template.failure) if template.failure else self._dial())
+                self._runner.engine.find(lambda remarks: self._on_engine_known(remarks, template))
             else:
                 self._dial()
             self._heartbeat()
@@ -114,6 +120,17 @@ class Worker:
         """End the jobs and leave. Safe from any thread, and from a signal handler."""
         self._reactor.post(self._apply, self._state.leave, "was stopped")
 
+    def _on_engine_known(self, remarks: list[str], template: Template) -> None:
+        def join() -> None:
+            if template.failure:
+                self._give_up(template.failure)
+            else:
+                self._dial()
+
+        self.remarks += remarks
+        self.spec = self._state.spec = replace(self.spec, engine=self._runner.engine.name)
+        self._runner.engine.remove_orphans(lambda: template.when_ready(join))
+
     def _give_up(self, failure: str) -> None:
         self._state.leave(f"cannot run jobs: {failure}", failed=True)
         self._act()
@@ -121,6 +138,7 @@ class Worker:
     def _close(self) -> None:
         self._sampler.stop()
         self._runner.processes.clear()
+        self._runner.engine.pids.clear()
         self._runner.bundles.close()
         self._runner.templates.close()
         while self._runner.end_strays():
@@ -208,6 +226,7 @@ class Worker:
 
     def _sweep(self) -> None:
         self._runner.templates.sweep()
+        self._runner.engine.remove_orphans()
         self._runner.end_strays()
         self._runner.bundles.blobs.trim(self._runner.blobs_in_use())
 

@@ -191,7 +191,7 @@ class Service:
         if process and process.log and (digest := process.launch.spec.bundle):  # an ended job's are already removed
             shipped = set(bundle.unchanged(self.runner.bundles.blobs.folder / digest, folders.root / job / "files"))
         files = list(islice(folders.files(job, shipped), start, start + _FILES_PER_MESSAGE))
-        return m.Files(files, more=len(files) == _FILES_PER_MESSAGE)
+        return m.Files(files, more=len(files) == _FILES_PER_MESSAGE, keep_s=self.runner.site.options.keep_s)
 
     def _inspect(self, peer: Peer, ref: int, message: m.Inspect) -> None:
         process = self.runner.processes.get(message.job)

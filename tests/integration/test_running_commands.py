@@ -13,6 +13,7 @@ from remote.exceptions import ClusterError
 from remote.resources import MIB, UNIT
 from remote.wire import messages as m
 from tests.support.commands import Commands
+from tests.support.gpus import Card, Gpus
 from tests.support.machine import Machine
 from tests.support.waiting import is_running, until
 
@@ -110,6 +111,13 @@ def test_each_attempt_knows_its_number_and_where_its_output_starts(commands):
     assert commands.output(job.id, offset=commands.explain(job.id).log_offset) == "try 2\n"
 
 
+def test_a_new_attempt_starts_from_the_shipped_files_alone(commands, tmp_path):
+    (tmp_path / "in").write_text("shipped\n")
+    script = "echo $XPARL_ATTEMPT | tee -a in > try$XPARL_ATTEMPT; [ $XPARL_ATTEMPT = 2 ]"
+    job = commands.wait(commands.submit("sh", "-c", script, files=[tmp_path / "in"], retries=1))
+    assert commands.files(job.id) == {"in": b"shipped\n2\n", "try2": b"2\n"}
+
+
 def test_what_it_left_running_ends_with_it(commands):
     pid = int(commands.run("sh", "-c", "setsid sleep 600 & echo $!"))
     assert not psutil.pid_exists(pid)
@@ -179,11 +187,34 @@ def test_a_command_can_make_actors_on_its_own_cluster(commands, tmp_path):
     assert said == "from an actor" and commands.explain(actor).job.kind == "actor"
 
 
-def test_a_killed_keeper_leaves_no_process_of_the_command(commands):
-    job = commands.submit("sh", "-c", "setsid sleep 600 & echo $$ $! ready; wait")
+def test_a_killed_keeper_leaves_no_process_and_no_shipped_file(commands, tmp_path):
+    (tmp_path / "in").write_text("text")
+    job = commands.submit("sh", "-c", "cp in out; setsid sleep 600 & echo $$ $! ready; wait", files=[tmp_path / "in"])
     commands.until_said(job, "ready")
     shell, sleeper = (psutil.Process(int(pid)) for pid in commands.output(job).split()[:2])
     assert until(lambda: commands.explain(job).job.pid) == shell.pid
     os.kill(shell.ppid(), signal.SIGKILL)
     assert commands.wait(job).state == "failed"
     assert not is_running(shell) and not is_running(sleeper)
+    assert commands.files(job) == {"out": b"text"}
+
+
+def test_live_commands_share_neither_a_gpu_nor_a_port_of_the_range(machines, tmp_path):
+    machine = machines("machine", env=Gpus(tmp_path / "gpus", [Card(), Card()]).env)
+    first = 21000 + os.getpid() % 3000 * 3  # below the ports that the kernel hands out; the worker takes one of three
+    machine.start("--cpu_num", 1, "--gpu_num", 2, "--port_range", f"{first}-{first + 2}")
+    with closing(Commands(machine)) as commands:
+        script = "echo $CUDA_VISIBLE_DEVICES $XPARL_PORT ready; exec sleep 600"
+        jobs = [commands.submit("sh", "-c", script, resources={"cpu": 0, "gpu": UNIT}) for _ in range(2)]
+        for job in jobs:
+            commands.until_said(job, "ready")
+        gpus, ports = zip(*(map(int, commands.output(job).split()[:2]) for job in jobs), strict=True)
+        assert sorted(gpus) == [0, 1] and len(set(ports) & set(range(first, first + 3))) == 2
+        assert [until(lambda job=job: commands.explain(job).job.gpus) for job in jobs] == [[gpu] for gpu in gpus]
+        third = commands.wait(commands.submit("sh", "-c", "echo ${XPARL_PORT-none}")).id
+        assert commands.output(third) == "none\n" and "--port_range is in use" in commands.output(third, 2)
+        source = "import remote; remote.connect(); remote.remote_class(type('Idle', (), {}))()"
+        assert f"every port in {first}-{first + 2} is in use" in machine.script(source, check=False).stderr
+        commands.cancel(jobs[0])
+        commands.wait(jobs[0])
+        assert int(commands.run("sh", "-c", "echo $XPARL_PORT")) == ports[0]

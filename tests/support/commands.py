@@ -1,5 +1,6 @@
 """Commands handed straight to a master, and what their worker says of them."""
 
+import contextlib
 import os
 
 import msgspec
@@ -19,10 +20,16 @@ def _pairs(variables):
 
 
 class Commands:
-    def __init__(self, machine):
+    def __init__(self, machine, address=None, connecting=contextlib.nullcontext):
+        """`connecting` is entered while each connection is made."""
+        self._connecting = connecting
         self.machine = machine
-        self._address, self._token = Address.parse(machine.address), Token.parse(machine.token(), "the token")
-        self.master = Session.with_master(self._address, self._token)
+        self._address, self._token = (
+            Address.parse(address or machine.address),
+            Token.parse(machine.token(), "the token"),
+        )
+        with connecting():
+            self.master = Session.with_master(self._address, self._token)
 
     def _store(self, data):
         self.master.upload(bundle.digest_of(data), data)
@@ -57,7 +64,7 @@ class Commands:
 
     def ask_worker(self, question, kind):
         holder = until(lambda: self.explain(question.job).holder, "the job's worker")
-        with Session.with_worker(holder, self._address, self._token.secret) as worker:
+        with self._connecting(), Session.with_worker(holder, self._address, self._token.secret) as worker:
             return worker.ask(question, kind)
 
     def output(self, job, stream=1, offset=0):
