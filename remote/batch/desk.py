@@ -91,8 +91,8 @@ class Desk:
             raise ClusterError(f"the log and files of job {job.id} are on {job.hostname}, where no worker runs now")
         return self.worker(known.holder)
 
-    def worker(self, worker: WorkerSpec) -> Session:
-        return Session.with_worker(worker, self.access.address, self.access.call_secret)
+    def worker(self, worker: WorkerSpec, timeout_s: float = 20.0) -> Session:
+        return Session.with_worker(worker, self.access.address, self.access.call_secret, timeout_s)
 
     def close(self) -> None:
         session, self._session = self._session, None

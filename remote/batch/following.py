@@ -94,8 +94,8 @@ class Follower:
 
     def _read(self, holder: WorkerSpec, follow: bool) -> bool:
         """Returns whether the worker answered. The master is not needed meanwhile."""
-        since = time.monotonic()
-        with contextlib.suppress(LineError), self._desk.worker(holder) as worker:
+        since, timeout_s = time.monotonic(), self._desk.welcome.settings.link_timeout_s
+        with contextlib.suppress(LineError), self._desk.worker(holder, timeout_s) as worker:
             while True:
                 log = worker.ask(m.ReadLog(self._job, self._offsets.get(holder.storage, 0)), m.Log)
                 self._offsets[holder.storage] = log.next_offset
