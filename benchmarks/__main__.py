@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import between_hosts, endurance, faults, one_host, report, scale
+from benchmarks import batch, between_hosts, endurance, faults, one_host, report, scale
 from benchmarks.libraries import LIBRARIES
 
 SUITES = {
@@ -21,6 +21,7 @@ SUITES = {
     "scale": scale.scale,
     "endurance": endurance.endurance,
     "faults": faults.faults,
+    "batch": batch.batch,
 }
 CHECKOUT = Path(__file__).parents[1]
 

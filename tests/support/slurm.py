@@ -23,7 +23,7 @@ MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0{scheduler}
+SchedulerParameters=batch_sched_delay=0
 MaxArraySize=10001
 NodeName=localhost NodeAddr=127.0.0.1 CPUs={cpus}
 PartitionName=all Nodes=localhost Default=YES State=UP
@@ -35,14 +35,11 @@ def missing():
 
 
 class Slurm:
-    """`scheduler` adds to its `SchedulerParameters`."""
-
-    def __init__(self, folder, cpus, scheduler=()):
+    def __init__(self, folder, cpus):
         assert [link.split()[0] for link in _ip("-brief", "link").splitlines()] == ["lo"], "the network is not private"
         self.folder = folder = Path(folder)
         self.env = {**os.environ, "SLURM_CONF": str(folder / "slurm.conf")}
-        extra = "".join(f",{parameter}" for parameter in scheduler)
-        (folder / "slurm.conf").write_text(_SETTINGS.format(folder=folder, cpus=cpus, scheduler=extra))
+        (folder / "slurm.conf").write_text(_SETTINGS.format(folder=folder, cpus=cpus))
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
         self._daemons = []
