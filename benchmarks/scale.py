@@ -3,6 +3,7 @@
 The workers run the real state machine, all in this one process, and their jobs end as soon as they are let go.
 """
 
+import gc
 import random
 import sys
 import time
@@ -43,6 +44,7 @@ def scale(libraries):
 class Fleet:
     def __init__(self, count):
         sockets.raise_descriptor_limit()
+        gc.disable()  # the fleet shares the cores with the master, and should take as little of them as it can
         self.reactor, self.context = Reactor(), sockets.new_context(50_000)
         access, self.welcome = home.sign_in(ADDRESS)
         self.target = master_target(ADDRESS, access.token)

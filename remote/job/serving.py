@@ -18,6 +18,7 @@ from remote.job.switchboard import Call, Switchboard
 from remote.wire import local
 from remote.wire import stream as s
 from remote.wire.stream import Outgoing, Record
+from remote.wire.subreaper import trim_heap
 
 _QUICK_S = 0.0002
 _MOURNING_S = 2.0
@@ -41,6 +42,7 @@ def serve(actor: Actor, board: Switchboard, spawn: local.Spawn) -> None:
             actor.construct(*recipe)
             recipe = None  # the arguments may be large
         actor.gauge.end()
+        trim_heap()
         if creation:
             caller, record = creation
             reply = actor.refusal(record) if actor.failure else actor.succeeded(caller, record, None)

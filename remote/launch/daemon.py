@@ -6,6 +6,7 @@ ready or has failed, and logs to a bounded file or, in the foreground, to standa
 
 from __future__ import annotations
 
+import gc
 import logging
 import logging.handlers
 import os
@@ -52,6 +53,7 @@ def _run_master(order: MasterOrder) -> None:
     from remote.launch import monitor
     from remote.master.server import Master
 
+    gc.set_threshold(50_000, 20, 100)  # by default the collector walks every waiting job again and again
     folder = _settle_in(order, "master.log")
     master = Master(folder, order.port, order.settings)
     local = host.Address(host.LOOPBACK, master.port)

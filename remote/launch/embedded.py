@@ -23,7 +23,7 @@ from remote.exceptions import ClusterError
 from remote.home import Access
 from remote.job import template
 from remote.resources import UNIT, format_count
-from remote.wire import host, sockets
+from remote.wire import host, sockets, subreaper
 from remote.wire.messages import Welcome
 from remote.wire.records import Settings, printable
 from remote.worker import templates
@@ -36,9 +36,7 @@ def main(request: Request) -> None:
     sockets.raise_descriptor_limit()
     flavour, head_start = templates.default_flavour(), None
     if flavour.python == sys.executable:
-        head_start = HeadStart(
-            templates.environment(flavour), lambda: template.warm_up(templates.ALWAYS_PRELOADED), template.serve
-        )
+        head_start = HeadStart(templates.environment(flavour), _warm_up, template.serve)
     logging.basicConfig(level=logging.ERROR, format="xparl embedded cluster: %(message)s")
     try:
         _serve(request, folder, head_start)
@@ -47,6 +45,11 @@ def main(request: Request) -> None:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
+
+
+def _warm_up() -> None:
+    template.warm_up(templates.ALWAYS_PRELOADED)
+    subreaper.trim_heap()
 
 
 def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None:
@@ -67,6 +70,7 @@ def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None
     threading.Thread(target=_outlive, args=(request.parent_pid, worker.stop), name="xparl-parent", daemon=True).start()
     offer = f"{format_count(worker.spec.cpu, 'CPU')} and {format_count(len(worker.spec.cards) * UNIT, 'GPU')}"
     remarks = worker.remarks if request.gpu_num != 0 else []
+    subreaper.trim_heap()
     worker.run(lambda: _say(Ready("", master.port, master.token.reveal(), offer, remarks)), check_template=False)
 
 

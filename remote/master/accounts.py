@@ -32,12 +32,19 @@ class Accounts:
         self.principals: dict[str, Principal] = {}
         self._callers: dict[bytes, Caller] = {}
         self._job_keys: dict[str, bytes] = {}
+        self._unkeyed: dict[str, tuple[bytes, Caller]] = {}
+        """Jobs whose public keys are not worked out yet. That is a tenth of a grant's cost, and few jobs connect."""
+        self._call_secrets: dict[bytes, bytes] = {}
         for principal in stored:
             self._admit(principal)
         if not stored:
             self._add(owner, "owner", owner_token(secret).secret)
 
     def identify(self, key: bytes) -> Caller | None:
+        while key not in self._callers and self._unkeyed:
+            job, (secret, caller) = self._unkeyed.popitem()
+            self._job_keys[job] = credentials.public_key(secret)
+            self._callers[self._job_keys[job]] = caller
         return self._callers.get(key)
 
     def add(self, user: str, role: Role, secret: bytes) -> None:
@@ -52,7 +59,8 @@ class Accounts:
             raise Refusal(f"{user} has no token")
         if self.principals[user].role == "owner":
             raise Refusal("the owner's token cannot be revoked")
-        del self.principals[user]
+        self._call_secrets.pop(self.principals.pop(user).keys[0], None)
+        self._unkeyed = {job: entry for job, entry in self._unkeyed.items() if entry[1].user != user}
         self._callers = {key: caller for key, caller in self._callers.items() if caller.user != user}
         self._journal.save("principals", user, None)
 
@@ -65,15 +73,17 @@ class Accounts:
         """Honour a new credential, acting as `user`, until `dismiss_job`."""
         secret = credentials.derive(self._secret, f"job/{job}/{attempt}")
         if principal := self.principals.get(user):
-            self._job_keys[job] = key = credentials.public_key(secret)
-            self._callers[key] = Caller(user, principal.role, job)
+            self._unkeyed[job] = secret, Caller(user, principal.role, job)
         return secret
 
     def dismiss_job(self, job: str) -> None:
+        self._unkeyed.pop(job, None)
         self._callers.pop(self._job_keys.pop(job, b""), None)
 
     def _call_secret(self, key: bytes) -> bytes:
-        return credentials.derive(self._secret, f"calls/{key.hex()}")
+        if key not in self._call_secrets:
+            self._call_secrets[key] = credentials.derive(self._secret, f"calls/{key.hex()}")
+        return self._call_secrets[key]
 
     def _add(self, user: str, role: Role, secret: bytes) -> None:
         keys = credentials.keys_of(secret)

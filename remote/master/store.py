@@ -71,6 +71,7 @@ class Store:
         _require(tables == ({*get_args(Table), "identity"} if found else set()), "it does not have xparl's tables")
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = NORMAL")
+        self._db.execute("PRAGMA cache_size = -16000")  # KiB
         with self._db:
             self._db.execute("BEGIN IMMEDIATE")
             if not found:
@@ -106,15 +107,15 @@ class Store:
         """All or nothing. It survives the process at once; a change of tokens also survives a power cut."""
         try:
             with self._db:
-                for (table, key), record in writes.items():
-                    if record is None:
-                        self._db.execute(f"DELETE FROM {table} WHERE key = ?", (key,))
-                    else:
-                        self._db.execute(
-                            f"INSERT INTO {table} VALUES (?, ?) "
-                            "ON CONFLICT (key) DO UPDATE SET record = excluded.record",
-                            (key, _seal(msgspec.msgpack.encode(record))),
-                        )
+                for table in {table for table, _ in writes}:
+                    changes = [(key, record) for (place, key), record in writes.items() if place == table]
+                    self._db.executemany(
+                        f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET record = excluded.record",
+                        [(key, _seal(msgspec.msgpack.encode(record))) for key, record in changes if record is not None],
+                    )
+                    self._db.executemany(
+                        f"DELETE FROM {table} WHERE key = ?", [(key,) for key, record in changes if record is None]
+                    )
             if any(table == "principals" for table, _ in writes):
                 self._db.execute("PRAGMA wal_checkpoint")
         except sqlite3.Error as error:

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 
 import zmq
-from zmq.backend import Socket as _Backend
 
 from remote.wire import lane, sockets
 from remote.wire.host import Address, machine_id, worker_ip
@@ -17,8 +16,7 @@ from remote.wire.segments import Segment
 from remote.wire.sockets import EVENTS, NOBLOCK, POLLIN, SEND_MORE, Socket, Target
 from remote.wire.stream import FRAME_BYTES
 
-# The compiled methods, without the Python wrappers that pyzmq puts around them.
-_send, _recv, _get = _Backend.send, _Backend.recv, _Backend.get
+_send, _recv, _get = sockets.send, sockets.receive, zmq.Socket.get
 
 
 def actor_target(route: Route, master: Address, secret: bytes) -> Target:

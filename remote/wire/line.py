@@ -9,10 +9,10 @@ from collections.abc import Callable
 import zmq
 
 from remote.exceptions import ClusterError
-from remote.wire import limits, messages
+from remote.wire import limits, messages, sockets
 from remote.wire.messages import Message
 from remote.wire.reactor import Reactor
-from remote.wire.sockets import NOBLOCK, POLLIN, Context, Dial, Failure, Socket, Target, events_of, fd_of
+from remote.wire.sockets import NOBLOCK, Context, Dial, Failure, Socket, Target, fd_of
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Line:
             self._unsent.append(frame)
             return
         try:
-            self._socket.send(frame, NOBLOCK)
+            sockets.send(self._socket, frame, NOBLOCK)
         except zmq.Again:  # the connection is gone, as the drain will find
             pass
         self._drain_soon()
@@ -99,20 +99,26 @@ class Line:
             self._reactor.soon(self._drain)
 
     def _drain(self) -> None:
-        self._drain_due = False
+        self._drain_due = True  # what handlers send meanwhile needs no drain of its own
         socket = self._socket
         assert socket is not None
         for _ in range(_BATCH):
             if self.closed:
                 return
-            events = events_of(socket)
-            if not events & POLLIN:
+            try:
+                frame = socket.recv(NOBLOCK)
+            except zmq.Again:
+                self._drain_due = False
                 if self._lost:
                     self._failed("closed")
                 return
-            self._drain_soon()  # also if a handler raises
-            if frame := socket.recv(NOBLOCK):  # an empty frame is the listener's probe
-                self._dispatch(frame)
+            try:
+                if frame:  # an empty one is the listener's probe
+                    self._dispatch(frame)
+            except BaseException:
+                self._reactor.soon(self._drain)
+                raise
+        self._reactor.soon(self._drain)
 
     def _dispatch(self, frame: bytes) -> None:
         try:

@@ -11,7 +11,7 @@ import zmq
 from remote.wire import limits, messages, sockets
 from remote.wire.messages import Message
 from remote.wire.reactor import Reactor
-from remote.wire.sockets import NOBLOCK, POLLIN, SEND_MORE, events_of, fd_of
+from remote.wire.sockets import NOBLOCK, SEND_MORE, fd_of
 
 log = logging.getLogger(__name__)
 
@@ -90,8 +90,8 @@ class Listener:
         if peer not in self._fds or self._socket.closed:
             return
         try:
-            self._socket.send(peer.routing_id, SEND_MORE)
-            self._socket.send(frame, NOBLOCK)
+            sockets.send(self._socket, peer.routing_id, SEND_MORE)
+            sockets.send(self._socket, frame, NOBLOCK)
         except zmq.Again:  # the connection is closing; a probe will find it gone
             self._reactor.later(0.05, lambda: self._probe([peer]))
         except zmq.ZMQError as error:
@@ -119,12 +119,15 @@ class Listener:
     def _drain(self) -> None:
         self._drain_due = False
         socket, count = self._socket, 0
-        while not socket.closed and events_of(socket) & POLLIN:
+        while not socket.closed:
             if count == _BATCH:
                 self._drain_soon()
                 break
+            try:  # asking first whether there is a message would cost two system calls for each
+                routing_id = socket.recv(NOBLOCK)
+            except zmq.Again:
+                break
             count += 1
-            routing_id = socket.recv(NOBLOCK)
             last = frame = socket.recv(NOBLOCK, copy=False)
             while last.more:
                 last = socket.recv(NOBLOCK, copy=False)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Container
 from typing import Literal, NamedTuple
 
 import zmq
+import zmq.backend
 
 from remote.exceptions import ClusterError
 from remote.wire import credentials
@@ -31,6 +32,9 @@ NOBLOCK, SEND_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 CONNECT_TIMEOUT_S = 4
 HANDSHAKE_TIMEOUT_S = 30
+
+# The compiled methods, without the Python wrappers that pyzmq puts around them.
+send, receive = zmq.backend.Socket.send, zmq.backend.Socket.recv
 
 _ZAP_DOMAIN = b"xparl"
 _NEVER_MS = 2_000_000_000

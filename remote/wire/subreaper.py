@@ -1,4 +1,4 @@
-"""The two Linux process controls that keep descendants from escaping."""
+"""What a process asks of Linux and the C library directly: keeping descendants from escaping, and shrinking."""
 
 from __future__ import annotations
 
@@ -12,6 +12,12 @@ libc = ctypes.CDLL(None, use_errno=True)
 def _prctl(option: int, value: int) -> None:
     if libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def trim_heap() -> None:
+    """Give back the pages that imports and compiling have left free, if the C library is glibc."""
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def adopt_orphans() -> None:
