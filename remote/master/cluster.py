@@ -28,6 +28,7 @@ from remote.wire import messages as m
 from remote.wire.listener import Peer
 from remote.wire.records import Principal, Settings, WorkerSpec, printable
 
+_TOKEN_CHANGES = m.AddToken, m.RevokeToken
 RECONNECT_GRACE_S = 0.5
 """A peer whose connection closed has this long to make a new one."""
 LONGEST_STEP_S = 0.2
@@ -83,7 +84,7 @@ class Cluster:
         else:
             try:
                 answer = self._dispatch(peer, caller, message)
-                if isinstance(message, m.AddToken | m.RevokeToken):
+                if isinstance(message, _TOKEN_CHANGES):
                     self._token_changes[peer, ref] = message
             except Refusal as refusal:
                 answer = m.Refused(str(refusal))

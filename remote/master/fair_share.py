@@ -76,5 +76,7 @@ class FairShare:
                     self._journal.save("usage", user, None)
 
     def _bring_up_to_date(self, user: str) -> None:
+        if (known := self._usage.get(user)) and known.at == self._journal.wall:
+            return
         self._usage[user] = usage = Usage(user, self.use_of(user), self._journal.wall)
         self._journal.save("usage", user, usage)

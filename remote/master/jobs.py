@@ -54,7 +54,7 @@ class Jobs:
         """The members of each group that is not yet granted, by rank."""
         self._followers: defaultdict[str, dict[Client, None]] = defaultdict(dict)
         self._deadlines: list[tuple[float, str, int]] = []
-        self._just_queued: list[Job] = []
+        self._just_queued: dict[str, Job] = {}
         self.just_started: set[tuple[str, int]] = set()
         """Attempts whose grants are not yet stored."""
 
@@ -178,7 +178,7 @@ class Jobs:
         if not self._journal.trouble:
             for job, grant in self._manager.schedule(self._journal.now, self.shares.use_of):
                 self._start(self.queued[job], grant)
-        for waiting in self._just_queued:
+        for waiting in self._just_queued.values():
             if waiting.state == "queued":
                 self._notify(waiting)
         self._just_queued.clear()
@@ -279,7 +279,7 @@ class Jobs:
         job.state = "queued"
         self.queued[spec.id] = job
         self.queued_by_user[job.user] += 1
-        self._just_queued.append(job)
+        self._just_queued[spec.id] = job
         if save:
             self._save(job)
         if spec.command and self._prerequisites.hold(spec.id, filter(self._is_live, spec.command.after)):
@@ -323,7 +323,8 @@ class Jobs:
         self.just_started.add((job.spec.id, job.attempt))
         self._save(job)
         self._send_launch(job)
-        self._notify(job)
+        if job.spec.id in self._just_queued:  # otherwise its followers have had an answer, and next hear its route
+            self._notify(job)
 
     def _send_launch(self, job: Job) -> None:
         assert job.grant

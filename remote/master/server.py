@@ -21,6 +21,7 @@ from remote.wire.records import Settings, printable
 
 log = logging.getLogger(__name__)
 
+_BLOB_MESSAGES = m.PutBlob, m.GetBlob
 _TICK_S = 0.1
 _GATHER_S = 0.02
 _CROWD = 50
@@ -52,6 +53,8 @@ class Master:
         self.cluster = Cluster(identity, settings, stored, self._blobs, time.time())
         self._blob_service = BlobService(self._blobs)
         self._only_heartbeats = True
+        self._batch_time = 0.0
+        """Messages that are read together count as simultaneous."""
         self._last_tick = time.monotonic()
         self._last_event: object = None
 
@@ -82,10 +85,11 @@ class Master:
     def on_message(self, peer: Peer, ref: int, message: m.Message) -> None:
         if type(message) is not m.Heartbeat:
             self._only_heartbeats = False
-        if isinstance(message, m.PutBlob | m.GetBlob) and self.admits(peer.key):
+        if isinstance(message, _BLOB_MESSAGES) and self.admits(peer.key):
             self._listener.send(peer, self._blob_service.answer(peer, message), ref)
         else:
-            self.cluster.handle(peer, ref, message, time.time())
+            self._batch_time = self._batch_time or time.time()
+            self.cluster.handle(peer, ref, message, self._batch_time)
 
     def on_disconnect(self, peer: Peer) -> None:
         self._blob_service.abandon(peer)
@@ -95,7 +99,7 @@ class Master:
         self._flush()
         if self._only_heartbeats and len(self.cluster.workers) >= _CROWD:
             self._listener.pause(_GATHER_S)
-        self._only_heartbeats = True
+        self._only_heartbeats, self._batch_time = True, 0.0
 
     def _tick(self) -> None:
         before, self._last_tick = self._last_tick, time.monotonic()

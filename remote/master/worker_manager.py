@@ -248,6 +248,9 @@ class WorkerManager:
         self, jobs: tuple[str, ...], lane: Lane, holds_any: bool, book: WorkerBook, ahead: list[Lane], now: float
     ) -> list[Grant] | None:
         """The grants that `jobs` would get on one worker, if all fit. It leaves the book as it was."""
+        if len(jobs) == 1 and not ahead:
+            grant = book.offer(lane.head.resources)
+            return [grant] if grant else None
         grants = []
         for job in jobs:
             grant = book.offer(lane.head.resources)

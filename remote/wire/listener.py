@@ -15,7 +15,7 @@ from remote.wire.sockets import NOBLOCK, SEND_MORE, fd_of
 
 log = logging.getLogger(__name__)
 
-_BATCH = 500
+_BATCH = 1000
 _PROBE_DELAYS_S = (0.005, 0.05, 0.25, 2.0)
 _SWEEP_S = 30.0
 

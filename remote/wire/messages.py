@@ -111,7 +111,7 @@ class Declined(Message):
 
 
 class Follow(Message):
-    """Ask for a `JobUpdate` now, and at each change."""
+    """Ask for a `JobUpdate` now, and whenever the job gets a route, loses it, or ends."""
 
     job: Id
 
