@@ -1,0 +1,292 @@
+"""The life of a dropped file: it settles, is entered in the ledger, is submitted, and gets its result.
+
+The entry holds the job's id and is stored before the job is submitted, and the master passes over an id that it knows.
+So each step can be repeated after a crash.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from remote.batch.desk import Desk
+from remote.batch.drop import inputs, result
+from remote.batch.drop.inputs import Content, Stamp, Unusable
+from remote.batch.drop.layout import Layout
+from remote.batch.drop.ledger import Entry, Ledger
+from remote.batch.drop.result import Draft, Record
+from remote.batch.recipe import Item, Recipe
+from remote.batch.results import fetch_files, read_output
+from remote.batch.submission import submit
+from remote.exceptions import ClusterError
+from remote.wire import credentials, limits
+from remote.wire import messages as m
+from remote.wire.line import LineError
+from remote.wire.records import printable
+from remote.wire.status import JobView
+
+_PERIOD_S = 0.25
+_LONGEST_PERIOD_S = 5.0
+_RETRY_S = 5.0
+_TURN_S = 2.0
+"""How long one round may spend on one user's new files."""
+_GRACE_TIMEOUTS = 4
+"""A result is given up once its worker has been gone for this many of the cluster's worker timeouts."""
+_ZIP_ROOM_BYTES = 1024
+"""For each file in a bundle, beyond its content."""
+
+
+class Watcher:
+    """`say` gets a file, and words that complete "It ..."."""
+
+    def __init__(
+        self,
+        desk: Desk,
+        layout: Layout,
+        ledger: Ledger,
+        recipe: Recipe,
+        settle_s: float,
+        say: Callable[[Path, str], object],
+    ) -> None:
+        self._desk, self._layout, self._ledger, self._recipe, self._say = desk, layout, ledger, recipe, say
+        self._settling = inputs.Settling(settle_s)
+        self._after = desk.find(recipe.after)
+        shipped = sum(path.stat().st_size + _ZIP_ROOM_BYTES for path in recipe.files.values())
+        self._limit_bytes = limits.BUNDLE_BYTES - shipped - _ZIP_ROOM_BYTES
+        self._checked: dict[Path, Stamp] = {}
+        """How each input was when it was last compared with what its job was given."""
+        self._complaints: dict[Path, str] = {}
+        self._retry_at: dict[Path, float] = {}
+        self._give_up_at: dict[str, float] = {}
+        self._unreachable: set[str] = set()
+
+    def run(self) -> None:
+        self.recover()
+        while True:
+            began = time.monotonic()
+            self.step()
+            time.sleep(min(max(_PERIOD_S, 2 * (time.monotonic() - began)), _LONGEST_PERIOD_S))
+
+    def recover(self) -> None:
+        """A result that got to its place has done its part, even if it has since been removed."""
+        for path, entry in list(self._ledger.entries.items()):
+            if entry.publishing and not Draft(path.parent).files.exists():
+                self._ledger.remove(entry)
+            elif entry.publishing:
+                self._ledger.save(replace(entry, publishing=False))
+        for scratch in self._layout.root.iterdir():
+            Draft(scratch).discard()
+
+    def step(self) -> None:
+        self._ledger.check_held()
+        self._unreachable.clear()
+        views = {view.id: view for view in self._desk.views([entry.job for entry in self._ledger.entries.values()])}
+        for path, entry in list(self._ledger.entries.items()):
+            if self._is_due(path):
+                with self._on_its_own(path):
+                    self._follow(path, entry, views.get(entry.job))
+        turn_ends: dict[Path, float] = {}
+        for path, stamp in self._settling.ready(self._new_files(), time.monotonic()).items():
+            if self._is_due(path) and time.monotonic() < turn_ends.setdefault(path.parent, time.monotonic() + _TURN_S):
+                with self._on_its_own(path):
+                    self._take(path, stamp)
+
+    def _is_due(self, path: Path) -> bool:
+        return self._retry_at.get(path, 0) <= time.monotonic()
+
+    @contextlib.contextmanager
+    def _on_its_own(self, path: Path) -> Iterator[None]:
+        """One file's trouble stops no other."""
+        try:
+            yield
+        except (ClusterError, OSError, ValueError) as error:
+            self._ledger.check_held()
+            self._retry_at[path] = time.monotonic() + _RETRY_S
+            self._complain(path, f"is held up, and will be tried again: {error}")
+        else:
+            self._retry_at.pop(path, None)
+
+    def _complain(self, path: Path, text: str) -> None:
+        if self._complaints.get(path) != text:
+            self._complaints[path] = text
+            self._say(path, text)
+
+    # New files
+
+    def _new_files(self) -> list[tuple[Path, Stamp]]:
+        new, present = [], set()
+        for path in self._layout.inputs(self._complain):
+            present.add(path)
+            try:
+                if path in self._ledger.entries or not (stamp := inputs.stamp_of(path)):
+                    continue
+                if self._has_result(path):
+                    self._check_finished(path, stamp)
+                else:
+                    new.append((path, stamp))
+            except OSError as error:
+                self._complain(path, f"is passed over: {error}")
+        self._checked = {path: stamp for path, stamp in self._checked.items() if path in present}
+        return new
+
+    def _has_result(self, path: Path) -> bool:
+        """Raises `OSError` if it never could have."""
+        place = self._layout.result_of(path)
+        try:
+            place.lstat()
+        except FileNotFoundError:
+            return False
+        if not place.is_dir():
+            raise FileExistsError(f"{place.name} is in the way of its result, and is not a folder")
+        return True
+
+    def _check_finished(self, path: Path, stamp: Stamp) -> None:
+        if self._checked.get(path) != stamp:
+            self._checked[path], place = stamp, self._layout.result_of(path)
+            record = result.record_before(place, stamp.changed_ns)
+            if record and record.sha256 != self._digest_of(path):
+                result.mark_outdated(place)
+                self._say(path, f"has changed since its result was made. To run it again, remove {place.name}")
+
+    def _digest_of(self, path: Path) -> str | None:
+        try:
+            return inputs.read(path, self._limit_bytes).digest
+        except Unusable:
+            return None
+
+    def _take(self, path: Path, stamp: Stamp) -> None:
+        try:
+            if any(Path(name).parts[0] == path.name for name in self._recipe.files):
+                raise Unusable("has the name of something that --files ships with every input")
+            content = inputs.read(path, self._limit_bytes)
+        except Unusable as why:
+            if inputs.stamp_of(path) == stamp:
+                with self._draft(path) as draft:
+                    draft.finish(path, Record(printable(path.name), None, str(why), None))
+                    draft.publish(self._layout.result_of(path))
+                self._say(path, f"is not run: it {why}")
+            return
+        # Opening it has made NFS ask the server, so this stamp is fresher than the one that had settled.
+        if inputs.stamp_of(path) == stamp:
+            entry = Entry(credentials.new_id(), path.parent.name, os.fsencode(path.name), content.digest)
+            self._ledger.save(entry)
+            self._checked[path] = stamp
+            self._submit(path, entry, content)
+
+    def _submit(self, path: Path, entry: Entry, content: Content) -> None:
+        with tempfile.TemporaryDirectory(prefix="xparl-") as folder:  # the original may change at any moment
+            copy = Path(folder, "input")
+            copy.write_bytes(content.data)
+            copy.chmod(0o700 if content.executable else 0o600)
+            template = self._recipe.template({path.name: copy}, self._after)
+        task = self._recipe.task(Item(path.name, is_file=True), entry.job)
+        for stored in submit(self._desk, template, [task], entry.user):
+            self._complaints.pop(path, None)
+            self._say(path, f"is queued as job {entry.job}" + (f", which {stored.unfit}" if stored.unfit else ""))
+
+    # Files that have a job
+
+    def _follow(self, path: Path, entry: Entry, view: JobView | None) -> None:
+        if why := self._why_unwanted(path, entry):
+            self._withdraw(path, entry, why)
+        elif view is None:  # it never got to the master, or this is another cluster
+            content = inputs.read(path, self._limit_bytes)
+            if content.digest == entry.sha256:
+                self._submit(path, entry, content)
+        elif not view.is_live:
+            self._collect(path, entry, self._desk.explain(entry.job))
+
+    def _why_unwanted(self, path: Path, entry: Entry) -> str:
+        """Completes "Its input ..."."""
+        if not (stamp := inputs.stamp_of(path)):
+            return "was removed"
+        if self._has_result(path):
+            return "has a result already"
+        if self._checked.get(path) != stamp and self._digest_of(path) != entry.sha256:
+            return "was changed"
+        self._checked[path] = stamp
+        return ""
+
+    def _withdraw(self, path: Path, entry: Entry, why: str) -> None:
+        self._ledger.check_held()
+        if self._desk.views([entry.job]):
+            self._desk.ask(m.Cancel(entry.job, f"was cancelled, since its input {why}"), m.Done)
+        self._forget(path, entry)
+        self._say(path, f"{why}, so job {entry.job} is withdrawn")
+
+    def _forget(self, path: Path, entry: Entry) -> None:
+        self._ledger.remove(entry)
+        self._give_up_at.pop(entry.job, None)
+        self._complaints.pop(path, None)
+
+    def _collect(self, path: Path, entry: Entry, known: m.Explanation) -> None:
+        job = known.job
+        gone = bool(job.attempts) and known.holder is None
+        if gone and not self._has_waited_for(job):
+            return
+        with self._draft(path) as draft:
+            lost = f"its worker on {job.hostname} is gone" if gone else self._fetch(known, draft)
+            came_to_its_end = job.state != "cancelled" and (job.exit_code is not None or job.signal)
+            if lost and came_to_its_end and entry.losses < limits.LOSSES:
+                self._give_up_at.pop(entry.job, None)
+                self._ledger.replace(entry, credentials.new_id())
+                self._say(path, f"runs again: the result of job {job.id} is lost, since {lost}")
+                return
+            trouble = f"was run, but its output and files are lost, since {lost}" if lost else None
+            record = Record(printable(path.name), entry.sha256, trouble, job)
+            draft.finish(path, record)
+            self._checked.pop(path, None)
+            if why := self._why_unwanted(path, entry):  # a large result takes long to fetch
+                self._withdraw(path, entry, why)
+                return
+            self._ledger.save(replace(entry, publishing=True))
+            try:
+                draft.publish(self._layout.result_of(path))
+            except OSError:
+                self._ledger.save(entry)
+                raise
+        self._forget(path, entry)
+        outcome = trouble or ("succeeded" if job.state == "succeeded" else job.reason)
+        self._say(path, f"{outcome}; see {self._layout.result_of(path).name}")
+
+    def _has_waited_for(self, job: JobView) -> bool:
+        grace_s = _GRACE_TIMEOUTS * self._desk.welcome.settings.worker_timeout_s
+        return time.monotonic() >= self._give_up_at.setdefault(job.id, time.monotonic() + grace_s)
+
+    def _fetch(self, known: m.Explanation, draft: Draft) -> str:
+        """Returns why there is nothing to be had, if that is so."""
+        job, holder = known.job, known.holder
+        self._give_up_at.pop(job.id, None)
+        if holder is None:
+            return ""
+        if holder.id in self._unreachable:  # each try would hold everything else up for a timeout
+            raise ClusterError(f"the worker on {holder.hostname} is unreachable")
+        try:
+            with self._desk.holder(known) as worker, draft.output.open("wb") as output:
+                files = fetch_files(worker, job.id, draft.files)
+                log = read_output(worker, job.id, known.log_offset, lambda _, data: output.write(data))
+                if not log.final:
+                    raise ClusterError(f"job {job.id} is still ending on {holder.hostname}")
+                # A job that wrote nothing looks like one whose folder has been swept away, but for its age.
+                keep_s = None if files or output.tell() else worker.ask(m.ListFiles(job.id), m.Files).keep_s
+        except LineError:
+            self._unreachable.add(holder.id)
+            raise
+        if keep_s is not None and self._desk.ask(m.Hello(), m.Welcome).time - (job.ended_at or 0) > keep_s:
+            return f"--keep has run out on {holder.hostname}"
+        return ""
+
+    @contextlib.contextmanager
+    def _draft(self, path: Path) -> Iterator[Draft]:
+        draft = Draft(path.parent)
+        try:
+            draft.begin()
+            yield draft
+        finally:
+            draft.discard()

@@ -1,0 +1,60 @@
+"""`xparl watch`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+import time
+from pathlib import Path
+
+import click
+
+from remote.batch.desk import Desk
+from remote.batch.drop.layout import Layout
+from remote.batch.drop.ledger import Ledger
+from remote.batch.drop.watcher import Watcher
+from remote.batch.recipe import Recipe
+from remote.cli.common import Parsed, address_option, find_address, plain
+from remote.cli.job_flags import job_flags
+from remote.cli.worker_flags import duration
+from remote.wire.host import Address
+
+
+def _say(text: str) -> None:
+    click.echo(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {plain(text)}")
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--pattern", required=True, metavar="GLOB", help="The inputs' names, in quotes: '*.mx3'.")
+@click.option(
+    "--settle",
+    type=Parsed("TIME", duration),
+    default="3s",
+    show_default=True,
+    help="How long a file must stay unchanged to count as completely written.",
+)
+@address_option
+@job_flags
+def watch(folder: Path, pattern: str, settle: float, address: Address | None, recipe: Recipe) -> None:
+    """Run each file dropped in DIR/<user>/, charged to that user, with the result in <name>.out/ beside it.
+
+    {} in the command stands for the file. This goes on until Ctrl-C; the jobs go on beyond, and the next watcher of DIR
+    picks them up.
+    """
+    layout = Layout(folder.resolve(), pattern)
+    if not recipe.has_placeholder:
+        _say("The command has no {}, so it learns its input's name only from XPARL_ITEM.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with Desk(find_address(address), math.inf, _say) as desk, contextlib.closing(Ledger(layout)) as ledger:
+        watcher = Watcher(
+            desk, layout, ledger, recipe, settle, lambda path, text: _say(f"{path.relative_to(layout.root)} {text}.")
+        )
+        if desk.welcome.role != "owner":
+            _say(f"Only the cluster's owner can charge other users, so only files in {desk.welcome.user}/ will run.")
+        _say(f"Watching {layout.root}/<user>/{pattern}")
+        try:
+            watcher.run()
+        except KeyboardInterrupt:
+            _say(f"Stopped, with {len(ledger.entries)} file(s) under way. The next watcher picks them up.")
