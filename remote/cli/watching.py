@@ -65,7 +65,7 @@ def overview(view: ClusterView, history: History, now: float) -> RenderableType:
     sample, counts = sample_of(view, now), view.job_counts
     holders = [
         (holder.user, f"{holder.cpu:g}", f"{holder.gpu:g}", format_size(holder.memory), holder.running, holder.queued)
-        for holder in summary.holders(view.jobs)
+        for holder in summary.holders(view)
     ]
     waiting = [
         (job.id, _counted(job.name, group.count), job.user, format_duration(round(job.duration_s(now))), job.reason)

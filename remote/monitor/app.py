@@ -17,14 +17,16 @@ from remote.exceptions import ClusterError
 from remote.monitor.gate import Gate
 from remote.monitor.picture import Picture
 from remote.monitor.replies import failure
-from remote.monitor.routes import clients, cluster, job, jobs, metrics, workers
+from remote.monitor.routes import clients, cluster, job, jobs, metrics, queue, workers
 from remote.monitor.source import MasterDown
+
+_PARTS = (cluster, workers, jobs, job, clients, queue, metrics)
 
 
 def make_app(picture: Picture) -> Starlette:
     pages = Mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
     app = Starlette(
-        routes=[*(route for part in (cluster, workers, jobs, job, clients, metrics) for route in part.ROUTES), pages],
+        routes=[*(route for part in _PARTS for route in part.ROUTES), pages],
         middleware=[Middleware(Gate, picture.source), Middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)],
         exception_handlers={HTTPException: _failed, ClusterError: _failed},
     )

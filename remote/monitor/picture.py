@@ -10,11 +10,11 @@ import msgspec
 
 from remote.monitor.history import History
 from remote.monitor.source import Rationed, Source
-from remote.wire import limits
 from remote.wire import messages as m
 from remote.wire.status import ClusterView, JobView
 
 QUEUED_LISTED = 5000
+ENDED_LISTED = 10_000
 _FIRST_LOOK = 50
 
 
@@ -22,7 +22,7 @@ class Picture:
     def __init__(self, source: Source, history: History) -> None:
         self.source, self.history = source, history
         self.listing = Rationed(self._listing)
-        """With every running and ended job, and the head of the queue."""
+        """With every running job, the head of the queue, and the latest jobs that ended."""
         self.status_json = Rationed(lambda: msgspec.json.encode(self._ask(m.FULL_STATUS)))
         self._ended: dict[str, JobView] = {}
         """Newest first."""
@@ -40,8 +40,8 @@ class Picture:
         return view
 
     def _listing(self) -> ClusterView:
-        """Ended jobs never change, so they are fetched only back to one that is known."""
-        for count in (_FIRST_LOOK, 20 * _FIRST_LOOK, limits.ENDED_JOBS):
+        """What a list shows of an ended job never changes, so they are fetched only back to one that is known."""
+        for count in (_FIRST_LOOK, 20 * _FIRST_LOOK, ENDED_LISTED):
             view = self._ask(m.GetStatus(queued=QUEUED_LISTED, ended=count))
             fresh = {job.id: job for job in view.jobs if not job.is_live}
             if len(fresh) < count or next(reversed(fresh)) in self._ended:
@@ -49,5 +49,5 @@ class Picture:
         live = [job for job in view.jobs if job.is_live]
         remembered = sum(view.job_counts.values()) - view.job_counts["queued"] - view.job_counts["running"]
         older = {job.id: job for job in self._ended.values() if job.id not in fresh}
-        self._ended = dict(islice((fresh | older).items(), remembered))
+        self._ended = dict(islice((fresh | older).items(), min(remembered, ENDED_LISTED)))
         return msgspec.structs.replace(view, jobs=[*live, *self._ended.values()])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from remote.wire.status import Event, JobView
+from remote.wire.status import ClusterView, Event, JobView
 
 
 class Holder(msgspec.Struct):
@@ -32,16 +32,13 @@ class Happening(msgspec.Struct):
     count: int = 1
 
 
-def holders(jobs: Iterable[JobView]) -> list[Holder]:
+def holders(view: ClusterView) -> list[Holder]:
     """The largest first."""
-    found: dict[str, Holder] = {}
-    for job in jobs:
-        if not job.is_live:
-            continue
-        holder = found.get(job.user) or found.setdefault(job.user, Holder(job.user))
-        if job.state == "queued":
-            holder.queued += 1
-        else:
+    # A listing has only the head of a long queue, but the shares count all of it.
+    found = {share.user: Holder(share.user, queued=share.queued) for share in view.shares if share.queued}
+    for job in view.jobs:
+        if job.state == "running":
+            holder = found.get(job.user) or found.setdefault(job.user, Holder(job.user))
             holder.running += 1
             holder.cpu += job.n_cpu
             holder.gpu += job.n_gpu
@@ -51,14 +48,15 @@ def holders(jobs: Iterable[JobView]) -> list[Holder]:
     return sorted(found.values(), key=lambda holder: (-holder.gpu, -holder.cpu, holder.user))
 
 
-def waiting(jobs: Iterable[JobView]) -> list[Waiting]:
+def waiting(jobs: Iterable[JobView], by_name: bool = False) -> list[Waiting]:
     """The longest wait first."""
-    groups: dict[tuple[str, str], Waiting] = {}
+    groups: dict[tuple[str, str, str], Waiting] = {}
     for job in sorted((job for job in jobs if job.state == "queued"), key=lambda job: job.submitted_at):
-        if group := groups.get((job.user, job.reason)):
+        key = job.user, job.reason, job.name if by_name else ""
+        if group := groups.get(key):
             group.count += 1
         else:
-            groups[job.user, job.reason] = Waiting(job)
+            groups[key] = Waiting(job)
     return list(groups.values())
 
 

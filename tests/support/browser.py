@@ -12,6 +12,8 @@ _QUIET = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
+MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
+
 
 def chromium_path():
     return shutil.which("chromium") or shutil.which("chromium-browser")
@@ -21,3 +23,7 @@ def chromium_path():
 def chromium():
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium_path(), args=_QUIET)
+
+
+def panel(page, name):
+    return page.get_by_role("region", name=name, exact=True)

@@ -34,7 +34,7 @@ def overview(request: Request) -> Response:
         history={"span_s": SPAN_S, "step_s": STEP_S, "samples": [*history.samples, sample_of(view, time.time())]},
         counts={"clients": len(view.clients), **view.job_counts},
         workers=worker_rows(view, history),
-        holders=summary.holders(view.jobs),
+        holders=summary.holders(view),
         waiting=summary.waiting(view.jobs)[:_LINES],
         events=summary.happenings(view.events)[:_LINES],
     )

@@ -1,6 +1,9 @@
-"""One job. Everyone sees its record; only its user and the owner may read it, look inside it or end it."""
+"""One job. Everyone sees its record; only its user and the owner may read it, look inside it, end it or rerun it."""
 
 from __future__ import annotations
+
+import shlex
+import threading
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -10,23 +13,27 @@ from starlette.routing import Route
 from remote.exceptions import ClusterError
 from remote.monitor.replies import picture_of, reply, viewer_of, whole_number
 from remote.monitor.source import MasterDown
-from remote.wire import limits
+from remote.wire import credentials, limits
 from remote.wire import messages as m
-from remote.wire.session import Session
+from remote.wire.session import M, Session
 
 _TAIL_BYTES = 64 * 1024
 _BEHIND_BYTES = 512 * 1024
 """A page that is further behind than this skips to the end."""
+_rerunning = threading.Lock()
 
 
-def _find(request: Request) -> m.Explanation:
-    wanted = request.path_params["id"][:100]
+def _ask(request: Request, question: m.Message, kind: type[M], status_if_refused: int) -> M:
     try:
-        return picture_of(request).source.ask(m.Explain(wanted), m.Explanation)
+        return picture_of(request).source.ask(question, kind)
     except MasterDown:
         raise
     except ClusterError as refusal:
-        raise HTTPException(404, str(refusal)) from None
+        raise HTTPException(status_if_refused, str(refusal)) from None
+
+
+def _find(request: Request) -> m.Explanation:
+    return _ask(request, m.Explain(request.path_params["id"][:100]), m.Explanation, 404)
 
 
 def _may_touch(request: Request, known: m.Explanation) -> bool:
@@ -51,13 +58,16 @@ def _holder(request: Request, known: m.Explanation) -> Session:
 def record(request: Request) -> Response:
     known = _find(request)
     mine = _may_touch(request, known)
-    return reply(job=known.job, mine=mine, stderr=known.stderr if mine else "")
+    command = shlex.join(word.decode(errors="backslashreplace") for word in known.command if mine)
+    return reply(job=known.job, mine=mine, stderr=known.stderr if mine else "", command=command, place=known.place)
 
 
 def activity(request: Request) -> Response:
     known = _find_own(request)
     with _holder(request, known) as worker:
-        return reply(activity=worker.ask(m.Inspect(known.job.id, "stack" in request.query_params), m.Activity))
+        assert known.holder
+        found = worker.ask(m.Inspect(known.job.id, "stack" in request.query_params), m.Activity)
+        return reply(activity=found, ip=known.holder.ip)
 
 
 def log(request: Request) -> Response:
@@ -106,10 +116,23 @@ def cancel(request: Request) -> Response:
     return reply()
 
 
+def rerun(request: Request) -> Response:
+    """Asked twice, as from two tabs, it gives the same copy."""
+    picture = picture_of(request)
+    with _rerunning:
+        job = _find_own(request).job
+        copy = job.rerun_as or credentials.new_id()
+        if not job.rerun_as:
+            _ask(request, m.Rerun([(job.id, copy)]), m.Queued, 409)
+    picture.listing.expire()
+    return reply(id=copy)
+
+
 ROUTES = [
     Route("/ui/jobs/{id}", record),
     Route("/ui/jobs/{id}/activity", activity),
     Route("/ui/jobs/{id}/log", log),
     Route("/ui/jobs/{id}/log.txt", download),
     Route("/ui/jobs/{id}/cancel", cancel, methods=["POST"]),
+    Route("/ui/jobs/{id}/rerun", rerun, methods=["POST"]),
 ]

@@ -36,17 +36,18 @@ def jobs(request: Request) -> Response:
         raise HTTPException(400, f"sort must be one of {', '.join(_ORDERS)}, not {sort!r}")
     view, now = picture_of(request).listing.get(), time.time()
     found = view.jobs
-    for field in ("user", "client", "worker"):
+    for field in ("user", "client", "worker", "kind"):
         if wanted := query.get(field):
             found = [job for job in found if getattr(job, field) == wanted]
     if words := query.get("q", "").casefold().split():
         found = [job for job in found if all(map(_text_of(job).__contains__, words))]
     counts = Counter(job.state for job in found)
     if state := query.get("state"):
-        found = [job for job in found if job.state == state]
+        found = [job for job in found if job.state == state or (state == "ended" and not job.is_live)]
     found = sorted(found, key=lambda job: order(job, now), reverse=sort.startswith("-"))
     pages = max(-(-len(found) // _PAGE), 1)
     page = min(whole_number(request, "page") or 1, pages)
+    unlisted_queued = view.job_counts["queued"] - sum(job.state == "queued" for job in view.jobs)
     return reply(
         jobs=found[(page - 1) * _PAGE : page * _PAGE],
         found=len(found),
@@ -54,12 +55,13 @@ def jobs(request: Request) -> Response:
         pages=pages,
         counts=counts,
         users=sorted({job.user for job in view.jobs}),
-        unlisted=sum(view.job_counts.values()) - len(view.jobs),
+        unlisted_queued=unlisted_queued,
+        unlisted_ended=sum(view.job_counts.values()) - len(view.jobs) - unlisted_queued,
     )
 
 
 def _text_of(job: JobView) -> str:
-    return f"{job.id} {job.name} {job.user} {job.hostname or ''} {job.reason}".casefold()
+    return f"{job.id} {job.name} {job.item or ''} {job.user} {job.hostname or ''} {job.reason}".casefold()
 
 
 ROUTES = [Route("/ui/jobs", jobs)]

@@ -62,7 +62,7 @@ def _of_cluster(view: ClusterView) -> Iterator[Metric]:
 
 
 def _of_users(view: ClusterView) -> Iterator[Metric]:
-    users = [({"user": holder.user}, holder) for holder in summary.holders(view.jobs)]
+    users = [({"user": holder.user}, holder) for holder in summary.holders(view)]
     yield _gauge("user_cpus", "CPUs that the user's jobs hold.", [(at, holder.cpu) for at, holder in users])
     yield _gauge("user_gpus", "GPUs that the user's jobs hold.", [(at, holder.gpu) for at, holder in users])
     yield _gauge("user_running_jobs", "The user's running jobs.", [(at, holder.running) for at, holder in users])

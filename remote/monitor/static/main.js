@@ -10,6 +10,7 @@ import { client, clients } from "./pages/clients.js";
 import { job } from "./pages/job.js";
 import { jobs } from "./pages/jobs.js";
 import { overview } from "./pages/overview.js";
+import { queue } from "./pages/queue.js";
 import { worker, workers } from "./pages/workers.js";
 
 const SECTIONS = [
@@ -17,6 +18,7 @@ const SECTIONS = [
   { path: "workers", title: "Workers", all: workers, one: worker },
   { path: "jobs", title: "Jobs", all: jobs, one: job },
   { path: "clients", title: "Clients", all: clients, one: client },
+  { path: "queue", title: "Queue", all: queue },
 ];
 const PERIOD_MS = 1000;
 const LONGEST_PERIOD_MS = 4000;
@@ -24,7 +26,7 @@ const REST_FACTOR = 25; // a page that is costly to draw is drawn less often, si
 const TROUBLES = {
   0: ["The monitor does not answer.", "It may be restarting, or the cluster or your tunnel may have been stopped."],
   401: ["You are signed out.", "Run ", "xparl monitor", " and open the address that it prints."],
-  503: ["The master is down.", "Running actors go on. Its owner brings it back with ", "xparl start", "."],
+  503: ["The master is down.", "Running jobs go on. Its owner brings it back with ", "xparl start", "."],
 };
 
 const [top, banner, main] = ["top", "banner", "page"].map((id) => document.getElementById(id));

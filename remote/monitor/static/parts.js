@@ -9,6 +9,8 @@ const TONES = {
 
 export const address = (page, id) => `#/${page}/${encodeURIComponent(id)}`;
 export const link = (page, id, ...text) => h("a", { href: address(page, id) }, text);
+export const jobName = (job) =>
+  h("span", { title: `${job.name} ${job.item ?? ""}`.trim() }, link("jobs", job.id, job.name), job.item && h("span.quiet", ` ${job.item}`));
 export const jobsLink = (query, ...text) => h("a", { href: `#/jobs?${new URLSearchParams(query)}` }, text);
 export const badge = (text, tone = TONES[text] ?? "plain") => h(`span.badge.${tone}`, text);
 export const empty = (...text) => h("p.empty", text);

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.browser import chromium
 from tests.support.machine import Machine
 from tests.support.waiting import until
 
@@ -70,3 +71,29 @@ def head(tmp_path_factory):
         yield machine
     finally:
         machine.close()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens the monitor. The test fails if a script does, or if the page loads again or asks anyone else."""
+    context, faults = browser.new_context(), []
+
+    def open_page(visitor, fragment=""):
+        page, origin = context.new_page(), f"http://{visitor.where}/"
+        page.on("pageerror", faults.append)
+        page.on("console", lambda note: "Content Security Policy" in note.text and faults.append(note.text))
+        page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
+        page.goto(visitor.url + fragment)
+        page.on("load", lambda _: faults.append("the page was loaded again"))
+        assert visitor.key not in page.url
+        return page
+
+    yield open_page
+    context.close()
+    assert not faults

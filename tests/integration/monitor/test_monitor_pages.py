@@ -5,45 +5,13 @@ from playwright.sync_api import expect
 
 from remote.resources import GIB, UNIT
 from remote.wire.records import CardLoad, Ending
-from tests.support.browser import chromium, chromium_path
+from tests.support.browser import MARKUP, chromium_path, panel
 from tests.support.crowd import Crowd
 from tests.support.waiting import until
 from tests.support.web import Visitor
 
 pytestmark = pytest.mark.skipif(not chromium_path(), reason="needs chromium on PATH")
 expect.set_options(timeout=40_000)
-
-MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens the monitor. The test fails if a script does, or if the page loads again or asks anyone else."""
-    context, faults = browser.new_context(), []
-
-    def open_page(visitor, fragment=""):
-        page, origin = context.new_page(), f"http://{visitor.where}/"
-        page.on("pageerror", faults.append)
-        page.on("console", lambda note: "Content Security Policy" in note.text and faults.append(note.text))
-        page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
-        page.goto(visitor.url + fragment)
-        page.on("load", lambda _: faults.append("the page was loaded again"))
-        assert visitor.key not in page.url
-        return page
-
-    yield open_page
-    context.close()
-    assert not faults
-
-
-def panel(page, name):
-    return page.get_by_role("region", name=name, exact=True)
 
 
 def test_an_actor_appears_logs_and_is_cancelled_and_its_markup_stays_text(head, visit, program):

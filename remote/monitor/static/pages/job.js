@@ -1,10 +1,10 @@
-// One job: what it booked and uses, what it is doing, its log and stack, and the way to end it.
+// One job: what it booked and uses, what it is doing, its log and stack, and the ways to end and to rerun it.
 
 import { ask, askPart } from "../api.js";
 import { h } from "../dom.js";
 import { count, date, duration, jobDuration, number, rough, sentence, size } from "../format.js";
 import { Log } from "../log.js";
-import { badge, bar, empty, facts, heading, jobsLink, link, panel } from "../parts.js";
+import { address, badge, bar, empty, facts, heading, jobsLink, link, panel } from "../parts.js";
 
 const READINGS = 5; // rates are taken over about this many seconds
 
@@ -15,19 +15,20 @@ export function job(view) {
   const log = new Log(`${path}/log`);
   let readings = [];
   let cards = [];
-  let stack, confirming, cancelError;
+  let stack, confirming, refusal, served;
 
   async function load() {
     const data = await ask(path);
     const { job, mine } = data;
     const running = job.state === "running";
-    const [{ activity, now }, { worker }] = await Promise.all([
+    const [{ activity, ip, now }, { worker }] = await Promise.all([
       mine && running && askPart(`${path}/activity`),
       running && job.gpus.length > 0 && askPart(`workers/${job.worker}`),
       mine && job.attempts > 0 && log.load(),
     ]);
     const earlier = readings.filter(({ attempt }) => attempt === job.attempts);
     readings = activity ? [...earlier, { ...activity, now, attempt: job.attempts }].slice(-READINGS) : [];
+    served = activity?.serving_port > 0 && pageOf(ip, activity.serving_port);
     cards = worker?.cards.filter((card) => job.gpus.includes(card.index)) ?? [];
     page.title = job.name;
     return data;
@@ -44,8 +45,17 @@ export function job(view) {
     confirming = !confirming;
     view.draw();
     if (confirming) return;
-    cancelError = await ask(`${path}/cancel`, {}, "POST").then(() => null, (failure) => failure.message);
+    refusal = await ask(`${path}/cancel`, {}, "POST").then(() => null, (failure) => `it was not cancelled: ${failure.message}`);
     view.refresh();
+  }
+
+  async function rerun() {
+    try {
+      location.hash = address("jobs", (await ask(`${path}/rerun`, {}, "POST")).id);
+    } catch (failure) {
+      refusal = `it was not rerun: ${failure.message}`;
+      view.refresh();
+    }
   }
 
   function keep() {
@@ -55,9 +65,13 @@ export function job(view) {
 
   const actions = (job) =>
     h("div.actions", { key: "actions" },
-      job.state === "running" && h("button", { key: "stack", onclick: showStack }, stack ? "Refresh stack" : "Show stack"),
+      served && h("a.button", { key: "served", href: served, target: "_blank", rel: "noreferrer", title: served }, "Open its page"),
+      job.state === "running" && job.kind === "actor" && h("button", { key: "stack", onclick: showStack }, stack ? "Refresh stack" : "Show stack"),
       confirming && h("button", { key: "keep", onclick: keep }, "Keep it"),
       h(confirming ? "button.danger.armed" : "button.danger", { key: "cancel", onclick: cancel }, confirming ? "Yes, end it now" : "Cancel job"));
+
+  const afterwards = (job) =>
+    job.kind === "command" && !job.rerun_as && h("div.actions", { key: "afterwards" }, h("button", { onclick: rerun }, "Rerun"));
 
   function output({ job, mine, stderr }) {
     if (!mine) return empty(`Only ${job.user} and the cluster's owner can read it.`);
@@ -69,12 +83,13 @@ export function job(view) {
   }
 
   function render(data) {
-    const { job, mine, now } = data;
+    const { job, mine, command, place, now } = data;
     return [
-      heading(job.name, badge(job.state), h("code.quiet", job.id), mine && isLive(job) && actions(job)),
-      cancelError && h("p.notice.bad", { key: "error", role: "alert" }, sentence(`it was not cancelled: ${cancelError}`)),
-      job.reason && h(`p.notice.${job.state}`, { key: "reason" }, sentence(`it ${job.reason}`)),
+      heading(job.name, badge(job.state), h("code.quiet", job.id), mine && (isLive(job) ? actions(job) : afterwards(job))),
+      refusal && h("p.notice.bad", { key: "error", role: "alert" }, sentence(refusal)),
+      job.reason && h(`p.notice.${job.state}`, { key: "reason" }, sentence(`it ${job.reason}`), place && ` ${sentence(`it ${place}`)}`),
       readings.length > 0 && figures(job, readings, cards),
+      command && panel("Command", null, h("pre", command)),
       details(job, now),
       stack && panel("Python stack", stack.now && `taken ${duration(now - stack.now)} ago`,
         stack.activity?.stack
@@ -87,6 +102,9 @@ export function job(view) {
   const page = { title: "Job", load, render };
   return page;
 }
+
+/** A worker that has only a loopback address is on the monitor's machine, by whatever name that is reached. */
+const pageOf = (ip, port) => `http://${ip.startsWith("127.") ? location.hostname : ip}:${port}/`;
 
 /** Python lists the main thread last. It goes first here, and the frames that only carry the call are dimmed. */
 function threads(stack) {
@@ -105,8 +123,8 @@ function figures(job, readings, cards) {
   const busy = measured.reduce((sum, card) => sum + card.utilisation, 0) / measured.length;
   const held = size(cards.reduce((sum, card) => sum + (card.memory_used ?? 0), 0));
   return h("div.figures", { key: "figures" },
-    figure("Current method", last.method || "none", last.method ? `running for ${last.method_s < 10 ? `${number(last.method_s)} s` : duration(last.method_s)}` : "between calls"),
-    figure("Calls a second", calls == null ? "…" : rough(calls), `${count(last.calls, "call")} in all`),
+    job.kind === "actor" && figure("Current method", last.method || "none", last.method ? `running for ${last.method_s < 10 ? `${number(last.method_s)} s` : duration(last.method_s)}` : "between calls"),
+    job.kind === "actor" && figure("Calls a second", calls == null ? "…" : rough(calls), `${count(last.calls, "call")} in all`),
     figure("CPUs in use", cpu == null ? "…" : number(cpu), `${number(job.n_cpu)} booked`, cpu, job.n_cpu),
     figure("Memory in use", size(last.memory), `${job.max_memory ? size(job.max_memory) : "none"} booked`, last.memory, job.max_memory),
     measured.length > 0 &&
@@ -122,15 +140,19 @@ function details(job, now) {
   ];
   return panel("Details", null, facts(
     ["User", jobsLink({ user: job.user }, job.user)],
+    ["Item", job.item],
     ["Worker", job.worker && link("workers", job.worker, job.hostname)],
     ["Client", job.client && link("clients", job.client, job.client)],
     [job.attempts ? "Booked" : "Asked for", booked.filter(Boolean).join(", ") || "nothing"],
     ["Cards", job.gpus.map((index) => `GPU ${index}`).join(", ")],
     [{ queued: "Waiting for", running: "Running for" }[job.state] ?? "Lasted", jobDuration(job, now)],
+    ["Time limit", job.time_limit && duration(job.time_limit)],
     ["Submitted", date(job.submitted_at)],
+    ["Started", job.state !== "queued" && job.started_at && date(job.started_at)],
     ["Ended", job.ended_at && date(job.ended_at)],
     ["Process id", job.pid],
     ["Attempt", job.attempts > 1 && job.attempts],
     ["Exit code", job.exit_code?.toString()],
-    ["Signal", job.signal]));
+    ["Signal", job.signal],
+    ["Rerun as", job.rerun_as && link("jobs", job.rerun_as, job.rerun_as)]));
 }

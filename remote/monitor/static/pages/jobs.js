@@ -3,9 +3,9 @@
 import { ask } from "../api.js";
 import { h } from "../dom.js";
 import { count, jobDuration, number } from "../format.js";
-import { badge, choices, empty, heading, link, search, table } from "../parts.js";
+import { badge, choices, empty, heading, jobName, search, table } from "../parts.js";
 
-const STATES = ["running", "queued", "failed", "cancelled", "succeeded"];
+const STATES = ["running", "queued", "ended", "failed", "cancelled", "succeeded"];
 
 export function jobs(view) {
   const list = jobList(view, {});
@@ -24,7 +24,7 @@ export function jobList(view, only) {
 
   const columns = (now) => [
     sortable("Name", "name", ".name", (job) => [
-      h("span", { title: job.name }, link("jobs", job.id, job.name)),
+      jobName(job),
       h("span.narrow.quiet", job.reason || job.hostname),
     ]),
     { title: "Id", kind: ".wide", cell: (job) => h("code.quiet", job.id) },
@@ -37,15 +37,19 @@ export function jobList(view, only) {
     { title: "Reason", kind: ".reason.wide", cell: (job) => h("span", { title: job.reason }, job.reason) },
   ];
 
-  function users(names) {
-    const chosen = view.query.user ?? "";
-    const onchange = (event) => view.setQuery({ user: event.target.value, page: "" });
-    return h("select", { key: "user", "aria-label": "Filter by user", onchange },
+  function menu(field, names) {
+    const chosen = view.query[field] ?? "";
+    const onchange = (event) => view.setQuery({ [field]: event.target.value, page: "" });
+    return h("select", { key: field, "aria-label": `Filter by ${field}`, onchange },
       [...new Set(["", ...names, chosen])].map((name) =>
-        h("option", { key: name, value: name, selected: name === chosen }, name || "All users")));
+        h("option", { key: name, value: name, selected: name === chosen }, name || `All ${field}s`)));
   }
 
-  function pager({ page, pages, found, unlisted }) {
+  function pager({ page, pages, found, unlisted_queued, unlisted_ended }) {
+    const unlisted = [
+      unlisted_queued > 0 && `${number(unlisted_queued)} further back in the queue`,
+      unlisted_ended > 0 && `${number(unlisted_ended)} that ended earlier`,
+    ].filter(Boolean).join(" and ");
     // Not `disabled`, which would drop the keyboard's place on reaching the last page.
     const turn = (label, to) => {
       const possible = to >= 1 && to <= pages;
@@ -53,17 +57,18 @@ export function jobList(view, only) {
       return h("button", { "aria-disabled": String(!possible), onclick }, label);
     };
     return h("footer.pager", { key: "pager" },
-      h("span.quiet", count(found, "job"), unlisted > 0 && `; ${number(unlisted)} further back in the queue are not listed`),
+      h("span.quiet", count(found, "job"), unlisted && `; ${unlisted} are not listed`),
       pages > 1 && [turn("Previous", page - 1), h("span", `Page ${page} of ${number(pages)}`), turn("Next", page + 1)]);
   }
 
   function render(data) {
     const all = Object.values(data.counts).reduce((sum, value) => sum + value, 0);
-    const states = [...new Set([...STATES, ...Object.keys(data.counts)])];
-    const filtered = view.query.q || view.query.state || view.query.user;
+    const counts = { ...data.counts, ended: all - (data.counts.running ?? 0) - (data.counts.queued ?? 0) };
+    const states = [...new Set([...STATES, ...Object.keys(counts)])];
+    const filtered = view.query.q || view.query.state || view.query.user || view.query.kind;
     return [
-      h("div.tools", { key: "tools" }, search(view, "Search jobs"), !only.client && users(data.users),
-        choices(view, "state", [["", "All", number(all)], ...states.map((state) => [state, state, number(data.counts[state] ?? 0)])])),
+      h("div.tools", { key: "tools" }, search(view, "Search jobs"), !only.client && [menu("user", data.users), menu("kind", ["actor", "command"])],
+        choices(view, "state", [["", "All", number(all)], ...states.map((state) => [state, state, number(counts[state] ?? 0)])])),
       h("section.panel", { key: "jobs", "aria-label": "Jobs" },
         data.found
           ? [table(columns(data.now), data.jobs, (job) => job.id), pager(data)]

@@ -1,0 +1,36 @@
+"""The queue: whose turn it is, what waits, what runs, and what has just ended."""
+
+from __future__ import annotations
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from remote.monitor import summary
+from remote.monitor.replies import picture_of, reply
+
+_LINES = 50
+_LATEST = 10
+
+
+def queue(request: Request) -> Response:
+    view = picture_of(request).listing.get()
+    unlisted = {share.user: share.queued for share in view.shares}
+    rows: dict[str, list[summary.Waiting]] = {share.user: [] for share in view.shares if share.queued}
+    for group in summary.waiting(view.jobs, by_name=True):
+        if len(own := rows[group.first.user]) < max(_LINES // len(rows), 1):  # nobody's crowd hides another's few
+            own.append(group)
+            unlisted[group.first.user] -= group.count
+    commands = [job for job in view.jobs if job.kind == "command"]
+    running = [job for job in commands if job.state == "running"]
+    return reply(
+        shares=view.shares,
+        queued=view.job_counts["queued"],
+        waiting=[{"user": user, "groups": groups, "more": unlisted[user]} for user, groups in rows.items()],
+        running=running[:_LATEST],
+        running_count=len(running),
+        ended=[job for job in commands if not job.is_live][:_LATEST],
+    )
+
+
+ROUTES = [Route("/ui/queue", queue)]
