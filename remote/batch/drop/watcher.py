@@ -33,6 +33,8 @@ from remote.wire.status import JobView
 
 _PERIOD_S = 0.25
 _LONGEST_PERIOD_S = 5.0
+_REST_FACTOR = 10
+"""Asking after many jobs should take only a small part of the master's time."""
 _RETRY_S = 5.0
 _TURN_S = 2.0
 """How long one round may spend on one user's new files."""
@@ -67,13 +69,11 @@ class Watcher:
         self._unreachable: set[str] = set()
 
     def run(self) -> None:
-        self.recover()
+        self._recover()
         while True:
-            began = time.monotonic()
-            self.step()
-            time.sleep(min(max(_PERIOD_S, 2 * (time.monotonic() - began)), _LONGEST_PERIOD_S))
+            time.sleep(min(max(_PERIOD_S, _REST_FACTOR * self._step()), _LONGEST_PERIOD_S))
 
-    def recover(self) -> None:
+    def _recover(self) -> None:
         """A result that got to its place has done its part, even if it has since been removed."""
         for path, entry in list(self._ledger.entries.items()):
             if entry.publishing and not Draft(path.parent).files.exists():
@@ -83,19 +83,25 @@ class Watcher:
         for scratch in self._layout.root.iterdir():
             Draft(scratch).discard()
 
-    def step(self) -> None:
+    def _step(self) -> float:
+        """Returns the time spent on looking, as opposed to submitting and fetching."""
         self._ledger.check_held()
         self._unreachable.clear()
+        began = time.monotonic()
+        new = self._new_files()
+        ready = self._settling.ready(new, time.monotonic())
         views = {view.id: view for view in self._desk.views([entry.job for entry in self._ledger.entries.values()])}
+        looking_s = time.monotonic() - began
         for path, entry in list(self._ledger.entries.items()):
             if self._is_due(path):
                 with self._on_its_own(path):
                     self._follow(path, entry, views.get(entry.job))
         turn_ends: dict[Path, float] = {}
-        for path, stamp in self._settling.ready(self._new_files(), time.monotonic()).items():
+        for path, stamp in ready.items():
             if self._is_due(path) and time.monotonic() < turn_ends.setdefault(path.parent, time.monotonic() + _TURN_S):
                 with self._on_its_own(path):
                     self._take(path, stamp)
+        return looking_s
 
     def _is_due(self, path: Path) -> bool:
         return self._retry_at.get(path, 0) <= time.monotonic()
@@ -245,12 +251,12 @@ class Watcher:
             if why := self._why_unwanted(path, entry):  # a large result takes long to fetch
                 self._withdraw(path, entry, why)
                 return
-            self._ledger.save(replace(entry, publishing=True))
             try:
+                self._ledger.save(replace(entry, publishing=True))
                 draft.publish(self._layout.result_of(path))
-            except OSError:
-                self._ledger.save(entry)
-                raise
+            finally:
+                if draft.files.exists():  # once the draft is discarded, it would pass for published
+                    self._ledger.save(entry)
         self._forget(path, entry)
         outcome = trouble or ("succeeded" if job.state == "succeeded" else job.reason)
         self._say(path, f"{outcome}; see {self._layout.result_of(path).name}")

@@ -235,9 +235,8 @@ def test_a_watcher_killed_before_any_of_its_steps_leaves_one_job_and_one_whole_r
         assert not folder.exists() or set(os.listdir(folder)) == OURS | {"copy"}
         drop.watch(*COPY, settle=0)
         assert drop.result(folder)["copy"] == name
-        drop.until(lambda: not list(drop.root.glob(".xparl/jobs/*.json")), "an empty ledger")
+        drop.until(lambda: not [*drop.root.glob(".xparl/jobs/*.json"), *drop.root.glob("ann/.*")], "no leftovers")
         drop.kill()
-        assert not list(drop.root.glob("ann/.*"))
     assert steps > 10
     items = [job["item"] for job in drop.machine.status()["jobs"] if job["item"].startswith("step")]
     assert sorted(items) == sorted(f"step{number + 1}.in" for number in range(steps))
