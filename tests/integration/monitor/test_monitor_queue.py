@@ -90,7 +90,9 @@ def test_a_hundred_thousand_waiting_jobs_are_all_counted_and_hide_no_other_user(
     page = visit(visitor, "#/queue")
     rows = panel(page, "Shares").locator("tbody tr")
     expect(rows).to_have_text([re.compile("few next0%.*10$"), re.compile("many100%.*1100,000$")])
-    expect(panel(page, "Waiting").locator("li")).to_contain_text(["few", "sweep 5,000 jobs", "95,000 more jobs of many"])
+    expect(panel(page, "Waiting").locator("li")).to_contain_text(
+        ["few", "sweep 5,000 jobs", "95,000 more jobs of many"]
+    )
     assert len(visitor.ask("/ui/queue").body) < 10_000
     assert {holder["user"]: holder["queued"] for holder in visitor.get("/ui/overview")["holders"]} == {
         "many": 100_000,
