@@ -83,13 +83,16 @@ class Desk:
 
     def holder(self, known: m.Explanation) -> Session:
         """A session with the worker that has the job's log and files."""
+        return self.worker(self.holder_of(known))
+
+    def holder_of(self, known: m.Explanation) -> WorkerSpec:
         job = known.job
         self.check_access(job)
         if not job.attempts:
             raise ClusterError(f"job {job.id} has not started: it {job.reason}")
         if known.holder is None:
             raise ClusterError(f"the log and files of job {job.id} are on {job.hostname}, where no worker runs now")
-        return self.worker(known.holder)
+        return known.holder
 
     def worker(self, worker: WorkerSpec, timeout_s: float = 20.0) -> Session:
         return Session.with_worker(worker, self.access.address, self.access.call_secret, timeout_s)

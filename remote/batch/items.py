@@ -61,13 +61,18 @@ def argument_lines(lines: Iterable[str], source: str, warn: Warn) -> list[Item]:
         except ValueError as error:
             raise ValueError(f"{source}, line {number}: {error}") from None
         if item:
-            items.append(item)
+            items.append(Item(_as_written(item.text), arguments=tuple(map(_as_written, item.arguments))))
             foreign = foreign or (number if _NOT_UTF8.search(item.text) else 0)
     if not items:
         raise ValueError(f"{source} has no line with arguments")
     if foreign:
         warn(f"{source}, line {foreign}, is not UTF-8. Its bytes are passed on as they are.")
     return items
+
+
+def _as_written(word: str) -> str:
+    """The job gets the file's own bytes, whatever our locale."""
+    return os.fsdecode(word.encode(errors="surrogateescape"))
 
 
 def _argument_line(line: str) -> Item | None:

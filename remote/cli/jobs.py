@@ -28,6 +28,7 @@ from remote.exceptions import ClusterError
 from remote.resources import format_duration, format_size
 from remote.wire import messages as m
 from remote.wire.host import Address
+from remote.wire.session import Session
 from remote.wire.status import JobView
 
 _CANCEL_S = 30.0
@@ -92,15 +93,18 @@ def fetch(jobs: tuple[str, ...], to: Path, address: Address | None) -> None:
     def fetch_one(job: str) -> None:
         known = desk.explain(job)
         job, folder = known.job.id, to / known.job.id
-        with desk.holder(known) as worker:
-            sizes = results.fetch_files(worker, job, folder)
+        holder = desk.holder_of(known)
+        if holder.id not in workers:
+            workers[holder.id] = sessions.enter_context(desk.worker(holder))
+        sizes = results.fetch_files(workers[holder.id], job, folder)
         if sizes:
             click.echo(f"{folder}: {len(sizes)} file(s), {format_size(sum(sizes))}")
         else:
             click.echo(f"Job {job} has no files: it wrote none in its private folder, or --keep has run out.")
 
     errors = _Errors()
-    with desk_at(address) as desk:
+    workers: dict[str, Session] = {}
+    with desk_at(address) as desk, contextlib.ExitStack() as sessions:
         for job in errors.find(desk, jobs):
             with errors.noted():
                 fetch_one(job)

@@ -126,6 +126,12 @@ def test_lines_of_arguments_are_appended_unless_there_is_a_placeholder(cluster):
     assert cluster.xparl("run", "--args-from", "-", "echo", "<{}>", input=lines).stdout == '<--lr 1 "a b">\n<-x>\n'
 
 
+def test_a_job_gets_the_bytes_of_its_line_in_any_locale(cluster):
+    (cluster.project / "accents.txt").write_bytes("café".encode())
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert cluster.xparl("run", "--args_from", "accents.txt", "echo", env=env, encoding="utf-8").stdout == "café\n"
+
+
 def test_files_takes_all_that_a_glob_gave_and_fetch_brings_only_results(cluster, tmp_path):
     for name in "abc":
         (tmp_path / name).write_text(name)

@@ -61,6 +61,17 @@ def test_queued_jobs_survive_stop_then_start_with_their_files_variables_and_orde
     assert jobs[shipped]["ended_at"] <= jobs[later]["started_at"]
 
 
+def test_jobs_that_stop_finds_running_count_as_lost(machine):
+    machine.start("--cpu_num", 2)
+    machine.write("input", "")
+    for flags in ((), ("--files", "input")):
+        until_printed(machine, *submit(machine, *flags, "--", "sh", "-c", HELD, "never"), "attempt 1")
+    machine.xparl("stop")
+    start_again(machine, "--cpu_num", 0)
+    in_place, shipped = listed(machine).values()
+    assert (in_place["state"], shipped["state"]) == ("failed", "queued") and "lost" in in_place["reason"]
+
+
 def test_in_the_submitters_folder_a_lost_job_fails_unless_it_has_retries(machine):
     machine.start("--cpu_num", 2)
     (bare,) = submit(machine, "sh", "-c", HELD, "go")
