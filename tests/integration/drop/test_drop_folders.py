@@ -1,5 +1,6 @@
 """`xparl watch`, on one machine."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -23,12 +24,9 @@ OURS = {"stdout.txt", "host", "start", "duration", "exitstatus", "job.json"}
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    machine = Machine(tmp_path_factory.mktemp("head"))
-    try:
+    with contextlib.closing(Machine(tmp_path_factory.mktemp("head"))) as machine:
         machine.start("--cpu_num", 4)
         yield machine
-    finally:
-        machine.close()
 
 
 @pytest.fixture
@@ -85,6 +83,24 @@ def test_odd_names_work_and_bad_files_are_answered_and_stop_no_other(drop):
         assert why in result["stdout.txt"]
     for why in ("File name too long", "blocked.out is in the way", "in no user's folder", "no user can have that name"):
         assert drop.said().count(why) == 1
+
+
+@pytest.mark.skipif(os.geteuid() == 0 and not shutil.which("setpriv"), reason="root needs setpriv to be denied a file")
+def test_what_the_watcher_may_not_read_or_write_is_reported_and_stops_nothing_else(drop, monkeypatch):
+    drop.put("ann/secret.in").chmod(0)
+    closed, frozen = drop.put("closed/a.in").parent, drop.put("frozen/a.in").parent
+    closed.chmod(0), frozen.chmod(0o555)
+    drop.put("zoe/fine.in")
+    with monkeypatch.context() as patch:
+        if os.geteuid() == 0:
+            patch.setattr(drop.machine, "prefix", ["setpriv", "--bounding-set=-dac_override,-dac_read_search"])
+        drop.watch(*COPY)
+    assert "cannot be read by the watcher: Permission denied" in drop.result("ann/secret.out")["stdout.txt"]
+    assert drop.result("zoe/fine.out")["exitstatus"] == "0\n"
+    drop.until_said("closed cannot be read: Permission denied")
+    drop.until_said("frozen/a.in is held up")
+    closed.chmod(0o755), frozen.chmod(0o755)
+    assert [drop.result(folder / "a.out")["exitstatus"] for folder in (closed, frozen)] == ["0\n", "0\n"]
 
 
 def test_a_writer_that_pauses_with_the_file_open_is_waited_for(drop):
