@@ -28,7 +28,7 @@ def cluster_view(cluster: Cluster, query: m.GetStatus) -> ClusterView:
     books = [cluster.manager.book(worker) for worker in cluster.workers]
     listed = [
         *islice(jobs.running.values(), query.running),
-        *islice(jobs.queued.values(), query.queued),
+        *_queue_heads(jobs, query.queued),
         *islice(reversed(jobs.ended.values()), query.ended),
     ]
     cpu, gpu, memory = _totals(books)
@@ -46,6 +46,22 @@ def cluster_view(cluster: Cluster, query: m.GetStatus) -> ClusterView:
         events=list(cluster.journal.events),
         shares=_shares(jobs),
     )
+
+
+def _queue_heads(jobs: Jobs, count: int) -> list[Job]:
+    """The oldest waiting jobs, and a few of each user whose jobs are all further back, since those may go first."""
+    queued = iter(jobs.queued.values())
+    listed = list(islice(queued, count))
+    seen = {job.user for job in listed}
+    wanted = +Counter({user: min(many, count, 100) for user, many in jobs.queued_by_user.items() if user not in seen})
+    left = wanted.total()
+    for job in queued if left else ():
+        if wanted.get(job.user):
+            listed.append(job)
+            wanted[job.user] -= 1
+            if not (left := left - 1):
+                break
+    return listed
 
 
 def job_views(listed: Iterable[Job], jobs: Jobs) -> list[JobView]:

@@ -174,7 +174,7 @@ def test_a_big_request_holds_up_no_cpu_job_and_is_not_starved_by_small_ones(site
     small = site.machine.spawn(other, 1)
     site.waiting(2)
     remote.destroy(first)
-    assert any("kept for a request that has waited longer" in reason for reason in site.waiting(2))
+    assert any("kept for a request that is ahead of it" in reason for reason in site.waiting(2))
     remote.destroy(second)
     assert big.stdout.readline() == "0 1\n"
     big.stdin.close()

@@ -9,6 +9,7 @@ import pytest
 
 from remote.client.shipping import Shipment
 from remote.wire import bundle, limits
+from tests.support.machine import CHECKOUT
 
 
 @pytest.fixture
@@ -22,6 +23,11 @@ def project(tmp_path, monkeypatch):
             path.write_text(text)
         return path
 
+    for name, module in list(sys.modules.items()):  # the tests are imported modules of this program, too
+        if isinstance(module, types.ModuleType) and Path(
+            object.__getattribute__(module, "__dict__").get("__file__") or "/"
+        ).is_relative_to(CHECKOUT / "tests"):
+            monkeypatch.delitem(sys.modules, name)
     imported(monkeypatch, "__main__", write("main.py"))
     monkeypatch.chdir(tmp_path / "project")
     return write
@@ -34,10 +40,10 @@ def imported(monkeypatch, name, path):
 
 
 def shipped(shipment):
-    """Less the main script, and the tests, which are imported modules of this program."""
+    """Less the main script."""
     digest, blobs = shipment.current()
     assert digest == hashlib.sha256(blobs[digest]).hexdigest()
-    return {name for name in contents(blobs[digest]) if name != "main.py" and not name.startswith("tests/")}
+    return {name for name in contents(blobs[digest]) if name != "main.py"}
 
 
 def contents(archive):

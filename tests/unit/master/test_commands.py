@@ -260,3 +260,11 @@ def test_a_forgotten_command_lets_go_of_its_environment(monkeypatch):
     submit(rig.owner, "b")
     worker.end("b")
     assert (rig.job("a"), list(rig.cluster.jobs.blobs_in_use)) == (None, [])
+
+
+def test_a_short_listing_still_shows_a_user_who_waits_behind_many():
+    rig = Rig()
+    submit(rig.member("ann"), *(f"ann{n}" for n in range(50)))
+    submit(rig.member("bob"), "bob0", "bob1", "bob2")
+    listed = rig.owner.ask(m.GetStatus(queued=2)).cluster.jobs
+    assert [job.id for job in listed] == ["ann0", "ann1", "bob0", "bob1"]

@@ -11,6 +11,7 @@ from remote.wire.reactor import Reactor
 from remote.wire.records import Ending, Principal, Report
 from remote.worker.folders import JobFolders
 from remote.worker.log import JobLog
+from remote.worker.options import WorkerOptions
 from remote.worker.service import Service
 from tests.support.waiting import until
 
@@ -22,7 +23,9 @@ def worker(tmp_path):
     reactor, sent = Reactor(), []
     service = Service(reactor)
     service.listener = SimpleNamespace(send=lambda peer, message, ref=0: sent.append((peer, message)))
-    service.runner = SimpleNamespace(processes={}, folders=JobFolders(tmp_path))
+    service.runner = SimpleNamespace(
+        processes={}, folders=JobFolders(tmp_path), site=SimpleNamespace(options=WorkerOptions())
+    )
     service.state = SimpleNamespace(report_of=lambda _: None)
     service.admit([Principal(peer.key.decode(), "user", (peer.key,)) for peer in (ALICE, BOB)])
     yield SimpleNamespace(reactor=reactor, service=service, folders=service.runner.folders, sent=sent)
