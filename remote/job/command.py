@@ -1,4 +1,7 @@
-"""A command's process, from the fork to the moment that it becomes the user's program."""
+"""A keeper's work for a command: preparing its folder and variables, and starting its programs.
+
+They are started without a copy of the keeper being made, which would cost a short command a third of its time.
+"""
 
 from __future__ import annotations
 
@@ -8,54 +11,67 @@ import shutil
 import signal
 import socket
 import subprocess
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import msgspec
 
-from remote.wire import bundle, host, local
-from remote.wire.records import Cause, printable
+from remote.wire import bundle, host, local, subreaper
+from remote.wire.records import printable
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 """As shells have them."""
-_decode_variables = msgspec.msgpack.Decoder(list[tuple[bytes, bytes]]).decode
-_IGNORED = [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
+_decode_variables = msgspec.msgpack.Decoder(local.Variables).decode
+_IGNORED = [
+    number
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD}
+    if signal.getsignal(number) == signal.SIG_IGN
+]
+"""By whoever started the worker. `subprocess` sees to those that Python itself ignores."""
 
 
-def _reset_signals() -> None:
-    """Handlers end with `exec`, but what Python or whoever started the worker ignores or blocks would stay so."""
-    for number in _IGNORED:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-
-
-def run(spawn: local.Spawn, worker: socket.socket, stdout: int, stderr: int) -> NoReturn:
+def run(
+    spawn: local.Spawn, worker: socket.socket, stdout: int, stderr: int, wait: Callable[[int], tuple[int, bool]]
+) -> int:
+    """Gives the exit code. `wait` gives that of a process, and whether the job was told to end."""
     program = spawn.program
     assert program
-    os.dup2(stdout, 1)
-    os.dup2(stderr, 2)
+
+    def complain(text: str) -> None:
+        os.write(stderr, f"xparl: {printable(text)}\n".encode())
+
+    def step(argv: Sequence[bytes]) -> tuple[int, bool]:
+        try:
+            process = subprocess.Popen(argv, env=env, stdout=stdout, stderr=stderr, start_new_session=True)
+        except (OSError, ValueError) as error:
+            code, why = _failure(error, argv[0], env)
+            complain(f"cannot run {os.fsdecode(argv[0])!r} on {host.hostname()}: {why}")
+            return code, False
+        subreaper.take_group_along(process.pid)
+        local.send(worker, local.Listening(process.pid, program.port))
+        return wait(process.pid)
+
     try:
         folder = _move_in(spawn)
         env = _environment(spawn, program) | {b"PWD": folder}
-    except (OSError, ValueError, msgspec.DecodeError, zipfile.BadZipFile) as error:
-        _give_up(worker, "not_started", f"could not be started on {host.hostname()}: {error}", 1)
-    local.send(worker, local.Listening(os.getpid(), program.port))
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        local.send(
+            worker, local.Stopping("not_started", printable(f"could not be started on {host.hostname()}: {error}"))
+        )
+        return 1
+    for number in _IGNORED:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     if not program.port:
-        _complain("every port in the worker's --port_range is in use, so XPARL_PORT is not set")
-    if program.container:
-        os.chdir(os.path.dirname(spawn.claim))  # Podman leaves a file behind when a container runs out of memory
-        if program.container.fill_data and (code := subprocess.call(program.container.fill_data, env=env)):
-            _give_up(worker, "crashed", f"could not fill /data: its data image exited with code {code}", code)
-    os.closerange(3, 2**31 - 1)
-    _reset_signals()
-    _become(program.container.run if program.container else program.argv, env)
-
-
-def _give_up(worker: socket.socket, cause: Cause, text: str, code: int) -> NoReturn:
-    local.send(worker, local.Stopping(cause, printable(text)))
-    os._exit(code)
+        complain("every port in the worker's --port_range is in use, so XPARL_PORT is not set")
+    if not program.container:
+        return step(program.argv)[0]
+    os.chdir(os.path.dirname(spawn.claim))  # Podman leaves a file behind when a container runs out of memory
+    code, told_to_end = step(program.container.fill_data) if program.container.fill_data else (0, False)
+    if code or told_to_end:
+        local.send(worker, local.Stopping("crashed", f"could not fill /data: its data image exited with code {code}"))
+        return code
+    return step(program.container.run)[0]
 
 
 def _move_in(spawn: local.Spawn) -> bytes:
@@ -90,26 +106,13 @@ def _environment(spawn: local.Spawn, program: local.Program) -> dict[bytes, byte
     return local.heritable(inherited | dict(program.env)) | dict(spawn.env)
 
 
-def _become(argv: Sequence[bytes], env: dict[bytes, bytes]) -> NoReturn:
-    name, code = os.fsdecode(argv[0]), _NOT_EXECUTABLE
-    try:
-        os.execvpe(argv[0], list(argv), env)
-    except ValueError as error:  # such as a NUL byte
-        why = str(error)
-    except (FileNotFoundError, NotADirectoryError):
-        if shutil.which(name, path=os.pathsep.join(os.get_exec_path(env))):  # type: ignore[arg-type]
-            why = "the interpreter that it names was not found"
-        else:
-            why, code = "command not found", _NOT_FOUND
-    except OSError as error:
-        why = (
-            "it is no program for this machine, and has no #! line"
-            if error.errno == errno.ENOEXEC
-            else str(error.strerror)
-        )
-    _complain(f"cannot run {name!r} on {host.hostname()}: {why}")
-    os._exit(code)
-
-
-def _complain(text: str) -> None:
-    os.write(2, f"xparl: {printable(text)}\n".encode())
+def _failure(error: OSError | ValueError, name: bytes, env: dict[bytes, bytes]) -> tuple[int, str]:
+    if isinstance(error, ValueError):  # such as a NUL byte
+        return _NOT_EXECUTABLE, str(error)
+    if error.errno == errno.ENOEXEC:
+        return _NOT_EXECUTABLE, "it is no program for this machine, and has no #! line"
+    if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+        return _NOT_EXECUTABLE, str(error.strerror)
+    if shutil.which(name, path=env.get(b"PATH", os.defpath.encode())):  # type: ignore[call-overload]
+        return _NOT_EXECUTABLE, "the interpreter that it names was not found"
+    return _NOT_FOUND, "command not found"

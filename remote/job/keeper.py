@@ -31,20 +31,15 @@ def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None
     os.setsid()
     subreaper.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    keeper_pid = os.getpid()
-    if not (job := os.fork()):
-        os.setsid()
-        subreaper.die_with_parent()
-        if os.getppid() != keeper_pid:
-            return
-        if spawn.program:
-            command.run(spawn, worker, *job_fds)
-        worker.close()
-        main.run(spawn, *job_fds)
-    for fd in job_fds:
-        os.close(fd)
     contained = spawn.program and spawn.program.container
-    local.send(worker, local.Exited(_wait(job, worker, bool(contained))))
+    if spawn.program:
+        signals = _catch_signals()
+        code = command.run(
+            spawn, worker, job_fds[0], job_fds[1], lambda job: _wait(job, worker, signals, bool(contained))
+        )
+    else:
+        code, _ = _wait(_fork_actor(spawn, worker, job_fds), worker, _catch_signals(), False)
+    local.send(worker, local.Exited(code))
     if contained:
         _remove_containers(contained.path)
     _end_descendants()
@@ -57,18 +52,41 @@ def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None
     os._exit(0)
 
 
-def _wait(job: int, worker: socket.socket, contained: bool) -> int:
-    """Reap children until the job has ended. The end of the worker's socket, or SIGTERM, means: kill it."""
-    signals, writer = os.pipe2(os.O_NONBLOCK)
+def _fork_actor(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> int:
+    keeper_pid = os.getpid()
+    if not (job := os.fork()):
+        worker.close()
+        os.setsid()
+        subreaper.die_with_parent()
+        if os.getppid() == keeper_pid:
+            main.run(spawn, *job_fds)
+        os._exit(1)
+    for fd in job_fds:
+        os.close(fd)
+    return job
+
+
+def _catch_signals() -> int:
+    """Gives a descriptor from which their numbers can be read."""
+    signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
+    return signals
+
+
+def _wait(job: int, worker: socket.socket, signals: int, contained: bool) -> tuple[int, bool]:
+    """Reap children until the job has ended. The end of the worker's socket, or SIGTERM, means: kill it.
+
+    Gives its exit code, and whether it was told to end.
+    """
     poller = select.poll()
     poller.register(signals, select.POLLIN)
     poller.register(worker, select.POLLIN)
     code, terminating = None, False
     with contextlib.suppress(ChildProcessError):
-        while code is None or terminating:  # a shell dies of SIGTERM at once, while its child saves its work
+        # A shell dies of SIGTERM at once, while its child saves its work.
+        while code is None or (terminating and not contained):
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == job:
                 code = os.waitstatus_to_exitcode(status)
@@ -76,14 +94,14 @@ def _wait(job: int, worker: socket.socket, contained: bool) -> int:
                 if fd == signals and set(os.read(signals, 256)) == {signal.SIGCHLD}:
                     continue
                 if fd == signals or not local.receive(worker):
-                    return _kill(job) if code is None else code
+                    return _kill(job) if code is None else code, True
+                terminating = True
                 if contained:
                     os.kill(job, signal.SIGTERM)  # the engine passes it on
                 else:
-                    terminating = True
                     _signal_descendants(signal.SIGTERM, signal.SIGCONT)
     assert code is not None
-    return code
+    return code, terminating
 
 
 def _kill(job: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import signal
 from pathlib import Path
 from typing import BinaryIO
@@ -57,6 +58,17 @@ class CommandProcess(JobProcess):
         else:
             self.kill(ending)
 
+    def kill(self, ending: Ending) -> None:
+        super().kill(ending)
+        if not (self.listening or self.ended):
+            self._timers.append(self._reactor.later(_CANCEL_GRACE_S, self._kill_stuck_keeper))
+
+    def _kill_stuck_keeper(self) -> None:
+        """It hears nothing until the program has started, which on a hung file server is never."""
+        if self._keeper and self.keeper_pid and not (self.listening or self.ended):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.keeper_pid, signal.SIGKILL)
+
     def _terminate(self, ending: Ending, grace_s: float) -> None:
         if not (self._keeper and self.listening):
             self.kill(ending)
@@ -66,10 +78,11 @@ class CommandProcess(JobProcess):
         self._kill_after(grace_s, ending)
 
     def _hear(self, note: local.Note) -> None:
+        begins = isinstance(note, local.Listening) and not self.listening
         super()._hear(note)
         assert self.launch.spec.command
         limit_s = self.launch.spec.command.time_limit_s
-        if isinstance(note, local.Listening) and 0 < limit_s < math.inf:
+        if begins and 0 < limit_s < math.inf:
             ending = Ending("crashed", f"was ended for running past its time limit of {format_duration(limit_s)}")
             self._timers.append(self._reactor.later(limit_s, lambda: self._terminate(ending, _TIME_LIMIT_GRACE_S)))
 

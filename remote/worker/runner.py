@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -271,7 +270,7 @@ class Runner:
         """In place of its keeper."""
         claim = self.folders.claim(*process.id)
         if (digest := process.launch.spec.bundle) and claim.exists():
-            with contextlib.suppress(OSError, ValueError, zipfile.BadZipFile):
+            with contextlib.suppress(OSError, ValueError):
                 bundle.remove_unchanged(self.bundles.blobs.folder / digest, claim.with_name("files"))
 
     def end_strays(self) -> bool:

@@ -1,13 +1,14 @@
 """Commands in containers, on real Podman."""
 
-import signal
 from contextlib import closing, contextmanager
 
+import psutil
 import pytest
 
 from remote.resources import MIB, UNIT
 from remote.wire.subreaper import libc
 from tests.support.commands import Commands
+from tests.support.faults import signal_all
 from tests.support.hosts import Network
 from tests.support.podman import Podman
 from tests.support.waiting import until
@@ -158,9 +159,8 @@ def test_the_keeper_removes_the_container_of_a_killed_worker(commands, podman, h
 def test_the_next_worker_removes_the_container_of_a_killed_worker_and_keeper(commands, podman, host):
     job = started(commands, cwd=host.project)
     doomed = [*host.daemons("worker"), keeper_of(commands, job)]
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in doomed:
-            process.send_signal(number)
+    for action in (psutil.Process.suspend, psutil.Process.kill):
+        signal_all(doomed, action)
     assert len(podman.containers()) == 2
     host.xparl("connect", "--address", host.address, "--cpu_num", 2)
     assert_only_the_bystander_is_left(podman)

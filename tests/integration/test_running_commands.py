@@ -13,9 +13,10 @@ from remote.exceptions import ClusterError
 from remote.resources import MIB, UNIT
 from remote.wire import messages as m
 from tests.support.commands import Commands
+from tests.support.faults import signal_all
 from tests.support.gpus import Card, Gpus
 from tests.support.machine import Machine
-from tests.support.waiting import is_running, until
+from tests.support.waiting import is_running, until, until_gone
 
 
 @pytest.fixture(scope="module")
@@ -218,3 +219,30 @@ def test_live_commands_share_neither_a_gpu_nor_a_port_of_the_range(machines, tmp
         commands.cancel(jobs[0])
         commands.wait(jobs[0])
         assert int(commands.run("sh", "-c", "echo $XPARL_PORT")) == ports[0]
+
+
+def test_a_command_ends_when_its_worker_and_keeper_are_killed_together(machine):
+    machine.start("--cpu_num", 1)
+    with closing(Commands(machine)) as commands:
+        job = commands.submit("sh", "-c", "sleep 600 & echo ready; wait")
+        commands.until_said(job, "ready")
+        shell = psutil.Process(until(lambda: commands.explain(job).job.pid))
+    family, doomed = [shell, *shell.children()], [*machine.daemons("worker"), shell.parent()]
+    for action in (psutil.Process.suspend, psutil.Process.kill):
+        signal_all(doomed, action)
+    assert len(family) == 2
+    until_gone(family)
+
+
+def test_a_command_that_is_stuck_before_it_starts_can_be_cancelled(machine):
+    machine.start("--cpu_num", 1)
+    with closing(Commands(machine)) as commands:
+        variables = {"PATH": os.defpath}
+        first = commands.wait(commands.submit("true", cwd="/", environment=variables))
+        (stored,) = machine.home.glob("hosts/*/*/**/bundles/*")
+        stored.unlink()
+        os.mkfifo(stored)  # opening it hangs, as on a file server that is down
+        job = commands.submit("true", cwd="/", environment=variables)
+        until(lambda: list(stored.parent.parent.glob(f"jobs/{job}/claim.1")), "the job's folder")
+        commands.cancel(job)
+        assert (first.state, commands.wait(job).state) == ("succeeded", "cancelled")
