@@ -67,7 +67,7 @@ class Ray(Library):
         self.ray, self.cluster, options = ray, None, {}
         if apart:
             self.cluster = two_ray_nodes()[0]
-            options = {"resources": {"far": 0.01}}
+            options = {"num_cpus": 0, "resources": {"far": 0.01}}
         else:
             ray.init()
         self.cls = ray.remote(Subject).options(**options)
