@@ -1,12 +1,15 @@
 """Arrays, tensors and tables between processes, through shared memory and over TCP."""
 
 import os
+import random
 
 import numpy
 import pyarrow
 import pytest
 
 import remote
+from remote.client import broadcasting
+from remote.wire.stream import Stream
 from tests.support.probe import LazyProbe, Probe, hold
 
 
@@ -139,3 +142,35 @@ def test_tensors_arrive_writable_and_private(transport):
     for sent in (torch.ones(3, dtype=torch.bfloat16), torch.ones(1000, 1000).T):
         back = probe.run(lambda got: got.add_(1), sent).add_(1)
         assert back.dtype == sent.dtype and (back == 3).all() and (sent == 1).all()
+
+
+def test_calls_of_every_size_keep_their_order_when_they_outrun_the_actor(transport):
+    """On one machine this overfills the short cut both ways, so that frames alternate between it and ZeroMQ."""
+
+    @remote.remote_class(n_cpu=0, wait=False)
+    class Ledger:
+        count = 0
+
+        def note(self, number, filler):
+            self.count += 1
+            return self.count - 1, number, filler
+
+    sizes = random.Random(0).choices([0, 100, 60_000, 300_000], [8, 8, 4, 1], k=3000)
+    ledger = Ledger()
+    assert ledger.count == 0
+    results = remote.gather([ledger.note(n, bytes([n % 256]) * size) for n, size in enumerate(sizes)])
+    assert all(result == (n, n, bytes([n % 256]) * sizes[n]) for n, result in enumerate(results))
+
+
+def test_a_broadcast_sends_its_arguments_to_a_worker_at_most_once(transport, monkeypatch):
+    probes, weights, sent = [Probe() for _ in range(4)], numpy.ones(8 << 20, numpy.uint8), []
+    flush = Stream._flush_parcel
+
+    def count(stream, parcel, batch):
+        sent.extend([len(parcel)] if parcel.head else [])
+        return flush(stream, parcel, batch)
+
+    monkeypatch.setattr(Stream, "_flush_parcel", count)
+    monkeypatch.setattr(broadcasting, "_PATIENCE_S", 60)
+    assert remote.broadcast(probes, "run", numpy.sum, weights) == [len(weights)] * 4
+    assert sent == ([len(weights)] if transport == "tcp" else [])
