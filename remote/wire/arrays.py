@@ -16,7 +16,7 @@ _ARROW_KINDS = ("Table", "RecordBatch", "ChunkedArray", "Array")
 def reducer_for(kind: type) -> Callable[[Any], Any] | None:
     modules = sys.modules
     if kind is getattr(modules.get("numpy"), "ndarray", None):
-        return _reduce_ndarray
+        return reduce_ndarray
     if issubclass(kind, getattr(modules.get("torch"), "Tensor", ())):
         return _reduce_tensor
     if kind.__module__ == "pyarrow.lib" and any(base.__name__ in _ARROW_KINDS for base in kind.__mro__):
@@ -31,7 +31,7 @@ def _writable(buffer: Any) -> Any:
     return bytearray(buffer) if type(buffer) is bytes else buffer
 
 
-def _reduce_ndarray(array: Any) -> Any:
+def reduce_ndarray(array: Any) -> Any:
     dtype, flags = array.dtype, array.flags
     if dtype.hasobject or not array.nbytes:
         return array.__reduce__()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ script_objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDiction
 """The classes and functions that have arrived from a client's main script, by name."""
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_PLAIN_ITEMS = 16
 _OUT_OF_BAND_LIMIT = 100_000
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _complete: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -74,6 +76,17 @@ def _fill(value: Any, filling: tuple[Callable[[Any, Any], object], Any]) -> None
             script_objects[value.__qualname__] = value
 
 
+def _is_plain(value: Any, ndarray: type | None, depth: int) -> bool:
+    """Whether it is only atoms and arrays of numbers, in a few small containers."""
+    kind = type(value)
+    if kind is ndarray:
+        return value.dtype.isbuiltin == 1 and not value.dtype.hasobject
+    if kind not in (tuple, list, dict) or not depth or len(value) > _PLAIN_ITEMS:
+        return False
+    items = [*value, *value.values()] if kind is dict else value
+    return all(type(item) in _ATOMS or _is_plain(item, ndarray, depth - 1) for item in items)
+
+
 def dump(value: Any) -> Payload:
     if type(value) in _ATOMS:
         return pickle.dumps(value, 5), ()
@@ -87,7 +100,13 @@ def dump(value: Any) -> Payload:
         return False
 
     file = io.BytesIO()
-    _Pickler(file, 5, in_band).dump(value)
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    if _is_plain(value, ndarray, 3):  # as a step's observation is; cloudpickle would cost more than all the rest
+        pickler = pickle.Pickler(file, 5, buffer_callback=in_band)
+        pickler.dispatch_table = {ndarray: arrays.reduce_ndarray} if ndarray else {}
+        pickler.dump(value)
+    else:
+        _Pickler(file, 5, in_band).dump(value)
     if buffers and (size := file.tell() + sum(map(len, buffers))) > limits.VALUE_BYTES:
         raise ValueError(f"{format_size(size)} is over the limit of {format_size(limits.VALUE_BYTES)} for one value")
     return file.getvalue(), buffers
