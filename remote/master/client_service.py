@@ -79,7 +79,7 @@ class ClientService:
             self.drop(client, why)
 
     def drop(self, client: Client, why: str) -> None:
-        self._jobs.unfollow_all(client)
+        self._jobs.followers.forget_client(client)
         del self.clients[client.greeting.client]
         if client.peer:
             del self.at[client.peer]
@@ -92,7 +92,7 @@ class ClientService:
             # Listings show client ids, and that of a departed client is free for anyone to take.
             if (known.client, known.user) != (client.greeting.client, client.user):
                 return m.Declined(spec.id, "its id is taken")
-            self._jobs.follow(known, client)
+            self._jobs.followers.follow(known, client)
             return None
         if objection := self._objection(spec, client):
             return objection
@@ -105,7 +105,7 @@ class ClientService:
             return m.JobUpdate(job_id, "failed", ending=Ending("lost", "is not known to this cluster"))
         if not caller.may_touch(job.user):
             return m.Declined(job_id, f"it belongs to {job.user}")
-        self._jobs.follow(job, client)
+        self._jobs.followers.follow(job, client)
         return None
 
     def _objection(self, spec: JobSpec, client: Client) -> m.Message | None:

@@ -236,7 +236,11 @@ class Cluster:
         match message:
             case m.FindActor():
                 job = self.jobs.named(caller.user, message.name)
-                return m.Actor(job.spec.id, job.spec.label, job.spec.interface, self.jobs.route(job)) if job else None
+                return (
+                    m.Actor(job.spec.id, job.spec.label, job.spec.interface, self.jobs.followers.route(job))
+                    if job
+                    else None
+                )
             case m.Explain():
                 self.jobs.schedule()
                 return views.explanation(

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 
 import msgspec
 
 from remote.master.accounts import Accounts
 from remote.master.fair_share import FairShare
+from remote.master.followers import Followers
 from remote.master.history import History
 from remote.master.job import Job
 from remote.master.journal import Journal
@@ -25,7 +26,7 @@ from remote.master.reasons import Reason, who_holds
 from remote.master.worker_manager import WorkerManager
 from remote.resources import format_duration
 from remote.wire import messages as m
-from remote.wire.records import Cause, Ending, Grant, Interface, JobSpec, JobState, Report, Route
+from remote.wire.records import Cause, Ending, Grant, Interface, JobSpec, JobState, Report
 
 _FINAL_STATES: dict[Cause, JobState] = {"finished": "succeeded", "cancelled": "cancelled"}
 
@@ -52,7 +53,7 @@ class Jobs:
         self._named: dict[tuple[str, str], Job] = {}
         self._groups: dict[str, dict[int, Job]] = {}
         """The members of each group that is not yet granted, by rank."""
-        self._followers: defaultdict[str, dict[Client, None]] = defaultdict(dict)
+        self.followers = Followers(journal, workers)
         self._deadlines: list[tuple[float, str, int]] = []
         self._just_queued: dict[str, Job] = {}
         self.just_started: set[tuple[str, int]] = set()
@@ -72,8 +73,7 @@ class Jobs:
     def submit(self, spec: JobSpec, client: Client) -> None:
         job = Job(spec, client.user, client.greeting.client, client.program, self._journal.wall)
         self._admit(job)
-        self._followers[spec.id][client] = None
-        client.follows.add(spec.id)
+        self.followers.add(job, client)
         self._enqueue(job)
         if spec.group and len(self._groups[spec.group.id]) > 1:
             return  # an earlier rank has passed the check below, which takes long for a big group
@@ -94,17 +94,6 @@ class Jobs:
     def note_rerun(self, job: Job, copy: str) -> None:
         job.rerun_as = copy
         self._save(job)
-
-    def follow(self, job: Job, client: Client) -> None:
-        if job.is_live:
-            self._followers[job.spec.id][client] = None
-            client.follows.add(job.spec.id)
-        self._journal.send(client.peer, self._update(job))
-
-    def unfollow_all(self, client: Client) -> None:
-        for job in client.follows:
-            del self._followers[job][client]
-        client.follows.clear()
 
     def cancel(self, job: Job, why: str) -> None:
         if job.state == "queued":
@@ -151,7 +140,7 @@ class Jobs:
         if report.ending:
             job.ending, job.ended_attempt = report.ending, report.attempt
         self._save(job)
-        self._notify(job)
+        self.followers.notify(job)
 
     def reconcile(self, worker: Worker, reports: list[Report]) -> None:
         """Bring the ledger and a returning worker into line: either may have missed the other's last words."""
@@ -180,7 +169,7 @@ class Jobs:
                 self._start(self.queued[job], grant)
         for waiting in self._just_queued.values():
             if waiting.state == "queued":
-                self._notify(waiting)
+                self.followers.notify(waiting)
         self._just_queued.clear()
 
     def expire(self) -> None:
@@ -231,7 +220,7 @@ class Jobs:
         pinned = [job.spec.blobs for job in live] + [_kept_blobs(job) for job in self.ended.values()]
         assert self.blobs_in_use == Counter(digest for digests in pinned for digest in digests)
         assert self._named == {(job.user, job.spec.name): job for job in live if job.spec.name is not None}
-        assert all(job in self.queued or job in self.running for job in self._followers)
+        assert all(job in self.queued or job in self.running for job in self.followers.by_job)
 
     # Recovery
 
@@ -324,7 +313,7 @@ class Jobs:
         self._save(job)
         self._send_launch(job)
         if job.spec.id in self._just_queued:  # otherwise its followers have had an answer, and next hear its route
-            self._notify(job)
+            self.followers.notify(job)
 
     def _send_launch(self, job: Job) -> None:
         assert job.grant
@@ -380,7 +369,7 @@ class Jobs:
         if not job.spec.command:  # a command can be rerun
             job.spec = msgspec.structs.replace(job.spec, interface=Interface(), env=())
         self._save(job)
-        self._notify(job)
+        self.followers.notify(job)
         if ending.cause != "finished":
             self._journal.note(job.state, job.spec.id, f"{job.title} {ending.text}")
         self._forget_live(job)
@@ -400,8 +389,7 @@ class Jobs:
 
     def _forget_live(self, job: Job) -> None:
         spec = job.spec
-        for client in self._followers.pop(spec.id, ()):
-            client.follows.discard(spec.id)
+        self.followers.forget_job(job)
         del self.by_client[job.client][spec.id]
         if not self.by_client[job.client]:
             del self.by_client[job.client]
@@ -411,20 +399,6 @@ class Jobs:
 
     def _save(self, job: Job) -> None:
         self._journal.save("jobs", job.spec.id, job)
-
-    def route(self, job: Job) -> Route | None:
-        if job.state == "running" and job.grant and job.place and job.ended_attempt != job.attempt:
-            return Route(job.attempt, self._workers[job.grant.worker].spec, job.place)
-        return None
-
-    def _update(self, job: Job) -> m.JobUpdate:
-        return m.JobUpdate(job.spec.id, job.state, self.route(job), job.ending, job.ended_attempt)
-
-    def _notify(self, job: Job) -> None:
-        if followers := self._followers.get(job.spec.id):
-            update = self._update(job)
-            for client in followers:
-                self._journal.send(client.peer, update)
 
 
 def _kept_blobs(job: Job) -> list[str]:
