@@ -76,6 +76,8 @@ def main():
 
     live(200)
     call(actors, 50_000)
+    while not any(home.root().rglob("history.json")):  # the monitor first saves it after a minute
+        time.sleep(0.5)
     warm = census()
     live(LIVES)
     call(actors, CALLS)
