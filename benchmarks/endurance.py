@@ -42,12 +42,18 @@ def call(actors, count):
         )
 
 
+def own_mib(process):
+    """PSS without mapped files, whose share moves whenever any other Python on the machine starts or ends."""
+    lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:"))) / 1024
+
+
 def census():
     time.sleep(2)
     processes = everyone()
     folders = [home.root(), *Path(os.environ["TMPDIR"]).glob("xparl-*")]
     return {
-        "memory": pss_mib(processes),
+        "memory": sum(map(own_mib, processes)),
         "descriptors": sum(process.num_fds() for process in processes),
         "threads": sum(process.num_threads() for process in processes),
         "files": sum(1 for folder in folders for _ in folder.rglob("*")),
