@@ -1,0 +1,1 @@
+"""Many actors at once: pools, executors, groups and iterations, all built on ordinary actors."""
