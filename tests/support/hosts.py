@@ -100,6 +100,11 @@ class Host(Machine):
         """Run any program here, and give its output."""
         return _run("env", "-C", self.project, *self.prefix, *command)
 
+    def start_program(self, *command, **options):
+        """Start any program here, such as a server. It is killed when the host is closed."""
+        self._spawned.append(subprocess.Popen([*self.prefix, *map(str, command)], cwd=self.project, **options))
+        return self._spawned[-1]
+
     def path(self, path):
         """Where we can see what this host has at that path, as in its /tmp."""
         return Path(f"/proc/{self._init.pid}/root{path}")
