@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -59,6 +59,22 @@ class _ClassPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
+        return super().reducer_override(value)
+
+
+class _KeepingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """For a later run of the same program. The script's classes go by name, and so load as that run's own."""
+
+    has_code = False
+
+    def reducer_override(self, value: Any) -> Any:
+        self.has_code |= type(value) is CodeType
+        if issubclass(type(value), type | FunctionType):
+            named = sys.modules.get(value.__module__)
+            for name in value.__qualname__.split("."):
+                named = getattr(named, name, None)
+            if named is value:
+                return NotImplemented
         return super().reducer_override(value)
 
 
@@ -127,6 +143,14 @@ def dump_whole(value: Any) -> bytes:
     file = io.BytesIO()
     _Pickler(file, 5).dump(value)
     return file.getvalue()
+
+
+def dump_to_keep(value: Any) -> tuple[bytes, bool]:
+    """A pickle that needs nothing of ours to load, and whether it holds bytecode, which only this Python can run."""
+    file = io.BytesIO()
+    pickler = _KeepingPickler(file, 5)
+    pickler.dump(value)
+    return file.getvalue(), pickler.has_code
 
 
 def dump_class(cls: type) -> bytes:
