@@ -110,7 +110,7 @@ def _matches(path: str, home: str) -> list[tuple[str, list[str]]]:
     """Each file that the path names, and each folder with the Parquet files in it."""
     for root in (home, ""):
         plain = os.path.exists(os.path.join(root, path))
-        names = [path] if plain else sorted(glob.glob(path, root_dir=root or None, recursive=True))
+        names = [path] if plain else _glob(path, root)
         matches: list[tuple[str, list[str]]] = []
         for name in names:
             whole = os.path.join(root, name)
@@ -125,6 +125,12 @@ def _matches(path: str, home: str) -> list[tuple[str, list[str]]]:
         f"there is no Parquet file at {os.path.join(home, path)} on {host.hostname()}. The workers read the files, "
         "so each must see them: on a shared disk, or shipped with connect(distributed_files=...)"
     )
+
+
+def _glob(pattern: str, root: str) -> list[str]:
+    """A wildcard matches no name that begins with an underscore, as it matches none that begins with a dot."""
+    names = glob.glob(pattern, root_dir=root or None, recursive=True)
+    return sorted(name for name in names if f"/{name}".count("/_") <= f"/{pattern}".count("/_"))
 
 
 def _members(folder: str, root: str) -> Iterator[str]:
