@@ -184,6 +184,9 @@ class Cluster:
                 return self._worker_service.register(peer, caller, message)
             case m.Hello():
                 return self._welcome(caller)
+            case m.RevokeToken() if caller.role == "worker" and message.user == caller.user:
+                self._revoke(caller.user)  # an invited machine hands its token back when it leaves
+                return m.Done()
             case _ if caller.role == "worker":
                 raise Refusal("a worker's token can only be used to join as a worker")
             case m.Submit() | m.Follow() | m.Detach():

@@ -14,6 +14,7 @@ from remote._version import VERSION
 from remote.exceptions import ClusterError
 from remote.resources import Amount
 from remote.wire import limits
+from remote.wire.invitations import Step
 from remote.wire.records import (
     Digest,
     Ending,
@@ -468,6 +469,13 @@ class Health(Message):
     job_ports: list[int]
     port_range: tuple[int, int]
     silent_gpus: list[int]
+
+
+# Between `xparl invite` and `xparl offer`
+
+
+class Invitation(Message):
+    step: Step
 
 
 _Any: Any = Union[tuple(Message.__subclasses__())]  # noqa: UP007 - built at run time
