@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -16,6 +16,7 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 Amount = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Priority = Literal["normal", "high", "low"]
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?)|(b))?", re.IGNORECASE)
 _DURATION_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|s|min|m|h|d)\s*", re.IGNORECASE)
@@ -33,6 +34,7 @@ class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
     gpu_model: str = ""
     host: str = ""
     container: bool = False
+    priority: Priority = "normal"
 
     def __post_init__(self) -> None:
         if self.gpu > UNIT and self.gpu % UNIT:

@@ -7,7 +7,7 @@ import sys
 import click
 
 from remote._version import VERSION
-from remote.cli import cluster, doctor, drop, jobs, monitor, queue, status, submit, tokens
+from remote.cli import cluster, doctor, draining, drop, jobs, monitor, queue, status, submit, tokens
 from remote.exceptions import ClusterError
 
 _SETTINGS = {
@@ -31,6 +31,7 @@ for _command in (
     *(tokens.token, tokens.login),
     *(submit.submit, submit.run, submit.rerun, queue.queue, queue.wait, queue.shares),
     *(jobs.logs, jobs.fetch, jobs.cancel, jobs.explain, jobs.stack),
+    *(draining.drain, draining.resume),
     drop.watch,
 ):
     xparl.add_command(_command)

@@ -86,7 +86,7 @@ _FLAGS = (
     click.option("--gpu_model", metavar="TEXT", help="Part of the card's name."),
     click.option("--host", metavar="NAME", help="Run only on the worker with this host name."),
     click.option("--max_memory", metavar="SIZE", help="Booked on the worker. A job that uses more is ended."),
-    click.option("--priority", metavar="LEVEL", help="Only `normal` in this release."),
+    click.option("--priority", metavar="high|normal|low", help="A low job uses only what is idle, and gives way."),
     click.option("--env", type=Parsed("NAME=VALUE", _variable), multiple=True, help="Set a variable. Repeatable."),
     click.option("--time_limit", type=Parsed("DURATION", _time_limit), help="For each attempt: 90m, 2:00:00."),
     click.option("--retries", type=click.IntRange(0, 1_000_000), default=0, metavar="N", help="After a failure."),

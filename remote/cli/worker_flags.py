@@ -63,6 +63,12 @@ def duration(text: str) -> float:
     return parse_duration(text, "it")
 
 
+def _idle_timeout(text: str) -> float:
+    if not (seconds := duration(text)):
+        raise ValueError("it must be above zero. Leave it out for a worker that stays")
+    return seconds
+
+
 _LIST = Parsed("A,B", _names)
 _OPTIONS = (
     click.option("--cpu_num", type=Parsed("N", _cpus), help="CPUs to offer.  [default: all that this process may use]"),
@@ -80,6 +86,9 @@ _OPTIONS = (
     click.option("--preload", type=_LIST, default="", help="Modules to import once, before jobs are forked."),
     click.option(
         "--keep", type=Parsed("TIME", duration), default="7d", show_default=True, help="How long logs and files stay."
+    ),
+    click.option(
+        "--idle_timeout", type=Parsed("TIME", _idle_timeout), help="The worker leaves after this long without a job."
     ),
     click.option(
         "--state_dir", type=click.Path(file_okay=False, path_type=Path), help="Keep state on this local disk."
@@ -107,6 +116,7 @@ def worker_flags(command: Callable[..., None]) -> Callable[..., None]:
             ports=given.pop("port_range") or (0, 0),
             preload=given.pop("preload"),
             keep_s=given.pop("keep"),
+            idle_timeout_s=given.pop("idle_timeout") or 0.0,
         )
         command(flags=Flags(options, given.pop("state_dir"), given.pop("foreground"), given.pop("debug")), **given)
 

@@ -8,9 +8,9 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict, get_args
 
-from remote.resources import UNIT, Resources, parse_count, parse_duration, parse_size
+from remote.resources import UNIT, Priority, Resources, parse_count, parse_duration, parse_size
 from remote.wire import host, limits
 from remote.wire.records import Group, Interface, JobSpec, printable
 
@@ -25,7 +25,7 @@ class Options(TypedDict, total=False):
     gpu_model: str | None
     host: str | None
     max_memory: float | str | None
-    priority: Literal["normal"]
+    priority: Priority
     start_timeout: float | str
     python: str | os.PathLike[str] | None
     env: Mapping[str, str] | None
@@ -97,11 +97,9 @@ def _env(value: Any, what: str) -> tuple[tuple[bytes, bytes], ...]:
 
 
 def _priority(value: Any, what: str) -> str:
-    if value in ("high", "low"):
-        raise ValueError(f"priority={value!r} is for GPU sharing, which this release does not have")
-    if value != "normal":
-        raise ValueError(f"priority must be 'normal', not {value!r}")
-    return "normal"
+    if value not in get_args(Priority):
+        raise ValueError(f"priority must be 'high', 'normal' or 'low', not {value!r}")
+    return str(value)
 
 
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
@@ -159,6 +157,7 @@ def resources(options: Checked) -> Resources:
         memory=options.get("max_memory", 0),
         gpu_model=options.get("gpu_model", "") if gpu or gpu_memory else "",
         host=options.get("host", ""),
+        priority=options.get("priority", "normal"),
     )
 
 

@@ -52,7 +52,7 @@ def run(
         return wait(process.pid)
 
     try:
-        folder = _move_in(spawn)
+        folder = _move_in(spawn, program)
         env = _environment(spawn, program) | {b"PWD": folder}
     except (OSError, ValueError, msgspec.DecodeError) as error:
         local.send(
@@ -74,8 +74,8 @@ def run(
     return step(program.container.run)[0]
 
 
-def _move_in(spawn: local.Spawn) -> bytes:
-    if spawn.attempt > 1:
+def _move_in(spawn: local.Spawn, program: local.Program) -> bytes:
+    if spawn.attempt > 1 and not program.resumes:
         _discard_earlier_files(Path(os.fsdecode(spawn.folder)))
     if spawn.bundle:
         bundle.unpack(Path(os.fsdecode(spawn.bundle)), Path(os.fsdecode(spawn.folder)))

@@ -47,12 +47,12 @@ class Accounts:
             self._callers[self._job_keys[job]] = caller
         return self._callers.get(key)
 
-    def add(self, user: str, role: Role, secret: bytes) -> None:
+    def add(self, user: str, role: Role, secret: bytes, until_stop: bool = False) -> None:
         if not _NAME.fullmatch(user):
             raise Refusal(f"a user's name is letters, digits and . @ _ -, not {user!r}")
         if user in self.principals:
             raise Refusal(f"{user} already has a token. To replace it, revoke it first")
-        self._add(user, role, secret)
+        self._add(user, role, secret, until_stop)
 
     def revoke(self, user: str) -> None:
         if user not in self.principals:
@@ -85,9 +85,9 @@ class Accounts:
             self._call_secrets[key] = credentials.derive(self._secret, f"calls/{key.hex()}")
         return self._call_secrets[key]
 
-    def _add(self, user: str, role: Role, secret: bytes) -> None:
+    def _add(self, user: str, role: Role, secret: bytes, until_stop: bool = False) -> None:
         keys = credentials.keys_of(secret)
-        principal = Principal(user, role, (*keys, *credentials.keys_of(self._call_secret(keys[0]))))
+        principal = Principal(user, role, (*keys, *credentials.keys_of(self._call_secret(keys[0]))), until_stop)
         self._admit(principal)
         self._journal.save("principals", user, principal)
 

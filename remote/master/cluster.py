@@ -113,6 +113,8 @@ class Cluster:
             self.journal.send(peer, m.Closing())
         for worker in list(self.workers.values()):
             self._worker_service.lose(worker, "was stopped")
+        for principal in [principal for principal in self.accounts.principals.values() if principal.until_stop]:
+            self.accounts.revoke(principal.user)
 
     def settle(self, commit: Callable[[Writes], object]) -> Sends:
         """Grant what can be granted, have `commit` store the records, and give the messages that may then be sent.
@@ -202,6 +204,10 @@ class Cluster:
                 return None
             case m.SubmitCommands():
                 return self._batch_service.submit(caller, message)
+            case m.Drain():
+                return self._worker_service.drain(caller, message)
+            case m.Launchable():
+                return self._worker_service.offer(message)
             case m.Rerun():
                 return self._batch_service.rerun(caller, message)
             case m.AddToken() | m.RevokeToken() | m.ListTokens():
@@ -218,6 +224,7 @@ class Cluster:
                 self._client_service.vouch_for(message.clients)
             case m.Reported():
                 self._worker_service.heard(worker)
+                worker.used_at = self.journal.now
                 self.jobs.apply(worker, message.report)
             case m.Leave():
                 self._worker_service.lose(worker, message.why)
@@ -289,7 +296,7 @@ class Cluster:
         if self.journal.trouble:
             raise Refusal(self.journal.trouble)
         secret = credentials.new_secret()
-        self.accounts.add(message.user, message.role, secret)
+        self.accounts.add(message.user, message.role, secret, message.until_stop)
         self._worker_service.tell_principals()
         return m.NewToken(secret)
 

@@ -15,6 +15,7 @@ HALF_LIFE_S = 86_400.0
 _MEAN_LIFE_S = HALF_LIFE_S / math.log(2)
 _CPUS_PER_GPU = 10
 _GIB_PER_CPU = 8
+_LOW_DISCOUNT = 10
 _LEAST_WEIGHT = UNIT // 100
 _SWEEP_PERIOD_S = 600.0
 _NEGLIGIBLE = 1e-3
@@ -23,7 +24,8 @@ _NEGLIGIBLE = 1e-3
 def weight(grant: Grant) -> int:
     """What a grant counts as, in parts of a CPU. Even a job that books nothing holds a slot."""
     gpu = sum(share.gpu for share in grant.cards)
-    return max(grant.cpu + _CPUS_PER_GPU * gpu + grant.memory * UNIT // (_GIB_PER_CPU * GIB), _LEAST_WEIGHT)
+    full = grant.cpu + _CPUS_PER_GPU * gpu + grant.memory * UNIT // (_GIB_PER_CPU * GIB)
+    return max(full // _LOW_DISCOUNT if grant.priority == "low" else full, _LEAST_WEIGHT)
 
 
 class Usage(msgspec.Struct):

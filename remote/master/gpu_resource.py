@@ -1,18 +1,20 @@
-"""One worker's cards, and the shares of them that jobs hold."""
+"""One worker's cards, and the shares of them that jobs hold. Low jobs are a second layer, not taken from free."""
 
 from __future__ import annotations
 
 from remote.resources import UNIT, Resources
+from remote.wire import card_room
 from remote.wire.records import Card, CardLoad, CardShare, Grant, WorkerSpec
 
 
 class CardBook:
-    __slots__ = ("card", "gpu_booked", "load", "memory_booked", "shares")
+    __slots__ = ("card", "gpu_booked", "load", "lows", "memory_booked", "shares")
 
     def __init__(self, card: Card) -> None:
         self.card = card
         self.load = CardLoad(card.uuid)
         self.shares: dict[str, CardShare] = {}
+        self.lows: dict[str, CardShare] = {}
         self.gpu_booked = 0
         self.memory_booked = 0
 
@@ -21,20 +23,59 @@ class CardBook:
         """Up to a tenth of a card goes to a desktop or a driver, and must not keep whole or half cards from jobs."""
         return self.load.outside * 10 > self.card.memory
 
+    @property
+    def admits_low(self) -> bool:
+        return all(share.expected for share in self.shares.values())
+
     def matches(self, wanted: Resources) -> bool:
-        return wanted.gpu_model.casefold() in self.card.model.casefold()
+        """The model of a card that is yet to be launched may be unknown."""
+        return not self.card.model or wanted.gpu_model.casefold() in self.card.model.casefold()
 
     def share_for(self, wanted: Resources) -> CardShare | None:
         """What the request would book here, if there is room."""
-        size, outside = self.card.memory, self.load.outside
-        if not self.matches(wanted) or wanted.gpu_memory > size - outside - self.memory_booked:
+        if not self.matches(wanted):
             return None
+        size, outside = self.card.memory, self.load.outside
+        gpu = min(max(wanted.gpu, wanted.gpu_memory * UNIT // size, 1), UNIT)
+        if wanted.priority == "low":
+            return self._low_share(wanted, gpu)
+        if wanted.gpu_memory > size - outside - self.memory_booked:
+            return None
+        expected = card_room.booking(wanted, size) if wanted.priority == "high" and not wanted.container else 0
         if wanted.gpu >= UNIT:
-            return None if self.shares or self.has_outsider else CardShare(self.card.uuid, UNIT, size)
-        gpu = max(wanted.gpu, wanted.gpu_memory * UNIT // size, 1)
+            return None if self.shares or self.has_outsider else CardShare(self.card.uuid, UNIT, size, expected)
         memory = max(wanted.gpu_memory, wanted.gpu * size // UNIT)
         room = size - self.memory_booked - (outside if self.has_outsider else 0)
-        return CardShare(self.card.uuid, gpu, memory) if memory <= room and gpu <= UNIT - self.gpu_booked else None
+        fits = memory <= room and gpu <= UNIT - self.gpu_booked
+        return CardShare(self.card.uuid, gpu, memory, expected) if fits else None
+
+    def _low_share(self, wanted: Resources, gpu: int) -> CardShare | None:
+        """An engine may run a container out of the throttle's reach, so such a job gets only an empty card."""
+        if not self.admits_low or (self.shares and wanted.container) or (wanted.gpu >= UNIT and self.has_outsider):
+            return None
+        if gpu + sum(share.gpu for share in self.lows.values()) > UNIT:
+            return None
+        memory = card_room.booking(wanted, self.card.memory)
+        room = self.room_beside(self.lows) - (0 if self.has_outsider or not wanted.gpu_memory else self.load.outside)
+        return CardShare(self.card.uuid, gpu, memory, 0 if wanted.container else memory) if memory <= room else None
+
+    def room_beside(self, lows: dict[str, CardShare]) -> int:
+        """The bytes that would be left with only these of the low jobs here. Below zero, they are too many."""
+        held, size = dict(self.load.held), self.card.memory
+        taken = sum(card_room.claim(share, held.get(job, 0), size) for job, share in self.shares.items())
+        taken += sum(max(share.memory, held.get(job, 0)) for job, share in lows.items())
+        if not held and self.shares and lows == self.lows:  # the driver does not say whose it is
+            taken = max(taken, (self.load.used or 0) - self.load.outside)
+        return size - taken - (self.load.outside if self.has_outsider else 0)
+
+    def in_the_way(self, staying: dict[str, CardShare]) -> list[str]:
+        """Those of the low jobs that must go for the sake of the others on the card: the latest first."""
+        if not self.shares:
+            return []
+        kept = {job: share for job, share in staying.items() if share.expected and self.admits_low}
+        while kept and self.room_beside(kept) < 0:
+            kept.popitem()
+        return [job for job in staying if job not in kept]
 
 
 class GpuResource:
@@ -45,26 +86,43 @@ class GpuResource:
         self.free = len(self.books) * UNIT
 
     def pick(self, wanted: Resources) -> tuple[CardShare, ...] | None:
-        """Choose cards: the fullest that has room and then the smallest, so that whole and big ones stay free."""
+        """Choose cards: the fullest that has room and then the smallest, so that whole and big ones stay free.
+
+        One with a job of the other layer comes last.
+        """
         if not wanted.wants_gpu:
             return ()
         count = max(wanted.gpu // UNIT, 1)
-        books = sorted(self.books.values(), key=lambda book: (-book.gpu_booked, book.card.memory, book.card.index))
+        books = sorted(self.books.values(), key=_order_for_low if wanted.priority == "low" else _order)
         shares = [share for book in books if (share := book.share_for(wanted))]
         return tuple(shares[:count]) if len(shares) >= count else None
 
     def take(self, job: str, grant: Grant) -> None:
         for share in grant.cards:
             book = self.books[share.uuid]
-            book.shares[job] = share
-            book.gpu_booked += share.gpu
-            book.memory_booked += share.memory
-            self.free -= share.gpu
+            if grant.priority == "low":
+                book.lows[job] = share
+            else:
+                book.shares[job] = share
+                self._count(book, share, 1)
 
     def give_back(self, job: str, grant: Grant) -> None:
         for share in grant.cards:
             book = self.books[share.uuid]
-            del book.shares[job]
-            book.gpu_booked -= share.gpu
-            book.memory_booked -= share.memory
-            self.free += share.gpu
+            if grant.priority == "low":
+                del book.lows[job]
+            else:
+                self._count(book, book.shares.pop(job), -1)
+
+    def _count(self, book: CardBook, share: CardShare, sign: int) -> None:
+        book.gpu_booked += sign * share.gpu
+        book.memory_booked += sign * share.memory
+        self.free -= sign * share.gpu
+
+
+def _order(book: CardBook) -> tuple[int, ...]:
+    return bool(book.lows) and not book.shares, -book.gpu_booked, book.card.memory, book.card.index
+
+
+def _order_for_low(book: CardBook) -> tuple[int, ...]:
+    return bool(book.shares), -sum(share.gpu for share in book.lows.values()), book.card.memory, book.card.index

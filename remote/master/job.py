@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import msgspec
+from msgspec.structs import replace
 
+from remote.resources import Resources
 from remote.wire import limits
 from remote.wire.records import Ending, Grant, JobSpec, JobState, Place
 
@@ -33,6 +35,15 @@ class Job(msgspec.Struct, omit_defaults=True):
     losses: int = 0
     """Attempts of a command that ended with their worker, and did not use up a retry."""
     rerun_as: str = ""
+    preemptions: int = 0
+    resume_on: str = ""
+    """The worker to wait for, since its files from the attempt that gave way are there."""
+    resumes: bool = False
+    """The latest attempt started with those files."""
+    gpu_memory_seen: int = 0
+    """What it held when it gave way for want of GPU memory. From then on it books that much."""
+    first_started_at: float | None = None
+    run_s: float = 0.0
 
     @property
     def is_live(self) -> bool:
@@ -42,18 +53,28 @@ class Job(msgspec.Struct, omit_defaults=True):
     def kind(self) -> str:
         return "command" if self.spec.command else "actor"
 
+    @property
+    def resources(self) -> Resources:
+        asked = self.spec.resources
+        return replace(asked, gpu_memory=self.gpu_memory_seen) if self.gpu_memory_seen > asked.gpu_memory else asked
+
     def takes_another_attempt(self, ending: Ending) -> bool:
         """Decide, and count, what follows an attempt that ended so."""
         command = self.spec.command
         if not ending.invites_restart:
             return False
+        if ending.cause == "preempted":
+            self.preemptions += 1
+            self.gpu_memory_seen = max(self.gpu_memory_seen, ending.gpu_memory)
         if command is None:
             return self.attempt <= self.spec.interface.max_restarts
+        if ending.cause == "preempted":
+            return True
         # In the submitter's folder, an attempt on a worker that is only cut off may still be writing.
         if ending.cause == "lost" and not self.spec.cwd and self.losses < limits.LOSSES:
             self.losses += 1
             return True
-        return self.attempt - self.losses <= command.retries
+        return self.attempt - self.losses - self.preemptions <= command.retries
 
     @property
     def title(self) -> str:

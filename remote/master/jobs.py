@@ -13,6 +13,7 @@ from collections import Counter, OrderedDict
 
 import msgspec
 
+from remote.master import reasons
 from remote.master.accounts import Accounts
 from remote.master.fair_share import FairShare
 from remote.master.followers import Followers
@@ -29,6 +30,7 @@ from remote.wire import messages as m
 from remote.wire.records import Cause, Ending, Grant, Interface, JobSpec, JobState, Report
 
 _FINAL_STATES: dict[Cause, JobState] = {"finished": "succeeded", "cancelled": "cancelled"}
+_MADE_ROOM = "made room for a job of higher priority"
 
 
 class Jobs:
@@ -147,12 +149,16 @@ class Jobs:
         reported = {report.job for report in reports if self.is_current(worker, report)}
         for report in reports:
             self.apply(worker, report)
-        for job in [self.running[job] for job in self._manager.book(worker.spec.id).holdings]:
+        book = self._manager.book(worker.spec.id)
+        for job in [self.running[job] for job in book.holdings]:
+            evicted = job.spec.id in book.evicted
             if job.spec.id in reported:
-                if job.cancelled:
+                if job.cancelled or evicted:
                     self._send_kill(job)
             elif job.cancelled or job.place or job.ended_attempt == job.attempt:
                 self._attempt_over(job, Ending("lost", "was lost: its worker no longer knows it"))
+            elif evicted:
+                self._attempt_over(job, Ending("preempted", _MADE_ROOM))
             else:
                 self._send_launch(job)
 
@@ -161,12 +167,24 @@ class Jobs:
             known = job.ending if job.ended_attempt == job.attempt else None
             self._attempt_over(job, known or Ending("lost", f"was lost: {why}"))
 
+    def stop_waiting_for(self, worker: str) -> None:
+        """It will take no more jobs, so those whose checkpoints are there start afresh wherever they can."""
+        for job in map(self.queued.__getitem__, self._manager.waiting_for(worker)):
+            job.resume_on = ""
+            self._save(job)
+            self._manager.update_job(job.spec.id)
+            self._manager.request_job(self.request_of(job))
+
     # Time and scheduling
 
     def schedule(self) -> None:
         if not self._journal.trouble:
-            for job, grant in self._manager.schedule(self._journal.now, self.shares.use_of):
+            grants = self._manager.schedule(self._journal.now, self.shares.use_of)
+            evicted = self._manager.evict()
+            for job, grant in grants:
                 self._start(self.queued[job], grant)
+            for job in evicted:
+                self._send_kill(self.running[job])
         for waiting in self._just_queued.values():
             if waiting.state == "queued":
                 self.followers.notify(waiting)
@@ -174,12 +192,12 @@ class Jobs:
 
     def expire(self) -> None:
         self.schedule()  # a job does not run out of time while there is room for it
-        reasons: dict[Request, Reason] = {}
+        known: dict[Request, Reason] = {}
         while self._deadlines and self._deadlines[0][0] <= self._journal.now:
             _, job_id, attempt = heapq.heappop(self._deadlines)
             if (job := self.queued.get(job_id)) and job.attempt == attempt:
                 waited = format_duration(job.spec.start_timeout_s)
-                self._end(job, Ending("no_room", f"found no room in {waited}: it {self.why_waiting(job, reasons)}"))
+                self._end(job, Ending("no_room", f"found no room in {waited}: it {self.why_waiting(job, known)}"))
         if len(self._deadlines) > 2 * len(self.queued) + 1000:
             self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self.queued)
 
@@ -199,6 +217,12 @@ class Jobs:
             holders = who_holds([self.running[held] for held in reason.holders], job.program)
             known[shape] = reason._replace(text=reason.text + holders)
         return known[shape].text
+
+    def how_running(self, job: Job) -> str:
+        """What there is to say of a job that has not ended, completing "It ..."."""
+        if not (job.state == "running" and job.grant):
+            return ""
+        return reasons.running(job.spec.id, self._manager.book(job.grant.worker), bool(job.place))
 
     def validate(self) -> None:
         live = self.live()
@@ -242,6 +266,7 @@ class Jobs:
                 )
                 self._accounts.admit_job(job.spec.id, job.attempt, job.user)
                 self.shares.resume(job.user, job.grant)
+        self._manager.evict()  # their workers are told when they return
 
     # Transitions
 
@@ -251,7 +276,7 @@ class Jobs:
         if spec.group and not job.attempt:
             return Request((spec.id,) * spec.group.size, spec.resources, job.user, job.program, spec.group.per_worker)
         time_limit_s = (spec.command and spec.command.time_limit_s) or math.inf
-        return Request((spec.id,), spec.resources, job.user, job.program, 0, time_limit_s)
+        return Request((spec.id,), job.resources, job.user, job.program, 0, time_limit_s, job.resume_on)
 
     def _admit(self, job: Job) -> None:
         job.order = self._submitted = self._submitted + 1
@@ -307,7 +332,9 @@ class Jobs:
         self.queued_by_user[job.user] -= 1
         self.shares.begin(job.user, grant)
         job.state, job.grant, job.place, job.started_at = "running", grant, None, self._journal.wall
-        job.hostname, job.storage = worker.hostname, worker.storage
+        job.resumes = bool(job.ending and job.ending.cause == "preempted" and job.storage == worker.storage)
+        job.hostname, job.storage, job.resume_on = worker.hostname, worker.storage, ""
+        job.first_started_at = job.first_started_at or job.started_at
         job.attempt += 1
         self.just_started.add((job.spec.id, job.attempt))
         self._save(job)
@@ -318,16 +345,22 @@ class Jobs:
     def _send_launch(self, job: Job) -> None:
         assert job.grant
         spec = job.spec
-        brief = msgspec.structs.replace(spec, interface=Interface(concurrency=spec.interface.concurrency))
+        interface = Interface(concurrency=spec.interface.concurrency)
+        brief = msgspec.structs.replace(spec, resources=job.resources, interface=interface)
         secret = self._accounts.admit_job(spec.id, job.attempt, job.user)
         launch = m.Launch(brief, job.attempt, job.user, job.grant, secret, self._accounts.call_secret(job.user))
+        launch.displaces, launch.resumes = self._manager.book(job.grant.worker).displaced_by(job.grant), job.resumes
         self._journal.send(self._workers[job.grant.worker].peer, launch)
 
     def _send_kill(self, job: Job) -> None:
         assert job.grant
-        self._journal.send(self._workers[job.grant.worker].peer, m.Kill(job.spec.id, job.attempt, job.cancelled))
+        kill = m.Kill(
+            job.spec.id, job.attempt, job.cancelled or _MADE_ROOM, "cancelled" if job.cancelled else "preempted"
+        )
+        self._journal.send(self._workers[job.grant.worker].peer, kill)
 
     def _attempt_over(self, job: Job, ending: Ending) -> None:
+        job.run_s += max(self._journal.wall - (job.started_at or 0), 0)
         if job.cancelled and ending.invites_restart:
             ending = msgspec.structs.replace(ending, cause="cancelled", text=job.cancelled)
         if not job.takes_another_attempt(ending):
@@ -335,6 +368,9 @@ class Jobs:
             return
         self._release(job)
         job.ending, job.ended_attempt, job.place = ending, job.attempt, None
+        if ending.cause == "preempted" and job.spec.command and not job.spec.cwd and job.grant:
+            worker = self._workers[job.grant.worker]
+            job.resume_on = worker.spec.id if worker.peer and not worker.draining else ""
         self._journal.note("restart", job.spec.id, f"{job.title} {ending.text}, and starts again")
         self._enqueue(job)
 

@@ -18,6 +18,11 @@ class Worker:
     """None while it is away."""
     epoch: int = -1
     load: WorkerLoad = field(default_factory=WorkerLoad)
+    user: str = ""
+    """Whose token it joined with."""
+    draining: bool = False
+    used_at: float = 0.0
+    """When it last had a job."""
 
 
 @dataclass(eq=False)

@@ -44,7 +44,8 @@ class Ranking:
     def candidates(self, wanted: Resources) -> Iterator[str]:
         """Workers that may have room, best first. Stop iterating before any update."""
         if wanted.wants_gpu:
-            for position in range(bisect_left(self._by_gpu, (max(wanted.gpu, 1),)), len(self._by_gpu)):
+            least = 0 if wanted.priority == "low" else max(wanted.gpu, 1)
+            for position in range(bisect_left(self._by_gpu, (least,)), len(self._by_gpu)):
                 yield self._by_gpu[position][2]
             return
         for negated_cpu, _, worker in self._by_cpu:
@@ -65,7 +66,7 @@ def spread(request: Request, books: Iterable[WorkerBook], outsiders: bool = Fals
     step = min(request.per_worker, missing)
     remainder = missing % step if step else 0
     for book in books:
-        share = book.capacity(request.resources, step or missing, outsiders)
+        share = book.suits(request) and book.capacity(request.resources, step or missing, outsiders)
         if step and (share < step or missing < step):
             share, remainder = (remainder, 0) if share >= remainder else (0, remainder)
         if share:
@@ -107,7 +108,11 @@ def programs_awaited(needed: Resources, reservation: Reservation, books: Mapping
     programs: set[str] = set()
     for worker, count in reservation.workers.items():
         book = books[worker]
-        first = {job: holding for job, holding in book.holdings.items() if holding.order <= reservation.after_order}
+        first = {
+            job: holding
+            for job, holding in book.holdings.items()
+            if holding.order <= reservation.after_order and job not in book.lows
+        }
         if first and book.capacity(needed, count, outsiders=True, beside=first) < count:
             programs.update(holding.program for holding in first.values())
     return programs - {""}

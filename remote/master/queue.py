@@ -20,6 +20,8 @@ class Request(NamedTuple):
     """The client that the job works for, directly or through other actors."""
     per_worker: int = 0
     time_limit_s: float = math.inf
+    worker: str = ""
+    """The only worker that will do, since the job's checkpoint is there."""
 
 
 @dataclass(eq=False)
@@ -49,6 +51,10 @@ class Lane:
         return next(iter(self.requests.values()))[1]
 
     @property
+    def is_low(self) -> bool:
+        return self.head.resources.priority == "low"
+
+    @property
     def arrival(self) -> int:
         return next(iter(self.requests.values()))[0]
 
@@ -76,6 +82,7 @@ class WaitingQueue:
             len(request.jobs),
             request.per_worker,
             request.time_limit_s,
+            request.worker,
         )
         lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key))
         self._arrivals += 1

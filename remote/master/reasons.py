@@ -1,7 +1,8 @@
-"""Why a request is not granted, as data and in words."""
+"""Why a job is held up, as data and in words."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from itertools import chain, islice
 from typing import Literal, NamedTuple
@@ -10,43 +11,68 @@ from remote.master.job import Job
 from remote.master.placement import spread
 from remote.master.queue import Request
 from remote.master.worker_book import WorkerBook
-from remote.resources import UNIT, Resources, format_count, format_size
+from remote.resources import UNIT, Resources, format_count, format_duration, format_size
 
 
 class Reason(NamedTuple):
-    kind: Literal["no_workers", "never", "closed", "reserved", "busy"]
+    kind: Literal["no_workers", "never", "launching", "closed", "reserved", "busy"]
     text: str
     holders: tuple[str, ...] = ()
     """Jobs that hold the kind of thing that is wanted, on workers that could give it."""
 
 
-def explain(request: Request, books: Collection[WorkerBook]) -> Reason:
+def explain(request: Request, books: Collection[WorkerBook], launchable: Collection[WorkerBook] = ()) -> Reason:
     wanted, count = request.resources, len(request.jobs)
     needs = f"needs {wanted}" if count == 1 else f"needs {wanted} for each of {count} ranks at once"
     if request.per_worker:
         needs += f", {request.per_worker} to a worker"
-    if not books:
-        return Reason("no_workers", f"{needs}, and the cluster has no worker yet")
+    if request.worker:
+        needs += " on the worker that has its files"
     if not spread(request, books):
+        if spread(request, chain(books, launchable)):
+            return Reason("launching", f"{needs}, and waits for a worker to be launched")
+        if not books:
+            return Reason("no_workers", f"{needs}, and the cluster has no worker yet")
+        if spread(request._replace(time_limit_s=math.inf), books):
+            limit = format_duration(request.time_limit_s)
+            return Reason("never", f"{needs}, but the workers that have that will end before its time limit of {limit}")
         return Reason("never", f"{needs}, but {_lack(wanted, books)}")
-    able = [book for book in books if book.capacity(wanted, 1)]
+    able = [book for book in books if book.suits(request) and book.capacity(wanted, 1)]
     ready = [book for book in able if not book.closed]
     if not ready:
         return Reason("closed", f"{needs}, and the worker on {able[0].spec.hostname} {able[0].closed}")
+    if shut := next((book for book in able if book.closed and book.offer(wanted)), None):
+        needs += f", the worker on {shut.spec.hostname} {shut.closed}"
+    low = wanted.priority == "low"
     holders = tuple(
         job
         for book in ready
         for job, holding in book.holdings.items()
+        if low or job not in book.lows
         if (holding.grant.cards if wanted.wants_gpu and not book.gpus.pick(wanted) else holding.grant.cpu)
         or (wanted.memory and holding.grant.memory)
         or not book.cpus.slots
     )
+    if low:
+        where = "no card is idle, or has room beside a high job" if wanted.wants_gpu else "too little is idle"
+        return Reason("busy", f"{needs} at low priority, and {where}", holders)
     if count > 1:
         return Reason("busy", f"{needs}, and there is not room for all of them", holders)
     if roomy := next((book for book in ready if book.offer(wanted)), None):
         text = f"{needs}, and the room on {roomy.spec.hostname} is kept for a request that is ahead of it"
         return Reason("reserved", text, holders)
     return Reason("busy", f"{needs}, and {_shortage(wanted, ready)}", holders)
+
+
+def running(job: str, book: WorkerBook, has_begun: bool) -> str:
+    """What holds up a job that has its grant, if anything."""
+    grant = book.holdings[job].grant
+    if job in book.evicted:
+        return "is making room for a job of higher priority"
+    if not has_begun:
+        return "waits for a low job to make room" if book.displaced_by(grant) else "is starting"
+    pages = [book.gpus.books[share.uuid] for share in grant.cards] if job in book.lows else []
+    return next((page.load.throttle.note for page in pages if page.shares and page.load.throttle), "")
 
 
 def who_holds(holders: list[Job], program: str) -> str:

@@ -77,8 +77,12 @@ def _shares(jobs: Jobs) -> list[ShareView]:
     return [ShareView(user, use[user], use[user] / total, running[user], queued[user], user == first) for user in users]
 
 
+def _turn(job: Job) -> int:
+    return ("high", "normal", "low").index(job.spec.resources.priority)
+
+
 def _place(job: Job, jobs: Jobs) -> str:
-    own = (other for other in jobs.queued.values() if other.user == job.user)
+    own = sorted((other for other in jobs.queued.values() if other.user == job.user), key=_turn)
     number = next(position for position, other in enumerate(own, 1) if other is job)
     waiting = [share.user for share in _shares(jobs) if share.queued]
     ahead = waiting[: waiting.index(job.user)]
@@ -124,15 +128,19 @@ def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
             memory_used=page.load.used,
             utilisation=page.load.utilisation,
             temperature=page.load.temperature,
-            jobs=list(page.shares),
+            jobs=[*page.shares, *page.lows],
+            high=[job for job in page.shares if book.holdings[job].grant.priority == "high"],
+            low=list(page.lows),
+            throttle=page.load.throttle if page.shares and page.lows else None,
         )
         for page in book.gpus.books.values()
     ]
+    state = "away" if not worker.peer else "draining" if worker.draining else "unavailable" if book.closed else "ready"
     return WorkerView(
         id=spec.id,
         hostname=spec.hostname,
         pid=spec.pid,
-        state="away" if worker.peer is None else "unavailable" if book.closed else "ready",
+        state=state,
         reason=book.closed,
         ip=spec.ip,
         port=spec.port,
@@ -145,6 +153,8 @@ def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
         cpu_percent=worker.load.cpu_percent,
         memory_used=worker.load.memory_used,
         cards=cards,
+        origin=spec.origin,
+        ends_at=spec.ends_at,
     )
 
 
@@ -161,7 +171,7 @@ def _job_view(job: Job, jobs: Jobs, reasons: dict[Request, Reason]) -> JobView:
     if job.state == "queued":
         reason = jobs.why_waiting(job, reasons)
     else:
-        reason = ending.text if ending else job.cancelled or ("" if job.place else "is starting")
+        reason = ending.text if ending else job.cancelled or jobs.how_running(job)
     return JobView(
         id=spec.id,
         kind=job.kind,
@@ -187,4 +197,8 @@ def _job_view(job: Job, jobs: Jobs, reasons: dict[Request, Reason]) -> JobView:
         item=spec.command.item.decode(errors="backslashreplace") or None if spec.command else None,
         time_limit=spec.command.time_limit_s or None if spec.command else None,
         rerun_as=job.rerun_as or None,
+        priority=wanted.priority,
+        preemptions=job.preemptions,
+        first_started_at=job.first_started_at or job.started_at,
+        run_s=job.run_s,
     )

@@ -6,9 +6,10 @@ import heapq
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
-from remote.master import fair_share, placement, reasons
+from remote.master import fair_share, launchable, placement, reasons
 from remote.master.queue import Lane, Request, Reservation, WaitingQueue
 from remote.master.worker_book import Holding, WorkerBook
 from remote.resources import UNIT, as_number
@@ -35,6 +36,10 @@ class WorkerManager:
         self._grants_of: Counter[str] = Counter()
         """By program."""
         self._reserving: set[Lane] = set()
+        self._low_num = 0
+        self._crowded: set[str] = set()
+        """Workers whose low jobs may be in the way of a new grant."""
+        self._launchable = launchable.Launchable()
 
     # Workers
 
@@ -51,26 +56,39 @@ class WorkerManager:
             book = self._books.pop(worker)
             self._ranking.remove(worker)
             self._changed.discard(worker)
+            self._crowded.discard(worker)
+            self._low_num -= len(book.lows)
             self._unreserve_worker(worker)
             for job, holding in book.holdings.items():
                 del self._granted[job]
                 self._count_off(holding.program)
             return list(book.holdings)
 
-    def update_worker(self, worker: str, closed: str = "", cards: Iterable[CardLoad] = ()) -> None:
-        """Note the cards' load, and why the worker takes no new job, if it takes none."""
+    def update_worker(
+        self, worker: str, closed: str = "", cards: Iterable[CardLoad] = (), left_s: float = math.inf
+    ) -> None:
+        """Note why the worker takes no new job if it takes none, the cards' load, and how long it will stay."""
         with self._lock:
             book = self._books[worker]
+            book.left_s = min(book.left_s, left_s)
             changed, book.closed = book.closed != closed, closed
             for load in cards:
                 if page := book.gpus.books.get(load.uuid):
                     changed |= load.outside < page.load.outside
+                    if page.admits_low and (page.shares or page.lows):  # the room for a low job depends on their use
+                        changed |= (load.used, load.held) != (page.load.used, page.load.held)
                     self._pass_due |= bool(self._reserving) and load.outside != page.load.outside
                     page.load = load
             if changed:
                 self._note_change(book)
                 if closed:
                     self._unreserve_worker(worker)
+
+    def offer_workers(self, shape: WorkerSpec, count: int, left_s: float, now: float) -> int:
+        """Note that `count` such workers could be launched, and say how many the waiting requests would use."""
+        with self._lock:
+            self._launchable.offer(shape, count, left_s, now)
+            return launchable.demand(self._queue.lanes.values(), shape, count, left_s)
 
     # Jobs
 
@@ -103,6 +121,7 @@ class WorkerManager:
         With no change since the last call it does nothing.
         """
         with self._lock:
+            self._launchable.expire(now)
             for lane in [lane for lane in self._reserving if lane.reservation and lane.reservation.expires <= now]:
                 self._reserve(lane, now)
             grants: list[tuple[str, Grant]] = []
@@ -112,13 +131,24 @@ class WorkerManager:
                 self._pass(changed, now, use_of, grants)
             return grants
 
+    def evict(self) -> list[str]:
+        """The low jobs that must make room for the grants made since the last call. They keep theirs until over."""
+        with self._lock:
+            crowded, self._crowded = sorted(self._crowded), set()
+            return [job for worker in crowded for job in self._books[worker].evict()]
+
+    def waiting_for(self, worker: str) -> list[str]:
+        """The jobs for which no other worker will do."""
+        with self._lock:
+            return [job for lane in self._queue.lanes.values() if lane.head.worker == worker for job in lane.requests]
+
     def could_ever_fit(self, request: Request) -> bool:
         with self._lock:
-            return bool(placement.spread(request, self._books.values()))
+            return bool(placement.spread(request, chain(self._books.values(), self._launchable.books())))
 
     def explain(self, request: Request) -> reasons.Reason:
         with self._lock:
-            return reasons.explain(request, self._books.values())
+            return reasons.explain(request, self._books.values(), self._launchable.books())
 
     def is_waiting(self, job: str) -> bool:
         with self._lock:
@@ -165,16 +195,27 @@ class WorkerManager:
             for worker, book in self._books.items():
                 grants = {job: holding.grant for job, holding in book.holdings.items()}
                 assert all(grant.worker == worker and self._granted[job] is book for job, grant in grants.items())
+                assert book.lows == {job: grant for job, grant in grants.items() if grant.priority == "low"}
+                grants = {job: grant for job, grant in grants.items() if job not in book.lows}
+                staying = {job: grant for job, grant in book.lows.items() if job not in book.evicted}
+                settled = worker not in self._crowded
+                assert book.evicted <= book.lows.keys() and not (settled and book.idle(staying.values()).is_short)
                 assert 0 <= book.cpus.slots == book.spec.slots - len(grants)
                 assert 0 <= book.cpus.cpu == book.spec.cpu - sum(grant.cpu for grant in grants.values())
                 assert 0 <= book.cpus.memory == book.spec.memory - sum(grant.memory for grant in grants.values())
                 for uuid, page in book.gpus.books.items():
                     shares = {job: share for job in grants for share in grants[job].cards if share.uuid == uuid}
                     assert page.shares == shares
+                    assert page.lows == {
+                        job: low for job in book.lows for low in book.lows[job].cards if low.uuid == uuid
+                    }
+                    assert sum(share.gpu for share in page.lows.values()) <= UNIT
+                    assert page.admits_low or not (settled and page.lows.keys() & staying)
                     assert page.gpu_booked == sum(share.gpu for share in shares.values()) <= UNIT
                     assert page.memory_booked == sum(share.memory for share in shares.values()) <= page.card.memory
                 assert book.gpus.free == sum(UNIT - page.gpu_booked for page in book.gpus.books.values())
             assert len(self._granted) == sum(len(book.holdings) for book in self._books.values())
+            assert self._low_num == sum(len(book.lows) for book in self._books.values())
             assert not any(job in self._queue for job in self._granted)
             holdings = [holding for book in self._books.values() for holding in book.holdings.values()]
             assert self._grants_of == Counter(holding.program for holding in holdings)
@@ -192,19 +233,30 @@ class WorkerManager:
     ) -> None:
         users = {lane.head.user for lane in self._queue.lanes.values()}
         use = {user: use_of(user) if use_of else 0.0 for user in users}
-        lanes = [(use[lane.head.user], lane.arrival, lane) for lane in self._queue.lanes.values()]
+        oldest: dict[str, int] = {}
+        for lane in self._queue.lanes.values():
+            if not lane.is_low:
+                oldest[lane.head.user] = min(lane.arrival, oldest.get(lane.head.user, lane.arrival))
+
+        def rank(lane: Lane) -> tuple[bool, float, int, bool, int, Lane]:
+            """A high request takes the turn of its user's oldest one, and so overtakes nobody else's."""
+            user, high = lane.head.user, lane.head.resources.priority == "high"
+            return lane.is_low, use[user], oldest[user] if high else lane.arrival, not high, lane.arrival, lane
+
+        lanes = [rank(lane) for lane in self._queue.lanes.values()]
         heapq.heapify(lanes)
         ahead: list[Lane] = []
         any_held_back = False
         while lanes:
-            ranked_at, arrival, lane = heapq.heappop(lanes)
+            low, ranked_at, _, _, _, lane = heapq.heappop(lanes)
             request = lane.head
             if ranked_at < use[request.user]:
-                heapq.heappush(lanes, (use[request.user], arrival, lane))
+                heapq.heappush(lanes, rank(lane))
                 continue
             hopeful = lane.held_back or not lane.blocked or any(book.offer(request.resources) for book in changed)
             lane.held_back = False
-            placed = self._place(lane, ahead, now) if hopeful else None
+            # A low job holds up nobody, so it neither reserves nor heeds a reservation.
+            placed = self._place(lane, [] if low else ahead, now) if hopeful else None
             lane.blocked = placed is None
             if placed is None:
                 ahead.append(lane)
@@ -217,7 +269,7 @@ class WorkerManager:
             self._unreserve(lane)
             self._queue.remove(request.jobs[0])
             if lane.requests:
-                heapq.heappush(lanes, (use[request.user], lane.arrival, lane))
+                heapq.heappush(lanes, rank(lane))
 
     def _place(self, lane: Lane, ahead: list[Lane], now: float) -> list[tuple[str, Grant]] | None:
         """Grant all of the head's jobs, or none."""
@@ -228,9 +280,8 @@ class WorkerManager:
         step = request.per_worker or 1
         while len(placed) < len(request.jobs):
             jobs = request.jobs[len(placed) : len(placed) + step]
-            for worker in self._ranking.candidates(request.resources):
-                book = self._books[worker]
-                if worker not in used and (grants := self._try(jobs, lane, holds_any, book, ahead, now)):
+            for book in self._candidates(request):
+                if book.spec.id not in used and (grants := self._try(jobs, lane, holds_any, book, ahead, now)):
                     break
             else:
                 for job, _ in placed:
@@ -241,8 +292,21 @@ class WorkerManager:
                 self._take(job, grant, request.program or job, now + request.time_limit_s)
                 placed.append((job, grant))
             if request.per_worker:
-                used.add(worker)
+                used.add(book.spec.id)
         return placed
+
+    def _candidates(self, request: Request) -> Iterator[WorkerBook]:
+        """Best first. Those where high or normal jobs would meet low ones come last."""
+        wanted, crowded = request.resources, []
+        layered = self._low_num or wanted.priority == "low"
+        for book in map(self._books.__getitem__, self._ranking.candidates(wanted)):
+            if not book.suits(request):
+                continue
+            if layered and (grant := book.offer(wanted)) and book.crowds(grant):
+                crowded.append(book)
+            else:
+                yield book
+        yield from crowded
 
     def _try(
         self, jobs: tuple[str, ...], lane: Lane, holds_any: bool, book: WorkerBook, ahead: list[Lane], now: float
@@ -289,10 +353,14 @@ class WorkerManager:
         self._grants_of[program] += 1
         book.take(job, Holding(grant, program, self._order, ends_by))
         self._ranking.update(book)
+        self._low_num += grant.priority == "low"
+        if book.lows:
+            self._crowded.add(grant.worker)
 
     def _give_back(self, job: str) -> WorkerBook:
         book = self._granted.pop(job)
         self._count_off(book.holdings[job].program)
+        self._low_num -= job in book.lows
         book.give_back(job)
         self._ranking.update(book)
         return book

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
+from msgspec.structs import replace
+
 from remote.master.accounts import Accounts, Caller
 from remote.master.jobs import Jobs
 from remote.master.journal import Journal, Refusal
@@ -52,7 +56,11 @@ class WorkerService:
             self._journal.save("workers", spec.id, spec)
             self._journal.note("joined", spec.id, f"a worker joined from {spec.hostname}")
         self._mark_away(worker)
-        worker.peer, worker.epoch = peer, message.epoch
+        if worker.epoch < 0:  # new to this master, so it knows best
+            worker.draining = message.draining
+        elif worker.draining != message.draining:
+            self._journal.send(peer, m.Drain(spec.id, worker.draining))
+        worker.peer, worker.epoch, worker.user, worker.used_at = peer, message.epoch, caller.user, self._journal.now
         self.at[peer] = worker
         self.heard(worker, message.load)
         self._journal.send(peer, m.Registered(list(self._accounts.principals.values()), self._settings))
@@ -63,7 +71,31 @@ class WorkerService:
         worker.deadline = self._journal.now + self._settings.worker_timeout_s
         if load:
             worker.load = load
-            self._manager.update_worker(worker.spec.id, load.trouble, load.cards)
+            self._update(worker)
+
+    def drain(self, caller: Caller, message: m.Drain) -> m.Workers:
+        named = self._named(message.worker)
+        if foreign := next((worker for worker in named if not caller.may_touch(worker.user)), None):
+            raise Refusal(f"only the cluster's owner, or whoever added worker {foreign.spec.id}, can do that")
+        if unheard := next((worker for worker in named if worker.epoch < 0), None):
+            raise Refusal(f"worker {unheard.spec.id} has not yet returned to this master; try again in a moment")
+        for worker in named:
+            if worker.draining != message.draining:
+                worker.draining = message.draining
+                self._journal.send(worker.peer, m.Drain(worker.spec.id, message.draining))
+                kind, text = ("draining", "is draining") if worker.draining else ("resumed", "takes jobs again")
+                self._journal.note(kind, worker.spec.id, f"the worker on {worker.spec.hostname} {text}")
+                self._jobs.stop_waiting_for(worker.spec.id)
+                if worker.peer:
+                    self._update(worker)
+        return m.Workers([worker.spec for worker in named])
+
+    def offer(self, message: m.Launchable) -> m.Demand:
+        self._jobs.schedule()
+        shape = replace(message.shape, ends_at=None)
+        return m.Demand(
+            self._manager.offer_workers(shape, message.count, self._left_s(message.shape), self._journal.now)
+        )
 
     def disconnect(self, peer: Peer, deadline: float) -> None:
         if worker := self.at.get(peer):
@@ -74,6 +106,13 @@ class WorkerService:
         for worker in [worker for worker in self._workers.values() if worker.deadline <= self._journal.now]:
             silent = f"was silent for {format_duration(self._settings.worker_timeout_s)}"
             self.lose(worker, silent if worker.peer else "went away")
+        for worker in [worker for worker in self.at.values() if worker.spec.idle_timeout_s]:
+            if self._manager.book(worker.spec.id).holdings:
+                worker.used_at = self._journal.now
+            elif self._journal.now - worker.used_at >= worker.spec.idle_timeout_s:
+                why = f"left after {format_duration(worker.spec.idle_timeout_s)} without a job"
+                self._journal.send(worker.peer, m.Dismiss(why))
+                self.lose(worker, why)
 
     def tell_principals(self) -> None:
         """After a change of tokens. A worker whose own token is gone is dropped."""
@@ -89,11 +128,29 @@ class WorkerService:
         spec = worker.spec
         self._mark_away(worker)
         self._jobs.lose(self._manager.remove_worker(spec.id), f"its worker on {spec.hostname} {what_happened}")
+        self._jobs.stop_waiting_for(spec.id)
         del self._workers[spec.id]
         for card in spec.cards:
             del self._card_owners[spec.hostname, card.uuid]
         self._journal.save("workers", spec.id, None)
         self._journal.note("lost", spec.id, f"the worker on {spec.hostname} {what_happened}")
+
+    def _named(self, text: str) -> list[Worker]:
+        workers = list(self._workers.values()) if text else []
+        if on_host := [worker for worker in workers if self._manager.book(worker.spec.id).is_on(text)]:
+            return on_host
+        by_id = [worker for worker in workers if worker.spec.id.startswith(text)]
+        if len(by_id) != 1:
+            problem = "starts the ids of several workers" if by_id else "is neither a worker's id nor its host"
+            raise Refusal(f"{text!r} {problem}. `xparl status` lists them")
+        return by_id
+
+    def _update(self, worker: Worker) -> None:
+        closed = "is draining" if worker.draining else worker.load.trouble
+        self._manager.update_worker(worker.spec.id, closed, worker.load.cards, self._left_s(worker.spec))
+
+    def _left_s(self, spec: WorkerSpec) -> float:
+        return math.inf if spec.ends_at is None else spec.ends_at - self._journal.wall
 
     def _stale_attempts(self, worker: Worker | None, message: m.Register) -> list[tuple[str, int]]:
         """Those that still hold resources there, although the ledger does not show them."""

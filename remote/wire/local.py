@@ -56,6 +56,8 @@ class Program(msgspec.Struct):
     """What the user set for this job. Only `Spawn.env` goes above it."""
     port: int
     container: Container | None = None
+    resumes: bool = False
+    """Keep the files of the last attempt."""
 
 
 class Spawn(Note):

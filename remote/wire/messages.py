@@ -185,9 +185,33 @@ class Workers(Message):
     workers: list[WorkerSpec]
 
 
+class Drain(Message):
+    """`worker` is an id, the start of one, or a host's name. Answered by `Workers`, and passed on to each of them."""
+
+    worker: Label
+    draining: bool
+
+
+class Launchable(Message):
+    """Up to `count` more workers like this could join, those on their way included. Answered by `Demand`.
+
+    For a while the master counts them when it judges whether a request could ever fit. A card with no model is any.
+    """
+
+    shape: WorkerSpec
+    count: Amount
+
+
+class Demand(Message):
+    """How many of those workers the waiting requests would use."""
+
+    workers: int
+
+
 class AddToken(Message):
     user: Annotated[str, msgspec.Meta(max_length=64)]
     role: Literal["user", "worker"] = "user"
+    until_stop: bool = False
 
 
 class RevokeToken(Message):
@@ -316,6 +340,7 @@ class Register(Message):
     epoch: Amount
     reports: list[Report] = []
     load: WorkerLoad = WorkerLoad()
+    draining: bool = False
 
 
 class Registered(Message):
@@ -343,6 +368,12 @@ class Leave(Message):
     why: Label
 
 
+class Dismiss(Message):
+    """The master has struck the worker off, and it should exit. `why` completes "The worker ..."."""
+
+    why: str
+
+
 class Principals(Message):
     principals: list[Principal]
 
@@ -356,12 +387,17 @@ class Launch(Message):
     """The job's own credential, which the master honours until the attempt ends."""
     call_secret: bytes = b""
     """What all jobs of this user present to workers and actors."""
+    displaces: list[Id] = []
+    """Low jobs that must be gone before this one starts."""
+    resumes: bool = False
+    """The last attempt gave way to another job, and its files are to be kept."""
 
 
 class Kill(Message):
     job: Id
     attempt: int
     why: str
+    cause: Literal["cancelled", "preempted"] = "cancelled"
 
 
 class Reported(Message):

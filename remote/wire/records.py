@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from remote.resources import Amount, Resources
+from remote.resources import Amount, Priority, Resources
 
 Id = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-z][0-9a-z-]{0,39}\Z")]
 """Ids become file names, so nothing else may pass for one."""
@@ -23,7 +23,7 @@ Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 
 Role = Literal["owner", "user", "worker"]
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-Cause = Literal["finished", "cancelled", "crashed", "lost", "no_room", "not_started"]
+Cause = Literal["finished", "cancelled", "crashed", "lost", "no_room", "not_started", "preempted"]
 
 
 def printable(text: str, limit: int = 1000) -> str:
@@ -60,6 +60,8 @@ class Principal(Record, frozen=True):
     user: str
     role: Role
     keys: tuple[bytes, ...] = ()
+    until_stop: bool = False
+    """The token is revoked when the cluster is stopped."""
 
 
 class Card(Record, frozen=True):
@@ -91,6 +93,24 @@ class WorkerSpec(Record, frozen=True):
     python: Label = ""
     engine: Label = ""
     """The container engine that works there, if any."""
+    origin: Label = ""
+    """What started it, such as "ssh:HOST" or "slurm:JOBID"."""
+    ends_at: Annotated[float, msgspec.Meta(ge=0, le=1e12)] | None = None
+    """When its allocation ends, in Unix seconds."""
+    idle_timeout_s: Seconds = 0.0
+    """It is sent away after this long without a job. 0 is never."""
+
+
+class Throttle(Record, frozen=True, omit_defaults=False):
+    """How the low jobs on a card are held back. Listings show it, so these field names are public."""
+
+    state: Literal["learning", "sharing", "idle", "no_signal"]
+    share: float
+    """The part of recent time in which they were let run."""
+    speed: float | None
+    """The high job's recent speed, as a part of its speed alone."""
+    note: Label
+    """Completes "The low job ..."."""
 
 
 class CardLoad(Record, frozen=True):
@@ -100,6 +120,9 @@ class CardLoad(Record, frozen=True):
     used: Amount | None = None
     utilisation: int | None = None
     temperature: int | None = None
+    held: tuple[tuple[Id, Amount], ...] = ()
+    """Bytes by job, where the driver says. Only while a high or low job is on the card."""
+    throttle: Throttle | None = None
 
 
 class WorkerLoad(Record, frozen=True):
@@ -114,6 +137,8 @@ class CardShare(Record, frozen=True):
     uuid: str
     gpu: int
     memory: int
+    expected: int = 0
+    """Of a job that lets low ones onto the card: the bytes that they must leave it."""
 
 
 class Grant(Record, frozen=True):
@@ -121,6 +146,7 @@ class Grant(Record, frozen=True):
     cpu: int = 0
     memory: int = 0
     cards: tuple[CardShare, ...] = ()
+    priority: Priority = "normal"
 
 
 class Interface(Record, frozen=True):
@@ -214,10 +240,12 @@ class Ending(Record, frozen=True):
     exit_code: int | None = None
     signal: int | None = None
     stderr: str = ""
+    gpu_memory: Amount = 0
+    """Of a job that gave way for want of GPU memory: what its next attempt should book."""
 
     @property
     def invites_restart(self) -> bool:
-        return self.cause in ("crashed", "lost")
+        return self.cause in ("crashed", "lost", "preempted")
 
 
 class Report(Record, frozen=True):

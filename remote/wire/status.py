@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import msgspec
 
+from remote.wire.records import Throttle
+
 
 class Total(msgspec.Struct):
     total: int | float
@@ -25,6 +27,10 @@ class CardView(msgspec.Struct):
     utilisation: int | None
     temperature: int | None
     jobs: list[str]
+    high: list[str] = []
+    low: list[str] = []
+    """Both are among `jobs`. Low jobs are not counted in what is booked."""
+    throttle: Throttle | None = None
 
 
 class WorkerView(msgspec.Struct):
@@ -44,6 +50,8 @@ class WorkerView(msgspec.Struct):
     cpu_percent: float
     memory_used: int
     cards: list[CardView]
+    origin: str = ""
+    ends_at: float | None = None
 
 
 class ClientView(msgspec.Struct):
@@ -81,6 +89,11 @@ class JobView(msgspec.Struct):
     item: str | None = None
     time_limit: float | None = None
     rerun_as: str | None = None
+    priority: str = "normal"
+    preemptions: int = 0
+    first_started_at: float | None = None
+    run_s: float = 0.0
+    """Of all the attempts that have ended."""
 
     @property
     def is_live(self) -> bool:

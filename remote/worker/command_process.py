@@ -54,9 +54,9 @@ class CommandProcess(JobProcess):
     def stop(self, ending: Ending) -> None:
         """A lost job gets no time, since its next attempt may be running by now."""
         if ending.cause == "cancelled":
-            self._terminate(ending, _CANCEL_GRACE_S)
+            self.terminate(ending, _CANCEL_GRACE_S)
         else:
-            self.kill(ending)
+            super().stop(ending)
 
     def kill(self, ending: Ending) -> None:
         super().kill(ending)
@@ -69,14 +69,6 @@ class CommandProcess(JobProcess):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.keeper_pid, signal.SIGKILL)
 
-    def _terminate(self, ending: Ending, grace_s: float) -> None:
-        if not (self._keeper and self.listening):
-            self.kill(ending)
-            return
-        if not self._verdict:
-            local.send(self._keeper, local.Terminate())
-        self._kill_after(grace_s, ending)
-
     def _hear(self, note: local.Note) -> None:
         begins = isinstance(note, local.Listening) and not self.listening
         super()._hear(note)
@@ -84,7 +76,7 @@ class CommandProcess(JobProcess):
         limit_s = self.launch.spec.command.time_limit_s
         if begins and 0 < limit_s < math.inf:
             ending = Ending("crashed", f"was ended for running past its time limit of {format_duration(limit_s)}")
-            self._timers.append(self._reactor.later(limit_s, lambda: self._terminate(ending, _TIME_LIMIT_GRACE_S)))
+            self._timers.append(self._reactor.later(limit_s, lambda: self.terminate(ending, _TIME_LIMIT_GRACE_S)))
 
     def _judge(self, code: int) -> Ending:
         if self._record and code == 128 + signal.SIGKILL and (limit := self.launch.grant.memory):

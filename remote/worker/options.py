@@ -19,3 +19,8 @@ class WorkerOptions(msgspec.Struct, frozen=True):
     ports: tuple[int, int] = (0, 0)
     preload: tuple[str, ...] = ()
     keep_s: float = 7 * 86400.0
+    idle_timeout_s: float = 0.0
+    memory: int | None = None
+    """None is all that the machine and cgroups allow."""
+    ends_at: float | None = None
+    origin: str = ""

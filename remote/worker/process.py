@@ -19,6 +19,8 @@ from remote.worker.templates import Template
 
 _EXIT_GRACE_S = 5.0
 """For `__del__` and exit handlers."""
+_PREEMPTION_GRACE_S = 8.0
+"""So that the room is free within ten seconds."""
 _STDERR_BYTES = 32 * 1024
 _FATAL = "Fatal Python error: "
 _READ_BYTES = 64 * 1024
@@ -86,7 +88,23 @@ class JobProcess:
 
     def stop(self, ending: Ending) -> None:
         """End it on somebody's request."""
-        self.kill(ending)
+        if ending.cause == "preempted":
+            self.terminate(ending, _PREEMPTION_GRACE_S)
+        else:
+            self.kill(ending)
+
+    def terminate(self, ending: Ending, grace_s: float) -> None:
+        """SIGTERM to each of its processes, and SIGKILL after the grace period."""
+        if not (self._keeper and self.listening):
+            self.kill(ending)
+            return
+        if not self._verdict:
+            local.send(self._keeper, local.Terminate())
+        self._kill_after(grace_s, ending)
+
+    @property
+    def is_ending(self) -> bool:
+        return self.ended or self._verdict is not None
 
     def kill(self, ending: Ending) -> None:
         self._verdict = self._verdict or ending
@@ -158,7 +176,7 @@ class JobProcess:
         ending = self._verdict or self._judge(code or 0)
         if code is not None:
             ending = replace(ending, signal=-code) if code < 0 else replace(ending, exit_code=code)
-        if ending.cause not in ("finished", "cancelled"):
+        if ending.cause not in ("finished", "cancelled", "preempted"):
             ending = replace(ending, stderr=last_words(self._stderr.decode(errors="replace")))
         self._observer.on_ended(self, ending)
 

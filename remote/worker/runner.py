@@ -70,6 +70,8 @@ class Runner:
         self.bundles = Bundles(reactor, blobs, site.access, lambda digest: digest in self.blobs_in_use())
         self.engine = Engine(reactor, home.private_folder(site.folder / "containers"))
         self._keeperless: list[JobProcess] = []
+        self._next_in_line: list[tuple[list[JobProcess], Callable[[], None]]] = []
+        """Starts that wait for low jobs to be gone."""
 
     def blobs_in_use(self) -> set[str]:
         return {digest for process in list(self.processes.values()) for digest in process.launch.spec.blobs}
@@ -109,6 +111,9 @@ class Runner:
 
             return guarded
 
+        def fetch_blobs(_: None) -> None:
+            self.bundles.require(launch.spec.blobs, with_blobs)
+
         @step
         def with_blobs(error: str) -> None:
             if error:
@@ -127,7 +132,17 @@ class Runner:
             else:
                 abort(template)
 
-        self.bundles.require(launch.spec.blobs, with_blobs)
+        in_the_way = [self.processes[job] for job in launch.displaces if job in self.processes]
+        self._next_in_line.append((in_the_way, partial(step(fetch_blobs), None)))
+        self._start_those_with_room()
+
+    def _start_those_with_room(self) -> None:
+        waiting, self._next_in_line = self._next_in_line, []
+        for in_the_way, begin in waiting:
+            if all(process.gone for process in in_the_way):
+                begin()
+            else:
+                self._next_in_line.append((in_the_way, begin))
 
     def stop(self, attempt: AttemptId, ending: Ending) -> None:
         if (process := self.processes.get(attempt[0])) and process.id == attempt:
@@ -199,6 +214,7 @@ class Runner:
             threads=thread_variables(thread_count(spec.resources)),
             env=list(spec.env),
             port=process.port,
+            resumes=process.launch.resumes,
         )
         if spec.command.image:
             self._contain(note, note.program, process)
@@ -221,7 +237,8 @@ class Runner:
             mounted_at=os.fsdecode(note.cwd) or _PRIVATE_MOUNT,
         )
         process.contain(self.engine, plan)
-        note.env, note.program = list(plan.passed.items()), local.Program((), b"", [], [], program.port, plan.container)
+        note.env = list(plan.passed.items())
+        note.program = local.Program((), b"", [], [], program.port, plan.container, program.resumes)
 
     def on_listening(self, process: JobProcess, port: int) -> None:
         launch, settings = process.launch, self._state.settings
@@ -249,6 +266,7 @@ class Runner:
         self._state.gone(process.id)
         self._on_log(job)
         self._on_report(self._state.reports[process.id])
+        self._start_those_with_room()
 
     def on_keeper_lost(self, process: JobProcess) -> None:
         self._keeperless.append(process)

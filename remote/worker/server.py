@@ -64,7 +64,7 @@ class Worker:
             id=f"w{credentials.new_id()[:9]}",
             hostname=host.hostname(),
             cpu=cpu,
-            memory=hardware.usable_memory(),
+            memory=options.memory or hardware.usable_memory(),
             slots=options.max_jobs or max(256, math.ceil(cpu / UNIT)),
             cards=tuple(offered),
             pid=os.getpid(),
@@ -76,6 +76,9 @@ class Worker:
             storage=hashlib.sha256(os.fsencode(f"{host.hostname()}:{private_folder(folder)}")).hexdigest()[:16],
             version=VERSION,
             python=host.PYTHON_VERSION,
+            origin=options.origin,
+            ends_at=options.ends_at,
+            idle_timeout_s=options.idle_timeout_s,
         )
         service.state = self._state = WorkerState(self.spec, welcome.settings)
         self._socket_folder = SocketFolder()
@@ -116,9 +119,9 @@ class Worker:
             raise ClusterError(f"the worker {self._exit.why}")
         log.info("the worker %s", self._exit.why)
 
-    def stop(self) -> None:
+    def stop(self, why: str = "was stopped") -> None:
         """End the jobs and leave. Safe from any thread, and from a signal handler."""
-        self._reactor.post(self._apply, self._state.leave, "was stopped")
+        self._reactor.post(self._apply, self._state.leave, why)
 
     def _on_engine_known(self, remarks: list[str], template: Template) -> None:
         def join() -> None:
@@ -181,6 +184,7 @@ class Worker:
 
     def _heartbeat(self) -> None:
         self._reactor.later(self._state.settings.heartbeat_s, self._heartbeat)
+        self._state.tick(self._state.settings.heartbeat_s)
         self._apply(self._state.heartbeat, self._service.clients())
 
     def _on_report(self, report: Report) -> None:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from remote.resources import format_duration
 from remote.wire import messages as m
 from remote.wire.records import Ending, Place, Principal, Report, Settings, WorkerLoad, WorkerSpec
 
@@ -52,6 +53,8 @@ class WorkerState:
         self._purging: set[AttemptId] = set()
         self._leaving: Exit | None = None
         self._epoch = 0
+        self._draining = False
+        self._unused_s = 0.0
         self._actions: list[Action] = []
 
     def take(self) -> list[Action]:
@@ -69,6 +72,13 @@ class WorkerState:
 
     def disconnected(self) -> None:
         self.phase = "offline"
+
+    def tick(self, elapsed_s: float) -> None:
+        """A master sends an idle worker away, so that no job can be on its way here. With none, we must decide."""
+        unused = self.phase != "registered" and not any(map(self._is_running, self.reports))
+        self._unused_s = self._unused_s + elapsed_s if unused else 0.0
+        if (timeout_s := self.spec.idle_timeout_s) and self._unused_s >= timeout_s + self.settings.worker_timeout_s:
+            self.leave(f"left after {format_duration(timeout_s)} with no job and no master")
 
     def heartbeat(self, clients: list[str]) -> None:
         if self.phase == "registered":
@@ -91,7 +101,11 @@ class WorkerState:
             case m.Launch() if self.phase == "registered":
                 self._launch(message)
             case m.Kill():
-                self._stop((message.job, message.attempt), Ending("cancelled", message.why))
+                self._stop((message.job, message.attempt), Ending(message.cause, message.why))
+            case m.Drain():
+                self._draining = message.draining
+            case m.Dismiss():
+                self.leave(message.why)
             case m.Forget():
                 self._forget((message.job, message.attempt))
             case m.Principals():
@@ -156,7 +170,7 @@ class WorkerState:
 
     def _register(self) -> None:
         self.phase, self._epoch, self._told = "registering", self._epoch + 1, dict(self.reports)
-        self._actions.append(m.Register(self.spec, self._epoch, list(self.reports.values()), self.load))
+        self._actions.append(m.Register(self.spec, self._epoch, list(self.reports.values()), self.load, self._draining))
 
     def _go_on(self) -> None:
         """Do what was waiting for jobs to be gone."""

@@ -204,7 +204,7 @@ def test_a_bad_request_gets_one_message_and_queues_nothing(cluster):
     before = listed(cluster)
     for flags, text in (
         (("--time_limit", 30), "needs a unit"),
-        (("--priority", "high"), "this release does not have"),
+        (("--priority", "urgent"), "must be 'high', 'normal' or 'low'"),
         (("--n_gpu", 1.5), "whole number or a fraction"),
         (("--n_cpu", "nan"), "zero or more"),
         (("--env", "NOT_SET_ANYWHERE"), "NAME=VALUE"),
