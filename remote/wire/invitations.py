@@ -91,5 +91,6 @@ def commitment(nonce: bytes) -> bytes:
 
 
 def code(offer_key: bytes, inviter_key: bytes, knock: Knock, challenge: Challenge, reveal: Reveal) -> str:
-    number = int.from_bytes(_digest("xparl code", offer_key, inviter_key, knock, challenge, reveal), "big")
+    shown = knock.user, knock.hostname, knock.master
+    number = int.from_bytes(_digest("xparl code", offer_key, inviter_key, shown, challenge.nonce, reveal.nonce), "big")
     return f"{number // 1000 % 1000:03}-{number % 1000:03}"

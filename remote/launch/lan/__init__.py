@@ -1,0 +1,1 @@
+"""Machines that offer themselves on the local network, and join a cluster by invitation."""

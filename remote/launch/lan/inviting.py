@@ -1,0 +1,158 @@
+"""`xparl invite`: ask one offered machine to join, and give it a token once both people have agreed."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from remote import home
+from remote._version import VERSION
+from remote.exceptions import ClusterError
+from remote.launch.lan.conversation import LINGER_MS, STEP_S, Conversation
+from remote.launch.lan.offers import Offer
+from remote.launch.lan.terminal import TRUST, Terminal
+from remote.wire import credentials, host, invitations, sockets
+from remote.wire import messages as m
+from remote.wire.credentials import Token
+from remote.wire.host import Address
+from remote.wire.invitations import NAME_LENGTH, Accept, Admit, Challenge, Commit, Joined, Knock, Reveal
+from remote.wire.line import Line, LineError
+from remote.wire.reactor import Reactor
+from remote.wire.session import Session
+
+_JOIN_S = 300.0
+"""A worker imports its `--preload` modules before it joins."""
+_ADDRESSES_TRIED = 8
+
+
+class Inviter(NamedTuple):
+    """The cluster's owner. `published` is where the master says that it is."""
+
+    access: home.Access
+    welcome: m.Welcome
+    published: Address
+
+    @classmethod
+    def of(cls, address: Address) -> Inviter:
+        access, welcome = home.sign_in(address)
+        if welcome.role != "owner":
+            raise ClusterError("only the cluster's owner invites machines, since each gets a token")
+        with Session.with_master(access.address, access.token) as master:
+            published = Address.parse(master.ask(m.GetStatus(0, 0, 0), m.Status).cluster.address)
+        if host.is_loopback(published.host):
+            raise ClusterError(
+                f"the master listens only on {published}, where no other machine can reach it. "
+                "Start it without --host, or with an address on the LAN"
+            )
+        return cls(access, welcome, published)
+
+    def master_for(self, ip: str) -> Address:
+        """Where the machine at `ip` most likely reaches the master, which may have several network cards."""
+        if self.welcome.settings.host:
+            return self.published
+        if self.welcome.machine == host.machine_id():
+            return self.published._replace(host=host.address_towards(ip))
+        dialled = self.access.address.resolved()
+        return self.published if host.is_loopback(dialled.host) else dialled  # loopback is a tunnel's near end
+
+
+class _Call(NamedTuple):
+    conversation: Conversation
+    knock: Knock
+    commit: Commit
+
+
+def invite(inviter: Inviter, offer: Offer, terminal: Terminal, patience_s: float, confirm: bool) -> None:
+    """Returns once the machine has joined. Without `confirm`, the caller vouches for the offer's key."""
+    say, owner = terminal.say, f"the owner of {offer.name}"
+    _check_versions(inviter, offer, terminal)
+    secret = credentials.new_secret()
+    with contextlib.ExitStack() as stack:
+        reactor = stack.enter_context(contextlib.closing(Reactor()))
+        conversation, knock, commit = _call(stack, reactor, inviter, offer, secret, patience_s)
+        stack.enter_context(conversation.telling_why())
+        conversation.send(challenge := Challenge(credentials.new_secret()))
+        reveal = conversation.expect(Reveal)
+        if invitations.commitment(reveal.nonce) != commit.digest:
+            raise ClusterError(f"{offer.name} tried to choose the code. Somebody may be posing as that machine")
+        code = invitations.code(offer.key, credentials.public_key(secret), knock, challenge, reveal)
+        say(f"Inviting {offer.name} ({offer.id}) to the cluster at {knock.master}.")
+        say(f"{TRUST} Invite only a machine whose owner you trust.")
+        say(f"The code is {code}. Anyone can claim a name, so ask {owner} whether they see the same code.")
+        if confirm:
+            terminal.listen(reactor)
+            say('If they do, type the code. If not, type "no".')
+            conversation.confirm(terminal, code, patience_s)
+        say(f"Waiting for {owner} to accept.")
+        conversation.expect(Accept, patience_s)
+        holder = token_name(offer.name)
+        with _new_token(inviter.access, holder, terminal) as token:
+            say(f"Accepted. {offer.name} is starting its worker.")
+            conversation.send(Admit(token.reveal()))
+            worker = conversation.expect(Joined, _JOIN_S).worker
+    say(f"{offer.name} has joined as worker {worker}. To send it away: xparl token revoke {holder}")
+
+
+def token_name(machine: str) -> str:
+    """New for each invitation, and safe to paste into a shell."""
+    return "-".join([*re.findall(r"\w+", machine[:40], re.ASCII), credentials.new_id()[:8]])
+
+
+def _check_versions(inviter: Inviter, offer: Offer, terminal: Terminal) -> None:
+    if offer.protocol != m.PROTOCOL:
+        raise m.VersionMismatch(
+            f"version mismatch: {offer.name} runs xparl {offer.version} (protocol {offer.protocol}), and this side "
+            f"runs xparl {VERSION} (protocol {m.PROTOCOL}). Install the same release on both"
+        )
+    if offer.version != inviter.welcome.version:
+        terminal.say(f"Warning: {offer.name} runs xparl {offer.version}, and the master {inviter.welcome.version}.")
+    if offer.python != host.PYTHON_VERSION:
+        terminal.say(
+            f"Warning: {offer.name} runs Python {offer.python}, and this machine {host.PYTHON_VERSION}. "
+            "An actor needs the Python version of its client."
+        )
+
+
+def _call(
+    stack: contextlib.ExitStack, reactor: Reactor, inviter: Inviter, offer: Offer, secret: bytes, patience_s: float
+) -> _Call:
+    """Knock at each address in turn. Only the holder of the announced key can answer."""
+    context = sockets.new_context()
+    stack.callback(context.term)
+    user, hostname = inviter.welcome.user[:NAME_LENGTH], host.hostname()[:NAME_LENGTH]
+
+    def knock_at(ip: str) -> _Call:
+        knock = Knock(user, hostname, str(inviter.master_for(ip)), patience_s)
+        conversation = Conversation(reactor, lambda step: line.send(step), "the inviter", f"the owner of {offer.name}")
+        target = sockets.Target(f"tcp://{ip}:{offer.port}", offer.key, secret, STEP_S)
+        line: Line = Line(reactor, context, target, offer.name, conversation.hear, conversation.end)
+        stack.callback(line.close, LINGER_MS)
+        conversation.send(knock)
+        return _Call(conversation, knock, conversation.expect(Commit))
+
+    tried = offer.addresses[:_ADDRESSES_TRIED]
+    for ip in tried:
+        with contextlib.suppress(LineError, OSError):
+            return knock_at(ip)
+    raise ClusterError(
+        f"{offer.name} does not answer on port {offer.port} of {' or '.join(tried)}. The offer has ended, "
+        "or a firewall is in the way; `xparl offer --port_range` chooses the ports"
+    )
+
+
+@contextlib.contextmanager
+def _new_token(access: home.Access, holder: str, terminal: Terminal) -> Iterator[Token]:
+    """A worker's token, which is revoked unless the block ends well."""
+    try:
+        with Session.with_master(access.address, access.token) as master:
+            secret = master.ask(m.AddToken(holder, "worker", until_stop=True), m.NewToken).secret
+        yield Token("worker", access.token.master_key, secret)
+    except BaseException:
+        try:
+            with Session.with_master(access.address, access.token) as master:
+                master.ask(m.RevokeToken(holder), m.Message)  # refused if it was never made, or has been handed back
+        except ClusterError:
+            terminal.say(f"Warning: the master is out of reach. When it is back, run: xparl token revoke {holder}")
+        raise

@@ -1,0 +1,90 @@
+"""Announcing and finding offers. The one place that talks to zeroconf, which is imported only when used."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import ipaddress
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from remote.exceptions import ClusterError
+from remote.launch.lan import offers
+from remote.launch.lan.offers import Offer
+
+SERVICE = "_xparl._tcp.local."
+_ROUNDS = 3
+
+
+def require() -> None:
+    if importlib.util.find_spec("zeroconf") is None:
+        raise ClusterError("finding machines on the LAN needs the zeroconf package: pip install 'xparl[discovery]'")
+
+
+def network_cards() -> list[ipaddress.IPv4Interface]:
+    """Our address and network on each card that is up."""
+    import psutil
+
+    up = {name for name, card in psutil.net_if_stats().items() if card.isup}
+    found = [
+        ipaddress.IPv4Interface(f"{address.address}/{address.netmask or 32}")
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if name.partition(":")[0] in up and address.family == socket.AF_INET and offers.is_remote(address.address)
+    ]
+    if not found:
+        raise ClusterError("this machine is on no network: it has no IPv4 address but loopback")
+    return found
+
+
+def _instance(offer: Offer) -> str:
+    return f"{offer.id}.{SERVICE}"
+
+
+@contextlib.contextmanager
+def announced(offer: Offer, cards: Sequence[str]) -> Iterator[None]:
+    """`cards` are the addresses of the network cards to speak on."""
+    from zeroconf import ServiceInfo, Zeroconf
+
+    # Both names come from a fresh key, so they need no probing, and the machine's own mDNS name is left alone.
+    service = ServiceInfo(
+        SERVICE,
+        _instance(offer),
+        offer.port,
+        properties=offer.text_record(),
+        server=f"xparl-{offer.id}.local.",
+        parsed_addresses=list(offer.addresses),
+    )
+    with Zeroconf(list(cards)) as zeroconf:  # closing it withdraws the announcement
+        zeroconf.register_service(service, cooperating_responders=True)
+        yield
+
+
+def browse(wait_s: float, enough: Callable[[list[Offer]], object] = lambda _: True) -> list[Offer]:
+    """Listen for `wait_s`, and a few times as long while what was heard is not `enough`."""
+    from zeroconf import BadTypeInNameException, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
+
+    cards = network_cards()
+    states: dict[str, ServiceStateChange] = {}
+
+    def on_change(name: str, state_change: ServiceStateChange, **_: object) -> None:
+        states[name] = state_change
+
+    def heard() -> Iterator[Offer]:
+        for name, state in states.copy().items():
+            with contextlib.suppress(BadTypeInNameException):
+                service = ServiceInfo(SERVICE, name)
+                if state is not ServiceStateChange.Removed and service.load_from_cache(zeroconf):
+                    offer = offers.read(service.properties, service.parsed_addresses(), service.port)
+                    if offer and _instance(offer) == name:
+                        yield replace(offer, addresses=tuple(offers.nearest_first(offer.addresses, cards)))
+
+    with Zeroconf([str(card.ip) for card in cards]) as zeroconf, ServiceBrowser(zeroconf, SERVICE, [on_change]):
+        for _ in range(_ROUNDS):
+            time.sleep(wait_s)
+            if enough(found := sorted(heard(), key=lambda offer: (offer.name, offer.id))):
+                break
+    return found

@@ -1,0 +1,52 @@
+"""The person at this end of an invitation, who is heard without blocking the connection."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import stat
+from collections.abc import Callable
+
+from remote.wire.reactor import Reactor
+
+TRUST = "Jobs run as the worker's Unix user, so members and workers can run code as each other."
+_LINE_BYTES = 200
+
+
+def on_stop_signals(handler: Callable[..., None]) -> contextlib.ExitStack:
+    """For a `with` block: Ctrl-C, SIGTERM and a closed terminal, except those that we were told to ignore."""
+    stack = contextlib.ExitStack()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+    return stack
+
+
+class Terminal:
+    """`say` shows one line, which may hold a stranger's text. Answers are lines on `fd`."""
+
+    def __init__(self, say: Callable[[str], None], fd: int = 0) -> None:
+        self.say, self._fd = say, fd
+        self.on_line: Callable[[str], None] | None = None
+        """What is typed while nobody asks is dropped."""
+        self.closed = False
+        self._partial = b""
+
+    def can_answer(self) -> bool:
+        mode = os.fstat(self._fd).st_mode
+        return os.isatty(self._fd) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+
+    def listen(self, reactor: Reactor) -> None:
+        reactor.watch(self._fd, lambda: self._read(reactor))
+
+    def _read(self, reactor: Reactor) -> None:
+        data = os.read(self._fd, 4096)
+        if not data:
+            self.closed, data = True, b"\n" if self._partial else b""
+            reactor.unwatch(self._fd)
+        *lines, rest = (self._partial + data).split(b"\n")
+        self._partial = rest[:_LINE_BYTES]
+        for line in lines:
+            if self.on_line:
+                self.on_line(line.decode("utf-8-sig", errors="replace"))
