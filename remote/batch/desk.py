@@ -14,7 +14,7 @@ from remote.wire import messages as m
 from remote.wire.host import Address
 from remote.wire.line import LineError
 from remote.wire.records import WorkerSpec
-from remote.wire.session import M, Session
+from remote.wire.session import M, Session, ways_into
 from remote.wire.status import JobView
 
 T = TypeVar("T")
@@ -36,6 +36,9 @@ class Desk:
     def __init__(self, address: Address, patience_s: float = 0.0, note: Callable[[str], object] = print) -> None:
         self.access, self.welcome = home.sign_in(address)
         self.patience_s, self.note = patience_s, note
+        self.ways = ways_into(
+            address.resolved(), self.access.token, lambda text: self.note(f"Warning: {text}."), self.welcome
+        )
         self._session: Session | None = None
 
     def ask(self, question: m.Message, kind: type[M]) -> M:
@@ -95,7 +98,7 @@ class Desk:
         return known.holder
 
     def worker(self, worker: WorkerSpec, timeout_s: float = 20.0) -> Session:
-        return Session.with_worker(worker, self.access.address, self.access.call_secret, timeout_s)
+        return Session.with_worker(worker, self.access.address, self.access.call_secret, timeout_s, self.ways)
 
     def close(self) -> None:
         session, self._session = self._session, None

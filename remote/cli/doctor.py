@@ -20,11 +20,15 @@ from remote.wire import messages as m
 from remote.wire.host import Address
 from remote.wire.line import LineError
 from remote.wire.records import WorkerSpec
-from remote.wire.session import Session
+from remote.wire.session import Session, ways_into
+from remote.wire.ways import Ways
 
 _TIMEOUT_S = 4.0
+_EITHER_WAY_S = 8.0
+"""For the direct way and the relay to be tried in turn."""
 _CLOCK_S = 5.0
 _FILES_PER_JOB = 8
+_FROM_THE_MASTER = "none is needed if the master reaches the jobs' ports; `xparl doctor` on its machine checks them"
 _SAME_RELEASE = "install the same release of xparl on both machines"
 
 
@@ -46,8 +50,12 @@ def doctor(address: Address | None, as_json: bool) -> None:
             workers = cluster.master.ask(m.GetWorkers(), m.Workers).workers
             if not workers:
                 findings.append(Finding("warning", "cluster", "has no worker", "run `xparl connect` on a machine"))
-            for found in threads.map(lambda worker: _check_worker(cluster, worker), workers):
+            ways = ways_into(cluster.access.address.resolved(), cluster.access.token, lambda _: None, cluster.welcome)
+            for found in threads.map(lambda worker: _check_worker(cluster, ways, worker), workers):
                 findings += found
+            if relayed := sum(map(ways.is_relayed, workers)):
+                text = f"{relayed} of {len(workers)} worker(s) are reached through the master's relay, which is slower"
+                findings.append(Finding("warning", "cluster", text, _FROM_THE_MASTER))
     except ClusterError as error:
         unreachable = "see that `xparl start` runs there, and that its firewall lets the port through"
         findings = [Finding("failed", "master", str(error), _fix_for(error, unreachable))]
@@ -83,15 +91,16 @@ def _check_agreement(subject: str, version: str, clock: float, asked: float) -> 
         yield Finding("warning", subject, text, "run a time service, such as chrony, on both machines")
 
 
-def _check_worker(cluster: Cluster, worker: WorkerSpec) -> list[Finding]:
+def _check_worker(cluster: Cluster, ways: Ways, worker: WorkerSpec) -> list[Finding]:
     subject, ip = f"worker {worker.id} on {worker.hostname}", host.worker_ip(worker, cluster.access.address.resolved())
-    asked = time.time()
+    access, asked = cluster.access, time.time()
     try:
-        with Session.with_worker(worker, cluster.access.address, cluster.access.call_secret, _TIMEOUT_S) as session:
+        with Session.with_worker(worker, access.address, access.call_secret, _EITHER_WAY_S, ways) as session:
             health = session.ask(m.Examine(), m.Health)
             findings = list(_check_agreement(subject, health.version, health.time, asked))
             # A job that has just ended leaves a closed port, so one miss is asked about again.
-            blocked = _blocked_port(ip, health) and _blocked_port(ip, session.ask(m.Examine(), m.Health))
+            direct = not ways.is_relayed(worker)
+            blocked = direct and _blocked_port(ip, health) and _blocked_port(ip, session.ask(m.Examine(), m.Health))
     except ClusterError as error:
         fix = f"start it with --port_range A-B and open those ports; if {ip} is the wrong address, give --advertise IP"
         return [Finding("failed", subject, str(error), _fix_for(error, fix))]
@@ -99,11 +108,14 @@ def _check_worker(cluster: Cluster, worker: WorkerSpec) -> list[Finding]:
         first, last = health.port_range
         ports = f"ports {first}-{last}" if first else "a range of ports, and start the worker with --port_range A-B"
         text = f"job port {ip}:{blocked} cannot be reached"
-        findings.append(Finding("failed", subject, text, f"in its firewall, open {ports}"))
+        if ways.order(worker) == (False,):
+            findings.append(Finding("failed", subject, text, f"in its firewall, open {ports}"))
+        else:
+            text += ", so calls go through the master's relay, if the master reaches it"
+            findings.append(Finding("warning", subject, text, f"in its firewall, open {ports}"))
     findings += _check_health(subject, worker, health)
-    return findings or [
-        Finding("ok", subject, f"reached at {ip}:{worker.port}; job ports, versions, clock, limits and GPUs agree")
-    ]
+    way = f"at {ip}:{worker.port}; job ports," if direct else "through the master;"
+    return findings or [Finding("ok", subject, f"reached {way} versions, clock, limits and GPUs agree")]
 
 
 def _check_health(subject: str, worker: WorkerSpec, health: m.Health) -> Iterator[Finding]:

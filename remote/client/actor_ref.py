@@ -202,6 +202,7 @@ class ActorRef:
     def on_broken(self, channel: CallerChannel, why: str) -> None:
         if channel is not self._dialler.channel:  # we have hung up meanwhile, and dealt with its calls
             return
+        why = self._dialler.explain(why)
         self._hang_up()
         if self._death:
             self._tell_death()
@@ -255,7 +256,8 @@ class ActorRef:
         if self._dialler.channel is None or ending.cause not in _LAST_WORDS_S:
             self._tell_death()
         elif not waiting:
-            self._after(_LAST_WORDS_S[ending.cause], self._tell_death)
+            slow = ending.cause == "finished" and self._dialler.is_relayed  # the relay closes it after the last byte
+            self._after(_PATIENCE_S if slow else _LAST_WORDS_S[ending.cause], self._tell_death)
             self._control.pump.adopt_now(self.link)
 
     def _tell_death(self) -> None:

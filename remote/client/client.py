@@ -26,6 +26,8 @@ from remote.home import Access
 from remote.resources import format_duration
 from remote.wire import messages as m
 from remote.wire.records import Interface, JobSpec, Route
+from remote.wire.session import ways_into
+from remote.wire.ways import Ways
 
 _SWEEP_S = 10.0
 _FAREWELL_S = 6.0
@@ -49,13 +51,21 @@ class Lease:
 class Client:
     """What `connect` returns. As a context manager it disconnects at the end of the block."""
 
-    def __init__(self, access: Access, shipment: Shipment, show_logs: bool, embedded: Embedded | None = None) -> None:
+    def __init__(
+        self,
+        access: Access,
+        shipment: Shipment,
+        show_logs: bool,
+        embedded: Embedded | None = None,
+        ways: Ways | None = None,
+    ) -> None:
         self._access = access._replace(address=access.address.resolved())
         self._shipment, self._show_logs, self._embedded = shipment, show_logs, embedded
         self._lock = threading.RLock()
         self._closed = False
         self._pump = Pump(self._on_internal_error)
-        self._control = Control(self._pump, self._access, show_logs, restartable=embedded is None)
+        self._ways = ways or ways_into(self._access.address, access.token, lambda text: notice(f"warning: {text}"))
+        self._control = Control(self._pump, self._access, self._ways, show_logs, restartable=embedded is None)
         self._monitor_url: str | None = None
         self._post(self._pump.reactor.every, _SWEEP_S, self._sweep)
 

@@ -160,7 +160,7 @@ def _after_fork() -> None:
         parent._pump.orphaned = True
         parent._control.release_in_child()
         parent._shipment.after_fork()
-        _revive = lambda: Client(parent._access, parent._shipment, parent._show_logs)  # noqa: E731
+        _revive = lambda: Client(parent._access, parent._shipment, parent._show_logs, ways=parent._ways)  # noqa: E731
 
 
 os.register_at_fork(after_in_child=_after_fork)

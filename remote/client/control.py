@@ -22,6 +22,7 @@ from remote.wire.line import Answer, Line, LineError
 from remote.wire.reactor import Timer
 from remote.wire.records import Route, Settings, printable
 from remote.wire.session import Session, master_target
+from remote.wire.ways import Finder, Ways
 
 if TYPE_CHECKING:
     from remote.client.actor_ref import ActorRef
@@ -30,8 +31,9 @@ _ABSENCE_STEP_S = 0.25
 
 
 class Control:
-    def __init__(self, pump: Pump, access: Access, show_logs: bool, restartable: bool) -> None:
+    def __init__(self, pump: Pump, access: Access, ways: Ways, show_logs: bool, restartable: bool) -> None:
         self.pump, self.access, self._restartable = pump, access, restartable
+        self.finder = Finder(pump.reactor, pump.context, ways)
         self.client_id = f"c{credentials.new_id()}"
         self.actors: dict[str, ActorRef] = {}
         self.attached = False
@@ -92,6 +94,7 @@ class Control:
                 self._dial()
                 return
             self.welcome, self.attached = answer, True
+            self.finder.ways.learn(answer)
             for ref in list(self.actors.values()):
                 ref.on_attached()
             for job, cancel in list(self._cancels.items()):
@@ -175,4 +178,5 @@ class Control:
         if self._master:
             self._master.close(linger_ms=200)
         self._give_up(self.failure)
+        self.finder.close()
         self._uploads.close(timeout_s=0)

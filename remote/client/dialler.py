@@ -10,7 +10,9 @@ from remote.client.link import Link
 from remote.wire.channel import CallerChannel, actor_target
 from remote.wire.reactor import Timer
 from remote.wire.records import Route
-from remote.wire.sockets import CONNECT_TIMEOUT_S, HANDSHAKE_TIMEOUT_S, Dial, Failure, Socket
+from remote.wire.relay import Goal
+from remote.wire.sockets import CONNECT_TIMEOUT_S, HANDSHAKE_TIMEOUT_S, Failure, Socket
+from remote.wire.ways import Approach
 
 _REDIAL_S = 0.2
 
@@ -22,7 +24,17 @@ class Dialler:
         self._control, self._link, self._job, self._on_failure = control, link, job, on_failure
         self.channel: CallerChannel | None = None
         """Ours to close, even after the link has found it broken."""
-        self._attempt: Dial | Timer | None = None
+        self._attempt: Approach | Timer | None = None
+
+    @property
+    def is_relayed(self) -> bool:
+        return isinstance(self._attempt, Approach) and self._attempt.relayed
+
+    def explain(self, why: str) -> str:
+        """Why the connection broke, with what the relay knows of it."""
+        if isinstance(self._attempt, Approach) and self._attempt.relayed and self._attempt.trouble:
+            return f"in the relay: {self._attempt.trouble}"
+        return why
 
     def connect(self, route: Route) -> None:
         if not (self.channel or self._attempt):
@@ -35,23 +47,26 @@ class Dialler:
         def opened(socket: Socket) -> None:
             self.channel = CallerChannel(socket)
             greeting = f"{self._job}/{route.attempt} {control.client_id}"
-            self._link.open(self.channel, greeting, shares_memory=target.endpoint.startswith("ipc:"))
+            self._link.open(self.channel, greeting, target.endpoint.startswith("ipc:"), approach.relayed)
 
         def failed(failure: Failure) -> None:
             self._attempt, took_s = None, time.monotonic() - began
             # A handshake that ran out of time was accepted by an actor that holds the GIL and could not check our key.
             # Otherwise, time beyond what an attempt can take was our own stall.
             accepted = failure == "handshake" and took_s > 0.9 * HANDSHAKE_TIMEOUT_S
-            total_s = 0.0 if accepted else failing_s + min(took_s, CONNECT_TIMEOUT_S) + _REDIAL_S
+            longest_s = route.place.silence_s if approach.trouble else CONNECT_TIMEOUT_S
+            total_s = 0.0 if accepted else failing_s + min(took_s, longest_s) + _REDIAL_S
             if failure == "denied":
                 self._on_failure("refused our token: the actor is another user's, or the token was revoked")
             elif failing_s and total_s > route.place.silence_s:
                 where = f"{target.endpoint.partition('://')[2]} on {route.worker.hostname}"
-                self._on_failure(f"is unreachable at {where}. `xparl doctor` checks the ports")
+                relay = f" (by way of the relay: {approach.trouble})" if approach.trouble else ""
+                self._on_failure(f"is unreachable at {where}{relay}. `xparl doctor` checks the ports")
             else:
                 self._attempt = control.pump.reactor.later(_REDIAL_S, lambda: self._dial(route, total_s))
 
-        self._attempt = Dial(control.pump.reactor, control.pump.context, target, opened, failed, self._on_lost)
+        goal = Goal(route.worker.id, self._job, route.attempt)
+        self._attempt = approach = Approach(control.finder, route.worker, goal, target, opened, failed, self._on_lost)
 
     def _on_lost(self) -> None:
         assert self.channel

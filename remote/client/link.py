@@ -58,7 +58,7 @@ class Link:
         self.touched = False
         self._channel: CallerChannel | None = None
         self._stream: Stream | None = None
-        self._wanted = False
+        self._wanted = self._stopped = False
 
     # Callers
 
@@ -135,6 +135,10 @@ class Link:
             if self.fault is None:
                 self.outbox.append(s.pack(kind, 0))
                 self._want()
+                if kind == s.STOP:
+                    self._stopped = True
+                    if self._stream:
+                        self._stream.prompt = True
         self.service()
         self.pump.attend(self)
 
@@ -266,13 +270,13 @@ class Link:
 
     # The owner
 
-    def open(self, channel: CallerChannel, greeting: str, shares_memory: bool) -> None:
+    def open(self, channel: CallerChannel, greeting: str, shares_memory: bool, relayed: bool = False) -> None:
         with self._lock:
             self._channel, self.fds = channel, channel.fds
             self._stream = Stream(channel.send, self.pump.recycler.allocate)
-            self._stream.outbox = self.outbox
+            self._stream.outbox, self._stream.prompt = self.outbox, relayed or self._stopped
             offer = channel.offer_lane(greeting.partition(" ")[0]) if shares_memory else ""
-            self.outbox.appendleft(s.pack(s.HELLO, 0, greeting, offer.encode()))
+            self.outbox.appendleft(s.pack(s.HELLO, 0, greeting, s.RELAYED if relayed else offer.encode()))
             self._service(-1)
             self._wake()
         self.pump.attend(self)

@@ -89,6 +89,7 @@ class WorkerLine:
         self._control, self._peer = control, f"the worker on {route.worker.hostname}"
         access = control.access
         self.target = worker_target(route.worker, access.address, access.call_secret, route.place.silence_s)
+        self._way = control.finder.way_to(route.worker)
         self.watches: dict[str, Watch] = {}
         self._line: Line | None = None
 
@@ -116,7 +117,9 @@ class WorkerLine:
         if self._line or not self.watches:
             return
         pump = self._control.pump
-        self._line = Line(pump.reactor, pump.context, self.target, self._peer, self._on_message, self._on_close)
+        self._line = Line(
+            pump.reactor, pump.context, self.target, self._peer, self._on_message, self._on_close, self._way
+        )
         for watch in self.watches.values():
             self._line.send(watch.request())
 

@@ -30,6 +30,7 @@ _HOLD_S = 0.001
 _STALL_S = 0.02
 _SWEEP_S = 10.0
 _FAREWELL_S = 30.0
+_PROBE_S = 0.05
 
 
 _EVENTS = 32
@@ -41,7 +42,7 @@ _Ready = Sequence[tuple[int, int]]
 class Switchboard:
     def __init__(self, reactor: Reactor, spawn: local.Spawn) -> None:
         self._reactor, self._greeting = reactor, f"{spawn.job}/{spawn.attempt}"
-        self._keys = set(spawn.keys)
+        self._keys, self._client_timeout_s = set(spawn.keys), spawn.settings.client_timeout_s
         self._channel = ActorChannel(reactor, lambda key: key in self._keys, spawn.settings.link_timeout_s)
         secret = spawn.listener_secret if spawn.settings.encrypted else None
         self.port = self._channel.bind(spawn.ipc, spawn.bind_host, spawn.ports, secret)
@@ -105,13 +106,19 @@ class Switchboard:
         self._push(caller, item)  # type: ignore[arg-type]
 
     def finish_replies(self) -> None:
-        deadline = time.monotonic() + _FAREWELL_S
-        while time.monotonic() < deadline:
+        """Waits for as long as the callers go on taking them."""
+        deadline, probed_at, progress = math.inf, 0.0, -1
+        while (now := time.monotonic()) < deadline:
             with self._lock:
                 self._service()
-                if not self._backed_up:
+                streams = [caller.stream for caller in self._callers.values()]
+                if not (self._backed_up or any(stream.awaits_ack for stream in streams)):
                     return
-                self._probe()
+                if progress != (progress := sum(stream.acknowledged for stream in streams)):
+                    deadline = now + _FAREWELL_S
+                if now - probed_at > _PROBE_S:
+                    probed_at = now
+                    self._probe()
             self._pause()
 
     def admit(self, keys: list[bytes]) -> None:
@@ -229,6 +236,7 @@ class Switchboard:
             self._created = True
             self._calls.appendleft((caller, record))
         elif record.kind in (s.CREATE, s.STOP):
+            caller.stream.prompt |= record.kind == s.STOP
             self._calls.append((caller, record))
         elif record.kind == s.CANCEL:
             self._cancel(caller, record)
@@ -248,8 +256,11 @@ class Switchboard:
             self._drop(earlier)
             for call in [call for call in self._calls if call[0] is earlier and call[1].kind != s.CREATE]:
                 self._calls.remove(call)
-        caller.name = name
-        if lane := self._door.claim(bytes(record.body).decode(errors="replace")):
+        caller.name, lane = name, None
+        if record.body == s.RELAYED:
+            caller.stream.prompt = True
+            self._channel.bear_with_newest(self._client_timeout_s)
+        elif lane := self._door.claim(bytes(record.body).decode(errors="replace")):
             self._lanes[lane.fd] = caller
             self._poller.register(lane.fd, select.EPOLLIN)
         caller.welcome(lane)

@@ -12,6 +12,7 @@ from remote.home import private_folder
 from remote.master.accounts import owner_token
 from remote.master.blob_service import BlobService
 from remote.master.cluster import Cluster, Identity, Stored
+from remote.master.relay import Relay
 from remote.wire import credentials, host
 from remote.wire import messages as m
 from remote.wire.blobs import BlobFolder
@@ -52,6 +53,8 @@ class Master:
         identity = Identity(secret, _user_name(), str(self.address), host.machine_id())
         self.cluster = Cluster(identity, settings, stored, self._blobs, time.time())
         self._blob_service = BlobService(self._blobs)
+        self._relay = Relay(self._reactor, self._listener, self.cluster)
+        self._listener.on_relayed = self._on_relayed
         self._only_heartbeats = True
         self._batch_time = 0.0
         """Messages that are read together count as simultaneous."""
@@ -67,6 +70,7 @@ class Master:
             self.cluster.close()
             self._flush()
         finally:
+            self._relay.close()
             self._close()
 
     def stop(self) -> None:
@@ -91,7 +95,12 @@ class Master:
             self._batch_time = self._batch_time or time.time()
             self.cluster.handle(peer, ref, message, self._batch_time)
 
+    def _on_relayed(self, peer: Peer, frame: memoryview) -> None:
+        self._only_heartbeats = False
+        self._relay.on_frame(peer, frame)
+
     def on_disconnect(self, peer: Peer) -> None:
+        self._relay.on_disconnect(peer)
         self._blob_service.abandon(peer)
         self.cluster.disconnect(peer)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 
@@ -22,7 +23,8 @@ _send, _recv, _get = sockets.send, sockets.receive, zmq.Socket.get
 def actor_target(route: Route, master: Address, secret: bytes) -> Target:
     """Choose the way to an actor: its ipc socket if we can open that, else TCP."""
     path = os.fsdecode(route.place.ipc)
-    if route.worker.machine == machine_id() and os.environ.get("XPARL_TRANSPORT") != "tcp" and os.access(path, os.W_OK):
+    distant = route.worker.machine != machine_id() or os.environ.get("XPARL_TRANSPORT") in ("tcp", "relay")
+    if not distant and os.access(path, os.W_OK):
         return Target(f"ipc://{path}", None, secret)
     endpoint = f"tcp://{worker_ip(route.worker, master)}:{route.place.port}"
     return Target(endpoint, route.worker.key if route.place.encrypted else None, secret, route.place.silence_s)
@@ -110,6 +112,7 @@ class ActorChannel:
         self._socket = sockets.new_router(self._context, silence_s, FRAME_BYTES)
         self.fd = sockets.fd_of(self._socket)
         self.stirred = True
+        self._newest_fd = -1
 
     def bind(self, ipc: bytes, host: str, ports: tuple[int, int], secret: bytes | None) -> int:
         sockets.secure(self._socket, None)
@@ -136,7 +139,19 @@ class ActorChannel:
         last = frame = _recv(self._socket, NOBLOCK, False)
         while last.more:
             last = _recv(self._socket, NOBLOCK, False)
-        return frame.buffer, sockets.key_of(frame) if with_key else b""
+        if not with_key:
+            return frame.buffer, b""
+        self._newest_fd = frame.get(zmq.SRCFD)
+        return frame.buffer, sockets.key_of(frame)
+
+    def bear_with_newest(self, silence_s: float) -> None:
+        """For the caller whose key was last taken. The kernel counts a reader that is behind as a silent one."""
+        with contextlib.suppress(OSError):
+            link = sockets.borrowed(self._newest_fd)
+            try:
+                sockets.limit_silence(link, silence_s)
+            finally:
+                link.detach()
 
     def close(self, linger_ms: int) -> None:
         """Returns once the last replies have left. The reactor must have stopped."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
 import zmq
 
@@ -12,6 +14,7 @@ from remote.exceptions import ClusterError
 from remote.wire import limits, messages, sockets
 from remote.wire.messages import Message
 from remote.wire.reactor import Reactor
+from remote.wire.relay import MARK
 from remote.wire.sockets import NOBLOCK, Context, Dial, Failure, Socket, Target, fd_of
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,16 @@ class LineError(ClusterError):
 Answer = Callable[[Message | ClusterError], object]
 
 
+class Attempt(Protocol):
+    trouble: str
+
+    def cancel(self, linger_ms: int = 0) -> None: ...
+
+
+Way = Callable[[Target, Callable[[Socket], None], Callable[[Failure], None], Callable[[], None]], Attempt]
+"""Stands in for `Dial`, less its reactor and context."""
+
+
 class Line:
     """One connection, on a reactor. It does not reconnect: its owner makes a new line, and says everything anew."""
 
@@ -47,6 +60,7 @@ class Line:
         peer: str,
         on_message: Callable[[Message], object],
         on_close: Callable[[ClusterError], object],
+        way: Way | None = None,
     ) -> None:
         self._reactor, self._peer = reactor, peer
         self._on_message, self._on_close = on_message, on_close
@@ -56,7 +70,9 @@ class Line:
         self._refs = itertools.count(1)
         self._drain_due = False
         self.closed = self._lost = False
-        self._dial = Dial(reactor, context, target, self._opened, self._failed, self._on_lost)
+        self.on_relayed: Callable[[bytes], None] | None = None
+        """Takes the frames of the relay."""
+        self._dial = (way or partial(Dial, reactor, context))(target, self._opened, self._failed, self._on_lost)
 
     def send(self, message: Message, on_answer: Answer | None = None) -> None:
         """`on_answer` gets the answer, or the error that ended the line."""
@@ -67,11 +83,11 @@ class Line:
         if not self.closed:
             if on_answer:
                 self._answers[ref] = on_answer
-            self._transmit(frame)
+            self.transmit(frame)
         elif on_answer:
             on_answer(LineError(_WHY["closed"].format(self._peer)))
 
-    def _transmit(self, frame: bytes) -> None:
+    def transmit(self, frame: bytes) -> None:
         if self._socket is None:
             self._unsent.append(frame)
             return
@@ -85,7 +101,7 @@ class Line:
         self._socket = socket
         self._reactor.watch(fd_of(socket), self._drain)
         for frame in self._unsent:
-            self._transmit(frame)
+            self.transmit(frame)
         self._unsent.clear()
         self._drain_soon()
 
@@ -113,7 +129,9 @@ class Line:
                     self._failed("closed")
                 return
             try:
-                if frame:  # an empty one is the listener's probe
+                if self.on_relayed and frame.startswith(MARK):
+                    self.on_relayed(frame)
+                elif frame:  # an empty one is the listener's probe
                     self._dispatch(frame)
             except BaseException:
                 self._reactor.soon(self._drain)
@@ -131,7 +149,8 @@ class Line:
             self._answers.pop(ref, self._on_message)(message)
 
     def _failed(self, failure: Failure) -> None:
-        self._end(LineError(_WHY[failure].format(self._peer), failure))
+        relay = f". By way of the relay: {self._dial.trouble}" if self._dial.trouble else ""
+        self._end(LineError(_WHY[failure].format(self._peer) + relay, failure))
 
     def _end(self, error: ClusterError) -> None:
         if not self.closed:

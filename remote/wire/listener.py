@@ -11,6 +11,7 @@ import zmq
 from remote.wire import limits, messages, sockets
 from remote.wire.messages import Message
 from remote.wire.reactor import Reactor
+from remote.wire.relay import MARK
 from remote.wire.sockets import NOBLOCK, SEND_MORE, fd_of
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,8 @@ class Listener:
         self._peers: dict[int, set[Peer]] = {}
         self._drain_due = False
         self._paused = False
+        self.on_relayed: Callable[[Peer, memoryview], None] | None = None
+        """Takes the frames of the relay, uncopied."""
         reactor.watch(fd_of(self._socket), self._drain)
         reactor.every(_SWEEP_S, lambda: self._probe(list(self._fds)))
 
@@ -70,7 +73,7 @@ class Listener:
 
     def send(self, peer: Peer, message: Message, ref: int = 0) -> None:
         """A message for a peer that is gone is dropped, and the handler hears of the disconnect."""
-        self._transmit(peer, messages.encode(message, ref))
+        self.transmit(peer, messages.encode(message, ref))
 
     def pause(self, duration_s: float) -> None:
         """Let messages gather for a moment: reading many at once costs far less than waking for each."""
@@ -86,7 +89,7 @@ class Listener:
             self._reactor.unwatch(fd_of(self._socket))
             self._reactor.later(duration_s, resume)
 
-    def _transmit(self, peer: Peer, frame: bytes) -> None:
+    def transmit(self, peer: Peer, frame: bytes | zmq.Frame) -> None:
         if peer not in self._fds or self._socket.closed:
             return
         try:
@@ -109,7 +112,7 @@ class Listener:
 
     def _probe(self, peers: list[Peer]) -> None:
         for peer in peers:
-            self._transmit(peer, b"")
+            self.transmit(peer, b"")
 
     def _drain_soon(self) -> None:
         if not self._drain_due:
@@ -135,17 +138,20 @@ class Listener:
             if peer not in self._fds:
                 self._fds[peer] = fd = frame.get(zmq.SRCFD)
                 self._peers.setdefault(fd, set()).add(peer)
-            self._dispatch(peer, frame.bytes)
+            self._dispatch(peer, frame.buffer)
         if count:
             self._after_batch(count)
 
-    def _dispatch(self, peer: Peer, frame: bytes) -> None:
+    def _dispatch(self, peer: Peer, frame: memoryview) -> None:
         ref = 0
         try:
-            ref, message = messages.decode(frame)
+            if self.on_relayed and frame[: len(MARK)] == MARK:
+                self.on_relayed(peer, frame)
+                return
+            ref, message = messages.decode(bytes(frame))
             self._handler.on_message(peer, ref, message)
         except messages.VersionMismatch:
-            self._transmit(peer, messages.VERSION_FRAME)
+            self.transmit(peer, messages.VERSION_FRAME)
         except messages.BadMessage as error:
             self.send(peer, messages.Refused(f"a message was not understood: {str(error)[:200]}"))
         except Exception as error:

@@ -67,8 +67,8 @@ class Reactor:
         self._stopped = False
         self.watch(self._waker.fd, self._waker.clear)
 
-    def watch(self, fd: int, on_readable: Callable[[], object]) -> None:
-        self._selector.register(fd, selectors.EVENT_READ, on_readable)
+    def watch(self, fd: int, on_ready: Callable[[], object], read: bool = True, write: bool = False) -> None:
+        self._selector.register(fd, read * selectors.EVENT_READ | write * selectors.EVENT_WRITE, on_ready)
 
     def unwatch(self, fd: int) -> None:
         self._selector.unregister(fd)

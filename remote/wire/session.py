@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from remote.exceptions import ClusterError
@@ -15,6 +15,7 @@ from remote.wire.line import Line, LineError
 from remote.wire.reactor import Reactor
 from remote.wire.records import WorkerSpec
 from remote.wire.sockets import Target, new_context
+from remote.wire.ways import Finder, Ways
 
 M = TypeVar("M", bound=m.Message)
 
@@ -25,6 +26,13 @@ def master_target(address: Address, token: Token, silence_s: float = 60.0) -> Ta
 
 def worker_target(worker: WorkerSpec, master: Address, secret: bytes, silence_s: float = 60.0) -> Target:
     return Target(f"tcp://{worker_ip(worker, master)}:{worker.port}", worker.key, secret, silence_s)
+
+
+def ways_into(address: Address, token: Token, warn: Callable[[str], object], welcome: m.Welcome | None = None) -> Ways:
+    ways = Ways(address, master_target(address, token), warn)
+    if welcome:
+        ways.learn(welcome)
+    return ways
 
 
 def expect(answer: m.Message | ClusterError, kind: type[M]) -> M:
@@ -38,20 +46,30 @@ def expect(answer: m.Message | ClusterError, kind: type[M]) -> M:
 class Session:
     """For one thread at a time. Use it as a context manager."""
 
-    def __init__(self, target: Target, peer: str, timeout_s: float = 20.0) -> None:
+    def __init__(
+        self, target: Target, peer: str, timeout_s: float = 20.0, to: tuple[WorkerSpec, Ways] | None = None
+    ) -> None:
         self._peer, self._timeout_s = peer, timeout_s
         self._context = new_context()
         self._reactor = Reactor()
-        self._line = Line(self._reactor, self._context, target, peer, lambda _: None, lambda _: None)
+        self._finder = way = None
+        if to:
+            self._finder = Finder(self._reactor, self._context, to[1])
+            way = self._finder.way_to(to[0])
+        self._line = Line(self._reactor, self._context, target, peer, lambda _: None, lambda _: None, way)
 
     @classmethod
     def with_master(cls, address: Address, token: Token, timeout_s: float = 20.0) -> Session:
         return cls(master_target(address.resolved(), token), f"the master at {address}", timeout_s)
 
     @classmethod
-    def with_worker(cls, worker: WorkerSpec, master: Address, secret: bytes, timeout_s: float = 20.0) -> Session:
+    def with_worker(
+        cls, worker: WorkerSpec, master: Address, secret: bytes, timeout_s: float = 20.0, ways: Ways | None = None
+    ) -> Session:
+        """With `ways`, through the master's relay if need be."""
         target = worker_target(worker, master.resolved(), secret)
-        return cls(target, f"the worker on {worker.hostname} ({target.endpoint.removeprefix('tcp://')})", timeout_s)
+        peer = f"the worker on {worker.hostname} ({target.endpoint.removeprefix('tcp://')})"
+        return cls(target, peer, timeout_s, (worker, ways) if ways else None)
 
     def ask(self, question: m.Message, kind: type[M]) -> M:
         """Raises `ClusterError` for any answer but one of `kind`."""
@@ -87,6 +105,8 @@ class Session:
 
     def close(self) -> None:
         self._line.close()
+        if self._finder:
+            self._finder.close()
         self._reactor.close()
         self._context.term()
 

@@ -38,6 +38,7 @@ send, receive = zmq.backend.Socket.send, zmq.backend.Socket.recv
 
 _ZAP_DOMAIN = b"xparl"
 _NEVER_MS = 2_000_000_000
+_PROBES = 8
 _monitor_ids = itertools.count()
 
 
@@ -75,14 +76,37 @@ def new_socket(context: Context, kind: int, silence_s: float | None = None) -> S
     socket.set(zmq.RCVHWM, 0)
     socket.set(zmq.HANDSHAKE_IVL, HANDSHAKE_TIMEOUT_S * 1000)
     if silence_s is not None:
-        silence_s = min(silence_s, 86_400)
-        probe_s = math.ceil(silence_s / 8)
+        probe_s, timeout_ms = _keepalive(silence_s)
         socket.set(zmq.TCP_KEEPALIVE, 1)
         socket.set(zmq.TCP_KEEPALIVE_IDLE, probe_s)
         socket.set(zmq.TCP_KEEPALIVE_INTVL, probe_s)
-        socket.set(zmq.TCP_KEEPALIVE_CNT, 8)
-        socket.set(zmq.TCP_MAXRT, int(silence_s * 1000))
+        socket.set(zmq.TCP_KEEPALIVE_CNT, _PROBES)
+        socket.set(zmq.TCP_MAXRT, timeout_ms)
     return socket
+
+
+def _keepalive(silence_s: float) -> tuple[int, int]:
+    silence_s = min(silence_s, 86_400)
+    return math.ceil(silence_s / _PROBES), int(silence_s * 1000)
+
+
+def limit_silence(link: posix.socket, silence_s: float) -> None:
+    """The same for a plain TCP socket, on Linux."""
+    probe_s, timeout_ms = _keepalive(silence_s)
+    link.setsockopt(posix.SOL_SOCKET, posix.SO_KEEPALIVE, 1)
+    link.setsockopt(posix.IPPROTO_TCP, posix.TCP_KEEPIDLE, probe_s)
+    link.setsockopt(posix.IPPROTO_TCP, posix.TCP_KEEPINTVL, probe_s)
+    link.setsockopt(posix.IPPROTO_TCP, posix.TCP_USER_TIMEOUT, timeout_ms)
+
+
+def ready_to_send(data: bytes | memoryview) -> zmq.Frame:
+    """A copy that another thread can send without copying it again."""
+    return zmq.Frame(data, copy=True)
+
+
+def borrowed(fd: int) -> posix.socket:
+    """A socket that is somebody else's to close: `detach` it. With this type, Python leaves its blocking mode alone."""
+    return posix.socket(type=posix.SOCK_STREAM | getattr(posix, "SOCK_NONBLOCK", 0), fileno=fd)
 
 
 def disown(endpoints: Container[str]) -> None:
@@ -93,8 +117,7 @@ def disown(endpoints: Container[str]) -> None:
     with open(os.devnull) as nothing:
         for fd in map(int, os.listdir("/dev/fd")):
             with contextlib.suppress(OSError):
-                # With this type, Python leaves the blocking mode alone, which the parent shares.
-                inherited = posix.socket(type=posix.SOCK_STREAM | getattr(posix, "SOCK_NONBLOCK", 0), fileno=fd)
+                inherited = borrowed(fd)
                 try:
                     if (
                         inherited.family == posix.AF_INET
@@ -144,12 +167,16 @@ class Dial:
     show the break, but it would also drop every unread message.) Only `cancel` may close the socket.
     """
 
+    trouble = ""
+    """What a relay had to say. There is none on this way."""
+
     _FAILURES: dict[int, Failure] = {
         zmq.EVENT_CONNECT_RETRIED: "unreachable",
         zmq.EVENT_HANDSHAKE_FAILED_AUTH: "denied",
         zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "handshake",
         zmq.EVENT_DISCONNECTED: "handshake",
     }
+    _EVENTS = int(sum(_FAILURES) | zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
 
     def __init__(
         self,
@@ -162,6 +189,8 @@ class Dial:
     ) -> None:
         self._on_open, self._on_failure, self._on_lost = on_open, on_failure, on_lost
         self._opened = False
+        self.connected = False
+        """Something has accepted the connection. Only the handshake will show what."""
         self._verdict: Timer | None = None
         self._socket = socket = new_socket(context, zmq.DEALER, target.silence_s)
         socket.set(zmq.RECONNECT_IVL, _NEVER_MS // 2)  # -1 would drop unread replies at a break
@@ -173,7 +202,7 @@ class Dial:
             socket.set(zmq.CURVE_SERVERKEY, target.server_key)
             socket.set(zmq.CURVE_PUBLICKEY, credentials.public_key(target.secret))
             socket.set(zmq.CURVE_SECRETKEY, target.secret)
-        self._monitor = Monitor(reactor, socket, sum(self._FAILURES) | zmq.EVENT_HANDSHAKE_SUCCEEDED, self._on_event)
+        self._monitor = Monitor(reactor, socket, self._EVENTS, self._on_event)
         try:
             socket.connect(target.endpoint)
         except zmq.ZMQError:
@@ -183,6 +212,8 @@ class Dial:
     def _on_event(self, event: int, _: int) -> None:
         if self._opened:
             self._on_lost()
+        elif event == zmq.EVENT_CONNECTED:
+            self.connected = True
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._opened = True
             self._on_open(self._socket)

@@ -32,6 +32,8 @@ INLINE_BYTES = 64 * 1024
 """Anything smaller travels inside its record."""
 FRAME_BYTES = 4 * MIB
 EMPTY_FRAME = b"\x90"
+RELAYED = b"relayed"
+"""The body of a HELLO that comes through the master's relay, which reads no faster than its client does."""
 
 _BATCH_BYTES = 64 * 1024
 _RING_CHUNK_BYTES = 2 * MIB
@@ -111,11 +113,19 @@ class Stream:
         """If not zero, the next frame is a chunk of this size."""
         self.ack_due = False
         """The peer may be waiting for room: flush even with nothing to send."""
+        self.prompt = False
+        """Set on both ends. Each record is then acknowledged to its last chunk, not only when room runs short."""
+        self.acknowledged = 0
         self._unacked = 0
         self._position = 0
         self._taken = 0
         self._filling: Record | None = None
         self._targets: deque[memoryview] = deque()
+
+    @property
+    def awaits_ack(self) -> bool:
+        """Chunks may still be in our kernel, which drops them if an ACK arrives after we have closed the connection."""
+        return self.prompt and self._unacked > 0 and self.ring_out is None
 
     def flush(self) -> None:
         """Send all that the peer has room for."""
@@ -199,6 +209,7 @@ class Stream:
                     whole.append(record)
             elif record.kind == ACK:
                 self._unacked = max(self._unacked - record.seq, 0)
+                self.acknowledged += record.seq
             elif not record.sizes:
                 self.raw_bytes = record.seq
             elif self.ring_in is not None and record.sizes[0] + record.seq <= RING_BYTES:
@@ -226,7 +237,7 @@ class Stream:
         if record is None or done < len(chunk):
             raise BadMessage("a chunk belongs to no record")
         self._taken += done
-        self.ack_due = self._taken >= _ACK_BYTES
+        self.ack_due = self._taken >= _ACK_BYTES or (self.prompt and not targets)
         if targets:
             return []
         self._filling = None

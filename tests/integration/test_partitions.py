@@ -77,9 +77,8 @@ def test_a_link_cut_while_both_reach_the_master_fails_pending_calls_and_repeats_
     assert client.error("calls[0].get(timeout=0.2)").startswith("FutureObjectEmpty")
     for error in client("outcomes(calls)"):
         assert error.startswith("ClusterError") and "may or may not have run" in error
-    assert f"is unreachable at {node.ip}" in client.error("a.echo(4).get()")
-    network.heal()
-    assert client("a.echo(5).get(); a.seen") == [0, 1, 5]
+    assert client("a.echo(4).get(); a.seen") == [0, 1, 4]
+    assert "is relayed by the master" in client.output
 
 
 def test_an_actor_that_cannot_be_reached_can_still_be_destroyed(network, client):
