@@ -25,6 +25,8 @@ CHUNK, ACK = 0, 1
 HELLO, CREATE, CALL, GET, SET, DELETE, NEXT, CLOSE, CANCEL, STOP = range(2, 12)
 # From a caller that broadcasts: one actor on each worker puts the arguments in shared memory, and all map them.
 SHARE, MAP, UNSHARE, CALL_MAPPED = range(20, 24)
+# From a pool: EACH calls a method on several items (`wire.items`). To a group's rank, before its CREATE: `job.rank`.
+EACH, CLAIM_PORT, JOIN = range(30, 33)
 # From an actor. ITERATOR says that more follows, to be pulled with NEXT until END.
 WELCOME, REJECTED, VALUE, ERROR, CALLABLE, ITERATOR, END, CANCELLED = range(12, 20)
 
