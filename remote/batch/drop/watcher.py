@@ -35,6 +35,8 @@ _PERIOD_S = 0.25
 _LONGEST_PERIOD_S = 5.0
 _REST_FACTOR = 10
 """Asking after many jobs should take only a small part of the master's time."""
+_IDLE_REST_FACTOR = 100
+"""While nothing changes, the watcher takes about a hundredth of a core, however many files have piled up."""
 _RETRY_S = 5.0
 _TURN_S = 2.0
 """How long one round may spend on one user's new files."""
@@ -71,7 +73,7 @@ class Watcher:
     def run(self) -> None:
         self._recover()
         while True:
-            time.sleep(min(max(_PERIOD_S, _REST_FACTOR * self._step()), _LONGEST_PERIOD_S))
+            time.sleep(min(max(_PERIOD_S, self._step()), _LONGEST_PERIOD_S))
 
     def _recover(self) -> None:
         """A result that got to its place has done its part, even if it has since been removed."""
@@ -84,10 +86,10 @@ class Watcher:
             Draft(scratch).discard()
 
     def _step(self) -> float:
-        """Returns the time spent on looking, as opposed to submitting and fetching."""
+        """Returns how long to rest. Only looking counts towards that, not submitting and fetching."""
         self._ledger.check_held()
         self._unreachable.clear()
-        began = time.monotonic()
+        began, began_cpu, under_way = time.monotonic(), time.thread_time(), len(self._ledger.entries)
         new = self._new_files()
         ready = self._settling.ready(new, time.monotonic())
         views = {view.id: view for view in self._desk.views([entry.job for entry in self._ledger.entries.values()])}
@@ -101,7 +103,8 @@ class Watcher:
             if self._is_due(path) and time.monotonic() < turn_ends.setdefault(path.parent, time.monotonic() + _TURN_S):
                 with self._on_its_own(path):
                     self._take(path, stamp)
-        return looking_s
+        idle = not new and len(self._ledger.entries) == under_way
+        return max(_REST_FACTOR * looking_s, _IDLE_REST_FACTOR * (time.thread_time() - began_cpu) if idle else 0)
 
     def _is_due(self, path: Path) -> bool:
         return self._retry_at.get(path, 0) <= time.monotonic()
