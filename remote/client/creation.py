@@ -28,6 +28,8 @@ class Creation:
         self.fail: Callable[[type[Exception], str], None]
         self.answered: Future[None] = Future()
         """Done once the master has taken the job in, or it has failed."""
+        self.quiet = False
+        """Nobody is held up by this actor's wait for room, so it is no cause for a warning. It may change."""
         self._timers: list[Timer] = []
         self._began = time.monotonic()
 
@@ -81,7 +83,10 @@ class Creation:
             )
 
     def _warn(self) -> None:
-        self._timers[0] = self._control.pump.reactor.later(_NEXT_WARNING_S, self._warn)
+        quiet = self.quiet
+        self._timers[0] = self._control.pump.reactor.later(_FIRST_WARNING_S if quiet else _NEXT_WARNING_S, self._warn)
+        if quiet:
+            return
         title = (
             f"{self.spec.label} ({self.spec.id}) has waited {format_duration(round(time.monotonic() - self._began))}"
         )

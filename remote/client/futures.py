@@ -42,6 +42,16 @@ class Fault:
     def of_reply(cls, record: Record) -> Fault:
         return cls(lambda: failures.load(record.body))
 
+    @classmethod
+    def of_loading(cls, title: str, error: Exception) -> Fault:
+        text = f"the result from {title} could not be loaded in the caller: {failures.summary(error)}"
+        cause = error.with_traceback(None)
+        return cls(lambda: _remote_error(RemoteDeserializeError, text, cause))
+
+    @classmethod
+    def saying(cls, kind: type[BaseException], text: str) -> Fault:
+        return cls(lambda: kind(text))
+
 
 class Unread:
     """A future's hold on a fault. If it is dropped and nobody has been told, the error is printed."""
@@ -165,6 +175,10 @@ class FutureObject(Generic[T]):
         """Nobody will read this, and nobody need be told if it fails."""
         self._listen(_hush)
 
+    @property
+    def _fault(self) -> Fault | None:
+        return self._outcome.fault if type(self._outcome) is Unread else None
+
     def _result(self) -> T:
         outcome = self._outcome
         if type(outcome) is Record:
@@ -180,11 +194,7 @@ class FutureObject(Generic[T]):
             try:
                 return (values.load(record.body, record.buffers),)
             except Exception as error:
-                text = (
-                    f"the result from {self._link.title} could not be loaded in the caller: {failures.summary(error)}"
-                )
-                cause = error.with_traceback(None)
-                return Unread(Fault(lambda: _remote_error(RemoteDeserializeError, text, cause)))
+                return Unread(Fault.of_loading(self._link.title, error))
         if record.kind == s.CANCELLED:
             raise CancelledError(f"the call to {self._link.title} was cancelled")
         if record.kind == s.ITERATOR:

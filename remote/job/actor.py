@@ -6,6 +6,7 @@ import gc
 import sys
 import traceback
 import weakref
+from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -13,9 +14,11 @@ from remote.client.decorator import let_pickle_find
 from remote.client.handle import is_handle
 from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, RemoteError, RemoteSerializeError
 from remote.job.caller import Caller
+from remote.job.items import Batch
 from remote.wire import failures, host, local, values
 from remote.wire import stream as s
 from remote.wire.stream import Outgoing, Record
+from remote.wire.values import Payload
 
 _NO_ARGUMENTS: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
 
@@ -23,8 +26,8 @@ _NO_ARGUMENTS: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
 class Special:
     """An outcome that is not a value."""
 
-    def __init__(self, kind: int) -> None:
-        self.kind = kind
+    def __init__(self, kind: int, payload: Payload = (b"", ())) -> None:
+        self.kind, self.payload = kind, payload
 
 
 class _Fault(Exception):
@@ -67,10 +70,12 @@ class Actor:
         kind, name = record.kind, record.name
         if kind == s.CALL:
             method = self._find(name)
-            args, kwargs = self._load(record) if len(record.body) else _NO_ARGUMENTS
+            args, kwargs = self._load(record.body, record.buffers) if len(record.body) else _NO_ARGUMENTS
             if name == "__next__":
                 return _step(lambda: method(*args, **kwargs))
             return method(*args, **kwargs)
+        if kind == s.EACH:
+            return self._call_on_each(name, Batch(record, caller.batches))
         if kind == s.GET:
             value = self._find(name)
             stays = callable(value) and not (isinstance(value, type) or is_handle(value))
@@ -78,7 +83,9 @@ class Actor:
         if kind in (s.SET, s.DELETE):
             path, _, last = name.rpartition(".")
             owner = self._find(path) if path else self._instance
-            return setattr(owner, last, self._load(record)) if kind == s.SET else delattr(owner, last)
+            if kind == s.SET:
+                return setattr(owner, last, self._load(record.body, record.buffers))
+            return delattr(owner, last)
         if kind == s.NEXT:
             if (iterator := caller.iterators.get(name)) is None:  # to end it here would pass for its true end
                 raise RuntimeError("the rest of this stream is lost, since the actor restarted or the link to it broke")
@@ -90,17 +97,39 @@ class Actor:
             return iterator.close() if type(iterator) is GeneratorType else None
         return None  # CREATE, for an actor that is built
 
+    def _call_on_each(self, name: str, batch: Batch) -> Any:
+        try:
+            method = self._find(name)
+            if batch.shared:
+                method = partial(method, self._load(batch.shared, ()))
+            for body, buffers in batch.items:
+                args, _ = self._load(body, buffers)
+                if is_coroutine(result := method(*args)):
+                    return self._await_last(name, batch, result)
+                if not batch.add(_dump(result)):  # at once, since the next item may change the same object
+                    break
+        except BaseException as error:
+            return Special(s.VALUE, batch.close(self._describe(name, error)))
+        return Special(s.VALUE, batch.close())
+
+    async def _await_last(self, name: str, batch: Batch, coroutine: Any) -> Special:
+        try:
+            batch.add(_dump(await coroutine), last=True)
+        except BaseException as error:
+            return Special(s.VALUE, batch.close(self._describe(name, error)))
+        return Special(s.VALUE, batch.close())
+
     def succeeded(self, caller: Caller, record: Record, result: Any) -> Outgoing:
         kind = type(result)
         if kind is Special:
-            return s.pack(result.kind, record.seq)
+            return s.pack(result.kind, record.seq, "", *result.payload)
         if record.kind == s.CALL and (kind in (GeneratorType, AsyncGeneratorType) or record.name == "__iter__"):
             caller.iterators[str(record.seq)] = result
             return s.pack(s.ITERATOR, record.seq)
         try:
-            return s.pack(s.VALUE, record.seq, "", *values.dump(result))
-        except BaseException as error:
-            return self.failed(record, _Fault(RemoteSerializeError, "could not pickle its result in the actor", error))
+            return s.pack(s.VALUE, record.seq, "", *_dump(result))
+        except _Fault as fault:
+            return self.failed(record, fault)
 
     def failed(self, record: Record, error: BaseException) -> Outgoing:
         name = record.name if record.kind != s.NEXT else "<generator>"
@@ -118,9 +147,9 @@ class Actor:
             raise _Fault(RemoteAttributeError, "could not be found", error) from None
         return found
 
-    def _load(self, record: Record) -> Any:
+    def _load(self, body: bytes, buffers: Any) -> Any:
         try:
-            return values.load(record.body, record.buffers)
+            return values.load(body, buffers)
         except BaseException as error:
             raise _Fault(RemoteDeserializeError, "could not load its arguments in the actor", error) from None
 
@@ -155,6 +184,13 @@ _kept_until_exit: list[Any] = []
 
 def is_coroutine(result: Any) -> bool:
     return type(result) is CoroutineType
+
+
+def _dump(result: Any) -> Payload:
+    try:
+        return values.dump(result)
+    except BaseException as error:
+        raise _Fault(RemoteSerializeError, "could not pickle its result in the actor", error) from None
 
 
 def _step(advance: Any) -> Any:

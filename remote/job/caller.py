@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from remote.job.items import Batch
 from remote.resources import Amount
 from remote.wire import segments
 from remote.wire import stream as s
@@ -24,6 +25,8 @@ class Caller:
         self.stream = Stream(self.send, recycler.allocate)
         self.lane: Lane | None = None
         self.iterators: dict[str, Any] = {}
+        self.batches: dict[str, Batch] = {}
+        """Those that are running, by their records' numbers."""
         self.gone = False
         self._shared: dict[str, segments.Segment] = {}
         self._mapped: dict[str, list[Any]] = {}

@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+from remote.job import rank
 from remote.job.caller import Caller as Caller
 from remote.wire import limits, local
 from remote.wire import stream as s
@@ -43,6 +44,7 @@ class Switchboard:
     def __init__(self, reactor: Reactor, spawn: local.Spawn) -> None:
         self._reactor, self._greeting = reactor, f"{spawn.job}/{spawn.attempt}"
         self._keys, self._client_timeout_s = set(spawn.keys), spawn.settings.client_timeout_s
+        self._ports = spawn.ports
         self._channel = ActorChannel(reactor, lambda key: key in self._keys, spawn.settings.link_timeout_s)
         secret = spawn.listener_secret if spawn.settings.encrypted else None
         self.port = self._channel.bind(spawn.ipc, spawn.bind_host, spawn.ports, secret)
@@ -235,7 +237,7 @@ class Switchboard:
         elif record.kind == s.CREATE and not self._created:
             self._created = True
             self._calls.appendleft((caller, record))
-        elif record.kind in (s.CREATE, s.STOP):
+        elif record.kind in (s.CREATE, s.STOP, s.EACH):
             caller.stream.prompt |= record.kind == s.STOP
             self._calls.append((caller, record))
         elif record.kind == s.CANCEL:
@@ -244,6 +246,11 @@ class Switchboard:
             self._calls.append((caller, caller.mapped_call(record)))
         elif record.kind in (s.SHARE, s.MAP, s.UNSHARE):
             caller.handle_sharing(record)
+        elif record.kind == s.CLAIM_PORT and not self._created:
+            caller.stream.outbox.append(s.pack(s.END, record.seq, rank.claim_port(self._ports)))
+        elif record.kind == s.JOIN and not self._created:
+            rank.join(record.body)
+            caller.stream.outbox.append(s.pack(s.END, record.seq))
         else:
             raise BadMessage(f"unknown record {record.kind}")
 
@@ -266,6 +273,9 @@ class Switchboard:
         caller.welcome(lane)
 
     def _cancel(self, caller: Caller, record: Record) -> None:
+        if (batch := caller.batches.get(record.name)) and (so_far := batch.cut()):
+            caller.stream.outbox.append(s.pack(s.VALUE, record.seq, "", *so_far))
+            return
         for position, (sender, waiting) in enumerate(self._calls):
             if sender is caller and str(waiting.seq) == record.name:
                 del self._calls[position]
