@@ -57,11 +57,11 @@ def argument_lines(lines: Iterable[str], source: str, warn: Warn) -> list[Item]:
     items, foreign = [], 0
     for number, line in enumerate(lines, 1):
         try:
-            item = _argument_line(line.rstrip("\n"))
+            item = argument_line(line.rstrip("\n"))
         except ValueError as error:
             raise ValueError(f"{source}, line {number}: {error}") from None
         if item:
-            items.append(Item(_as_written(item.text), arguments=tuple(map(_as_written, item.arguments))))
+            items.append(Item(as_written(item.text), arguments=tuple(map(as_written, item.arguments))))
             foreign = foreign or (number if _NOT_UTF8.search(item.text) else 0)
     if not items:
         raise ValueError(f"{source} has no line with arguments")
@@ -70,15 +70,20 @@ def argument_lines(lines: Iterable[str], source: str, warn: Warn) -> list[Item]:
     return items
 
 
-def _as_written(word: str) -> str:
+def as_written(word: str) -> str:
     """The job gets the file's own bytes, whatever our locale."""
     return os.fsdecode(word.encode(errors="surrogateescape"))
 
 
-def _argument_line(line: str) -> Item | None:
+def outside_quotes(line: str) -> str:
+    """The line, with letters in place of whatever is quoted or escaped."""
+    return _QUOTED.sub(lambda quoted: "q" * len(quoted[0]), line)
+
+
+def argument_line(line: str) -> Item | None:
     if "\0" in line:
         raise ValueError("it has a NUL byte, as UTF-16 text does. Save the file as UTF-8")
-    bare = _QUOTED.sub(lambda quoted: "q" * len(quoted[0]), line)
+    bare = outside_quotes(line)
     if comment := _COMMENT.search(bare):
         bare = bare[: comment.start()]
     bare = bare.rstrip()

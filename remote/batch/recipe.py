@@ -63,10 +63,10 @@ class Recipe:
     def has_placeholder(self) -> bool:
         return any(PLACEHOLDER in word for word in self.argv)
 
-    def task(self, item: Item | None = None, job: str | None = None) -> m.Task:
-        """One job's own part. Without an item, `{}` is left alone: `find` and Python have their uses for it."""
+    def task(self, item: Item | None = None, job: str | None = None, fill: bool = True) -> m.Task:
+        """One job's own part. Without an item or `fill`, `{}` is left alone: `find` and Python have uses for it."""
         words = self.argv
-        if item and self.has_placeholder:
+        if item and fill and self.has_placeholder:
             # A file's name must not pass for an option.
             guard = "./" if item.is_file and item.text.startswith("-") else ""
             words = tuple(guard * word.startswith(PLACEHOLDER) + word.replace(PLACEHOLDER, item.text) for word in words)

@@ -1,0 +1,1 @@
+"""Replaying a timed trace of jobs: reading it, submitting it, and reporting how each job fared."""

@@ -1,0 +1,87 @@
+"""The files that a replay leaves: its results as CSV, and the plot beside them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import astuple
+
+from remote.batch.replay.outcome import Outcome, outcomes
+from remote.batch.replay.player import Run
+from remote.batch.replay.sheet import key_of
+from remote.wire import credentials
+
+_NUMBER = re.compile(r"-[0-9.]+(?:[eE][+-]?[0-9]+)?")
+_FORMULA = re.compile(r"(?:^|(?<=[;\t\n]))(?=[\s\"]*[-=+@])")
+"""Where one would start. A spreadsheet that expects semicolons or tabs starts a cell after those, too."""
+
+
+class Report:
+    def __init__(self, path: Path, with_plot: bool) -> None:
+        self.path = path
+        self.plot_path = path.parent / f"{path.stem}.png" if with_plot else None
+
+    def check(self, trace: Path) -> None:
+        """So that hours of work do not end with nowhere to put the results. It changes no file."""
+        if self.path == self.plot_path:
+            raise ValueError(f"--output is for the CSV file, so it cannot be {self.path}. The plot goes beside it")
+        for path in filter(None, (self.path, self.plot_path)):
+            try:
+                if path.exists():
+                    if path.samefile(trace):
+                        raise ValueError(f"{path} is the trace itself. Give another --output")
+                    if not path.is_file():
+                        raise ValueError(f"{path} is not a regular file. Give another --output")
+                    path.open("r+b").close()
+                tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
+            except OSError as error:
+                raise _unwritable(path, error) from None
+
+    def write_results(self, runs: Sequence[Run]) -> None:
+        # Without the byte order mark, Excel takes UTF-8 for a legacy encoding.
+        _replace(self.path, as_csv(runs).encode("utf-8-sig"))
+
+    def write_plot(self, runs: Sequence[Run]) -> None:
+        if self.plot_path:
+            from remote.batch.replay import plot
+
+            _replace(self.plot_path, plot.as_png(runs))
+
+
+def as_csv(runs: Sequence[Run]) -> str:
+    """Results can be replayed as a trace. Their old figures then give way to the new."""
+    ours = set(map(key_of, ("line", *Outcome.__struct_fields__)))
+    columns = [column for column in runs[0].job.row.cells if key_of(column) not in ours]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(("line", *columns, *Outcome.__struct_fields__))
+    for run, outcome in zip(runs, outcomes(runs), strict=True):
+        row = run.job.row
+        writer.writerow(map(_inert, (row.line, *map(row.cells.get, columns), *astuple(outcome))))
+    return text.getvalue()
+
+
+def _inert(value: object) -> object:
+    return _FORMULA.sub("'", value) if isinstance(value, str) and not _NUMBER.fullmatch(value) else value
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """What was there gives way only to a whole new file."""
+    real = Path(os.path.realpath(path))
+    draft = real.with_name(f".xparl-{credentials.new_id()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(real)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise _unwritable(path, error) from None
+
+
+def _unwritable(path: Path, error: OSError) -> OSError:
+    return OSError(f"{path} cannot be written: {error.strerror}")

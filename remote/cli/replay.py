@@ -1,0 +1,111 @@
+"""`xparl replay`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import re
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from remote.batch.replay import trace
+from remote.batch.replay.command import Command
+from remote.batch.replay.outcome import outcomes
+from remote.batch.replay.player import Player, Run
+from remote.batch.replay.report import Report
+from remote.cli.common import PATIENCE_S, address_option, console, desk_at, note, print_json, table, warn
+from remote.resources import format_duration
+from remote.wire.host import Address
+
+_HEADERS = ("LINE", "NAME", "PRIORITY", "ID", "STATE", "WAIT S", "RUN S", "ITERATIONS/S")
+
+
+@click.command()
+@click.argument("path", metavar="TRACE.csv", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--command", "template", required=True, metavar="TEMPLATE", help="In quotes: 'train.py {model_name}'.")
+@click.option(
+    "--output",
+    type=click.Path(readable=False, path_type=Path),
+    metavar="RESULTS.csv",
+    help="The plot goes beside it. [default: TRACE-results.csv, here]",
+)
+@click.option("--dry_run", is_flag=True, help="Only print the jobs, as JSON. This needs no cluster.")
+@address_option
+def replay(path: Path, template: str, output: Path | None, dry_run: bool, address: Address | None) -> None:
+    """Submit each job of a trace at its time, and write down its wait, run time and throughput.
+
+    {column} in the command stands for the job's value in that column. Ctrl-C cancels the jobs, and keeps the results so
+    far. The exit code is 0 only if all succeeded.
+    """
+    columns, jobs = trace.read(path, warn)
+    command, name = Command(template, columns, warn), re.sub(r"[^\w.-]+", "_", f"replay-{path.stem}")[:200]
+    runs = [Run.of(job, command, name) for job in jobs]
+    if dry_run:
+        print_json([_as_json(run) for run in runs])
+        return
+    report = Report(output or Path(f"{path.stem}-results.csv"), bool(importlib.util.find_spec("matplotlib")))
+    report.check(path)
+    if not report.plot_path:
+        warn("there will be no plot, since matplotlib is not installed. `pip install matplotlib` brings it.")
+    if "iterations" not in columns:
+        warn("there will be no throughput, since the trace has no column `iterations`.")
+    with desk_at(address, PATIENCE_S) as desk:
+        player = Player(desk, runs, warn)
+        signals = _stop_on_signals(player)
+        note(f"Replaying {len(runs)} job(s) as {name}, the last after {format_duration(jobs[-1].submit_s)}.")
+        with contextlib.ExitStack() as afterwards:  # each of these is done, last first, whatever fails before it
+            afterwards.callback(_show, runs)
+            afterwards.callback(_save, report, runs)
+            afterwards.callback(player.cancel_the_rest)
+            for ended in player.play():
+                with contextlib.suppress(OSError):  # the last try tells, if the trouble lasts
+                    report.write_results(runs)
+                for view in (run.view for run in ended if run.view):
+                    note(f"Job {view.id} ({view.item}) {'succeeded' if view.state == 'succeeded' else view.reason}.")
+    sys.exit(128 + signals[0] if signals else int(not all(run.view and run.view.state == "succeeded" for run in runs)))
+
+
+def _as_json(run: Run) -> dict[str, object]:
+    job = run.job
+    return {
+        "submit_time": job.submit_s,
+        "priority": job.priority,
+        "n_gpu": job.n_gpu,
+        "env": job.env,
+        "command": [word.decode(errors="backslashreplace") for word in run.task.argv],
+        "columns": dict(sorted(job.row.cells.items())),
+    }
+
+
+def _stop_on_signals(player: Player) -> list[int]:
+    """The list fills with those that come."""
+    received: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        received.append(number)
+        player.stop()
+
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)  # Windows has no SIGHUP
+        if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # as under nohup
+            signal.signal(number, stop)
+    return received
+
+
+def _save(report: Report, runs: list[Run]) -> None:
+    """If no job got to the master, an earlier replay's files are worth more."""
+    if any(run.view for run in runs):
+        report.write_results(runs)
+        report.write_plot(runs)
+        note(f"Wrote {' and '.join(map(str, filter(None, (report.path, report.plot_path))))}.")
+
+
+def _show(runs: list[Run]) -> None:
+    rows = [
+        (job.row.line, job.title, job.row.cells["priority"], it.job, it.state, it.wait_s, it.run_s, it.iterations_per_s)
+        for job, it in zip((run.job for run in runs), outcomes(runs), strict=True)
+    ]
+    console().print(table("", _HEADERS, rows))
