@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
 from pathlib import Path
 
 RESULT_SUFFIX = ".out"
@@ -21,11 +21,11 @@ class Layout:
         fixed = re.search(r"\.[^.*?\[\]]+\Z", pattern)
         self.extension = fixed[0] if fixed and fixed[0] != RESULT_SUFFIX else ""
         """What every input ends in. Only then can it be left out of the results' names without two being alike."""
-        self._temporary = [glob for glob in _TEMPORARY if not fnmatchcase(pattern, glob)]
+        self._temporary = re.compile("|".join(translate(glob) for glob in _TEMPORARY if not fnmatchcase(pattern, glob)))
 
     def is_input(self, name: str) -> bool:
         wanted = fnmatchcase(name, self.pattern) and not name.startswith(".")
-        return wanted and not any(fnmatchcase(name, glob) for glob in self._temporary)
+        return wanted and not self._temporary.match(name)
 
     def result_of(self, path: Path) -> Path:
         return path.with_name(path.name.removesuffix(self.extension) + RESULT_SUFFIX)
@@ -47,7 +47,7 @@ class Layout:
                 except OSError as error:
                     complain(folder, f"cannot be read: {error.strerror}")
                 else:
-                    yield from (Path(file.path) for file in files if not os.path.isdir(file))
+                    yield from (folder / file.name for file in files if not os.path.isdir(file))
 
 
 def _listing(folder: Path) -> list[os.DirEntry[str]]:
