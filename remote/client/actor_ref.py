@@ -88,21 +88,35 @@ class ActorRef:
     @property
     def is_unborn(self) -> bool:
         """It waits for room, and no call has been made to it."""
+        return self._queued and self._is_uncalled
+
+    @property
+    def _is_uncalled(self) -> bool:
         pending = self.link.pending
-        return self._queued and len(pending) <= 1 and list(pending.values()) in ([], [self.construction])
+        return len(pending) <= 1 and list(pending.values()) in ([], [self.construction])
+
+    @property
+    def needs_master(self) -> bool:
+        """To say where the actor is, or that it is gone."""
+        ending = self._stopping or bool(self._cancel_why)
+        return not self.freed.is_set() and (ending or (self._following and not self._located.is_set()))
 
     def begin(self) -> None:
         assert self.creation and self.construction
         self._begun = True
         self.construction._listen(lambda _: self._reactor.post(self._on_constructed))
         self.creation.begin()
+        self._control.need_master()
         if self._control.failure:
             self.on_cluster_gone(self._control.failure)
 
     # The master's word
 
-    def on_attached(self) -> None:
+    def on_master_back(self) -> None:
         self._unaided_s = 0.0
+
+    def on_attached(self) -> None:
+        self.on_master_back()
         if self.creation and not self.creation.answered.done():
             if self._begun:
                 self.creation.submit()
@@ -113,7 +127,9 @@ class ActorRef:
         """Nothing may wait for ever on a master that might never return."""
         if self._death:
             return
-        if self._stopping and self.route is None and not self.link.pending:
+        if self._stopping and self.route is None and self._is_uncalled:
+            if self.construction and self.link.pending:
+                self.construction._abandon()
             self._cancel("was destroyed")
         if self._cancel_why and not self.freed.is_set():
             self._unaided_s += step_s
@@ -176,7 +192,7 @@ class ActorRef:
             self._on_ending(report.attempt, report.ending, final=False)
         if report.gone and (self._stopping or self.link.fault) and self.last_route:
             # The master says when the resources are free, unless it is absent or has stalled.
-            self._reactor.later(self.last_route.place.silence_s if self._control.attached else 0, self.freed.set)
+            self._reactor.later(self.last_route.place.silence_s if self._control.is_present else 0, self.freed.set)
 
     # The link
 
@@ -186,6 +202,7 @@ class ActorRef:
             return
         if not self._following:
             self._following = True
+            self._control.need_master()
             if self._control.attached:
                 self._control.send(m.Follow(self.job))
         self._proceed()
@@ -245,6 +262,7 @@ class ActorRef:
         if self.link.fault:
             return
         self._located.clear()
+        self._control.need_master()
         where = f"on {self.last_route.worker.hostname} " if self.last_route else ""
         last_lines = f". Its last stderr lines:\n{ending.stderr}" if ending.stderr else ""
         fault = self._fault(_ERRORS.get(ending.cause, ActorDiedError), f"{where}{ending.text}{last_lines}")
@@ -331,7 +349,7 @@ class ActorRef:
         post(self.on_wanted)
         absent_s = 0.0
         while not self._located.wait(0.5):
-            absent_s = 0.0 if self._control.attached else absent_s + 0.5
+            absent_s = 0.0 if self._control.is_present else absent_s + 0.5
             if absent_s and self.route:
                 break
             if absent_s > self._patience_s:
@@ -346,6 +364,7 @@ class ActorRef:
         """End the actor after the calls that were sent."""
         if not self._stopping:
             self._stopping = True
+            self._control.need_master()
             self.link.tell(s.STOP)
             self._cancel_if_unborn()
 
@@ -365,6 +384,7 @@ class ActorRef:
         if self._cancel_why:
             return
         self._cancel_why = why
+        self._control.need_master()
         if self.creation and not self.creation.answered.done():
             self.creation.end()  # submit it no more; if the master has it already, the Cancel below follows it
             self._end_now(self._fault(ActorDiedError, why))

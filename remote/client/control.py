@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from remote.client.actor_ref import ActorRef
 
 _ABSENCE_STEP_S = 0.25
+_ASK_S, _STALLED_S = 1.0, 4.0
+"""A master that is needed and says nothing is asked for a sign of life, and later counts as absent."""
 
 
 class Control:
@@ -44,6 +46,8 @@ class Control:
         self._epoch = 0
         self._settings = Settings()
         self._absence: Timer | None = None
+        self._silent_s = 0.0
+        self._asked = False
         self._cancels: dict[str, tuple[str, Callable[[str], None]]] = {}
         """Those that the master has not confirmed. They outlast the actors' own records here."""
         self._workers: dict[str, WorkerLine] = {}
@@ -53,6 +57,15 @@ class Control:
         pump.reactor.post(self._dial)
 
     # The master
+
+    @property
+    def is_present(self) -> bool:
+        """Attached, and not stalled. The kernel keeps a frozen master's connection open, as ssh does a dead one's."""
+        return self.attached and self._silent_s <= _STALLED_S
+
+    def need_master(self) -> None:
+        """Call it when an actor's `needs_master` may have become true."""
+        self._absence = self._absence or self.pump.reactor.later(_ABSENCE_STEP_S, self._count_absence)
 
     def send(self, message: m.Message, on_answer: Answer | None = None) -> None:
         """Lost if the master is away; what matters is said again by `on_attached`."""
@@ -93,7 +106,7 @@ class Control:
                 self._master.close()  # a connection's timeout is fixed, and we have no job yet to lose with it
                 self._dial()
                 return
-            self.welcome, self.attached = answer, True
+            self.welcome, self.attached, self._silent_s = answer, True, 0.0
             self.finder.ways.learn(answer)
             for ref in list(self.actors.values()):
                 ref.on_attached()
@@ -117,15 +130,30 @@ class Control:
             self._give_up(str(error))
         else:
             self.pump.reactor.later(random.uniform(0.05, 0.25), self._dial)
-            self._absence = self._absence or self.pump.reactor.later(_ABSENCE_STEP_S, self._count_absence)
+            self.need_master()
 
     def _count_absence(self) -> None:
         """In steps, so that a stall of our own counts for little."""
         self._absence = None
-        if not (self.attached or self.failure):
-            self._absence = self.pump.reactor.later(_ABSENCE_STEP_S, self._count_absence)
-            for ref in list(self.actors.values()):
+        refs = list(self.actors.values())
+        if self.failure or (self.attached and not self._asked and not any(ref.needs_master for ref in refs)):
+            self._silent_s = 0.0
+            return
+        self.need_master()
+        self._silent_s += _ABSENCE_STEP_S
+        if self.attached and not self._asked and self._silent_s >= _ASK_S:
+            self._asked = True
+            self.send(m.Hello(), self._on_sign_of_life)
+        if not self.is_present:
+            for ref in refs:
                 ref.on_master_absent(_ABSENCE_STEP_S)
+
+    def _on_sign_of_life(self, _: m.Message | ClusterError) -> None:
+        """We never hang up on a stalled master: when it woke, it would take that for our death."""
+        if not self.is_present:
+            for ref in list(self.actors.values()):
+                ref.on_master_back()
+        self._asked, self._silent_s = False, 0.0
 
     def _give_up(self, why: str) -> None:
         self.failure, self.attached = self.failure or why, False

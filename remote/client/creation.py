@@ -74,7 +74,7 @@ class Creation:
 
     def _check_master(self) -> None:
         """A master that is there keeps the time itself, and says why there was no room."""
-        if self._control.attached and self.answered.done():
+        if self._control.is_present and self.answered.done():
             self._timers[-1] = self._control.pump.reactor.later(1.0, self._check_master)
         else:
             waited = format_duration(self.spec.start_timeout_s)
@@ -95,7 +95,7 @@ class Creation:
             if isinstance(answer, m.Explanation) and answer.job.state == "queued":
                 notice(f"{title}: it {answer.job.reason}")
 
-        if self._control.attached:
+        if self._control.is_present:
             self._control.send(m.Explain(self.spec.id), explained)
         else:
             notice(f"{title}: the master at {self._control.access.address} is absent")
