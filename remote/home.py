@@ -4,8 +4,9 @@
     login                     the address of the last `xparl login`
     hosts/HOSTNAME/daemons/   a record for each master and worker that this user runs on that machine
     hosts/HOSTNAME/PORT/      the default state folder of a cluster on that machine
+    hosts/HOSTNAME/slurm/     what the workers of each `xparl launch slurm` read at their start
 
-Only the first two mean anything on another machine, so the home may be on NFS.
+Only the first two and the last mean anything on another machine, so the home may be on NFS.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from remote.wire.line import LineError
 from remote.wire.messages import Hello, Welcome
 from remote.wire.session import Session
 
-DaemonRole = Literal["master", "worker", "monitor"]
+DaemonRole = Literal["master", "worker", "monitor", "launcher"]
 
 JOB_TOKEN = "XPARL_JOB_TOKEN"
 JOB_CALL_SECRET = "XPARL_JOB_CALL_SECRET"
@@ -40,6 +41,12 @@ def root() -> Path:
 
 def host_folder() -> Path:
     return root() / "hosts" / quote(host.hostname(), safe="")
+
+
+def state_folder(port: int, state_dir: Path | None) -> Path:
+    """Of the cluster with that port, on this machine."""
+    hosts = state_dir.expanduser().absolute() if state_dir else host_folder().parent
+    return hosts / host_folder().name / str(port)
 
 
 def private_folder(path: Path) -> Path:

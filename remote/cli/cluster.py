@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 from collections.abc import Iterator
-from urllib.parse import quote
 
 import click
 
@@ -15,7 +14,7 @@ from remote import home
 from remote.cli.common import NO_CLUSTER, Parsed, address_option, find_address
 from remote.cli.worker_flags import Flags, duration, ip_address, worker_flags
 from remote.exceptions import ClusterError
-from remote.launch import daemons, monitor
+from remote.launch import berth, daemons, monitor
 from remote.launch.orders import MasterOrder, WorkerOrder
 from remote.wire import host
 from remote.wire.host import Address
@@ -84,7 +83,7 @@ def start(
         )
     monitor.stop(local)  # left by a master that crashed; its pages and its history carry over to the new one
     bound, options = "" if ip in (None, _EVERYWHERE) else str(ip), flags.options
-    with _supervised(flags) as started, monitor.listen(monitor_host, monitor_port, port) as listener:
+    with supervised(flags) as started, monitor.listen(monitor_host, monitor_port, port) as listener:
         where = Address(*listener.getsockname())
         shown = where._replace(host=bound or host.outward_address()) if where.host == _EVERYWHERE else where
         settings = Settings(bound, not no_encryption, worker_timeout, client_timeout, f"http://{shown}")
@@ -125,7 +124,7 @@ def _how_to_join(address: Address) -> str:
 def connect(address: Address | None, flags: Flags) -> None:
     """Add this machine to a cluster as a worker."""
     access, _ = home.sign_in(find_address(address))
-    with _supervised(flags) as started:
+    with supervised(flags) as started:
         click.echo("\n".join(_start_worker(access.address, access.token.reveal(), flags, started)))
 
 
@@ -137,12 +136,11 @@ def _start_worker(address: Address, token: str, flags: Flags, started: Started, 
 
 
 def _folder(flags: Flags, master: Address) -> bytes:
-    top = flags.state_dir.expanduser().absolute() / quote(host.hostname(), safe="") if flags.state_dir else None
-    return os.fsencode((top or home.host_folder()) / str(master.port))
+    return os.fsencode(home.state_folder(master.port, flags.state_dir))
 
 
 @contextlib.contextmanager
-def _supervised(flags: Flags) -> Iterator[Started]:
+def supervised(flags: Flags) -> Iterator[Started]:
     """End what was started if anything fails, or in the foreground once we are told to stop or a daemon ends."""
     started: Started = []
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -178,8 +176,20 @@ def _first_end(started: Started) -> os.waitid_result:
 @click.command()
 @click.option("--port", type=_PORT, help="Only the cluster with this port.  [default: all of yours on this machine]")
 def stop(port: int | None) -> None:
-    """Stop your masters, monitors and workers on this machine. A master's workers, on any machine, stop with it."""
-    running = [daemon for daemon in home.running_daemons() if port in (None, Address.parse(daemon.address).port)]
+    """Stop your masters, monitors, workers and Slurm launches on this machine.
+
+    A master's workers, on any machine, stop with it, and its Slurm allocations are cancelled.
+    """
+
+    def is_meant(daemon: home.Daemon) -> bool:
+        return port in (None, Address.parse(daemon.address).port)
+
+    running = list(filter(is_meant, home.running_daemons()))
     daemons.stop(running)
     stopped = sorted(f"Stopped the {daemon.role} of {daemon.address}." for daemon in running)
-    click.echo("\n".join(stopped) or NO_CLUSTER)
+    abandoned = [launch for launcher, launch in berth.abandoned() if is_meant(launcher)]
+    if stopped or not abandoned:
+        click.echo("\n".join(stopped) or NO_CLUSTER)
+    for launch in abandoned:
+        launch.close()
+        click.echo(f"Cancelled the Slurm jobs named {launch.jobs.name}.")

@@ -1,4 +1,4 @@
-"""A master, a monitor or a worker as a process of its own. Run as `python -m`, by `remote.launch.daemons`.
+"""A master, monitor, worker or launcher as a process of its own. Run as `python -m`, by `daemons` or by Slurm.
 
 Its order comes on standard input, since it may hold a token. It answers with one line on standard output, once it is
 ready or has failed, and logs to a bounded file or, in the foreground, to standard error.
@@ -20,17 +20,29 @@ import msgspec
 
 from remote import home
 from remote.exceptions import ClusterError
-from remote.launch.orders import MasterOrder, MonitorOrder, Order, Outcome, WorkerOrder
-from remote.resources import MIB, UNIT, format_count
+from remote.launch.orders import (
+    LauncherOrder,
+    MasterOrder,
+    MonitorOrder,
+    Order,
+    Outcome,
+    Ticket,
+    WorkerOrder,
+    describe_offer,
+)
+from remote.resources import MIB
 from remote.wire import host, sockets
 from remote.wire.credentials import Token
+from remote.wire.messages import Welcome
 from remote.wire.records import printable
 
 log = logging.getLogger("remote.launch.daemon")
 
+_Orders = MasterOrder | MonitorOrder | WorkerOrder | LauncherOrder | Ticket
+
 
 def main() -> int:
-    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=MasterOrder | MonitorOrder | WorkerOrder)
+    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_Orders)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sockets.raise_descriptor_limit()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -42,6 +54,10 @@ def main() -> int:
                 _run_monitor(order)
             case WorkerOrder():
                 _run_worker(order)
+            case Ticket():
+                _run_worker(order.order(foreground=True))
+            case LauncherOrder():
+                _run_launcher(order)
     except (ClusterError, OSError) as error:
         if not _answer(Outcome(error=printable(str(error)))):
             log.error("%s", error)
@@ -84,24 +100,42 @@ def _run_monitor(order: MonitorOrder) -> None:
 
 
 def _run_worker(order: WorkerOrder) -> None:
+    from remote.launch import allocation
     from remote.worker.server import Worker
 
     folder = _settle_in(order, f"worker-{os.getpid()}.log")
     address = host.Address.parse(order.address)
     access, welcome = home.sign_in(address, order.token)
-    worker = Worker(access, welcome, order.options, folder)
-    spec = worker.spec
-    offer = f"{format_count(spec.cpu, 'CPU')} and {format_count(len(spec.cards) * UNIT, 'GPU')}"
+    options, remarks, why = order.options, list[str](), "was stopped"
+    if found := allocation.find(os.environ):
+        options, remarks = allocation.fitted(options, found, with_gpus=order.launched)
+        why = f"was stopped: Slurm job {found.job} was cancelled or ran out of time" if order.launched else why
+        if not order.foreground:
+            remarks.append(f"It ends with Slurm job {found.job}. In a job's script, add --foreground to keep both.")
+    worker = Worker(access, welcome, options, folder)
+    spec, offer = worker.spec, describe_offer(worker.spec)
 
     def ready() -> None:
-        _answer(Outcome(worker=spec.id, offer=offer, remarks=worker.remarks), order)
+        _answer(Outcome(worker=spec.id, offer=offer, remarks=worker.remarks + remarks), order)
         log.info("worker %s has joined %s with %s", spec.id, address, offer)
 
-    beside = spec.machine == welcome.machine
-    known_as = host.Address(host.LOOPBACK, address.port) if beside else address
-    _recorded(
-        home.Daemon.of_this_process("worker", known_as, order.with_master), worker.stop, lambda: worker.run(ready)
-    )
+    record = home.Daemon.of_this_process("worker", _known_as(address, welcome), order.with_master)
+    _recorded(record, lambda: worker.stop(why), lambda: worker.run(ready))
+
+
+def _run_launcher(order: LauncherOrder) -> None:
+    from remote.launch.launcher import Launcher
+
+    _settle_in(order, f"launcher-{os.getpid()}.log")
+    address = host.Address.parse(order.ticket.address)
+    access, welcome = home.sign_in(address, order.ticket.token)
+    launcher = Launcher(order, access, welcome)
+    record = home.Daemon.of_this_process("launcher", _known_as(address, welcome))
+    _recorded(record, launcher.stop, lambda: launcher.run(record, lambda outcome: _answer(outcome, order)))
+
+
+def _known_as(master: host.Address, welcome: Welcome) -> host.Address:
+    return host.Address(host.LOOPBACK, master.port) if welcome.machine == host.machine_id() else master
 
 
 def _settle_in(order: Order, log_name: str) -> Path:
@@ -109,7 +143,7 @@ def _settle_in(order: Order, log_name: str) -> Path:
     handler: logging.Handler = logging.StreamHandler()
     if not order.foreground:
         logs = home.private_folder(folder / "logs")
-        for old in sorted(logs.glob("worker-*"), key=lambda path: -path.stat().st_mtime)[40:]:
+        for old in sorted(logs.glob("*-*"), key=lambda path: -path.stat().st_mtime)[40:]:
             old.unlink(missing_ok=True)
         handler = logging.handlers.RotatingFileHandler(logs / log_name, "a", 4 * MIB, 1, "utf-8", errors="replace")
         sys.excepthook = lambda *error: log.critical("crashed", exc_info=error) or sys.__excepthook__(*error)  # type: ignore[func-returns-value]

@@ -106,7 +106,7 @@ def _is_exiting(pid: int) -> bool:
 def stop(daemons: Iterable[home.Daemon]) -> None:
     """Ask them to end and wait; kill those that do not. Masters go first, so that jobs are told why they end."""
     listed = list(daemons)
-    for role in ("master", "monitor", "worker"):
+    for role in ("master", "monitor", "launcher", "worker"):
         batch = [daemon for daemon in listed if daemon.role == role]
         for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
             for daemon in batch:

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
+
 import msgspec
 
-from remote.wire.records import Settings
+from remote import home
+from remote.resources import UNIT, format_count
+from remote.wire.host import Address
+from remote.wire.records import Settings, WorkerSpec
 from remote.worker.options import WorkerOptions
 
 
@@ -38,6 +44,42 @@ class WorkerOrder(Order):
     options: WorkerOptions
     with_master: bool = False
     """This is the worker that `xparl start` runs."""
+    launched: bool = False
+    """It came by a `Ticket`. A Slurm allocation that it finds itself in is then all its own, GPUs included."""
+
+
+class Ticket(msgspec.Struct, tag=True):
+    """A worker's order as it travels to another machine, which alone knows where its state belongs."""
+
+    address: str
+    token: str
+    options: WorkerOptions
+    state_dir: bytes = b""
+    debug: bool = False
+
+    def order(self, foreground: bool = False) -> WorkerOrder:
+        top = Path(os.fsdecode(self.state_dir)) if self.state_dir else None
+        folder = os.fsencode(home.state_folder(Address.parse(self.address).port, top))
+        return WorkerOrder(
+            self.address,
+            self.token,
+            self.options,
+            launched=True,
+            folder=folder,
+            foreground=foreground,
+            debug=self.debug,
+        )
+
+
+class LauncherOrder(Order):
+    ticket: Ticket
+    """With the launcher's own address and token, which it replaces for the workers."""
+    workers: int
+    most: int
+    arguments: list[bytes]
+    """For sbatch, which runs in `cwd`."""
+    cwd: bytes
+    wait_s: float
 
 
 class Outcome(msgspec.Struct):
@@ -46,3 +88,9 @@ class Outcome(msgspec.Struct):
     worker: str = ""
     offer: str = ""
     remarks: list[str] = []
+    failures: int = 0
+    """Of a launcher: how many of its first workers did not start."""
+
+
+def describe_offer(spec: WorkerSpec) -> str:
+    return f"{format_count(spec.cpu, 'CPU')} and {format_count(len(spec.cards) * UNIT, 'GPU')}"

@@ -1,22 +1,13 @@
 import re
-import shutil
 
 import pytest
 
+from tests.support.cartpole import progress, run_example
 from tests.support.hosts import Network
-from tests.support.machine import CHECKOUT
-
-
-def run_example(machine, *args, **options):
-    return machine.python(shutil.copy(CHECKOUT / "examples/cartpole.py", machine.project), *args, **options)
 
 
 def final_score(result):
     return float(re.search(r"Mean return ([\d.]+) on 100 fresh episodes", result.stdout)[1])
-
-
-def progress(result):
-    return [line for line in result.stdout.splitlines() if line.startswith("generation")]
 
 
 def test_it_learns_on_the_embedded_cluster_and_draws_the_curve(machine):

@@ -1,0 +1,150 @@
+"""`launch ssh` and `launch slurm`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from typing import TextIO
+
+import click
+from msgspec.structs import replace
+
+from remote import home
+from remote.cli.cluster import supervised
+from remote.cli.common import Parsed, address_option, cluster_at, find_address, note, plain
+from remote.cli.worker_flags import Flags, duration, worker_flags
+from remote.exceptions import ClusterError
+from remote.launch import daemons, hosts_file, slurm
+from remote.launch.admission import Admission
+from remote.launch.orders import LauncherOrder, Ticket
+from remote.resources import UNIT, format_duration
+from remote.wire import messages as m
+from remote.wire.host import Address
+
+_WORDS = {"joined": "joined", "present": "already there", "failed": "failed"}
+
+
+@click.group()
+def launch() -> None:
+    """Start workers on other machines."""
+
+
+def _ticket(address: Address, flags: Flags, token: str = "") -> Ticket:
+    return Ticket(str(address), token, flags.options, os.fsencode(flags.state_dir or ""), flags.debug)
+
+
+@launch.command("ssh")
+@click.option(
+    "--hosts",
+    type=click.File(encoding="utf-8-sig", errors="surrogateescape"),
+    metavar="FILE",
+    required=True,
+    help="One HOST or USER@HOST:PORT on each line; - is standard input.",
+)
+@click.option("--python", metavar="PATH", help="The hosts' interpreter.  [default: this one's path, else python3]")
+@click.option(
+    "--timeout", type=Parsed("TIME", duration), default="60s", show_default=True, help="How long each host may take."
+)
+@address_option
+@worker_flags
+def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address | None, flags: Flags) -> None:
+    """Start a worker on each host that has none yet, through your ssh.
+
+    The flags of `connect` apply on each host. It exits with 1 if any host failed.
+    """
+    from remote.launch import ssh  # asyncio is slow to import
+
+    def report(result: ssh.Result) -> None:
+        counts[result.state] += 1
+        click.echo(plain(f"{str(result.login).ljust(width)}  {_WORDS[result.state]}: {result.text}"))
+        for remark in result.remarks:
+            click.echo(plain(f"{'':{width}}  {remark}"))
+
+    logins = hosts_file.read(hosts, hosts.name)
+    if flags.foreground:
+        raise click.UsageError("Workers over SSH run in the background; leave out --foreground.")
+    if flags.options.advertise and len(logins) > 1:
+        raise click.UsageError(f"--advertise is one host's address, and {hosts.name} names {len(logins)}.")
+    counts, width = Counter[str](), max(len(str(login)) for login in logins)
+    with cluster_at(address) as cluster:
+        admission = Admission(*cluster)
+        workers = cluster.master.ask(m.GetWorkers(), m.Workers).workers
+        ssh.Launch(admission, workers, _ticket(admission.address(), flags), python, timeout).run(logins, report)
+    summary = ", ".join(f"{counts[state]} {words}" for state, words in _WORDS.items() if counts[state])
+    if unsettled := len(logins) - counts.total():
+        raise ClusterError(f"interrupted, and nothing is left on {unsettled} host(s){summary and '; '}{summary}")
+    if counts["failed"]:
+        raise ClusterError(f"{summary}. Run it again to add only the missing hosts")
+    click.echo(f"{summary}.")
+
+
+@launch.command("slurm")
+@click.option("--workers", type=click.IntRange(0, 10_000), metavar="N", required=True, help="How many to submit now.")
+@click.option(
+    "--max_workers",
+    type=click.IntRange(1, 10_000),
+    metavar="M",
+    help="Add workers while requests wait, up to this many in all. Those leave after --idle_timeout, by default 5m.",
+)
+@click.option(
+    "--wait",
+    type=Parsed("TIME", duration),
+    default="30s",
+    show_default=True,
+    help="How long to wait for the first workers. Those that are still pending then join later.",
+)
+@address_option
+@worker_flags
+@click.argument("arguments", metavar="[-- SBATCH_ARGS]", nargs=-1)
+def on_slurm(
+    workers: int,
+    max_workers: int | None,
+    wait: float,
+    arguments: tuple[str, ...],
+    address: Address | None,
+    flags: Flags,
+) -> None:
+    """Submit workers with sbatch, one allocation each. Stopping the cluster cancels them.
+
+    A worker offers the CPUs, memory and GPUs of its allocation; --cpu_num and --gpu_num ask Slurm for that many.
+
+    \b
+    xparl launch slurm --workers 2 --max_workers 8 -- --partition gpu --gpus 1 --mem 32G --time 4:00:00
+    """
+    options = flags.options
+    if not (workers or max_workers) or workers > (max_workers or workers):
+        raise click.UsageError("--max_workers must be at least --workers, and one of them above 0.")
+    if options.gpu_ids or options.advertise:
+        raise click.UsageError("Slurm chooses the nodes and the cards, so --gpu and --advertise have no use here.")
+    slurm.check_arguments(arguments)
+    asked = [f"--cpus-per-task={math.ceil(options.cpu / UNIT)}"] if options.cpu else []
+    if options.gpu_num and not slurm.names_gpus(arguments):
+        if options.gpu_num == "all":
+            raise click.UsageError("Say how many GPUs each worker asks of Slurm: --gpu_num N.")
+        asked.append(f"--gres=gpu:{options.gpu_num}")
+    flags = flags._replace(options=replace(options, cpu=0 if options.cpu == 0 else None))
+    access, _ = home.sign_in(find_address(address))
+    folder = home.state_folder(access.address.port, flags.state_dir)
+    order = LauncherOrder(
+        _ticket(access.address, flags, access.token.reveal()),
+        workers,
+        max_workers or 0,
+        list(map(os.fsencode, [*asked, *arguments])),
+        os.getcwdb(),
+        wait,
+        folder=os.fsencode(folder),
+        foreground=flags.foreground,
+        debug=flags.debug,
+    )
+    with supervised(flags) as started:
+        if workers and wait:
+            note(f"Submitting {workers} worker(s), and waiting up to {format_duration(wait)} for them to join.")
+        process, outcome = daemons.start(order)
+        started.append(process)
+        if not flags.foreground:
+            for line in outcome.remarks:
+                click.echo(plain(line))
+            click.echo(f"What Slurm does from here on is logged in {folder}/logs/launcher-{process.pid}.log")
+    if outcome.failures:
+        raise ClusterError(f"{outcome.failures} of {workers} workers did not start; the others stay")

@@ -1,0 +1,54 @@
+"""The file of `xparl launch ssh --hosts`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+# No part may start with a dash or hold what a shell acts on: ssh puts them into the user's ProxyCommand.
+_LINE = re.compile(
+    r"(?:ssh://)?(?:(?P<user>\w[\w.@-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<ipv6>[0-9a-f.]*:[0-9a-f:.]*)\])(?::(?P<port>\d{1,5}))?",
+    re.ASCII | re.IGNORECASE,
+)
+_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
+"""What joined files and pasted text carry."""
+
+
+class Login(NamedTuple):
+    """What is left out is for the user's ssh config to say."""
+
+    host: str
+    user: str = ""
+    port: int = 0
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return (f"{self.user}@" if self.user else "") + host + (f":{self.port}" if self.port else "")
+
+
+def read(lines: Iterable[str], source: str) -> list[Login]:
+    """Each host once, in the file's order. One bad line refuses the whole file."""
+    logins: dict[Login, Login] = {}
+    for number, line in enumerate(lines, 1):
+        if text := _INVISIBLE.sub("", line).partition("#")[0].strip():
+            try:
+                login = _login(text)
+            except ValueError as error:
+                raise ValueError(f"{source}, line {number}: {error}") from None
+            logins.setdefault(login._replace(host=login.host.lower()), login)
+    if not logins:
+        raise ValueError(f"{source} names no host")
+    return list(logins.values())
+
+
+def _login(text: str) -> Login:
+    if "\0" in text or text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+        raise ValueError("it is UTF-16 text. Save the file as UTF-8")
+    if text.startswith("-"):
+        raise ValueError(f"{text[:80]!a} starts with a dash. Options for ssh belong in ~/.ssh/config")
+    if not (match := _LINE.fullmatch(text)):
+        raise ValueError(f"{text[:80]!a} is not a host. Write one on each line, as HOST or USER@HOST:PORT")
+    if match["port"] and not 0 < int(match["port"]) < 65536:
+        raise ValueError(f"{text[:80]!a} has a port outside 1-65535")
+    return Login(match["name"] or match["ipv6"], match["user"] or "", int(match["port"] or 0))

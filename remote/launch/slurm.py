@@ -1,0 +1,102 @@
+"""Slurm's commands. Each is a call to slurmctld, which a whole site shares, so callers keep them rare."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from remote.exceptions import ClusterError
+from remote.resources import parse_duration
+
+_PATIENCE_S = 60.0
+_WITHHELD = (
+    *("SQUEUE_", "SCANCEL_"),  # a user's defaults would hide some of our jobs
+    *("SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_CLUSTERS"),
+    *("SLURM_MEM_PER_", "SLURM_JOB_", "SLURM_STEP", "SLURM_GPUS", "SLURM_CPUS_", "CUDA_VISIBLE_DEVICES"),
+    "XPARL_TOKEN",
+)
+"""The third row is there if we run in an allocation ourselves, and would be taken for the worker's own."""
+_REFUSED = {
+    r"-J.*|--job-name(=.*)?": "the name is how xparl tells its allocations from your others",
+    r"-[oe].*|--(output|error)(=.*)?": "xparl reads a worker's output, and puts what matters in its own log",
+    r"-N(?!1$).*|--nodes(?!=1$)(=.*)?|-a.*|--array(=.*)?|:": "each allocation is one node; use --workers for more",
+    r"-M.*|--clusters?(=.*)?": "set SLURM_CLUSTERS instead, which squeue and scancel heed too",
+    r"-W|--wait|--wrap(=.*)?|--test-only": "xparl writes the script, and follows the job",
+}
+
+
+class Standing(NamedTuple):
+    state: str
+    reason: str = ""
+
+
+def check_arguments(arguments: Sequence[str]) -> None:
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if word in ("-N", "--nodes") and following == "1":
+            continue
+        for pattern, why in _REFUSED.items():
+            if re.fullmatch(pattern, word, re.DOTALL):
+                raise ValueError(f"sbatch cannot be given {word}: {why}")
+
+
+def names_gpus(arguments: Sequence[str]) -> bool:
+    return any(word.startswith(("-G", "--gpus", "--gres")) for word in arguments)
+
+
+def seconds_left(job: str) -> float | None:
+    """None if the job has no time limit."""
+    text = _run(["squeue", "--noheader", f"--jobs={job}", "--format=%L"]).strip().partition("\n")[0]
+    if not text[:1].isdigit():
+        return None
+    return parse_duration(text if text.count(":") == 2 else f"0:{text:0>5}", "the time that squeue gave")
+
+
+class Jobs:
+    """This user's jobs of one name. Going by the name finds even one whose id we never got to hear."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._ours = [f"--user={os.getuid()}", f"--name={name}"]
+
+    def submit(self, script: Path, arguments: Sequence[str], cwd: bytes, trial: bool = False) -> str:
+        """Gives the id. The output goes to ID.log beside the script. A `trial` only asks whether Slurm would accept."""
+        log = f"{str(script.parent).replace('%', '%%')}/%j.log"
+        fixed = ["--parsable", f"--job-name={self.name}", "--nodes=1", f"--output={log}", f"--error={log}"]
+        fixed += ["--test-only"] * trial
+        # First, in case a stray word among the arguments ends the options; and last, so that nothing overrides them.
+        said = _run(["sbatch", "--no-requeue", *fixed, *arguments, *fixed, str(script)], cwd)
+        match = re.search(r"^([0-9]+)(;.*)?$", said, re.MULTILINE)
+        if not (match or trial):
+            raise ClusterError(f"sbatch gave no job id, but {said.strip()!r}")
+        return match[1] if match else ""
+
+    def standings(self) -> dict[str, Standing]:
+        """Slurm lists a job for some minutes after its end."""
+        said = _run(["squeue", "--noheader", "--all", "--states=all", "--format=%i|%T|%r", *self._ours])
+        rows = (line.split("|", 2) for line in said.splitlines() if line.count("|") >= 2)
+        return {job: Standing(state, "" if reason == "None" else reason) for job, state, reason in rows}
+
+    def cancel(self, jobs: Sequence[str] = (), only_pending: bool = False) -> None:
+        """By default all."""
+        _run(["scancel", "--quiet", *self._ours, *["--state=PENDING"] * only_pending, *jobs])
+
+
+def _run(command: list[str], cwd: bytes | None = None) -> str:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
+    try:
+        done = subprocess.run(
+            command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S
+        )
+    except subprocess.TimeoutExpired:
+        raise ClusterError(f"{command[0]} got no answer from Slurm in {_PATIENCE_S:g} s") from None
+    except OSError as error:
+        raise ClusterError(f"Slurm's {command[0]} cannot be run here: {error}") from None
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").strip().splitlines()
+        said = "; ".join(line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in lines)
+        raise ClusterError(f"{command[0]} failed: {said or f'exit code {done.returncode}'}")
+    return done.stdout.decode(errors="replace")
