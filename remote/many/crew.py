@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import TimeoutError as NoAnswer
@@ -29,6 +30,7 @@ from remote.wire.values import Payload
 _RESTARTS = 3
 _UNDER_WAY_BYTES = 4 * PIECE_BYTES
 _MASTER_S = 10.0
+"""How long to wait for word of room. A run that still has an actor can go on without the master."""
 
 
 class _Member:
@@ -36,6 +38,13 @@ class _Member:
         self.handle, self.lease = handle, handles.lease_of(handle)
         self.shards: list[int] = []
         self.loss: Exception | None = None
+
+    def end(self, force: bool) -> None:
+        client, ref = self.lease.client, self.lease.ref
+        if force:
+            client._post(ref.kill, "was no longer needed by iterate")
+        else:
+            client._post(ref.stop)
 
 
 class Crew:
@@ -56,7 +65,7 @@ class Crew:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._dismiss(self._members, force=kind is not None)
+        _dismiss(self._members, force=kind is not None)
 
     def run(self, function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> list[Any]:
         """`function(*arguments)` for each of the calls, spread over the actors."""
@@ -104,11 +113,10 @@ class Crew:
             loss, shards = lost[0].loss, sorted(shard for member in lost for shard in member.shards)
             assert loss
             if attempt == self._restarts:
-                times = f" {attempt + 1} times in a row" if attempt else ""
-                text = f"iterate lost {_named(shards)}{times}, and max_restarts is {self._restarts}: {loss}"
+                text = f"iterate lost {_named(shards)}, and gives up, as max_restarts is {attempt} for a round: {loss}"
                 raise type(loss)(text) from None
             notice(f"iterate lost {_named(shards)}, and rebuilds: {loss}")
-            self._dismiss(lost, force=True)  # which waits, so that their room can be had again
+            _dismiss(lost, force=True)  # which waits, so that their room can be had again
             self._members = [member for member in self._members if not member.loss]
             self._homeless += shards
 
@@ -123,21 +131,10 @@ class Crew:
             if _is_granted(member):
                 continue
             if len(self._members) > 1:
-                self._dismiss([member], force=True)
-                self._members.pop()
+                self._members.pop().end(force=True)
                 return
             if not _succeeded(member, construction):
                 return
-
-    def _dismiss(self, members: list[_Member], force: bool) -> None:
-        for member in members:
-            client, ref = member.lease.client, member.lease.ref
-            if force:
-                client._post(ref.kill, "was no longer needed by iterate")
-            else:
-                client._post(ref.stop)
-        for member in members:
-            member.lease.ref.freed.wait()
 
     # Shards
 
@@ -175,6 +172,15 @@ class Crew:
             for piece in self.parts(shard):
                 yield "receive", handles.arguments(self._class.__name__, tuple(piece), {})
             yield "build", handles.arguments("build", (shard,), {})
+
+
+def _dismiss(members: list[_Member], force: bool) -> None:
+    """End them side by side, and wait for their room."""
+    for member in members:
+        member.end(force)
+    deadline = time.monotonic() + _MASTER_S
+    for member in members:
+        member.lease.ref.freed.wait(max(deadline - time.monotonic(), 0))
 
 
 def _finishing(futures: list[FutureObject[Any]]) -> Iterator[FutureObject[Any]]:

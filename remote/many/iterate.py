@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -45,8 +46,11 @@ def iterate(
     glob, or a list of paths that end in ".parquet". With `checkpoint`, each round is stored in that file, and a later
     call on the same data goes on from there. `options` are those of `remote_class`, for each actor.
     """
-    if not (isinstance(shard_class, type) and callable(getattr(shard_class, "step", None))):
+    step = getattr(shard_class, "step", None)
+    if not (isinstance(shard_class, type) and callable(step)):
         raise TypeError(f"iterate takes a class with a step method, not {shard_class!r}")
+    if inspect.iscoroutinefunction(step) or inspect.isgeneratorfunction(step) or inspect.isasyncgenfunction(step):
+        raise TypeError(f"{shard_class.__name__}.step must return its answer: it cannot be async, or a generator")
     for name, function in (("combine", combine), ("update", update)):
         if not callable(function):
             raise TypeError(f"{name} must be a function, not {function!r}")
