@@ -22,6 +22,7 @@ from remote.client.connection import connect, disconnect
 from remote.client.decorator import remote_class
 from remote.client.futures import FutureObject
 from remote.client.gathering import as_completed, gather, wait
+from remote.client.progress import report_progress
 
 __all__ = [
     "FutureObject",
@@ -38,5 +39,6 @@ __all__ = [
     "get_actor",
     "info",
     "remote_class",
+    "report_progress",
     "wait",
 ]

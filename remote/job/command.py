@@ -16,8 +16,9 @@ from pathlib import Path
 
 import msgspec
 
-from remote.wire import bundle, host, local, subreaper
+from remote.wire import bundle, host, local, steps, subreaper
 from remote.wire.records import printable
+from remote.wire.startup._xparl_steps import VARIABLE
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 """As shells have them."""
@@ -103,7 +104,8 @@ def _environment(spawn: local.Spawn, program: local.Program) -> dict[bytes, byte
             inherited = dict(program.threads) | dict(_decode_variables(file.read()))
     else:
         inherited = dict(os.environb) | dict(program.threads)
-    return local.heritable(inherited | dict(program.env)) | dict(spawn.env)
+    env = local.heritable(inherited | dict(program.env)) | dict(spawn.env)
+    return env | {b"PYTHONPATH": steps.python_path(env)} if VARIABLE.encode() in env else env
 
 
 def _failure(error: OSError | ValueError, name: bytes, env: dict[bytes, bytes]) -> tuple[int, str]:

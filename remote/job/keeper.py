@@ -15,7 +15,7 @@ from typing import NoReturn
 import psutil
 
 from remote.job import command, main
-from remote.wire import bundle, container, local, subreaper
+from remote.wire import bundle, container, local, steps, subreaper
 
 
 def keep(spawn: local.Spawn, fds: list[int]) -> NoReturn:
@@ -137,6 +137,7 @@ def _tidy(spawn: local.Spawn) -> None:
     """Leave only what the job wrote."""
     with contextlib.suppress(OSError):
         os.unlink(spawn.ipc)
+    steps.remove(steps.path_for(spawn.ipc))
     if not os.path.exists(spawn.claim):
         return
     with contextlib.suppress(OSError):

@@ -15,8 +15,9 @@ from remote.client.futures import CALL_TASK
 from remote.job.actor import Actor, is_coroutine
 from remote.job.caller import Caller
 from remote.job.switchboard import Call, Switchboard
-from remote.wire import local
+from remote.wire import local, steps
 from remote.wire import stream as s
+from remote.wire.startup import _xparl_steps
 from remote.wire.stream import Outgoing, Record
 from remote.wire.subreaper import trim_heap
 
@@ -27,6 +28,8 @@ _MOURNING_S = 2.0
 
 def serve(actor: Actor, board: Switchboard, spawn: local.Spawn) -> None:
     """Build the actor and run its calls. Returns once it is told to stop and the running calls have finished."""
+    if _xparl_steps.VARIABLE in os.environ:
+        _count_steps(actor)
     creation = None if spawn.constructor else board.next_call()
     actor.gauge.begin("__init__", monotonic())
     if creation:
@@ -60,6 +63,14 @@ def serve(actor: Actor, board: Switchboard, spawn: local.Spawn) -> None:
         deadline = monotonic() + _MOURNING_S
         while (call := board.next_call(deadline)) and call[1].kind != s.STOP:
             board.reply(call[0], actor.refusal(call[1]))
+
+
+def _count_steps(actor: Actor) -> None:
+    """For a high job: its calls and optimizer steps, and those of any Python program that it starts."""
+    page = _xparl_steps.page()
+    actor.gauge.spans = None if page is None else steps.Spans(page)
+    _xparl_steps.watch_optimizers()
+    os.environb[b"PYTHONPATH"] = steps.python_path(os.environb)
 
 
 def _has_async_methods(cls: type) -> bool:

@@ -33,7 +33,7 @@ class CardBook:
 
     def share_for(self, wanted: Resources) -> CardShare | None:
         """What the request would book here, if there is room."""
-        if not self.matches(wanted):
+        if self.load.silent or not self.matches(wanted):
             return None
         size, outside = self.card.memory, self.load.outside
         gpu = min(max(wanted.gpu, wanted.gpu_memory * UNIT // size, 1), UNIT)

@@ -115,6 +115,8 @@ def _shortage(wanted: Resources, books: list[WorkerBook]) -> str:
     if wanted.wants_gpu and not any(book.gpus.pick(wanted) for book in books):
         pages = [(book, page) for book in books for page in book.gpus.books.values() if page.matches(wanted)]
         for book, page in pages:
+            if page.load.silent:
+                return f"GPU {page.card.index} on {book.spec.hostname} does not answer"
             if page.has_outsider or (page.load.outside and wanted.gpu_memory and not page.shares):
                 held = format_size(page.load.outside)
                 return f"a process outside the cluster holds {held} of GPU {page.card.index} on {book.spec.hostname}"

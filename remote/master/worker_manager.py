@@ -74,7 +74,7 @@ class WorkerManager:
             changed, book.closed = book.closed != closed, closed
             for load in cards:
                 if page := book.gpus.books.get(load.uuid):
-                    changed |= load.outside < page.load.outside
+                    changed |= load.outside < page.load.outside or load.silent != page.load.silent
                     if page.admits_low and (page.shares or page.lows):  # the room for a low job depends on their use
                         changed |= (load.used, load.held) != (page.load.used, page.load.held)
                     self._pass_due |= bool(self._reserving) and load.outside != page.load.outside

@@ -18,6 +18,7 @@ import msgspec
 
 from remote.wire.container import Container
 from remote.wire.records import Cause, Settings
+from remote.wire.steps import Spans
 
 _MESSAGE_BYTES = 210_000
 _NOT_INHERITED = (b"XPARL_TOKEN", b"XPARL_JOB_", b"XPARL_PORT")
@@ -156,13 +157,18 @@ class Gauge:
         os.ftruncate(fd, mmap.PAGESIZE)
         self._page = mmap.mmap(fd, mmap.PAGESIZE)
         self._calls = 0
+        self.spans: Spans | None = None
 
     def begin(self, method: str, now: float) -> None:
         self._LAYOUT.pack_into(self._page, 0, self._calls, now, method.encode())
+        if self.spans:
+            self.spans.begin()
 
     def end(self) -> None:
         self._calls += 1
         self._LAYOUT.pack_into(self._page, 0, self._calls, 0.0, b"")
+        if self.spans:
+            self.spans.end()
 
     def read(self) -> tuple[int, str, float]:
         """Completed calls, the running method if any, and for how many seconds it has run."""

@@ -123,6 +123,8 @@ class CardLoad(Record, frozen=True):
     held: tuple[tuple[Id, Amount], ...] = ()
     """Bytes by job, where the driver says. Only while a high or low job is on the card."""
     throttle: Throttle | None = None
+    silent: bool = False
+    """The card no longer answers, and is given to no job."""
 
 
 class WorkerLoad(Record, frozen=True):
@@ -138,7 +140,7 @@ class CardShare(Record, frozen=True):
     gpu: int
     memory: int
     expected: int = 0
-    """Of a job that lets low ones onto the card: the bytes that they must leave it."""
+    """Of a high or low job that can share the card with the other kind: the bytes that it is taken to need."""
 
 
 class Grant(Record, frozen=True):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from remote.exceptions import ClusterError
@@ -103,3 +104,14 @@ def outside_memory(reading: Reading, our_pids: Collection[int], booked: int, bef
         return max(reading.used - sum(size or 0 for size in ours), 0)
     # Nobody can be told apart, as in a container: blame outsiders for what they had, or for what exceeds our bookings.
     return max(min(before, reading.used), reading.used - booked)
+
+
+def held_by_job(reading: Reading, jobs: Mapping[int, str]) -> dict[str, int]:
+    """Bytes by job, given the jobs by pid. Empty if the driver does not say."""
+    held: Counter[str] = Counter()
+    for pid, size in reading.processes.items():
+        if pid in jobs:
+            if size is None:
+                return {}
+            held[jobs[pid]] += size
+    return dict(held)

@@ -95,6 +95,8 @@ class JobProcess:
 
     def terminate(self, ending: Ending, grace_s: float) -> None:
         """SIGTERM to each of its processes, and SIGKILL after the grace period."""
+        if self.gone:
+            return
         if not (self._keeper and self.listening):
             self.kill(ending)
             return
@@ -112,6 +114,12 @@ class JobProcess:
             self._keeper.shutdown(socket.SHUT_WR)  # to the keeper, the same as the worker's death
         elif not self._spawned:
             self.finish()
+
+    def remark(self, text: str) -> None:
+        """Tell the job's user, through its log."""
+        assert self.log
+        self.log.append(2, f"xparl: {text}\n".encode())
+        self._observer.on_output(self)
 
     def abort(self, ending: Ending) -> None:
         """For when no process was forked."""

@@ -29,6 +29,7 @@ from remote.worker.folders import JobFolders
 from remote.worker.options import WorkerOptions
 from remote.worker.process import JobProcess
 from remote.worker.sampler import Subject
+from remote.worker.sharing.tenants import Tenants
 from remote.worker.state import AttemptId, WorkerState
 from remote.worker.templates import JOB_VARIABLES, Template, Templates, thread_count, thread_variables
 
@@ -69,6 +70,7 @@ class Runner:
         blobs = BlobFolder(home.private_folder(site.folder / "bundles"))
         self.bundles = Bundles(reactor, blobs, site.access, lambda digest: digest in self.blobs_in_use())
         self.engine = Engine(reactor, home.private_folder(site.folder / "containers"))
+        self.tenants = Tenants(reactor, state.settings)
         self._keeperless: list[JobProcess] = []
         self._next_in_line: list[tuple[list[JobProcess], Callable[[], None]]] = []
         """Starts that wait for low jobs to be gone."""
@@ -79,7 +81,7 @@ class Runner:
     def subjects(self) -> list[Subject]:
         """Safe from the sampler's thread."""
         return [
-            Subject(process.keeper_pid, _watched(process.launch), partial(self._excess, process))
+            Subject(process.id[0], process.keeper_pid, _watched(process.launch), partial(self._excess, process))
             for process in list(self.processes.values())
             if process.keeper_pid
         ]
@@ -128,6 +130,7 @@ class Runner:
                 note = self._spawn_note(launch, folder)
                 if isinstance(process, CommandProcess):
                     self._add_program(note, process)
+                self.tenants.prepare(process, note)
                 process.spawn(template, note, folder)
             else:
                 abort(template)
@@ -246,6 +249,7 @@ class Runner:
         place = Place(
             process.pid, port, ipc, self._gpus(launch), settings.encrypted, settings.link_timeout_s, process.log_offset
         )
+        self.tenants.add(process)
         self._state.listening(process.id, place)
         self._on_report(self._state.reports[process.id])
 
@@ -260,6 +264,7 @@ class Runner:
         job = process.id[0]
         self._on_log(job)
         del self.processes[job]
+        self.tenants.remove(process)
         with contextlib.suppress(OSError):
             os.unlink(self._ipc(process.launch))
         self.folders.close(*process.id)

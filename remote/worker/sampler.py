@@ -16,6 +16,8 @@ import psutil
 from remote.resources import MIB, format_size
 from remote.wire.records import Card, CardLoad, Grant, WorkerLoad
 from remote.worker import cards
+from remote.worker.sharing.memory import Usage
+from remote.worker.sharing.tenants import Tenants
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ _LEAST_DISK_BYTES = 16 * MIB
 
 
 class Subject(NamedTuple):
+    job: str
     keeper_pid: int
     grant: Grant
     on_excess: Callable[[int], None]
@@ -84,8 +87,10 @@ class Sampler:
         offered: Sequence[Card],
         folder: Path,
         subjects: Callable[[], list[Subject]],
+        tenants: Tenants,
         on_load: Callable[[WorkerLoad], None],
     ) -> None:
+        self._tenants = tenants
         self._cards, self._folder, self._subjects, self._on_load = offered, folder, subjects, on_load
         self._outside = dict.fromkeys((card.uuid for card in offered), 0)
         self._stopped = threading.Event()
@@ -104,11 +109,14 @@ class Sampler:
             try:
                 subjects = self._subjects()
                 limited = [subject for subject in subjects if subject.grant.memory]
-                period_s = _MEMORY_PERIOD_S if limited else _LOAD_PERIOD_S
+                sharing = self._tenants.are_sharing
+                period_s = _MEMORY_PERIOD_S if limited or sharing else _LOAD_PERIOD_S
                 self._enforce(limited)
                 if time.monotonic() >= next_load:
                     next_load = time.monotonic() + 0.9 * _LOAD_PERIOD_S
                     self._on_load(self.load(subjects))
+                elif sharing:
+                    self._card_loads(subjects)
             except Exception:
                 log.exception("failed to take a sample")
 
@@ -121,24 +129,35 @@ class Sampler:
 
     def load(self, subjects: Sequence[Subject] = ()) -> WorkerLoad:
         memory = psutil.virtual_memory()
-        loads = self._card_loads([subject for subject in subjects if subject.grant.cards]) if self._cards else ()
+        loads = self._card_loads(subjects) if self._cards else ()
         return WorkerLoad(psutil.cpu_percent(), memory.total - memory.available, loads, disk_trouble(self._folder))
 
-    def _card_loads(self, subjects: list[Subject]) -> tuple[CardLoad, ...]:
+    def _card_loads(self, subjects: Sequence[Subject]) -> tuple[CardLoad, ...]:
+        subjects = [subject for subject in subjects if subject.grant.cards]
+        family, jobs = Family() if subjects else None, {}
+        for subject in subjects if family else ():
+            assert family
+            pids = [process.pid for process in family.below(subject.keeper_pid)]
+            jobs.update(dict.fromkeys(pids, subject.job))
+            self._tenants.note_processes(subject.job, pids)
+        loads = tuple(self._card_load(card, subjects, jobs) for card in self._cards)
+        self.silent_cards = [card.index for card, load in zip(self._cards, loads, strict=True) if load.silent]
+        return loads
+
+    def _card_load(self, card: Card, subjects: list[Subject], jobs: dict[int, str]) -> CardLoad:
+        """`jobs` is by pid."""
         from remote.worker import nvml
 
-        family = Family() if subjects else None
-        pids = {process.pid for subject in subjects if family for process in family.below(subject.keeper_pid)}
-        loads, silent = [], []
-        for card in self._cards:
-            reading = nvml.read(card)
-            if reading is None:
-                silent.append(card.index)
-                continue
-            booked = sum(
-                share.memory for subject in subjects for share in subject.grant.cards if share.uuid == card.uuid
-            )
-            self._outside[card.uuid] = outside = cards.outside_memory(reading, pids, booked, self._outside[card.uuid])
-            loads.append(CardLoad(card.uuid, outside, reading.used, reading.utilisation, reading.temperature))
-        self.silent_cards = silent
-        return tuple(loads)
+        reading, before = nvml.read(card), self._outside[card.uuid]
+        if reading is None:
+            return CardLoad(card.uuid, before, silent=True)
+        shares = [share for subject in subjects for share in subject.grant.cards if share.uuid == card.uuid]
+        booked = sum(share.memory for share in shares)
+        self._outside[card.uuid] = outside = cards.outside_memory(reading, jobs, booked, before)
+        held = cards.held_by_job(reading, jobs) if any(share.expected for share in shares) else {}
+        # Where jobs cannot be told apart, what they take beyond their bookings has just been put down to outsiders.
+        usage = None if reading.used is None else Usage(card.memory, reading.used, outside if held else before, held)
+        throttle = self._tenants.watch(card.uuid, usage)
+        return CardLoad(
+            card.uuid, outside, reading.used, reading.utilisation, reading.temperature, tuple(held.items()), throttle
+        )

@@ -85,7 +85,11 @@ class Worker:
         site = Site(access, options, folder, self._socket_folder.path, bind_host, secret)
         service.runner = self._runner = Runner(reactor, site, self._state, self._on_report, service.on_log)
         service.sampler = self._sampler = Sampler(
-            offered, folder, self._runner.subjects, lambda load: reactor.post(self._state.sampled, load)
+            offered,
+            folder,
+            self._runner.subjects,
+            self._runner.tenants,
+            lambda load: reactor.post(self._state.sampled, load),
         )
         self._context = new_context()
         self._line: Line | None = None
@@ -140,6 +144,7 @@ class Worker:
 
     def _close(self) -> None:
         self._sampler.stop()
+        self._runner.tenants.close()
         self._runner.processes.clear()
         self._runner.engine.pids.clear()
         self._runner.bundles.close()

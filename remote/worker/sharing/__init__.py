@@ -1,0 +1,1 @@
+"""A high job and low ones on the same card: holding the low ones back, and making them give way."""

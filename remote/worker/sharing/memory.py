@@ -1,0 +1,56 @@
+"""Which low job must leave a card so that a high one does not run out of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from remote.resources import format_size
+from remote.wire import card_room
+from remote.wire.records import CardShare, Ending
+
+
+class Tenant(NamedTuple):
+    job: str
+    share: CardShare
+    stated: bool
+    """It said how much memory it needs, and did not just ask for a whole card."""
+
+
+class Usage(NamedTuple):
+    size: int
+    used: int
+    outside: int
+    held: Mapping[str, int]
+    """By job. Empty if the driver does not tell the jobs apart."""
+
+
+def who_gives_way(usage: Usage, highs: Sequence[Tenant], lows: Sequence[Tenant]) -> tuple[str, Ending] | None:
+    """`lows` are in the order of their coming. One is chosen at a time, since that may be enough."""
+    if not (highs and lows):
+        return None
+    size, held = usage.size, usage.held
+    for low in lows:
+        if low.stated and held.get(low.job, 0) > low.share.memory:
+            sizes = format_size(held[low.job]), format_size(low.share.memory)
+            return _verdict(
+                low, usage, "gave way to a high job, since it held {} of GPU memory and had booked {}".format(*sizes)
+            )
+    if held:
+        claimed = sum(card_room.claim(high.share, held.get(high.job, 0), size) for high in highs)
+        short = usage.outside + claimed + sum(held.get(low.job, 0) for low in lows) > size
+        within_bookings = all(one.stated and held.get(one.job, 0) <= one.share.expected for one in highs)
+        short = short and not (within_bookings and all(low.stated for low in lows))
+    elif all(one.stated for one in (*highs, *lows)):
+        short = usage.used - usage.outside > sum(one.share.expected for one in (*highs, *lows))
+    else:
+        short = size - usage.used < card_room.headroom(size)
+    return (
+        _verdict(lows[-1], usage, "gave way to a high job, since the card's memory was running out") if short else None
+    )
+
+
+def _verdict(low: Tenant, usage: Usage, text: str) -> tuple[str, Ending]:
+    """It books more from now on, or it would be put straight back. Never so much that a desktop keeps it off a card."""
+    needed = usage.held.get(low.job, 0) * 11 // 10 if usage.held else low.share.memory * 3 // 2
+    return low.job, Ending("preempted", text, gpu_memory=min(max(needed, low.share.memory), usage.size * 9 // 10))
