@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 
 import click
 
 from remote._version import VERSION
-from remote.cli import cluster, doctor, draining, drop, jobs, monitor, queue, status, submit, tokens
 from remote.exceptions import ClusterError
 
 _SETTINGS = {
@@ -16,25 +16,58 @@ _SETTINGS = {
     "token_normalize_func": lambda name: name.replace("-", "_"),
 }
 
+_TOPICS: dict[str, dict[str, tuple[str, ...]]] = {
+    "Running a cluster": {
+        "cluster": ("start", "connect", "stop"),
+        "status": ("status",),
+        "monitor": ("monitor",),
+        "doctor": ("doctor",),
+        "draining": ("drain", "resume"),
+        "tokens": ("token", "login"),
+    },
+    "More machines": {"launch": ("launch",), "lan": ("offer", "discover", "invite")},
+    "Batch jobs": {
+        "submit": ("submit", "run", "rerun"),
+        "queue": ("queue", "wait", "shares"),
+        "drop": ("watch",),
+        "replay": ("replay",),
+    },
+    "Any job": {"jobs": ("logs", "fetch", "cancel", "explain", "stack")},
+}
+"""The commands, by the module that has them."""
+_MODULES = {name: module for topic in _TOPICS.values() for module, names in topic.items() for name in names}
 
-@click.group(context_settings=_SETTINGS)
+
+class _Commands(click.Group):
+    """Imports only the command that is run, and lists them by topic."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            self.commands = {name: self._load(name) for name in _MODULES}  # from which click suggests the nearest
+            return None
+        return self._load(cmd_name)
+
+    def _load(self, name: str) -> click.Command:
+        command: click.Command = getattr(importlib.import_module(f"remote.cli.{_MODULES[name]}"), name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, topic in _TOPICS.items():
+            names = [name for names in topic.values() for name in names]
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(8), self._load(name).get_short_help_str(200)) for name in names])
+
+
+@click.group(cls=_Commands, context_settings=_SETTINGS)
 @click.version_option(VERSION, prog_name="xparl")
 def xparl() -> None:
     """Share CPUs and GPUs among remote actors and batch jobs.
 
     Every flag takes both spellings: --cpu_num and --cpu-num.
     """
-
-
-for _command in (
-    *(cluster.start, cluster.connect, cluster.stop, status.status, monitor.monitor, doctor.doctor),
-    *(tokens.token, tokens.login),
-    *(submit.submit, submit.run, submit.rerun, queue.queue, queue.wait, queue.shares),
-    *(jobs.logs, jobs.fetch, jobs.cancel, jobs.explain, jobs.stack),
-    *(draining.drain, draining.resume),
-    drop.watch,
-):
-    xparl.add_command(_command)
 
 
 def main() -> None:
