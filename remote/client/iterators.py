@@ -72,6 +72,9 @@ class RemoteIterator:
             _close(self._link, self._name, self._steps, self.handle)
             self.handle = None
 
+    async def aclose(self) -> None:
+        self.close()
+
     def __del__(self) -> None:
         if not self._closed and not self._link.pump.orphaned:
             self._link.pump.callbacks.add(_close, self._link, self._name, self._steps, self.handle)
@@ -109,3 +112,12 @@ class StreamFuture(FutureObject[Any]):
     async def __aiter__(self) -> AsyncIterator[Any]:
         async for item in await self:
             yield item
+
+    async def __anext__(self) -> Any:
+        return await anext(await self)
+
+    def close(self) -> None:
+        self.get().close()
+
+    async def aclose(self) -> None:
+        (await self).close()

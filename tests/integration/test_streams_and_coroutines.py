@@ -1,6 +1,7 @@
 """Generator methods and `async def` methods."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 
@@ -61,6 +62,20 @@ def test_an_endless_generator_keeps_near_its_reader_and_is_closed_when_dropped(S
     assert source.made < 20 and not source.closed
     del stream
     until(lambda: source.closed)
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_stream_can_be_closed_as_a_generator_can(Source, wait):
+    async def read_one(stream):
+        async with contextlib.aclosing(stream):
+            return await anext(stream)
+
+    source = Source.options(wait=wait)()
+    with contextlib.closing(source.count()) as stream:
+        assert next(stream) == 0
+    assert source.closed and list(stream) == []
+    source.closed, stream = False, source.count()
+    assert asyncio.run(read_one(stream)) == 0 and source.closed
 
 
 def test_an_error_comes_after_the_items_before_it(Source):
