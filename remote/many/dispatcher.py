@@ -32,6 +32,8 @@ _VACATING_S = 2.0
 """A replacement is asked for once the dead actor's room is free, or after this long."""
 _GLANCE_S = 0.02
 """How often to look at what cannot wake us."""
+_MOST_WAITING = 16
+"""Requests in the master's queue at a time, or as many as there are actors. A pool's size may be far too hopeful."""
 
 
 class Dispatcher:
@@ -43,7 +45,8 @@ class Dispatcher:
         blueprint.payload = captured(blueprint.payload)
         self.title, self._blueprint, self._options, self._client = title, blueprint, options, blueprint.client
         self._size, self._calls, self._concurrency = size, calls, blueprint.interface.concurrency
-        self.slots = size * self._concurrency
+        self.slots = self._concurrency * (size if calls else 1)
+        """How many items can run at once: for an executor, at its full size; for a pool, now."""
         self._members: list[Member] = []
         self._vacating: list[tuple[Member, float]] = []
         self._works: deque[Work] = deque([calls] if calls else [])
@@ -136,7 +139,9 @@ class Dispatcher:
             self.stir()
         if refusal := self._announcements.refusal:
             self._fail_works(refusal)
-        self._works = deque(work for work in self._works if work.tidy() or work.queue or work.out)
+        if not self._calls:
+            self.slots = self._concurrency * max(sum(member.working for member in self._members), 1)
+        self._works = deque(work for work in self._works if work.tidy(self.slots) or work.queue or work.out)
         if self._disconnecting or self._client._control.failure:
             if not any(member.flights for member in self._members):
                 why = self._client._control.failure or "this client has disconnected"
@@ -239,8 +244,10 @@ class Dispatcher:
         if self._calls:
             demand = sum(len(work.queue) for work in self._works) + sum(len(each.flights) for each in self._members)
             wanted = min(wanted, -(-demand // self._concurrency))
-        for _ in range(wanted - len(self._members) - len(self._vacating)):
-            self._add_member()
+        if (missing := wanted - len(self._members) - len(self._vacating)) > 0:
+            waiting = sum(member.waits_for_room for member in self._members)
+            for _ in range(min(missing, max(_MOST_WAITING, len(self._members) - waiting) - waiting)):
+                self._add_member()
 
     def _add_member(self, failed_starts: int = 0, first: bool = False) -> None:
         """The first waits, warns and fails as any actor does. The rest wait for as long as it takes, in silence."""
@@ -249,7 +256,7 @@ class Dispatcher:
 
     def _is_starting(self, member: Member) -> bool:
         """It has room, or will know in a moment whether it has."""
-        unanswered = not member.creation.answered.done() and self._client._control.attached
+        unanswered = not member.creation.answered.done() and self._client._control.is_present
         return not member.working and (unanswered or not member.waits_for_room)
 
     def _watch_for_room(self, now: float) -> float:

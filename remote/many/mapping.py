@@ -135,7 +135,11 @@ class Mapping(Work):
             self._arrivals.put(([item.key for item in batch], outcomes))
             self._make_room()
 
-    def tidy(self) -> bool:
+    def tidy(self, slots: int) -> bool:
+        if slots != self._slots:
+            self._slots = slots
+            self._make_room()
+            self._arrivals.put(None)  # the reader may be the feeder
         expecting = not (self._exhausted or self._stopped)  # read first: the last item comes before the end
         if self._cancelled and self.queue:
             batch = [self.queue.popleft() for _ in range(len(self.queue))]

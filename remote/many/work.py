@@ -109,8 +109,8 @@ class Work(abc.ABC):
     def deliver(self, batch: list[Item], outcomes: Sequence[Outcome]) -> None: ...
 
     @abc.abstractmethod
-    def tidy(self) -> bool:
-        """Drop the items that nobody wants any more, and say whether others may yet be added."""
+    def tidy(self, slots: int) -> bool:
+        """Note how many items can run at once, drop those that nobody wants, and say whether more may be added."""
 
     @abc.abstractmethod
     def fail(self, fault: Fault) -> None:
