@@ -105,6 +105,7 @@ def test_shutdown_can_cancel_what_waits_and_return_at_once(tmp_path):
         next(results)
     (tmp_path / "gate").touch()
     until(lambda: not psutil.pid_exists(running.result()))
+    executor.shutdown()
 
 
 def test_actors_start_as_they_are_needed_up_to_what_the_cluster_holds(embedded, tmp_path):

@@ -51,7 +51,8 @@ def test_a_death_in_a_batch_is_held_against_no_item():
     work.lose(work.take(1), DEATH)
     for key, deaths in enumerate([1, 0, 2]):
         for _ in range(deaths):
-            assert keys(batch := work.take(1)) == [key]
+            batch = work.take(1)
+            assert keys(batch) == [key]
             work.lose(batch, DEATH)
         if deaths < 2:
             work.finish(work.take(1), [values.dump(key)])
@@ -79,7 +80,8 @@ def test_unread_results_hold_back_new_items_but_not_the_one_that_the_reader_wait
         finished += 1
     assert finished == 4
     work.lose(awaited, DEATH)
-    assert keys(batch := work.take(1)) == [0] and not work.take(1)
+    batch = work.take(1)
+    assert keys(batch) == [0] and not work.take(1)
     work.finish(batch, [large])
     assert [key for key, _ in itertools.islice(work.results(ordered=True), 2)] == [0, 1]
     assert keys(work.take(1)) == [5]
