@@ -152,7 +152,8 @@ class Launcher:
         if member.dismissed:
             self._tell(f"{what}: no request waits for it any more.")
         elif member.joined or (outcome and outcome.worker):
-            self._tell(f"{what}. Its last words: {last_words}" if last_words else f"{what}.")
+            by_itself = state in ("COMPLETED", "FAILED")
+            self._tell(f"{what}. Its last words: {last_words}" if by_itself and last_words else f"{what}.")
         else:
             why = outcome.error if outcome else last_words
             if why is None and state == "FAILED":
