@@ -213,7 +213,7 @@ class Dispatcher:
             if refusal := self._announcements.refusal:
                 self._fail_works(refusal)
         while member.flights:
-            member.flights.pop().lose(fault)
+            member.flights.pop().lose(fault, for_good=self._disconnecting)
         if self._disconnecting:
             return
         self._client._post(member.ref.kill, f"was given up on by {self.title}")

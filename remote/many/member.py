@@ -71,8 +71,12 @@ class Flight:
         if done:
             self.work.finish(batch[:done], outcomes)
 
-    def lose(self, fault: Fault) -> None:
-        self.work.lose(self._batch, fault)
+    def lose(self, fault: Fault, for_good: bool) -> None:
+        """`for_good` says that no other actor can be had either."""
+        if for_good:  # they wait with the rest, to be told of the cluster's end and not of one actor's
+            self.work.give_back(self._batch)
+        else:
+            self.work.lose(self._batch, fault)
 
 
 class Member:

@@ -157,9 +157,9 @@ def test_joblib_runs_there_inside_the_block_even_on_one_actor():
     assert Parallel()([delayed(os.getpid)()]) == [os.getpid()] and not is_running(actor)
 
 
-def test_a_program_waits_at_its_exit_for_calls_but_not_for_an_open_pool(machine):
+def test_they_end_with_their_cluster_and_an_exit_waits_for_calls_but_not_for_a_pool(machine):
     result = machine.script("""
-        import itertools, sys, remote
+        import itertools, sys, time, psutil, remote
         from remote.exceptions import ClusterError
 
         class Doubler:
@@ -173,6 +173,12 @@ def test_a_program_waits_at_its_exit_for_calls_but_not_for_an_open_pool(machine)
             old.map("double", [1])
         except ClusterError as error:
             print(error)
+        remote.connect(cpu_num=1)
+        doomed = remote.Executor(1).submit(time.sleep, 600)
+        while not doomed.running():
+            time.sleep(0.01)
+        psutil.Process().children()[0].kill()
+        print(type(doomed.exception()).__name__, "retries" in str(doomed.exception()))
         remote.connect(cpu_num=2)
         results = remote.Pool(Doubler, 1).imap("double", itertools.count(21))
         print(next(results), "joblib" in sys.modules)
@@ -183,6 +189,7 @@ def test_a_program_waits_at_its_exit_for_calls_but_not_for_an_open_pool(machine)
     """)
     assert result.stdout.splitlines() == [
         "the pool of Doubler cannot go on: this client has disconnected",
+        "ClusterError False",
         "42 False",
         "299",
     ]
