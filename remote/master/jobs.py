@@ -27,10 +27,9 @@ from remote.master.reasons import Reason, who_holds
 from remote.master.worker_manager import WorkerManager
 from remote.resources import format_duration
 from remote.wire import messages as m
-from remote.wire.records import Cause, Ending, Grant, Interface, JobSpec, JobState, Report
+from remote.wire.records import MADE_ROOM, Cause, Ending, Grant, Interface, JobSpec, JobState, Report
 
 _FINAL_STATES: dict[Cause, JobState] = {"finished": "succeeded", "cancelled": "cancelled"}
-_MADE_ROOM = "made room for a job of higher priority"
 
 
 class Jobs:
@@ -158,7 +157,7 @@ class Jobs:
             elif job.cancelled or job.place or job.ended_attempt == job.attempt:
                 self._attempt_over(job, Ending("lost", "was lost: its worker no longer knows it"))
             elif evicted:
-                self._attempt_over(job, Ending("preempted", _MADE_ROOM))
+                self._attempt_over(job, MADE_ROOM)
             else:
                 self._send_launch(job)
 
@@ -354,9 +353,7 @@ class Jobs:
 
     def _send_kill(self, job: Job) -> None:
         assert job.grant
-        kill = m.Kill(
-            job.spec.id, job.attempt, job.cancelled or _MADE_ROOM, "cancelled" if job.cancelled else "preempted"
-        )
+        kill = m.Kill(job.spec.id, job.attempt, job.cancelled, preempted=not job.cancelled)
         self._journal.send(self._workers[job.grant.worker].peer, kill)
 
     def _attempt_over(self, job: Job, ending: Ending) -> None:

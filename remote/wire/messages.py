@@ -388,7 +388,7 @@ class Launch(Message):
     call_secret: bytes = b""
     """What all jobs of this user present to workers and actors."""
     displaces: list[Id] = []
-    """Low jobs that must be gone before this one starts."""
+    """Low jobs that must be ended, and be gone, before this one starts."""
     resumes: bool = False
     """The last attempt gave way to another job, and its files are to be kept."""
 
@@ -397,7 +397,7 @@ class Kill(Message):
     job: Id
     attempt: int
     why: str
-    cause: Literal["cancelled", "preempted"] = "cancelled"
+    preempted: bool = False
 
 
 class Reported(Message):

@@ -250,6 +250,9 @@ class Ending(Record, frozen=True):
         return self.cause in ("crashed", "lost", "preempted")
 
 
+MADE_ROOM = Ending("preempted", "made room for a job of higher priority")
+
+
 class Report(Record, frozen=True):
     """A worker's word on one attempt. `gone` says that no process of it is left."""
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from remote.resources import format_duration
 from remote.wire import messages as m
-from remote.wire.records import Ending, Place, Principal, Report, Settings, WorkerLoad, WorkerSpec
+from remote.wire.records import MADE_ROOM, Ending, Place, Principal, Report, Settings, WorkerLoad, WorkerSpec
 
 AttemptId = tuple[str, int]
 _REMEMBERED = 2000
@@ -101,7 +101,9 @@ class WorkerState:
             case m.Launch() if self.phase == "registered":
                 self._launch(message)
             case m.Kill():
-                self._stop((message.job, message.attempt), Ending(message.cause, message.why))
+                self._stop(
+                    (message.job, message.attempt), MADE_ROOM if message.preempted else Ending("cancelled", message.why)
+                )
             case m.Drain():
                 self._draining = message.draining
             case m.Dismiss():
@@ -147,6 +149,8 @@ class WorkerState:
         if known := self.report_of(attempt):  # a master that lost records in a power cut would wait for it for ever
             self._actions.append(m.Reported(known))
         elif not self._leaving:  # once we have left, the master counts it as lost
+            for other in [other for other in self.reports if other[0] in launch.displaces] if launch.displaces else ():
+                self._stop(other, MADE_ROOM)
             self.reports[attempt] = Report(*attempt)
             self._actions.append(Start(launch))
 

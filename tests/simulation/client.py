@@ -18,6 +18,10 @@ _SHAPES = [
     Resources(gpu=2 * UNIT),
     Resources(gpu=UNIT * 4 // 10),
     Resources(gpu_memory=6 * GIB),
+    Resources(gpu=UNIT, priority="high"),
+    Resources(gpu=UNIT, gpu_memory=11 * GIB, priority="high"),
+    Resources(cpu=UNIT, priority="low"),
+    Resources(gpu_memory=6 * GIB, priority="low"),
 ]
 """Each fits the first machine."""
 

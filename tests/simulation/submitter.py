@@ -6,7 +6,12 @@ from remote.wire.records import Command, JobSpec
 from tests.simulation.client import Wish
 from tests.simulation.network import Dialler
 
-_SHAPES = [Resources(cpu=UNIT), Resources(cpu=2 * UNIT), Resources(gpu=UNIT)]
+_SHAPES = [
+    Resources(cpu=UNIT),
+    Resources(cpu=2 * UNIT),
+    Resources(gpu=UNIT),
+    Resources(gpu=UNIT, cpu=UNIT, priority="low"),
+]
 
 
 class Submitter(Dialler):

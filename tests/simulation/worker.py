@@ -16,6 +16,8 @@ class Worker(Dialler):
         self.processes = {}
         """The grant of each attempt that is really alive."""
         self._ended = set()
+        self._held = {}
+        """Launches that wait for low jobs to be gone."""
         self._heartbeat()
 
     def on_open(self):
@@ -41,7 +43,8 @@ class Worker(Dialler):
         for action in self.state.take():
             match action:
                 case Start(launch):
-                    self._start((launch.spec.id, launch.attempt), launch.grant)
+                    self._held[launch.spec.id, launch.attempt] = launch
+                    self._start_those_with_room()
                 case Stop(attempt, ending):
                     self._stop(attempt, ending)
                 case Exit():
@@ -50,6 +53,11 @@ class Worker(Dialler):
                     pass
                 case _:
                     self.send(action)
+
+    def _start_those_with_room(self):
+        for attempt, launch in list(self._held.items()):
+            if attempt not in self._ended and not any(job in launch.displaces for job, _ in self.processes):
+                self._start(attempt, self._held.pop(attempt).grant)
 
     def _start(self, attempt, grant):
         job = attempt[0]
@@ -70,8 +78,16 @@ class Worker(Dialler):
     def _check_hardware(self):
         spec, grants = self.spec, self.processes.values()
         for card in spec.cards:
-            shares = [share for grant in grants for share in grant.cards if share.uuid == card.uuid]
-            if sum(share.gpu for share in shares) > UNIT or sum(share.memory for share in shares) > card.memory:
+            here = [(grant.priority, share) for grant in grants for share in grant.cards if share.uuid == card.uuid]
+            shares = [share for priority, share in here if priority != "low"]
+            lows = [share for priority, share in here if priority == "low"]
+            if lows and any(priority == "normal" for priority, _ in here):
+                raise Violation(f"a low job beside a normal one: card {card.uuid}, among {self.processes}")
+            if (
+                max(sum(share.gpu for share in layer) for layer in (shares, lows)) > UNIT
+                or sum(share.memory for share in shares) > card.memory
+                or sum(share.expected for _, share in here) > card.memory
+            ):
                 raise Violation(f"granted twice: card {card.uuid}, among {self.processes}")
         cpu, memory = sum(grant.cpu for grant in grants), sum(grant.memory for grant in grants)
         if len(grants) > spec.slots or cpu > spec.cpu or memory > spec.memory:
@@ -80,7 +96,7 @@ class Worker(Dialler):
     def _stop(self, attempt, ending):
         job = self.world.jobs[attempt[0]]
         excused = self.troubled or job.client.troubled or job.unwanted or attempt[0] in self.world.disk.forgotten_jobs
-        if not excused:
+        if not (excused or (ending.cause == "preempted" and job.spec.resources.priority == "low")):
             raise Violation(f"healthy actor lost: {attempt} {ending.text}")
         self.later(self.clock.between(0, 0.1), self._end, attempt, ending)
 
@@ -95,5 +111,7 @@ class Worker(Dialler):
             self.later(self.clock.between(0, 0.3), self._gone, attempt)
 
     def _gone(self, attempt):
-        del self.processes[attempt]
+        if not self._held.pop(attempt, None):
+            del self.processes[attempt]
+        self._start_those_with_room()
         self._apply(self.state.gone, attempt)

@@ -87,6 +87,7 @@ class State(NamedTuple):
     """As it stood when the latest run began."""
     slack_s: float = 0.0
     """What the present run may still cost."""
+    gained_s: float = 0.0
     costs: dict[Way, Cost] = _UNKNOWN
     measuring_s: float = _SHORTEST_MEASURING_S
     paused_s: float = 0.0
@@ -116,15 +117,14 @@ def _lost_s(since: Reading, until: Reading, pace: Pace) -> float:
 def _run(state: State, reading: Reading) -> State:
     assert state.alone
     step_s, last = state.alone.step_s, state.last
-    earned_s = ALLOWANCE * (reading.worked_s - last.worked_s)
-    slack_s = min(state.slack_s + earned_s - _lost_s(last, reading, state.alone), _most_credit_s(state.alone))
+    worked_s, lost_s = reading.worked_s - last.worked_s, _lost_s(last, reading, state.alone)
+    slack_s = min(state.slack_s + ALLOWANCE * worked_s - lost_s, _most_credit_s(state.alone))
     overdue_s = max(reading.worked_s - reading.stepped_at - step_s, 0.0)
     # A job that has become faster is in a new phase, and its old speed would hide what the low jobs now cost it.
-    gained_s = -_lost_s(state.began, reading, state.alone)
-    faster = gained_s > _MOST_CREDIT_S + step_s + _SAME_SPEED * (reading.worked_s - state.began.worked_s)
+    gained_s = max(state.gained_s - ALLOWANCE * worked_s - lost_s, 0.0)
     noise_s = _PORTION_S * state.measuring_s / _SHORTEST_MEASURING_S + step_s / 2
-    if reading.worked_s < state.until and overdue_s < slack_s + noise_s and not faster:
-        return state._replace(slack_s=slack_s)
+    if reading.worked_s < state.until and overdue_s < slack_s + noise_s and gained_s < _MOST_CREDIT_S + noise_s:
+        return state._replace(slack_s=slack_s, gained_s=gained_s)
     ran_s = reading.worked_s - state.began.worked_s
     pause_s = min(state.costs[state.way].rate * ran_s, _PORTION_S * 2) / ALLOWANCE - ran_s
     settling_s = min(max(pause_s / 2, _SHORTEST_SETTLING_S), _LONGEST_SETTLING_S)
@@ -204,7 +204,13 @@ def _plan(state: State, reading: Reading) -> State | None:
     if net_rate > 0:
         run_s = max(min(run_s, state.credit_s / net_rate), _SHORTEST_RUN_S)
     return state._replace(
-        phase="running", way=way, began=reading, until=reading.worked_s + run_s, slack_s=state.credit_s, paused_s=0.0
+        phase="running",
+        way=way,
+        began=reading,
+        until=reading.worked_s + run_s,
+        slack_s=state.credit_s,
+        gained_s=0.0,
+        paused_s=0.0,
     )
 
 
