@@ -21,6 +21,8 @@ _EXIT_GRACE_S = 5.0
 """For `__del__` and exit handlers."""
 _PREEMPTION_GRACE_S = 8.0
 """So that the room is free within ten seconds."""
+_BY_SIGTERM = -signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGKILL
+"""The last is what a keeper makes of its own SIGTERM."""
 _STDERR_BYTES = 32 * 1024
 _FATAL = "Fatal Python error: "
 _READ_BYTES = 64 * 1024
@@ -47,6 +49,8 @@ class JobProcess:
         self.log: JobLog | None = None
         self.pid = self.keeper_pid = self.log_offset = 0
         self.listening = self.ended = self.gone = self._spawned = False
+        self.doubt_s = 0.0
+        """How long to hold back its death by a signal that may be on its way to the worker too."""
         self._verdict: Ending | None = None
         """Why it is ending, if that is known before it does."""
         self._keeper: socket.socket | None = None
@@ -130,7 +134,7 @@ class JobProcess:
         assert self._keeper
         note = local.receive(self._keeper)
         if isinstance(note, local.Exited):
-            self._end(note.code)
+            self._on_exit(note.code)
         elif isinstance(note, local.Cleared):
             self.finish()
         elif note:
@@ -140,6 +144,18 @@ class JobProcess:
             self._verdict = self._verdict or Ending("crashed", "was killed along with its keeper process")
             self._end(None)
             self._observer.on_keeper_lost(self)
+
+    def _on_exit(self, code: int) -> None:
+        def believe() -> None:
+            self._reactor.watch(fd, self._on_keeper)
+            self._end(code)
+
+        assert self._keeper
+        if self.doubt_s and not self._verdict and code in _BY_SIGTERM:
+            self._reactor.unwatch(fd := self._keeper.fileno())
+            self._timers.append(self._reactor.later(self.doubt_s, believe))
+        else:
+            self._end(code)
 
     def _hear(self, note: local.Note) -> None:
         """What the job's own process says."""

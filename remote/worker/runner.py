@@ -36,6 +36,8 @@ from remote.worker.templates import JOB_VARIABLES, Template, Templates, thread_c
 T = TypeVar("T")
 
 _PRIVATE_MOUNT = "/work"
+_SLURM_DOUBT_S = 2.0
+"""Slurm signals all processes of an allocation that ends, in any order. A job that dies first is lost, not at fault."""
 
 
 class Site(NamedTuple):
@@ -97,6 +99,8 @@ class Runner:
         self.processes[launch.spec.id] = process = (CommandProcess if launch.spec.command else ActorProcess)(
             self._reactor, launch, self
         )
+        if self._state.spec.origin.startswith("slurm:"):
+            process.doubt_s = _SLURM_DOUBT_S
 
         def abort(why: object) -> None:
             process.abort(Ending("not_started", printable(f"could not be started: {why}")))
