@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import batch, between_hosts, endurance, faults, iteration, one_host, pools, report, scale
+from benchmarks import batch, between_hosts, endurance, faults, iteration, one_host, pools, relay, report, scale
 from benchmarks.libraries import LIBRARIES
 
 SUITES = {
@@ -22,6 +22,7 @@ SUITES = {
     "endurance": endurance.endurance,
     "faults": faults.faults,
     "batch": batch.batch,
+    "relay": relay.relay,
     "pools": pools.pools,
     "iterate": iteration.iteration,
 }
