@@ -15,7 +15,7 @@ from remote import home
 from remote.wire import messages as m
 from remote.wire.session import Session
 
-VALUE_BYTES = 64 * MIB
+VALUE_BYTES = 16 * MIB
 ACTORS = 4
 ASKING_S = 5
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.console import Console
-from tests.support.faults import frozen, kill, until_workers
+from tests.support.faults import PAST_EVERY_TIMEOUT_S, frozen, kill, until_workers
 from tests.support.hosts import Network
 from tests.support.sshd import Sshd
 from tests.support.waiting import until, until_gone
@@ -150,6 +150,20 @@ def test_neither_a_dead_actor_nor_a_busy_one_is_mistaken_for_a_blocked_port(scen
             assert newcomer("busy.add(1).get()") == 1
             assert WARNING not in newcomer.output
             until(lambda: not scene.relayed_connections(), "the way that lost to be closed")
+
+
+def test_a_client_that_holds_the_gil_keeps_its_links_and_the_last_replies_of_ended_actors(scene):
+    client = Console(scene.laptop)
+    client(f"""
+        a, ending = start(host="node"), start(host="node")
+        remote.gather([a.pid(), ending.pid()])
+        calls = [each.run("time.sleep(0.5) or bytes(7 << 20)") for each in (a, ending)]
+        del ending
+        time.sleep(0.1)  # for the relay's thread to pass the calls on
+        hold_gil({PAST_EVERY_TIMEOUT_S})
+    """)
+    assert client("[len(call.get()) for call in calls], a.add(1).get()") == [[7 << 20] * 2, 1]
+    client.exit()
 
 
 def test_a_tunnel_that_goes_silent_or_breaks_fails_pending_calls_and_repeats_none(scene):
