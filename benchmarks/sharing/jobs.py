@@ -1,0 +1,74 @@
+"""The torch models that share the card. Each step or request ends with the host waiting for its result."""
+
+import os
+import time
+
+import torch
+from torch import nn
+
+
+class Residual(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.path = nn.Sequential(
+            *(
+                layer
+                for _ in range(2)
+                for layer in (nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU())
+            )
+        )
+
+    def forward(self, images):
+        return images + self.path(images)
+
+
+def resnet(on_card):
+    width, depth, batch, side = (256, 8, 128, 56) if on_card else (32, 3, 8, 24)
+    blocks = (Residual(width) for _ in range(depth))
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)
+    return nn.Sequential(nn.Conv2d(3, width, 3, padding=1), *blocks, *head), torch.randn(batch, 3, side, side)
+
+
+def transformer(on_card):
+    width, depth, batch, length = (768, 6, 32, 256) if on_card else (96, 2, 8, 48)
+    layers = (nn.TransformerEncoderLayer(width, 12, 4 * width, batch_first=True) for _ in range(depth))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * length, 10)), torch.randn(batch, length, width)
+
+
+class Job:
+    """With `core`, it runs on that CPU core in place of a card."""
+
+    def __init__(self, model, core, trains=True):
+        device = "cuda" if core is None else "cpu"
+        if core is not None:
+            os.sched_setaffinity(0, {core})
+            torch.set_num_threads(1)
+        torch.manual_seed(0)
+        self.pid = os.getpid()
+        self.model, self.inputs = (part.to(device) for part in model(core is None))
+        self.labels = torch.randint(10, (len(self.inputs),), device=device)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-4)
+        self.model.train(trains)
+        for _ in range(3):
+            self._step() if trains else self.answer()
+
+    def _step(self):
+        self.optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(self.model(self.inputs), self.labels)
+        loss.backward()
+        self.optimizer.step()
+        return loss.item()
+
+    def train(self, until, data_wait_s=0.0):
+        """Gives each step's start and end."""
+        steps = []
+        while (began := time.monotonic()) < until:
+            if data_wait_s:
+                time.sleep(data_wait_s)
+            self._step()
+            steps.append((began, time.monotonic()))
+        return steps
+
+    def answer(self):
+        with torch.no_grad():
+            return self.model(self.inputs).argmax(1).tolist()
