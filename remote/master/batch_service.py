@@ -60,9 +60,8 @@ class BatchService:
             if self._missing_blobs(old.spec):
                 raise Refusal(f"the files shipped with job {old.spec.id} are no longer on the master; submit it anew")
             after = tuple(filter(None, (self._successor(other, renamed) for other in old.spec.command.after)))
-            fresh.append(
-                (replace(old.spec, id=renamed[old.spec.id], command=replace(old.spec.command, after=after)), old.user)
-            )
+            command = replace(old.spec.command, after=after, followed=False)
+            fresh.append((replace(old.spec, id=renamed[old.spec.id], command=command), old.user))
         self._check_room(len(fresh))
         for old in olds:
             self._jobs.note_rerun(old, renamed[old.spec.id])

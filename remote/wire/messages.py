@@ -430,11 +430,12 @@ class Unwatch(Message):
 
 
 class ReadLog(Message):
-    """With `tail`, start about that many bytes before the end."""
+    """With `tail`, start about that many bytes before the end. With `hold`, the job waits for this reader."""
 
     job: Id
     offset: Amount = 0
     tail: Amount | None = None
+    hold: bool = False
 
 
 class Log(Message):

@@ -183,6 +183,8 @@ class Command(Record, frozen=True):
     after: tuple[Id, ...] = ()
     image: Label = ""
     data_image: Label = ""
+    followed: bool = False
+    """Its submitter reads all its output, so it is held back when it is about to outrun its log."""
 
 
 class JobSpec(Record, frozen=True):

@@ -48,7 +48,7 @@ class JobProcess:
         self.id = launch.spec.id, launch.attempt
         self.log: JobLog | None = None
         self.pid = self.keeper_pid = self.log_offset = 0
-        self.listening = self.ended = self.gone = self._spawned = False
+        self.listening = self.ended = self.gone = self._spawned = self._held = False
         self.doubt_s = 0.0
         """How long to hold back its death by a signal that may be on its way to the worker too."""
         self._verdict: Ending | None = None
@@ -88,7 +88,20 @@ class JobProcess:
             theirs.append(writer)
             os.set_blocking(reader, False)
             self._pipes[stream] = reader
-            self._reactor.watch(reader, lambda stream=stream: self._read_pipe(stream))  # type: ignore[misc]
+            self._watch_pipe(stream)
+
+    def _watch_pipe(self, stream: int) -> None:
+        self._reactor.watch(self._pipes[stream], lambda: self._read_pipe(stream))
+
+    def hold_output(self, held: bool) -> None:
+        """While it is held its pipes are left to fill, which blocks its writes. They are still emptied at its end."""
+        if held != self._held:
+            self._held = held
+            for stream, reader in self._pipes.items():
+                if held:
+                    self._reactor.unwatch(reader)
+                else:
+                    self._watch_pipe(stream)
 
     def stop(self, ending: Ending) -> None:
         """End it on somebody's request."""
@@ -226,7 +239,8 @@ class JobProcess:
             timer.cancel()
 
     def _close_pipe(self, stream: int) -> None:
-        self._reactor.unwatch(self._pipes[stream])
+        if not self._held:
+            self._reactor.unwatch(self._pipes[stream])
         os.close(self._pipes.pop(stream))
 
     def _closed(self, link: socket.socket | None) -> socket.socket | None:
