@@ -1,4 +1,4 @@
-"""Placing the monitor on a port, and starting it again when it dies."""
+"""Placing the monitor on a port, and starting it again when it dies or hangs."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import errno
 import logging
 import os
+import signal
 import socket
 import subprocess
 import threading
@@ -23,6 +24,8 @@ _OFFSET = 100
 _PORTS_TRIED = 50
 _CHECK_S = 1.0
 _LONGEST_PAUSE_S = 60.0
+_SLOW_ANSWERS_S = 10.0
+"""A sound monitor may wait this long on a busy master."""
 
 
 def usual_port(master_port: int) -> int:
@@ -53,15 +56,19 @@ def launch(master: MasterOrder, token: str, listener: socket.socket) -> daemons.
     return daemons.launch(MonitorOrder(master.port, token, listener.fileno(), **common))  # type: ignore[arg-type]
 
 
+def _monitors_of(master: Address) -> Iterator[home.Daemon]:
+    return (one for one in home.running_daemons() if (one.role, one.address) == ("monitor", str(master)))
+
+
 def stop(master: Address) -> None:
-    daemons.stop(one for one in home.running_daemons() if (one.role, one.address) == ("monitor", str(master)))
+    daemons.stop(_monitors_of(master))
 
 
 @contextlib.contextmanager
 def kept_running(order: MasterOrder, master: Address, token: str) -> Iterator[None]:
     """For the master's process. A master that stops takes its monitor along; one that is killed leaves it to say so."""
     done = threading.Event()
-    thread = threading.Thread(target=_revive, args=(order, token, done), name="xparl-monitor", daemon=True)
+    thread = threading.Thread(target=_revive, args=(order, master, token, done), name="xparl-monitor", daemon=True)
     thread.start()
     try:
         yield
@@ -71,11 +78,34 @@ def kept_running(order: MasterOrder, master: Address, token: str) -> Iterator[No
     stop(master)
 
 
-def _revive(order: MasterOrder, token: str, done: threading.Event) -> None:
+class _Watchdog:
+    """A monitor touches its record every second. Checks are counted, not time, so a stall of ours counts for little."""
+
+    def __init__(self, master: Address, patience_s: float) -> None:
+        self._master, self._patience_s = master, patience_s
+        self._monitor: home.Daemon | None = None
+        self._touched_ns, self._silent_s = 0, 0.0
+
+    def check(self) -> None:
+        if not (self._monitor and self._monitor.is_running()):
+            self._monitor = next(_monitors_of(self._master), None)
+        if self._monitor:
+            before, self._touched_ns = self._touched_ns, self._monitor.path.stat().st_mtime_ns
+            self._silent_s = self._silent_s + _CHECK_S if self._touched_ns == before else 0
+            if self._silent_s > self._patience_s:
+                log.warning("the monitor has shown no sign of life for %.0f s; killing it", self._silent_s)
+                self._silent_s = 0
+                os.kill(self._monitor.pid, signal.SIGKILL)
+
+
+def _revive(order: MasterOrder, master: Address, token: str, done: threading.Event) -> None:
     """The port is the sign of life: it is free only when no monitor runs, and none is being started."""
     child: subprocess.Popen[bytes] | None = None
     pause_s = _CHECK_S
+    watchdog = _Watchdog(master, 2 * order.settings.worker_timeout_s + _SLOW_ANSWERS_S)
     while not done.wait(pause_s):
+        with contextlib.suppress(OSError):  # it has just ended
+            watchdog.check()
         if child and child.poll() is None:
             continue
         try:

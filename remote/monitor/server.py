@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import os
 import socket
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from remote import home
 from remote.exceptions import ClusterError
 from remote.monitor.history import STEP_S, History
 from remote.monitor.picture import Picture
@@ -33,6 +36,8 @@ class Monitor:
         self._history_file = folder / "history.json"
         self._reactor = Reactor()
         self._stopped = threading.Event()
+        self._record = home.Daemon.of_this_process("monitor", master).path
+        self._serving = self._web_was_heard = False
 
     def connect(self) -> None:
         self._picture.history.load(self._history_file)
@@ -70,13 +75,25 @@ class Monitor:
         self._in_thread("xparl-web", self._serve)
 
     def _serve(self) -> None:
+        self._serving = True
         import uvicorn
 
         from remote.monitor.app import make_app
 
         # No access log: the address that signs a browser in holds a key.
         config = uvicorn.Config(make_app(self._picture), log_config=None, access_log=False, lifespan="off", ws="none")
+        config.callback_notify, config.timeout_notify = self._hear_from_web, 0
         uvicorn.Server(config).run([self._listener])
+
+    async def _hear_from_web(self) -> None:
+        self._web_was_heard = True
+
+    def _show_life(self) -> None:
+        """The master kills a monitor whose record stays untouched. That takes only one of the two threads to hang."""
+        if self._web_was_heard or not self._serving:
+            self._web_was_heard = False
+            with contextlib.suppress(OSError):
+                os.utime(self._record)
 
     def _keep_history(self) -> None:
         source = self._picture.source
@@ -94,5 +111,6 @@ class Monitor:
             if now >= next_save:
                 next_save = now + _SAVE_S
                 self._picture.history.save(self._history_file)
+            self._show_life()
             if self._stopped.wait(1):
                 return

@@ -85,6 +85,35 @@ def test_a_dead_monitor_is_started_again_and_harms_no_job(machine, program):
     assert visitor.get(f"/ui/jobs/{talker.job}")["job"]["attempts"] == 1
 
 
+_STUCK_WEB = """
+    import os, sys, time
+    if sys.argv[-1] == "monitor":
+        sys.addaudithook(lambda event, args: event == "import" and args[0] == "uvicorn" and stick())
+    def stick():
+        while os.path.exists(__file__ + ".stuck"):
+            time.sleep(3600)
+"""
+
+
+def test_a_monitor_that_is_frozen_or_half_stuck_is_replaced_and_sound_ones_are_not(machines):
+    visited, unvisited, frozen, stuck = every = [machines(name) for name in ("visited", "unvisited", "frozen", "stuck")]
+    hook, mark = stuck.write("hook/sitecustomize.py", _STUCK_WEB), stuck.write("hook/sitecustomize.py.stuck", "")
+    stuck.env["PYTHONPATH"] += f":{hook.parent}"
+    monitors = []
+    for machine in every:
+        machine.start("--cpu_num", 0, "--worker_timeout", 2)
+        monitors += machine.daemons("monitor")
+    assert Visitor.of(visited).is_served()
+    visitors = [Visitor.of(frozen), Visitor.of(stuck)]
+    monitors[2].suspend()
+    socket.create_connection(listening(stuck)[0]).close()
+    until_gone(monitors[2:], timeout=120)
+    mark.unlink()
+    for visitor in visitors:
+        until(visitor.is_served, "a new monitor")
+    assert visited.daemons("monitor") + unvisited.daemons("monitor") == monitors[:2]
+
+
 def test_in_the_foreground_a_dead_monitor_does_not_end_the_cluster(machine):
     flags = "--host", "127.0.0.1", "--port", free_port(), "--cpu_num", 0, "--foreground"
     start = machine.spawn("-m", "remote", "start", *flags)
