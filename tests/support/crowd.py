@@ -40,9 +40,10 @@ class Crowd:
         self._reactor.close()
         self._context.term()
 
-    def add_worker(self, hostname, cpus=64, gpus=0, model="NVIDIA H100 80GB HBM3", card_gib=80):
+    def add_worker(self, hostname, cpus=64, gpus=0, model="NVIDIA H100 80GB HBM3", card_gib=80, **more):
         cards = tuple(Card(index, f"{hostname}/{index}", model, card_gib * GIB) for index in range(gpus))
-        spec = WorkerSpec(new_id(), hostname, cpus * UNIT, 8 * cpus * GIB, 256, cards, pid=1, port=1, key=bytes(32))
+        more = {"pid": 1, "port": 1, "key": bytes(32), **more}
+        spec = WorkerSpec(new_id(), hostname, cpus * UNIT, 8 * cpus * GIB, 256, cards, **more)
 
         def join():
             self._held[hostname] = {}
@@ -84,7 +85,7 @@ class Crowd:
             line.send(m.Reported(Report(job, message.attempt, Place(1, gpus=gpus), ending, gone=bool(ending))))
         elif isinstance(message, m.Kill):
             self._held[hostname].pop(message.job, None)
-            line.send(m.Reported(Report(message.job, message.attempt, None, Ending("cancelled", message.why), True)))
+            line.send(m.Reported(Report(message.job, message.attempt, None, Ending(message.cause, message.why), True)))
 
     def _beat(self):
         for hostname, (spec, line) in self._workers.items():

@@ -61,7 +61,8 @@ def jobs(request: Request) -> Response:
 
 
 def _text_of(job: JobView) -> str:
-    return f"{job.id} {job.name} {job.item or ''} {job.user} {job.hostname or ''} {job.reason}".casefold()
+    words = job.id, job.name, job.item, job.user, job.hostname, job.reason, job.priority.replace("normal", "")
+    return " ".join(filter(None, words)).casefold()
 
 
 ROUTES = [Route("/ui/jobs", jobs)]

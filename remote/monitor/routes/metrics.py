@@ -18,7 +18,7 @@ from remote.monitor.picture import Picture
 from remote.monitor.replies import picture_of
 from remote.monitor.source import MasterDown
 from remote.wire.records import JobState
-from remote.wire.status import ClusterView
+from remote.wire.status import CardView, ClusterView
 
 
 class _Gauges(Collector):
@@ -53,7 +53,7 @@ def _of_cluster(view: ClusterView) -> Iterator[Metric]:
     ):
         yield _gauge(f"{name}{unit}", f"{noun} that the workers offer.", [({}, total.total)])
         yield _gauge(f"{name}_free{unit}", f"{noun} that no job has booked.", [({}, total.free)])
-    workers = Counter({"ready": 0, "unavailable": 0, "away": 0})
+    workers = Counter({"ready": 0, "draining": 0, "unavailable": 0, "away": 0})
     workers.update(worker.state for worker in view.workers)
     jobs = dict.fromkeys(get_args(JobState), 0) | view.job_counts
     yield _gauge("workers", "Workers, by state.", [({"state": state}, count) for state, count in workers.items()])
@@ -72,6 +72,9 @@ def _of_workers(view: ClusterView) -> Iterator[Metric]:
     workers = [({"worker": worker.id, "host": worker.hostname}, worker) for worker in view.workers]
     yield _gauge("worker_cpu_load_ratio", "Measured CPU load.", [(at, w.cpu_percent / 100) for at, w in workers])
     yield _gauge("worker_memory_used_bytes", "Measured memory in use.", [(at, w.memory_used) for at, w in workers])
+    yield _gauge("worker_end_time_seconds", "When its allocation ends.", [(at, w.ends_at) for at, w in workers])
+    states = [(at | {"state": worker.state, "origin": worker.origin}, 1) for at, worker in workers]
+    yield _gauge("worker_info", "Always 1. The labels give the worker's state, and what started it.", states)
     cards = [(at | {"gpu": str(c.index), "model": c.model}, c) for at, worker in workers for c in worker.cards]
     busy = [(at, card.utilisation / 100) for at, card in cards if card.utilisation is not None]
     yield _gauge("gpu_utilisation_ratio", "The card's measured utilisation.", busy)
@@ -83,6 +86,28 @@ def _of_workers(view: ClusterView) -> Iterator[Metric]:
         ("temperature_celsius", "The card's temperature.", "temperature"),
     ):
         yield _gauge(f"gpu_{name}", meaning, [(at, getattr(card, field)) for at, card in cards])
+    yield from _of_sharing(cards)
+
+
+def _of_sharing(cards: list[tuple[dict[str, str], CardView]]) -> Iterator[Metric]:
+    """Jobs are counted, not named: each id as a label would be a time series of its own."""
+    counts = [
+        (at | {"priority": priority}, count)
+        for at, card in cards
+        for priority, count in (
+            ("high", len(card.high)),
+            ("normal", len(card.jobs) - len(card.high) - len(card.low)),
+            ("low", len(card.low)),
+        )
+    ]
+    yield _gauge("gpu_jobs", "Jobs on the card, by priority.", counts)
+    throttles = [(at, card.throttle) for at, card in cards if card.throttle]
+    states = [(at | {"state": throttle.state}, 1) for at, throttle in throttles]
+    yield _gauge("gpu_throttle_info", "1 while a low job is beside a high one. A label gives the state.", states)
+    shares = [(at, throttle.share) for at, throttle in throttles]
+    yield _gauge("gpu_low_share_ratio", "The part of the time in which the low job may run.", shares)
+    speeds = [(at, throttle.speed) for at, throttle in throttles]
+    yield _gauge("gpu_high_speed_ratio", "The high job's speed, as a part of its speed alone.", speeds)
 
 
 def metrics(request: Request) -> Response:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from typing import Any
 
 from msgspec.structs import asdict
@@ -16,6 +17,7 @@ from remote.monitor.replies import picture_of, reply
 from remote.wire.status import CardView, ClusterView, WorkerView
 
 _JOBS_NAMED = 4
+_SHOWN = ("id", "name", "item", "user", "priority")
 
 
 def worker_rows(view: ClusterView, history: History) -> list[dict[str, Any]]:
@@ -23,15 +25,20 @@ def worker_rows(view: ClusterView, history: History) -> list[dict[str, Any]]:
     now, on_cards = time.time(), {job.id: job for job in view.jobs if job.state == "running" and job.n_gpu}
 
     def card_row(worker: WorkerView, card: CardView) -> dict[str, Any]:
-        named = [on_cards[job] for job in card.jobs[:_JOBS_NAMED] if job in on_cards]
+        first = list(dict.fromkeys((*card.high[:1], *card.low[:1], *card.jobs)))[:_JOBS_NAMED]
+        named = [on_cards[job] for job in card.jobs if job in first and job in on_cards]
         return asdict(card) | {
-            "jobs": [{"id": job.id, "name": job.name, "user": job.user} for job in named],
+            "jobs": [{field: getattr(job, field) for field in _SHOWN} for job in named],
             "job_count": len(card.jobs),
             "idle_s": history.idle_s(worker, card, now),
             "outsider": has_outsider(card),
         }
 
-    alive = [asdict(worker) | {"cards": [card_row(worker, card) for card in worker.cards]} for worker in view.workers]
+    running = Counter(job.worker for job in view.jobs if job.state == "running")  # low jobs book no slot
+    alive = [
+        asdict(worker) | {"job_count": running[worker.id], "cards": [card_row(worker, card) for card in worker.cards]}
+        for worker in view.workers
+    ]
     return alive + [
         asdict(dead.worker) | {"state": "dead", "reason": dead.cause, "died_at": dead.time, "cards": []}
         for dead in history.dead

@@ -6,6 +6,7 @@ const DATE = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: 
 
 export const number = (value) => NUMBER.format(value);
 export const rough = (value) => number(value >= 100 ? Math.round(value) : Math.round(value * 10) / 10);
+export const percent = (part) => `${Math.round(100 * part)}%`;
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const clock = (time) => CLOCK.format(time * 1000);
 export const date = (time) => DATE.format(time * 1000);

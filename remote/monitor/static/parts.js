@@ -1,18 +1,20 @@
 // The pieces that pages are made of.
 
 import { h } from "./dom.js";
-import { date, duration } from "./format.js";
+import { date, duration, percent, sentence } from "./format.js";
 
 const TONES = {
-  running: "good", ready: "good", queued: "warn", away: "warn", unavailable: "warn", failed: "bad", dead: "bad",
+  running: "good", ready: "good", queued: "warn", away: "warn", draining: "warn", unavailable: "warn",
+  failed: "bad", dead: "bad", high: "high", low: "low",
 };
 
 export const address = (page, id) => `#/${page}/${encodeURIComponent(id)}`;
 export const link = (page, id, ...text) => h("a", { href: address(page, id) }, text);
 export const jobName = (job) =>
-  h("span", { title: `${job.name} ${job.item ?? ""}`.trim() }, link("jobs", job.id, job.name), job.item && h("span.quiet", ` ${job.item}`));
+  h("span", { title: `${job.name} ${job.item ?? ""}`.trim() }, priority(job), link("jobs", job.id, job.name), job.item && h("span.quiet", ` ${job.item}`));
 export const jobsLink = (query, ...text) => h("a", { href: `#/jobs?${new URLSearchParams(query)}` }, text);
 export const badge = (text, tone = TONES[text] ?? "plain") => h(`span.badge.${tone}`, text);
+export const priority = (job) => job.priority !== "normal" && [badge(job.priority), " "];
 export const empty = (...text) => h("p.empty", text);
 export const ago = (time, now) => h("time", { title: date(time) }, `${duration(now - time)} ago`);
 export const heading = (title, ...rest) => h("div.heading", { key: "heading" }, h("h1", title), rest);
@@ -27,6 +29,13 @@ export function bar(part, whole, kind = "booked") {
 
 export const meter = (label, part, whole, text, kind) =>
   h("div.meter", h("span.quiet", label), bar(part, whole, kind), h("span.figure", text));
+
+/** How a card's low job is held back for its high one. In the usual state the note only repeats the figures. */
+export const throttle = ({ state, share, speed, note }) =>
+  h("div.throttle", { key: "throttle" },
+    meter("High's speed", speed ?? 0, 1, speed == null ? "unknown" : `${percent(speed)} of alone`),
+    meter("Low's share", share, 1, `${percent(share)} of time`, "used"),
+    state !== "sharing" && h(state === "no_signal" ? "p.caution" : "p.quiet", sentence(`the low job ${note}`)));
 
 /** Rows of [label, value]; those without a value are left out. */
 export const facts = (...rows) =>

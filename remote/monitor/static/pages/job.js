@@ -4,7 +4,7 @@ import { ask, askPart } from "../api.js";
 import { h } from "../dom.js";
 import { count, date, duration, jobDuration, number, rough, sentence, size } from "../format.js";
 import { Log } from "../log.js";
-import { address, badge, bar, empty, facts, heading, jobsLink, link, panel } from "../parts.js";
+import { address, badge, bar, empty, facts, heading, jobName, jobsLink, link, panel, priority, throttle } from "../parts.js";
 
 const READINGS = 5; // rates are taken over about this many seconds
 
@@ -85,10 +85,12 @@ export function job(view) {
   function render(data) {
     const { job, mine, command, place, now } = data;
     return [
-      heading(job.name, badge(job.state), h("code.quiet", job.id), mine && (isLive(job) ? actions(job) : afterwards(job))),
+      heading(job.name, badge(job.state), priority(job), h("code.quiet", job.id), mine && (isLive(job) ? actions(job) : afterwards(job))),
       refusal && h("p.notice.bad", { key: "error", role: "alert" }, sentence(refusal)),
       job.reason && h(`p.notice.${job.state}`, { key: "reason" }, sentence(`it ${job.reason}`), place && ` ${sentence(`it ${place}`)}`),
       readings.length > 0 && figures(job, readings, cards),
+      job.priority !== "normal" && cards.filter((card) => card.throttle).map((card) =>
+        panel(`Sharing GPU ${card.index}`, null, h("div.tenants", card.jobs.map(jobName)), throttle(card.throttle))),
       command && panel("Command", null, h("pre", command)),
       details(job, now),
       stack && panel("Python stack", stack.now && `taken ${duration(now - stack.now)} ago`,
@@ -152,6 +154,7 @@ function details(job, now) {
     ["Ended", job.ended_at && date(job.ended_at)],
     ["Process id", job.pid],
     ["Attempt", job.attempts > 1 && job.attempts],
+    ["Gave way", job.preemptions && count(job.preemptions, "time")],
     ["Exit code", job.exit_code?.toString()],
     ["Signal", job.signal],
     ["Rerun as", job.rerun_as && link("jobs", job.rerun_as, job.rerun_as)]));

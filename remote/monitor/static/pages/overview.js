@@ -3,17 +3,20 @@
 import { ask } from "../api.js";
 import { chart } from "../chart.js";
 import { h } from "../dom.js";
-import { count, duration, jobDuration, number, sentence, size } from "../format.js";
-import { address, ago, badge, bar, empty, jobsLink, link, panel, table } from "../parts.js";
-import { byHost, howToJoin } from "./workers.js";
+import { count, duration, jobDuration, number, percent, sentence, size } from "../format.js";
+import { address, ago, badge, bar, empty, jobName, jobsLink, link, panel, table } from "../parts.js";
+import { byHost, endsIn, howToJoin, lacksSignal } from "./workers.js";
 
 const EVENTS = {
   joined: ["joined", "good", "workers"],
   lost: ["died", "bad", "workers"],
+  draining: ["draining", "warn", "workers"],
+  resumed: ["resumed", "good", "workers"],
   failed: ["failed", "bad", "jobs"],
   restart: ["restarted", "warn", "jobs"],
 };
 const RECENT_DEATH_S = 3600;
+const SHARED_CARDS_LISTED = 8;
 
 export function overview(view) {
   const pointer = {
@@ -32,7 +35,7 @@ export function overview(view) {
         resource(data, "CPUs", "cpu", number, pointer),
         resource(data, "GPUs", "gpu", number, pointer),
         resource(data, "Memory", "memory", size, pointer)),
-      h("div.columns", h("div", holders(data), waiting(data)), h("div", workers(data), events(data))),
+      h("div.columns", h("div", holders(data), waiting(data), sharing(data)), h("div", workers(data), events(data))),
     ],
   };
 }
@@ -73,6 +76,27 @@ function holders({ holders, counts, history }) {
     holders.length ? table(columns.filter(Boolean), holders, ({ user }) => user) : empty("Nobody is using the cluster."));
 }
 
+function sharing({ workers }) {
+  const shared = workers.toSorted(byHost).flatMap((worker) => worker.cards.filter((card) => card.throttle).map((card) => ({ worker, ...card })));
+  const tenant = (title, priority) => ({
+    title,
+    kind: ".name.apart",
+    cell({ jobs }) {
+      const job = jobs.find((job) => job.priority === priority);
+      return job && jobName({ ...job, priority: "normal" }); // the column's title says it
+    },
+  });
+  const columns = [
+    { title: "Card", cell: ({ worker, index }) => [link("workers", worker.id, worker.hostname), h("span.quiet", ` GPU ${index}`)] },
+    tenant("High job", "high"),
+    { title: "Its speed", kind: ".figure", cell: ({ throttle }) => (throttle.speed == null ? "unknown" : percent(throttle.speed)) },
+    tenant("Low job", "low"),
+    { title: "Its share", kind: ".figure", cell: ({ throttle }) => h("span", { title: sentence(`it ${throttle.note}`) }, percent(throttle.share)) },
+  ];
+  return shared.length > 0 && panel("Shared cards", h("a", { href: "#/workers?show=shared" }, count(shared.length, "card")),
+    table(columns, shared.slice(0, SHARED_CARDS_LISTED), ({ worker, index }) => `${worker.id}/${index}`));
+}
+
 const item = (key, mark, text, when) => h("li", { key }, mark, h("div", text), h("span.when", when));
 const list = (items) => h("ul.items", { key: "items" }, items);
 const more = (total) => total > 1 && [" ", h("span.more", `+${number(total - 1)} alike`)];
@@ -108,7 +132,9 @@ function troubles(workers, now) {
     ...workers.filter(({ state }) => state === "dead").map((worker) =>
       about(worker, "", badge("dead"), worker.reason.replace(`the worker on ${worker.hostname} `, ""), ago(worker.died_at, now))),
     ...workers.filter(({ state }) => state !== "dead" && state !== "ready").map((worker) =>
-      about(worker, "", badge(worker.state), worker.reason)),
+      about(worker, "", badge(worker.state), worker.reason, worker.ends_at && endsIn(worker, now))),
+    ...cards.filter(([, card]) => lacksSignal(card)).map(([worker, card]) =>
+      about(worker, `signal/${card.index}`, badge("no signal", "warn"), `has a low job on GPU ${card.index} that ${card.throttle.note}`)),
     ...cards.filter(([, card]) => card.idle_s).map(([worker, card]) =>
       about(worker, `idle/${card.index}`, badge("idle", "warn"),
         `has GPU ${card.index} booked by ${users(card)}, but idle`, duration(card.idle_s))),

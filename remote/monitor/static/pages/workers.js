@@ -2,15 +2,18 @@
 
 import { ask } from "../api.js";
 import { h } from "../dom.js";
-import { count, duration, number, sentence, size, sizeOf } from "../format.js";
-import { ago, badge, choices, empty, facts, heading, link, meter, panel, search } from "../parts.js";
+import { count, date, duration, number, percent, sentence, size, sizeOf } from "../format.js";
+import { ago, badge, choices, empty, facts, heading, jobName, link, meter, panel, search, throttle } from "../parts.js";
 import { jobList } from "./jobs.js";
 
 const isFree = (card) => !card.job_count && !card.outsider;
+export const lacksSignal = (card) => card.throttle?.state === "no_signal";
+export const endsIn = ({ ends_at }, now) => h("time", { title: date(ends_at) }, `ends in ${duration(ends_at - now)}`);
 const FILTERS = [
   ["", "All", () => true],
   ["gpu", "A GPU free", ({ state, cards }) => state === "ready" && cards.some(isFree)],
-  ["trouble", "Needs a look", ({ state, cards }) => state !== "ready" || cards.some((card) => card.idle_s || card.outsider)],
+  ["shared", "A GPU shared", ({ cards }) => cards.some((card) => card.throttle)],
+  ["trouble", "Needs a look", ({ state, cards }) => state !== "ready" || cards.some((card) => card.idle_s || card.outsider || lacksSignal(card))],
 ];
 const rank = ({ state, cards }) => (state !== "ready" ? 0 : cards.length ? 1 : 2);
 const NATURAL = new Intl.Collator("en", { numeric: true });
@@ -36,9 +39,9 @@ export function workers(view) {
   return { title: "Workers", load: () => ask("workers"), render };
 }
 
-function textOf({ id, hostname, cards }) {
-  const onCards = cards.flatMap((card) => [card.model, ...card.jobs.flatMap((job) => [job.user, job.name])]);
-  return [id, hostname, ...onCards].join(" ").toLowerCase();
+function textOf({ id, hostname, state, origin, cards }) {
+  const onCards = cards.flatMap((card) => [card.model, ...card.jobs.flatMap((job) => [job.user, job.name, job.item, job.priority !== "normal" ? job.priority : ""])]);
+  return [id, hostname, state, origin, ...onCards].join(" ").toLowerCase();
 }
 
 export function worker(view) {
@@ -54,6 +57,8 @@ export function worker(view) {
       machine(worker, now),
       panel("Details", null, facts(
         ["Address", `${worker.ip}:${worker.port}`],
+        ["Started by", worker.origin],
+        ["Ends", worker.ends_at && date(worker.ends_at)],
         ["Process id", worker.pid],
         ["xparl", worker.version],
         ["Python", worker.python],
@@ -65,22 +70,24 @@ export function worker(view) {
 }
 
 function machine(worker, now) {
-  const { cpu, memory, slots } = worker;
+  const { cpu, memory } = worker;
   const dead = worker.state === "dead";
   return h(`article.panel.machine.${worker.state}`, { key: worker.id, "aria-label": worker.hostname },
     h("div.summary",
       h("div.title", h("h2", link("workers", worker.id, worker.hostname)), badge(worker.state),
-        h("span.quiet", dead ? ago(worker.died_at, now) : count(slots.total - slots.free, "job"))),
+        h("span.quiet", dead ? ago(worker.died_at, now) : count(worker.job_count, "job")),
+        worker.origin && h("span.quiet", worker.origin),
+        !dead && worker.ends_at && h("span.quiet", endsIn(worker, now))),
       dead ? h("p.cause", sentence(worker.reason)) : [
         meter("CPUs booked", cpu.total - cpu.free, cpu.total, `${number(cpu.total - cpu.free)} / ${number(cpu.total)}`),
         meter("Load", worker.cpu_percent, 100, `${Math.round(worker.cpu_percent)}%`, "used"),
         meter("Memory", worker.memory_used, memory.total, sizeOf(worker.memory_used, memory.total), "used"),
       ]),
-    !dead && worker.reason && h("p.notice", sentence(`it ${worker.reason}`)),
-    worker.cards.length > 0 && h("div.cards", { key: "cards" }, worker.cards.map(card)));
+    !dead && worker.reason && h("p.notice", sentence(`it ${worker.reason}`), worker.state === "draining" && " Its jobs go on, and it takes no new one."),
+    worker.cards.length > 0 && h("div.cards", { key: "cards" }, worker.cards.map((one) => card(one, worker))));
 }
 
-function card(card) {
+function card(card, worker) {
   const mark = card.idle_s ? ".warn" : card.outsider ? ".odd" : card.job_count ? "" : ".free";
   const others = card.job_count - card.jobs.length;
   const memory = card.memory_used == null ? `? / ${size(card.memory)}` : sizeOf(card.memory_used, card.memory);
@@ -92,8 +99,9 @@ function card(card) {
     h("div.tenants",
       card.idle_s > 0 && badge(`booked but idle for ${duration(card.idle_s)}`, "warn"),
       card.outsider && badge(`outside process: ${size(card.memory_outside)}`, "odd"),
-      card.jobs.map((job) => h("span", link("jobs", job.id, job.name), h("span.quiet", ` ${job.user}`))),
+      card.jobs.map((job) => h("span", jobName(job), h("span.quiet", ` · ${job.user}`))),
       others > 0 && h("span.quiet", `and ${others} more`),
-      card.job_count > 0 && card.booked < 1 && h("span.quiet", `${Math.round(100 * card.booked)}% booked`),
-      isFree(card) && badge("free", "good")));
+      card.booked > 0 && card.booked < 1 && h("span.quiet", `${percent(card.booked)} booked`),
+      isFree(card) && (worker.state === "ready" ? badge("free", "good") : badge("empty"))),
+    card.throttle && throttle(card.throttle));
 }
