@@ -26,5 +26,7 @@ def monitor(address: Address | None) -> None:
     where = urlsplit(url)
     if host.is_loopback(str(where.hostname)):
         here = cluster.welcome.machine == host.machine_id()
-        tunnel = f"ssh -N -L {where.port}:{where.netloc} {host.hostname() if here else cluster.access.address.host}"
+        given = cluster.access.address.host
+        tunnelled = host.is_loopback(cluster.access.address.resolved().host)  # so it says nothing of the far end
+        tunnel = f"ssh -N -L {where.port}:{where.netloc} {host.hostname() if here else 'HOST' if tunnelled else given}"
         click.echo(f"It listens only on the master's machine. From another, first run: {tunnel}", err=True)

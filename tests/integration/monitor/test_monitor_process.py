@@ -44,6 +44,12 @@ def test_a_master_near_the_last_port_has_a_monitor(machine):
     assert Visitor.of(machine).is_served()
 
 
+def test_the_tunnel_that_is_advised_never_leads_to_loopback(head):
+    elsewhere = "from remote.wire import host; host.machine_id = lambda: 'laptop'; from remote.cli import main; main()"
+    assert head.xparl("monitor").stderr.endswith(f" {socket.gethostname()}\n")
+    assert head.python("-c", elsewhere, "monitor").stderr.endswith(" HOST\n")
+
+
 def test_the_given_host_and_port_are_used(machine):
     port = free_port()
     machine.start("--cpu_num", 0, "--monitor-host", "127.0.0.2", "--monitor_port", port)
