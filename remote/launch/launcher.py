@@ -15,7 +15,7 @@ from remote import home
 from remote.exceptions import ClusterError
 from remote.launch.admission import Admission
 from remote.launch.berth import Berth
-from remote.launch.fleet import ENDINGS, START_S, TRIES, Fleet, Member
+from remote.launch.fleet import ANY_SHAPE, ENDINGS, START_S, TRIES, Fleet, Member
 from remote.launch.orders import LauncherOrder, Outcome, describe_offer
 from remote.resources import format_duration
 from remote.wire import credentials, host
@@ -50,6 +50,7 @@ class Launcher:
         self._session: Session | None = None
         self._line: Line | None = None
         self._epoch = 0
+        self._offered = ANY_SHAPE
         self._heard_at = time.monotonic()
         self._stopping = self._cluster_stopped = self._submitted = False
         self._news: list[str] | None = []
@@ -187,7 +188,10 @@ class Launcher:
                 offer = f"{describe_offer(worker)} of {worker.hostname}"
                 self._tell(f"Slurm job {job} joined: worker {worker.id} offers {offer}.")
             shape, count = self._fleet.launchable(time.time())
-            demand = self._master().ask(m.Launchable(shape, count), m.Demand).workers if count else 0
+            if (timeless := replace(shape, ends_at=None)) != self._offered:  # the master would count both for a while
+                self._master().ask(m.Launchable(self._offered, 0), m.Demand)
+                self._offered = timeless
+            demand = self._master().ask(m.Launchable(shape, count), m.Demand).workers
         except ClusterError as error:
             if self._session:
                 self._session.close()
