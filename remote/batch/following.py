@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from remote.batch.desk import Desk, in_pieces
+from remote.batch.recipe import Template
 from remote.batch.results import Write
+from remote.batch.spool import Batch
 from remote.exceptions import ClusterError
 from remote.wire import messages as m
 from remote.wire.line import LineError
@@ -47,17 +51,29 @@ def cancel(desk: Desk, ids: Sequence[str]) -> None:
         desk.ask(m.CancelJobs(piece), m.Done)
 
 
-class Follower:
-    """Passes on a job's output, of all its attempts and wherever they run. After an interrupt it can go on."""
+def followed(template: Template) -> Template:
+    """Its jobs wait, rather than outrun their logs, for a `Follower` with `hold` or for a `Spooler`."""
+    assert template.spec.command
+    return template._replace(spec=replace(template.spec, command=replace(template.spec.command, followed=True)))
 
-    def __init__(self, desk: Desk, job: str, write: Write) -> None:
+
+class Follower:
+    """Passes on a job's output, of all its attempts and wherever they run. After an interrupt it can go on.
+
+    `spooled` is the start of that output, if it has been read already.
+    """
+
+    def __init__(self, desk: Desk, job: str, write: Write, hold: bool = False, spooled: Iterable[Batch] = ()) -> None:
         self._desk, self._job, self._write = desk, job, write
+        self._hold, self._spooled = hold, iter(spooled)
         self._offsets: dict[str, int] = {}
         """By storage, since the attempts on one machine share a log."""
         self._attempt = 0
         self._holder: WorkerSpec | None = None
 
     def to_the_end(self) -> JobView:
+        for storage, log in self._spooled:
+            self._pass_on(storage, log)
         while True:
             known = self._once_started()
             job = known.job
@@ -97,14 +113,18 @@ class Follower:
         since, timeout_s = time.monotonic(), self._desk.welcome.settings.link_timeout_s
         with contextlib.suppress(LineError), self._desk.worker(holder, timeout_s) as worker:
             while True:
-                log = worker.ask(m.ReadLog(self._job, self._offsets.get(holder.storage, 0)), m.Log)
-                self._offsets[holder.storage] = log.next_offset
-                for fd, data in log.pieces:
-                    self._write(fd, data)
-                    since = time.monotonic()
+                log = worker.ask(m.ReadLog(self._job, self._offsets.get(holder.storage, 0), hold=self._hold), m.Log)
+                self._pass_on(holder.storage, log)
                 if log.final or not (log.pieces or follow):
                     return True
-                if not log.pieces:
+                if log.pieces:
+                    since = time.monotonic()
+                else:
                     _pause(since)
         self._holder = None
         return False
+
+    def _pass_on(self, storage: str, log: m.Log) -> None:
+        self._offsets[storage] = log.next_offset
+        for fd, data in log.pieces:
+            self._write(fd, data)

@@ -6,7 +6,9 @@ import contextlib
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, TextIO
 
 import click
@@ -14,6 +16,7 @@ import click
 from remote.batch import following, items, submission
 from remote.batch.desk import Desk, in_pieces
 from remote.batch.recipe import Item, Recipe
+from remote.batch.spool import Batch, Spooler
 from remote.batch.submission import Stored
 from remote.cli.common import PATIENCE_S, Parsed, address_option, desk_at, jobs_argument, note, warn
 from remote.cli.job_flags import COMMAND_LAST, JobCommand, job_flags
@@ -56,10 +59,25 @@ def _plan(recipe: Recipe, each: tuple[str, ...], array: list[Item] | None, args_
     return [(lot, [recipe.task(item) for item in lot.items]) for lot in lots]
 
 
-def _hand_in(desk: Desk, recipe: Recipe, plan: Plan) -> Iterator[Stored]:
+def _hand_in(desk: Desk, recipe: Recipe, plan: Plan, followed: bool = False) -> Iterator[Stored]:
     after = desk.find(recipe.after)
     for lot, tasks in plan:
-        yield from submission.submit(desk, recipe.template(lot.inputs, after), tasks)
+        template = recipe.template(lot.inputs, after)
+        yield from submission.submit(desk, following.followed(template) if followed else template, tasks)
+
+
+@contextlib.contextmanager
+def _spooling(desk: Desk, ids: list[str]) -> Iterator[Callable[[str], Iterable[Batch]]]:
+    """Jobs' output is shown one job after another, while they run side by side. Gives what takes a job's back."""
+    if not ids:
+        yield lambda _: ()
+        return
+    with (
+        tempfile.TemporaryDirectory(prefix="xparl-") as folder,
+        contextlib.closing(Spooler(desk, Path(folder), by_attempt=False)) as spooler,
+    ):
+        spooler.want(ids)
+        yield spooler.hand_over
 
 
 def _stored_ids(pieces: Iterable[Stored]) -> Iterator[list[str]]:
@@ -97,11 +115,11 @@ def run(recipe: Recipe, address: Address | None, **sources: Any) -> None:
     ids = [task.id for _, tasks in plan for task in tasks]
     signal.signal(signal.SIGTERM, _interrupt)
     follower, code = None, 0
-    with desk_at(address, PATIENCE_S) as desk:
+    with desk_at(address, PATIENCE_S) as desk, _spooling(desk, ids[1:]) as spooled:
         try:
-            list(_stored_ids(_hand_in(desk, recipe, plan)))
+            list(_stored_ids(_hand_in(desk, recipe, plan, followed=True)))
             for job in ids:
-                follower = following.Follower(desk, job, _write)
+                follower = following.Follower(desk, job, _write, hold=True, spooled=spooled(job))
                 outcome = _exit_code(follower.to_the_end())
                 code = code or outcome
         except (KeyboardInterrupt, BrokenPipeError) as stop:

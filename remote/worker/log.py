@@ -11,13 +11,15 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from remote.resources import format_size
+from remote.resources import MIB, format_size
 from remote.wire import limits
 
 _HEADER = struct.Struct(">BI")
 _SEGMENT_BYTES = limits.LOG_BYTES // 2
 _RECENT_BYTES = 128 * 1024
 _READ_BYTES = 256 * 1024
+_MARGIN_BYTES = 3 * MIB
+"""For what is in a job's pipes when it ends, however large it has made them."""
 
 Pieces = list[tuple[int, bytes]]
 
@@ -90,6 +92,12 @@ class JobLog:
         return [
             (2, f"\n[xparl: about {format_size(resume - offset)} of output was cut from the log here]\n".encode())
         ], resume
+
+    def is_about_to_drop(self, offset: int) -> bool:
+        """Whether a little more output would cost a reader at `offset` some of what is left for it."""
+        oldest = min(self._segments, default=self.end)
+        start = max((start for start in self._segments if start <= offset), default=oldest)
+        return self.end - offset > _MARGIN_BYTES and self.end - start > limits.LOG_BYTES - _MARGIN_BYTES
 
     def tail_offset(self, size: int) -> int:
         """The start of a record about `size` bytes before the end."""

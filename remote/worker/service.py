@@ -22,6 +22,7 @@ from remote.wire.records import Ending, Principal, Report, printable
 from remote.worker import sampler
 from remote.worker.actor_process import ActorProcess
 from remote.worker.command_process import CommandProcess
+from remote.worker.holds import Holds
 from remote.worker.log import JobLog
 from remote.worker.runner import Runner
 from remote.worker.state import WorkerState
@@ -63,6 +64,7 @@ class Service:
         self._reactor = reactor
         self._principals: dict[bytes, Principal] = {}
         self._watches: dict[str, dict[Peer, _Watch]] = {}
+        self._holds = Holds(reactor, lambda: self.state.settings)
 
     def admit(self, principals: list[Principal]) -> None:
         self._principals = {key: who for who in principals if who.role != "worker" for key in who.keys}
@@ -78,6 +80,7 @@ class Service:
         return key in self._principals
 
     def on_disconnect(self, peer: Peer) -> None:
+        self._holds.on_disconnect(peer)
         for job in list(self._watches):
             self._unwatch(job, peer)
 
@@ -115,6 +118,8 @@ class Service:
             case m.Kill():
                 self.runner.stop((job, message.attempt), Ending("cancelled", message.why[:1000]))
             case m.ReadLog():
+                if message.hold and process:
+                    self._holds.on_read(process, peer, message.offset)
                 log = self._log(job)
                 pieces, offset = log.read(message.offset if message.tail is None else log.tail_offset(message.tail))
                 return m.Log(job, pieces, offset, final=process is None and offset >= log.end)
@@ -162,6 +167,10 @@ class Service:
                 self.listener.send(peer, m.Reported(report))
 
     def on_log(self, job: str) -> None:
+        if process := self.runner.processes.get(job):
+            self._holds.on_output(process)
+        else:
+            self._holds.forget(job)
         for peer, watch in self._watchers(job):
             if watch.wants_log and not watch.log_in_flight:
                 log = self._log(job)

@@ -3,6 +3,7 @@
 .xparl/lock           held while a watcher runs, and says where
 .xparl/naming.json    how this folder's results are named
 .xparl/jobs/ID.json   an input whose job may have been submitted, and that has no result yet
+.xparl/output/        what those jobs have printed so far
 """
 
 from __future__ import annotations
@@ -86,6 +87,10 @@ class Ledger:
             held = False
         if not held:
             raise ValueError(f"{self._folder} was moved or removed while it was in use. Start the watcher again")
+
+    @property
+    def output_folder(self) -> Path:
+        return home.private_folder(self._folder / "output")
 
     def input_of(self, entry: Entry) -> Path:
         return self._layout.root / entry.user / os.fsdecode(entry.name)

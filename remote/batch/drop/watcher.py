@@ -21,8 +21,10 @@ from remote.batch.drop.inputs import Content, Stamp, Unusable
 from remote.batch.drop.layout import Layout
 from remote.batch.drop.ledger import Entry, Ledger
 from remote.batch.drop.result import Draft, Record
+from remote.batch.following import followed
 from remote.batch.recipe import Item, Recipe
 from remote.batch.results import fetch_files, read_output
+from remote.batch.spool import Spooler
 from remote.batch.submission import submit
 from remote.exceptions import ClusterError
 from remote.wire import credentials, limits
@@ -69,11 +71,15 @@ class Watcher:
         self._retry_at: dict[Path, float] = {}
         self._give_up_at: dict[str, float] = {}
         self._unreachable: set[str] = set()
+        self._spooler: Spooler
 
     def run(self) -> None:
         self._recover()
-        while True:
-            time.sleep(min(max(_PERIOD_S, self._step()), _LONGEST_PERIOD_S))
+        with contextlib.closing(Spooler(self._desk, self._ledger.output_folder, by_attempt=True)) as self._spooler:
+            while True:
+                rest_s = self._step()
+                self._spooler.want(entry.job for entry in self._ledger.entries.values())
+                time.sleep(min(max(_PERIOD_S, rest_s), _LONGEST_PERIOD_S))
 
     def _recover(self) -> None:
         """A result that got to its place has done its part, even if it has since been removed."""
@@ -193,7 +199,7 @@ class Watcher:
             copy = Path(folder, "input")
             copy.write_bytes(content.data)
             copy.chmod(0o700 if content.executable else 0o600)
-            template = self._recipe.template({path.name: copy}, self._after)
+            template = followed(self._recipe.template({path.name: copy}, self._after))
         task = self._recipe.task(Item(path.name, is_file=True), entry.job)
         for stored in submit(self._desk, template, [task], entry.user):
             self._complaints.pop(path, None)
@@ -279,7 +285,11 @@ class Watcher:
         try:
             with self._desk.holder(known) as worker, draft.output.open("wb") as output:
                 files = fetch_files(worker, job.id, draft.files)
-                log = read_output(worker, job.id, known.log_offset, lambda _, data: output.write(data))
+                offset = known.log_offset
+                for _, log in self._spooler.stored(job.id, job.attempts):
+                    output.writelines(data for _, data in log.pieces)
+                    offset = log.next_offset
+                log = read_output(worker, job.id, offset, lambda _, data: output.write(data))
                 if not log.final:
                     raise ClusterError(f"job {job.id} is still ending on {holder.hostname}")
                 # A job that wrote nothing looks like one whose folder has been swept away, but for its age.

@@ -1,0 +1,162 @@
+"""Keeping the output of running jobs in files until it is wanted, since a worker's log holds only so much."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from remote.batch.desk import Desk
+from remote.exceptions import ClusterError
+from remote.wire import messages as m
+from remote.wire.line import LineError
+from remote.wire.session import Session
+
+_PERIOD_S = 0.5
+_REST_FACTOR = 20
+"""Asking after many quiet jobs should take only a small part of the cluster's time."""
+_TURN_S = 0.1
+_SIZE_BYTES = 4
+
+Batch = tuple[str, m.Log]
+"""A worker's storage, which the offsets refer to, and one of its answers."""
+
+
+def _batches(path: Path) -> Iterator[tuple[Batch, int]]:
+    """Each with where it ends in the file. A last one that a crash or a full disk has cut short is left out."""
+    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), path.open("rb") as file:
+        while size := int.from_bytes(file.read(_SIZE_BYTES), "big"):
+            yield msgspec.msgpack.decode(file.read(size), type=Batch), file.tell()
+
+
+class _Spool:
+    """One file. It goes on from where an earlier process left it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._size = path, 0
+        self.offsets: dict[str, int] = {}
+        for (storage, log), end in _batches(path):
+            self.offsets[storage], self._size = log.next_offset, end
+
+    def append(self, storage: str, log: m.Log) -> None:
+        data = msgspec.msgpack.encode((storage, log))
+        with self._path.open("ab") as file:
+            file.truncate(self._size)
+            file.write(len(data).to_bytes(_SIZE_BYTES, "big") + data)
+        self._size += _SIZE_BYTES + len(data)
+        self.offsets[storage] = log.next_offset
+
+
+class Spooler:
+    """Reads on a thread of its own, so that the jobs need not wait for whatever its owner is busy with.
+
+    With `by_attempt`, each attempt's output is kept apart. What cannot be stored is left on the worker.
+    """
+
+    def __init__(self, desk: Desk, folder: Path, by_attempt: bool) -> None:
+        self._desk, self._folder, self._by_attempt = desk, folder, by_attempt
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._wanted: set[str] | None = None
+        self._master: Session | None = None
+        self._workers: dict[str, Session] = {}
+        self._running: dict[tuple[str, int], tuple[m.Explanation, _Spool]] = {}
+        self._thread = threading.Thread(target=self._run, name="xparl-spooler", daemon=True)
+        self._thread.start()
+
+    def want(self, jobs: Iterable[str]) -> None:
+        """What is stored of any other job is removed."""
+        with self._lock:
+            if self._wanted != (wanted := set(jobs)):
+                self._wanted = wanted
+                for path in self._folder.glob("*.spool"):
+                    if path.name.partition(".")[0] not in wanted:
+                        path.unlink(missing_ok=True)
+
+    def stored(self, job: str, attempt: int = 0) -> Iterator[Batch]:
+        return (batch for batch, _ in _batches(self._path(job, attempt)))
+
+    def hand_over(self, job: str) -> Iterator[Batch]:
+        """What is stored of a job that the caller reads from now on."""
+        with self._lock:
+            if self._wanted:
+                self._wanted.discard(job)
+        yield from self.stored(job)
+        self._path(job, 0).unlink(missing_ok=True)
+
+    def _path(self, job: str, attempt: int) -> Path:
+        return self._folder / f"{job}.{attempt if self._by_attempt else 0}.spool"
+
+    def _run(self) -> None:
+        rest_s, longest_s = _PERIOD_S, min(5.0, self._desk.welcome.settings.client_timeout_s / 4)
+        while not self._closed.wait(rest_s):
+            began = time.monotonic()
+            try:
+                behind = self._round()
+            except (ClusterError, OSError):
+                behind = False
+            rest_s = 0 if behind else min(max(_PERIOD_S, _REST_FACTOR * (time.monotonic() - began)), longest_s)
+        for session in filter(None, [self._master, *self._workers.values()]):
+            session.close()
+
+    def _round(self) -> bool:
+        """Returns whether some job has more to give."""
+        try:
+            self._find_running()
+        except LineError:  # the jobs that we know of go on without the master
+            if self._master:
+                self._master.close()
+            self._master = None
+        behind, reached, unreachable = False, set(), set()
+        for known, spool in self._running.values():
+            assert known.holder
+            if known.holder.id not in unreachable:
+                try:
+                    reached.add(known.holder.id)
+                    behind |= self._read(known, spool)
+                except LineError:
+                    unreachable.add(known.holder.id)
+                except (ClusterError, OSError):
+                    continue
+        for worker in self._workers.keys() - (reached - unreachable):
+            self._workers.pop(worker).close()
+        return behind
+
+    def _find_running(self) -> None:
+        running, access = {}, self._desk.access
+        if wanted := self._wanted:
+            self._master = master = self._master or Session.with_master(access.address, access.token, timeout_s=5)
+            for job in master.ask(m.GetStatus(queued=0, ended=0), m.Status).cluster.jobs:
+                if (key := (job.id, job.attempts)) in self._running:
+                    running[key] = self._running[key]
+                elif job.id in wanted and job.pid:  # until it has started, the master does not know its log's offset
+                    known = master.ask(m.Explain(job.id), m.Explanation)
+                    if known.holder and known.job.attempts == job.attempts:
+                        running[key] = known, _Spool(self._path(*key))
+        self._running = running
+
+    def _read(self, known: m.Explanation, spool: _Spool) -> bool:
+        job, holder, until = known.job.id, known.holder, time.monotonic() + _TURN_S
+        assert holder
+        if holder.id not in self._workers:
+            self._workers[holder.id] = self._desk.worker(holder, self._desk.welcome.settings.link_timeout_s)
+        while job in (self._wanted or ()):
+            offset = spool.offsets.get(holder.storage, known.log_offset if self._by_attempt else 0)
+            log = self._workers[holder.id].ask(m.ReadLog(job, offset, hold=True), m.Log)
+            with self._lock:
+                if not (log.pieces and job in (self._wanted or ())):
+                    break
+                spool.append(holder.storage, log)
+            if time.monotonic() > until:
+                return True
+        return False
+
+    def close(self) -> None:
+        """What is stored stays."""
+        with self._lock:
+            self._wanted = None
+        self._closed.set()
+        self._thread.join(2)
