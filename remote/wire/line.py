@@ -23,7 +23,10 @@ _BATCH = 256
 _WHY = {
     "unreachable": "{} is unreachable: nothing answers there. Check the address and the firewall",
     "denied": "wrong token: {} does not know it. It may have been revoked",
-    "handshake": "wrong token: {} broke off the handshake. The token is for another cluster, or this is not xparl",
+    "handshake": (
+        "wrong token: {} broke off the handshake. The token is for another cluster, or this is not xparl, "
+        "or it is a tunnel with no master at its other end"
+    ),
     "closed": "the connection to {} broke",
 }
 

@@ -10,7 +10,7 @@ from remote.exceptions import ClusterError
 from remote.wire import messages as m
 from remote.wire import relay
 from remote.wire.host import LOOPBACK
-from remote.wire.line import Line
+from remote.wire.line import Line, LineError
 from remote.wire.reactor import Reactor, Timer
 from remote.wire.relay import Goal, Pipe, Pipes
 from remote.wire.sockets import Context, Target
@@ -102,7 +102,9 @@ class Tunnel:
             self._hang_up(message.text)
 
     def _broken(self, error: ClusterError) -> None:
-        self._hang_up(str(error))
+        """A tunnel to a master that is down breaks off the handshake, which must not be blamed on the token."""
+        is_down = isinstance(error, LineError) and error.failure in ("unreachable", "handshake")
+        self._hang_up("the master is unreachable" if is_down else str(error))
 
     def _hang_up(self, why: str) -> None:
         line, self._line = self._line, None

@@ -9,6 +9,7 @@ import pytest
 from tests.support.console import Console
 from tests.support.faults import PAST_EVERY_TIMEOUT_S, frozen, kill, until_workers
 from tests.support.hosts import Network
+from tests.support.refusal import refusal
 from tests.support.sshd import Sshd
 from tests.support.waiting import until, until_gone
 
@@ -193,6 +194,7 @@ def test_a_restarted_master_fails_pending_calls_and_carries_later_ones(scene):
     until(go.with_suffix(".x").exists)
     kill(*scene.head.daemons("master"))
     assert "may or may not have run" in client.error("call.get()")
+    assert "a tunnel with no master" in refusal(scene.laptop, "status")
     go.touch()
     scene.head.start("--cpu_num", 1, *TIMEOUTS)
     until_workers(scene.head, 2)
