@@ -8,6 +8,8 @@ import remote
 from benchmarks.harness import Row, bound, check, cpu_seconds, emit, everyone, measure, pss_mib, xparl
 from benchmarks.subject import Subject
 from remote import home
+from remote.exceptions import ResourceError
+from remote.wire import limits
 
 LIVES = 5000
 CALLS = 1_000_000
@@ -32,6 +34,14 @@ def live(count):
         check(remote.gather([actor.add(1, 2) for actor in pair]) == [3, 3])
         for actor in pair:
             remote.destroy(actor)
+
+
+def fill_history():
+    """The master remembers its latest ended actors. Until it has that many, each life would look like a leak."""
+    hopeless = Actor.options(n_cpu=1e6, wait=False)
+    for _ in range(limits.ENDED_JOBS // 100):
+        errors = remote.gather([hopeless().add(1, 2) for _ in range(100)], return_exceptions=True)
+        check(all(isinstance(error, ResourceError) for error in errors))
 
 
 def call(actors, count):
@@ -80,6 +90,7 @@ def main():
     while crowd:
         remote.destroy(crowd.pop())
 
+    fill_history()
     live(200)
     call(actors, 50_000)
     while not any(home.root().rglob("history.json")):  # the monitor first saves it after a minute
