@@ -17,8 +17,10 @@ class Segment:
     """`offer` tells another process where it is, until `close`. Mappings outlive that. Raises `OSError`."""
 
     def __init__(self, size: int) -> None:
+        from remote.wire.subreaper import memory_file  # only for Linux
+
         name = f"xparl-{os.urandom(16).hex()}"
-        self._file = open(os.memfd_create(name), "r+b", buffering=0)  # noqa: SIM115
+        self._file = open(memory_file(name), "r+b", buffering=0)  # noqa: SIM115
         self._file.truncate(size)
         self.offer = f"{os.getpid()}:{self._file.fileno()}:{name}"
 

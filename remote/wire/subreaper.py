@@ -1,4 +1,4 @@
-"""What a process asks of Linux and the C library directly: keeping descendants from escaping, and shrinking."""
+"""What a process asks of Linux and the C library directly, such as to keep descendants from escaping."""
 
 from __future__ import annotations
 
@@ -8,12 +8,21 @@ import os
 import signal
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_MFD_CLOEXEC = 1
 libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _prctl(option: int, value: int) -> None:
     if libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def memory_file(name: str) -> int:
+    """As `os.memfd_create`, which the builds of Python from conda lack."""
+    fd: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def trim_heap() -> None:

@@ -7,6 +7,7 @@ import socket
 
 from remote.wire import local
 from remote.wire.records import Ending
+from remote.wire.subreaper import memory_file
 from remote.worker.process import JobProcess
 
 
@@ -21,9 +22,9 @@ class ActorProcess(JobProcess):
         theirs.append(end.detach())
         self._control.setblocking(False)
         self._reactor.watch(self._control.fileno(), self._on_control)
-        theirs.append(os.memfd_create("xparl-gauge"))
+        theirs.append(memory_file("xparl-gauge"))
         self.gauge = local.Gauge(theirs[-1])
-        theirs.append(os.memfd_create("xparl-stacks"))
+        theirs.append(memory_file("xparl-stacks"))
         self._stacks = os.dup(theirs[-1])
 
     def tell(self, note: local.Note) -> None:

@@ -15,6 +15,7 @@ from typing import BinaryIO
 from remote.wire import container, local
 from remote.wire.reactor import Reactor
 from remote.wire.records import printable
+from remote.wire.subreaper import memory_file
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +106,7 @@ class Engine:
 
     def _call(self, argv: list[str], timeout_s: float, then: Callable[[bool, str], None]) -> None:
         """Call back with whether it succeeded, and its stdout or else the last line of its stderr."""
-        stdout, stderr = outputs = os.memfd_create("xparl-engine"), os.memfd_create("xparl-engine")
+        stdout, stderr = outputs = memory_file("xparl-engine"), memory_file("xparl-engine")
 
         def done(ok: bool, why: str = "") -> None:
             text = os.pread(stdout if ok else stderr, 64 * 1024, 0).decode(errors="replace").strip()

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from remote.wire import local
+from remote.wire.subreaper import memory_file
 
 
 class HeadStart:
@@ -21,7 +22,7 @@ class HeadStart:
 
     def __init__(self, env: Mapping[bytes, bytes], prepare: Callable[[], None], serve: Callable[[str, str], None]):
         self.link, theirs = local.pair()
-        self.stderr = os.memfd_create("xparl-template-stderr")
+        self.stderr = memory_file("xparl-template-stderr")
         gc.freeze()  # or our next collection would copy every page
         self.pid = os.fork()
         if self.pid:

@@ -18,6 +18,7 @@ from remote.wire import host, local
 from remote.wire.messages import PROTOCOL
 from remote.wire.reactor import Reactor
 from remote.wire.records import JobSpec, printable
+from remote.wire.subreaper import memory_file
 from remote.worker.head_start import HeadStart
 
 _MODULE = "remote.job.template"
@@ -64,7 +65,7 @@ class Template:
             reactor.watch(self._link.fileno(), self._on_note)
             return
         self._link, theirs = local.pair()
-        self._stderr = os.memfd_create("xparl-template-stderr")
+        self._stderr = memory_file("xparl-template-stderr")
         command, folder = home.own_command(_MODULE)
         if flavour.python != sys.executable:
             command[0], folder = flavour.python, Path("/")  # it must find xparl by itself
