@@ -42,4 +42,5 @@ def test_the_ledger_stays_whole_and_can_be_listed_stored_and_recovered(seed, tmp
         assert (recovered.cpu, recovered.gpu) == (listed.cpu, listed.gpu)
         rig.cluster.close()
         rig.settle()
-        assert rig.cluster.jobs.live() == store.load().workers == []
+        assert store.load().workers == []
+        assert all(job.spec.command and job.state == "queued" for job in rig.cluster.jobs.live())  # for the next master
