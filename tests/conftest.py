@@ -1,9 +1,46 @@
+import gc
 import os
+import signal
 
 import pytest
 
 import remote
+from tests.support import ports
 from tests.support.machine import Machine
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests spend about half their time waiting, so it takes several processes to keep a core busy."""
+    return min(2 * len(os.sched_getaffinity(0)) + 1, 16)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Every process collects every test. What that makes is kept, so the collector would walk it in vain."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Long files first, so that the processes of a parallel run end together."""
+    items.sort(key=lambda item: "integration" not in item.path.parts)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A script's `&` has us ignore Ctrl-C, and all that we start would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_ports():
+    yield
+    ports.release()
 
 
 @pytest.fixture(scope="session", autouse=True)

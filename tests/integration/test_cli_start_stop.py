@@ -13,7 +13,8 @@ import pytest
 
 from remote._version import VERSION
 from remote.wire.messages import PROTOCOL
-from tests.support.machine import CHECKOUT, free_port
+from tests.support.machine import CHECKOUT
+from tests.support.ports import free_port
 from tests.support.refusal import refusal
 from tests.support.waiting import is_running, until, until_gone
 
@@ -71,7 +72,7 @@ def test_status_has_parls_first_line_and_the_promised_keys(machine):
     text = machine.xparl("status").stdout
     assert text.startswith(f"# Cluster {address} has 1 used cpus, 2 vacant cpus, 0 used_gpus, 0 vacant_gpus.\n")
     assert "[red]x" in text
-    status = machine.status()
+    status = machine.printed_status()
     assert status.keys() >= {"address", "monitor_url", "cpu", "gpu", "workers", "clients", "jobs"}
     assert (status["address"], status["cpu"]) == (address, {"total": 3, "free": 2})
     (worker,), (job,) = status["workers"], status["jobs"]
@@ -173,7 +174,7 @@ def test_stop_ends_one_cluster_and_spares_a_look_alike_with_a_recorded_pid(machi
     machine.xparl("stop", "--port", doomed.partition(":")[2])
     until_gone(before)
     assert is_running(look_alike)
-    assert (machine.status()["address"], in_a_job(machine, "1 + 1")) == (spared, "2")
+    assert (machine.printed_status()["address"], in_a_job(machine, "1 + 1")) == (spared, "2")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -115,7 +115,7 @@ def test_a_bad_login_repeats_no_secret_and_keeps_the_good_one(owner, machine, ma
 def test_a_login_never_costs_the_owner_their_token(owner):
     token = owner.token()
     assert "would replace the owner's token" in refusal(owner, "login", owner.address, input=add_token(owner, "guest"))
-    assert owner.token() == token
+    assert owner.xparl("token").stdout == f"{token}\n"
 
 
 def test_a_damaged_token_of_another_cluster_is_no_obstacle(owner, member):

@@ -1,12 +1,11 @@
 """Commands in containers, on real Podman."""
 
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import psutil
 import pytest
 
 from remote.resources import MIB, UNIT
-from remote.wire.subreaper import libc
 from tests.support.commands import Commands
 from tests.support.faults import signal_all
 from tests.support.hosts import Network
@@ -15,18 +14,6 @@ from tests.support.waiting import until
 
 BYSTANDER = "xparl-bystander"
 FOR_EVER = "echo ready; sleep 600"
-
-
-@contextmanager
-def in_network_of(host):
-    """For this thread, and for those that it starts meanwhile, such as ZeroMQ's."""
-    theirs = host.path("/").parent / "ns/net"
-    with open("/proc/thread-self/ns/net") as outside, open(theirs) as inside:
-        assert libc.setns(inside.fileno(), 0) == 0
-        try:
-            yield
-        finally:
-            assert libc.setns(outside.fileno(), 0) == 0
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +38,7 @@ def podman(host):
 @pytest.fixture(scope="module")
 def commands(host, podman):
     host.start("--cpu_num", 2)
-    with closing(Commands(host, "127.0.0.1:6006", lambda: in_network_of(host))) as commands:
+    with closing(Commands(host, "127.0.0.1:6006")) as commands:
         yield commands
 
 

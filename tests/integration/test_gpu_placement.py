@@ -10,7 +10,7 @@ import remote
 from remote.exceptions import ResourceError
 from tests.support import gpus as nvml
 from tests.support.gpus import GIB, Card, Gpus
-from tests.support.machine import free_port
+from tests.support.ports import free_port
 from tests.support.refusal import refusal
 from tests.support.waiting import is_running, until
 

@@ -1,6 +1,7 @@
 """Whichever process is killed, callers are told, resources return, and nothing is left running."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -162,10 +163,14 @@ def test_a_killed_worker_takes_its_jobs_and_their_descendants(machines, tmp_path
     assert client("start(n_gpu=1).add(1).get()") == 1
 
 
-def test_a_new_worker_removes_only_the_sockets_that_a_crash_left(machines, tmp_path_factory):
-    temporary = tmp_path_factory.mktemp("t")
-    if len(str(temporary)) > 50:
-        pytest.skip("the tests' folder is too deep to hold sockets")
+@pytest.fixture
+def temporary():
+    """Pytest's own folders may be too deep to hold sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
+def test_a_new_worker_removes_only_the_sockets_that_a_crash_left(temporary, machines):
     machine = machines("machine", env={"TMPDIR": str(temporary)})
     join = "connect", "--address", machine.start("--cpu_num", 1)
     (first,), (stale,) = machine.daemons("worker"), temporary.glob("xparl-ipc-*")

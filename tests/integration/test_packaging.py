@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.machine import CHECKOUT, free_port
+from tests.support.machine import CHECKOUT
+from tests.support.ports import free_port
 
 
 def run(*command, **options):

@@ -1,6 +1,5 @@
 """Commands handed straight to a master, and what their worker says of them."""
 
-import contextlib
 import os
 
 import msgspec
@@ -20,15 +19,13 @@ def _pairs(variables):
 
 
 class Commands:
-    def __init__(self, machine, address=None, connecting=contextlib.nullcontext):
-        """`connecting` is entered while each connection is made."""
-        self._connecting = connecting
+    def __init__(self, machine, address=None):
         self.machine = machine
         self._address, self._token = (
             Address.parse(address or machine.address),
             Token.parse(machine.token(), "the token"),
         )
-        with connecting():
+        with machine.in_its_network():
             self.master = Session.with_master(self._address, self._token)
 
     def _store(self, data):
@@ -64,7 +61,7 @@ class Commands:
 
     def ask_worker(self, question, kind):
         holder = until(lambda: self.explain(question.job).holder, "the job's worker")
-        with self._connecting(), Session.with_worker(holder, self._address, self._token.secret) as worker:
+        with self.machine.in_its_network(), Session.with_worker(holder, self._address, self._token.secret) as worker:
             return worker.ask(question, kind)
 
     def output(self, job, stream=1, offset=0):

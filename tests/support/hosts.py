@@ -10,6 +10,7 @@ Nothing here reaches the outside. Each namespace is held by a process that reads
 process inside, ends when we do.
 """
 
+import contextlib
 import itertools
 import json
 import os
@@ -22,6 +23,7 @@ from unittest import SkipTest
 
 import psutil
 
+from remote.wire.subreaper import libc
 from tests.support.faults import signal_all
 from tests.support.machine import CHECKOUT, Machine
 from tests.support.waiting import is_running
@@ -112,13 +114,22 @@ class Host(Machine):
     def start(self, *flags, port=6006, **options):
         """`xparl start`, for the whole network. Gives the address."""
         self.xparl("start", "--port", port, *flags, **options)
-        self.address = f"{self.ip}:{port}"
-        return self.address
+        return self._started(self.ip, port)
+
+    @contextlib.contextmanager
+    def in_its_network(self):
+        """For this thread, and for those that it starts meanwhile, such as ZeroMQ's."""
+        with open("/proc/thread-self/ns/net") as outside, open(f"/proc/{self._init.pid}/ns/net") as inside:
+            assert libc.setns(inside.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert libc.setns(outside.fileno(), 0) == 0
 
     def login(self, head):
         """From now on, commands and `remote.connect()` here mean the cluster that `head` started."""
         self.xparl("login", head.address, input=head.token())
-        self.address = head.address
+        self.address, self._own_master = head.address, None
 
     def join(self, head, *flags):
         """Become a worker of the cluster that `head` started."""

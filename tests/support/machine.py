@@ -1,23 +1,25 @@
 """One user on one machine, with a home of their own: runs `xparl` and scripts, and ends all that it started."""
 
+import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import msgspec
 import psutil
 
+from remote.exceptions import ClusterError
+from remote.wire import messages as m
+from remote.wire.credentials import Token
+from remote.wire.host import Address
+from remote.wire.session import Session
+from tests.support.ports import free_port
 from tests.support.waiting import is_running, until, until_gone
 
 CHECKOUT = Path(__file__).parents[2]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 class Machine:
@@ -30,7 +32,7 @@ class Machine:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("XPARL", "CUDA_"))}
         inherited["XPARL_ENGINE"] = "none"  # the real machine's Podman and Docker are not the tests' to touch
         self.env = {**inherited, "XPARL_HOME": str(self.home), "PYTHONPATH": str(CHECKOUT), **dict(env)}
-        self.address = None
+        self.address = self._own_master = None
         self._spawned = []
 
     def spawn(self, *args, env=(), cwd=None, **options):
@@ -64,13 +66,35 @@ class Machine:
         """`xparl start`, on loopback. Gives the address."""
         port = port or free_port()
         self.xparl("start", "--host", "127.0.0.1", "--port", port, *flags, **options)
-        self.address = f"127.0.0.1:{port}"
+        return self._started("127.0.0.1", port)
+
+    def _started(self, ip, port):
+        self.address, self._own_master = f"{ip}:{port}", Address("127.0.0.1", port)
         return self.address
 
+    def in_its_network(self):
+        """A context in which this thread's connections come from this machine."""
+        return contextlib.nullcontext()
+
     def token(self):
-        return self.xparl("token").stdout.strip()
+        """What `xparl token` prints. After `start` it is read from the home, which spares an interpreter."""
+        if not self._own_master:
+            return self.xparl("token").stdout.strip()
+        (path,) = self.home.glob(f"tokens/*_{self._own_master.port}")
+        return path.read_text().strip()
 
     def status(self):
+        """As `printed_status`. After `start` the master is asked directly, which is cheap enough to poll."""
+        if not self._own_master:
+            return self.printed_status()
+        token = Token.parse(self.token(), "the stored token")
+        try:
+            with self.in_its_network(), Session.with_master(self._own_master, token) as master:
+                return json.loads(msgspec.json.encode(master.ask(m.FULL_STATUS, m.Status).cluster))
+        except ClusterError as error:
+            raise AssertionError(f"no status: {error}") from error
+
+    def printed_status(self):
         return json.loads(self.xparl("status", "--json").stdout)
 
     def until_all_free(self):
