@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench chaos
+.PHONY: demo test lint bench bench-gpu chaos
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/cartpole.py
@@ -23,6 +23,10 @@ lint: $(VENV)/.lint
 bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+bench-gpu:
+	$(MAKE) VENV=.venv-gpu .venv-gpu/.gpubench
+	.venv-gpu/bin/python -m benchmarks.sharing $(ARGS)
 
 chaos: $(VENV)/.test
 	$(BIN)/python -m tests.chaos $(ARGS)
