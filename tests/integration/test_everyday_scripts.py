@@ -100,7 +100,8 @@ def test_a_storm_of_interrupts_loses_no_future(machine):
 
 def test_a_forked_child_uses_a_handle_and_exits_and_the_actor_lives_on(machine):
     source = """
-        import multiprocessing
+        import multiprocessing, warnings
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)  # since Python 3.12
         remote.connect()
         probe = Probe()
         if not os.fork():

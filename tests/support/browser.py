@@ -11,6 +11,7 @@ _QUIET = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # emulating one costs more than drawing without
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 
@@ -22,7 +23,7 @@ def chromium_path():
 @contextlib.contextmanager
 def chromium():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium_path(), args=_QUIET)
+        yield playwright.chromium.launch(executable_path=chromium_path(), args=_QUIET + _NO_GPU)
 
 
 def panel(page, name):
