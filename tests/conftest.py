@@ -8,6 +8,16 @@ import remote
 from tests.support import ports
 from tests.support.machine import Machine
 
+_LONGEST = {
+    "test_drop_folders",
+    "test_laptops",
+    "test_launch_slurm",
+    "test_master_recovery",
+    "test_partitions",
+    "test_running_commands",
+    "test_stalls",
+}
+
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
@@ -28,7 +38,7 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """Long files first, so that the processes of a parallel run end together."""
-    items.sort(key=lambda item: "integration" not in item.path.parts)
+    items.sort(key=lambda item: (item.path.stem not in _LONGEST, "integration" not in item.path.parts))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -225,7 +225,7 @@ def test_a_bad_request_gets_one_message_and_queues_nothing(cluster):
 
 def test_users_with_a_thousand_and_with_ten_jobs_take_turns(machine):
     machine.start("--cpu_num", 0)
-    big, small = ({"XPARL_TOKEN": machine.xparl("token", "add", user).stdout.strip()} for user in ("big", "small"))
+    big, small = ({"XPARL_TOKEN": machine.add_user(user)} for user in ("big", "small"))
     many = submit(machine, "--array", "1-1000", "sleep", 0.1, env=big)
     few = submit(machine, "--array", "1-10", "sleep", 0.1, env=small)
     assert "belongs to big" in refusal(machine, "cancel", many[0], env=small)

@@ -49,7 +49,7 @@ def test_with_two_cards_or_no_default_route_the_address_that_reaches_the_master_
     }
     node.xparl("connect", "--address", head.ip)
     assert len(node.status()["workers"]) == 3, "two names of one master are one cluster"
-    laptop.login(head)
+    laptop.xparl("login", head.address, input=head.token())
     assert doctor(laptop) == []
     assert "cannot be resolved" in refusal(laptop, "status", "--address", "misspelt:6006")
 

@@ -98,7 +98,7 @@ def test_a_port_range_with_no_port_to_spare_is_named(client):
 
 
 def test_two_users_never_each_hold_half(cluster, client):
-    token = cluster.xparl("token", "add", "guest").stdout.strip()
+    token = cluster.add_user("guest")
     consoles = [Console(cluster), Console(cluster, f"remote.connect({cluster.address!r}, token={token!r})")]
     holders = [Probe.options(n_cpu=1)() for _ in range(4)]
     for console in consoles:

@@ -12,7 +12,6 @@ process inside, ends when we do.
 
 import contextlib
 import itertools
-import json
 import os
 import shlex
 import shutil
@@ -23,6 +22,7 @@ from unittest import SkipTest
 
 import psutil
 
+from remote.home import write_private
 from remote.wire.subreaper import libc
 from tests.support.faults import signal_all
 from tests.support.machine import CHECKOUT, Machine
@@ -127,8 +127,12 @@ class Host(Machine):
                 assert libc.setns(outside.fileno(), 0) == 0
 
     def login(self, head):
-        """From now on, commands and `remote.connect()` here mean the cluster that `head` started."""
-        self.xparl("login", head.address, input=head.token())
+        """From now on, commands and `remote.connect()` here mean the cluster that `head` started.
+
+        It stores what `xparl login` would, which spares an interpreter.
+        """
+        write_private(self.home / "tokens" / head.address.replace(":", "_"), f"{head.token()}\n".encode())
+        write_private(self.home / "login", f"{head.address}\n".encode())
         self.address, self._own_master = head.address, None
 
     def join(self, head, *flags):
@@ -153,9 +157,11 @@ class Host(Machine):
         return process
 
     def daemons(self, role):
-        records = [json.loads(path.read_text()) for path in self.home.glob(f"hosts/*/daemons/{role}-*.json")]
-        running = self._by_inner_pid()
-        return [running[record["pid"]] for record in records if record["pid"] in running]
+        records, running = self._records(role), self._by_inner_pid()
+        return [running[record.pid] for record in records if record.pid in running]
+
+    def _stop(self):
+        self.xparl("stop", check=False)  # the recorded pids mean something only in there
 
     def _by_inner_pid(self):
         ours, found = os.readlink(f"/proc/{self._init.pid}/ns/pid"), {}

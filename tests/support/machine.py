@@ -12,6 +12,8 @@ import msgspec
 import psutil
 
 from remote.exceptions import ClusterError
+from remote.home import Daemon
+from remote.launch import daemons
 from remote.wire import messages as m
 from remote.wire.credentials import Token
 from remote.wire.host import Address
@@ -83,16 +85,25 @@ class Machine:
         (path,) = self.home.glob(f"tokens/*_{self._own_master.port}")
         return path.read_text().strip()
 
+    def ask(self, question, kind, token=None):
+        """Put a question to the master that `start` started."""
+        token = Token.parse(token or self.token(), "the token")
+        try:
+            with self.in_its_network(), Session.with_master(self._own_master, token) as master:
+                return master.ask(question, kind)
+        except ClusterError as error:
+            raise AssertionError(f"no answer to {type(question).__name__}: {error}") from error
+
+    def add_user(self, name):
+        """Gives the new token, as `xparl token add` would."""
+        secret = self.ask(m.AddToken(name, "user"), m.NewToken).secret
+        return Token("user", Token.parse(self.token(), "the token").master_key, secret).reveal()
+
     def status(self):
         """As `printed_status`. After `start` the master is asked directly, which is cheap enough to poll."""
         if not self._own_master:
             return self.printed_status()
-        token = Token.parse(self.token(), "the stored token")
-        try:
-            with self.in_its_network(), Session.with_master(self._own_master, token) as master:
-                return json.loads(msgspec.json.encode(master.ask(m.FULL_STATUS, m.Status).cluster))
-        except ClusterError as error:
-            raise AssertionError(f"no status: {error}") from error
+        return json.loads(msgspec.json.encode(self.ask(m.FULL_STATUS, m.Status).cluster))
 
     def printed_status(self):
         return json.loads(self.xparl("status", "--json").stdout)
@@ -107,8 +118,7 @@ class Machine:
 
     def daemons(self, role):
         """The recorded, running processes of one role: master, worker or monitor."""
-        records = [json.loads(path.read_text()) for path in self.home.glob(f"hosts/*/daemons/{role}-*.json")]
-        pids = {record["pid"] for record in records}
+        pids = {record.pid for record in self._records(role)}
         return [process for process in self.processes() if process.pid in pids]
 
     def processes(self):
@@ -122,11 +132,22 @@ class Machine:
                 continue
         return list(filter(is_running, found))
 
+    def _records(self, role="*"):
+        found = []
+        for path in self.home.glob(f"hosts/*/daemons/{role}-*.json"):
+            with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):  # it has just ended, or a test broke it
+                found.append(msgspec.json.decode(path.read_bytes(), type=Daemon))
+        return found
+
+    def _stop(self):
+        """What `xparl stop` does, without an interpreter for it."""
+        daemons.stop(self._records())
+
     def close(self):
         for process in self._spawned:
             process.kill()
         if any(self.home.glob("hosts/*/daemons/*.json")):
-            self.xparl("stop", check=False)
+            self._stop()
         left = self.processes()
         try:
             until_gone(left, timeout=10)

@@ -5,6 +5,8 @@ import json
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from remote.wire import messages as m
+
 
 class Answer(NamedTuple):
     status: int
@@ -24,6 +26,12 @@ class Visitor:
 
     @classmethod
     def of(cls, machine, token=None):
+        """As `printed_by`, from the master that the machine started."""
+        url = machine.ask(m.Hello(), m.Welcome, token).settings.monitor_url
+        return cls(f"{url}/?key={machine.ask(m.GetMonitorKey(), m.MonitorKey, token).key}")
+
+    @classmethod
+    def printed_by(cls, machine, token=None):
         return cls(machine.xparl("monitor", env={"XPARL_TOKEN": token} if token else {}).stdout.strip())
 
     def ask(self, path, method="GET", headers=None):

@@ -284,7 +284,7 @@ def test_moving_the_drop_folder_stops_the_watcher_and_withdraws_nothing(drop):
 
 
 def test_a_users_own_watcher_runs_only_that_users_files(drop):
-    token = drop.machine.xparl("token", "add", "carol").stdout.strip()
+    token = drop.machine.add_user("carol")
     drop.put("ann/hers.in"), drop.put("carol/own.in")
     drop.watch(*COPY, env={"XPARL_TOKEN": token})
     assert drop.result("carol/own.out")["exitstatus"] == "0\n"

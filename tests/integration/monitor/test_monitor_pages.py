@@ -92,7 +92,7 @@ def test_it_works_by_keyboard(head, visit, program):
 
 
 def test_a_clients_page_lists_its_actors_and_a_revoked_user_is_signed_out(head, visit, program):
-    token = head.xparl("token", "add", "guest").stdout.strip()
+    token = head.add_user("guest")
     program(head, "of the owner")
     talker = program(head, "of the guest", token)
     fragment = talker.run("remote.client.get_global_client().monitor_url").partition("#")[2]

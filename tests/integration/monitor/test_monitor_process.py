@@ -1,13 +1,12 @@
 """The monitor as a process: its port, its death, and its master's."""
 
-import contextlib
 import signal
 import socket
 
 import psutil
 import pytest
 
-from tests.support.machine import free_port
+from tests.support.ports import free_port, is_free
 from tests.support.waiting import until, until_gone
 from tests.support.web import Visitor
 
@@ -23,20 +22,15 @@ def taken_port():
         yield server.getsockname()[1]
 
 
-def is_free(port):
-    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-        return True
-
-
 def test_it_listens_on_loopback_100_above_the_master_or_else_says_where(machine):
-    port = next(port for port in range(21_000, 22_000) if all(map(is_free, (port, port + 100, port + 101))))
+    port = free_port()
     start = "start", "--host", "127.0.0.1", "--port", port, "--cpu_num", 0
     assert f"The monitor is at http://127.0.0.1:{port + 100}.\n" in machine.xparl(*start).stdout
     assert listening(machine) == [("127.0.0.1", port + 100)]
     machine.xparl("stop")
     with socket.create_server(("127.0.0.1", port + 100)):
         assert f"127.0.0.1:{port + 101} (port {port + 100} is not available)" in machine.xparl(*start).stdout
-        assert Visitor.of(machine).is_served()
+        assert Visitor.printed_by(machine).is_served()
 
 
 def test_a_master_near_the_last_port_has_a_monitor(machine):
@@ -124,7 +118,7 @@ def test_in_the_foreground_a_dead_monitor_does_not_end_the_cluster(machine):
     flags = "--host", "127.0.0.1", "--port", free_port(), "--cpu_num", 0, "--foreground"
     start = machine.spawn("-m", "remote", "start", *flags)
     assert "is running" in start.stdout.readline()
-    visitor, (monitor,) = Visitor.of(machine), machine.daemons("monitor")
+    visitor, (monitor,) = Visitor.printed_by(machine), machine.daemons("monitor")
     monitor.kill()
     until_gone([monitor])
     until(visitor.is_served, "a new monitor")
@@ -157,7 +151,7 @@ def test_a_start_after_a_crash_puts_the_monitor_where_it_was(machine):
         master.kill()
         until_gone([master])
         machine.start("--cpu_num", 0, port=port)
-    assert Visitor.of(machine).url == visitor.url
+    assert Visitor.printed_by(machine).url == visitor.url
 
 
 def test_stop_ends_the_monitor_of_a_killed_master(machine):

@@ -18,13 +18,9 @@ def submit(machine, token, *args):
     return machine.xparl("submit", *args, env={"XPARL_TOKEN": token}).stdout.split()
 
 
-def add_user(machine, name):
-    return machine.xparl("token", "add", name).stdout.strip()
-
-
 def test_only_its_user_and_the_owner_see_a_commands_arguments_and_rerun_it(head):
-    tokens = [add_user(head, "author"), add_user(head, "stranger"), None]
-    author, stranger, owner = (Visitor.of(head, token) for token in tokens)
+    tokens = [head.add_user("author"), head.add_user("stranger"), None]
+    author, stranger, owner = (Visitor.printed_by(head, token) for token in tokens)
     (job,) = submit(head, tokens[0], "--host", "nowhere", "--", "echo", "a secret", "caf\udce9")
     path = f"/ui/jobs/{job}"
     assert author.get(path)["command"] == owner.get(path)["command"] == "echo 'a secret' 'caf\\xe9'"
@@ -42,7 +38,7 @@ def test_only_its_user_and_the_owner_see_a_commands_arguments_and_rerun_it(head)
 
 @needs_browser
 def test_a_command_is_followed_to_its_own_page_cancelled_and_rerun(head, visit):
-    token = add_user(head, "ann")
+    token = head.add_user("ann")
     page = visit(Visitor.of(head, token), "#/queue")
     head.write("index.html", "<h1>Served by the job</h1>")
     serve = 'exec "$0" -m http.server --bind 127.0.0.1 "$XPARL_PORT"'
@@ -63,7 +59,7 @@ def test_a_command_is_followed_to_its_own_page_cancelled_and_rerun(head, visit):
     expect(page.locator(".heading .badge")).to_have_text("cancelled")
     expect(page.get_by_role("link", name="Open its page")).to_have_count(0)
 
-    onlooker = visit(Visitor.of(head, add_user(head, "bob")), f"#/jobs/{job}")
+    onlooker = visit(Visitor.of(head, head.add_user("bob")), f"#/jobs/{job}")
     expect(panel(onlooker, "Log")).to_contain_text("Only ann")
     expect(onlooker.get_by_role("button").or_(panel(onlooker, "Command"))).to_have_count(0)
 
@@ -83,7 +79,7 @@ def test_a_command_is_followed_to_its_own_page_cancelled_and_rerun(head, visit):
 @needs_browser
 def test_a_hundred_thousand_waiting_jobs_are_all_counted_and_hide_no_other_user(machine, visit):
     machine.start("--cpu_num", 1)
-    visitor, many, few = Visitor.of(machine), add_user(machine, "many"), add_user(machine, "few")
+    visitor, many, few = Visitor.of(machine), machine.add_user("many"), machine.add_user("few")
     submit(machine, many, "--name", "sweep", "--array", "1-100001", "--", "sleep", "1000")
     until(lambda: visitor.get("/ui/queue")["running"], "the first to start")
     last = submit(machine, few, "--name", "check", "--array", "1-10", "--", "true")[-1]

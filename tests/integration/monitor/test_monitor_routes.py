@@ -16,7 +16,7 @@ def owner(head):
 
 
 def add_user(head, name):
-    token = head.xparl("token", "add", name).stdout.strip()
+    token = head.add_user(name)
     return token, Visitor.of(head, token)
 
 

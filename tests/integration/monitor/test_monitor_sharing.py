@@ -25,7 +25,7 @@ def scene(head):
     def cards():
         return next((one["cards"] for one in visitor.get("/api/v1/cluster")["workers"] if one["cards"]), [])
 
-    visitor, ends_at = Visitor.of(head, head.xparl("token", "add", "screen").stdout.strip()), int(time.time()) + 7500
+    visitor, ends_at = Visitor.of(head, head.add_user("screen")), int(time.time()) + 7500
     with Crowd(head.address, head.token()) as crowd:
         crowd.cards["node/0"] = CardLoad("node/0", throttle=Throttle("sharing", 0.4, 0.97, "runs in the gaps"))
         crowd.cards["node/1"] = CardLoad("node/1", throttle=Throttle("no_signal", 0.05, None, "is held back"))
