@@ -230,8 +230,7 @@ def test_xparl_python_runs_the_jobs_of_clients_whose_interpreter_is_not_on_the_w
 
 
 def test_cpus_default_to_what_affinity_allows(machine):
-    machine.prefix = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
-    machine.start()
+    machine.start(preexec_fn=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]))
     assert machine.status()["cpu"]["total"] == 1
 
 

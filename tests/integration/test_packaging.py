@@ -29,6 +29,8 @@ def wheel(source):
 
 
 def git_url(source):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
     author = "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"
     for command in (("init",), ("add", "."), (*author, "commit", "--message", "Everything")):
         run("git", *command, cwd=source)

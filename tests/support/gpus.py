@@ -5,11 +5,13 @@ machine = machines("machine", env=gpus.env)
 """
 
 import functools
+import shutil
 import subprocess
 import tempfile
 import uuid
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from unittest import SkipTest
 
 GIB = 1 << 30
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 4, 9, 15
@@ -48,6 +50,8 @@ class Card:
 
 @functools.cache
 def _library():
+    if not shutil.which("cc"):
+        raise SkipTest("the stand-in for NVML needs a C compiler")
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "nvml.so")
         subprocess.run(["cc", "-shared", "-fPIC", "-o", built, Path(__file__).with_name("nvml.c")], check=True)
