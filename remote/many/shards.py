@@ -81,14 +81,26 @@ def _add_to_array(part: Any, piece: Any, start: int, length: int) -> Any:
 
 
 def _table_pieces(table: Any) -> Iterator[Piece]:
-    carried = table.slice(0, 1).nbytes  # any slice takes along the whole of a column's dictionary
-    for run in _runs(range(len(table)), table.nbytes / max(PIECE_BYTES, 4 * carried)):
-        yield Piece(_add_to_table, (table.slice(run.start, len(run)),))
-
-
-def _add_to_table(part: Any, piece: Any) -> Any:
     import pyarrow
 
+    # A slice of views would take along the other rows' text too, so it travels as plain text.
+    plain = {"string_view": pyarrow.large_string(), "binary_view": pyarrow.large_binary()}
+    fields = [field.with_type(plain.get(str(field.type), field.type)) for field in table.schema]
+    schema = None if fields == list(table.schema) else table.schema
+
+    def cut(rows: range) -> Any:
+        piece = table.slice(rows.start, len(rows))
+        return piece if schema is None else piece.cast(pyarrow.schema(fields))
+
+    carried = cut(range(1)).nbytes  # a column's whole dictionary, so that its codes mean the same in every shard
+    for run in _runs(range(len(table)), table.nbytes / max(PIECE_BYTES, 4 * carried)):
+        yield Piece(_add_to_table, (cut(run), schema))
+
+
+def _add_to_table(part: Any, piece: Any, schema: Any) -> Any:
+    import pyarrow
+
+    piece = piece if schema is None else piece.cast(schema)
     return piece if part is None else pyarrow.concat_tables([part, piece])
 
 

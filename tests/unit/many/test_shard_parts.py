@@ -99,6 +99,13 @@ def test_no_piece_copies_or_carries_more_than_its_rows(kind, tmp_path):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.binary_view()])
+def test_a_part_of_a_column_of_views_carries_only_its_own_text(kind):
+    table = pa.table({"text": pa.array([f"{row:0100}" for row in range(10_000)], kind)})
+    part = parts(table, 10)[3]
+    assert part.equals(table.slice(3000, 1000)) and part.get_total_buffer_size() < table.nbytes / 5
+
+
 def test_only_spelling_tells_paths_from_items():
     assert parquet.paths_in("data") == parquet.paths_in(Path("data")) == ["data"]
     assert parquet.paths_in(("a.parquet", Path("b.PQ"))) == ["a.parquet", "b.PQ"]
