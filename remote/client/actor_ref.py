@@ -63,6 +63,8 @@ class ActorRef:
         self.logs_shown = self._watch.logs_shown
         self.refusal = ""
         """Why we cannot end this actor."""
+        self.preempted = False
+        """Its latest attempt was ended to make room for another job."""
         self._located = threading.Event()
         """Set while we have current word of where the actor is, and after its end."""
         self._following = creation is not None
@@ -258,7 +260,7 @@ class ActorRef:
         self._ended_attempt = max(attempt, self._ended_attempt)
         if self.route and self.route.attempt > attempt and not final:
             return
-        self.route = None
+        self.route, self.preempted = None, ending.cause == "preempted"
         if self.link.fault:
             return
         self._located.clear()

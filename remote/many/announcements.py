@@ -79,7 +79,14 @@ class Announcements:
             return False
         first = self.waiting[0]
         if first.sent:
-            return all(future._is_settled() for _, future in first.sent) and self._conclude(first)
+            answered = all(future._is_settled() for _, future in first.sent)  # read first: one may fail meanwhile
+            # Behind a broken link an actor lives on, and may lack the call. With a failed step, it is replaced.
+            lost = [
+                (each, future) for each, future in first.sent if each.step is not future and is_death(future._fault)
+            ]
+            for member, future in lost:
+                member.step = future
+            return self._conclude(first) if answered else bool(lost)
         if first.repeated:
             targets = [member for member in members if member.working or not member.step]
         elif self.loss:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import TimeoutError as NoAnswer
@@ -22,6 +21,7 @@ from remote.client.futures import FutureObject
 from remote.client.gathering import as_completed, wait
 from remote.client.output import notice
 from remote.exceptions import ActorDiedError, ClusterError
+from remote.many.ending import end_all
 from remote.many.holder import Holder
 from remote.many.shards import PIECE_BYTES, Piece
 from remote.wire import messages as m
@@ -38,13 +38,6 @@ class _Member:
         self.handle, self.lease = handle, handles.lease_of(handle)
         self.shards: list[int] = []
         self.loss: Exception | None = None
-
-    def end(self, force: bool) -> None:
-        client, ref = self.lease.client, self.lease.ref
-        if force:
-            client._post(ref.kill, "was no longer needed by iterate")
-        else:
-            client._post(ref.stop)
 
 
 class Crew:
@@ -131,7 +124,7 @@ class Crew:
             if _is_granted(member):
                 continue
             if len(self._members) > 1:
-                self._members.pop().end(force=True)
+                _dismiss([self._members.pop()], force=True)
                 return
             if not _succeeded(member, construction):
                 return
@@ -175,12 +168,10 @@ class Crew:
 
 
 def _dismiss(members: list[_Member], force: bool) -> None:
-    """End them side by side, and wait for their room."""
-    for member in members:
-        member.end(force)
-    deadline = time.monotonic() + _MASTER_S
-    for member in members:
-        member.lease.ref.freed.wait(max(deadline - time.monotonic(), 0))
+    if members:
+        refs = [member.lease.ref for member in members]
+        killed, stopped = (refs, []) if force else ([], refs)
+        end_all(members[0].lease.client, killed, stopped, "was no longer needed by iterate")
 
 
 def _finishing(futures: list[FutureObject[Any]]) -> Iterator[FutureObject[Any]]:

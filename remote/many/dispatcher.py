@@ -20,7 +20,8 @@ from remote.client.output import notice
 from remote.client.waiting import own_waker, wait_until
 from remote.exceptions import ClusterError, ResourceError
 from remote.many.announcements import TRIES, Announcement, Announcements
-from remote.many.member import Flight, Member, end_all, is_death
+from remote.many.ending import end_all
+from remote.many.member import Flight, Member, is_death
 from remote.many.submissions import Submissions
 from remote.many.work import Work, captured, with_note
 from remote.resources import format_duration
@@ -182,11 +183,12 @@ class Dispatcher:
     def _tend(self, member: Member, now: float) -> None:
         fault = member.link.fault  # read first: replies come before it
         member.flights = [flight for flight in member.flights if not flight.advance(now)]
+        busy = member.step and not member.step._is_settled()  # read first: it may fail at any moment
         fault = (member.step and member.step._fault) or fault
         if fault := fault or next((flight.fault for flight in member.flights if flight.fault), None):
             self._lose(member, fault, now)
             return
-        if member.step and not member.step._is_settled():
+        if busy:
             return
         member.step = None
         announcements = self._announcements
@@ -220,7 +222,7 @@ class Dispatcher:
         self._vacating.append((member, now + _VACATING_S))
         if self._opening:
             self._stop(fault)
-        elif not member.working:
+        elif not (member.working or member.ref.preempted):  # to give way says nothing of whether it can start
             member.failed_starts += 1
             if member.failed_starts == TRIES:
                 self._give_up_place(fault)
@@ -278,9 +280,10 @@ class Dispatcher:
         self._starved_since = min(self._starved_since, now) if starved else math.inf
         timeout_s = self._options.get("start_timeout", 300.0)
         if starved and now >= self._starved_since + timeout_s:
-            text = (
-                f"{self.title} has lost all its actors, and found no room for another in {format_duration(timeout_s)}"
-            )
+            control, waited = self._client._control, format_duration(timeout_s)
+            absent = f"got no other in {waited}: the master at {control.access.address} is absent"
+            why = f"found no room for another in {waited}" if control.is_present else absent
+            text = f"{self.title} has lost all its actors, and {why}"
             self._fail_works(Fault.saying(ResourceError, text))
             self._announcements.fail(Fault.saying(ResourceError, text))
             self._starved_since = math.inf

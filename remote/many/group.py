@@ -17,7 +17,7 @@ from remote.client.link import NOTHING
 from remote.client.waiting import wait_until
 from remote.exceptions import ResourceError
 from remote.many import plan
-from remote.many.member import end_all
+from remote.many.ending import end_all
 from remote.wire import credentials
 from remote.wire import stream as s
 from remote.wire.ranks import Membership

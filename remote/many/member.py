@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from remote.client.actor_ref import ActorRef
-from remote.client.client import Client
 from remote.client.futures import Fault, FutureObject
 from remote.client.link import NOTHING, Link
 from remote.exceptions import ActorDiedError, ClusterError
@@ -20,8 +19,6 @@ from remote.wire.values import Payload
 
 _PATIENCE_S = 0.02
 """A batch that takes longer is cut short, so that its other items need not wait behind a slow one."""
-_GRACE_S = 1.0
-"""At a pool's end, for items whose results nobody wants any more."""
 
 
 class Flight:
@@ -117,24 +114,3 @@ class Member:
 def is_death(fault: Fault | None) -> bool:
     """As against an error that the user's code raised."""
     return fault is not None and isinstance(fault.make(), ActorDiedError | ClusterError)
-
-
-def end_all(client: Client, killed: Collection[ActorRef], stopped: Collection[ActorRef], why: str) -> None:
-    """Returns once their resources are free. Those to be stopped run `__del__`, unless they stay busy."""
-
-    def kill(ref: ActorRef) -> None:
-        if ref.construction:
-            ref.construction._abandon()
-        client._post(ref.kill, why)
-
-    for ref in killed:  # first, or a request that still waits would be granted the room that the others leave
-        kill(ref)
-    for ref in stopped:
-        client._post(ref.stop)
-    deadline = time.monotonic() + _GRACE_S
-    for ref in stopped:
-        if not (ref.freed.wait(max(deadline - time.monotonic(), 0)) or ref.link.is_idle):
-            kill(ref)
-    for ref in (*killed, *stopped):
-        while not (ref.freed.wait(0.2) or client._closed):
-            pass

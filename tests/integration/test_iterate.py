@@ -10,14 +10,16 @@ from operator import add
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import remote
 from remote.exceptions import ActorDiedError, RemoteError, RemoteSerializeError, ResourceError
+from remote.many import ending
 from tests.support.machine import Machine
-from tests.support.waiting import until
+from tests.support.waiting import is_running, until
 
 
 @pytest.fixture(scope="module")
@@ -275,3 +277,12 @@ def test_a_killed_program_goes_on_from_its_last_round_with_its_own_classes(tmp_p
         again = machine.script(PROGRAM, 0, env={"PYTHONHASHSEED": "2"})
         assert again.stdout == "True 30\nTrue 40\nState(totals=[10, 20, 30, 40])\n"
         assert "goes on after round 2" in again.stderr
+
+
+def test_an_actor_that_freezes_after_its_last_answer_does_not_outlive_the_run(monkeypatch):
+    def freeze(state, pid):
+        os.kill(pid, signal.SIGSTOP)
+        return psutil.Process(pid), True
+
+    monkeypatch.setattr(ending, "_FAREWELL_S", 0)
+    assert not is_running(run(shard(lambda part, state: os.getpid()), [1], update=freeze, shards=1).state)

@@ -1,6 +1,7 @@
 """`remote.Pool`, on a cluster of 8 CPUs."""
 
 import asyncio
+import collections
 import itertools
 import os
 import queue
@@ -23,7 +24,8 @@ from remote.exceptions import (
     RemoteSerializeError,
     ResourceError,
 )
-from tests.support.faults import kill
+from remote.many import dispatcher, ending
+from tests.support.faults import frozen, kill
 from tests.support.hands import Hand, die, fail, pid_after, tally
 from tests.support.probe import Probe, hold, reached
 from tests.support.waiting import is_running, until
@@ -316,6 +318,18 @@ def test_a_state_outlives_one_death_but_one_that_kills_every_actor_is_refused(tm
         assert pool.map("add", [1]) == [1] and (tmp_path / "always").read_text() == "..."
 
 
+def test_an_actor_whose_link_loses_a_state_does_not_work_without_it(tmp_path):
+    with remote.Pool(Hand, 2) as pool, ThreadPoolExecutor(1) as thread:
+        link = pool._dispatcher._members[0].link
+        link._stream.outbox = collections.deque()  # from here on nothing gets through
+        setting = thread.submit(pool.set_state, "first", 1)
+        until(lambda: link.pending)
+        link._break("cut")
+        setting.result(60)
+        assert len(pids_at_work(pool, 2, tmp_path)) == 2
+        assert pool.broadcast("story", 0) == [["first 1"]] * 2
+
+
 def test_a_constructor_that_raises_is_reported_at_the_start_and_later(embedded, tmp_path, capsys):
     veto, before = tmp_path / "veto", embedded.actor_num
     with remote.Pool(Hand, 2, kwargs={"veto": veto}) as pool:
@@ -381,6 +395,20 @@ def test_a_pool_that_can_never_fit_or_finds_no_room_in_time_says_so(embedded, tm
         assert pool.map("add", [1]) == [1]
 
 
+def test_to_be_preempted_while_starting_is_no_failure_to_start(tmp_path, monkeypatch):
+    def stall_the_second_time():
+        if tally(tmp_path / "states") == 2:
+            hold(tmp_path / "gate")
+
+    monkeypatch.setattr(dispatcher, "TRIES", 1)
+    with remote.Pool(Hand, 1, n_cpu=8, priority="low") as pool:
+        pool.set_state("run", (stall_the_second_time,))
+        kill(psutil.Process(*pool.map("pid", [0])))
+        until(lambda: reached(tmp_path / "gate"))
+        remote.destroy(Probe.options(n_cpu=8)())
+        assert pool.map("add", [1]) == [1]
+
+
 # The end
 
 
@@ -396,6 +424,24 @@ def test_closing_ends_busy_actors_and_waiting_requests_and_fails_running_maps(em
         with pytest.raises(RuntimeError, match="the pool of Hand is closed"):
             use()
     pool.close()
+
+
+def test_closing_kills_an_idle_actor_that_is_frozen(monkeypatch):
+    monkeypatch.setattr(ending, "_FAREWELL_S", 0)
+    pool = remote.Pool(Hand, 1)
+    process = psutil.Process(*pool.map("pid", [0]))
+    with frozen(process):
+        pool.close()
+        assert not is_running(process)
+
+
+def test_closing_warns_and_returns_if_no_word_of_the_end_comes(monkeypatch, capsys):
+    for limit in ("_GRACE_S", "_FAREWELL_S", "_CONFIRMATION_S"):
+        monkeypatch.setattr(ending, limit, 0)
+    pool = remote.Pool(Hand, 1, n_cpu=0)
+    monkeypatch.setattr(pool._dispatcher._members[0].ref.freed, "wait", lambda _: False)
+    pool.close()
+    assert "has not confirmed the end of Hand" in capsys.readouterr().err
 
 
 def test_a_dropped_pool_ends_after_its_last_iterator():
