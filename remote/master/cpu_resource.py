@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-
 from remote.resources import Resources
 from remote.wire.records import Grant, WorkerSpec
 
@@ -16,14 +14,11 @@ class CpuResource:
     def __init__(self, spec: WorkerSpec) -> None:
         self.slots, self.cpu, self.memory = spec.slots, spec.cpu, spec.memory
 
-    def copy(self) -> CpuResource:
-        return copy.copy(self)
-
     @property
     def is_short(self) -> bool:
         return min(self.slots, self.cpu, self.memory) < 0
 
-    def fits(self, wanted: Resources) -> bool:
+    def fits(self, wanted: Resources | Grant) -> bool:
         return self.slots > 0 and wanted.cpu <= self.cpu and wanted.memory <= self.memory
 
     def take(self, grant: Grant) -> None:

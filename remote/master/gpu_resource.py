@@ -27,6 +27,10 @@ class CardBook:
     def admits_low(self) -> bool:
         return all(share.expected for share in self.shares.values())
 
+    @property
+    def low_gpu(self) -> int:
+        return sum(share.gpu for share in self.lows.values())
+
     def matches(self, wanted: Resources) -> bool:
         """The model of a card that is yet to be launched may be unknown."""
         return not self.card.model or wanted.gpu_model.casefold() in self.card.model.casefold()
@@ -53,7 +57,7 @@ class CardBook:
         """An engine may run a container out of the throttle's reach, so such a job gets only an empty card."""
         if not self.admits_low or (self.shares and wanted.container) or (wanted.gpu >= UNIT and self.has_outsider):
             return None
-        if gpu + sum(share.gpu for share in self.lows.values()) > UNIT:
+        if gpu + self.low_gpu > UNIT:
             return None
         memory = card_room.booking(wanted, self.card.memory)
         room = self.room_beside(self.lows) - (0 if self.has_outsider or not wanted.gpu_memory else self.load.outside)
@@ -76,6 +80,12 @@ class CardBook:
         while kept and self.room_beside(kept) < 0:
             kept.popitem()
         return [job for job in staying if job not in kept]
+
+    def next_booking(self, job: str) -> int:
+        """What a low job that leaves for want of memory must book from now on, or 0 if it has kept to its booking."""
+        held = dict(self.load.held).get(job, 0)
+        outgrown = self.admits_low and held > self.lows[job].memory
+        return card_room.next_booking(held, self.card.memory) if outgrown else 0
 
 
 class GpuResource:
@@ -125,4 +135,4 @@ def _order(book: CardBook) -> tuple[int, ...]:
 
 
 def _order_for_low(book: CardBook) -> tuple[int, ...]:
-    return bool(book.shares), -sum(share.gpu for share in book.lows.values()), book.card.memory, book.card.index
+    return bool(book.shares), -book.low_gpu, book.card.memory, book.card.index

@@ -166,9 +166,9 @@ class Jobs:
             known = job.ending if job.ended_attempt == job.attempt else None
             self._attempt_over(job, known or Ending("lost", f"was lost: {why}"))
 
-    def stop_waiting_for(self, worker: str) -> None:
-        """It will take no more jobs, so those whose checkpoints are there start afresh wherever they can."""
-        for job in map(self.queued.__getitem__, self._manager.waiting_for(worker)):
+    def stop_waiting_for(self, worker: str, only_in_vain: bool = False) -> None:
+        """It will not take them, so the jobs whose checkpoints are there start afresh wherever they can."""
+        for job in map(self.queued.__getitem__, self._manager.waiting_for(worker, only_in_vain)):
             job.resume_on = ""
             self._save(job)
             self._manager.update_job(job.spec.id)
@@ -182,8 +182,12 @@ class Jobs:
             evicted = self._manager.evict()
             for job, grant in grants:
                 self._start(self.queued[job], grant)
-            for job in evicted:
-                self._send_kill(self.running[job])
+            for job, gpu_memory in evicted.items():
+                low = self.running[job]
+                if gpu_memory > low.gpu_memory_seen:  # or it would be put straight back beside the high job
+                    low.gpu_memory_seen = gpu_memory
+                    self._save(low)
+                self._send_kill(low)
         for waiting in self._just_queued.values():
             if waiting.state == "queued":
                 self.followers.notify(waiting)
@@ -215,6 +219,8 @@ class Jobs:
             reason = self._manager.explain(request)
             holders = who_holds([self.running[held] for held in reason.holders], job.program)
             known[shape] = reason._replace(text=reason.text + holders)
+        if request.resources != job.spec.resources:
+            return f"gave way for want of GPU memory, so it now {known[shape].text}"
         return known[shape].text
 
     def how_running(self, job: Job) -> str:
@@ -249,7 +255,7 @@ class Jobs:
 
     def recover(self, stored: list[Job]) -> None:
         self._submitted = max((job.order for job in stored), default=0)
-        for job in sorted(stored, key=lambda job: (job.ended_at or 0, job.order)):
+        for job in sorted(stored, key=_order_of_recovery):
             if not job.is_live:
                 self._remember(job)
                 continue
@@ -432,6 +438,12 @@ class Jobs:
 
     def _save(self, job: Job) -> None:
         self._journal.save("jobs", job.spec.id, job)
+
+
+def _order_of_recovery(job: Job) -> tuple[bool, float, int]:
+    """Grants are entered as they were made, so that the same low jobs are found to be in their way."""
+    moment = job.started_at if job.state == "running" else job.ended_at
+    return not job.is_live, moment or 0, job.order
 
 
 def _kept_blobs(job: Job) -> list[str]:

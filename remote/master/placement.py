@@ -1,10 +1,9 @@
-"""Which worker a request should go to, and which it may not take from a request that has waited longer."""
+"""Which workers could hold a request, and which it may not take from a request that has waited longer."""
 
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from remote.master.queue import Request, Reservation
 from remote.master.worker_book import WorkerBook
@@ -12,52 +11,6 @@ from remote.resources import Resources
 from remote.wire.records import Grant
 
 _UNKNOWN_WAIT_S = 600.0
-_Entry = tuple[int, int, str]
-
-
-class Ranking:
-    """The open workers with a vacant slot, kept in order so that a grant's cost does not grow with the cluster.
-
-    CPU work spreads: it goes to the worker with the most free CPUs. GPU work packs: it goes to the worker with the
-    least free GPU that is enough, which keeps whole machines for big requests.
-    """
-
-    def __init__(self) -> None:
-        self._by_cpu: list[_Entry] = []
-        self._by_gpu: list[_Entry] = []
-        self._entries: dict[str, tuple[_Entry, _Entry]] = {}
-
-    def update(self, book: WorkerBook) -> None:
-        worker = book.spec.id
-        self.remove(worker)
-        if not book.closed and book.cpus.slots > 0:
-            by_cpu, by_gpu = (-book.cpus.cpu, len(book.holdings), worker), (book.gpus.free, -book.cpus.cpu, worker)
-            self._entries[worker] = by_cpu, by_gpu
-            insort(self._by_cpu, by_cpu)
-            insort(self._by_gpu, by_gpu)
-
-    def remove(self, worker: str) -> None:
-        if entries := self._entries.pop(worker, None):
-            for ranking, entry in zip((self._by_cpu, self._by_gpu), entries, strict=True):
-                del ranking[bisect_left(ranking, entry)]
-
-    def candidates(self, wanted: Resources) -> Iterator[str]:
-        """Workers that may have room, best first. Stop iterating before any update."""
-        if wanted.wants_gpu:
-            least = 0 if wanted.priority == "low" else max(wanted.gpu, 1)
-            for position in range(bisect_left(self._by_gpu, (least,)), len(self._by_gpu)):
-                yield self._by_gpu[position][2]
-            return
-        for negated_cpu, _, worker in self._by_cpu:
-            if -negated_cpu < wanted.cpu:
-                return
-            yield worker
-
-    def matches(self, books: Iterable[WorkerBook]) -> bool:
-        fresh = Ranking()
-        for book in books:
-            fresh.update(book)
-        return vars(fresh) == vars(self)
 
 
 def spread(request: Request, books: Iterable[WorkerBook], outsiders: bool = False) -> dict[str, int]:

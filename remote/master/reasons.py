@@ -31,11 +31,11 @@ def explain(request: Request, books: Collection[WorkerBook], launchable: Collect
     if not spread(request, books):
         if spread(request, chain(books, launchable)):
             return Reason("launching", f"{needs}, and waits for a worker to be launched")
-        if not books:
-            return Reason("no_workers", f"{needs}, and the cluster has no worker yet")
-        if spread(request._replace(time_limit_s=math.inf), books):
+        if spread(request._replace(time_limit_s=math.inf), chain(books, launchable)):
             limit = format_duration(request.time_limit_s)
             return Reason("never", f"{needs}, but the workers that have that will end before its time limit of {limit}")
+        if not books:
+            return Reason("no_workers", f"{needs}, and the cluster has no worker yet")
         return Reason("never", f"{needs}, but {_lack(wanted, books)}")
     able = [book for book in books if book.suits(request) and book.capacity(wanted, 1)]
     ready = [book for book in able if not book.closed]

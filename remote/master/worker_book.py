@@ -9,7 +9,7 @@ from typing import NamedTuple
 from remote.master.cpu_resource import CpuResource
 from remote.master.gpu_resource import GpuResource
 from remote.master.queue import Request
-from remote.resources import Resources
+from remote.resources import UNIT, Resources
 from remote.wire.records import Grant, WorkerSpec
 
 
@@ -22,13 +22,17 @@ class Holding(NamedTuple):
 
 
 class WorkerBook:
-    __slots__ = ("closed", "cpus", "evicted", "gpus", "holdings", "left_s", "lows", "spec")
+    __slots__ = ("closed", "cpus", "evicted", "gpus", "holdings", "idle", "left_s", "lows", "spare", "spec")
 
     def __init__(self, spec: WorkerSpec) -> None:
         self.spec = spec
         self.cpus = CpuResource(spec)
         self.gpus = GpuResource(spec)
         """Both count what low jobs hold as free."""
+        self.idle = CpuResource(spec)
+        """What is left beside the low jobs too. It is below zero while some have yet to make room."""
+        self.spare = CpuResource(spec)
+        """What will be left once they have."""
         self.holdings: dict[str, Holding] = {}
         self.lows: dict[str, Grant] = {}
         self.evicted: set[str] = set()
@@ -48,7 +52,7 @@ class WorkerBook:
 
     def offer(self, wanted: Resources) -> Grant | None:
         """The grant that the request would get here, whether or not the worker is open."""
-        cpus = self.idle(self.lows.values()) if wanted.priority == "low" else self.cpus
+        cpus = self.idle if wanted.priority == "low" else self.cpus
         if not cpus.fits(wanted) or (wanted.host and not self.is_on(wanted.host)):
             return None
         if wanted.container and not self.spec.engine:
@@ -62,14 +66,19 @@ class WorkerBook:
             self.lows[job] = holding.grant
         else:
             self.cpus.take(holding.grant)
+        self.idle.take(holding.grant)
+        self.spare.take(holding.grant)
         self.gpus.take(job, holding.grant)
 
     def give_back(self, job: str) -> None:
         grant = self.holdings.pop(job).grant
-        if self.lows.pop(job, None):
-            self.evicted.discard(job)
-        else:
+        if not self.lows.pop(job, None):
             self.cpus.give_back(grant)
+        if job in self.evicted:
+            self.evicted.remove(job)
+        else:
+            self.spare.give_back(grant)
+        self.idle.give_back(grant)
         self.gpus.give_back(job, grant)
 
     def capacity(
@@ -94,40 +103,61 @@ class WorkerBook:
 
     # The two layers
 
-    def idle(self, lows: Iterable[Grant]) -> CpuResource:
-        """What is left beside these low jobs. It is below zero while some have yet to make room."""
-        left = self.cpus.copy()
-        for grant in lows:
-            left.take(grant)
-        return left
-
     def crowds(self, grant: Grant) -> bool:
         """Whether making the grant would put jobs of both layers on one card, or cost a low job its place."""
         pages = [self.gpus.books[share.uuid] for share in grant.cards]
         if grant.priority == "low":
             return any(page.shares for page in pages)
-        staying = [low for job, low in self.lows.items() if job not in self.evicted]
-        return self.idle([*staying, grant]).is_short or any(page.lows.keys() - self.evicted for page in pages)
+        return not self.spare.fits(grant) or any(page.lows.keys() - self.evicted for page in pages)
 
-    def evict(self) -> list[str]:
-        """Choose the low jobs that must make room for the grants that have been made. The latest go first."""
-        before = set(self.evicted)
-        for page in self.gpus.books.values():
-            self.evicted.update(
-                page.in_the_way({job: low for job, low in page.lows.items() if job not in self.evicted})
-            )
-        staying = {job: grant for job, grant in self.lows.items() if job not in self.evicted}
-        left = self.idle(staying.values())
-        for job, grant in reversed(staying.items()):
-            if left.slots < 0 or (left.cpu < 0 < grant.cpu) or (left.memory < 0 < grant.memory):
-                left.give_back(grant)
-                self.evicted.add(job)
-        return sorted(self.evicted - before)
+    def evict(self, grants: Iterable[Grant]) -> dict[str, int]:
+        """Choose the low jobs that must make room for these new grants. The latest go first.
+
+        Each comes with the GPU memory that it is to book from now on, if that has changed. Other cards are left to
+        the worker, which knows better whether their jobs are short of memory.
+        """
+        chosen: dict[str, int] = {}
+        for page in [self.gpus.books[share.uuid] for grant in grants for share in grant.cards]:
+            for job in page.in_the_way({job: low for job, low in page.lows.items() if job not in self.evicted}):
+                chosen[job] = page.next_booking(job)
+                self._evict(job)
+        left = self.spare
+        for job, grant in reversed(self.lows.items()) if left.is_short else ():
+            helps = left.slots < 0 or (left.cpu < 0 < grant.cpu) or (left.memory < 0 < grant.memory)
+            if helps and job not in self.evicted:
+                chosen[job] = 0
+                self._evict(job)
+        return dict(sorted(chosen.items()))
+
+    def _evict(self, job: str) -> None:
+        self.evicted.add(job)
+        self.spare.give_back(self.lows[job])
 
     def displaced_by(self, grant: Grant) -> list[str]:
         """The evicted jobs that still hold some of what the grant gives."""
         if grant.priority == "low" or not self.evicted:
             return []
-        if self.idle(self.lows.values()).is_short:
+        if self.idle.is_short:
             return sorted(self.evicted)
         return sorted({job for share in grant.cards for job in self.gpus.books[share.uuid].lows} & self.evicted)
+
+    def validate(self, settled: bool) -> None:
+        """Recompute everything from the grants. `settled` says that `evict` has seen them all."""
+        grants = {job: holding.grant for job, holding in self.holdings.items()}
+        assert all(grant.worker == self.spec.id for grant in grants.values())
+        assert self.lows == {job: grant for job, grant in grants.items() if grant.priority == "low"}
+        assert self.evicted <= self.lows.keys()
+        for left, ignored in ((self.cpus, self.lows), (self.spare, self.evicted), (self.idle, ())):
+            counted = [grant for job, grant in grants.items() if job not in ignored]
+            assert left.slots == self.spec.slots - len(counted)
+            assert left.cpu == self.spec.cpu - sum(grant.cpu for grant in counted)
+            assert left.memory == self.spec.memory - sum(grant.memory for grant in counted)
+        assert not (self.spare if settled else self.cpus).is_short
+        for uuid, page in self.gpus.books.items():
+            shares = {job: share for job, grant in grants.items() for share in grant.cards if share.uuid == uuid}
+            assert page.lows == {job: shares.pop(job) for job in self.lows if job in shares}
+            assert page.shares == shares and page.low_gpu <= UNIT
+            assert page.admits_low or not settled or page.lows.keys() <= self.evicted
+            assert page.gpu_booked == sum(share.gpu for share in shares.values()) <= UNIT
+            assert page.memory_booked == sum(share.memory for share in shares.values()) <= page.card.memory
+        assert self.gpus.free == sum(UNIT - page.gpu_booked for page in self.gpus.books.values())

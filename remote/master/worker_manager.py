@@ -11,6 +11,7 @@ from itertools import chain
 
 from remote.master import fair_share, launchable, placement, reasons
 from remote.master.queue import Lane, Request, Reservation, WaitingQueue
+from remote.master.ranking import Ranking
 from remote.master.worker_book import Holding, WorkerBook
 from remote.resources import UNIT, as_number
 from remote.wire.records import CardLoad, Grant, WorkerSpec
@@ -26,7 +27,7 @@ class WorkerManager:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._books: dict[str, WorkerBook] = {}
-        self._ranking = placement.Ranking()
+        self._ranking = Ranking()
         self._queue = WaitingQueue()
         self._granted: dict[str, WorkerBook] = {}
         self._order = 0
@@ -37,8 +38,8 @@ class WorkerManager:
         """By program."""
         self._reserving: set[Lane] = set()
         self._low_num = 0
-        self._crowded: set[str] = set()
-        """Workers whose low jobs may be in the way of a new grant."""
+        self._crowding: dict[str, dict[str, Grant]] = {}
+        """By worker: the new grants that low jobs there may be in the way of."""
         self._launchable = launchable.Launchable()
 
     # Workers
@@ -56,7 +57,7 @@ class WorkerManager:
             book = self._books.pop(worker)
             self._ranking.remove(worker)
             self._changed.discard(worker)
-            self._crowded.discard(worker)
+            self._crowding.pop(worker, None)
             self._low_num -= len(book.lows)
             self._unreserve_worker(worker)
             for job, holding in book.holdings.items():
@@ -131,16 +132,25 @@ class WorkerManager:
                 self._pass(changed, now, use_of, grants)
             return grants
 
-    def evict(self) -> list[str]:
-        """The low jobs that must make room for the grants made since the last call. They keep theirs until over."""
-        with self._lock:
-            crowded, self._crowded = sorted(self._crowded), set()
-            return [job for worker in crowded for job in self._books[worker].evict()]
+    def evict(self) -> dict[str, int]:
+        """The low jobs that must make room for the grants made since the last call. They keep theirs until over.
 
-    def waiting_for(self, worker: str) -> list[str]:
-        """The jobs for which no other worker will do."""
+        Each comes with the GPU memory that it is to book from now on, or 0.
+        """
         with self._lock:
-            return [job for lane in self._queue.lanes.values() if lane.head.worker == worker for job in lane.requests]
+            evicted: dict[str, int] = {}
+            for worker, grants in sorted(self._crowding.items()):
+                evicted |= self._books[worker].evict(grants.values())
+                self._ranking.update(self._books[worker])
+            self._crowding.clear()
+            return evicted
+
+    def waiting_for(self, worker: str, in_vain: bool = False) -> list[str]:
+        """The jobs for which no other worker will do. With `in_vain`, only those that it has no time left for."""
+        with self._lock:
+            lanes = [lane for lane in self._queue.lanes.values() if lane.head.worker == worker]
+            lanes = [lane for lane in lanes if not (in_vain and self._books[worker].suits(lane.head))]
+            return [job for lane in lanes for job in lane.requests]
 
     def could_ever_fit(self, request: Request) -> bool:
         with self._lock:
@@ -193,27 +203,8 @@ class WorkerManager:
         """Recompute everything from the grants, and assert that it agrees and that nothing is overbooked."""
         with self._lock:
             for worker, book in self._books.items():
-                grants = {job: holding.grant for job, holding in book.holdings.items()}
-                assert all(grant.worker == worker and self._granted[job] is book for job, grant in grants.items())
-                assert book.lows == {job: grant for job, grant in grants.items() if grant.priority == "low"}
-                grants = {job: grant for job, grant in grants.items() if job not in book.lows}
-                staying = {job: grant for job, grant in book.lows.items() if job not in book.evicted}
-                settled = worker not in self._crowded
-                assert book.evicted <= book.lows.keys() and not (settled and book.idle(staying.values()).is_short)
-                assert 0 <= book.cpus.slots == book.spec.slots - len(grants)
-                assert 0 <= book.cpus.cpu == book.spec.cpu - sum(grant.cpu for grant in grants.values())
-                assert 0 <= book.cpus.memory == book.spec.memory - sum(grant.memory for grant in grants.values())
-                for uuid, page in book.gpus.books.items():
-                    shares = {job: share for job in grants for share in grants[job].cards if share.uuid == uuid}
-                    assert page.shares == shares
-                    assert page.lows == {
-                        job: low for job in book.lows for low in book.lows[job].cards if low.uuid == uuid
-                    }
-                    assert sum(share.gpu for share in page.lows.values()) <= UNIT
-                    assert page.admits_low or not (settled and page.lows.keys() & staying)
-                    assert page.gpu_booked == sum(share.gpu for share in shares.values()) <= UNIT
-                    assert page.memory_booked == sum(share.memory for share in shares.values()) <= page.card.memory
-                assert book.gpus.free == sum(UNIT - page.gpu_booked for page in book.gpus.books.values())
+                assert all(self._granted[job] is book for job in book.holdings)
+                book.validate(settled=worker not in self._crowding)
             assert len(self._granted) == sum(len(book.holdings) for book in self._books.values())
             assert self._low_num == sum(len(book.lows) for book in self._books.values())
             assert not any(job in self._queue for job in self._granted)
@@ -297,16 +288,12 @@ class WorkerManager:
 
     def _candidates(self, request: Request) -> Iterator[WorkerBook]:
         """Best first. Those where high or normal jobs would meet low ones come last."""
-        wanted, crowded = request.resources, []
-        layered = self._low_num or wanted.priority == "low"
-        for book in map(self._books.__getitem__, self._ranking.candidates(wanted)):
-            if not book.suits(request):
-                continue
-            if layered and (grant := book.offer(wanted)) and book.crowds(grant):
-                crowded.append(book)
-            else:
-                yield book
-        yield from crowded
+        wanted = request.resources
+        if self._low_num or wanted.priority == "low":
+            for book in self._ranking.candidates(wanted, apart=True):
+                if book.suits(request) and (grant := book.offer(wanted)) and not book.crowds(grant):
+                    yield book
+        yield from (book for book in self._ranking.candidates(wanted) if book.suits(request))
 
     def _try(
         self, jobs: tuple[str, ...], lane: Lane, holds_any: bool, book: WorkerBook, ahead: list[Lane], now: float
@@ -354,13 +341,14 @@ class WorkerManager:
         book.take(job, Holding(grant, program, self._order, ends_by))
         self._ranking.update(book)
         self._low_num += grant.priority == "low"
-        if book.lows:
-            self._crowded.add(grant.worker)
+        if book.lows and grant.priority != "low":
+            self._crowding.setdefault(grant.worker, {})[job] = grant
 
     def _give_back(self, job: str) -> WorkerBook:
         book = self._granted.pop(job)
         self._count_off(book.holdings[job].program)
         self._low_num -= job in book.lows
+        self._crowding.get(book.spec.id, {}).pop(job, None)
         book.give_back(job)
         self._ranking.update(book)
         return book

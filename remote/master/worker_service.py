@@ -148,6 +148,8 @@ class WorkerService:
     def _update(self, worker: Worker) -> None:
         closed = "is draining" if worker.draining else worker.load.trouble
         self._manager.update_worker(worker.spec.id, closed, worker.load.cards, self._left_s(worker.spec))
+        if worker.spec.ends_at is not None:
+            self._jobs.stop_waiting_for(worker.spec.id, only_in_vain=True)
 
     def _left_s(self, spec: WorkerSpec) -> float:
         return math.inf if spec.ends_at is None else spec.ends_at - self._journal.wall

@@ -24,3 +24,8 @@ def headroom(size: int) -> int:
 def claim(share: CardShare, held: int, size: int) -> int:
     """The bytes that low jobs must leave to a high one. With a whole card it may go on growing."""
     return max(share.expected, held + (headroom(size) if share.gpu == UNIT else 0))
+
+
+def next_booking(held: int, size: int, growth: float = 1.1) -> int:
+    """For a low job that gave way with that much. Its margin must not let a desktop keep it off every card."""
+    return max(min(int(held * growth), size * 9 // 10), held)

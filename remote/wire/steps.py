@@ -56,10 +56,13 @@ class Progress(NamedTuple):
     now: float
     worked_s: float
     """For an actor that works only in its calls, its time in them. Else the same as `now`."""
-    steps: float
+    work: float
+    """In the job's own unit."""
     stepped_at: float
     idle_s: float | None
     """For how long such an actor has been between calls, if it is."""
+    step_work: float = 1.0
+    """The work in an average step."""
 
 
 class StepsFile:
@@ -85,20 +88,22 @@ class StepsFile:
         data, now = self._page[:], time.monotonic()
         calls, ended_at, busy_s, changed_at, busy = layout.SPANS.unpack_from(data)
         kinds = {kind: _total(data, kind) for kind in (layout.REPORTED, layout.OPTIMIZER)}
-        kinds[0] = calls, changed_at if calls else 0.0, ended_at
-        latest = max(moment for _, moment, _ in kinds.values())
-        kind = next((kind for kind, (steps, at, _) in kinds.items() if steps and at >= latest - _STALE_S), 0)
-        steps, moment, in_calls = kinds[kind]
+        kinds[0] = calls, calls, changed_at if calls else 0.0, ended_at
+        latest = max(moment for _, _, moment, _ in kinds.values())
+        kind = next((kind for kind, (steps, _, at, _) in kinds.items() if steps and at >= latest - _STALE_S), 0)
+        steps, work, moment, in_calls = kinds[kind]
+        step_work = work / steps if steps else 1.0
         if not changed_at or (kind and data[layout.WORKS_BETWEEN_CALLS]):
-            return Progress((kind, False), now, now, steps, moment, None)
+            return Progress((kind, False), now, now, work, moment, None, step_work)
         since_s = now - changed_at
-        return Progress((kind, True), now, busy_s + since_s * busy, steps, in_calls, None if busy else since_s)
+        idle_s = None if busy else since_s
+        return Progress((kind, True), now, busy_s + since_s * busy, work, in_calls, idle_s, step_work)
 
 
-def _total(data: bytes, kind: int) -> tuple[float, float, float]:
+def _total(data: bytes, kind: int) -> tuple[float, float, float, float]:
     counters = data[kind : kind + layout.COUNTERS * layout.COUNTER.size]
-    steps, moments, in_calls = zip(*layout.COUNTER.iter_unpack(counters), strict=True)
-    return sum(steps), max(moments), max(in_calls)
+    steps, work, moments, in_calls = zip(*layout.COUNTER.iter_unpack(counters), strict=True)
+    return sum(steps), sum(work), max(moments), max(in_calls)
 
 
 def python_path(env: Mapping[bytes, bytes]) -> bytes:

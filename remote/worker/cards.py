@@ -115,3 +115,9 @@ def held_by_job(reading: Reading, jobs: Mapping[int, str]) -> dict[str, int]:
                 return {}
             held[jobs[pid]] += size
     return dict(held)
+
+
+def held_by_guess(ours: int, booked: Mapping[str, int]) -> dict[str, int]:
+    """Divide `ours` bytes among jobs that the driver does not tell apart, as their bookings are."""
+    total = sum(booked.values())
+    return {job: ours * memory // total for job, memory in booked.items() if ours}

@@ -151,13 +151,18 @@ class Sampler:
         reading, before = nvml.read(card), self._outside[card.uuid]
         if reading is None:
             return CardLoad(card.uuid, before, silent=True)
-        shares = [share for subject in subjects for share in subject.grant.cards if share.uuid == card.uuid]
-        booked = sum(share.memory for share in shares)
-        self._outside[card.uuid] = outside = cards.outside_memory(reading, jobs, booked, before)
-        held = cards.held_by_job(reading, jobs) if any(share.expected for share in shares) else {}
-        # Where jobs cannot be told apart, what they take beyond their bookings has just been put down to outsiders.
-        usage = None if reading.used is None else Usage(card.memory, reading.used, outside if held else before, held)
+        here = [(subject, share) for subject in subjects for share in subject.grant.cards if share.uuid == card.uuid]
+        booked = {subject.job: share.memory for subject, share in here}
+        lows = [subject for subject, _ in here if subject.grant.priority == "low"]
+        # A low job may fill an idle card. If that passed for an outsider's, no job could come and have it make room.
+        ours_at_most = card.memory if lows else sum(booked.values())
+        self._outside[card.uuid] = outside = cards.outside_memory(reading, jobs, ours_at_most, before)
+        held = cards.held_by_job(reading, jobs) if any(share.expected for _, share in here) else {}
+        # What a process has just freed can pass for an outsider's, so a rise counts once it has been seen twice.
+        usage = None if reading.used is None else Usage(card.memory, reading.used, min(outside, before), held)
         throttle = self._tenants.watch(card.uuid, usage)
+        if not held and reading.used and lows and len(lows) == len(here):
+            held = cards.held_by_guess(reading.used - outside, booked)
         return CardLoad(
             card.uuid, outside, reading.used, reading.utilisation, reading.temperature, tuple(held.items()), throttle
         )

@@ -17,6 +17,7 @@ from tests.support.waiting import until, until_gone
 
 LOW_COMMAND = {"cpu": 0, "gpu": 10_000, "priority": "low"}
 HIGH_COMMAND = LOW_COMMAND | {"priority": "high"}
+PID_OF_ANOTHER_NAMESPACE = 1 << 23
 ESCAPING = "setsid sh -c 'echo $$ > $0; while :; do :; done' $0 & wait"
 """A shell script whose work is done by a child in a session of its own."""
 
@@ -184,6 +185,21 @@ def test_a_low_job_that_outgrows_its_booking_gives_way_and_the_high_one_goes_on(
     assert high.echo(1).get() == 1
     remote.destroy(high)
     assert low.echo(2).get() == 2
+
+
+@pytest.mark.parametrize("priority", ["normal", "high"])
+def test_a_low_job_that_fills_its_card_makes_room_even_where_the_driver_hides_whose_memory_it_is(site, priority):
+    def card():
+        return site.view().workers[0].cards[0]
+
+    until(lambda: not card().memory_used, "the card to be empty")
+    low, _ = start("low")
+    pending = low.train("never")
+    site.gpus.change(0, processes={PID_OF_ANOTHER_NAMESPACE: 12})
+    until(lambda: card().memory_used, "the memory to be seen")
+    start(priority)
+    with pytest.raises(ActorDiedError, match="made room"):
+        pending.get(timeout=60)
 
 
 def test_a_stopped_job_does_not_outlive_its_worker(machine, tmp_path):

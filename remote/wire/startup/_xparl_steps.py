@@ -17,8 +17,8 @@ SPANS = struct.Struct("=5d")
 idle, the moment of that change, and whether it is now busy."""
 BELL_WANTED, WORKS_BETWEEN_CALLS = 48, 49
 """The places of two flags."""
-COUNTER = struct.Struct("=3d")
-"""Steps, and the latest one's moment: on the monotonic clock, and in the actor's time in calls."""
+COUNTER = struct.Struct("=4d")
+"""Steps, the work in them, and the latest one's moment: on the monotonic clock, and in the actor's time in calls."""
 REPORTED, OPTIMIZER = 64, 2048
 """Where the counters of each kind start."""
 COUNTERS = 61
@@ -37,15 +37,15 @@ def page() -> "mmap.mmap | None":
         return None
 
 
-def count(kind: int, steps: float) -> None:
+def count(kind: int, work: float) -> None:
     memory = page()
     if memory is not None:
         now, place = time.monotonic(), kind + os.getpid() % COUNTERS * COUNTER.size
         _, _, busy_s, changed_at, busy = SPANS.unpack_from(memory)
         if not busy:
             memory[WORKS_BETWEEN_CALLS] = 1
-        total = COUNTER.unpack_from(memory, place)[0] + steps
-        memory[place : place + COUNTER.size] = COUNTER.pack(total, now, busy_s + now - changed_at)
+        steps, done, _, _ = COUNTER.unpack_from(memory, place)
+        memory[place : place + COUNTER.size] = COUNTER.pack(steps + 1, done + work, now, busy_s + now - changed_at)
 
 
 def watch_optimizers() -> None:

@@ -37,10 +37,8 @@ def who_gives_way(usage: Usage, highs: Sequence[Tenant], lows: Sequence[Tenant])
                 low, usage, "gave way to a high job, since it held {} of GPU memory and had booked {}".format(*sizes)
             )
     if held:
-        claimed = sum(card_room.claim(high.share, held.get(high.job, 0), size) for high in highs)
+        claimed = sum(_claim(high, usage) for high in highs)
         short = usage.outside + claimed + sum(held.get(low.job, 0) for low in lows) > size
-        within_bookings = all(one.stated and held.get(one.job, 0) <= one.share.expected for one in highs)
-        short = short and not (within_bookings and all(low.stated for low in lows))
     elif all(one.stated for one in (*highs, *lows)):
         short = usage.used - usage.outside > sum(one.share.expected for one in (*highs, *lows))
     else:
@@ -50,7 +48,19 @@ def who_gives_way(usage: Usage, highs: Sequence[Tenant], lows: Sequence[Tenant])
     )
 
 
+def _claim(high: Tenant, usage: Usage) -> int:
+    """One that keeps to what it said needs no headroom beyond that."""
+    held = usage.held.get(high.job, 0)
+    within = high.stated and held <= high.share.expected
+    return high.share.expected if within else card_room.claim(high.share, held, usage.size)
+
+
 def _verdict(low: Tenant, usage: Usage, text: str) -> tuple[str, Ending]:
-    """It books more from now on, or it would be put straight back. Never so much that a desktop keeps it off a card."""
-    needed = usage.held.get(low.job, 0) * 11 // 10 if usage.held else low.share.memory * 3 // 2
-    return low.job, Ending("preempted", text, gpu_memory=min(max(needed, low.share.memory), usage.size * 9 // 10))
+    """It books more from now on, or it would be put straight back."""
+    if usage.held:
+        needed = card_room.next_booking(usage.held.get(low.job, 0), usage.size)
+    else:
+        needed = card_room.next_booking(low.share.memory, usage.size, growth=1.5)
+        if needed == low.share.memory:  # with no margin left to add, only all that may be its own is more
+            needed = usage.used - usage.outside
+    return low.job, Ending("preempted", text, gpu_memory=max(needed, low.share.memory))

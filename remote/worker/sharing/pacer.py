@@ -30,13 +30,19 @@ class Pacer:
 
     def _start(self, progress: Progress) -> None:
         self._latest, self._since = progress, progress.worked_s
-        self._state = controller.begin(_reading(progress))
+        self._step_work = progress.step_work
+        self._state = controller.begin(self._reading(progress))
+
+    def _reading(self, progress: Progress) -> controller.Reading:
+        """The controller must know how long a step takes, whether the job counts in samples or in epochs."""
+        steps = progress.work / self._step_work
+        return controller.Reading(progress.now, progress.worked_s, steps, progress.stepped_at)
 
     def judge(self, progress: Progress) -> Verdict:
-        if progress.source != self._latest.source:
+        if progress.source != self._latest.source or not 0.5 <= progress.step_work / self._step_work <= 2:
             self._start(progress)
         self._latest = progress
-        self._state = state = controller.advance(self._state, _reading(progress))
+        self._state = state = controller.advance(self._state, self._reading(progress))
         idle_s, running = progress.idle_s, state.phase == "running"
         if running and state.way == "always":
             left_s = state.until - progress.worked_s if idle_s is None else READING_PERIOD_S
@@ -65,7 +71,3 @@ class Pacer:
         return Throttle(
             "sharing", share, speed, f"runs {share:.0%} of the time, and the high job has {speed:.0%} of its speed"
         )
-
-
-def _reading(progress: Progress) -> controller.Reading:
-    return controller.Reading(progress.now, progress.worked_s, progress.steps, progress.stepped_at)

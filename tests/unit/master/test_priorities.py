@@ -5,7 +5,10 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
+from remote.master.queue import Request
 from remote.master.store import Store
+from remote.master.worker_book import WorkerBook
+from remote.master.worker_manager import WorkerManager
 from remote.resources import GIB
 from remote.wire import messages as m
 from remote.wire.records import MADE_ROOM, CardLoad, Command, Ending, Interface, JobSpec, Place, Report, WorkerLoad
@@ -96,6 +99,49 @@ def test_a_low_job_that_has_filled_its_card_makes_room_for_a_high_one():
     measure(worker, low=12)
     queue(rig.owner, "high", "high", gpu=1)
     assert evicted(worker) == worker.got(m.Launch)[-1].displaces == ["low"]
+    give_way(worker, "low")
+    measure(worker)
+    assert running(rig) == ["high"]
+    assert "gave way for want of GPU memory, so it now needs 1 GPU, 13.2 GiB" in reason(rig, "low")
+
+
+@pytest.mark.parametrize("other", [{"cpu": 1}, {"cpu": 1, "priority": "low"}, {"gpu": 1}])
+def test_a_job_that_does_not_come_to_its_card_costs_a_low_job_nothing(other):
+    rig = Rig()
+    worker = rig.worker(gpus=2, card_gib=16)
+    queue(rig.owner, "high", "high", gpu=1)
+    queue(rig.owner, "brief", gpu=1)
+    queue(rig.owner, "low", "low", gpu=1)
+    worker.end("brief")
+    measure(worker, high=12, low=1)
+    queue(rig.owner, "other", **other)
+    assert (running(rig), evicted(worker)) == (["high", "low", "other"], [])
+
+
+def test_room_that_a_low_job_is_already_making_is_used_before_another_must_make_any():
+    rig = Rig()
+    workers = [rig.worker(name, cpu=4) for name in "vw"]
+    for job in "ab":
+        queue(rig.owner, job, "low", cpu=4)
+    for job in "cd":
+        queue(rig.owner, job, cpu=1)
+    assert sum(len(evicted(worker)) for worker in workers) == 1
+
+
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_a_grant_does_not_try_every_worker_that_is_full_of_low_jobs(kind, monkeypatch):
+    manager, offers, offer = WorkerManager(), [], WorkerBook.offer
+    for number in range(50):
+        manager.add_worker(worker_spec(f"w{number}", cpu=1, gpus=1))
+    for number in range(60):
+        manager.request_job(Request((f"low{number}",), needs(**{kind: 1}, priority="low")))
+    manager.schedule(0)
+    monkeypatch.setattr(WorkerBook, "offer", lambda book, wanted: offers.append(book) or offer(book, wanted))
+    manager.update_job("low0")
+    assert [job for job, _ in manager.schedule(0)] == ["low50"]
+    manager.request_job(Request(("normal",), needs(**{kind: 1})))
+    assert [job for job, _ in manager.schedule(0)] == ["normal"]
+    assert len(set(offers)) <= 2
 
 
 @pytest.mark.parametrize(("first", "second"), [("low", "normal"), ("low", "high"), ("high", "low")])
@@ -137,6 +183,21 @@ def test_it_goes_elsewhere_if_it_has_no_files_there_to_wait_for(how):
     if how != "in the submitter's folder":
         worker.ask(m.Leave("was stopped") if how == "lost" else m.Drain("w", True))
     assert [(launch.spec.id, launch.resumes) for launch in other.got(m.Launch)] == [("low", False)]
+
+
+def test_it_does_not_wait_for_a_worker_whose_allocation_has_become_too_short_for_it():
+    rig = Rig()
+    worker = rig.owner.again().register(replace(worker_spec("w", gpus=1), ends_at=rig.wall + 100))
+    spec = JobSpec("template", "low", needs(gpu=1, priority="low"), command=Command(time_limit_s=99))
+    rig.owner.ask(m.SubmitCommands(spec, [m.Task("low", (b"run",))]))
+    queue(rig.owner, "normal", gpu=1)
+    give_way(worker, "low")
+    other = rig.worker("other", gpus=1)
+    measure(worker)
+    assert not other.got(m.Launch)
+    rig.wait(2)
+    measure(worker)
+    assert where(rig, "low") == ["other/0"]
 
 
 @pytest.mark.parametrize(("max_restarts", "state"), [(0, "failed"), (1, "queued")])
@@ -213,6 +274,20 @@ def test_a_restarted_master_still_has_the_low_job_make_room(tmp_path):
         queue(rig.owner, "normal", gpu=1)
         worker = Rig(store).worker(gpus=1, reports=[Report("low", 1, Place(1))])
     assert evicted(worker) == worker.got(m.Launch)[0].displaces == ["low"]
+
+
+def test_a_restarted_master_has_the_same_low_job_make_room_and_no_other(tmp_path):
+    with closing(Store(tmp_path / "master.db")) as store:
+        rig = Rig(store)
+        worker = rig.worker(cpu=3)
+        queue(rig.owner, "brief", cpu=2)
+        queue(rig.owner, "late", "low", cpu=2)
+        queue(rig.owner, "early", "low", cpu=1)
+        rig.wait(0.1)
+        worker.end("brief")
+        queue(rig.owner, "normal", cpu=1)
+        again = Rig(store).worker(cpu=3, reports=[Report(job, 1, Place(1)) for job in ("early", "late")])
+    assert evicted(worker) == evicted(again) == ["late"]
 
 
 def test_a_card_that_does_not_answer_is_given_to_nobody():

@@ -136,6 +136,13 @@ def test_a_request_that_only_a_launchable_worker_fits_waits_for_it():
     assert [job(rig, name).state for name in ("fits", "huge", "later")] == ["queued", "failed", "failed"]
 
 
+def test_a_request_that_would_outlast_any_launchable_worker_is_told_so():
+    rig = Rig()
+    join(rig)
+    demand(rig, 1, ends_at=rig.wall + 100)
+    assert "will end before its time limit" in queue(rig, "long", resources=needs(cpu=4), time_limit_s=500).unfit
+
+
 def test_a_token_that_was_made_to_last_until_the_stop_is_revoked_then():
     rig = Rig()
     rig.owner.ask(m.AddToken("launched", "worker", until_stop=True))

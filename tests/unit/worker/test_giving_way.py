@@ -25,9 +25,11 @@ WHOLE_CARDS = [tenant("high", 10, stated=False)], [tenant("low", 5, stated=False
         (WHOLE_CARDS, {"high": 2, "low": 10}, 12, None),
         (WHOLE_CARDS, {"high": 2, "low": 11}, 13, 12.1),
         (WHOLE_CARDS, {"high": 16.5, "low": 3}, 19.5, 5),
-        (WHOLE_CARDS, {"low": 19}, 19, 18),
+        (WHOLE_CARDS, {"low": 17}, 17, 18),
+        (WHOLE_CARDS, {"low": 19}, 19, 19),
         (WHOLE_CARDS, {}, 18.5, None),
         (WHOLE_CARDS, {}, 19.5, 7.5),
+        (([tenant("high", 1)], [tenant("low", 18)]), {}, 19.5, 19.5),
         (([], STATED[1]), {"low": 19}, 19, None),
     ],
 )
@@ -44,3 +46,9 @@ def test_the_one_that_outgrew_its_booking_goes_and_not_the_latest():
         "greedy",
         "gave way to a high job, since it held 5 GiB of GPU memory and had booked 2 GiB",
     )
+
+
+@pytest.mark.parametrize(("outside", "gives_way"), [(8, False), (9, True)])
+def test_a_low_job_gives_way_when_an_outsider_has_taken_what_the_high_one_booked(outside, gives_way):
+    usage = Usage(20 * GIB, (outside + 5) * GIB, outside * GIB, {"high": GIB, "low": 4 * GIB})
+    assert bool(who_gives_way(usage, *STATED)) == gives_way

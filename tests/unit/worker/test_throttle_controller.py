@@ -70,6 +70,21 @@ def test_idle_spans_are_withheld_if_the_kernels_queued_in_them_slow_the_calls():
     assert simulate([(90, SERVES_REQUESTS)], queued_s=0.02).high() >= 0.95
 
 
+@pytest.mark.parametrize("unit", [2**-10, 1, 512])
+def test_the_unit_in_which_progress_is_reported_makes_no_difference(unit):
+    """A step takes 0.6 s, or twice that while the low job runs."""
+    pacer, done, stepped_at, may_run, ran = None, 0.0, 0.0, False, 0
+    for tick in range(10_000):
+        now, before = tick / 50, int(done)
+        done += 1 / (60 if may_run else 30)
+        stepped_at = now if int(done) > before else stepped_at
+        progress = Progress((1, False), now, now, int(done) * unit, stepped_at, None, unit)
+        pacer = pacer or Pacer(progress)
+        may_run = pacer.judge(progress).may_run
+        ran += may_run
+    assert done * 0.6 / now >= 0.95 and ran / 10_000 >= 0.07
+
+
 def test_with_no_signal_the_low_job_is_held_back_and_the_reason_is_given():
     moments = [Progress((0, False), now / 10, now / 10, 0, 0, None) for now in range(1000, 1100)]
     pacer = Pacer(moments[0])
