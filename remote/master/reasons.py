@@ -23,7 +23,10 @@ class Reason(NamedTuple):
 
 def explain(request: Request, books: Collection[WorkerBook], launchable: Collection[WorkerBook] = ()) -> Reason:
     wanted, count = request.resources, len(request.jobs)
-    needs = f"needs {wanted}" if count == 1 else f"needs {wanted} for each of {count} ranks at once"
+    low = wanted.priority == "low"
+    needs = f"needs {wanted} at low priority" if low else f"needs {wanted}"
+    if count > 1:
+        needs += f" for each of {count} ranks at once"
     if request.per_worker:
         needs += f", {request.per_worker} to a worker"
     if request.worker:
@@ -43,7 +46,6 @@ def explain(request: Request, books: Collection[WorkerBook], launchable: Collect
         return Reason("closed", f"{needs}, and the worker on {able[0].spec.hostname} {able[0].closed}")
     if shut := next((book for book in able if book.closed and book.offer(wanted)), None):
         needs += f", the worker on {shut.spec.hostname} {shut.closed}"
-    low = wanted.priority == "low"
     holders = tuple(
         job
         for book in ready
@@ -54,8 +56,7 @@ def explain(request: Request, books: Collection[WorkerBook], launchable: Collect
         or not book.cpus.slots
     )
     if low:
-        where = "no card is idle, or has room beside a high job" if wanted.wants_gpu else "too little is idle"
-        return Reason("busy", f"{needs} at low priority, and {where}", holders)
+        return Reason("busy", f"{needs}, and {_shortage_for_low(wanted, count, ready)}", holders)
     if count > 1:
         return Reason("busy", f"{needs}, and there is not room for all of them", holders)
     if roomy := next((book for book in ready if book.offer(wanted)), None):
@@ -111,17 +112,35 @@ def _lack(wanted: Resources, books: Collection[WorkerBook]) -> str:
     return "no single worker has all of that"
 
 
+def _card_trouble(wanted: Resources, books: list[WorkerBook]) -> str:
+    for book in books:
+        for page in (page for page in book.gpus.books.values() if page.matches(wanted)):
+            card = f"GPU {page.card.index} on {book.spec.hostname}"
+            if page.load.silent:
+                return f"{card} does not answer"
+            if page.has_outsider or (page.load.outside and wanted.gpu_memory and not (page.shares or page.lows)):
+                return f"a process outside the cluster holds {format_size(page.load.outside)} of {card}"
+    return ""
+
+
+def _shortage_for_low(wanted: Resources, count: int, books: list[WorkerBook]) -> str:
+    if count > 1:
+        return "too little is idle for all of them"
+    if not wanted.wants_gpu:
+        return "too little is idle"
+    if any(book.gpus.pick(wanted) for book in books):
+        return "where there is a card for it, too few CPUs or too little memory is idle"
+    lack = "too few cards are idle or have" if wanted.gpu > UNIT else "no card is idle or has"
+    return _card_trouble(wanted, books) or f"{lack} room beside a high job"
+
+
 def _shortage(wanted: Resources, books: list[WorkerBook]) -> str:
     if wanted.wants_gpu and not any(book.gpus.pick(wanted) for book in books):
-        pages = [(book, page) for book in books for page in book.gpus.books.values() if page.matches(wanted)]
-        for book, page in pages:
-            if page.load.silent:
-                return f"GPU {page.card.index} on {book.spec.hostname} does not answer"
-            if page.has_outsider or (page.load.outside and wanted.gpu_memory and not page.shares):
-                held = format_size(page.load.outside)
-                return f"a process outside the cluster holds {held} of GPU {page.card.index} on {book.spec.hostname}"
-        free = sum(UNIT - page.gpu_booked for _, page in pages)
-        free_memory = sum(page.card.memory - page.memory_booked for _, page in pages)
+        if trouble := _card_trouble(wanted, books):
+            return trouble
+        pages = [page for book in books for page in book.gpus.books.values() if page.matches(wanted)]
+        free = sum(UNIT - page.gpu_booked for page in pages)
+        free_memory = sum(page.card.memory - page.memory_booked for page in pages)
         if free and free >= wanted.gpu and free_memory >= wanted.gpu_memory:
             return f"the free room ({format_count(free, 'GPU')} in all) is split over several cards or workers"
         return f"{format_count(free, 'GPU')} of {len(pages)} free"

@@ -149,7 +149,7 @@ def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
         cpu=cpu,
         gpu=gpu,
         memory=memory,
-        slots=Total(spec.slots, book.cpus.slots),
+        slots=Total(spec.slots, max(book.idle.slots, 0)),
         cpu_percent=worker.load.cpu_percent,
         memory_used=worker.load.memory_used,
         cards=cards,

@@ -56,6 +56,25 @@ def test_a_low_job_waits_for_an_idle_card_and_is_not_taken_from_what_is_free():
     worker.end("normal")
     cluster = rig.owner.ask(m.GetStatus()).cluster
     assert (running(rig), cluster.gpu.free, cluster.workers[0].cards[0].low) == (["low"], 1, ["low"])
+    assert cluster.workers[0].slots.free == worker.spec.slots - 1
+
+
+@pytest.mark.parametrize(
+    ("wanted", "load", "why"),
+    [
+        ({"gpu": 1, "cpu": 1}, {}, "too few CPUs"),
+        ({"gpu": 2}, {}, "too few cards are idle"),
+        ({"gpu": 1}, {"outside": 8 * GIB}, "a process outside the cluster holds 8 GiB of GPU 1"),
+        ({"gpu": 1}, {"silent": True}, "GPU 1 on w does not answer"),
+    ],
+)
+def test_a_waiting_low_job_is_told_what_it_really_lacks(wanted, load, why):
+    rig = Rig()
+    worker = rig.worker(cpu=1, gpus=2)
+    queue(rig.owner, "normal", cpu=1, gpu=1)
+    worker.ask(m.Heartbeat(WorkerLoad(cards=(CardLoad("w/1", **load),))))
+    queue(rig.owner, "low", "low", **wanted)
+    assert why in reason(rig, "low")
 
 
 @pytest.mark.parametrize("order", [("high", "low"), ("low", "high")])
