@@ -22,6 +22,8 @@ _SHAPES = [
     Resources(gpu=UNIT, gpu_memory=11 * GIB, priority="high"),
     Resources(cpu=UNIT, priority="low"),
     Resources(gpu_memory=6 * GIB, priority="low"),
+    Resources(gpu=2 * UNIT, priority="low"),
+    Resources(gpu=UNIT * 3 // 10, priority="high"),
 ]
 """Each fits the first machine."""
 

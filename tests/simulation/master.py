@@ -10,7 +10,7 @@ from remote.master.job import Job
 from remote.wire.credentials import public_key
 from remote.wire.listener import Peer
 from remote.wire.records import Principal, WorkerSpec
-from tests.simulation.network import Node
+from tests.simulation.network import Node, Violation
 
 _TICK_S = 0.2
 _IDENTITY = Identity(bytes(range(32)), "owner")
@@ -76,7 +76,11 @@ class Master(Node):
 
     def _settle(self):
         self._settling = False
+        before = set(self.cluster.jobs.running)
         sends = self.cluster.settle(self._commit)
+        for job, record in self.cluster.jobs.running.items():
+            if job not in before and self.cluster.workers[record.grant.worker].draining:
+                raise Violation(f"granted on a draining worker: {job}")
         self.cluster.validate()
         for peer, message, ref in sends if self.alive else ():
             if self._routes[peer] in self.ends:

@@ -35,6 +35,7 @@ class Worker(Dialler):
 
     def _heartbeat(self):
         self.later(self.state.settings.heartbeat_s, self._heartbeat)
+        self.state.tick(self.state.settings.heartbeat_s)
         clients = {self.world.jobs[job].client for job, _ in self.processes}
         self._apply(self.state.heartbeat, sorted(client.id for client in clients if client.alive))
 

@@ -4,6 +4,7 @@ import itertools
 import math
 
 from remote.resources import GIB, UNIT
+from remote.wire import messages as m
 from remote.wire.records import Card, Settings, WorkerSpec
 from tests.simulation.client import Client
 from tests.simulation.master import Disk, Master
@@ -81,6 +82,9 @@ class World:
             self.clock.run_for(0.5)
             if not faults():
                 return
+            for worker in list(self.master.cluster.workers.values()):
+                if worker.draining:
+                    self.submitter.later(0, self.submitter.send, m.Drain(worker.spec.id, False))
         raise Violation(f"{kind}: {_CALM_S} s after the last fault there is still {faults()}")
 
     def _leftovers(self):
@@ -97,6 +101,8 @@ class World:
             "reports": [attempt for worker in workers for attempt in worker.state.reports],
             "workers out": [w.spec.id for w in workers if not w.alive or w.state.phase != "registered"],
             "workers amiss": set(cluster.workers) ^ {spec.id for spec in specs},
+            "drained": [w.spec.id for w in cluster.workers.values() if w.draining],
+            "idlers": [spec.id for spec in specs if spec.idle_timeout_s],
             "resources": (manager.job_num, manager.cpu_num, manager.gpu_num) != offered,
         }
         return {what: value for what, value in found.items() if value}
@@ -109,9 +115,9 @@ class World:
     def _start_worker(self, machine):
         cpus, gpus = self._machines[machine]
         cards = tuple(Card(n, f"{machine}-{n}", "Model", 16 * GIB) for n in range(gpus))
-        self.workers[machine] = Worker(
-            self, WorkerSpec(f"w{next(self._names)}", machine, cpus * UNIT, 8 * GIB, 4, cards)
-        )
+        idle_s = self.random.choice([0, 0, 1.0]) if self._stormy else 0
+        spec = WorkerSpec(f"w{next(self._names)}", machine, cpus * UNIT, 8 * GIB, 4, cards, idle_timeout_s=idle_s)
+        self.workers[machine] = Worker(self, spec)
 
     def end_worker(self, worker, silently=False):
         if worker.alive:
@@ -174,6 +180,10 @@ class World:
         worker = self._victim(list(self.workers.values()))
         worker.later(0, worker.leave)
 
+    def drain_or_resume(self):
+        order = m.Drain(self.random.choice(list(self.workers)), self.random.random() < 0.7)
+        self.submitter.later(0, self.submitter.send, order)
+
     def crash_client(self):
         client = self._victim(self.clients)
         client.die(silently=self.random.random() < 0.3)
@@ -209,6 +219,7 @@ FAULTS = [
     World.fill_disk,
     World.crash_worker,
     World.stop_worker,
+    World.drain_or_resume,
     World.crash_client,
     World.freeze,
     World.partition,
