@@ -62,9 +62,9 @@ class Pacer:
             return Throttle("idle", share, speed, "runs freely, since the high job is idle")
         silent_s = progress.worked_s - max(progress.stepped_at, self._since)
         if silent_s > _SILENCE_S + (3 * state.alone.step_s if state.alone else 0):
-            advice = "it can call remote.report_progress()"
+            advice = "unless that job is still starting, have it call remote.report_progress()"
             return Throttle(
-                "no_signal", share, None, f"is held back, since the high job gives no sign of its speed; {advice}"
+                "no_signal", share, None, f"is held back while the high job gives no sign of its speed; {advice}"
             )
         if speed is None:
             return Throttle("learning", share, None, "is held back while the high job's speed alone is measured")
