@@ -66,7 +66,10 @@ class _Commands(click.Group):
 def xparl() -> None:
     """Share CPUs and GPUs among remote actors and batch jobs.
 
-    Every flag takes both spellings: --cpu_num and --cpu-num.
+    To begin, run `xparl start`, then `xparl run -- hostname`. `xparl COMMAND --help` lists a command's flags.
+
+    Every flag takes both spellings: --cpu_num and --cpu-num. A TIME is seconds, or such as 90m, 7d or 2:00:00.
+    A SIZE is MiB, or such as 8GiB. An ID is a job's id, the start of one, or the name of your jobs.
     """
 
 

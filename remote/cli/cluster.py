@@ -33,11 +33,18 @@ def _timeout(text: str) -> float:
 
 
 @click.command()
-@click.option("--port", type=_PORT, default=host.DEFAULT_PORT, show_default=True, help="The master's port.")
+@click.option(
+    "--port", type=_PORT, metavar="PORT", default=host.DEFAULT_PORT, show_default=True, help="The master's port."
+)
 @click.option(
     "--host", "ip", type=Parsed("IP", ip_address), help="Listen only here and on loopback.  [default: everywhere]"
 )
-@click.option("--monitor_port", type=_PORT, help="The web monitor's port.  [default: port + 100, or the next free one]")
+@click.option(
+    "--monitor_port",
+    type=_PORT,
+    metavar="PORT",
+    help="The web monitor's port.  [default: port + 100, or the next free one]",
+)
 @click.option(
     "--monitor_host",
     type=Parsed("IP", ip_address),
@@ -45,18 +52,22 @@ def _timeout(text: str) -> float:
     show_default=True,
     help="Where the monitor listens; 0.0.0.0 is everywhere. It speaks plain HTTP.",
 )
-@click.option("--no_encryption", is_flag=True, help="Only check tokens on calls between hosts. For a trusted network.")
+@click.option(
+    "--no_encryption",
+    is_flag=True,
+    help="Do not encrypt calls to actors; tokens are still checked. For a trusted network.",
+)
 @click.option(
     "--worker_timeout",
     type=Parsed("TIME", _timeout),
-    default=_DEFAULTS.worker_timeout_s,
+    default=f"{_DEFAULTS.worker_timeout_s:g}s",
     show_default=True,
     help="Give up on a worker that is silent for this long.",
 )
 @click.option(
     "--client_timeout",
     type=Parsed("TIME", _timeout),
-    default=_DEFAULTS.client_timeout_s,
+    default=f"{_DEFAULTS.client_timeout_s:g}s",
     show_default=True,
     help="Give up on a client whose machine is silent for this long.",
 )
@@ -109,10 +120,20 @@ def start(
 
 
 def _how_to_join(address: Address) -> str:
+    if host.is_loopback(address.host):
+        joining = (
+            f"Add a worker:         xparl connect --address {address}\n"
+            "That address is loopback, so other machines reach the cluster only through a tunnel."
+        )
+    else:
+        joining = (
+            f"Add a machine:        xparl connect --address {address}\n"
+            f"Without a shared home, first run `xparl login {address}` there, with what `xparl token` prints here."
+        )
     return (
         f'From Python:          remote.connect("{address}")\n'
-        f"Add a machine:        xparl connect --address {address}\n"
-        f"Without a shared home, first run `xparl login {address}` there, and give it what `xparl token` prints here.\n"
+        "Run a command:        xparl run -- hostname\n"
+        f"{joining}\n"
         f"Open the monitor:     xparl monitor\n"
         f"Stop the cluster:     xparl stop --port {address.port}"
     )
@@ -174,7 +195,12 @@ def _first_end(started: Started) -> os.waitid_result:
 
 
 @click.command()
-@click.option("--port", type=_PORT, help="Only the cluster with this port.  [default: all of yours on this machine]")
+@click.option(
+    "--port",
+    type=_PORT,
+    metavar="PORT",
+    help="Only the cluster with this port.  [default: all of yours on this machine]",
+)
 def stop(port: int | None) -> None:
     """Stop your masters, monitors, workers and Slurm launches on this machine.
 

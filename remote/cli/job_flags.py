@@ -88,10 +88,14 @@ _FLAGS = (
     click.option("--max_memory", metavar="SIZE", help="Booked on the worker. A job that uses more is ended."),
     click.option("--priority", metavar="high|normal|low", help="A low job uses only what is idle, and gives way."),
     click.option("--env", type=Parsed("NAME=VALUE", _variable), multiple=True, help="Set a variable. Repeatable."),
-    click.option("--time_limit", type=Parsed("DURATION", _time_limit), help="For each attempt: 90m, 2:00:00."),
-    click.option("--retries", type=click.IntRange(0, 1_000_000), default=0, metavar="N", help="After a failure."),
-    click.option("--after", type=TEXT, metavar="ID...", multiple=True, help="Wait for these to succeed."),
-    click.option("--files", metavar="GLOB...", multiple=True, help="Ship these, and run in a private folder."),
+    click.option("--time_limit", type=Parsed("TIME", _time_limit), help="For each attempt, with a unit: 90m, 2:00:00."),
+    click.option(
+        "--retries", type=click.IntRange(0, 1_000_000), default=0, metavar="N", help="More attempts after a failure."
+    ),
+    click.option("--after", type=TEXT, metavar="ID...", multiple=True, help="Start once these jobs have succeeded."),
+    click.option(
+        "--files", metavar="GLOB...", multiple=True, help="Ship these, and run in a private folder instead of this one."
+    ),
     click.option("--image", type=_IMAGE, help="Run in a container of this image."),
     click.option("--data_image", type=_IMAGE, help="Runs first, to fill the container's /data."),
     click.argument("command", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED),
@@ -115,6 +119,8 @@ def _take_recipe(given: dict[str, Any]) -> Recipe:
     argv, image, data_image = given.pop("command"), given.pop("image"), given.pop("data_image")
     if not argv or not argv[0]:
         raise click.UsageError("There is no command to run. Give it last, after `--`.")
+    if len(argv) == 1 and " " in argv[0] and not os.path.lexists(argv[0]):
+        warn(f"no shell splits {argv[0]!r}, so all of it is the program's name. Leave out the quotes, or use `sh -c`.")
     if data_image and not image:
         raise click.UsageError("--data_image needs --image.")
     with warnings.catch_warnings(record=True) as remarks:

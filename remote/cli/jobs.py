@@ -68,7 +68,7 @@ class _Errors:
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 @address_option
 def logs(job: str, follow: bool, address: Address | None) -> None:
-    """Print all that a job wrote to stdout and stderr. ID may be the start of an id, or a name."""
+    """Print all that a job wrote to stdout and stderr."""
     with desk_at(address, PATIENCE_S if follow else 0) as desk:
         known = desk.explain(job)
         if follow:
@@ -85,10 +85,19 @@ def _print_output(_: int, data: bytes) -> None:
 
 @click.command()
 @jobs_argument
-@click.option("--to", type=click.Path(file_okay=False, path_type=Path), default=".", metavar="DIR", help="[default: .]")
+@click.option(
+    "--to",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".",
+    metavar="DIR",
+    help="Where to put them.  [default: .]",
+)
 @address_option
 def fetch(jobs: tuple[str, ...], to: Path, address: Address | None) -> None:
-    """Bring the files that jobs wrote in their private folders to DIR/<id>/."""
+    """Bring the files that jobs wrote in their private folders to DIR/<id>/.
+
+    A command has such a folder only if it was submitted with --files; otherwise its files are where it wrote them.
+    """
 
     def fetch_one(job: str) -> None:
         known = desk.explain(job)
@@ -100,7 +109,7 @@ def fetch(jobs: tuple[str, ...], to: Path, address: Address | None) -> None:
         if sizes:
             click.echo(f"{folder}: {len(sizes)} file(s), {format_size(sum(sizes))}")
         else:
-            click.echo(f"Job {job} has no files: it wrote none in its private folder, or --keep has run out.")
+            click.echo(f"Job {job} has no files: it wrote none in a private folder, or --keep has run out.")
 
     errors = _Errors()
     workers: dict[str, Session] = {}

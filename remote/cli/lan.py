@@ -21,7 +21,7 @@ from remote.cli.common import (
     print_json,
     table,
 )
-from remote.cli.worker_flags import Flags, duration, worker_flags
+from remote.cli.worker_flags import Flags, duration, unlisted, worker_flags
 from remote.exceptions import ClusterError
 from remote.resources import as_number, format_duration, format_size
 from remote.wire import host
@@ -49,7 +49,9 @@ def _wait(text: str) -> float:
 
 _WAIT = Parsed("TIME", _wait)
 # A machine that has just answered somebody else holds its next answer back for over a second.
-_wait_option = click.option("--wait", type=_WAIT, default="2", show_default=True, help="How long to listen for offers.")
+_wait_option = click.option(
+    "--wait", type=_WAIT, default="2s", show_default=True, help="How long to listen for offers."
+)
 
 
 def _say(line: str) -> None:
@@ -84,6 +86,7 @@ def _until_interrupted(action: Callable[[], None]) -> bool:
     return True
 
 
+@unlisted("foreground")
 @click.command()
 @click.option("--name", type=Parsed("NAME", _name), help="What to announce.  [default: this machine's name]")
 @worker_flags

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from remote import home
 from remote.cli.cluster import supervised
 from remote.cli.common import Parsed, address_option, cluster_at, find_address, note, plain
-from remote.cli.worker_flags import Flags, duration, worker_flags
+from remote.cli.worker_flags import Flags, duration, unlisted, worker_flags
 from remote.exceptions import ClusterError
 from remote.launch import daemons, hosts_file, slurm
 from remote.launch.admission import Admission
@@ -34,6 +34,7 @@ def _ticket(address: Address, flags: Flags, token: str = "") -> Ticket:
     return Ticket(str(address), token, flags.options, os.fsencode(flags.state_dir or ""), flags.debug)
 
 
+@unlisted("foreground")
 @launch.command("ssh")
 @click.option(
     "--hosts",
@@ -79,6 +80,7 @@ def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address
     click.echo(f"{summary}.")
 
 
+@unlisted("gpu", "advertise")
 @launch.command("slurm")
 @click.option("--workers", type=click.IntRange(0, 10_000), metavar="N", required=True, help="How many to submit now.")
 @click.option(
@@ -108,6 +110,7 @@ def on_slurm(
     """Submit workers with sbatch, one allocation each. Stopping the cluster cancels them.
 
     A worker offers the CPUs, memory and GPUs of its allocation; --cpu_num and --gpu_num ask Slurm for that many.
+    What follows `--` goes to sbatch:
 
     \b
     xparl launch slurm --workers 2 --max_workers 8 -- --partition gpu --gpus 1 --mem 32G --time 4:00:00

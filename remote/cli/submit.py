@@ -102,7 +102,13 @@ def _write(fd: int, data: bytes) -> None:
 
 @_submitting
 def submit(recipe: Recipe, address: Address | None, **sources: Any) -> None:
-    """Queue a command, and print its id once it is stored. `{}` stands for the item of --each or --array."""
+    """Queue a command, and print its id once it is stored.
+
+    It runs in this folder with your variables, unless --files is given. `{}` stands for the item of --each or --array.
+
+    \b
+    xparl submit --name sweep --array 0-99 -- python train.py --seed {}
+    """
     plan = _plan(recipe, **sources)
     with desk_at(address, PATIENCE_S) as desk:
         _print_ids(_hand_in(desk, recipe, plan))

@@ -1,4 +1,4 @@
-"""The flags that say what a worker offers. `start` and `connect` both take them."""
+"""The flags that say what a worker offers. Every command that starts one takes them."""
 
 from __future__ import annotations
 
@@ -72,10 +72,15 @@ def _idle_timeout(text: str) -> float:
 _LIST = Parsed("A,B", _names)
 _OPTIONS = (
     click.option("--cpu_num", type=Parsed("N", _cpus), help="CPUs to offer.  [default: all that this process may use]"),
-    click.option("--gpu_num", type=Parsed("N|all", _gpus), help="GPUs to offer.  [default: none]"),
+    click.option("--gpu_num", type=Parsed("N", _gpus), metavar="N|all", help="GPUs to offer.  [default: none]"),
     click.option("--gpu", type=_LIST, default="", help="Offer these GPUs, by index or UUID."),
     click.option("--gpu_cluster", is_flag=True, help="As in PARL: --cpu_num defaults to 0."),
-    click.option("--max_jobs", type=click.IntRange(1, 10**6), help="Job slots.  [default: 256, or the CPU count]"),
+    click.option(
+        "--max_jobs",
+        type=click.IntRange(1, 10**6),
+        metavar="N",
+        help="The most jobs at once.  [default: 256, or the CPU count if that is more]",
+    ),
     click.option("--advertise", type=Parsed("IP", _advertised), help="The address at which others reach this worker."),
     click.option(
         "--port_range",
@@ -85,13 +90,20 @@ _OPTIONS = (
     ),
     click.option("--preload", type=_LIST, default="", help="Modules to import once, before jobs are forked."),
     click.option(
-        "--keep", type=Parsed("TIME", duration), default="7d", show_default=True, help="How long logs and files stay."
+        "--keep",
+        type=Parsed("TIME", duration),
+        default="7d",
+        show_default=True,
+        help="How long an ended job's logs and files stay.",
     ),
     click.option(
         "--idle_timeout", type=Parsed("TIME", _idle_timeout), help="The worker leaves after this long without a job."
     ),
     click.option(
-        "--state_dir", type=click.Path(file_okay=False, path_type=Path), help="Keep state on this local disk."
+        "--state_dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        metavar="DIR",
+        help="Keep state here, as on a local disk.  [default: under XPARL_HOME]",
     ),
     click.option("--foreground", is_flag=True, help="Stay, and log to the terminal. Ctrl-C or SIGTERM stops it."),
     click.option("--debug", is_flag=True, help="Log more."),
@@ -123,3 +135,15 @@ def worker_flags(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_OPTIONS):
         run = option(run)
     return run
+
+
+def unlisted(*names: str) -> Callable[[click.Command], click.Command]:
+    """Leave out of a command's help the flags that have no use there. Whoever gives one can still be told why."""
+
+    def hide(command: click.Command) -> click.Command:
+        for param in command.params:
+            if isinstance(param, click.Option) and param.name in names:
+                param.hidden = True
+        return command
+
+    return hide

@@ -51,6 +51,14 @@ def test_run_names_a_program_that_is_not_there(cluster):
     assert result.returncode == 127 and "no-such-program" in result.stderr
 
 
+def test_a_whole_command_in_quotes_gets_a_warning_unless_it_names_a_file(cluster):
+    result = cluster.xparl("run", "--", "echo two words", check=False)
+    assert result.returncode == 127 and "Leave out the quotes" in result.stderr
+    program = cluster.write("two words", "#!/bin/sh\n")
+    program.chmod(0o700)
+    assert not cluster.xparl("run", "--", program).stderr
+
+
 def test_run_shows_every_attempt_once(cluster):
     script = 'echo "$XPARL_ATTEMPT"; [ "$XPARL_ATTEMPT" = 3 ]'
     assert cluster.xparl("run", "--retries", 5, "--", "sh", "-c", script).stdout == "1\n2\n3\n"

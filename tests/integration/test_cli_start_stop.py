@@ -40,6 +40,7 @@ def test_start_says_how_to_join_and_stop_ends_it_all(machine):
     port = free_port()
     said = machine.xparl(*START, port, "--cpu-num", 2, "--max-jobs", 3).stdout
     assert f"xparl connect --address 127.0.0.1:{port}" in said and "offers 2 CPUs and 0 GPUs" in said
+    assert "That address is loopback" in said and "xparl login" not in said
     assert machine.status()["workers"][0]["slots"]["total"] == 3
     assert "already runs there" in refusal(machine, *START, port)
     assert "Stopped the master" in machine.xparl("stop").stdout
