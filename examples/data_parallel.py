@@ -1,7 +1,10 @@
 """Train one model on several actors with torch.distributed, each on its own share of the data.
 
-python examples/data_parallel.py --ranks 2 --per_worker 1     # on two machines
-python examples/data_parallel.py --ranks 4 --gpus             # a GPU for each rank
+    python examples/data_parallel.py                              # two ranks, wherever they fit
+    python examples/data_parallel.py --ranks 2 --per_worker 1     # on two machines
+    python examples/data_parallel.py --ranks 4 --gpus             # a GPU for each rank
+
+It uses your cluster if you have one, and otherwise starts a private one.
 """
 
 import argparse

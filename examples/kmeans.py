@@ -93,7 +93,7 @@ def main():
     parser.add_argument("--parquet", metavar="PATH", help="the data, where both this machine and the workers see it")
     parser.add_argument("-k", type=int, default=10, help="the number of centres")
     parser.add_argument("--shards", type=int, default=4)
-    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--gpu", action="store_true", help="give each shard's actor a GPU")
     parser.add_argument("--checkpoint", metavar="FILE", help="store each round there, and go on from it")
     parser.add_argument("--output", metavar="FILE.npy", help="save the centres")
     args = parser.parse_args()
