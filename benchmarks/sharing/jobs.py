@@ -23,7 +23,7 @@ class Residual(nn.Module):
 
 
 def resnet(on_card):
-    width, depth, batch, side = (256, 8, 128, 56) if on_card else (32, 3, 8, 24)
+    width, depth, batch, side = (256, 8, 32, 56) if on_card else (32, 3, 8, 24)
     blocks = (Residual(width) for _ in range(depth))
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)
     return nn.Sequential(nn.Conv2d(3, width, 3, padding=1), *blocks, *head), torch.randn(batch, 3, side, side)
