@@ -237,6 +237,7 @@ _DYING = """
 """
 
 
+@pytest.mark.timeout(600)  # thirty watchers start one after another, and each wait has its own deadline
 def test_a_watcher_killed_before_any_of_its_steps_leaves_one_job_and_one_whole_result(drop):
     """Each file is begun by a watcher that is killed one step later than the last, and finished by a sound one."""
     program = (drop.machine.write("dying.py", _DYING),)
