@@ -17,28 +17,43 @@ Public are the names in `__all__`, `remote.exceptions`, `remote.client.get_globa
 import importlib
 from typing import TYPE_CHECKING
 
-from remote import client, exceptions
+from remote import exceptions
 from remote._version import VERSION as __version__
-from remote.client.actors import call, destroy, get_actor, info
-from remote.client.broadcasting import broadcast
-from remote.client.connection import connect, disconnect
-from remote.client.decorator import remote_class
-from remote.client.futures import FutureObject
-from remote.client.gathering import as_completed, gather, wait
-from remote.client.progress import report_progress
 
 if TYPE_CHECKING:
+    from remote import client
+    from remote.client.actors import call, destroy, get_actor, info
+    from remote.client.broadcasting import broadcast
+    from remote.client.connection import connect, disconnect
+    from remote.client.decorator import remote_class
+    from remote.client.futures import FutureObject
+    from remote.client.gathering import as_completed, gather, wait
+    from remote.client.progress import report_progress
     from remote.many.executor import Executor
     from remote.many.group import group
     from remote.many.iterate import iterate
     from remote.many.pool import Pool
 else:
+    _MODULES = {
+        **dict.fromkeys(("call", "destroy", "get_actor", "info"), "client.actors"),
+        "broadcast": "client.broadcasting",
+        **dict.fromkeys(("connect", "disconnect"), "client.connection"),
+        "remote_class": "client.decorator",
+        "FutureObject": "client.futures",
+        **dict.fromkeys(("as_completed", "gather", "wait"), "client.gathering"),
+        "report_progress": "client.progress",
+        **{name: f"many.{name.lower()}" for name in ("Executor", "Pool", "group", "iterate")},
+    }
 
     def __getattr__(name):
-        """Every job's process imports this package, and few need these."""
-        if name not in ("Executor", "Pool", "group", "iterate"):
+        """Every daemon and every `xparl` command imports this package, and few of them need the client."""
+        if name not in __all__:
             raise AttributeError(f"module 'remote' has no attribute {name!r}")
-        globals()[name] = found = getattr(importlib.import_module(f"remote.many.{name.lower()}"), name)
+        # First, or threads that ask for different names could each hold a module that the other waits for.
+        client = importlib.import_module("remote.client")
+        if name == "client":
+            return client
+        globals()[name] = found = getattr(importlib.import_module(f"remote.{_MODULES[name]}"), name)
         return found
 
     def __dir__():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 
@@ -81,3 +82,5 @@ def main() -> None:
     except (ClusterError, OSError, ValueError) as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)
+    finally:
+        gc.freeze()  # collecting all that we imported, on the way out, takes a sixth of a short command's time

@@ -18,7 +18,7 @@ import types
 from pathlib import Path
 from typing import Any, NoReturn
 
-from remote.client import identity
+from remote.client import actors, broadcasting, gathering, identity, progress  # noqa: F401 - so that no job loads them
 from remote.exceptions import ClusterError
 from remote.job import serving
 from remote.job.actor import Actor

@@ -179,4 +179,6 @@ def _answer(outcome: Outcome, order: Order | None = None) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    code = main()
+    gc.freeze()  # `xparl stop` need not wait while all that we imported is collected
+    sys.exit(code)

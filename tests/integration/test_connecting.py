@@ -8,7 +8,7 @@ import pytest
 
 import remote
 from remote.exceptions import ClusterError, ResourceError
-from tests.support.machine import free_port
+from tests.support.ports import free_port
 from tests.support.probe import LazyProbe, Probe, hold, reached
 from tests.support.waiting import until
 
@@ -20,10 +20,35 @@ def _disconnected():
 
 
 def test_importing_loads_nothing_heavy(machine):
-    loaded = json.loads(machine.python("-c", "import json, sys, remote; print(json.dumps([*sys.modules]))").stdout)
+    source = "import json, sys, remote; remote.connect, remote.remote_class; print(json.dumps([*sys.modules]))"
+    loaded = json.loads(machine.python("-c", source).stdout)
     heavy = {"numpy", "pyarrow", "torch", "click", "rich", "starlette", "uvicorn", "prometheus_client", "pynvml"}
-    assert "remote" in loaded and not heavy & set(loaded)
+    assert "remote.client" in loaded and not heavy & set(loaded)
     assert not {f"remote.{part}" for part in ("cli", "monitor", "master", "worker")} & set(loaded)
+
+
+def test_daemons_and_plain_commands_do_not_load_the_client(machine):
+    modules = "launch.daemon", "master.server", "worker.server", "monitor.server", "cli.cluster", "cli.jobs"
+    source = f"import sys, {', '.join(f'remote.{name}' for name in modules)}; print('remote.client' in sys.modules)"
+    assert machine.python("-c", source).stdout == "False\n"
+
+
+def test_every_public_name_loads_when_threads_ask_for_them_at_once(machine):
+    machine.script("""
+        import sys, threading, remote
+        from concurrent.futures import ThreadPoolExecutor
+
+        def ask(name):
+            together.wait()
+            return getattr(remote, name).__name__.removeprefix("remote.")
+
+        sys.setswitchinterval(1e-5)
+        names = [name for name in remote.__all__ if name != "__version__"]
+        together = threading.Barrier(len(names))
+        with ThreadPoolExecutor(len(names)) as pool:
+            found = pool.map(ask, names)
+        assert list(found) == names
+    """)
 
 
 def test_an_actor_needs_a_connection():
