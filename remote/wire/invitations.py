@@ -16,8 +16,6 @@ it first can still give up and try again. That is why the offer is the one to co
 often as it likes, learns no code that the owner is not shown, and a false offer gets one try for each `invite`.
 """
 
-from __future__ import annotations
-
 import hashlib
 from typing import Annotated
 

@@ -3,8 +3,6 @@
 These are not ZeroMQ sockets: a template must have no threads, and descriptors have to be passed.
 """
 
-from __future__ import annotations
-
 import mmap
 import os
 import signal

@@ -4,8 +4,7 @@ A frame is one byte of protocol version, then MessagePack of `(ref, message)`. A
 its answer repeats it. The version byte stands outside the encoding so that any two releases can tell that they differ.
 """
 
-from __future__ import annotations
-
+# The wire's records do not postpone their annotations: every process would compile each one to build its decoder.
 from typing import Annotated, Any, Literal, Union
 
 import msgspec

@@ -3,8 +3,6 @@
 Fields are encoded by name. A new field needs a default, and none may be renamed: stored records must keep opening.
 """
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
 import msgspec

@@ -3,8 +3,6 @@
 CPUs and GPUs are counted as users count them, memory is in bytes, and times are Unix seconds.
 """
 
-from __future__ import annotations
-
 import msgspec
 
 from remote.wire.records import Throttle
