@@ -12,6 +12,7 @@ _LONGEST = {
     "test_drop_folders",
     "test_laptops",
     "test_launch_slurm",
+    "test_many_actors_examples",
     "test_master_recovery",
     "test_partitions",
     "test_running_commands",

@@ -1,14 +1,8 @@
 """Needs an NVIDIA card and a CUDA build of torch. tests/integration/test_torch_training.py is the same on the CPU."""
 
-import shutil
-
 import pytest
 
 import remote
-
-if not shutil.which("nvidia-smi"):  # before torch, which takes seconds to import
-    pytest.skip("needs an NVIDIA driver", allow_module_level=True)
-
 from tests.support import torch_actor
 from tests.support.torch_actor import torch
 

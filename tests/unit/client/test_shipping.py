@@ -23,10 +23,10 @@ def project(tmp_path, monkeypatch):
             path.write_text(text)
         return path
 
-    for name, module in list(sys.modules.items()):  # the tests are imported modules of this program, too
-        if isinstance(module, types.ModuleType) and Path(
-            object.__getattribute__(module, "__dict__").get("__file__") or "/"
-        ).is_relative_to(CHECKOUT / "tests"):
+    ours = tuple(f"{CHECKOUT / folder}/" for folder in ("tests", "benchmarks", "examples"))
+    for name, module in list(sys.modules.items()):  # what the tests import are modules of this program, too
+        file = isinstance(module, types.ModuleType) and object.__getattribute__(module, "__dict__").get("__file__")
+        if file and file.startswith(ours):
             monkeypatch.delitem(sys.modules, name)
     imported(monkeypatch, "__main__", write("main.py"))
     monkeypatch.chdir(tmp_path / "project")
