@@ -6,11 +6,11 @@ import contextlib
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from remote.batch.desk import Desk, in_pieces
-from remote.batch.recipe import Template
 from remote.batch.results import Write
 from remote.batch.spool import Batch
 from remote.exceptions import ClusterError
@@ -18,6 +18,9 @@ from remote.wire import messages as m
 from remote.wire.line import LineError
 from remote.wire.records import WorkerSpec
 from remote.wire.status import JobView
+
+if TYPE_CHECKING:
+    from remote.batch.recipe import Template  # which loads the client
 
 _SHORTEST_PAUSE_S = 0.005
 _LONGEST_PAUSE_S = 0.25
