@@ -1,7 +1,6 @@
 """From the real pynvml, on a stand-in library, to what a job sees."""
 
 import json
-import os
 
 import psutil
 import pytest
@@ -9,19 +8,11 @@ import pytest
 import remote
 from remote.exceptions import ResourceError
 from tests.support import gpus as nvml
+from tests.support.card_probe import Probe
 from tests.support.gpus import GIB, Card, Gpus
 from tests.support.ports import free_port
 from tests.support.refusal import refusal
 from tests.support.waiting import is_running, until
-
-
-@remote.remote_class(wait=False, start_timeout=60)
-class Probe:
-    def __init__(self):
-        self.cards = os.environ["CUDA_VISIBLE_DEVICES"]
-        self.order = os.environ["CUDA_DEVICE_ORDER"]
-        self.pid = os.getpid()
-        self.machine = os.path.basename(os.environ["STAND_IN_GPUS"])
 
 
 def probe(**options):
