@@ -11,7 +11,7 @@ demo: $(VENV)/.examples
 # Tests start hundreds of interpreters, which must not each compile the package where bytecode is not written.
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q remote
-	$(BIN)/python -m pytest --numprocesses auto $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

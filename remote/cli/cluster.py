@@ -52,6 +52,7 @@ def _timeout(text: str) -> float:
     show_default=True,
     help="Where the monitor listens; 0.0.0.0 is everywhere. It speaks plain HTTP.",
 )
+@click.option("--no_monitor", is_flag=True, help="Start no web monitor, as on a login node that limits its users.")
 @click.option(
     "--no_encryption",
     is_flag=True,
@@ -77,6 +78,7 @@ def start(
     ip: str | None,
     monitor_port: int | None,
     monitor_host: str,
+    no_monitor: bool,
     no_encryption: bool,
     worker_timeout: float,
     client_timeout: float,
@@ -86,6 +88,8 @@ def start(
 
     After a crash of the master, run it again: the cluster goes on where it was.
     """
+    if no_monitor and (monitor_port or monitor_host != host.LOOPBACK):
+        raise click.UsageError("--no_monitor cannot go with --monitor_port or --monitor_host")
     local = Address(host.LOOPBACK, port)
     running = [daemon for daemon in home.running_daemons() if daemon.address == str(local)]
     if any(daemon.role == "master" for daemon in running):
@@ -94,17 +98,18 @@ def start(
         )
     monitor.stop(local)  # left by a master that crashed; its pages and its history carry over to the new one
     bound, options = "" if ip in (None, _EVERYWHERE) else str(ip), flags.options
-    with supervised(flags) as started, monitor.listen(monitor_host, monitor_port, port) as listener:
-        where = Address(*listener.getsockname())
-        shown = where._replace(host=bound or host.outward_address()) if where.host == _EVERYWHERE else where
-        settings = Settings(bound, not no_encryption, worker_timeout, client_timeout, f"http://{shown}")
+    listening = contextlib.nullcontext() if no_monitor else monitor.listen(monitor_host, monitor_port, port)
+    with supervised(flags) as started, listening as listener:
+        where = Address(*listener.getsockname()) if listener else None
+        settings = Settings(bound, not no_encryption, worker_timeout, client_timeout, _url(where, bound))
         common = {"folder": _folder(flags, local), "foreground": flags.foreground, "debug": flags.debug}
         order = MasterOrder(port, settings, where, **common)  # type: ignore[arg-type]
         master, outcome = daemons.start(order)
         started.append(master)
         lines = [f"The cluster is running at {outcome.address}."]
         token = home.stored_token(local).reveal()
-        with monitor.launch(order, token, listener) as starting:  # side by side with the worker
+        launching = monitor.launch(order, token, listener) if listener else contextlib.nullcontext()
+        with launching as starting:  # side by side with the worker
             if any(daemon.with_master for daemon in running):
                 lines.append("The worker on this machine is still running, and rejoins.")
             elif options.cpu != 0 or options.gpu_num or options.gpu_ids:
@@ -113,13 +118,23 @@ def start(
                 from remote.worker.server import find_cards
 
                 lines += ["No worker runs on this machine.", *find_cards(options)[1]]
-            started.append(starting.ready()[0])
-        moved = where.port not in (monitor_port, usual := monitor.usual_port(port))
-        lines.append(f"The monitor is at {settings.monitor_url}{f' (port {usual} is not available)' if moved else ''}.")
-        click.echo("\n".join([*lines, "", _how_to_join(Address.parse(outcome.address))]))
+            if starting:
+                started.append(starting.ready()[0])
+        if where:
+            moved = where.port not in (monitor_port, usual := monitor.usual_port(port))
+            remark = f" (port {usual} is not available)" if moved else ""
+            lines.append(f"The monitor is at {settings.monitor_url}{remark}.")
+        click.echo("\n".join([*lines, "", _how_to_join(Address.parse(outcome.address), monitored=bool(where))]))
 
 
-def _how_to_join(address: Address) -> str:
+def _url(where: Address | None, bound: str) -> str | None:
+    if where and where.host == _EVERYWHERE:
+        where = where._replace(host=bound or host.outward_address())
+    return f"http://{where}" if where else None
+
+
+def _how_to_join(address: Address, monitored: bool) -> str:
+    opening = "Open the monitor:     xparl monitor\n" if monitored else ""
     if host.is_loopback(address.host):
         joining = (
             f"Add a worker:         xparl connect --address {address}\n"
@@ -134,7 +149,7 @@ def _how_to_join(address: Address) -> str:
         f'From Python:          remote.connect("{address}")\n'
         "Run a command:        xparl run -- hostname\n"
         f"{joining}\n"
-        f"Open the monitor:     xparl monitor\n"
+        f"{opening}"
         f"Stop the cluster:     xparl stop --port {address.port}"
     )
 

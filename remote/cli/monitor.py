@@ -20,7 +20,7 @@ def monitor(address: Address | None) -> None:
     with cluster_at(address) as cluster:
         url = cluster.welcome.settings.monitor_url
         if url is None:
-            raise ClusterError("this cluster has no monitor: only one from `xparl start` does")
+            raise ClusterError("this cluster has no monitor: it is an embedded one, or was started with --no_monitor")
         key = cluster.master.ask(m.GetMonitorKey(), m.MonitorKey).key
     click.echo(f"{url}/?key={key}")
     where = urlsplit(url)

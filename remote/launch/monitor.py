@@ -67,6 +67,9 @@ def stop(master: Address) -> None:
 @contextlib.contextmanager
 def kept_running(order: MasterOrder, master: Address, token: str) -> Iterator[None]:
     """For the master's process. A master that stops takes its monitor along; one that is killed leaves it to say so."""
+    if order.monitor is None:
+        yield
+        return
     done = threading.Event()
     thread = threading.Thread(target=_revive, args=(order, master, token, done), name="xparl-monitor", daemon=True)
     thread.start()
@@ -100,6 +103,7 @@ class _Watchdog:
 
 def _revive(order: MasterOrder, master: Address, token: str, done: threading.Event) -> None:
     """The port is the sign of life: it is free only when no monitor runs, and none is being started."""
+    assert order.monitor
     child: subprocess.Popen[bytes] | None = None
     pause_s = _CHECK_S
     watchdog = _Watchdog(master, 2 * order.settings.worker_timeout_s + _SLOW_ANSWERS_S)

@@ -27,7 +27,7 @@ class Order(msgspec.Struct, tag=True, kw_only=True):
 class MasterOrder(Order):
     port: int
     settings: Settings
-    monitor: tuple[str, int]
+    monitor: tuple[str, int] | None
     """Where the monitor listens, for when it has to be started again."""
 
 

@@ -45,7 +45,7 @@ class Havoc:
         self._serial = itertools.count()
         self._repairs = {}
         """By the host or the pair that is afflicted: when that ends, and how."""
-        self.head.start(*MASTER_FLAGS)
+        self.head.start(*MASTER_FLAGS, monitor=True)
         for host in (*self.nodes, *self.laptops):
             host.login(self.head)
         for laptop in self.laptops:

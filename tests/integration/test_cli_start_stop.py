@@ -59,7 +59,7 @@ def test_without_a_cluster_commands_say_so_and_start_none(machine):
 
 
 def test_status_has_parls_first_line_and_the_promised_keys(machine):
-    address = machine.start("--cpu_num", 3)
+    address = machine.start("--cpu_num", 3, monitor=True)
     machine.script("""
         import remote
 
@@ -158,9 +158,9 @@ def test_an_interrupted_start_leaves_nothing(machine):
 
 
 def test_stop_ends_one_cluster_and_spares_a_look_alike_with_a_recorded_pid(machine):
-    doomed = machine.start("--cpu_num", 1)
+    doomed = machine.start("--cpu_num", 1, monitor=True)
     before = machine.processes()
-    spared = machine.start("--cpu_num", 2)
+    spared = machine.start("--cpu_num", 2, monitor=True)
     message = refusal(machine, "status")
     assert doomed in message and spared in message
 
@@ -203,7 +203,7 @@ def test_a_foreground_worker_exits_when_its_master_is_stopped(machine, machines)
 def test_state_is_private_even_in_an_open_home_and_state_dir_moves_it(machine):
     machine.home.mkdir(mode=0o755)
     disk = machine.project / "local disk"
-    machine.start("--state_dir", "local disk", umask=0)
+    machine.start("--state_dir", "local disk", umask=0, monitor=True)
     assert in_a_job(machine, "os.getcwd()").startswith(str(disk))
     assert list(disk.rglob("master.db")) and not list(machine.home.rglob("master.db"))
     for path in (disk, *machine.home.rglob("*")):

@@ -18,8 +18,8 @@ from tests.support.waiting import until, until_gone
 LOW_COMMAND = {"cpu": 0, "gpu": 10_000, "priority": "low"}
 HIGH_COMMAND = LOW_COMMAND | {"priority": "high"}
 PID_OF_ANOTHER_NAMESPACE = 1 << 23
-ESCAPING = "setsid sh -c 'echo $$ > $0; while :; do :; done' $0 & wait"
-"""A shell script whose work is done by a child in a session of its own."""
+ESCAPING = "setsid sh -c 'echo $$ > $0; sleep 600' $0 & wait"
+"""A shell script with a child in a session of its own."""
 
 
 class Site:
@@ -167,7 +167,7 @@ def test_a_command_makes_room_for_a_normal_job_and_resumes_from_its_own_checkpoi
 def test_an_actor_that_ignores_sigterm_is_killed_to_make_room_and_its_caller_is_told_why(site):
     low, _ = start("low")
     low.ignore_sigterm().get()
-    pending = low.train("never")
+    pending = low.train("never", reports=False)
     start("normal")
     with pytest.raises(ActorDiedError, match="made room for a job of higher priority"):
         pending.get()
@@ -176,7 +176,7 @@ def test_an_actor_that_ignores_sigterm_is_killed_to_make_room_and_its_caller_is_
 def test_a_low_job_that_outgrows_its_booking_gives_way_and_the_high_one_goes_on(site):
     high, high_pid = start("high", gpu_memory="8GiB")
     low, low_pid = start("low", gpu_memory="4GiB", max_restarts=1)
-    pending = low.train("never")
+    pending = low.train("never", reports=False)
     site.gpus.change(0, processes={high_pid: 2, low_pid: 10})
     with pytest.raises(ActorDiedError, match="it held 10 GiB of GPU memory and had booked 4 GiB"):
         pending.get()
@@ -194,7 +194,7 @@ def test_a_low_job_that_fills_its_card_makes_room_even_where_the_driver_hides_wh
 
     until(lambda: not card().memory_used, "the card to be empty")
     low, _ = start("low")
-    pending = low.train("never")
+    pending = low.train("never", reports=False)
     site.gpus.change(0, processes={PID_OF_ANOTHER_NAMESPACE: 12})
     until(lambda: card().memory_used, "the memory to be seen")
     start(priority)

@@ -25,7 +25,7 @@ import psutil
 from remote.home import write_private
 from remote.wire.subreaper import libc
 from tests.support.faults import signal_all
-from tests.support.machine import CHECKOUT, Machine
+from tests.support.machine import CHECKOUT, Machine, monitor_flags
 from tests.support.waiting import is_running
 
 _PROGRAMS = ("hostname", "ip", "nft", "nsenter", "setpriv", "unshare")
@@ -111,9 +111,9 @@ class Host(Machine):
         """Where we can see what this host has at that path, as in its /tmp."""
         return Path(f"/proc/{self._init.pid}/root{path}")
 
-    def start(self, *flags, port=6006, **options):
+    def start(self, *flags, port=6006, monitor=False, **options):
         """`xparl start`, for the whole network. Gives the address."""
-        self.xparl("start", "--port", port, *flags, **options)
+        self.xparl("start", "--port", port, *flags, *monitor_flags(monitor), **options)
         return self._started(self.ip, port)
 
     @contextlib.contextmanager

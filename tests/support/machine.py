@@ -24,6 +24,11 @@ from tests.support.waiting import is_running, until, until_gone
 CHECKOUT = Path(__file__).parents[2]
 
 
+def monitor_flags(wanted):
+    """A monitor is a fifth of the cost of a cluster, so only the tests that look at it have one."""
+    return () if wanted else ("--no_monitor",)
+
+
 class Machine:
     """`prefix` goes before every command, as to enter a test host."""
 
@@ -64,10 +69,10 @@ class Machine:
         """Run the source as the project's main.py."""
         return self.python(self.write("main.py", source), *args, **options)
 
-    def start(self, *flags, port=None, **options):
+    def start(self, *flags, port=None, monitor=False, **options):
         """`xparl start`, on loopback. Gives the address."""
         port = port or free_port()
-        self.xparl("start", "--host", "127.0.0.1", "--port", port, *flags, **options)
+        self.xparl("start", "--host", "127.0.0.1", "--port", port, *flags, *monitor_flags(monitor), **options)
         return self._started("127.0.0.1", port)
 
     def _started(self, ip, port):

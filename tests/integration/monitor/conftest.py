@@ -67,7 +67,7 @@ def head(tmp_path_factory):
     """A cluster for the whole module."""
     machine = Machine(tmp_path_factory.mktemp("head"))
     try:
-        machine.start("--cpu_num", 2)
+        machine.start("--cpu_num", 2, monitor=True)
         yield machine
     finally:
         machine.close()

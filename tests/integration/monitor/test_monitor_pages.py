@@ -111,7 +111,7 @@ def test_a_clients_page_lists_its_actors_and_a_revoked_user_is_signed_out(head, 
 
 
 def test_a_killed_worker_shows_as_dead_and_a_killed_master_as_down_until_it_is_back(machine, visit, program):
-    port = int(machine.start("--cpu_num", 1).partition(":")[2])
+    port = int(machine.start("--cpu_num", 1, monitor=True).partition(":")[2])
     talker, visitor = program(machine, "victim"), Visitor.of(machine)
     page = visit(visitor, "#/workers")
     expect(page.locator("article .badge")).to_have_text("ready")
@@ -123,7 +123,7 @@ def test_a_killed_worker_shows_as_dead_and_a_killed_master_as_down_until_it_is_b
 
     machine.daemons("master")[0].kill()
     expect(page.get_by_role("alert")).to_contain_text("The master is down")
-    machine.start("--cpu_num", 3, port=port)
+    machine.start("--cpu_num", 3, port=port, monitor=True)
     expect(panel(page, "CPUs")).to_contain_text("3 free of 3")
     expect(page.get_by_role("alert", include_hidden=True)).to_be_empty()
     expect(panel(page, "Workers").locator(".badge")).to_have_text("dead")
@@ -132,7 +132,7 @@ def test_a_killed_worker_shows_as_dead_and_a_killed_master_as_down_until_it_is_b
 
 
 def test_a_hundred_workers_and_five_thousand_jobs_can_be_searched_filtered_and_sorted(machine, visit):
-    machine.start("--cpu_num", 0, "--worker_timeout", 120)
+    machine.start("--cpu_num", 0, "--worker_timeout", 120, monitor=True)
     visitor = Visitor.of(machine)
     with Crowd(machine.address, machine.token()) as crowd:
         crowd.cards["node-1/1"] = CardLoad("node-1/1", outside=20 * GIB, used=20 * GIB, utilisation=50, temperature=61)

@@ -34,7 +34,7 @@ def test_it_listens_on_loopback_100_above_the_master_or_else_says_where(machine)
 
 
 def test_a_master_near_the_last_port_has_a_monitor(machine):
-    machine.start("--cpu_num", 0, port=next(filter(is_free, range(65_535, 65_440, -1))))
+    machine.start("--cpu_num", 0, port=next(filter(is_free, range(65_535, 65_440, -1))), monitor=True)
     assert Visitor.of(machine).is_served()
 
 
@@ -46,7 +46,7 @@ def test_the_tunnel_that_is_advised_never_leads_to_loopback(head):
 
 def test_the_given_host_and_port_are_used(machine):
     port = free_port()
-    machine.start("--cpu_num", 0, "--monitor-host", "127.0.0.2", "--monitor_port", port)
+    machine.start("--cpu_num", 0, "--monitor-host", "127.0.0.2", "--monitor_port", port, monitor=True)
     assert listening(machine) == [("127.0.0.2", port)]
     assert machine.status()["monitor_url"] == f"http://127.0.0.2:{port}"
 
@@ -73,7 +73,7 @@ def test_start_leaves_nothing_if_a_daemon_dies_on_its_way_up(machine, role):
 
 
 def test_a_dead_monitor_is_started_again_and_harms_no_job(machine, program):
-    machine.start("--cpu_num", 1)
+    machine.start("--cpu_num", 1, monitor=True)
     visitor, talker = Visitor.of(machine), program(machine, "steady")
     for word in (b"first ", b"second "):
         (monitor,) = until(lambda: machine.daemons("monitor"))
@@ -101,7 +101,7 @@ def test_a_monitor_that_is_frozen_or_half_stuck_is_replaced_and_sound_ones_are_n
     stuck.env["PYTHONPATH"] += f":{hook.parent}"
     monitors = []
     for machine in every:
-        machine.start("--cpu_num", 0, "--worker_timeout", 2)
+        machine.start("--cpu_num", 0, "--worker_timeout", 2, monitor=True)
         monitors += machine.daemons("monitor")
     assert Visitor.of(visited).is_served()
     visitors = [Visitor.of(frozen), Visitor.of(stuck)]
@@ -129,7 +129,7 @@ def test_in_the_foreground_a_dead_monitor_does_not_end_the_cluster(machine):
 
 
 def test_it_reports_a_silent_master_and_recovers_with_it(machine):
-    machine.start("--cpu_num", 0)
+    machine.start("--cpu_num", 0, monitor=True)
     visitor, (master,) = Visitor.of(machine), machine.daemons("master")
     master.send_signal(signal.SIGSTOP)
     try:
@@ -143,19 +143,19 @@ def test_it_reports_a_silent_master_and_recovers_with_it(machine):
 
 
 def test_a_start_after_a_crash_puts_the_monitor_where_it_was(machine):
-    port = int(machine.start("--cpu_num", 0).partition(":")[2])
+    port = int(machine.start("--cpu_num", 0, monitor=True).partition(":")[2])
     visitor = Visitor.of(machine)
     for _ in range(2):
         assert visitor.is_served()
         (master,) = machine.daemons("master")
         master.kill()
         until_gone([master])
-        machine.start("--cpu_num", 0, port=port)
+        machine.start("--cpu_num", 0, port=port, monitor=True)
     assert Visitor.printed_by(machine).url == visitor.url
 
 
 def test_stop_ends_the_monitor_of_a_killed_master(machine):
-    machine.start("--cpu_num", 0)
+    machine.start("--cpu_num", 0, monitor=True)
     (master,) = machine.daemons("master")
     master.kill()
     until_gone([master])
@@ -167,7 +167,7 @@ def test_status_watch_follows_the_cluster_through_a_crash_of_the_master(machine,
     def read_until(text):
         assert any(text in line for line in watch.stdout), f"no line had {text!r}: {watch.stderr.read()}"
 
-    port = int(machine.start("--cpu_num", 2).partition(":")[2])
+    port = int(machine.start("--cpu_num", 2, monitor=True).partition(":")[2])
     watch = machine.spawn("-m", "remote", "status", "--watch")
     read_until("2 free of 2")
     talker = program(machine, "[bold]name")
@@ -176,7 +176,14 @@ def test_status_watch_follows_the_cluster_through_a_crash_of_the_master(machine,
     read_until(f"[bold]name ({talker.job}) was cancelled")
     machine.daemons("master")[0].kill()
     read_until("is down")
-    machine.start(port=port)
+    machine.start(port=port, monitor=True)
     read_until("2 free of 2")
     watch.send_signal(signal.SIGINT)
     assert (watch.communicate(timeout=60)[1], watch.returncode) == ("", 0)
+
+
+def test_a_cluster_can_do_without_one(machine):
+    assert "cannot go with" in refusal(machine, "start", "--host", "127.0.0.1", "--no_monitor", "--monitor_port", 1)
+    machine.start("--cpu_num", 0, monitor=False)
+    assert machine.status()["monitor_url"] is None and machine.processes() == machine.daemons("master")
+    assert "--no_monitor" in refusal(machine, "monitor")

@@ -78,7 +78,7 @@ def test_a_command_is_followed_to_its_own_page_cancelled_and_rerun(head, visit):
 
 @needs_browser
 def test_a_hundred_thousand_waiting_jobs_are_all_counted_and_hide_no_other_user(machine, visit):
-    machine.start("--cpu_num", 1)
+    machine.start("--cpu_num", 1, monitor=True)
     visitor, many, few = Visitor.of(machine), machine.add_user("many"), machine.add_user("few")
     submit(machine, many, "--name", "sweep", "--array", "1-100001", "--", "sleep", "1000")
     until(lambda: visitor.get("/ui/queue")["running"], "the first to start")
