@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.support.ports import free_port, is_free
+from tests.support.refusal import refusal
 from tests.support.waiting import until, until_gone
 from tests.support.web import Visitor
 
