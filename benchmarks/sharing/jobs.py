@@ -41,10 +41,9 @@ class Job:
     def __init__(self, model, core, trains=True):
         device = "cuda" if core is None else "cpu"
         if core is not None:
-            os.sched_setaffinity(0, {core})
             torch.set_num_threads(1)
         torch.manual_seed(0)
-        self.pid = os.getpid()
+        self.pid, self.core = os.getpid(), core
         self.model, self.inputs = (part.to(device) for part in model(core is None))
         self.labels = torch.randint(10, (len(self.inputs),), device=device)
         self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-4)
@@ -59,16 +58,27 @@ class Job:
         self.optimizer.step()
         return loss.item()
 
+    def _work(self, task, waited_s=0.0):
+        """Does the task, and says how much work it was. A shared core's speed drifts, so there it is CPU time."""
+        if self.core is None:
+            task()
+            return 1
+        host, began = os.sched_getaffinity(0), time.thread_time()
+        os.sched_setaffinity(0, {self.core})  # as with a card, only the model runs there, and not the serving of calls
+        task()
+        os.sched_setaffinity(0, host)
+        return time.thread_time() - began + waited_s
+
     def train(self, until, data_wait_s=0.0):
-        """Gives each step's start and end."""
+        """Gives each step's start, end and work."""
         steps = []
         while (began := time.monotonic()) < until:
             if data_wait_s:
                 time.sleep(data_wait_s)
-            self._step()
-            steps.append((began, time.monotonic()))
+            work = self._work(self._step, data_wait_s)
+            steps.append((began, time.monotonic(), work))
         return steps
 
     def answer(self):
         with torch.no_grad():
-            return self.model(self.inputs).argmax(1).tolist()
+            return self._work(lambda: self.model(self.inputs).argmax(1).tolist())

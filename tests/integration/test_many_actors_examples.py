@@ -2,17 +2,21 @@
 
 import re
 import shutil
+from importlib.util import find_spec
 
 import pytest
 
 from tests.support.hosts import Network
 from tests.support.machine import CHECKOUT
 
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+
 
 def run_example(machine, name, *args):
     return machine.python(shutil.copy(CHECKOUT / "examples" / name, machine.project), *args, timeout=240).stdout
 
 
+@needs_torch
 @pytest.mark.timeout(300)
 def test_the_actor_learner_loop_learns(machine):
     output = run_example(machine, "actor_learner.py", "--samplers", 2, "--target", 150)
@@ -20,6 +24,7 @@ def test_the_actor_learner_loop_learns(machine):
     assert returns[0] < 50 and returns[-1] >= 150
 
 
+@needs_torch
 @pytest.mark.timeout(300)
 def test_torch_distributed_trains_one_model_across_two_hosts(tmp_path):
     with Network(tmp_path) as network:
