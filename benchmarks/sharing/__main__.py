@@ -43,7 +43,7 @@ PAIRS = {
 
 class Trials:
     def __init__(self, pair, core):
-        self.pair, self.core, self.busy_s, self.idle_s = pair, core, 0.0, 0.0
+        self.pair, self.core, self.idle_s = pair, core, 0.0
 
     def start(self, high, **options):
         model, trains = (self.pair.high, not self.pair.serves) if high else (self.pair.low, True)
@@ -55,8 +55,8 @@ class Trials:
             return high.train(until, self.idle_s)
         requests, chance = [], random.Random(0)
         while (began := time.monotonic()) < until:
-            work = high.answer()
-            requests.append((began, time.monotonic(), work))
+            high.answer()
+            requests.append((began, time.monotonic()))
             time.sleep(chance.uniform(0, 2 * self.idle_s))
         return requests
 
@@ -82,33 +82,31 @@ class Trials:
     def unmanaged(self):
         """Gives each job's pace alone, the high job's idle share, and both speeds at each duty cycle."""
         high, low = self.start(True, n_gpu=0.5), self.start(False, n_gpu=0.5)
-        self.busy_s = busy_s = figures.step_s(self.drive(high, time.monotonic() + 2))
+        busy_s = 1 / figures.pace(self.drive(high, time.monotonic() + 2))
         self.idle_s = IDLE_PER_BUSY * busy_s if self.pair.waits or self.pair.serves else 0.0
         low_alone = figures.pace(low.train(time.monotonic() + TRIAL_S))
         before = self.alone(high)
         paces = [self.at_duty(high, low, duty) for duty in (*DUTIES, 1)]
         high_alone = statistics.mean(map(figures.pace, (before, self.alone(high))))
-        idle = 1 - figures.busy_share(before) if self.pair.serves else self.idle_s / figures.step_s(before)
+        idle = 1 - figures.busy_share(before) if self.pair.serves else self.idle_s * high_alone
         remote.destroy(high)
         remote.destroy(low)
         return low_alone, idle, [(one / high_alone, other / low_alone) for one, other in paces]
 
     def throttled(self):
-        """Gives the high job's speed by its work and by its steps, the low job's pace, and the time to settle."""
+        """Gives the high job's speed, the low job's pace, and the time to settle."""
         high = self.start(True, n_gpu=1, priority="high")
-        before = self.alone(high)
+        before = figures.pace(self.alone(high))
         low = self.start(False, n_gpu=1, priority="low")
         since = time.monotonic()
         until = since + THROTTLED_S
         low_call = remote.call(low.train, until)
         high_steps, low_steps = self.drive(high, until), low_call.get()
         remote.destroy(low)
-        baselines = before, self.alone(high)
-        alone = statistics.mean(map(figures.pace, baselines))
+        alone = statistics.mean((before, figures.pace(self.alone(high))))
         remote.destroy(high)
         return (
             figures.pace(high_steps) / alone,
-            statistics.mean(map(figures.step_s, baselines)) / figures.step_s(high_steps),
             figures.pace(low_steps, since + figures.WINDOW_S, until),
             figures.settling_s(high_steps, alone, low_steps, since, until),
         )
@@ -117,7 +115,7 @@ class Trials:
 def measure(pair, core):
     trials = Trials(pair, core)
     low_alone, idle, points = trials.unmanaged()
-    high, by_steps, low_pace, settling_s = trials.throttled()
+    high, low_pace, settling_s = trials.throttled()
     low, best = 100 * low_pace / low_alone, 100 * figures.best_fixed(points)
     unmanaged = [100 * speed for speed in points[-1]]
     lows = {
@@ -128,9 +126,7 @@ def measure(pair, core):
         "High job idle": 100 * idle,
     }
     return [
-        Row(f"{pair.title}: a step or request alone", "ms", {"Exclusive": 1000 * trials.busy_s}),
         bound(f"{pair.title}: high", "% of alone", 100 * high, at_least=95, Exclusive=100, Unmanaged=unmanaged[0]),
-        *([] if core is None else [Row(f"{pair.title}: high, by steps", "% of alone", {"xparl": 100 * by_steps})]),
         Row(f"{pair.title}: low", "% of alone", lows, low / best, "0.8x", low >= 0.8 * best),
         bound(f"{pair.title}: settled after", "s", settling_s, at_most=10),
     ]

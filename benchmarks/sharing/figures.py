@@ -1,28 +1,28 @@
-"""From the start, end and work of each step to speeds, the best fixed duty cycle and the time to settle."""
+"""From the start and end of each step to speeds, the best fixed duty cycle and the time to settle."""
 
 import itertools
 import math
-import statistics
 
 PROMISE = 0.95
 WINDOW_S = 10
 
 
+def _within(steps, since, until):
+    """The steps done between two moments, counting one that is cut by its part, and the time spent in them."""
+    parts = [
+        (min(end, until) - max(start, since), end - start) for start, end in steps if end > since and start < until
+    ]
+    return sum(inside / whole for inside, whole in parts), sum(inside for inside, _ in parts)
+
+
 def pace(steps, since=-math.inf, until=math.inf):
-    """Work for each second spent on it, so not between requests. A step that is cut counts by its part."""
-    work = seconds = 0.0
-    for start, end, whole in steps:
-        inside_s = max(min(end, until) - max(start, since), 0)
-        work, seconds = work + whole * inside_s / (end - start), seconds + inside_s
-    return work / seconds if seconds else 0.0
-
-
-def step_s(steps):
-    return statistics.mean(end - start for start, end, _ in steps)
+    """Steps for each second spent in them. For requests, that is one over their mean latency."""
+    count, seconds = _within(steps, since, until)
+    return count / seconds if seconds else 0.0
 
 
 def busy_share(steps):
-    return step_s(steps) * len(steps) / (steps[-1][1] - steps[0][0])
+    return _within(steps, -math.inf, math.inf)[1] / (steps[-1][1] - steps[0][0])
 
 
 def best_fixed(points):

@@ -1,10 +1,13 @@
 """The torch models that share the card. Each step or request ends with the host waiting for its result."""
 
+import contextlib
 import os
 import time
 
 import torch
 from torch import nn
+
+_STEP_CPU_S, _REQUEST_CPU_S = 0.06, 0.02
 
 
 class Residual(nn.Module):
@@ -51,34 +54,40 @@ class Job:
         for _ in range(3):
             self._step() if trains else self.answer()
 
-    def _step(self):
-        self.optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(self.model(self.inputs), self.labels)
-        loss.backward()
-        self.optimizer.step()
-        return loss.item()
+    @contextlib.contextmanager
+    def _on_the_device(self, cpu_s):
+        """As with a card, only the model runs on the shared core, and not the serving of calls.
 
-    def _work(self, task, waited_s=0.0):
-        """Does the task, and says how much work it was. A shared core's speed drifts, so there it is CPU time."""
+        A virtual core's speed swings by a fifth, which would hide the 5% in question, so the work is padded to `cpu_s`.
+        """
         if self.core is None:
-            task()
-            return 1
-        host, began = os.sched_getaffinity(0), time.thread_time()
-        os.sched_setaffinity(0, {self.core})  # as with a card, only the model runs there, and not the serving of calls
-        task()
+            yield
+            return
+        host, until = os.sched_getaffinity(0), time.thread_time() + cpu_s
+        os.sched_setaffinity(0, {self.core})
+        yield
+        while time.thread_time() < until:
+            pass
         os.sched_setaffinity(0, host)
-        return time.thread_time() - began + waited_s
+
+    def _step(self):
+        with self._on_the_device(_STEP_CPU_S):
+            self.optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(self.model(self.inputs), self.labels)
+            loss.backward()
+            self.optimizer.step()
+            return loss.item()
 
     def train(self, until, data_wait_s=0.0):
-        """Gives each step's start, end and work."""
+        """Gives each step's start and end."""
         steps = []
         while (began := time.monotonic()) < until:
             if data_wait_s:
                 time.sleep(data_wait_s)
-            work = self._work(self._step, data_wait_s)
-            steps.append((began, time.monotonic(), work))
+            self._step()
+            steps.append((began, time.monotonic()))
         return steps
 
     def answer(self):
-        with torch.no_grad():
-            return self._work(lambda: self.model(self.inputs).argmax(1).tolist())
+        with self._on_the_device(_REQUEST_CPU_S), torch.no_grad():
+            return self.model(self.inputs).argmax(1).tolist()

@@ -19,6 +19,8 @@ class Job:
     noise: float = 0.03
     drift: float = 0.0
     """The size of slow swings in speed, as from heat."""
+    jolt: float = 0.0
+    """By how much a neighbour slows it, which comes and goes every two seconds or so."""
     pause: tuple = (0, 0.0)
     """Every so many steps it stops for so long, as at the end of an epoch."""
     slowdown: float = 2.0
@@ -50,13 +52,14 @@ def simulate(phases, seed=0, queued_s=0.0, duty=None):
     """
     chance, outcome = random.Random(seed), Outcome()
     now = worked_s = stepped_at = host_s = card_s = idle_s = queue_s = swing = 0.0
-    steps = 0
+    steps, neighbour = 0, False
     state = controller.begin(controller.Reading(0.0, 0.0, 0, 0.0))
     for duration_s, job in phases:
         for tick in range(round(duration_s / TICK_S)):
             if host_s <= 0 and card_s <= 0:
                 swing = 0.99 * swing + chance.gauss(0, 0.14 * job.drift)
-                scale = chance.lognormvariate(swing, job.noise)
+                neighbour ^= bool(job.jolt) and chance.random() < (job.card_s + job.host_s) / 2
+                scale = chance.lognormvariate(swing, job.noise) * (1 + job.jolt * neighbour)
                 host_s, card_s = job.host_s * scale, job.card_s * scale + card_s + host_s
                 host_s += job.pause[1] if job.pause[0] and steps % job.pause[0] == job.pause[0] - 1 else 0
             busy = idle_s <= 0

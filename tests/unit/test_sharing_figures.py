@@ -13,12 +13,12 @@ def steps(*spans):
     ends = [0.0]
     for count, seconds in spans:
         ends += [ends[-1] + seconds * (number + 1) for number in range(count)]
-    return [(start, end, 1) for start, end in itertools.pairwise(ends)]
+    return list(itertools.pairwise(ends))
 
 
 def test_pace_counts_cut_steps_by_their_part_and_leaves_out_the_time_between_requests():
     assert figures.pace(steps((1, 4), (4, 0.5)), 2, 5) == pytest.approx(2.5 / 3)
-    assert figures.pace([(0, 0.1, 1), (5, 5.3, 3)]) == pytest.approx(10)
+    assert figures.pace([(0, 0.1), (5, 5.3)]) == pytest.approx(5)
 
 
 @pytest.mark.parametrize(

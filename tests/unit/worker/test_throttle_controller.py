@@ -41,7 +41,15 @@ def test_it_has_settled_within_ten_seconds(job):
     assert outcome.low(10, 20) >= 0.8 * outcome.low(20)
 
 
-@pytest.mark.parametrize("job", [Job(card_s=2), Job(card_s=0.05, noise=0.3), Job(card_s=0.05, pause=(200, 1.0))])
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job(card_s=2),
+        Job(card_s=0.05, noise=0.3),
+        Job(card_s=0.03, host_s=0.06, jolt=0.3),
+        Job(card_s=0.05, pause=(200, 1.0)),
+    ],
+)
 def test_very_long_or_uneven_steps_cost_precision_but_not_protection(job):
     outcome = simulate([(200, job)], queued_s=0.02)
     assert outcome.high() >= 0.95
