@@ -27,7 +27,10 @@ def make_app(picture: Picture) -> Starlette:
     pages = Mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
     app = Starlette(
         routes=[*(route for part in _PARTS for route in part.ROUTES), pages],
-        middleware=[Middleware(Gate, picture.source), Middleware(GZipMiddleware, minimum_size=4096, compresslevel=1)],
+        middleware=[
+            Middleware(Gate, source=picture.source),
+            Middleware(GZipMiddleware, minimum_size=4096, compresslevel=1),
+        ],
         exception_handlers={HTTPException: _failed, ClusterError: _failed},
     )
     app.state.picture = picture
