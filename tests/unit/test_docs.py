@@ -21,6 +21,12 @@ def prose(page):
     return BLOCK.sub("", page.read_text())
 
 
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def links(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
         path, _, anchor = link.partition("#")
@@ -44,8 +50,8 @@ def flags_of(words):
 
 
 @each_page
-def test_every_link_leads_to_a_file(page):
-    broken = [link for link, to, _ in links(page) if not to.exists()]
+def test_every_link_leads_to_a_file_and_its_heading(page):
+    broken = [link for link, to, anchor in links(page) if not to.exists() or (anchor and anchor not in anchors(to))]
     assert not broken
 
 
