@@ -1,6 +1,7 @@
 """How NumPy arrays, torch tensors and Arrow data are pickled: only the bytes in view, and loading as writable.
 
-No library is imported here before a value of its own turns up.
+No library is imported here before a value of its own turns up. Most tensors travel by `tensors`, which keeps their
+layout. Here they get one form whatever their layout, which is what a checkpoint's fingerprint needs.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ def reducer_for(kind: type) -> Callable[[Any], Any] | None:
     if kind is getattr(modules.get("numpy"), "ndarray", None):
         return reduce_ndarray
     if issubclass(kind, getattr(modules.get("torch"), "Tensor", ())):
-        return _reduce_tensor
+        return reduce_tensor
     if kind.__module__ == "pyarrow.lib" and any(base.__name__ in _ARROW_KINDS for base in kind.__mro__):
         return _reduce_arrow
     return None
@@ -46,7 +47,27 @@ def _load_ndarray(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str) -
     return numpy.ndarray(shape, dtype, _writable(buffer), order=order)
 
 
-def _reduce_tensor(tensor: Any) -> Any:
+class _Borrowed:
+    def __init__(self, storage: Any, start: int, end: int) -> None:
+        self.storage = storage
+        self.__array_interface__ = {
+            "data": (storage.data_ptr() + start, False),
+            "shape": (end - start,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+def bytes_of(storage: Any, start: int, end: int) -> Any:
+    """An array over part of a torch storage. After `Tensor.numpy`, the storage could never be resized again."""
+    import numpy
+
+    if end > storage.nbytes() or not storage.data_ptr():
+        raise ValueError("the tensor has no data in its storage")
+    return numpy.asarray(_Borrowed(storage, start, end))
+
+
+def reduce_tensor(tensor: Any) -> Any:
     import torch
 
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
@@ -60,7 +81,8 @@ def _reduce_tensor(tensor: Any) -> Any:
     if not (plain and dense and "numpy" in sys.modules):
         return NotImplemented if tensor.is_cpu else tensor.cpu().__reduce_ex__(5)
     data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    flat = data.as_strided((data.numel(),), (1,)).view(torch.uint8).numpy()
+    start = data.storage_offset() * data.element_size()
+    flat = bytes_of(data.untyped_storage(), start, start + data.numel() * data.element_size())
     arguments = PickleBuffer(flat), tensor.dtype, tuple(tensor.shape), tensor.requires_grad, is_parameter
     return _load_tensor, (*arguments, vars(tensor))
 
