@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import io
 import pickle
 import sys
@@ -14,11 +15,15 @@ from typing import Any
 import cloudpickle
 
 from remote.resources import format_size
-from remote.wire import arrays, limits
+from remote.wire import arrays, exception_values, limits, proxies, sharing, singletons, tensors
 from remote.wire.stream import INLINE_BYTES
 
 Payload = tuple[bytes, Sequence[memoryview]]
 """A pickle and its out-of-band buffers, which are views of the value's own memory."""
+
+_InBand = Callable[[pickle.PickleBuffer], bool]
+_Make = Callable[[io.BytesIO, int, _InBand | None], "Pickler"]
+_Reducer = Callable[["Pickler", Any], Any]
 
 class_reducers: list[Callable[[type], Any]] = []
 """Each may give a reduction for a class, or None. The decorator adds one, since it rebinds classes' names."""
@@ -31,13 +36,41 @@ _PLAIN_ITEMS = 16
 _OUT_OF_BAND_LIMIT = 100_000
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _complete: weakref.WeakSet[Any] = weakref.WeakSet()
+_reducers: weakref.WeakKeyDictionary[type, _Reducer | None] = weakref.WeakKeyDictionary()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Attached(list[memoryview]):
+    """The buffers of a payload whose pickler ended with `pins` or `needs`."""
+
+    def __init__(self, buffers: Sequence[memoryview] = (), pins: Sequence[Any] = (), needs: Any = None) -> None:
+        super().__init__(buffers)
+        self.pins = list(pins)
+        self.needs = needs
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    refers_to_files = False
+    """Whether the sender answers `sharing.ask_sender`. Its settings of a library's singletons then travel too."""
+    shares = True
+    """Whether arrays and tensors in shared memory stay shared."""
+
+    def __init__(self, file: Any, protocol: int = 5, buffer_callback: _InBand | None = None) -> None:
+        super().__init__(file, protocol, buffer_callback)
+        self.pins: list[Any] = []
+        """What must stay alive until the receiver has loaded the value."""
+        self.needs: Any = None
+        """For a subclass to say what the receiver must have first."""
+        self._views = tensors.Views()
+        self._read_only: dict[str, sharing.Once] = {}
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if reducer := arrays.reducer_for(kind):
-            return reducer(value)
+        try:
+            reducer = _reducers[kind]
+        except KeyError:
+            reducer = _reducers[kind] = _reducer_for(kind)
+        if reducer and (reduction := reducer(self, value)) is not None:
+            return reduction
         if kind is CodeType:  # cloudpickle replaces the file's name, which tracebacks need
             make, arguments = self.dispatch_table[CodeType](value)
             return _with_file, (make, arguments, value.co_filename)
@@ -53,7 +86,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, (fill, state), None, None, _fill
 
 
-class _ClassPickler(_Pickler):
+class _CopyingPickler(Pickler):
+    shares = False
+
+
+class _ClassPickler(Pickler):
     """A script's class takes along the globals that it uses. A lock among them stands for a new lock."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -78,6 +115,49 @@ class _KeepingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+def _reducer_for(kind: type) -> _Reducer | None:
+    """What it gives must not refer to the type, which would then never be freed."""
+
+    def is_a(module: str, name: str) -> bool:
+        return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+    if kind is sharing.Once:
+        return lambda _, once: once.reduction
+    if is_a("numpy", "ndarray"):
+        return _reduce_array
+    if is_a("torch", "Tensor"):
+        return _reduce_tensor
+    if reducer := arrays.reducer_for(kind):
+        return lambda _, value: reducer(value)
+    if is_a("multiprocessing.shared_memory", "SharedMemory"):
+        return lambda pickler, segment: sharing.reduce_segment(segment, pickler.pins)
+    if is_a("multiprocessing.shared_memory", "ShareableList"):  # its own way is to attach by name
+        return lambda _, items: (object.__new__, (type(items),), vars(items))
+    if is_a("multiprocessing.managers", "BaseProxy"):
+        return lambda pickler, proxy: proxies.reduce_proxy(proxy, pickler.pins)
+    if issubclass(kind, BaseException):
+        return _reduce_exception if exception_values.needs_rebuilding(kind) else None
+    if singletons.may_have_name(kind):
+        return lambda pickler, value: singletons.reduce_singleton(value, pickler.refers_to_files)
+    return None
+
+
+def _reduce_array(pickler: Pickler, array: Any) -> Any:
+    if array.base is not None and pickler.shares:
+        read_only = pickler._read_only if pickler.refers_to_files else None
+        if reduction := sharing.reduce_array(array, pickler.pins, read_only):
+            return reduction
+    return arrays.reduce_ndarray(array) if type(array) is sys.modules["numpy"].ndarray else None
+
+
+def _reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
+    return pickler._views.reduce(tensor, pickler.pins, pickler.shares) or arrays.reduce_tensor(tensor)
+
+
+def _reduce_exception(_: Pickler, error: BaseException) -> Any:
+    return None if type(error) in copyreg.dispatch_table else exception_values.reduce_exception(error)
+
+
 def _with_file(make: Callable[..., CodeType], arguments: tuple[Any, ...], file: str) -> CodeType:
     return make(*arguments).replace(co_filename=file)
 
@@ -93,17 +173,32 @@ def _fill(value: Any, filling: tuple[Callable[[Any, Any], object], Any]) -> None
 
 
 def _is_plain(value: Any, ndarray: type | None, depth: int) -> bool:
-    """Whether it is only atoms and arrays of numbers, in a few small containers."""
+    """Whether it is only atoms and unshared arrays of numbers, in a few small containers."""
     kind = type(value)
     if kind is ndarray:
-        return value.dtype.isbuiltin == 1 and not value.dtype.hasobject
+        dtype = value.dtype
+        is_unshared = value.base is None or sharing.mapping_under(value, kind) is None
+        return is_unshared and dtype.isbuiltin == 1 and not dtype.hasobject
     if kind not in (tuple, list, dict) or not depth or len(value) > _PLAIN_ITEMS:
         return False
     items = [*value, *value.values()] if kind is dict else value
     return all(type(item) in _ATOMS or _is_plain(item, ndarray, depth - 1) for item in items)
 
 
-def dump(value: Any) -> Payload:
+def _pickle(value: Any, make: _Make, in_band: _InBand | None, buffers: list[memoryview]) -> tuple[io.BytesIO, Pickler]:
+    """Which tensors are views of one storage is known only at the end, and then it takes a second pass."""
+    pickler = make(file := io.BytesIO(), 5, in_band)
+    pickler.dump(value)
+    if (views := pickler._views).join():
+        buffers.clear()
+        pickler = make(file := io.BytesIO(), 5, in_band)
+        pickler._views = views
+        pickler.dump(value)
+    return file, pickler
+
+
+def dump(value: Any, make: _Make = Pickler) -> Payload:
+    """`make` is not called for plain data, and may be called twice."""
     if type(value) in _ATOMS:
         return pickle.dumps(value, 5), ()
     buffers: list[memoryview] = []
@@ -115,33 +210,42 @@ def dump(value: Any) -> Payload:
         buffers.append(view)
         return False
 
-    file = io.BytesIO()
     ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     if _is_plain(value, ndarray, 3):  # as a step's observation is; cloudpickle would cost more than all the rest
-        pickler = pickle.Pickler(file, 5, buffer_callback=in_band)
-        pickler.dispatch_table = {ndarray: arrays.reduce_ndarray} if ndarray else {}
-        pickler.dump(value)
+        plain = pickle.Pickler(file := io.BytesIO(), 5, buffer_callback=in_band)
+        plain.dispatch_table = {ndarray: arrays.reduce_ndarray} if ndarray else {}
+        plain.dump(value)
     else:
-        _Pickler(file, 5, in_band).dump(value)
+        file, pickler = _pickle(value, make, in_band, buffers)
+        if pickler.pins or pickler.needs is not None:
+            buffers = Attached(buffers, pickler.pins, pickler.needs)
+        if pickler.pins and not pickler.refers_to_files:  # a call holds its own pins until it is answered
+            sharing.recent_pins.append(pickler.pins)
     if buffers and (size := file.tell() + sum(map(len, buffers))) > limits.VALUE_BYTES:
         raise ValueError(f"{format_size(size)} is over the limit of {format_size(limits.VALUE_BYTES)} for one value")
     return file.getvalue(), buffers
 
 
-def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+def dump_copy(value: Any) -> Payload:
+    """As `dump`, but arrays and tensors in shared memory are copied."""
+    return dump(value, _CopyingPickler)
+
+
+def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], make: _Make = Pickler) -> Payload:
     """Empty if there are none."""
     if not kwargs:
         if not args:
             return b"", ()
         if _ATOMS.issuperset(map(type, args)):
             return pickle.dumps((args, kwargs), 5), ()
-    return dump((args, kwargs))
+    return dump((args, kwargs), make)
 
 
-def dump_whole(value: Any) -> bytes:
+def dump_whole(value: Any, make: _Make = Pickler) -> bytes:
     """One string of bytes, for storing."""
-    file = io.BytesIO()
-    _Pickler(file, 5).dump(value)
+    file, pickler = _pickle(value, make, None, [])
+    if pickler.pins:
+        sharing.recent_pins.append(pickler.pins)
     return file.getvalue()
 
 

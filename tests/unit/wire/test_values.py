@@ -1,17 +1,13 @@
+import dataclasses
+import errno
+import sys
+
 import numpy
 import pyarrow
 import pytest
 
-from remote.wire import memory, values
-
-
-def carried(value):
-    """The value as the other side gets it, and the number of bytes sent."""
-    body, buffers = values.dump(value)
-    copies = [memory.allocate(len(buffer)) for buffer in buffers]
-    for copy, buffer in zip(copies, buffers, strict=True):
-        memoryview(copy)[:] = buffer
-    return values.load(body, copies), len(body) + sum(map(len, buffers))
+from remote.wire import values
+from tests.support.carrying import carried
 
 
 def read_only(array):
@@ -152,3 +148,64 @@ def test_a_class_that_comes_home_is_not_overwritten():
     body, _ = values.dump(Local())
     Local.version = lambda self: 2
     assert type(got := values.load(body)) is Local and got.version() == 2
+
+
+def test_what_a_pickler_needs_comes_with_the_buffers():
+    class Needy(values.Pickler):
+        def reducer_override(self, value):
+            self.needs = "a script"
+            return super().reducer_override(value)
+
+    _, buffers = values.dump_arguments((range(3), numpy.zeros(100_000)), {}, Needy)
+    assert (buffers.needs, buffers.pins, len(buffers)) == ("a script", [], 1)
+    assert not isinstance(values.dump(range(3))[1], values.Attached)
+
+
+class Diverged(Exception):
+    def __init__(self, step, *, loss):
+        super().__init__(f"{loss} at {step}")
+        self.step, self.itself = step, self
+
+
+class Reworded(ValueError):
+    def __init__(self, name):
+        super().__init__(f"no such thing as {name}")
+
+
+class Missing(FileNotFoundError):
+    def __init__(self, path):
+        super().__init__(errno.ENOENT, "no checkpoint", path)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    step: int
+
+
+class Reduced(Exception):
+    def __init__(self, text):
+        super().__init__(text)
+
+    def __reduce__(self):
+        return Reduced, ("in its own way",)
+
+
+@pytest.mark.parametrize("sent", [Diverged(5, loss=9), Reworded("x"), Missing("a.pt"), Frozen(step=3)], ids=repr)
+def test_an_exception_is_a_value_whatever_its_constructor_takes(sent):
+    got, _ = carried(sent)
+    assert (type(got), got.args, str(got)) == (type(sent), sent.args, str(sent))
+    assert vars(got) == {name: got if value is sent else value for name, value in vars(sent).items()}
+
+
+def test_an_exception_may_pickle_in_its_own_way():
+    assert str(carried(Reduced("plain"))[0]) == "in its own way"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="exception groups came with Python 3.11")
+def test_a_group_of_exceptions_with_a_constructor_of_its_own():
+    class Failures(ExceptionGroup):  # noqa: F821
+        def __new__(cls, errors, code):
+            return super().__new__(cls, f"code {code}", errors)
+
+    got, _ = carried(Failures([Reworded("x")], 7))
+    assert (got.message, str(got.exceptions[0])) == ("code 7", "no such thing as x")

@@ -1,0 +1,16 @@
+"""A value's way to another process and back, within this one."""
+
+from remote.wire import memory, values
+
+
+class CallPickler(values.Pickler):
+    refers_to_files = True
+
+
+def carried(value, make=values.Pickler):
+    """The value as the other side gets it, and the number of bytes sent."""
+    body, buffers = values.dump(value, make)
+    copies = [memory.allocate(len(buffer)) for buffer in buffers]
+    for copy, buffer in zip(copies, buffers, strict=True):
+        memoryview(copy)[:] = buffer
+    return values.load(body, copies), len(body) + sum(map(len, buffers))
