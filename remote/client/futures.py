@@ -28,6 +28,9 @@ END = object()
 """The result of a step past the end of a remote iterator."""
 CALLABLE = object()
 """The result of reading an attribute that stays in the actor, to be called there."""
+KEPT, AWAITABLE = object(), object()
+"""The results of a step whose outcome the actor keeps: for the next step, or as a coroutine to be awaited."""
+_MARKS = {s.END: END, s.KEPT: KEPT, s.AWAITABLE: AWAITABLE}
 
 
 class Fault:
@@ -84,6 +87,8 @@ class FutureObject(Generic[T]):
 
     def get(self, block: bool = True, timeout: float | str | None = None) -> T:
         """The call's result or error, as often as asked. Raises `FutureObjectEmpty` if it is not there in time."""
+        if block is not True and (isinstance(block, float) or block not in (0, 1, None)):
+            raise TypeError(f"the first argument of get is `block`; to limit the wait, write get(timeout={block!r})")
         if self._outcome is None:
             if isinstance(timeout, str):
                 timeout = parse_duration(timeout, "timeout")
@@ -201,7 +206,7 @@ class FutureObject(Generic[T]):
             from remote.client.iterators import RemoteIterator
 
             return (RemoteIterator(self._link, self._seq),)
-        return (END if record.kind == s.END else CALLABLE,)
+        return (_MARKS.get(record.kind, CALLABLE),)
 
 
 def _hush(future: FutureObject[Any]) -> None:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import msgspec
 
-from remote.client import connection
+from remote.client import connection, lookahead
 from remote.client.client import Lease
 from remote.client.futures import CALLABLE, END, FutureObject
 from remote.client.iterators import RemoteIterator, StreamFuture
 from remote.client.link import NOTHING
+from remote.client.reaching import Place
 from remote.exceptions import RemoteSerializeError, _remote_error
-from remote.wire import failures, values
+from remote.wire import chains, failures, values
 from remote.wire import stream as s
 from remote.wire.records import Interface, Route
 from remote.wire.values import Payload
@@ -84,7 +87,7 @@ class Handle:
     def __getattr__(self, name: str) -> Any:
         if _is_dunder(name):
             raise AttributeError(f"a handle has no attribute {name!r}")
-        return _read(self, name)
+        return _read(self, name, sys._getframe().f_back)
 
     def __setattr__(self, name: str, value: Any) -> None:
         lease_of(self).link.call(s.SET, name, pickled(values.dump, f"the value for {name}", value))
@@ -164,9 +167,27 @@ def _call(handle: Handle, name: str, payload: Payload) -> Any:
     return result
 
 
-def _read(handle: Handle, path: str) -> Any:
-    value = lease_of(handle).link.call(s.GET, path, NOTHING)
+def _read(handle: Handle, path: str, reader: FrameType | None) -> Any:
+    """A copy, unless the reader goes straight on to something that may change the value."""
+    name = path.rpartition(".")[2]
+    chain = lookahead.without_last_reads(lookahead.chain_after(reader, chains.ATTRIBUTE, name))
+    if chain and chain[0].kind != chains.CALL:
+        value = _own_object(handle).act(chains.ATTRIBUTE, (path,), path, chain)
+    elif len(chain) == 2 and chain[1].kind == chains.CHANGING_LOOP and chains.gives_own_parts(name):
+        raise chains.changing_loop_error(path)
+    else:
+        value = lease_of(handle).link.call(s.GET, path, NOTHING)
     return RemoteCallable(handle, path) if value is CALLABLE else value
+
+
+def _read_item(handle: Handle, index: Any, reader: FrameType | None) -> Any:
+    if chain := lookahead.without_last_reads(lookahead.chain_after(reader, chains.ITEM)):
+        return _own_object(handle).act(chains.ITEM, (index,), "__getitem__", chain)
+    return _call(handle, "__getitem__", arguments("__getitem__", (index,), {}))
+
+
+def _own_object(handle: Handle) -> Place:
+    return Place(handle, lease_of(handle).link, arguments)
 
 
 class RemoteCallable:
@@ -185,7 +206,10 @@ class RemoteCallable:
     def __getattr__(self, name: str) -> Any:
         if _is_dunder(name):
             raise AttributeError(f"a remote callable has no attribute {name!r}")
-        return _read(self.__self__, f"{self.__name__}.{name}")
+        return _read(self.__self__, f"{self.__name__}.{name}", sys._getframe().f_back)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__self__, f"{self.__name__}.{name}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__self__, f"{self.__name__}.{name}", value)
@@ -220,6 +244,14 @@ def _handle_class(label: str, interface: Interface, cls: type | None) -> type[Ha
 def _stub(label: str, name: str, send: Callable[[Handle, str, Payload], Any], member: Any) -> Callable[..., Any]:
     def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
         return send(self, name, arguments(name, args, kwargs))
+
+    def item(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs:
+            return send(self, name, arguments(name, args, kwargs))
+        return _read_item(self, args[0], sys._getframe().f_back)
+
+    if name == "__getitem__":
+        method = item
 
     function = getattr(member, "__func__", member)
     method.__name__, method.__qualname__, method.__doc__ = name, f"{label}.{name}", member and function.__doc__

@@ -11,16 +11,17 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from remote.client.decorator import let_pickle_find
-from remote.client.handle import is_handle
 from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, RemoteError, RemoteSerializeError
+from remote.job import reaching
 from remote.job.caller import Caller
 from remote.job.items import Batch
-from remote.wire import failures, host, local, values
+from remote.wire import chains, failures, host, local, values
 from remote.wire import stream as s
 from remote.wire.stream import Outgoing, Record
 from remote.wire.values import Payload
 
 _NO_ARGUMENTS: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
+_CALLS = s.CALL, s.REACH
 
 
 class Special:
@@ -62,7 +63,7 @@ class Actor:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        self.failure = failures.summary(error.error if isinstance(error, _Fault) else error)
+        self.failure = failures.summary(error.error if type(error) is _Fault else error)
         self._failure_body = self._describe("__init__", error)
 
     def begin(self, caller: Caller, record: Record) -> Any:
@@ -78,8 +79,9 @@ class Actor:
             return self._call_on_each(name, Batch(record, caller.batches))
         if kind == s.GET:
             value = self._find(name)
-            stays = callable(value) and not (isinstance(value, type) or is_handle(value))
-            return Special(s.CALLABLE) if stays else value
+            return Special(s.CALLABLE) if reaching.stays_to_be_called(value) else value
+        if kind == s.REACH:
+            return self._reach(caller, record)
         if kind in (s.SET, s.DELETE):
             path, _, last = name.rpartition(".")
             owner = self._find(path) if path else self._instance
@@ -91,11 +93,22 @@ class Actor:
                 raise RuntimeError("the rest of this stream is lost, since the actor restarted or the link to it broke")
             return _async_step(iterator) if hasattr(iterator, "__anext__") else _step(iterator.__next__)
         if kind == s.CLOSE:
+            caller.kept.pop(name, None)
             iterator = caller.iterators.pop(name, None)
             if type(iterator) is AsyncGeneratorType:
                 return _async_close(iterator)
             return iterator.close() if type(iterator) is GeneratorType else None
         return None  # CREATE, for an actor that is built
+
+    def _reach(self, caller: Caller, record: Record) -> Any:
+        (request, *args), kwargs = self._load(record.body, record.buffers)
+        source = reaching.source_of(request, caller.kept) if request.source else self._instance
+        if request.action == chains.ATTRIBUTE:
+            value = _attribute(source, args[0])
+        else:
+            value = reaching.perform(request, source, args, kwargs)
+        kind, value = reaching.answer(request, record.name, value, caller.kept)
+        return value if kind == s.VALUE else Special(kind)
 
     def _call_on_each(self, name: str, batch: Batch) -> Any:
         try:
@@ -123,7 +136,7 @@ class Actor:
         kind = type(result)
         if kind is Special:
             return s.pack(result.kind, record.seq, "", *result.payload)
-        if record.kind == s.CALL and (kind in (GeneratorType, AsyncGeneratorType) or record.name == "__iter__"):
+        if record.kind in _CALLS and (kind in (GeneratorType, AsyncGeneratorType) or record.name == "__iter__"):
             caller.iterators[str(record.seq)] = result
             return s.pack(s.ITERATOR, record.seq)
         try:
@@ -139,13 +152,7 @@ class Actor:
         return s.pack(s.ERROR, record.seq, "", self._failure_body)
 
     def _find(self, path: str) -> Any:
-        found = self._instance
-        try:
-            for name in path.split("."):
-                found = getattr(found, name)
-        except AttributeError as error:
-            raise _Fault(RemoteAttributeError, "could not be found", error) from None
-        return found
+        return _attribute(self._instance, path)
 
     def _load(self, body: bytes, buffers: Any) -> Any:
         try:
@@ -154,12 +161,15 @@ class Actor:
             raise _Fault(RemoteDeserializeError, "could not load its arguments in the actor", error) from None
 
     def _describe(self, name: str, error: BaseException) -> bytes:
-        fault = error if isinstance(error, _Fault) else _Fault(RemoteError, "raised", error)
+        fault = error if type(error) is _Fault else _Fault(RemoteError, "raised", error)
         joint = " " if fault.kind is RemoteError else ": "
         where = f"(actor {self._job} on {host.hostname()})"
         gist = failures.summary(fault.error).partition("\n")[0]
-        headline = f"{self._label}.{name} {fault.what}{joint}{gist} {where}{_hint(fault.error)}"
-        return failures.dump(fault.kind, headline, fault.error)
+        headline = f"{self._label}.{name} {fault.what}{joint}{gist} {where}"
+        try:
+            return failures.dump(fault.kind, headline + _hint(fault.error), fault.error)
+        except BaseException:  # the error's own code can raise anything, and the call must still get its reply
+            return failures.dump_text(fault.kind, headline, fault.error)
 
     def dispose(self) -> None:
         """Let go of the object, and see that its `__del__` runs even if one of its threads still holds it."""
@@ -184,6 +194,15 @@ _kept_until_exit: list[Any] = []
 
 def is_coroutine(result: Any) -> bool:
     return type(result) is CoroutineType
+
+
+def _attribute(found: Any, path: str) -> Any:
+    try:
+        for name in path.split("."):
+            found = getattr(found, name)
+    except AttributeError as error:
+        raise _Fault(RemoteAttributeError, "could not be found", error) from None
+    return found
 
 
 def _dump(result: Any) -> Payload:

@@ -25,6 +25,8 @@ class Caller:
         self.stream = Stream(self.send, recycler.allocate)
         self.lane: Lane | None = None
         self.iterators: dict[str, Any] = {}
+        self.kept: dict[str, Any] = {}
+        """The objects that its expressions are in the middle of."""
         self.batches: dict[str, Batch] = {}
         """Those that are running, by their records' numbers."""
         self.gone = False

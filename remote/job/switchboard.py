@@ -237,7 +237,7 @@ class Switchboard:
         elif record.kind == s.CREATE and not self._created:
             self._created = True
             self._calls.appendleft((caller, record))
-        elif record.kind in (s.CREATE, s.STOP, s.EACH):
+        elif record.kind in (s.CREATE, s.STOP, s.EACH, s.REACH):
             caller.stream.prompt |= record.kind == s.STOP
             self._calls.append((caller, record))
         elif record.kind == s.CANCEL:

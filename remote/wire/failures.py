@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import re
 import traceback
+from types import TracebackType
 from typing import Any
 
 from remote import exceptions
@@ -18,17 +19,16 @@ def summary(error: BaseException) -> str:
     """The type's name and the message, even if `__str__` is broken."""
     try:
         text = str(error)
-    except Exception:
+    except BaseException:
         text = "<the message cannot be printed>"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def dump(kind: type[RemoteError], headline: str, error: BaseException) -> bytes:
     """The headline need hold only the first line of the error's message."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("remote.job."):
-        frames = frames.tb_next
-    trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    # An error that raises when it is asked for its notes would break whatever prints it in the caller.
+    getattr(error, "__notes__", None)
+    trace = "".join(traceback.format_exception(type(error), error, _users_frames(error))).rstrip()
     if trace.startswith("Traceback"):
         text = f"{headline}\n\nRemote t{trace[1:]}"
     else:  # it opens with a group, or with a cause that was never raised; or there are no frames of the user's
@@ -36,6 +36,23 @@ def dump(kind: type[RemoteError], headline: str, error: BaseException) -> bytes:
     attributes = {name: _attempt(value) for name, value in {**_fields(error), **vars(error)}.items()}
     parts = _attempt(type(error)), [_attempt(arg) or _attempt(object.__repr__(arg)) for arg in error.args], attributes
     return values.dump_whole((kind.__name__, text, _attempt(error), parts))
+
+
+def dump_text(kind: type[RemoteError], headline: str, error: BaseException) -> bytes:
+    """For an error that `dump` fails on. It runs none of the error's code, and leaves the error itself behind."""
+    lines = (
+        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+        for frame, line in traceback.walk_tb(_users_frames(error))
+    )
+    text = f"{headline}\n\nRemote traceback (most recent call last):\n{''.join(lines)}{type(error).__name__}"
+    return values.dump_whole((kind.__name__, text, None, (None, [], {})))
+
+
+def _users_frames(error: BaseException) -> TracebackType | None:
+    frames: TracebackType | None = vars(BaseException)["__traceback__"].__get__(error)
+    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith("remote.job."):
+        frames = frames.tb_next
+    return frames
 
 
 def load(body: bytes) -> RemoteError:

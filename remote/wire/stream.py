@@ -27,6 +27,9 @@ HELLO, CREATE, CALL, GET, SET, DELETE, NEXT, CLOSE, CANCEL, STOP = range(2, 12)
 SHARE, MAP, UNSHARE, CALL_MAPPED = range(20, 24)
 # From a pool: EACH calls a method on several items (`wire.items`). To a group's rank, before its CREATE: `job.rank`.
 EACH, CLAIM_PORT, JOIN = range(30, 33)
+# REACH takes one step of an expression (`wire.chains`). The actor may answer that it has kept the outcome, or kept a
+# coroutine to be awaited. CLOSE releases either.
+REACH, KEPT, AWAITABLE = range(40, 43)
 # From an actor. ITERATOR says that more follows, to be pulled with NEXT until END.
 WELCOME, REJECTED, VALUE, ERROR, CALLABLE, ITERATOR, END, CANCELLED = range(12, 20)
 

@@ -103,7 +103,8 @@ def test_reading_gives_a_copy_after_earlier_calls(Shelf):
     shelf = Shelf("a")
     shelf.add("b", times=2)
     assert (shelf.items, shelf.count, shelf.first, shelf.LIMIT) == (["a", "b", "b"], 3, "a", 3)
-    shelf.items.append("only in the copy")
+    items = shelf.items
+    items.append("only in the copy")
     assert shelf.count == 3
 
 
