@@ -100,16 +100,16 @@ class Listing:
         left = use.above + instruction.effect
         return instruction.name in CALLS and (left == 0 or (left == -1 and _NULL_BELOW_CALLEE))
 
-    def global_called_at(self, position: int, names: frozenset[str]) -> str | None:
-        """Which of these globals or builtins the instruction calls with plain arguments, if any."""
-        if self.instructions[position].name not in ("CALL", "CALL_FUNCTION"):
+    def callee_at(self, position: int) -> Instruction | None:
+        """If that is a call with plain arguments, the load of the variable or attribute that it calls."""
+        if self.instructions[position].name not in ("CALL", "CALL_FUNCTION", "CALL_METHOD"):
             return None
         for earlier in range(position - 1, -1, -1):
             load = self.instructions[earlier]
-            if load.name in ("LOAD_GLOBAL", "LOAD_NAME") and load.value in names:
+            if load.name in VARIABLE_LOADS or load.name in ATTRIBUTE_LOADS:
                 use = self.user_of(earlier)
                 if use and use.position == position and self.is_called(use):
-                    return str(load.value)
+                    return load
         return None
 
 

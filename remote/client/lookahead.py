@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from types import FrameType
 
-from remote.client.bytecode import ATTRIBUTE_LOADS, VARIABLE_LOADS, VARIABLE_STORES, Listing, Use
+from remote.client.bytecode import ATTRIBUTE_LOADS, VARIABLE_LOADS, VARIABLE_STORES, Instruction, Listing, Use
 from remote.wire import chains as c
 from remote.wire.chains import Chain, Step
 
@@ -18,13 +18,23 @@ _BUILTINS = {
     "vars": Step(c.ATTRIBUTE, "__dict__"),
     "setattr": Step(c.STORE_ATTRIBUTE),
     "delattr": Step(c.STORE_ATTRIBUTE),
+    "next": Step(c.NEXT),
 }
 _PASSING_ITEMS_ON = frozenset({"enumerate", "reversed", "list", "tuple"})
 _INDEX_SLOTS = {"BINARY_SUBSCR": 1, "STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "BINARY_SLICE": 2, "STORE_SLICE": 2}
-_CHANGING_METHODS = frozenset({
-    "add", "append", "appendleft", "clear", "discard", "extend", "fill", "insert", "pop", "remove", "reverse",
-    "setdefault", "sort", "update", "eval", "load_state_dict", "reset", "seed", "step", "train", "zero_grad",
+_CHANGING_CALLS = frozenset({"pop", "popleft", "popitem", "reset", "setdefault", "step"})
+_CHANGING_STATEMENTS = frozenset({
+    "add", "append", "appendleft", "clear", "discard", "eval", "extend", "fill", "insert", "load_state_dict", "remove",
+    "reverse", "seed", "sort", "train", "update", "zero_grad",
 })  # fmt: skip
+"""Some classes give a new value under these names, so they count as changes only where the result is not used."""
+_CHANGING_FUNCTIONS = frozenset({
+    "shuffle", "heapify", "heappush", "insort", "insort_left", "insort_right", "copyto", "fill_diagonal", "constant_",
+    "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_", "orthogonal_", "trunc_normal_", "uniform_",
+    "xavier_normal_", "xavier_uniform_", "zeros_",
+})  # fmt: skip
+"""These change their first argument. They too count only where the result is not used."""
+_TAKING_FUNCTIONS = frozenset({"heappop", "heappushpop", "heapreplace"})
 _GOING_ON = (c.ATTRIBUTE, c.ITEM, c.CALL)
 
 _NO_READ = Step("")
@@ -47,7 +57,7 @@ class _Reader:
             read = Step(c.ATTRIBUTE, instruction.value)
         elif instruction.name in ("BINARY_SUBSCR", "BINARY_SLICE"):
             read = Step(c.ITEM)
-        elif self._listing.global_called_at(position, self._builtins) == "getattr":
+        elif self._builtin(self._listing.callee_at(position)) == "getattr":
             read = Step(c.ATTRIBUTE)
         else:
             return _NO_READ, ()
@@ -73,11 +83,8 @@ class _Reader:
             return Step(c.ITEM if name.startswith("BINARY") else c.STORE_ITEM) if above == _INDEX_SLOTS[name] else None
         if name == "COPY" and instruction.arg == above + 1:
             return self._step_on_duplicate(use)
-        if above == instruction.arg - 1 and (builtin := self._listing.global_called_at(use.position, self._builtins)):
-            if builtin in _BUILTINS:
-                return _BUILTINS[builtin]
-            following = self._chain_after(use.position)
-            return following[0] if following == (Step(c.CHANGING_LOOP),) else None
+        if above == instruction.arg - 1 and (callee := self._listing.callee_at(use.position)):
+            return self._step_as_first_argument(callee, use.position)
         if above:
             return None
         if name in ATTRIBUTE_LOADS:
@@ -89,6 +96,18 @@ class _Reader:
         if name == "GET_ITER" and self._loop_changes_items(use.position + 1):
             return Step(c.CHANGING_LOOP)
         return Step(c.DISCARD) if name == "POP_TOP" else None
+
+    def _builtin(self, load: Instruction | None) -> str:
+        return load.value if load and load.name in ("LOAD_GLOBAL", "LOAD_NAME") and load.value in self._builtins else ""
+
+    def _step_as_first_argument(self, callee: Instruction, call: int) -> Step | None:
+        builtin = self._builtin(callee)
+        if builtin in _PASSING_ITEMS_ON:
+            return Step(c.CHANGING_LOOP) if self._chain_after(call) == (Step(c.CHANGING_LOOP),) else None
+        unused = self._instructions[call + 1].name == "POP_TOP"
+        if callee.value in _TAKING_FUNCTIONS or (unused and callee.value in _CHANGING_FUNCTIONS):
+            return Step(c.CHANGING_FUNCTION, callee.value)
+        return _BUILTINS.get(builtin)
 
     def _step_on_duplicate(self, use: Use) -> Step | None:
         """An augmented assignment duplicates its target and the index, to read first and store later."""
@@ -134,9 +153,10 @@ class _Reader:
 def _is_a_change(chain: Chain) -> bool:
     for step in chain:
         if step.kind == c.CALL:
-            only_for_effect = chain[-2:] == (step, Step(c.DISCARD))
-            return c.is_in_place_name(step.name) or (only_for_effect and step.name in _CHANGING_METHODS)
-    return bool(chain) and chain[-1].kind in (*c.STORES, c.CHANGING_LOOP)
+            if chain[-2:] == (step, Step(c.DISCARD)) and step.name in _CHANGING_STATEMENTS:
+                return True
+            return c.is_in_place_name(step.name) or step.name in _CHANGING_CALLS
+    return bool(chain) and chain[-1].kind in c.CHANGES
 
 
 _readers: dict[int, _Reader] = {}

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
-from remote.client.futures import AWAITABLE, KEPT
+from remote.client.futures import AWAITABLE, END, KEPT
 from remote.client.iterators import RemoteIterator
 from remote.client.link import NOTHING, Link
 from remote.exceptions import RemoteSerializeError
@@ -52,8 +52,8 @@ class Place:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.chain[0].name in ("extend", "extendleft", "update"):  # they would run a generator to its end anyway
             args = tuple(list(each) if type(each) is GeneratorType else each for each in args)
-        if any(issubclass(type(each), _FILES) for each in (*args, *kwargs.values())):
-            return self._call_a_copy(args, kwargs, "it was given an open file, which stays in the caller")
+        if target := _target_in_caller(self.chain[0].name, args, kwargs):
+            return self._call_a_copy(args, kwargs, f"it acts on {target} of the caller's")
         following = self._following(self.path, self.chain[1:])
         try:
             payload = self._payload(c.CALL, following, True, args, kwargs)
@@ -75,7 +75,7 @@ class Place:
         if not unchanged:
             raise TypeError(
                 f"{self.path} would change a copy and leave the actor's object as it is, because {why}. "
-                "Pass something that can be sent, such as a path or the data itself"
+                "Pass plain data or a path, and return what is to come back"
             )
         return result
 
@@ -119,6 +119,17 @@ class Place:
             self.link.pump.callbacks.add(_release, self.link, self.key, self.handle)
 
 
+def _target_in_caller(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """In words, the argument that the call is meant to write to or read from in place, if it has one."""
+    kinds = [type(each) for each in (*args, *kwargs.values())]
+    if any(issubclass(kind, _FILES) for kind in kinds):
+        return "an open file"
+    if any(str(kind.__module__).startswith(("matplotlib.axes", "matplotlib.figure")) for kind in kinds):
+        return "a figure"
+    targets = (kwargs.get("out"), *(args[:1] if method == "shuffle" else ()))
+    return "an array or list" if any(hasattr(type(each), "__setitem__") for each in targets) else ""
+
+
 def _release(link: Link, key: str, handle: object) -> None:
     if link.fd >= 0:
         link.submit(s.CLOSE, key, NOTHING)._abandon()
@@ -152,6 +163,11 @@ class StandIn:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _place(self).call(args, kwargs)
+
+    def __next__(self) -> Any:
+        if (item := _place(self).act(c.NEXT)) is END:
+            raise StopIteration
+        return item
 
     def __enter__(self) -> Any:
         return _place(self).act(c.ENTER, last_use=False)

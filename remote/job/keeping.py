@@ -59,7 +59,8 @@ def is_needed(value: Any, rest: Chain) -> bool:
 def holds_its_items(value: Any) -> bool:
     """As against a loader, say, which makes new ones for each loop."""
     kind = type(value)
-    return issubclass(kind, _CONTAINERS) or _array_library(kind) in ("numpy", "torch")
+    is_list_of_layers = kind.__module__ == "torch.nn.modules.container"
+    return issubclass(kind, _CONTAINERS) or is_list_of_layers or _array_library(kind) in ("numpy", "torch")
 
 
 def _array_library(kind: type) -> str | None:
@@ -85,4 +86,4 @@ def _changes_array(library: str, rest: Chain) -> bool:
             return False
         if name in ("numpy", "to_numpy"):
             library = "numpy"
-    return rest[-1].kind in (*c.STORES, c.CHANGING_LOOP)
+    return rest[-1].kind in c.CHANGES

@@ -13,9 +13,11 @@ from remote.wire import chains as c
 from remote.wire import stream as s
 from remote.wire.chains import Request
 
+_EXHAUSTED = object()
 _ACTIONS: dict[str, Callable[..., Any]] = {
     c.ITEM: operator.getitem,
     c.CALL: lambda method, /, *args, **kwargs: method(*args, **kwargs),
+    c.NEXT: lambda iterator: next(iterator, _EXHAUSTED),
     c.SET_ATTRIBUTE: setattr,
     c.DELETE_ATTRIBUTE: delattr,
     c.SET_ITEM: operator.setitem,
@@ -51,7 +53,7 @@ def answer(request: Request, path: str, value: Any, kept: dict[str, Any]) -> tup
         kept[request.target] = value
         return s.AWAITABLE, None
     if following is None:
-        return s.VALUE, value
+        return (s.END, None) if value is _EXHAUSTED else (s.VALUE, value)
     if following == c.DISCARD:
         return s.VALUE, None
     is_own_attribute = request.action == c.ATTRIBUTE and not request.source
@@ -60,6 +62,13 @@ def answer(request: Request, path: str, value: Any, kept: dict[str, Any]) -> tup
     if following == c.CHANGING_LOOP:
         if c.gives_own_parts(path.rpartition(".")[2]) if called else keeping.holds_its_items(value):
             raise c.changing_loop_error(path)
+        return s.VALUE, value
+    if following == c.CHANGING_FUNCTION:
+        if not called and keeping.holds_its_items(value):
+            raise TypeError(
+                f"{request.rest[0].name} would change a copy of {path}, and leave the actor's as it is. Call it in a "
+                "method of the actor, or put the copy in a variable, change that, and assign it back"
+            )
         return s.VALUE, value
     if not keeping.is_needed(value, request.rest):
         return s.VALUE, value

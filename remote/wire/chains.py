@@ -9,11 +9,15 @@ ATTRIBUTE, ITEM, CALL = "attribute", "item", "call"
 STORE_ATTRIBUTE, STORE_ITEM = "store attribute", "store item"
 CHANGING_LOOP = "changing loop"
 """A `for` loop over the value, whose body changes the items."""
+CHANGING_FUNCTION = "changing function"
+"""The value is handed to a function that is known to change it, such as `random.shuffle`."""
+NEXT = "next"
 WITH, DISCARD = "with", "discard"
 """The result of a call is entered as a context, or is not used at all."""
 STORES = (STORE_ATTRIBUTE, STORE_ITEM)
+CHANGES = (*STORES, CHANGING_LOOP, CHANGING_FUNCTION)
 
-# What a caller asks of a kept object, besides ATTRIBUTE, ITEM and CALL.
+# What a caller asks of a kept object, besides ATTRIBUTE, ITEM, CALL and NEXT.
 SET_ATTRIBUTE, DELETE_ATTRIBUTE, SET_ITEM, DELETE_ITEM = "set attribute", "delete attribute", "set item", "delete item"
 ENTER, EXIT, AWAIT, COPY = "enter", "exit", "await", "copy"
 
@@ -26,7 +30,7 @@ _GIVING_PARTS = frozenset(
 class Step(NamedTuple):
     kind: str
     name: str = ""
-    """Of the attribute or the method, where the program spells it out."""
+    """Of the attribute, the method or the function, where the program spells it out."""
     inplace: bool = False
     """Whether the call has an argument of that name."""
 

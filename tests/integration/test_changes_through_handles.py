@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import io
 import os
+import random
 import re
 import threading
 import types
@@ -138,6 +139,7 @@ learner.model.layers.append(1)
 learner.model[0].append(1)
 del learner.model.note
 y = list(learner.optimizer.counting())
+learner.it = iter([1]); y = next(learner.it), next(learner.it, 0); del learner.it; learner.cfg.lr = y
 y = asyncio.run(learner.optimizer.later())
 with learner.optimizer.hundred_more() as y: pass
 """.strip().splitlines()
@@ -195,6 +197,14 @@ def test_a_loop_that_would_change_copies_is_refused_unless_its_items_are_new(lea
     for batch in learner.optimizer:
         batch["batch"] += 1
     assert batch == {"batch": 2}
+
+
+def test_a_shuffle_that_would_be_lost_on_either_side_is_refused(learner):
+    learner.rng = random.Random(0)
+    with pytest.raises(TypeError, match="shuffle would change a copy of history"):
+        random.Random(0).shuffle(learner.history)
+    with pytest.raises(TypeError, match=r"rng\.shuffle would change a copy"):
+        learner.rng.shuffle([1, 2, 3])
 
 
 def test_errors_keep_their_types(learner):

@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import random
 import sys
 import textwrap
 
@@ -11,7 +12,7 @@ from remote.client.lookahead import chain_after
 from remote.wire import chains as c
 
 WORDS = {c.ITEM: "[]", c.STORE_ATTRIBUTE: ".=", c.STORE_ITEM: "[]=", c.CHANGING_LOOP: "loop", c.WITH: "with"}
-WORDS[c.DISCARD] = ";"
+WORDS |= {c.DISCARD: ";", c.NEXT: "next", c.CHANGING_FUNCTION: "changed"}
 
 
 class Seen(BaseException):
@@ -66,6 +67,11 @@ CASES = {
     "setattr(a.b, x, getattr(x, x))": ".=",
     "vars(a.b)[x] = 1": ".__dict__ []=",
     "with a.b.m(): pass": ".m () with",
+    "y = next(a.b, None)": "next",
+    "y = next(x, a.b)": "",
+    "random.shuffle(a.b.c)": ".c changed",
+    "y = random.shuffle(a.b)": "",
+    "for g in a.b: y = g.step(x)": "loop",
     "with a.b: pass": "",
     "setattr(f, 'c', a.b)": "",
     "f(a.b).c = 1": "",
@@ -106,7 +112,7 @@ CASES = {
 
 
 def names():
-    return {"a": Spy(), "x": [1], "f": lambda *args: None, "operator": operator}
+    return {"a": Spy(), "x": [1], "f": lambda *args: None, "operator": operator, "random": random}
 
 
 def seen(run, *args):
