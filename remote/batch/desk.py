@@ -68,9 +68,9 @@ class Desk:
                     self.note(f"The master at {self.access.address} is away. Waiting{limit} for it to come back.")
             time.sleep(_REDIAL_S)
 
-    def find(self, texts: Sequence[str]) -> list[str]:
-        """The ids that these ids, starts of ids and names stand for."""
-        found = (job for piece in in_pieces(texts) for job in self.ask(m.FindJobs(piece), m.JobIds).ids)
+    def find(self, texts: Sequence[str], classes: bool = False) -> list[str]:
+        """The ids that these ids, starts of ids and names stand for. With `classes`, actors go by their class too."""
+        found = (job for piece in in_pieces(texts) for job in self.ask(m.FindJobs(piece, classes), m.JobIds).ids)
         return list(dict.fromkeys(found))
 
     def views(self, ids: Sequence[str]) -> list[JobView]:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
+import stat
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from remote.exceptions import ClusterError
 from remote.wire import messages as m
+from remote.wire import written
 from remote.wire.line import LineError
+from remote.wire.receipts import Receipt
 from remote.wire.session import Session
+from remote.wire.transfer import list_files as list_files
 
 Write = Callable[[int, bytes], object]
 """Takes a descriptor, 1 or 2, and what the job wrote to it."""
@@ -27,39 +32,59 @@ def read_output(worker: Session, job: str, offset: int, write: Write) -> m.Log:
             return log
 
 
-def fetch_files(worker: Session, job: str, folder: Path) -> list[int]:
-    """Copy what the job wrote in its private folder, and return the sizes. One bad file does not stop the rest."""
-    files: list[tuple[bytes, int, int]] = []
-    while (page := worker.ask(m.ListFiles(job, len(files)), m.Files)).more:
-        files += page.files
-    files += page.files
-    sizes, missed = [], []
-    for name, _, mode in files:
+class Copies(NamedTuple):
+    """The worker should get the receipts only once the copies are where they will stay."""
+
+    receipts: list[Receipt]
+    size: int
+    trouble: str
+
+    def check(self) -> None:
+        if self.trouble:
+            raise ClusterError(self.trouble)
+
+
+def copy_files(worker: Session, job: str, listing: m.Files, folder: Path) -> Copies:
+    """One bad file does not stop the rest."""
+    receipts, size, missed = [], 0, []
+    for entry, place in written.places(listing.files, listing.cwd):
         try:
-            sizes.append(_fetch_file(worker, job, name, mode, folder))
+            size += _copy(worker, job, entry, _inside(folder, place))
+            receipts.append(Receipt(entry.name, entry.stamp, entry.receipt.home if entry.receipt else None))
         except LineError:
             raise
         except (ClusterError, OSError) as error:  # a running job may have removed it since it was listed
-            missed.append(f"{os.fsdecode(name)} ({error})")
-    if missed:
-        raise ClusterError(f"{len(missed)} of {len(files)} file(s) of job {job} did not come, first {missed[0]}")
-    return sizes
+            missed.append(f"{os.fsdecode(entry.name)} ({error})")
+    trouble = missed and f"{len(missed)} of {len(listing.files)} file(s) of job {job} did not come, first {missed[0]}"
+    return Copies(receipts, size, trouble or "")
 
 
-def _fetch_file(worker: Session, job: str, name: bytes, mode: int, folder: Path) -> int:
-    """A copy from an earlier fetch is replaced only by a whole new one."""
-    relative = Path(os.fsdecode(name))
-    if relative.is_absolute() or ".." in relative.parts:
-        raise ClusterError(f"the worker named a file outside the job's folder: {str(relative)!r}")
-    path = folder / relative
+def _inside(folder: Path, place: Path) -> Path:
+    """A link that was fetched earlier must not lead a later file elsewhere."""
+    path = folder / place
+    if ".." in place.parts or not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder)):
+        raise ClusterError(f"the worker named a file outside the job's folder: {str(place)!r}")
+    return path
+
+
+def _copy(worker: Session, job: str, entry: m.FileEntry, path: Path) -> int:
+    """Gives the size. A copy from an earlier fetch is replaced only by a whole new one."""
+    if stat.S_ISDIR(entry.mode):
+        path.mkdir(parents=True, exist_ok=True)
+        return 0
     path.parent.mkdir(parents=True, exist_ok=True)
     fd, partial = tempfile.mkstemp(dir=path.parent, prefix=".xparl-")
     try:
         with os.fdopen(fd, "wb") as file:
-            while data := worker.ask(m.ReadFile(job, name, file.tell()), m.FileChunk).data:
+            while not entry.link and (data := worker.ask(m.ReadFile(job, entry.name, file.tell()), m.FileChunk).data):
                 file.write(data)
-        os.chmod(partial, mode & 0o777)
+            size = file.tell()
+        if entry.link:
+            os.unlink(partial)
+            os.symlink(entry.link, partial)
+        else:
+            os.chmod(partial, entry.mode & 0o777)
         os.replace(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)
-    return path.stat().st_size
+    return size

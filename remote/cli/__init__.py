@@ -33,7 +33,7 @@ _TOPICS: dict[str, dict[str, tuple[str, ...]]] = {
         "drop": ("watch",),
         "replay": ("replay",),
     },
-    "Any job": {"jobs": ("logs", "fetch", "cancel", "explain", "stack")},
+    "Any job": {"jobs": ("logs", "cancel", "explain", "stack"), "files": ("fetch", "discard")},
 }
 """The commands, by the module that has them."""
 _MODULES = {name: module for topic in _TOPICS.values() for module, names in topic.items() for name in names}

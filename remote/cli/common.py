@@ -101,6 +101,24 @@ def warn(text: str) -> None:
     note(f"Warning: {text}")
 
 
+class Errors:
+    """One bad id does not keep the others from their turn. The exit code tells of it at the end."""
+
+    def __init__(self) -> None:
+        self._seen = False
+
+    @contextlib.contextmanager
+    def noted(self) -> Iterator[None]:
+        try:
+            yield
+        except (ClusterError, OSError) as error:
+            note(f"Error: {error}")
+            self._seen = True
+
+    def exit(self) -> None:
+        raise SystemExit(int(self._seen))
+
+
 def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Any:
     from rich.table import Table
     from rich.text import Text

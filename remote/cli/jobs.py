@@ -1,4 +1,4 @@
-"""The commands about single jobs: `logs`, `fetch`, `cancel`, `explain` and `stack`."""
+"""The commands about single jobs: `logs`, `cancel`, `explain` and `stack`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import contextlib
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import click
 
@@ -16,19 +15,18 @@ from remote.batch.desk import Desk
 from remote.cli.common import (
     PATIENCE_S,
     TEXT,
+    Errors,
     address_option,
     desk_at,
     jobs_argument,
     json_option,
-    note,
     plain,
     print_json,
 )
 from remote.exceptions import ClusterError
-from remote.resources import format_duration, format_size
+from remote.resources import format_duration
 from remote.wire import messages as m
 from remote.wire.host import Address
-from remote.wire.session import Session
 from remote.wire.status import JobView
 
 _CANCEL_S = 30.0
@@ -36,31 +34,14 @@ _CANCEL_S = 30.0
 job_argument = click.argument("job", metavar="ID", type=TEXT)
 
 
-class _Errors:
-    """One bad id does not keep the others from their turn. The exit code tells of it at the end."""
-
-    def __init__(self) -> None:
-        self._seen = False
-
-    @contextlib.contextmanager
-    def noted(self) -> Iterator[None]:
-        try:
-            yield
-        except (ClusterError, OSError) as error:
-            note(f"Error: {error}")
-            self._seen = True
-
-    def find(self, desk: Desk, texts: Sequence[str]) -> list[str]:
-        with contextlib.suppress(ClusterError):
-            return desk.find(texts)
-        found = []
-        for text in texts:
-            with self.noted():
-                found += desk.find([text])
-        return list(dict.fromkeys(found))
-
-    def exit(self) -> None:
-        raise SystemExit(int(self._seen))
+def _find(desk: Desk, texts: Sequence[str], errors: Errors) -> list[str]:
+    with contextlib.suppress(ClusterError):
+        return desk.find(texts)
+    found = []
+    for text in texts:
+        with errors.noted():
+            found += desk.find([text])
+    return list(dict.fromkeys(found))
 
 
 @click.command()
@@ -85,49 +66,12 @@ def _print_output(_: int, data: bytes) -> None:
 
 @click.command()
 @jobs_argument
-@click.option(
-    "--to",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=".",
-    metavar="DIR",
-    help="Where to put them.  [default: .]",
-)
-@address_option
-def fetch(jobs: tuple[str, ...], to: Path, address: Address | None) -> None:
-    """Bring the files that jobs wrote in their private folders to DIR/<id>/.
-
-    A command has such a folder only if it was submitted with --files; otherwise its files are where it wrote them.
-    """
-
-    def fetch_one(job: str) -> None:
-        known = desk.explain(job)
-        job, folder = known.job.id, to / known.job.id
-        holder = desk.holder_of(known)
-        if holder.id not in workers:
-            workers[holder.id] = sessions.enter_context(desk.worker(holder))
-        sizes = results.fetch_files(workers[holder.id], job, folder)
-        if sizes:
-            click.echo(f"{folder}: {len(sizes)} file(s), {format_size(sum(sizes))}")
-        else:
-            click.echo(f"Job {job} has no files: it wrote none in a private folder, or --keep has run out.")
-
-    errors = _Errors()
-    workers: dict[str, Session] = {}
-    with desk_at(address) as desk, contextlib.ExitStack() as sessions:
-        for job in errors.find(desk, jobs):
-            with errors.noted():
-                fetch_one(job)
-    errors.exit()
-
-
-@click.command()
-@jobs_argument
 @address_option
 def cancel(jobs: tuple[str, ...], address: Address | None) -> None:
     """End jobs at once, waiting or running. Returns when their resources are free."""
-    errors, live = _Errors(), []
+    errors, live = Errors(), []
     with desk_at(address) as desk:
-        for job in desk.views(errors.find(desk, jobs)):
+        for job in desk.views(_find(desk, jobs, errors)):
             with errors.noted():
                 desk.check_access(job)
                 if job.is_live:

@@ -82,11 +82,17 @@ def tables(view: ClusterView) -> list[Any]:
         (job.id, job.name, job.user, job.state, job.hostname, job.n_cpu, job.n_gpu, _job_age(now, job), job.reason)
         for job in view.jobs
     ]
+    unfetched = [
+        (worker.id, worker.hostname, worker.unfetched_jobs, format_size(worker.unfetched_bytes), "see `xparl doctor`")
+        for worker in view.workers
+        if worker.unfetched_jobs
+    ]
     counts = ", ".join(f"{count} {state}" for state, count in view.job_counts.items() if count)
     parts = (
         ("Workers", ("ID", "HOST", "STATE", "CPUS", "GPUS", "MEMORY BOOKED", "JOBS", "CARDS"), workers),
         ("Clients", ("ID", "USER", "HOST", "ACTORS", "AGE", "SCRIPT"), clients),
         (f"Jobs ({counts})", ("ID", "NAME", "USER", "STATE", "HOST", "CPUS", "GPUS", "TIME", "REASON"), jobs),
+        ("Unfetched files", ("ID", "HOST", "ENDED JOBS", "SIZE", ""), unfetched),
     )
     return [table(*part) for part in parts if part[2]]
 

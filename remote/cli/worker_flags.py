@@ -94,7 +94,7 @@ _OPTIONS = (
         type=Parsed("TIME", duration),
         default="7d",
         show_default=True,
-        help="How long an ended job's logs and files stay.",
+        help="How long an ended job's log and fetched files stay. Files that nobody fetched stay until discarded.",
     ),
     click.option(
         "--idle_timeout", type=Parsed("TIME", _idle_timeout), help="The worker leaves after this long without a job."

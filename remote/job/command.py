@@ -5,6 +5,7 @@ They are started without a copy of the keeper being made, which would cost a sho
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from remote.wire import bundle, host, local, steps, subreaper
+from remote.wire import bundle, host, local, steps, subreaper, written
 from remote.wire.records import printable
 from remote.wire.startup._xparl_steps import VARIABLE
 
@@ -77,7 +78,7 @@ def run(
 
 def _move_in(spawn: local.Spawn, program: local.Program) -> bytes:
     if spawn.attempt > 1 and not program.resumes:
-        _discard_earlier_files(Path(os.fsdecode(spawn.folder)))
+        _set_earlier_files_aside(spawn)
     if spawn.bundle:
         bundle.unpack(Path(os.fsdecode(spawn.bundle)), Path(os.fsdecode(spawn.folder)))
     folder = spawn.cwd or spawn.folder
@@ -91,11 +92,15 @@ def _move_in(spawn: local.Spawn, program: local.Program) -> bytes:
     return folder
 
 
-def _discard_earlier_files(folder: Path) -> None:
+def _set_earlier_files_aside(spawn: local.Spawn) -> None:
     """A result must be one attempt's. The folder is replaced, since a stalled worker's attempt may still be in it."""
-    earlier = folder.rename(folder.with_name(f"discarded.{os.getpid()}"))
+    folder = Path(os.fsdecode(spawn.folder))
+    earlier = folder.rename(folder.with_name(f"{written.EARLIER}{spawn.attempt}"))
     folder.mkdir()
-    shutil.rmtree(earlier, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        if spawn.bundle:
+            bundle.remove_unchanged(Path(os.fsdecode(spawn.bundle)), earlier)
+        earlier.rmdir()
 
 
 def _environment(spawn: local.Spawn, program: local.Program) -> dict[bytes, bytes]:

@@ -15,7 +15,7 @@ from typing import NoReturn
 import psutil
 
 from remote.job import command, main
-from remote.wire import bundle, container, local, steps, subreaper
+from remote.wire import bundle, container, local, steps, subreaper, written
 
 
 def keep(spawn: local.Spawn, fds: list[int]) -> NoReturn:
@@ -143,6 +143,8 @@ def _tidy(spawn: local.Spawn) -> None:
     with contextlib.suppress(OSError):
         if spawn.bundle:
             bundle.remove_unchanged(Path(os.fsdecode(spawn.bundle)), Path(os.fsdecode(spawn.folder)))
+    with contextlib.suppress(OSError):
+        written.prune_mirror(Path(os.fsdecode(spawn.claim)).parent, lambda: os.path.exists(spawn.claim))
 
 
 def _worker_is_dead(worker: socket.socket) -> bool:

@@ -33,7 +33,7 @@ class BatchService:
         template = replace(
             template, interface=Interface(), name=None, group=None, constructor=None, detached=True, patient=True
         )
-        template = replace(template, start_timeout_s=math.inf)
+        template = replace(template, start_timeout_s=math.inf, code=None, follows_client=False)
         assert template.command
         tasks = {task.id: task for task in message.tasks if self._is_new(task.id, user)}
         specs = [

@@ -260,7 +260,9 @@ class Cluster:
                 self.jobs.schedule()
                 return m.Status(views.cluster_view(self, message))
             case m.FindJobs():
-                found = (job for text in message.texts for job in lookup.find_all(self.jobs, text, caller))
+                found = (
+                    job for text in message.texts for job in lookup.find_all(self.jobs, text, caller, message.classes)
+                )
                 return m.JobIds(list(dict.fromkeys(job.spec.id for job in found)))
             case m.ListJobs():
                 listed = [*(self.jobs.ended.values() if message.ended else ()), *self.jobs.live()]

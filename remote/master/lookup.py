@@ -8,8 +8,11 @@ from remote.master.jobs import Jobs
 from remote.master.journal import Refusal
 
 
-def find_all(jobs: Jobs, text: str, caller: Caller) -> list[Job]:
-    """A name means the caller's latest actor of that name, or else all their commands with it that were not rerun."""
+def find_all(jobs: Jobs, text: str, caller: Caller, classes: bool = False) -> list[Job]:
+    """A name means the caller's latest actor of that name, or else all their commands with it that were not rerun.
+
+    With `classes` it may, failing those, mean all their actors of that class.
+    """
     if job := jobs.get(text) or jobs.named(caller.user, text):
         return [job]
     known = [*jobs.ended.values(), *jobs.live()]
@@ -18,6 +21,8 @@ def find_all(jobs: Jobs, text: str, caller: Caller) -> list[Job]:
         return sorted(commands, key=lambda job: job.order)
     if actors := [job for job in own if job.spec.name == text]:
         return actors[-1:]
+    if classes and (actors := [job for job in own if not job.spec.command and job.spec.label == text]):
+        return actors
     matches = [job for job in known if len(text) >= 3 and job.spec.id.startswith(text)]
     if len(matches) == 1:
         return matches

@@ -155,6 +155,8 @@ def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
         cards=cards,
         origin=spec.origin,
         ends_at=spec.ends_at,
+        unfetched_jobs=worker.load.unfetched_jobs,
+        unfetched_bytes=worker.load.unfetched_bytes,
     )
 
 

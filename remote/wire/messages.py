@@ -14,6 +14,7 @@ from remote.exceptions import ClusterError
 from remote.resources import Amount
 from remote.wire import limits
 from remote.wire.invitations import Step
+from remote.wire.receipts import Receipt, Stamp
 from remote.wire.records import (
     Digest,
     Ending,
@@ -33,7 +34,7 @@ from remote.wire.records import (
 )
 from remote.wire.status import ClusterView, JobView
 
-PROTOCOL = 1
+PROTOCOL = 2
 VERSION_FRAME = bytes([PROTOCOL]) + VERSION.encode()
 """The answer to a frame of another protocol."""
 
@@ -301,6 +302,8 @@ class FindJobs(Message):
     """Answered by `JobIds`. Each text is an id, the start of one, or a name; one that means no job is refused."""
 
     texts: Annotated[list[Label], _PIECE]
+    classes: bool = False
+    """A text may also be the name of a class, for all the caller's actors of it."""
 
 
 class ListJobs(Message):
@@ -451,17 +454,69 @@ class LogTaken(Message):
 
 
 class ListFiles(Message):
+    """With `beside`, also what lies beside the job's working folder, such as the files of earlier attempts."""
+
     job: Id
     start: Amount = 0
+    beside: bool = False
+
+
+class FileEntry(msgspec.Struct, array_like=True):
+    name: bytes
+    """As `wire.written` has it. In a mirror it is the client's absolute path."""
+    stamp: Stamp
+    mode: int
+    """The whole `st_mode`. Only a mirror has links and empty folders."""
+    link: bytes = b""
+    receipt: Receipt | None = None
 
 
 class Files(Message):
-    """Path, size and mode of each file that the job wrote."""
+    """What the job wrote, less what has gone home."""
 
-    files: list[tuple[bytes, int, int]]
+    files: list[FileEntry]
     more: bool = False
     keep_s: float | None = None
-    """How long the worker keeps an ended job's files."""
+    """How long the worker keeps an ended job's log, and its files once they are fetched."""
+    cwd: bytes = b""
+    """The client's working folder, for a job that has a mirror."""
+    discarded: bool = False
+
+
+class Fetched(Message):
+    """These files have arrived. Answered by `Done`."""
+
+    job: Id
+    receipts: list[Receipt]
+    more: bool = False
+    """Another piece follows at once, so the worker need not yet go over the job's folder."""
+
+
+class JobFolder(msgspec.Struct, array_like=True):
+    """An ended job's folder on a worker, with the number and the bytes of the files that nobody has fetched."""
+
+    job: str
+    user: str
+    files: int
+    size: int
+
+
+class ListFolders(Message):
+    """Ask for the folders with unfetched files or, with `prefix`, for all those whose ids start so."""
+
+    prefix: Label = ""
+
+
+class Folders(Message):
+    """Only those that the caller may see."""
+
+    folders: list[JobFolder]
+
+
+class Discard(Message):
+    """Remove an ended job's files. Answered by `Folders`, with its folder as it was, if it had files."""
+
+    job: Id
 
 
 class ReadFile(Message):

@@ -131,6 +131,8 @@ class WorkerLoad(Record, frozen=True):
     cards: tuple[CardLoad, ...] = ()
     trouble: Label = ""
     """Why the worker can take no job now, such as a full disk."""
+    unfetched_jobs: Amount = 0
+    unfetched_bytes: Amount = 0
 
 
 class CardShare(Record, frozen=True):
@@ -207,10 +209,14 @@ class JobSpec(Record, frozen=True):
     constructor: Digest | None = None
     """Stored for an actor that must be built without its creator's help."""
     command: Command | None = None
+    code: Digest | None = None
+    """The client's own modules, as it imported them."""
+    follows_client: bool = False
+    """It runs in its client's working folder, or in a mirror of it, and not in a private one."""
 
     @property
     def blobs(self) -> list[str]:
-        digests = self.bundle, self.constructor, self.command.environment if self.command else None
+        digests = self.bundle, self.code, self.constructor, self.command.environment if self.command else None
         return [digest for digest in digests if digest]
 
 

@@ -50,6 +50,9 @@ class WorkerView(msgspec.Struct):
     cards: list[CardView]
     origin: str = ""
     ends_at: float | None = None
+    unfetched_jobs: int = 0
+    unfetched_bytes: int = 0
+    """Of ended jobs' files that nobody has fetched. Workers that share a state folder show the same ones."""
 
 
 class ClientView(msgspec.Struct):

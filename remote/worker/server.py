@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import math
 import os
@@ -22,11 +21,13 @@ from remote.wire import messages as m
 from remote.wire.line import Line, LineError
 from remote.wire.listener import Listener
 from remote.wire.reactor import Reactor
-from remote.wire.records import Card, Report, WorkerSpec
+from remote.wire.records import Card, Report, WorkerLoad, WorkerSpec
 from remote.wire.session import master_target
 from remote.wire.sockets import new_context
 from remote.worker import cards, hardware
-from remote.worker.folders import TOUCH_PERIOD_S
+from remote.worker.census import Census
+from remote.worker.file_service import FileService
+from remote.worker.folders import TOUCH_PERIOD_S, storage_id
 from remote.worker.head_start import HeadStart
 from remote.worker.options import WorkerOptions
 from remote.worker.runner import Runner, Site
@@ -73,7 +74,7 @@ class Worker:
             key=credentials.public_key(secret),
             machine=host.machine_id(),
             beside_master=beside_master and not options.advertise,
-            storage=hashlib.sha256(os.fsencode(f"{host.hostname()}:{private_folder(folder)}")).hexdigest()[:16],
+            storage=storage_id(host.hostname(), private_folder(folder)),
             version=VERSION,
             python=host.PYTHON_VERSION,
             origin=options.origin,
@@ -84,12 +85,12 @@ class Worker:
         self._socket_folder = SocketFolder()
         site = Site(access, options, folder, self._socket_folder.path, bind_host, secret)
         service.runner = self._runner = Runner(reactor, site, self._state, self._on_report, service.on_log)
+        self._census = Census(
+            self._runner.folders, self._runner.processes, lambda: reactor.post(lambda: self._on_load(self._state.load))
+        )
+        service.files = FileService(self._runner, self._census)
         service.sampler = self._sampler = Sampler(
-            offered,
-            folder,
-            self._runner.subjects,
-            self._runner.tenants,
-            lambda load: reactor.post(self._state.sampled, load),
+            offered, folder, self._runner.subjects, self._runner.tenants, self._on_sample
         )
         self._context = new_context()
         self._line: Line | None = None
@@ -108,6 +109,7 @@ class Worker:
             subreaper.adopt_orphans()
             self._state.sampled(self._sampler.load())
             self._sampler.start()
+            self._census.start()
             template = self._runner.templates.get(self._runner.templates.default)
             if check_template:
                 self._runner.engine.find(lambda remarks: self._on_engine_known(remarks, template))
@@ -144,6 +146,7 @@ class Worker:
 
     def _close(self) -> None:
         self._sampler.stop()
+        self._census.stop()
         self._runner.tenants.close()
         self._runner.processes.clear()
         self._runner.engine.pids.clear()
@@ -192,7 +195,17 @@ class Worker:
         self._state.tick(self._state.settings.heartbeat_s)
         self._apply(self._state.heartbeat, self._service.clients())
 
+    def _on_sample(self, load: WorkerLoad) -> None:
+        """On the sampler's thread."""
+        self._census.hear_others()
+        self._reactor.post(self._on_load, load)
+
+    def _on_load(self, load: WorkerLoad) -> None:
+        jobs, size = self._census.totals
+        self._state.sampled(replace(load, unfetched_jobs=jobs, unfetched_bytes=size))
+
     def _on_report(self, report: Report) -> None:
+        self._census.note(report.job, report.gone)
         if report.gone and report.ending:
             log.debug("job %s %s", report.job, report.ending.text)
         self._service.on_report(report)
@@ -242,5 +255,5 @@ class Worker:
     def _sweep_folders(self) -> None:
         keep_s = self._options.keep_s
         self._reactor.later(min(max(keep_s / 4, 1.0), TOUCH_PERIOD_S), self._sweep_folders)
-        sweep = self._runner.folders.sweep  # a big folder takes long to remove
-        threading.Thread(target=sweep, args=(self._runner.processes, keep_s), name="xparl-sweep", daemon=True).start()
+        sweep = self._census.sweep  # a big folder takes long to remove
+        threading.Thread(target=sweep, args=(keep_s,), name="xparl-sweep", daemon=True).start()

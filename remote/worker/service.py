@@ -8,13 +8,14 @@ import shutil
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 
 import psutil
 
 from remote._version import VERSION
-from remote.wire import bundle, host
+from remote.wire import host
 from remote.wire import messages as m
 from remote.wire.listener import Listener, Peer
 from remote.wire.reactor import Reactor
@@ -22,12 +23,12 @@ from remote.wire.records import Ending, Principal, Report, printable
 from remote.worker import sampler
 from remote.worker.actor_process import ActorProcess
 from remote.worker.command_process import CommandProcess
+from remote.worker.file_service import FileService
 from remote.worker.holds import Holds
 from remote.worker.log import JobLog
 from remote.worker.runner import Runner
 from remote.worker.state import WorkerState
 
-_FILES_PER_MESSAGE = 20_000
 _STACK_DELAY_S = 0.2
 _PROBE_S = 5.0
 
@@ -53,12 +54,13 @@ class _Watch:
 
 
 class Service:
-    """The handler of the worker's listener. `listener` and `runner` are set before the first message."""
+    """The handler of the worker's listener. The attributes below are set before the first message."""
 
     listener: Listener
     runner: Runner
     state: WorkerState
     sampler: sampler.Sampler
+    files: FileService
 
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
@@ -99,8 +101,13 @@ class Service:
             return m.Refused("wrong token: it has been revoked", fatal=True)
         if isinstance(message, m.Examine):
             return self._health()
+        if isinstance(message, m.ListFolders):
+            self._answer_aside(peer, ref, partial(self.files.list_folders, message.prefix, who))
+            return None
         if not isinstance(
-            message, m.Watch | m.Unwatch | m.LogTaken | m.Kill | m.ReadLog | m.ListFiles | m.ReadFile | m.Inspect
+            message,
+            (m.Watch | m.Unwatch | m.LogTaken | m.Kill | m.ReadLog | m.Inspect)
+            | (m.ListFiles | m.ReadFile | m.Fetched | m.Discard),
         ):
             raise Denied(f"a worker takes no {type(message).__name__} message")
         job = message.job
@@ -124,8 +131,11 @@ class Service:
                 pieces, offset = log.read(message.offset if message.tail is None else log.tail_offset(message.tail))
                 return m.Log(job, pieces, offset, final=process is None and offset >= log.end)
             case m.ListFiles():
-                # Walking a big folder here would hold up the heartbeats, and so lose the worker and all its jobs.
-                threading.Thread(target=self._list, args=(peer, ref, message), name="xparl-files", daemon=True).start()
+                self._answer_aside(peer, ref, partial(self.files.list_files, message))
+            case m.Fetched():
+                self._answer_aside(peer, ref, partial(self.files.note_fetched, message))
+            case m.Discard():
+                self._answer_aside(peer, ref, partial(self.files.discard, job))
             case m.ReadFile():
                 return m.FileChunk(self.runner.folders.read(job, message.path, message.offset))
             case m.Inspect():
@@ -186,21 +196,17 @@ class Service:
 
     # Questions
 
-    def _list(self, peer: Peer, ref: int, message: m.ListFiles) -> None:
-        answer: m.Message
-        try:
-            answer = self._files(message.job, message.start)
-        except (OSError, ValueError) as error:
-            answer = m.Refused(printable(str(error)))
-        self._reactor.post(self.listener.send, peer, answer, ref)
+    def _answer_aside(self, peer: Peer, ref: int, work: Callable[[], m.Message]) -> None:
+        """Walking a big folder on the loop would hold up the heartbeats, and so lose the worker and all its jobs."""
 
-    def _files(self, job: str, start: int) -> m.Files:
-        folders, process = self.runner.folders, self.runner.processes.get(job)
-        shipped = set()
-        if process and process.log and (digest := process.launch.spec.bundle):  # an ended job's are already removed
-            shipped = set(bundle.unchanged(self.runner.bundles.blobs.folder / digest, folders.root / job / "files"))
-        files = list(islice(folders.files(job, shipped), start, start + _FILES_PER_MESSAGE))
-        return m.Files(files, more=len(files) == _FILES_PER_MESSAGE, keep_s=self.runner.site.options.keep_s)
+        def run() -> None:
+            try:
+                answer = work()
+            except (OSError, ValueError) as error:
+                answer = m.Refused(printable(str(error)))
+            self._reactor.post(self.listener.send, peer, answer, ref)
+
+        threading.Thread(target=run, name="xparl-files", daemon=True).start()
 
     def _inspect(self, peer: Peer, ref: int, message: m.Inspect) -> None:
         process = self.runner.processes.get(message.job)

@@ -56,11 +56,15 @@ def test_a_log_is_cut_to_its_limit_and_says_so(cluster):
     client.exit()
 
 
-def test_files_stay_while_their_job_runs_and_go_once_they_have_been_kept(cluster):
+def test_files_stay_until_they_have_been_fetched_and_kept(cluster):
     client = Console(cluster)
-    client("""alive, ended = Subject("note('result', 1)"), Subject("note('result', 2)")""")
+    client("""alive, ended = Subject("note('result', 1)"), Subject("note('result', 2); print('x')")""")
     alive, ended = (folder_of(cluster, client(f"remote.info({name}).id")) for name in ("alive", "ended"))
     client("remote.destroy(ended)")
+    assert (ended / "log.0").exists()
+    until(lambda: not (ended / "log.0").exists(), "the ended job's log to go")
+    cluster.xparl("fetch", ended.name)
+    assert (cluster.project / ended.name / "result").read_text() == "2\n"
     until(lambda: not ended.exists(), "the ended job's folder to go")
     assert (alive / "files/result").read_text() == "1\n"
     client.exit()

@@ -78,7 +78,7 @@ class Commands:
         return self.output(job.id)
 
     def files(self, job):
-        names = [name for name, _, _ in self.ask_worker(m.ListFiles(job), m.Files).files]
+        names = [entry.name for entry in self.ask_worker(m.ListFiles(job), m.Files).files]
         return {os.fsdecode(name): self.ask_worker(m.ReadFile(job, name), m.FileChunk).data for name in names}
 
     def close(self):

@@ -23,13 +23,14 @@ from remote.batch.drop.ledger import Entry, Ledger
 from remote.batch.drop.result import Draft, Record
 from remote.batch.following import followed
 from remote.batch.recipe import Item, Recipe
-from remote.batch.results import fetch_files, read_output
+from remote.batch.results import copy_files, read_output
 from remote.batch.spool import Spooler
 from remote.batch.submission import submit
 from remote.exceptions import ClusterError
-from remote.wire import credentials, limits
+from remote.wire import credentials, limits, transfer
 from remote.wire import messages as m
 from remote.wire.line import LineError
+from remote.wire.receipts import Receipt
 from remote.wire.records import printable
 from remote.wire.status import JobView
 
@@ -246,7 +247,7 @@ class Watcher:
         if gone and not self._has_waited_for(job):
             return
         with self._draft(path) as draft:
-            lost = f"its worker on {job.hostname} is gone" if gone else self._fetch(known, draft)
+            lost, receipts = (f"its worker on {job.hostname} is gone", []) if gone else self._fetch(known, draft)
             came_to_its_end = job.state != "cancelled" and (job.exit_code is not None or job.signal)
             if lost and came_to_its_end and entry.losses < limits.LOSSES:
                 self._give_up_at.pop(entry.job, None)
@@ -267,24 +268,36 @@ class Watcher:
                 if draft.files.exists():  # once the draft is discarded, it would pass for published
                     self._ledger.save(entry)
         self._forget(path, entry)
+        self._acknowledge(path, known, receipts)
         outcome = trouble or ("succeeded" if job.state == "succeeded" else job.reason)
         self._say(path, f"{outcome}; see {self._layout.result_of(path).name}")
+
+    def _acknowledge(self, path: Path, known: m.Explanation, receipts: list[Receipt]) -> None:
+        """Only for a result that is in its place, since a draft may still be thrown away."""
+        try:
+            if receipts:
+                with self._desk.holder(known) as worker:
+                    transfer.acknowledge(worker, known.job.id, receipts)
+        except ClusterError as error:
+            self._say(path, f"has its result, but the worker still counts job {known.job.id} as unfetched: {error}")
 
     def _has_waited_for(self, job: JobView) -> bool:
         grace_s = _GRACE_TIMEOUTS * self._desk.welcome.settings.worker_timeout_s
         return time.monotonic() >= self._give_up_at.setdefault(job.id, time.monotonic() + grace_s)
 
-    def _fetch(self, known: m.Explanation, draft: Draft) -> str:
-        """Returns why there is nothing to be had, if that is so."""
+    def _fetch(self, known: m.Explanation, draft: Draft) -> tuple[str, list[Receipt]]:
+        """Returns why there is nothing to be had, if that is so, and the receipts for what has come."""
         job, holder = known.job, known.holder
         self._give_up_at.pop(job.id, None)
         if holder is None:
-            return ""
+            return "", []
         if holder.id in self._unreachable:  # each try would hold everything else up for a timeout
             raise ClusterError(f"the worker on {holder.hostname} is unreachable")
         try:
             with self._desk.holder(known) as worker, draft.output.open("wb") as output:
-                files = fetch_files(worker, job.id, draft.files)
+                listing = transfer.list_files(worker, job.id)
+                copies = copy_files(worker, job.id, listing, draft.files)
+                copies.check()
                 offset = known.log_offset
                 for _, log in self._spooler.stored(job.id, job.attempts):
                     output.writelines(data for _, data in log.pieces)
@@ -293,13 +306,15 @@ class Watcher:
                 if not log.final:
                     raise ClusterError(f"job {job.id} is still ending on {holder.hostname}")
                 # A job that wrote nothing looks like one whose folder has been swept away, but for its age.
-                keep_s = None if files or output.tell() else worker.ask(m.ListFiles(job.id), m.Files).keep_s
+                keep_s = None if listing.files or output.tell() else listing.keep_s
         except LineError:
             self._unreachable.add(holder.id)
             raise
+        if listing.discarded:
+            return "its files were discarded", []
         if keep_s is not None and self._desk.ask(m.Hello(), m.Welcome).time - (job.ended_at or 0) > keep_s:
-            return f"--keep has run out on {holder.hostname}"
-        return ""
+            return f"--keep has run out on {holder.hostname}", []
+        return "", copies.receipts
 
     @contextlib.contextmanager
     def _draft(self, path: Path) -> Iterator[Draft]:

@@ -10,7 +10,7 @@ from datetime import datetime
 
 import pytest
 
-from remote.wire import limits
+from remote.wire import limits, written
 from tests.support.drop import Drop, record_of
 from tests.support.faults import QUICK, kill, until_workers
 from tests.support.machine import Machine
@@ -58,6 +58,8 @@ def test_a_file_runs_as_its_folders_user_in_a_private_folder_and_gets_its_result
     assert (record_of(result)["format"], record_of(result)["job"]["id"]) == (1, job["id"])
     drop.until_said("ann/first.in succeeded")
     assert sorted(os.listdir(drop.root / "ann")) == ["first.in", "first.out", "neighbour.txt"]
+    (folder,) = drop.machine.home.glob(f"hosts/*/*/jobs/{job['id']}")
+    assert (folder / "files/listing").exists() and not written.unfetched(folder)
 
 
 def test_odd_names_work_and_bad_files_are_answered_and_stop_no_other(drop):
@@ -317,6 +319,14 @@ def test_a_result_whose_worker_is_gone_is_made_again_elsewhere(machines):
     result = drop.result("ann/orphan.out")
     assert (result["exitstatus"], result["job"].strip()) == ("0\n", record_of(result)["job"]["id"])
     assert f"the result of job {first} is lost" in drop.said()
+
+
+def test_a_result_that_was_discarded_is_not_taken_for_an_empty_one(drop):
+    first = finish_unseen(drop, "dropped")
+    drop.machine.xparl("discard", first)
+    drop.watch(*SHELL)
+    assert drop.result("ann/dropped.out")["job"].strip() != first
+    assert "its files were discarded" in drop.said()
 
 
 def test_a_result_that_was_swept_away_is_not_taken_for_an_empty_one(machine):

@@ -9,6 +9,8 @@ from remote.wire import messages as m
 from remote.wire.listener import Peer
 from remote.wire.reactor import Reactor
 from remote.wire.records import Ending, Principal, Report
+from remote.worker.census import Census
+from remote.worker.file_service import FileService
 from remote.worker.folders import JobFolders
 from remote.worker.log import JobLog
 from remote.worker.options import WorkerOptions
@@ -26,6 +28,7 @@ def worker(tmp_path):
     service.runner = SimpleNamespace(
         processes={}, folders=JobFolders(tmp_path), site=SimpleNamespace(options=WorkerOptions())
     )
+    service.files = FileService(service.runner, Census(service.runner.folders, {}, lambda: None))
     service.state = SimpleNamespace(report_of=lambda _: None)
     service.admit([Principal(peer.key.decode(), "user", (peer.key,)) for peer in (ALICE, BOB)])
     yield SimpleNamespace(reactor=reactor, service=service, folders=service.runner.folders, sent=sent)
@@ -57,4 +60,4 @@ def test_a_slow_listing_of_files_does_not_hold_up_the_loop(worker, monkeypatch):
     assert not worker.sent
     go.set()
     ((_, answer),) = until(lambda: worker.reactor.step(0) or worker.sent)
-    assert [path for path, _, _ in answer.files] == [b"result"]
+    assert [entry.name for entry in answer.files] == [b"result"]

@@ -1,0 +1,196 @@
+"""The commands about the files that jobs have left on their workers: `fetch` and `discard`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+import click
+
+from remote.batch import results
+from remote.batch.desk import Desk
+from remote.batch.holders import Holders
+from remote.cli.common import TEXT, Errors, address_option, desk_at, note, plain
+from remote.exceptions import ClusterError
+from remote.resources import format_size
+from remote.wire import messages as m
+from remote.wire import transfer
+from remote.wire.host import Address
+from remote.wire.line import LineError
+from remote.wire.records import WorkerSpec
+from remote.wire.session import Session
+
+
+class _Folder(NamedTuple):
+    """One of a job's folders. `place` is where its files go among those of other jobs and attempts."""
+
+    job: str
+    worker: Session
+    place: Path
+    is_live: bool
+
+
+_Action = Callable[[_Folder], bool]
+"""Returns whether there were any files."""
+
+
+def _chosen_jobs(function: Callable[..., None]) -> Callable[..., None]:
+    for decorate in (
+        address_option,
+        click.option("--all", "every", is_flag=True, help="All your ended jobs with files that nobody has fetched."),
+        click.option("--name", "names", type=TEXT, multiple=True, metavar="NAME", help="All your jobs of this name."),
+        click.argument("jobs", metavar="ID...", type=TEXT, nargs=-1),
+    ):
+        function = decorate(function)
+    return function
+
+
+@click.command()
+@_chosen_jobs
+@click.option(
+    "--to",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".",
+    metavar="DIR",
+    help="Where to put them.  [default: .]",
+)
+def fetch(jobs: tuple[str, ...], names: tuple[str, ...], every: bool, to: Path, address: Address | None) -> None:
+    """Bring the files that jobs left on their workers to DIR/<id>/.
+
+    The name of a class stands for all your actors of it. A command leaves files there only if it was submitted with
+    --files; otherwise they are where it wrote them.
+    """
+
+    def fetch_folder(folder: _Folder) -> bool:
+        listing = transfer.list_files(folder.worker, folder.job, beside=True)
+        copies = results.copy_files(folder.worker, folder.job, listing, to / folder.place)
+        try:
+            transfer.acknowledge(folder.worker, folder.job, copies.receipts)
+        except ClusterError as error:  # as on a full disk, which is just when files must be fetched
+            note(f"Warning: the worker still counts the files of job {folder.job} as unfetched: {error}")
+        copies.check()
+        if listing.files:
+            click.echo(f"{to / folder.place}: {len(listing.files)} file(s), {format_size(copies.size)}")
+        return bool(listing.files)
+
+    _for_each(jobs + names, every, address, fetch_folder)
+
+
+@click.command()
+@_chosen_jobs
+def discard(jobs: tuple[str, ...], names: tuple[str, ...], every: bool, address: Address | None) -> None:
+    """Remove ended jobs' files from their workers, whether or not anybody has fetched them.
+
+    The name of a class stands for all your actors of it. `xparl doctor` lists the files that nobody has fetched.
+    """
+
+    def discard_folder(folder: _Folder) -> bool:
+        if folder.is_live:
+            raise ClusterError(f"job {folder.job} has not ended; cancel it first")
+        found = folder.worker.ask(m.Discard(folder.job), m.Folders).folders
+        for was in found:
+            click.echo(f"Discarded the files of job {was.job}: {was.files} unfetched, {format_size(was.size)}.")
+        return bool(found)
+
+    _for_each(jobs + names, every, address, discard_folder)
+
+
+def _for_each(texts: Sequence[str], every: bool, address: Address | None, action: _Action) -> None:
+    if bool(texts) == every:
+        raise click.UsageError("Give the ids of jobs or --name, or else --all.")
+    errors = Errors()
+    with desk_at(address) as desk, contextlib.closing(Holders(desk)) as holders:
+        visit = _Visit(desk, holders, errors, action)
+        if every:
+            visit.all_unfetched()
+        for text in texts:
+            with errors.noted():
+                visit.by_text(text)
+        for error in holders.unreachable.values():
+            with errors.noted():
+                raise ClusterError(f"some files may have been missed: {error}")
+    errors.exit()
+
+
+class _Visit:
+    """Takes the action to each folder of the chosen jobs, once."""
+
+    def __init__(self, desk: Desk, holders: Holders, errors: Errors, action: _Action) -> None:
+        self._desk, self._holders, self._errors, self._action = desk, holders, errors, action
+        self._seen: set[str] = set()
+
+    def all_unfetched(self) -> None:
+        found: dict[str, list[WorkerSpec]] = {}
+        for worker, job in self._holders.own_unfetched():
+            found.setdefault(job, []).append(worker)
+        if not found:
+            click.echo("None of your ended jobs has unfetched files on the present workers.")
+        known = {view.id for view in self._desk.views(list(found))}
+        for job, workers in found.items():
+            with self._errors.noted():
+                self._job(job, workers, self._desk.explain(job) if job in known else None)
+
+    def by_text(self, text: str) -> None:
+        try:
+            jobs = self._desk.find([text], classes=True)
+        except LineError:
+            raise
+        except ClusterError:
+            if not (found := self._holders.of_job(text)):
+                raise
+            if not self._job(found[0][1], [worker for worker, _ in found], None):
+                _say_empty(found[0][1])
+            return
+        views = [view for view in self._desk.views(jobs) if view.id not in self._seen]
+        self._seen.update(jobs)
+        if len(jobs) > 1 and views and views[0].kind != "command":
+            self._actors(text, [view.id for view in views if view.attempts])
+            return
+        for view in views:
+            with self._errors.noted():
+                if not self._known_job(self._desk.explain(view.id)):
+                    _say_empty(view.id)
+
+    def _actors(self, name: str, jobs: list[str]) -> None:
+        """Most actors of a class have no files, and many ran on workers that have left, so neither is an error."""
+        any_files, away = False, set()
+        for known in map(self._desk.explain, jobs):
+            with self._errors.noted():
+                if known.holder:
+                    any_files |= self._known_job(known)
+                else:
+                    away.add(str(known.job.hostname))
+        if away:
+            note(f"Warning: some actors of {name} ran on {', '.join(sorted(away))}, where no worker runs now.")
+        if not any_files:
+            click.echo(plain(f"No actor of {name} has files on the present workers."))
+
+    def _known_job(self, known: m.Explanation) -> bool:
+        job = known.job
+        self._desk.check_access(job)
+        others = [worker for worker, _ in self._holders.of_job(job.id)] if job.attempts > 1 else []
+        if others and not known.holder:
+            self._job(job.id, others, known)
+        holder = self._desk.holder_of(known)
+        return self._job(job.id, [holder, *(other for other in others if other.storage != holder.storage)], known)
+
+    def _job(self, job: str, workers: list[WorkerSpec], known: m.Explanation | None) -> bool:
+        """Only the last attempt's files go straight into the job's place, so that no result is a mixture."""
+        last = known.holder if known else workers[0] if len(workers) == 1 else None
+        any_files = False
+        for worker in workers:
+            is_last = last is not None and worker.storage == last.storage
+            place = Path(job, "" if is_last else f"_on_{quote(worker.hostname, safe='')}_{worker.storage[:4]}")
+            is_live = known is not None and known.job.is_live
+            any_files |= self._action(_Folder(job, self._holders.session(worker), place, is_live))
+        return any_files
+
+
+def _say_empty(job: str) -> None:
+    click.echo(
+        f"Job {job} has no files on its worker: it left none there, or they were discarded, "
+        "or they were fetched and --keep has run out."
+    )
