@@ -12,6 +12,7 @@ import click
 import msgspec
 
 from remote._version import VERSION
+from remote.cli import unfetched
 from remote.cli.common import Cluster, address_option, cluster_at, json_option, plain, print_json
 from remote.exceptions import ClusterError
 from remote.resources import GIB, UNIT, format_size
@@ -43,7 +44,11 @@ class Finding(msgspec.Struct):
 @address_option
 @json_option
 def doctor(address: Address | None, as_json: bool) -> None:
-    """Check the way from here to the master, each worker and its jobs, and their versions, clocks, limits and GPUs."""
+    """Check the way from here to the master, each worker and its jobs, and their versions, clocks, limits and GPUs.
+
+    It also lists the files that jobs wrote and nobody has fetched.
+    """
+    folders: dict[str, tuple[str, list[m.JobFolder]]] = {}
     try:
         with cluster_at(address) as cluster, ThreadPoolExecutor(16) as threads:
             findings = list(_check_master(cluster))
@@ -51,14 +56,18 @@ def doctor(address: Address | None, as_json: bool) -> None:
             if not workers:
                 findings.append(Finding("warning", "cluster", "has no worker", "run `xparl connect` on a machine"))
             ways = ways_into(cluster.access.address.resolved(), cluster.access.token, lambda _: None, cluster.welcome)
-            for found in threads.map(lambda worker: _check_worker(cluster, ways, worker), workers):
+            for found in threads.map(lambda worker: _check_worker(cluster, ways, worker, folders), workers):
                 findings += found
+            for hostname, kept in sorted(folders.values(), key=lambda pair: pair[0]):
+                remarks = unfetched.on_worker(hostname, kept, cluster.welcome.user, in_full=as_json)
+                findings += [Finding("warning", *remark) for remark in remarks]
             if relayed := sum(map(ways.is_relayed, workers)):
                 text = f"{relayed} of {len(workers)} worker(s) are reached through the master's relay, which is slower"
                 findings.append(Finding("warning", "cluster", text, _FROM_THE_MASTER))
     except ClusterError as error:
         unreachable = "see that `xparl start` runs there, and that its firewall lets the port through"
         findings = [Finding("failed", "master", str(error), _fix_for(error, unreachable))]
+    findings += [Finding("warning", *remark) for remark in unfetched.in_the_home(folders)]
     if as_json:
         print_json(findings)
     for finding in () if as_json else findings:
@@ -91,7 +100,10 @@ def _check_agreement(subject: str, version: str, clock: float, asked: float) -> 
         yield Finding("warning", subject, text, "run a time service, such as chrony, on both machines")
 
 
-def _check_worker(cluster: Cluster, ways: Ways, worker: WorkerSpec) -> list[Finding]:
+def _check_worker(
+    cluster: Cluster, ways: Ways, worker: WorkerSpec, folders: dict[str, tuple[str, list[m.JobFolder]]]
+) -> list[Finding]:
+    """Enters its host and its unfetched jobs in `folders`, by storage, which workers may share."""
     subject, ip = f"worker {worker.id} on {worker.hostname}", host.worker_ip(worker, cluster.access.address.resolved())
     access, asked = cluster.access, time.time()
     try:
@@ -101,6 +113,7 @@ def _check_worker(cluster: Cluster, ways: Ways, worker: WorkerSpec) -> list[Find
             # A job that has just ended leaves a closed port, so one miss is asked about again.
             direct = not ways.is_relayed(worker)
             blocked = direct and _blocked_port(ip, health) and _blocked_port(ip, session.ask(m.Examine(), m.Health))
+            folders[worker.storage] = worker.hostname, session.ask(m.ListFolders(), m.Folders).folders
     except ClusterError as error:
         fix = f"start it with --port_range A-B and open those ports; if {ip} is the wrong address, give --advertise IP"
         return [Finding("failed", subject, str(error), _fix_for(error, fix))]
@@ -132,7 +145,12 @@ def _check_health(subject: str, worker: WorkerSpec, health: m.Health) -> Iterato
         yield Finding("warning", subject, text, "raise the hard limit (`ulimit -Hn`), or lower --max_jobs")
     if health.disk_free < GIB:
         text = f"has {format_size(health.disk_free)} of disk left for logs and files"
-        yield Finding("warning", subject, text, "free some space, shorten --keep, or move it with --state_dir")
+        yield Finding(
+            "warning",
+            subject,
+            text,
+            "free some space, fetch or discard files, shorten --keep, or move it with --state_dir",
+        )
     for index in health.silent_gpus:
         yield Finding(
             "failed", subject, f"GPU {index} does not answer", "check `nvidia-smi` there, or leave it out of --gpu"

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import msgspec
 
-from remote import home
+from remote import home, rescue
+from remote.client.output import notice
 from remote.exceptions import ClusterError
 from remote.wire.credentials import Token
 from remote.wire.host import LOOPBACK, Address
@@ -31,6 +32,12 @@ class Ready(msgspec.Struct):
     remarks: list[str] = []
 
 
+def clear_away(folder: Path, lasting: Path) -> None:
+    """Remove the cluster's folder, and move the files that nobody has fetched to `lasting`."""
+    if said := rescue.clear_away(folder, "jobs/*", lasting):
+        notice(f"{said}.")
+
+
 class Embedded:
     """Starts the cluster without waiting for it. The cluster ends when this process does, however that happens."""
 
@@ -39,6 +46,7 @@ class Embedded:
             raise ClusterError("workers, the embedded one too, need Linux. Give connect() the address of a cluster")
         self.size = cpu, gpu_num
         self._folder = tempfile.mkdtemp(prefix="xparl-embedded-")
+        self._lasting = rescue.place()
         command, folder = home.own_command("remote.launch.embedded")
         request = msgspec.json.encode(Request(os.getpid(), os.fsencode(self._folder), cpu, gpu_num))
         self._process = subprocess.Popen(
@@ -69,4 +77,4 @@ class Embedded:
             self._process.wait()
         if self._process.stdout:
             self._process.stdout.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        clear_away(Path(self._folder), self._lasting)  # in case the cluster's process was killed before it could

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -17,8 +16,9 @@ from pathlib import Path
 
 import msgspec
 
+from remote import rescue
 from remote._version import VERSION
-from remote.client.embedded import Ready, Request
+from remote.client.embedded import Ready, Request, clear_away
 from remote.exceptions import ClusterError
 from remote.home import Access
 from remote.job import template
@@ -43,7 +43,7 @@ def main(request: Request) -> None:
     except (ClusterError, OSError) as error:
         _say(Ready(error=printable(str(error))))
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        clear_away(folder, rescue.place())
     os._exit(0)
 
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from remote import home
+from remote import home, rescue
 from remote._version import VERSION
 from remote.exceptions import ClusterError
 from remote.launch.lan import mdns
@@ -39,11 +39,15 @@ def offer(name: str, options: WorkerOptions, state_dir: Path | None, terminal: T
         raise _nobody_to_ask()
     sockets.raise_descriptor_limit()
     parent = state_dir and home.private_folder(state_dir.expanduser().absolute())
-    with tempfile.TemporaryDirectory(prefix="xparl-offer-", dir=parent, ignore_cleanup_errors=True) as folder:
+    folder, lasting = tempfile.mkdtemp(prefix="xparl-offer-", dir=parent), rescue.place()
+    try:
         # In the owner's own home, the worker would become the cluster that their commands mean by default.
         os.environ.update(home.own_environment(), XPARL_HOME=folder)
         with contextlib.ExitStack() as advertising:
             _Offering(name, options, terminal, advertising).run()
+    finally:
+        if said := rescue.clear_away(Path(folder), "hosts/*/*/jobs/*", lasting):
+            terminal.say(f"{said[0].upper()}{said[1:]}.")
 
 
 def _nobody_to_ask() -> ClusterError:

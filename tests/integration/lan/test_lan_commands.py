@@ -146,6 +146,19 @@ def test_cartpole_runs_on_an_invited_machine_which_leaves_no_trace_on_ctrl_c(hea
     assert head.status()["workers"] == [] and roles(head) == ["owner"] and files(desk.home) == before
 
 
+def test_files_that_nobody_fetched_outlast_the_offer(head, desk):
+    offered = offer(desk)
+    invitation, code = invite(head, offered)
+    offered.types(code)
+    invitation.types(code)
+    invitation.ends(0, "has joined as worker")
+    head.write("input", "weights")
+    head.xparl("run", "--n_cpu", 0, "--files", "input", "--", "sh", "-c", "cat input > output")
+    offered.signal()
+    offered.ends(0, f"are kept in {desk.home}/unfetched/")
+    assert [(path.name, path.read_text()) for path in desk.home.glob("unfetched/*/*")] == [("output", "weights")]
+
+
 def test_an_offer_outlasts_invitations_that_come_to_nothing(head, desk):
     offered = offer(desk, "--preload", "no_such_module")
 
@@ -181,10 +194,11 @@ import sys
 from zeroconf import ServiceInfo, Zeroconf
 from remote.launch.lan import mdns
 from remote.launch.lan.offers import Gpu, Offer
+from remote.wire.messages import PROTOCOL
 
 ip, text = sys.argv[1], "\x1b[2J[red]x\n"
 junk = ServiceInfo(mdns.SERVICE, f"junk.{mdns.SERVICE}", 1, properties=b"\x09key=\xff", parsed_addresses=[ip])
-stale = Offer(text, bytes(range(32)), (ip,), 1, 1, text, text, 0, 0, (Gpu(text, 1),))
+stale = Offer(text, bytes(range(32)), (ip,), 1, PROTOCOL, text, text, 0, 0, (Gpu(text, 1),))
 with Zeroconf([ip]) as zeroconf, mdns.announced(stale, [ip]):
     zeroconf.register_service(junk, cooperating_responders=True)
     print("ready", flush=True)

@@ -1,0 +1,78 @@
+"""What `doctor` says of the files that jobs wrote and nobody has fetched."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from remote import home, rescue
+from remote.resources import format_size
+from remote.wire import written
+from remote.wire.messages import JobFolder
+from remote.worker.folders import JobFolders, storage_id
+
+_JOBS_SHOWN = 20
+
+
+class Remark(NamedTuple):
+    subject: str
+    text: str
+    fix: str
+
+
+def on_worker(hostname: str, folders: list[JobFolder], user: str, in_full: bool) -> Iterator[Remark]:
+    """The largest come first."""
+    folders = sorted(folders, key=lambda each: -each.size)
+    shown = len(folders) if in_full else _JOBS_SHOWN
+    for each in folders[:shown]:
+        yield Remark(
+            f"job {each.job}" + ("" if each.user == user else f" of {each.user}"),
+            f"has {each.files} unfetched file(s), {format_size(each.size)}, on {hostname}",
+            f"`xparl fetch {each.job}` brings them, and `xparl discard {each.job}` removes them",
+        )
+    if rest := folders[shown:]:
+        yield Remark(
+            f"{len(rest)} more job(s)",
+            f"have {format_size(sum(each.size for each in rest))} of unfetched files on {hostname}",
+            "`xparl doctor --json` lists them; for all of yours, run `xparl fetch --all` or `xparl discard --all`",
+        )
+
+
+def in_the_home(served: Container[str]) -> Iterator[Remark]:
+    """`served` has the storage ids of the workers that have answered for their own folders."""
+    place, sizes = rescue.place(), []
+    for parent, _, names in os.walk(place):
+        for name in names:
+            with contextlib.suppress(OSError):
+                sizes.append(os.lstat(os.path.join(parent, name)).st_size)
+    if sizes:
+        yield Remark(
+            str(place),
+            f"holds {len(sizes)} unfetched file(s), {format_size(sum(sizes))}, from embedded clusters and offers",
+            f"move away what you need, then run `rm -r {shlex.quote(str(place))}`",
+        )
+    # With a shared home these include the folders of Slurm and SSH workers that have left.
+    for jobs in sorted(home.root().glob("hosts/*/*/jobs")):
+        hostname = unquote(jobs.parent.parent.name)
+        if storage_id(hostname, jobs.parent) not in served and (found := _sizes(JobFolders(jobs))):
+            largest = sorted(found, key=lambda job: -found[job])[:_JOBS_SHOWN]
+            ids = ", ".join(largest) + (" and more" if len(found) > len(largest) else "")
+            yield Remark(
+                str(jobs),
+                f"holds {format_size(sum(found.values()))} of unfetched files of {len(found)} job(s): {ids}",
+                f"copy or remove them there, or use `xparl fetch` or `xparl discard` once a worker of the cluster with "
+                f"port {jobs.parent.name} runs on {hostname}",
+            )
+
+
+def _sizes(folders: JobFolders) -> dict[str, int]:
+    found = {}
+    for folder in folders.root.glob("*"):
+        with contextlib.suppress(OSError):
+            if not folders.is_in_use(folder.name) and (files := written.unfetched(folder)):
+                found[folder.name] = written.size_of(files)
+    return found
