@@ -132,4 +132,5 @@ def test_a_cut_off_workers_job_runs_elsewhere_and_only_that_result_counts(networ
     (job,) = listed(head).values()
     assert (job["state"], job["attempts"], job["hostname"]) == ("succeeded", 2, "second")
     head.xparl("fetch", job["id"])
-    assert files_in(head.project / job["id"]) == {"second": b"2\n"}
+    (earlier,) = (head.project / job["id"]).glob("_on_first_*")
+    assert files_in(head.project / job["id"]) == {"second": b"2\n", f"{earlier.name}/first": b"1\n"}
