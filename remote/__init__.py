@@ -19,6 +19,9 @@ from typing import TYPE_CHECKING
 
 from remote import exceptions
 from remote._version import VERSION as __version__
+from remote.shipping import imports as _imports
+
+_imports.watch()
 
 if TYPE_CHECKING:
     from remote import client

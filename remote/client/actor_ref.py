@@ -6,10 +6,12 @@ The methods run on the pump's thread.
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from remote.client.answering import Answering
 from remote.client.control import Control
 from remote.client.creation import Creation
 from remote.client.dialler import Dialler
@@ -60,6 +62,8 @@ class ActorRef:
         """The job has ended and its resources are free, or we shall never hear of it again."""
         self._dialler = Dialler(control, self.link, job, lambda text: self._lose_calls(text, sent=False))
         self._watch = Watch(control, job, label, self._on_report, self._retire_if_over)
+        self.answering = Answering(control, self)
+        self.on_question = self.answering.on_question
         self.logs_shown = self._watch.logs_shown
         self.refusal = ""
         """Why we cannot end this actor."""
@@ -73,6 +77,7 @@ class ActorRef:
         self._stopping = False
         self._cancel_why = ""
         self._ended_attempt = 0
+        self._greeted_attempt = 1
         self._death: tuple[Fault, bool] | None = None
         """Word of an end that calls have not yet been told, and whether it is for good."""
         self._timer: Timer | None = None
@@ -215,6 +220,9 @@ class ActorRef:
         if route is None or self._death:
             return
         self._watch.follow(route, with_logs=self.creation is not None)
+        if self.creation and route.attempt > self._greeted_attempt:  # a restarted actor has questions for its creator
+            self._greeted_attempt = route.attempt
+            self.link.tell(s.CREATE)
         if self.link.has_unsent() and not (self._timer or self.link.fault):
             self._dialler.connect(route)
 
@@ -260,6 +268,7 @@ class ActorRef:
         self._ended_attempt = max(attempt, self._ended_attempt)
         if self.route and self.route.attempt > attempt and not final:
             return
+        self.answering.on_ended(ending)
         self.route, self.preempted = None, ending.cause == "preempted"
         if self.link.fault:
             return
@@ -324,6 +333,7 @@ class ActorRef:
                 self.stop()
 
     def _on_freed(self) -> None:
+        self.answering.on_ended(None)
         self.freed.set()
         self._retire_if_over()
 
@@ -362,12 +372,19 @@ class ActorRef:
         self.link.fault.told = True
         raise self.link.fault.make()
 
-    def stop(self) -> None:
-        """End the actor after the calls that were sent."""
+    def await_end(self, deadline: float, margin_s: float) -> bool:
+        """For the user's thread. An actor that waits for its threads has `margin_s` from the end of that wait."""
+        while (left_s := max(deadline, self.answering.lingers_until + margin_s) - time.monotonic()) > 0:
+            if self.freed.wait(min(left_s, 3600)):
+                break
+        return self.freed.is_set()
+
+    def stop(self, grace_s: float | None = None) -> None:
+        """End the actor after the calls that were sent. `grace_s` is for its threads."""
         if not self._stopping:
             self._stopping = True
             self._control.need_master()
-            self.link.tell(s.STOP)
+            self.link.tell(s.STOP, "" if grace_s is None else str(grace_s))
             self._cancel_if_unborn()
 
     def kill(self, why: str) -> None:

@@ -8,14 +8,12 @@ from typing import Any, ParamSpec, TypeVar
 from remote.client import connection, identity
 from remote.client import handle as handles
 from remote.client import options as opts
+from remote.client.blueprint import Blueprint
 from remote.client.client import Lease
 from remote.client.futures import FutureObject
-from remote.client.link import NOTHING
 from remote.exceptions import ClusterError
-from remote.resources import format_size
-from remote.wire import bundle, credentials, host, limits, values
+from remote.wire import host
 from remote.wire import messages as m
-from remote.wire import stream as s
 from remote.wire.records import Group
 from remote.wire.session import expect
 
@@ -55,48 +53,6 @@ def request(
     return Blueprint(cls, options, args, kwargs).request(options, group)
 
 
-class Blueprint:
-    """A class with its arguments, pickled once, and the code that it needs. Any number of actors can be made of it."""
-
-    def __init__(self, cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.client, self._cls, self.label = connection.get_global_client(), cls, cls.__name__
-        class_body, _ = handles.pickled(
-            lambda: (values.dump_class(cls), ()), f"the class {self.label}, or a global that it uses,"
-        )
-        what, recipe = f"an argument of {self.label}", (class_body, args, kwargs)
-        self._digest, self._blobs = self.client._shipment.current()
-        self._stored = None
-        if options.get("max_restarts") or options.get("detached"):
-            body, _ = handles.pickled(lambda: (values.dump_whole(recipe), ()), what)
-            if len(body) > limits.BUNDLE_BYTES:
-                raise ValueError(
-                    f"the constructor's arguments come to {format_size(len(body))}. Those of a restartable or detached "
-                    f"actor are kept by the master, up to {format_size(limits.BUNDLE_BYTES)}"
-                )
-            self._stored, self.payload = bundle.digest_of(body), NOTHING
-            self._blobs = self._blobs | {self._stored: body}
-        else:
-            self.payload = handles.pickled(values.dump, what, recipe)
-        self.interface = handles.interface_of(cls, options)
-
-    def request(
-        self,
-        options: opts.Checked,
-        group: Group | None = None,
-        quiet: bool = False,
-        first: tuple[int, str, values.Payload] | None = None,
-    ) -> Any:
-        """`first` is a record to send in the constructor's place. The caller must then send that later."""
-        job = credentials.new_id()
-        spec = opts.job_spec(job, self.label, options, self.interface, self._digest, self._stored, group)
-        lease = self.client._create(spec, self._blobs)
-        assert lease.ref.creation
-        lease.ref.creation.quiet = quiet
-        lease.ref.construction = lease.link.submit(*(first or (s.CREATE, "", self.payload)))
-        self.client._post(lease.ref.begin)
-        return handles.new_handle(lease, self._cls)
-
-
 def _lease(actor: object, function: str) -> Lease:
     if not handles.is_handle(actor):
         raise TypeError(f"remote.{function} takes an actor's handle, not {type(actor).__name__}")
@@ -117,6 +73,7 @@ def destroy(actor: object, force: bool = False) -> None:
         lease.client._post(ref.stop)
     if not identity.is_this_process(ref.job):
         ref.freed.wait()
+        lease.client._control.homecoming.wait()
         if ref.refusal:
             raise ClusterError(f"actor {lease.link.title} cannot be ended: {ref.refusal}")
 

@@ -19,7 +19,7 @@ from remote.wire import credentials
 from remote.wire import stream as s
 from remote.wire.segments import Segment
 from remote.wire.stream import Record
-from remote.wire.values import Payload
+from remote.wire.values import Payload, size_of
 
 _SHARED_FROM_BYTES = 2 * MIB
 _PATIENCE_S = 1.0
@@ -44,8 +44,7 @@ def broadcast(actors: Iterable[object], method: str, /, *args: Any, **kwargs: An
 
 
 def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[FutureObject[Any]]:
-    size = len(payload[0]) + sum(map(len, payload[1]))
-    if len(actors) < 2 or size < _SHARED_FROM_BYTES:
+    if len(actors) < 2 or size_of(payload) < _SHARED_FROM_BYTES:
         return [handles.submit(actor, method, payload) for actor in actors]
     name, leases = credentials.new_id(), [handles.lease_of(actor) for actor in actors]
     by_worker: defaultdict[str, dict[Link, None]] = defaultdict(dict)
@@ -57,7 +56,7 @@ def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[Futu
         mapped = _share(groups, name, payload)
         futures = []
         for actor, lease in zip(actors, leases, strict=True):
-            future = lease.link.submit_mapped(method, name, size, mapped.pop(lease.link, None))
+            future = lease.link.submit_mapped(method, name, payload, mapped.pop(lease.link, None))
             futures.append(future or handles.submit(actor, method, payload))
         return futures
     finally:

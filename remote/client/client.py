@@ -15,11 +15,12 @@ from typing import Any
 from remote.client.actor_ref import ActorRef
 from remote.client.control import Control
 from remote.client.creation import Creation
+from remote.client.creator import Trees
 from remote.client.embedded import Embedded
 from remote.client.futures import Fault
 from remote.client.output import Printer, notice
 from remote.client.pump import Errands, Pump
-from remote.client.shipping import Patterns, Shipment
+from remote.client.shipping import Shipment
 from remote.client.waiting import wait_until
 from remote.exceptions import ClusterError
 from remote.home import Access
@@ -62,6 +63,7 @@ class Client:
         self._access = access._replace(address=access.address.resolved())
         self._shipment, self._show_logs, self._embedded = shipment, show_logs, embedded
         self._lock = threading.RLock()
+        self._trees = Trees()
         self._closed = False
         self._pump = Pump(self._on_internal_error)
         self._ways = ways or ways_into(self._access.address, access.token, lambda text: notice(f"warning: {text}"))
@@ -103,9 +105,9 @@ class Client:
 
     # For the rest of the package
 
-    def _renew(self, distributed_files: Patterns, show_logs: bool) -> Client:
+    def _renew(self, shipment: Callable[[Shipment | None], Shipment], show_logs: bool) -> Client:
         """The program has connected again."""
-        self._shipment, self._show_logs = Shipment(distributed_files, earlier=self._shipment), show_logs
+        self._shipment, self._show_logs = shipment(self._shipment), show_logs
         if self._control.printer:
             self._control.printer[1].muted = not show_logs
         elif show_logs:
@@ -172,11 +174,13 @@ class Client:
     def _close(self, timeout_s: float) -> None:
         try:
             self._wind_down(timeout_s)
+            self._control.homecoming.wait()
         finally:
             refs = self._refs()
             self._on_pump(self._control.close)
             self._closed = True
             self._pump.close()
+            self._trees.close()
             for ref in refs:
                 ref.construction = None
                 ref.link.fault = ref.link.fault or Fault(
@@ -193,15 +197,21 @@ class Client:
         owned = [ref for ref in refs if ref.is_owned]
         for ref in owned:
             if not ref.shared and ref.creation and ref.creation.spec.name is None:  # no other actor can need it
-                self._post(ref.stop)
+                self._post(ref.stop, timeout_s)
         links = [ref.link for ref in refs]
         while any(map(_is_busy, refs)) and time.monotonic() < deadline:
             wait_until(links, lambda: not any(map(_is_busy, refs)), min(deadline, time.monotonic() + 0.1))
         busy = list(filter(_is_busy, owned))
         self._kill(busy, timeout_s)
         for ref in owned:
-            self._post(ref.stop)
-        _wait_for([ref.freed for ref in owned], max(deadline, time.monotonic() + _FAREWELL_S))
+            self._post(ref.stop, timeout_s)
+        deadline = max(deadline, time.monotonic() + _FAREWELL_S)
+        for ref in owned:
+            ref.await_end(deadline, _FAREWELL_S)
+        for ref in refs:
+            if ref.answering.mirrored and not ref.is_owned:
+                where = ref.answering.mirrored.worker.hostname
+                notice(f"what {ref.link.title} writes from now on waits on {where}; `xparl fetch {ref.job}` brings it")
         self._kill([ref for ref in owned if not (ref.freed.is_set() or ref.link.fault or ref in busy)], timeout_s)
         if self._control.attached:
             _wait_for([event for ref in owned for event in (ref.freed, ref.logs_shown)], time.monotonic() + _FAREWELL_S)

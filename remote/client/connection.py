@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -16,6 +17,9 @@ from remote.client.shipping import Patterns, Shipment
 from remote.exceptions import ClusterError
 from remote.resources import UNIT, parse_count, parse_duration
 from remote.wire.host import Address
+
+_MakeShipment = Callable[[Shipment | None], Shipment]
+"""Given the one that the program had until now, if any."""
 
 current: Client | None = None
 _revive: Callable[[], Client] | None = None
@@ -32,14 +36,19 @@ def connect(
     cpu_num: float | None = None,
     gpu_num: int | None = None,
     show_logs: bool = True,
+    setup: Callable[[], object] | None = None,
 ) -> Client:
-    """Join a cluster, and gather the program's code for its actors.
+    """Join a cluster.
 
     With no address it uses `XPARL_ADDRESS`, else the cluster that this user runs on this machine, else the one from
     `xparl login`, else a private embedded cluster. `cpu_num` or `gpu_num` asks for an embedded one of that size.
-    `distributed_files` names files, folders or globs to ship besides the code.
+    `distributed_files` names files, folders or globs that a worker needs at once if it does not share this folder.
+    `setup()` runs in each new actor, before its class is loaded.
     """
     global current
+    if not (setup is None or callable(setup)):
+        raise TypeError(f"setup must be a function, not {setup!r}")
+    shipment = functools.partial(Shipment, distributed_files, setup)
     size = None if cpu_num is None else parse_count(cpu_num, "cpu_num"), _gpu_count(gpu_num)
     sized = size != (None, None)
     if sized and master_address is not None:
@@ -55,15 +64,15 @@ def connect(
             end(existing, 0)
             existing = None
         if existing and (existing._embedded and existing._embedded.size == size if sized else not (address or token)):
-            return existing._renew(distributed_files, show_logs)
+            return existing._renew(shipment, show_logs)
         if not sized:
             address = address or (existing._access.address if existing else home.default_address())
         if address:
-            client = _join(address, token, distributed_files, show_logs, existing)
+            client = _join(address, token, shipment, show_logs, existing)
         elif token is not None:
             raise ValueError("a token goes with a cluster's address, and none was given or found")
         else:
-            client = _embed(size, distributed_files, show_logs)
+            client = _embed(size, shipment, show_logs)
         if existing and client is not existing:
             notice(f"leaving the cluster at {existing._access.address}")
             end(existing, 10)
@@ -78,9 +87,11 @@ def _gpu_count(gpu_num: int | None) -> int | None:
     return None if gpu_num is None else int(gpu_num)
 
 
-def _join(address: Address, token: str | None, files: Patterns, show_logs: bool, existing: Client | None) -> Client:
+def _join(
+    address: Address, token: str | None, shipment: _MakeShipment, show_logs: bool, existing: Client | None
+) -> Client:
     if existing and token is None and address.resolved() == existing._access.address:
-        return existing._renew(files, show_logs)
+        return existing._renew(shipment, show_logs)
     try:
         access, welcome = home.sign_in(address, token)
     except ClusterError as error:  # as the public type, and without the frames of the transport
@@ -88,18 +99,18 @@ def _join(address: Address, token: str | None, files: Patterns, show_logs: bool,
     if welcome.role == "worker":
         raise ClusterError("wrong token: a worker's token can only be used to join as a worker")
     if existing and existing._access.token == access.token:
-        return existing._renew(files, show_logs)
-    client = Client(access, Shipment(files), show_logs)
+        return existing._renew(shipment, show_logs)
+    client = Client(access, shipment(None), show_logs)
     client._monitor_url = welcome.settings.monitor_url
     page = f"; its page is {client.monitor_url}" if client.monitor_url else ""
     notice(f"connected to the cluster at {address} as {welcome.user}{page}")
     return client
 
 
-def _embed(size: tuple[int | None, int | None], distributed_files: Patterns, show_logs: bool) -> Client:
+def _embed(size: tuple[int | None, int | None], make_shipment: _MakeShipment, show_logs: bool) -> Client:
     embedded = Embedded(*size)
     try:
-        shipment = Shipment(distributed_files)
+        shipment = make_shipment(None)
         access, ready = embedded.wait_until_ready()
         notice(" ".join([f"started an embedded cluster with {ready.offer}.", *ready.remarks]))
         return Client(access, shipment, show_logs, embedded)
@@ -118,11 +129,17 @@ def get_global_client() -> Client:
             if _revive:
                 current = _revive()
             elif identity.hosted and (access := home.job_access()):
-                current = Client(access, Shipment(inherited=os.environ["XPARL_JOB_BUNDLE"]), show_logs=True)
+                current = Client(access, _inherited_shipment(), show_logs=True)
             else:
                 raise ClusterError("not connected to a cluster: call remote.connect() first")
             _disconnect_at_exit()
         return current
+
+
+def _inherited_shipment() -> Shipment:
+    shipment = Shipment(setup=identity.setup)
+    shipment.patterns, shipment.inherited = identity.patterns, os.environ["XPARL_JOB_BUNDLE"] or None
+    return shipment
 
 
 def disconnect(timeout: float | str = 10) -> None:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from remote.client.homecoming import Homecoming
 from remote.client.output import Printer
 from remote.client.pump import Errands, Pump
 from remote.client.watch import WorkerLine
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from remote.client.actor_ref import ActorRef
 
 _ABSENCE_STEP_S = 0.25
+_jitter = random.SystemRandom()
+"""Drawing from `random` itself would change the numbers of a seeded program."""
 _ASK_S, _STALLED_S = 1.0, 4.0
 """A master that is needed and says nothing is asked for a sign of life, and later counts as absent."""
 
@@ -53,6 +56,8 @@ class Control:
         self._workers: dict[str, WorkerLine] = {}
         self.printer = (Errands("xparl-output"), Printer()) if show_logs else None
         self._uploads = Errands("xparl-uploads")
+        self.answers = Errands("xparl-answers")
+        self.homecoming = Homecoming(access, ways, self._uploads)
         self._uploading: dict[str, list[Callable[[ClusterError | None], None]]] = {}
         pump.reactor.post(self._dial)
 
@@ -129,7 +134,7 @@ class Control:
         elif not isinstance(error, LineError) or error.failure == "denied":
             self._give_up(str(error))
         else:
-            self.pump.reactor.later(random.uniform(0.05, 0.25), self._dial)
+            self.pump.reactor.later(_jitter.uniform(0.05, 0.25), self._dial)
             self.need_master()
 
     def _count_absence(self) -> None:
@@ -207,4 +212,6 @@ class Control:
             self._master.close(linger_ms=200)
         self._give_up(self.failure)
         self.finder.close()
+        self._uploads.add(self.homecoming.close)
         self._uploads.close(timeout_s=0)
+        self.answers.close(timeout_s=0)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from remote.client.control import Control
+from remote.client.creator import Creator
 from remote.client.output import notice
 from remote.exceptions import ClusterError, ResourceError
 from remote.resources import format_duration
@@ -30,6 +31,9 @@ class Creation:
         """Done once the master has taken the job in, or it has failed."""
         self.quiet = False
         """Nobody is held up by this actor's wait for room, so it is no cause for a warning. It may change."""
+        self.creator: Creator | None = None
+        self.pins: object = None
+        """Shared memory among the constructor's arguments."""
         self._timers: list[Timer] = []
         self._began = time.monotonic()
 

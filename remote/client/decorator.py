@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from remote.client import actors, identity
 from remote.client import handle as handles
 from remote.client import options as opts
-from remote.wire import values
+from remote.wire import definitions, values
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -57,7 +57,7 @@ class _Behind:
                 type.__setattr__(stand_in, "__class__", RemoteClass)
         let_pickle_find(joined)
         if joined.__module__ == "__main__":
-            values.script_objects[joined.__qualname__] = joined
+            definitions.script_objects[joined.__qualname__] = joined
         return joined
 
 
@@ -258,11 +258,10 @@ def _reduce_class(cls: type) -> Any:
     named = _by_its_name(cls) if importable else None
     if type(cls) is RemoteClass:
         behind = _behind(cls)
-        return (
-            cls.__qualname__
-            if named is cls
-            else (_stand_in, (behind.written, behind.options, behind.joins, behind.earlier))
-        )
+        if named is cls:
+            return cls.__qualname__
+        arguments = behind.written, behind.options, behind.joins, behind.earlier
+        return definitions.once, (definitions.token_of(cls), _stand_in, arguments)
     return (_written, (named,)) if type(named) is RemoteClass and _behind(named).written is cls else None
 
 

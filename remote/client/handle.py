@@ -18,6 +18,7 @@ from remote.client.iterators import RemoteIterator, StreamFuture
 from remote.client.link import NOTHING
 from remote.client.reaching import Place
 from remote.exceptions import RemoteSerializeError, _remote_error
+from remote.shipping.pickling import CallPickler
 from remote.wire import chains, failures, values
 from remote.wire import stream as s
 from remote.wire.records import Interface, Route
@@ -90,7 +91,7 @@ class Handle:
         return _read(self, name, sys._getframe().f_back)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        lease_of(self).link.call(s.SET, name, pickled(values.dump, f"the value for {name}", value))
+        lease_of(self).link.call(s.SET, name, pickled(values.dump, f"the value for {name}", value, CallPickler))
 
     def __delattr__(self, name: str) -> None:
         lease_of(self).link.call(s.DELETE, name, NOTHING)
@@ -144,7 +145,9 @@ def _load_handle(description: bytes) -> Any:
 
 
 def arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
-    return pickled(values.dump_arguments, f"an argument of {name}", args, kwargs) if args or kwargs else NOTHING
+    if not (args or kwargs):
+        return NOTHING
+    return pickled(values.dump_arguments, f"an argument of {name}", args, kwargs, CallPickler)
 
 
 def submit(handle: Handle, name: str, payload: Payload) -> FutureObject[Any]:

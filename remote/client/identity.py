@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from remote.wire import host
 
 hosted: tuple[str, int] | None = None
 """In an actor and its forked children: the job's id, and the pid of the actor's own process."""
+patterns: list[str] = []
+setup: Callable[[], object] | None = None
+"""In an actor, what its creator gave to `connect`, which holds for the actor's own actors too."""
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,21 @@ from remote.client import identity
 from remote.client.futures import Fault, FutureObject, Unread
 from remote.client.interrupts import uninterrupted
 from remote.client.pump import Pump
+from remote.client.sending import Sender
 from remote.client.waiting import wait_until
+from remote.shipping.views import View
 from remote.wire import limits
 from remote.wire import stream as s
 from remote.wire.channel import CallerChannel
 from remote.wire.messages import BadMessage
 from remote.wire.reactor import Waker
 from remote.wire.stream import Outgoing, Parcel, Record, Stream
-from remote.wire.values import Payload
+from remote.wire.values import Attached, Payload, size_of
 
 _BATCH_CALLS = 64
 _STALL_S = 0.01
+_SEE_STATE = frozenset({s.CALL, s.GET, s.SET, s.DELETE, s.REACH, s.EACH})
+"""The records that run the user's code."""
 NOTHING: Payload = b"", ()
 
 
@@ -35,6 +39,9 @@ class Owner(Protocol):
 
     def on_broken(self, channel: CallerChannel, why: str) -> None:
         """The connection is gone. Close the channel, and decide with `fail_sent` what its calls are told."""
+
+    def on_question(self, record: Record, connection: object) -> None:
+        """Unlike the others, on any thread and under the link's lock. `answer` must follow."""
 
 
 class Link:
@@ -56,6 +63,9 @@ class Link:
         """What to wait on; empty while there is no connection."""
         self.waiters: dict[int, Waker] = {}
         self.touched = False
+        self.expects_questions = False
+        """The actor may ask for a file at any time, so the link is watched even while no call is under way."""
+        self.sender = Sender.of_guest(identity.hosted is not None)
         self._channel: CallerChannel | None = None
         self._stream: Stream | None = None
         self._wanted = self._stopped = False
@@ -66,10 +76,11 @@ class Link:
         """Send, wait, and give the result. Large buffers go straight from the caller's memory."""
         if self._calls_itself:
             self.refuse_deadlock()
+        view = self.sender.view(name, payload) if kind in _SEE_STATE else None
         future: FutureObject[Any] = FutureObject(self, next(self._numbers))
         item = s.pack(kind, future._seq, name, *payload)
         try:
-            self._enqueue(future, item)
+            self._enqueue(future, item, view, kind, name)
             wait_until((self,), future._is_settled)
         except BaseException:
             future._abandon()
@@ -83,10 +94,13 @@ class Link:
         self, kind: int, name: str, payload: Payload, make: Callable[[Link, int], FutureObject[Any]] = FutureObject
     ) -> FutureObject[Any]:
         """Send without waiting for the result. On return the arguments' memory is free to change."""
+        view = self.sender.view(name, payload) if kind in _SEE_STATE else None
         future = make(self, next(self._numbers))
+        if type(payload[1]) is Attached:
+            future._pins = payload[1].pins
         item = s.pack(kind, future._seq, name, *payload)
         if type(item) is bytes:
-            self._enqueue(future, item)
+            self._enqueue(future, item, view, kind, name)
             self.touched = True
             self.pump.attend(self)
             if len(self.pending) <= self.concurrency or not len(self.outbox) % _BATCH_CALLS:
@@ -94,7 +108,7 @@ class Link:
             return future
         assert isinstance(item, Parcel)
         try:
-            self._enqueue(future, item)
+            self._enqueue(future, item, view, kind, name)
             self._push(item)
         finally:
             self.take_back(item)
@@ -113,13 +127,16 @@ class Link:
         with self._lock:
             parcel.detach()
 
-    def submit_mapped(self, method: str, name: str, size: int, connection: object) -> FutureObject[Any] | None:
+    def submit_mapped(self, method: str, name: str, payload: Payload, connection: object) -> FutureObject[Any] | None:
         """Call with arguments that the actor has mapped under `name`. None if that was on another connection."""
+        view, size = self.sender.view(method, payload), size_of(payload)
         future: FutureObject[Any] = FutureObject(self, next(self._numbers))
+        future._pins = getattr(payload[1], "pins", None)
         self._make_room()
         with self._lock:
             if connection is None or connection is not self._channel:
                 return None
+            size += self._update(view, s.CALL, method)
             self._add(future, s.pack(s.CALL_MAPPED, future._seq, method, name.encode()), size)
         self.pump.attend(self)
         self.flush()
@@ -129,11 +146,18 @@ class Link:
     def connection(self) -> object:
         return self._channel
 
-    def tell(self, kind: int) -> None:
+    def answer(self, name: str, payload: Payload, connection: object) -> None:
+        with self._lock:
+            if connection is self._channel:
+                self.outbox.append(s.pack(s.ANSWER, 0, name, *payload))
+        self.service()
+        self.pump.attend(self)
+
+    def tell(self, kind: int, name: str = "") -> None:
         """Send a record that has no answer, after the calls so far."""
         with self._lock:
             if self.fault is None:
-                self.outbox.append(s.pack(kind, 0))
+                self.outbox.append(s.pack(kind, 0, name))
                 self._want()
                 if kind == s.STOP:
                     self._stopped = True
@@ -165,11 +189,26 @@ class Link:
                 "present call ends. Call the method on `self`, do not wait for it, or raise max_concurrency"
             )
 
-    def _enqueue(self, future: FutureObject[Any], item: Outgoing) -> None:
+    def _enqueue(
+        self, future: FutureObject[Any], item: Outgoing, view: View | None = None, kind: int = 0, method: str = ""
+    ) -> None:
         if self.pending:
             self._make_room()
         with self._lock:
-            self._add(future, item, len(item))
+            size = 0 if view is None or view is self.sender.sent.view else self._update(view, kind, method)
+            self._add(future, item, size + len(item))
+
+    def _update(self, view: View, kind: int, method: str) -> int:
+        """Queue what the actor lacks of the view, and give its size."""
+        try:
+            record = None if self.fault else self.sender.update(view, kind, method)
+            if record is None:
+                return 0
+            self.outbox.append(record)
+        except BaseException:  # as from Ctrl-C, between noting the record as sent and queueing it
+            self.sender.sent.forget()
+            raise
+        return len(record)
 
     def _add(self, future: FutureObject[Any], item: Outgoing, size: int) -> None:
         if self.fault:
@@ -249,6 +288,8 @@ class Link:
         if future := self.pending.pop(record.seq, None):
             self._pending_bytes = self._pending_bytes - future._size if self.pending else 0
             future._settle(Unread(Fault.of_reply(record)) if record.kind == s.ERROR else record)
+        elif record.kind == s.QUESTION:
+            self._owner.on_question(record, self._channel)
         elif record.kind == s.REJECTED:
             raise BadMessage(record.name)
         elif record.kind == s.WELCOME and self._channel and self._stream:
@@ -319,6 +360,7 @@ class Link:
     def _take_pending(self) -> list[FutureObject[Any]]:
         futures = list(self.pending.values())
         self.pending, self._pending_bytes, self.outbox = {}, 0, deque()
+        self.sender.sent.forget()
         return futures
 
     def _fail(self, futures: list[FutureObject[Any]], fault: Fault) -> None:

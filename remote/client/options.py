@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict, get_args
+from typing import Any, NamedTuple, TypedDict, get_args
 
 from remote.resources import UNIT, Priority, Resources, parse_count, parse_duration, parse_size
 from remote.wire import host, limits
@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     python: str | os.PathLike[str] | None
     env: Mapping[str, str] | None
     cwd: str | os.PathLike[str] | None
+    private_folder: bool
     name: str | None
     detached: bool
     max_restarts: int
@@ -115,6 +116,7 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "python": _path,
     "env": _env,
     "cwd": _path,
+    "private_folder": _flag,
     "name": _text,
     "detached": _flag,
     "max_restarts": whole_number(0),
@@ -145,6 +147,8 @@ def merge(base: Checked, override: Checked) -> Checked:
     merged = {name: value for name, value in (base | override).items() if value is not None}
     if "gpu_model" in override and "gpu_model" in merged and not resources(merged).wants_gpu:
         raise ValueError("gpu_model needs n_gpu or gpu_memory, or the job gets no GPU")
+    if merged.get("private_folder") and "cwd" in merged:
+        raise ValueError("private_folder and cwd each say where the actor runs; give only one")
     return merged
 
 
@@ -161,13 +165,21 @@ def resources(options: Checked) -> Resources:
     )
 
 
+class Blobs(NamedTuple):
+    """Digests."""
+
+    bundle: str | None
+    code: str | None
+    constructor: str | None
+
+
 def job_spec(
     job: str,
     label: str,
     options: Checked,
     interface: Interface,
-    bundle: str | None,
-    constructor: str | None,
+    blobs: Blobs,
+    follows_client: bool,
     group: Group | None,
 ) -> JobSpec:
     return JobSpec(
@@ -185,6 +197,8 @@ def job_spec(
         python_version=host.PYTHON_VERSION,
         env=options.get("env", ()),
         cwd=options.get("cwd", b""),
-        bundle=bundle,
-        constructor=constructor,
+        bundle=blobs.bundle,
+        code=blobs.code,
+        constructor=blobs.constructor,
+        follows_client=follows_client,
     )

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
-import site
 import sys
-import sysconfig
 import threading
+import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from remote.resources import format_size
+from remote.shipping import ignoring, project
+from remote.shipping.tree import CONFIG_SUFFIXES, SMALL_BYTES
 from remote.wire import bundle, limits
+from remote.wire.receipts import Stamp, stamp_of
 
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml")
-_CONFIG_BYTES = 1 << 20
+_TICK_NS = 50_000_000
+"""A file that was written this recently may be written again without its time changing."""
 _CONFIG_DEPTH = 3
 _CONFIG_ENTRIES = 20_000
 """A script may sit in a home folder or beside a data set; the search for its configuration looks no further."""
@@ -28,65 +31,81 @@ Patterns = Iterable[str | os.PathLike[str]]
 
 
 class Shipment:
-    """The bundle for this program's next actor. It grows if the program imports more of the project."""
+    """The files that follow this program's actors, and its `setup` function.
+
+    An actor in a private folder gets a bundle of all that it may need. One that follows its client gets only the
+    named files that way, and asks for the rest if its worker turns out to be far (`shipping/tree.py`).
+    """
 
     def __init__(
-        self, distributed_files: Patterns | None = (), inherited: str | None = None, earlier: Shipment | None = None
+        self,
+        distributed_files: Patterns | None = (),
+        setup: Callable[[], object] | None = None,
+        earlier: Shipment | None = None,
     ) -> None:
-        """With no `distributed_files` of its own it keeps those of `earlier`, since any module may connect again."""
-        self._inherited = inherited
+        """What it is not given it keeps from `earlier`, since any module may connect again."""
         self._lock = threading.Lock()
-        self._seen: set[str] = set()
-        self._named: Files = {}
-        self._sizes: Counter[str] = Counter()
-        self._packed: tuple[str | None, dict[str, bytes]] = inherited or None, {}
-        if inherited is None:
-            root = project_root()
-            self._named = named_files(distributed_files or (), root) or (earlier._named if earlier else {})
-            self._add(_project_files(root) | self._named)
+        self.setup: Callable[[], object] | None = setup or (earlier.setup if earlier else None)
+        self.patterns: list[str] = [os.fspath(pattern) for pattern in _listed(distributed_files or ())]
+        self._places = Path.cwd(), Path(project.project_root())
+        if not self.patterns and earlier:
+            self.patterns, self._places = earlier.patterns, earlier._places
+        self._private: tuple[object, Packed] = None, Packed()
+        self._named: Packed | None = None
+        self.inherited: str | None = None
+        """In an actor with a private folder, that folder's bundle, which its own actors get too."""
+        if distributed_files:
+            check_size(packed_sizes(named_files(self.patterns, self._places[1])))
 
-    def current(self) -> tuple[str | None, dict[str, bytes]]:
-        """The bundle's digest, and its bytes by digest if this process has them."""
-        if self._inherited is None and len(sys.modules) != len(self._seen):
-            with self._lock:
-                self._add({})
-        return self._packed
+    def named(self) -> Files:
+        """The files that the patterns match now."""
+        found: Files = {}
+        for pattern in self.patterns:
+            with contextlib.suppress(ValueError):  # it matched at first, and the program has removed the files since
+                found |= named_files([pattern], self._places[1], cwd=self._places[0])
+        return found
+
+    def named_bundle(self) -> Packed:
+        """By their absolute paths. It is packed once: a file that changes later is sent by itself."""
+        with self._lock:
+            if self._named is None:
+                self._named = _packed({project.mapping.home(str(path))[1:]: path for path in self.named().values()})
+            return self._named
+
+    def private_bundle(self) -> Packed:
+        """As the files are now."""
+        if self.inherited:
+            return Packed(self.inherited)
+        with self._lock:
+            named = self.named()
+            files = _module_files(dict(sys.modules), named.values()) | _project_files(self._places[1]) | named
+            files = {name: path for name, path in files.items() if os.access(path, os.R_OK)}
+            stamps = {name: stamp_of(path.stat()) for name, path in files.items()}
+            if stamps != self._private[0]:
+                settled = all(stamp[1] < time.time_ns() - _TICK_NS for stamp in stamps.values())
+                self._private = stamps if settled else None, _packed(files)
+            return self._private[1]
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
 
-    def _add(self, files: Files) -> None:
-        """Add these, and newly imported modules. What is packed stays as it is: the user may be editing it by now."""
-        modules = dict(sys.modules)
-        fresh = {name: modules[name] for name in modules.keys() - self._seen}
-        files = _module_files(fresh, self._named.values()) | files
-        files = {name: path for name, path in files.items() if name not in self._sizes and os.access(path, os.R_OK)}
-        if files:
-            sizes = packed_sizes(files) + self._sizes
-            check_size(sizes)
-            data = bundle.pack(files, *self._packed[1].values())
-            digest = bundle.digest_of(data)
-            self._sizes, self._packed = sizes, (digest, {digest: data})
-        self._seen = set(modules)
+
+class Packed(NamedTuple):
+    digest: str | None = None
+    data: bytes = b""
+    stamps: Mapping[str, Stamp] = {}
 
 
-def _installed_folders() -> tuple[str, ...]:
-    paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")]
-    paths += [*site.getsitepackages(), site.getusersitepackages()]
-    return tuple({os.path.join(variant, "") for path in paths for variant in (path, os.path.realpath(path))})
+def _packed(files: Files) -> Packed:
+    if not files:
+        return Packed()
+    stamps = {name: stamp_of(path.stat()) for name, path in files.items()}
+    data = pack(files)
+    return Packed(bundle.digest_of(data), data, stamps)
 
 
-def _is_installed(path: str, folders: tuple[str, ...]) -> bool:
-    return path.startswith(folders) or "/site-packages/" in path or "/dist-packages/" in path
-
-
-def project_root() -> Path:
-    """The folder that the program imports its own modules from. For a notebook or a test runner, the working folder."""
-    main = sys.modules.get("__main__")
-    file, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
-    if not file or not os.path.isfile(file) or _is_installed(os.path.abspath(file), _installed_folders()):
-        return Path.cwd()
-    return Path(file).absolute().parents[spec.name.count(".")] if spec else Path(file).resolve().parent
+def _listed(patterns: Patterns) -> Patterns:
+    return [patterns] if isinstance(patterns, str | os.PathLike) else patterns
 
 
 def _project_files(root: Path) -> Files:
@@ -131,15 +150,12 @@ def _sources(package: Path) -> list[Path]:
 
 def _module_files(modules: dict[str, Any], named: Collection[Path]) -> Files:
     """The imported modules that are not installed, with the rest of their top-level packages."""
-    installed, tops = _installed_folders(), set()
+    tops = set()
     files: Files = {}
     for name, module in modules.items():
-        try:
-            file = object.__getattribute__(module, "__dict__").get("__file__")  # without waking a lazy module
-        except AttributeError:
-            continue
+        file = project.namespace_of(module).get("__file__")
         parts = name.split(".")
-        if not isinstance(file, str) or not file.endswith(".py") or _is_installed(file, installed):
+        if not isinstance(file, str) or not file.endswith(".py") or project.is_installed(file):
             continue
         path = Path(file).absolute()
         place = path.parent if path.name == "__init__.py" else path.with_suffix("")
@@ -159,63 +175,39 @@ def _package_files(package: Path, named: Collection[Path]) -> list[Path]:
 
 
 def _config_files(root: Path) -> Iterator[Path]:
-    above = next((root.parents[: n + 1] for n, folder in enumerate(root.parents) if (folder / ".git").exists()), ())
-    inherited = (
-        [] if (root / ".git").exists() else [rule for folder in reversed(above) for rule in _ignore_rules(folder)]
-    )
-    folders, budget = [(root, 0, inherited)], _CONFIG_ENTRIES
+    folders, budget = [(root, 0, ignoring.rules_above(root))], _CONFIG_ENTRIES
     for folder, depth, outer in folders:
         entries = _entries(folder)
         if depth and any(entry.name in ("pyvenv.cfg", "conda-meta") for entry in entries):
             continue
-        rules = outer + _ignore_rules(folder)
+        rules = outer + ignoring.rules_in(folder)
         for entry in entries[:budget]:
             path = Path(entry.path)
             if entry.is_dir(follow_symlinks=False):
-                if depth < _CONFIG_DEPTH and entry.name != "node_modules" and not _is_ignored(path, "/", rules):
+                if depth < _CONFIG_DEPTH and entry.name != "node_modules" and not ignoring.is_ignored(path, "/", rules):
                     folders.append((path, depth + 1, rules))
-            elif _is_config(entry) and not _is_ignored(path, "", rules):
+            elif _is_config(entry) and not ignoring.is_ignored(path, "", rules):
                 yield path
         if (budget := budget - len(entries)) <= 0:
             return
 
 
 def _is_config(entry: os.DirEntry[str]) -> bool:
-    return entry.name.endswith(_CONFIG_SUFFIXES) and entry.is_file() and entry.stat().st_size <= _CONFIG_BYTES
+    return entry.name.endswith(CONFIG_SUFFIXES) and entry.is_file() and entry.stat().st_size <= SMALL_BYTES
 
 
-def _ignore_rules(folder: Path) -> list[tuple[Path, Any]]:
-    try:
-        lines = (folder / ".gitignore").read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
-    except OSError:
-        return []
-    from pathspec import GitIgnoreSpec
-
-    patterns: list[Any] = []
-    for line in lines:
-        try:
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
-        except ValueError:  # git, too, passes over a pattern that it cannot read
-            continue
-    return [(folder, GitIgnoreSpec(patterns))]
-
-
-def _is_ignored(path: Path, suffix: str, rules: list[tuple[Path, Any]]) -> bool:
-    verdicts = (spec.check_file(f"{path.relative_to(folder)}{suffix}").include for folder, spec in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
-
-
-def named_files(patterns: Patterns, root: Path, what: str = "distributed_files") -> Files:
+def named_files(patterns: Patterns, root: Path, what: str = "distributed_files", cwd: Path | None = None) -> Files:
     """A relative pattern is tried from the working folder, then from the script's, and its path is kept."""
     files: Files = {}
-    for given in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
+    cwd = cwd or Path.cwd()
+    for given in _listed(patterns):
         pattern = os.path.expanduser(given)
-        for base in (Path.cwd(), root):
+        for base in (cwd, root):
             exact = pattern and (base / pattern).exists()
             if matches := [pattern] if exact else glob.glob(pattern, root_dir=base, recursive=True):
                 break
         else:
-            places = " or ".join(dict.fromkeys(map(str, (Path.cwd(), root))))
+            places = " or ".join(dict.fromkeys(map(str, (cwd, root))))
             raise ValueError(f"{what}: nothing matches {pattern!r} in {places}")
         for match in matches:
             found = Path(os.path.abspath(base / match))

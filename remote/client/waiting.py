@@ -62,6 +62,6 @@ def wait_until(links: Collection[Link], ready: Callable[[], object], deadline: f
     finally:
         for link in links:
             link.waiters.pop(thread, None)
-            if link.pending or link.outbox:
+            if link.pending or link.outbox or link.expects_questions:
                 link.touched = True
                 link.pump.attend(link)

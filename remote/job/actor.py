@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-import sys
 import traceback
 import weakref
+from collections.abc import Callable
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from remote.client.decorator import let_pickle_find
 from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, RemoteError, RemoteSerializeError
-from remote.job import reaching
+from remote.job import hints, reaching
 from remote.job.caller import Caller
 from remote.job.items import Batch
+from remote.job.program import Program, Recipe
 from remote.wire import chains, failures, host, local, values
 from remote.wire import stream as s
 from remote.wire.stream import Outgoing, Record
 from remote.wire.values import Payload
 
 _NO_ARGUMENTS: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
+_ATOMS = frozenset({type(None), bool, int, float, str})
+_BARE_BYTES = 100
+"""Arguments this short refer to nothing that their sender must be asked for."""
 _CALLS = s.CALL, s.REACH
 
 
@@ -39,26 +44,36 @@ class _Fault(Exception):
 
 
 class Actor:
-    def __init__(self, spawn: local.Spawn, gauge: local.Gauge) -> None:
-        self._label, self._job, self.gauge = spawn.label, spawn.job, gauge
+    def __init__(self, spawn: local.Spawn, gauge: local.Gauge, program: Program) -> None:
+        self._label, self._job, self.gauge, self.program = spawn.label, spawn.job, gauge, program
         self._instance: Any = None
+        self._remains: Callable[[], Any] = lambda: None
         self.failure = ""
         """What the constructor raised, if it did. Every call is then answered with that error."""
         self._failure_body = b""
 
-    def load_constructor(self, body: bytes, buffers: Any) -> tuple[Any, ...] | None:
+    def load_constructor(self, body: bytes, buffers: Any, number: str) -> Recipe | None:
         """The class and its arguments, or None after a failure."""
+
+        def run_setup(setup: Callable[[], object]) -> None:
+            try:
+                setup()
+            except BaseException as error:
+                raise _Fault(RemoteError, "did not run, since the setup function raised", error) from None
+
         try:
-            class_body, args, kwargs = values.load(body, buffers)
-            return values.load(class_body), args, kwargs
+            return self.program.load(body, buffers, number, run_setup)
+        except _Fault as fault:
+            self._fail(fault)
         except BaseException as error:
             self._fail(_Fault(RemoteDeserializeError, "could not load its class or arguments", error))
-            return None
+        return None
 
     def construct(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             let_pickle_find(cls)
             self._instance = cls(*args, **kwargs)
+            self._deliver(None)
         except BaseException as error:
             self._fail(error)
 
@@ -68,7 +83,14 @@ class Actor:
 
     def begin(self, caller: Caller, record: Record) -> Any:
         """Run the call. The result may be a coroutine, which is still to be awaited."""
-        kind, name = record.kind, record.name
+        kind, name, program = record.kind, record.name, self.program
+        if failure := caller.update_failure or program.replay.failure:
+            caller.update_failure = None
+            raise _Fault(RemoteDeserializeError, "could not load the program's state in the actor", failure)
+        if program.delivery:
+            program.delivery.mirror.expire()
+        if len(record.body) > _BARE_BYTES:
+            program.serve(caller)
         if kind == s.CALL:
             method = self._find(name)
             args, kwargs = self._load(record.body, record.buffers) if len(record.body) else _NO_ARGUMENTS
@@ -76,7 +98,7 @@ class Actor:
                 return _step(lambda: method(*args, **kwargs))
             return method(*args, **kwargs)
         if kind == s.EACH:
-            return self._call_on_each(name, Batch(record, caller.batches))
+            return self._call_on_each(caller, name, Batch(record, caller.batches))
         if kind == s.GET:
             value = self._find(name)
             return Special(s.CALLABLE) if reaching.stays_to_be_called(value) else value
@@ -110,7 +132,8 @@ class Actor:
         kind, value = reaching.answer(request, record.name, value, caller.kept)
         return value if kind == s.VALUE else Special(kind)
 
-    def _call_on_each(self, name: str, batch: Batch) -> Any:
+    def _call_on_each(self, caller: Caller, name: str, batch: Batch) -> Any:
+        pickler = self.program.pickler_for(caller, shares=True)
         try:
             method = self._find(name)
             if batch.shared:
@@ -118,29 +141,41 @@ class Actor:
             for body, buffers in batch.items:
                 args, _ = self._load(body, buffers)
                 if is_coroutine(result := method(*args)):
-                    return self._await_last(name, batch, result)
-                if not batch.add(_dump(result)):  # at once, since the next item may change the same object
+                    return self._await_last(caller, name, batch, result)
+                if self.program.delivery:
+                    self._deliver(caller)
+                if not batch.add(_dump(result, pickler)):  # at once, since the next item may change the same object
                     break
         except BaseException as error:
             return Special(s.VALUE, batch.close(self._describe(name, error)))
         return Special(s.VALUE, batch.close())
 
-    async def _await_last(self, name: str, batch: Batch, coroutine: Any) -> Special:
+    async def _await_last(self, caller: Caller, name: str, batch: Batch, coroutine: Any) -> Special:
         try:
-            batch.add(_dump(await coroutine), last=True)
+            result = await coroutine
+            self._deliver(caller)
+            batch.add(_dump(result, self.program.pickler_for(caller, shares=True)), last=True)
         except BaseException as error:
             return Special(s.VALUE, batch.close(self._describe(name, error)))
         return Special(s.VALUE, batch.close())
 
     def succeeded(self, caller: Caller, record: Record, result: Any) -> Outgoing:
         kind = type(result)
+        if self.program.delivery:
+            try:
+                self._deliver(caller)
+            except _Fault as fault:
+                return self.failed(record, fault)
         if kind is Special:
             return s.pack(result.kind, record.seq, "", *result.payload)
         if record.kind in _CALLS and (kind in (GeneratorType, AsyncGeneratorType) or record.name == "__iter__"):
             caller.iterators[str(record.seq)] = result
             return s.pack(s.ITERATOR, record.seq)
         try:
-            return s.pack(s.VALUE, record.seq, "", *_dump(result))
+            if kind in _ATOMS:
+                return s.pack(s.VALUE, record.seq, "", *values.dump(result))
+            pickler = self.program.pickler_for(caller, shares=record.kind != s.GET)  # an attribute is read as a copy
+            return s.pack(s.VALUE, record.seq, "", *_dump(result, pickler))
         except _Fault as fault:
             return self.failed(record, fault)
 
@@ -150,6 +185,14 @@ class Actor:
 
     def refusal(self, record: Record) -> Outgoing:
         return s.pack(s.ERROR, record.seq, "", self._failure_body)
+
+    def _deliver(self, caller: Caller | None) -> None:
+        try:
+            if self.program.delivery:
+                self.program.delivery.deliver(caller)
+        except Exception as error:
+            what = f"wrote files that could not be brought home (`xparl fetch {self._job}` still has them)"
+            raise _Fault(RemoteError, what, error) from None
 
     def _find(self, path: str) -> Any:
         return _attribute(self._instance, path)
@@ -161,27 +204,29 @@ class Actor:
             raise _Fault(RemoteDeserializeError, "could not load its arguments in the actor", error) from None
 
     def _describe(self, name: str, error: BaseException) -> bytes:
+        with contextlib.suppress(_Fault):  # a call that fails may have saved its work first
+            self._deliver(None)
         fault = error if type(error) is _Fault else _Fault(RemoteError, "raised", error)
-        joint = " " if fault.kind is RemoteError else ": "
+        joint = " " if fault.what.endswith("raised") else ": "
         where = f"(actor {self._job} on {host.hostname()})"
         gist = failures.summary(fault.error).partition("\n")[0]
         headline = f"{self._label}.{name} {fault.what}{joint}{gist} {where}"
         try:
-            return failures.dump(fault.kind, headline + _hint(fault.error), fault.error)
+            return failures.dump(fault.kind, headline + hints.for_error(fault.error), fault.error)
         except BaseException:  # the error's own code can raise anything, and the call must still get its reply
             return failures.dump_text(fault.kind, headline, fault.error)
 
-    def dispose(self) -> None:
-        """Let go of the object, and see that its `__del__` runs even if one of its threads still holds it."""
-        try:
-            alive = weakref.ref(self._instance)
-        except TypeError:
-            self._instance = None
-            return
+    def let_go(self) -> None:
+        """As at the end of a program, the object lives on while one of its threads holds it."""
+        with contextlib.suppress(TypeError):
+            self._remains = weakref.ref(self._instance)
         self._instance = None
-        if alive() is not None:
+        if self._remains() is not None:
             gc.collect()
-        if (instance := alive()) is not None and hasattr(type(instance), "__del__"):
+
+    def finalize(self) -> None:
+        """See that its `__del__` runs, whatever still holds it."""
+        if (instance := self._remains()) is not None and hasattr(type(instance), "__del__"):
             _kept_until_exit.append(instance)
             try:
                 instance.__del__()
@@ -205,9 +250,9 @@ def _attribute(found: Any, path: str) -> Any:
     return found
 
 
-def _dump(result: Any) -> Payload:
+def _dump(result: Any, pickler: Callable[..., values.Pickler]) -> Payload:
     try:
-        return values.dump(result)
+        return values.dump(result, pickler)
     except BaseException as error:
         raise _Fault(RemoteSerializeError, "could not pickle its result in the actor", error) from None
 
@@ -225,15 +270,3 @@ async def _async_step(iterator: Any) -> Any:
 
 async def _async_close(generator: Any) -> None:
     await generator.aclose()
-
-
-def _hint(error: BaseException) -> str:
-    where = host.hostname()
-    if isinstance(error, ModuleNotFoundError):
-        return (
-            f"\nInstall {error.name} for {sys.executable} on {where} or, if it is your own code, "
-            "name it in connect(distributed_files=...)."
-        )
-    if isinstance(error, FileNotFoundError) and error.filename:
-        return f"\nThe actor runs on {where}, in a folder of its own. Ship files with connect(distributed_files=...)."
-    return ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -29,6 +30,11 @@ class Caller:
         """The objects that its expressions are in the middle of."""
         self.batches: dict[str, Batch] = {}
         """Those that are running, by their records' numbers."""
+        self.answers: dict[str, Record | None] = {}
+        """To the questions that are open."""
+        self.read_mapped: Callable[[bytes], Any] | None = None
+        self.update_failure: Exception | None = None
+        """Why the state that its next call needs could not be loaded."""
         self.gone = False
         self._shared: dict[str, segments.Segment] = {}
         self._mapped: dict[str, list[Any]] = {}

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import ctypes
 import faulthandler
-import gc
 import io
 import os
 import signal
@@ -20,16 +17,21 @@ from typing import Any, NoReturn
 
 from remote.client import actors, broadcasting, gathering, identity, progress  # noqa: F401 - so that no job loads them
 from remote.exceptions import ClusterError
-from remote.job import serving
+from remote.job import ending, serving
 from remote.job.actor import Actor
-from remote.job.switchboard import Switchboard
-from remote.wire import bundle, host, local, values
+from remote.job.program import Program
+from remote.job.questions import Questions
+from remote.job.switchboard import Call, Switchboard
+from remote.resources import format_duration
+from remote.shipping import variables
+from remote.wire import bundle, definitions, host, local
 from remote.wire.reactor import Reactor
 from remote.wire.records import Cause, printable
 from remote.wire.subreaper import libc
 
 _LINE_BUFFERED = 1
 _LINGER_MS = 3000
+_LONGEST_GRACE_S = 30 * 86400.0
 
 
 def run(spawn: local.Spawn, stdout: int, stderr: int, control_fd: int, gauge_fd: int, stacks_fd: int) -> NoReturn:
@@ -51,23 +53,37 @@ def run(spawn: local.Spawn, stdout: int, stderr: int, control_fd: int, gauge_fd:
     except (OSError, ValueError, ClusterError) as error:
         _announce(control, "not_started", f"could not be started on {host.hostname()}: {error}")
         os._exit(1)
-    actor = Actor(spawn, local.Gauge(gauge_fd))
-    serving.serve(actor, board, spawn)
+    questions = Questions(board)
+    actor = Actor(spawn, local.Gauge(gauge_fd), Program(spawn, questions))
+    stop = serving.serve(actor, board, spawn)
     board.finish_replies()
-    if actor.failure:
-        _announce(control, "crashed", f"failed in its constructor: {actor.failure}")
-    else:
-        _announce(control, "finished", "was destroyed")
-    actor.dispose()
-    _run_exit_handlers()
+    _end(actor, stop, control, questions)
     reactor.stop()
     helper.join()
     board.close(_LINGER_MS)
     os._exit(1 if actor.failure else 0)
 
 
-def _announce(control: socket.socket, cause: Cause, text: str) -> None:
-    local.send(control, local.Stopping(cause, printable(text)))
+def _end(actor: Actor, stop: Call | None, control: socket.socket, questions: Questions) -> None:
+    grace_s = float(stop[1].name or ending.GRACE_S) if stop else ending.GRACE_S
+    grace_s = min(grace_s, _LONGEST_GRACE_S) if ending.unfinished() else 0.0
+    if grace_s:
+        questions.tell("linger", grace_s, of=stop and stop[0])
+    if actor.failure:
+        _announce(control, "crashed", f"failed in its constructor: {actor.failure}", grace_s)
+    else:
+        _announce(control, "finished", "was destroyed", grace_s)
+    actor.let_go()
+    if ending.unfinished() and (names := ending.finish_threads(grace_s)):
+        questions.say(
+            f"cuts short {', '.join(names)}, still running after a grace period of {format_duration(grace_s)}"
+        )
+    actor.finalize()
+    ending.run_exit_handlers()
+
+
+def _announce(control: socket.socket, cause: Cause, text: str, threads_s: float = 0.0) -> None:
+    local.send(control, local.Stopping(cause, printable(text), threads_s))
 
 
 def _help(reactor: Reactor) -> None:
@@ -101,6 +117,7 @@ def _redirect_output(stdout: int, stderr: int) -> None:
 def _become(spawn: local.Spawn) -> None:
     """Shed what a forked process would share with its siblings."""
     os.environb.update(spawn.env)
+    variables.initial = dict(os.environb)
     identity.hosted = spawn.job, os.getpid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = [spawn.label]
@@ -116,7 +133,7 @@ def _become(spawn: local.Spawn) -> None:
 
 def _script_object(name: str) -> Any:
     try:
-        return values.script_objects[name]
+        return definitions.script_objects[name]
     except KeyError:
         raise AttributeError(f"the main script is not run in an actor, and its {name!r} was not sent here") from None
 
@@ -128,26 +145,3 @@ def _move_in(spawn: local.Spawn) -> None:
     os.chdir(os.path.expanduser(os.fsdecode(spawn.cwd)) or folder)
     os.environ["PWD"] = os.getcwd()
     sys.path[:0] = [str(folder), *([os.getcwd()] if spawn.cwd else [])]
-
-
-def _run_exit_handlers() -> None:
-    """What matters of an interpreter's exit, without waiting for the actor's threads or taking each module apart."""
-    if executors := sys.modules.get("concurrent.futures.process"):
-        executors._python_exit()  # or multiprocessing's own handler would wait for ever on their idle processes
-    atexit._run_exitfuncs()
-    gc.collect()
-    any_file: Any = io.IOBase.__base__  # the abstract class would take milliseconds to answer for every object
-    files = [thing for thing in gc.get_objects() if issubclass(type(thing), any_file)]
-    for file in sorted(files, key=_depth):
-        with contextlib.suppress(Exception):
-            if file.writable():
-                file.flush()
-                if getattr(file, "name", None) not in (1, 2) and not isinstance(file, io.StringIO | io.BytesIO):
-                    file.close()
-    libc.fflush(None)
-
-
-def _depth(file: io.IOBase) -> int:
-    """A wrapper must be closed before what it wraps: text, then such as gzip, then the buffer, then the descriptor."""
-    layers: Any = io.TextIOBase, (), (io.BufferedWriter, io.BufferedRandom), io.RawIOBase
-    return next((depth for depth, kinds in enumerate(layers) if isinstance(file, kinds)), 1)

@@ -6,6 +6,7 @@ import os
 
 import msgspec
 
+from remote.shipping import variables
 from remote.wire import host, ports
 from remote.wire.messages import BadMessage
 from remote.wire.ranks import Membership
@@ -33,10 +34,12 @@ def join(body: bytes) -> None:
     address = host.worker_ip(member.first, host.Address.parse(os.environ["XPARL_ADDRESS"]))
     if member.spans_hosts and host.is_loopback(address):  # some libraries listen on just this address
         address = member.first.ip
-    os.environ.update(
-        RANK=str(member.rank),
-        WORLD_SIZE=str(member.size),
-        LOCAL_RANK=str(member.local_rank),
-        MASTER_ADDR=address,
-        MASTER_PORT=str(member.port),
-    )
+    place = {
+        "RANK": str(member.rank),
+        "WORLD_SIZE": str(member.size),
+        "LOCAL_RANK": str(member.local_rank),
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(member.port),
+    }
+    os.environ.update(place)
+    variables.fixed.update(map(os.fsencode, place))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import threading
@@ -11,10 +12,15 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
+import msgspec
+
 from remote.client.futures import CALL_TASK
+from remote.job import ending
 from remote.job.actor import Actor, is_coroutine
 from remote.job.caller import Caller
+from remote.job.program import decode_update
 from remote.job.switchboard import Call, Switchboard
+from remote.shipping.updates import ALL_CALLS
 from remote.wire import local, steps
 from remote.wire import stream as s
 from remote.wire.startup import _xparl_steps
@@ -22,21 +28,22 @@ from remote.wire.stream import Outgoing, Record
 from remote.wire.subreaper import trim_heap
 
 _QUICK_S = 0.0002
+_PATIENCE_S = 10.0
 _MOURNING_S = 2.0
 """How long an actor whose constructor failed stays to tell its callers why."""
 
 
-def serve(actor: Actor, board: Switchboard, spawn: local.Spawn) -> None:
-    """Build the actor and run its calls. Returns once it is told to stop and the running calls have finished."""
+def serve(actor: Actor, board: Switchboard, spawn: local.Spawn) -> Call | None:
+    """Build the actor and run its calls. Gives the order to stop, once the running calls have finished."""
     if _xparl_steps.VARIABLE in os.environ:
         _count_steps(actor)
     creation = None if spawn.constructor else board.next_call()
     actor.gauge.begin("__init__", monotonic())
     if creation:
-        recipe = actor.load_constructor(creation[1].body, creation[1].buffers)
+        recipe = actor.load_constructor(creation[1].body, creation[1].buffers, creation[1].name)
         creation[1].body, creation[1].buffers = b"", ()
     else:
-        recipe = actor.load_constructor(Path(os.fsdecode(spawn.constructor)).read_bytes(), ())
+        recipe = actor.load_constructor(Path(os.fsdecode(spawn.constructor)).read_bytes(), (), "")
     on_loop = recipe is not None and _has_async_methods(recipe[0])
 
     def construct() -> bool:
@@ -52,17 +59,20 @@ def serve(actor: Actor, board: Switchboard, spawn: local.Spawn) -> None:
             board.reply(caller, reply, now=on_loop)
         return not actor.failure
 
+    stop = None
     if on_loop:
-        _serve_on_loop(actor, board, spawn.concurrency, construct)
+        stop = _serve_on_loop(actor, board, spawn.concurrency, construct)
     elif construct():
-        if spawn.concurrency > 1:
+        stop = (
             _serve_on_threads(actor, board, spawn.concurrency)
-        else:
-            _serve_in_turn(actor, board)
+            if spawn.concurrency > 1
+            else _serve_in_turn(actor, board)
+        )
     if actor.failure:
         deadline = monotonic() + _MOURNING_S
         while (call := board.next_call(deadline)) and call[1].kind != s.STOP:
             board.reply(call[0], actor.refusal(call[1]))
+    return stop
 
 
 def _count_steps(actor: Actor) -> None:
@@ -93,10 +103,13 @@ def _perform(actor: Actor, caller: Caller, record: Record) -> Outgoing:
     return actor.succeeded(caller, record, result)
 
 
-def _serve_in_turn(actor: Actor, board: Switchboard) -> None:
+def _serve_in_turn(actor: Actor, board: Switchboard) -> Call | None:
     gauge, quick, pid = actor.gauge, board.quick, os.getpid()
     while (call := board.next_call()) and call[1].kind != s.STOP:
         caller, record = call
+        if record.kind == s.UPDATE:
+            _update(actor, call)
+            continue
         started = monotonic()
         gauge.begin(record.name, started)
         reply = _perform(actor, caller, record)
@@ -107,19 +120,64 @@ def _serve_in_turn(actor: Actor, board: Switchboard) -> None:
             quick[record.name] = monotonic() - started < _QUICK_S
         board.reply(caller, reply)
         del call, record, reply  # or the arguments and the result would live until the next call
+    return call
 
 
-def _feed(board: Switchboard, concurrency: int, start: Callable[[Call, Callable[[], None]], object]) -> None:
+def _update(actor: Actor, call: Call, await_calls: Callable[[list[str]], None] | None = None) -> None:
+    caller, record = call
+    try:
+        update = decode_update(record.body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        caller.update_failure = error
+        return
+    if update.waits_for and await_calls:
+        await_calls(update.waits_for)
+    actor.program.update(caller, update, record)
+
+
+def _feed(
+    actor: Actor, board: Switchboard, concurrency: int, start: Callable[[Call, Callable[[], None]], object]
+) -> Call | None:
     """Start calls in order as slots come free. `start` is given the call, and what to call when it is over."""
-    slots = threading.Semaphore(concurrency)
-    while slots.acquire() and (call := board.next_call()) and call[1].kind != s.STOP:
-        start(call, slots.release)
+    running: list[str] = []
+    ended = threading.Condition()
+
+    def release(method: str) -> None:
+        with ended:
+            running.remove(method)
+            ended.notify()
+
+    def await_calls(methods: list[str]) -> None:
+        """There is one namespace, and the calls that run must go on seeing it as it was when they were made."""
+
+        def are_over() -> bool:
+            return not running if ALL_CALLS in methods else set(methods).isdisjoint(running)
+
+        with ended:
+            if not ended.wait_for(are_over, _PATIENCE_S) and ALL_CALLS not in methods:
+                actor.program.questions.say(
+                    f"holds a call back until {', '.join(sorted(set(methods) & set(running)))} returns, since both use "
+                    "a global that the script has changed in between. Pass that value as an argument instead"
+                )
+            ended.wait_for(are_over)
+
+    while True:
+        with ended:
+            ended.wait_for(lambda: len(running) < concurrency)
+        call = board.next_call()
+        if call is None or call[1].kind == s.STOP:
+            break
+        if call[1].kind == s.UPDATE:
+            _update(actor, call, await_calls)
+        else:
+            running.append(call[1].name)
+            start(call, functools.partial(release, call[1].name))
         del call
-    for _ in range(concurrency - 1):
-        slots.acquire()
+    await_calls([ALL_CALLS])
+    return call
 
 
-def _serve_on_threads(actor: Actor, board: Switchboard, concurrency: int) -> None:
+def _serve_on_threads(actor: Actor, board: Switchboard, concurrency: int) -> Call | None:
     work: SimpleQueue[tuple[Call, Callable[[], None]]] = SimpleQueue()
     idle, begun = threading.Semaphore(0), threading.Semaphore(0)
 
@@ -138,14 +196,15 @@ def _serve_on_threads(actor: Actor, board: Switchboard, concurrency: int) -> Non
 
     def start(call: Call, release: Callable[[], None]) -> None:
         if not idle.acquire(blocking=False):
-            threading.Thread(target=run, name="xparl-call", daemon=True).start()
+            # The threads that a method starts take after this one, and should be waited for as at home.
+            threading.Thread(target=run, name=ending.CALL_THREAD, daemon=False).start()
         work.put((call, release))
         begun.acquire()
 
-    _feed(board, concurrency, start)
+    return _feed(actor, board, concurrency, start)
 
 
-def _serve_on_loop(actor: Actor, board: Switchboard, concurrency: int, construct: Callable[[], bool]) -> None:
+def _serve_on_loop(actor: Actor, board: Switchboard, concurrency: int, construct: Callable[[], bool]) -> Call | None:
     import asyncio
 
     tasks: set[asyncio.Task[None]] = set()
@@ -162,7 +221,7 @@ def _serve_on_loop(actor: Actor, board: Switchboard, concurrency: int, construct
         board.reply(caller, reply, now=True)
         release()
 
-    async def main() -> None:
+    async def main() -> Call | None:
         loop = asyncio.get_running_loop()
 
         def begin(call: Call, release: Callable[[], None]) -> None:
@@ -171,12 +230,13 @@ def _serve_on_loop(actor: Actor, board: Switchboard, concurrency: int, construct
             task.add_done_callback(tasks.discard)
 
         def feed() -> None:
-            _feed(board, concurrency, lambda *work: loop.call_soon_threadsafe(begin, *work))
-            loop.call_soon_threadsafe(fed.set)
+            stop = _feed(actor, board, concurrency, lambda *work: loop.call_soon_threadsafe(begin, *work))
+            loop.call_soon_threadsafe(fed.set_result, stop)
 
-        fed = asyncio.Event()
-        if construct():
-            threading.Thread(target=feed, name="xparl-feed", daemon=True).start()
-            await fed.wait()
+        fed: asyncio.Future[Call | None] = loop.create_future()
+        if not construct():
+            return None
+        threading.Thread(target=feed, name="xparl-feed", daemon=True).start()
+        return await fed
 
-    asyncio.run(main())
+    return asyncio.run(main())

@@ -12,7 +12,7 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from remote.job import rank
 from remote.job.caller import Caller as Caller
@@ -24,6 +24,7 @@ from remote.wire.memory import Recycler
 from remote.wire.messages import BadMessage
 from remote.wire.reactor import Reactor, Waker
 from remote.wire.stream import Outgoing, Parcel, Record
+from remote.wire.values import Payload
 
 _TICK_S = 0.005
 _HOLD_S = 0.001
@@ -121,6 +122,37 @@ class Switchboard:
                 if now - probed_at > _PROBE_S:
                     probed_at = now
                     self._probe()
+            self._pause()
+
+    def ask(self, caller: Caller, name: str, payload: Payload) -> Record | None:
+        """Put a question, and wait for the answer. None if the caller has gone."""
+        caller.answers[name] = None
+        try:
+            self.reply(caller, s.pack(s.QUESTION, 0, name, *payload), now=True)
+            self._serve_until(lambda: caller.answers[name] or caller.gone, math.inf)
+            return caller.answers[name]
+        finally:
+            del caller.answers[name]
+
+    def caller_named(self, name: str, deadline: float = 0.0) -> Caller | None:
+        def find() -> Caller | None:
+            return next((each for each in list(self._callers.values()) if each.name == name and not each.gone), None)
+
+        if not find():
+            self._serve_until(find, deadline)
+        return find()
+
+    def _serve_until(self, ready: Callable[[], object], deadline: float) -> None:
+        probed_at = time.monotonic()
+        while True:
+            with self._lock:
+                self._taken += 1  # we are at the socket ourselves
+                self._service()
+                if (now := time.monotonic()) - probed_at > 10 * _PROBE_S:
+                    probed_at = now
+                    self._probe()
+            if ready() or now >= deadline:
+                return
             self._pause()
 
     def admit(self, keys: list[bytes]) -> None:
@@ -237,9 +269,12 @@ class Switchboard:
         elif record.kind == s.CREATE and not self._created:
             self._created = True
             self._calls.appendleft((caller, record))
-        elif record.kind in (s.CREATE, s.STOP, s.EACH, s.REACH):
+        elif record.kind in (s.CREATE, s.STOP, s.EACH, s.REACH, s.UPDATE):
             caller.stream.prompt |= record.kind == s.STOP
             self._calls.append((caller, record))
+        elif record.kind == s.ANSWER:
+            if record.name in caller.answers:
+                caller.answers[record.name] = record
         elif record.kind == s.CANCEL:
             self._cancel(caller, record)
         elif record.kind == s.CALL_MAPPED:

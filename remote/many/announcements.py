@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from remote.client.broadcasting import submit_to_all
 from remote.client.futures import Fault, FutureObject
 from remote.many.member import Member, is_death
-from remote.many.work import captured, with_note
-from remote.wire.values import Payload
+from remote.many.work import with_note
+from remote.wire.values import Payload, captured
 
 TRIES = 3
 """How many actors in a row may be lost to a constructor, or to a state, before that is taken for the cause."""

@@ -13,7 +13,7 @@ from collections import deque
 from queue import SimpleQueue
 
 from remote.client import options as opts
-from remote.client.actors import Blueprint
+from remote.client.blueprint import Blueprint
 from remote.client.futures import Fault
 from remote.client.link import NOTHING
 from remote.client.output import notice
@@ -23,11 +23,12 @@ from remote.many.announcements import TRIES, Announcement, Announcements
 from remote.many.ending import end_all
 from remote.many.member import Flight, Member, is_death
 from remote.many.submissions import Submissions
-from remote.many.work import Work, captured, with_note
+from remote.many.work import Work, with_note
 from remote.resources import format_duration
 from remote.wire import failures
 from remote.wire import stream as s
 from remote.wire.reactor import Waker
+from remote.wire.values import captured
 
 _VACATING_S = 2.0
 """A replacement is asked for once the dead actor's room is free, or after this long."""
@@ -45,6 +46,7 @@ class Dispatcher:
     ) -> None:
         blueprint.payload = captured(blueprint.payload)
         self.title, self._blueprint, self._options, self._client = title, blueprint, options, blueprint.client
+        self.tracker = blueprint.tracker
         self._size, self._calls, self._concurrency = size, calls, blueprint.interface.concurrency
         self.slots = self._concurrency * (size if calls else 1)
         """How many items can run at once: for an executor, at its full size; for a pool, now."""

@@ -29,7 +29,7 @@ def end_all(client: Client, killed: Collection[ActorRef], stopped: Collection[Ac
 
     def left_after(seconds: float, refs: Collection[ActorRef]) -> list[ActorRef]:
         deadline = time.monotonic() + seconds
-        return [ref for ref in refs if not (client._closed or ref.freed.wait(max(deadline - time.monotonic(), 0)))]
+        return [ref for ref in refs if not (client._closed or ref.await_end(deadline, seconds))]
 
     kill(killed)  # first, or a request that still waits would be granted the room that the others leave
     for ref in stopped:
@@ -42,3 +42,4 @@ def end_all(client: Client, killed: Collection[ActorRef], stopped: Collection[Ac
             f"the cluster has not confirmed the end of {left[0].link.title}{others} in "
             f"{format_duration(_CONFIRMATION_S)}, so that room may not be free yet"
         )
+    client._control.homecoming.wait()

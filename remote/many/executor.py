@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from remote.client import handle as handles
 from remote.client import options as opts
 from remote.client.client import Client
+from remote.client.sending import view_for
 from remote.client.waiting import deadline_after
 from remote.exceptions import RemoteSerializeError
 from remote.many import plan
@@ -21,6 +22,7 @@ from remote.many.mapping import Mapping
 from remote.many.submissions import Submissions
 from remote.many.work import Item, Pace, load
 from remote.resources import UNIT, Resources
+from remote.shipping.pickling import CallPickler, needs_of
 from remote.wire import messages as m
 from remote.wire import values
 from remote.wire.session import expect
@@ -38,6 +40,10 @@ _unfinished: weakref.WeakKeyDictionary[Dispatcher, Submissions] = weakref.WeakKe
 class Tasks:
     """The class of an executor's actors."""
 
+    def __init__(self, initializer: Callable[..., object] | None, initargs: tuple[Any, ...]) -> None:
+        if initializer:
+            initializer(*initargs)
+
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
@@ -49,13 +55,24 @@ class Executor(concurrent.futures.Executor):
     """Runs functions on up to `max_workers` actors, which start as they are needed and as room appears.
 
     By default that is as many as the cluster could hold. A call whose actor dies runs again, up to `retries` times;
-    then it fails with `ActorDiedError`, and the others go on. The options are `remote_class`'s, for each actor.
+    then it fails with `ActorDiedError`, and the others go on. Each actor first runs `initializer(*initargs)`.
+    The options are `remote_class`'s, for each actor.
     """
 
-    def __init__(self, max_workers: int | None = None, *, retries: int = 0, **options: Unpack[opts.Options]) -> None:
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        retries: int = 0,
+        **options: Unpack[opts.Options],
+    ) -> None:
+        if not (initializer is None or callable(initializer)):
+            raise TypeError(f"initializer must be a function, not {initializer!r}")
         self._retries = opts.whole_number(0)(retries, "retries")
         checked = plan.options_for("remote.Executor", Tasks, options)
-        blueprint = plan.blueprint_for(Tasks, checked, (), None)
+        blueprint = plan.blueprint_for(Tasks, checked, (initializer, tuple(initargs)), None, keeps=False)
         if max_workers is None:
             max_workers = _capacity(blueprint.client, opts.resources(checked))
         size = opts.whole_number(1)(max_workers, "max_workers")
@@ -76,7 +93,8 @@ class Executor(concurrent.futures.Executor):
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
         what = f"{_name_of(fn)}, or an argument of it,"
         try:
-            item = Item(future, handles.pickled(values.dump_arguments, what, (fn, args, kwargs), {}))
+            payload = handles.pickled(values.dump_arguments, what, (fn, args, kwargs), {}, CallPickler)
+            item = Item(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
         except RemoteSerializeError as error:
             future.set_exception(error)
             return future
@@ -97,9 +115,11 @@ class Executor(concurrent.futures.Executor):
         self._check()
         deadline, dispatcher = deadline_after(timeout), self._dispatcher
         pace = Pace(opts.whole_number(1)(chunksize, "chunksize"))
-        shared, _ = handles.pickled(lambda: (values.dump_whole(fn), ()), _name_of(fn))
+        shared = handles.pickled(values.dump_in_band, _name_of(fn), fn, CallPickler)
         source = zip(*iterables, strict=False)
-        work = Mapping("map", source, self._retries, dispatcher.slots, dispatcher.stir, shared, bounded=False)
+        work = Mapping(
+            "map", source, self._retries, dispatcher.slots, dispatcher.stir, dispatcher.tracker, shared, bounded=False
+        )
         work.pace = pace
         try:
             with self._lock:

@@ -11,7 +11,7 @@ import msgspec
 
 from remote.client import options as opts
 from remote.client.actor_ref import ActorRef
-from remote.client.actors import Blueprint
+from remote.client.blueprint import Blueprint
 from remote.client.futures import FutureObject
 from remote.client.link import NOTHING
 from remote.client.waiting import wait_until
@@ -82,7 +82,7 @@ def _construct(refs: list[ActorRef], blueprint: Blueprint) -> None:
         member = Membership(rank, len(refs), placed[worker.id], workers[0], int(answer.name), spans_hosts)
         placed[worker.id] += 1
         ref.link.submit(s.JOIN, "", (msgspec.msgpack.encode(member), ()))._abandon()
-        ref.construction = ref.link.submit(s.CREATE, "", blueprint.payload)
+        ref.construction = ref.link.submit(*blueprint.construction())
         ref.link.flush()
         constructions.append(ref.construction)
     _until_all_succeed(refs, constructions)

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from remote.wire import values
+from remote.wire import definitions, values
+
+
+class _LocalPickler(values.CopyingPickler):
+    """For a copy within this process, which has the script's classes and their globals."""
+
+    def reduce_class(self, cls: type) -> Any:
+        return definitions.known, (definitions.token_of(cls),)
 
 
 class Holder:
@@ -34,11 +41,15 @@ class Holder:
         of another's answer. So all but the last get a copy of the one, and have a copy made of the other.
         """
         *others, last = (shard for shard in self._shards if wanted is None or shard in wanted)
-        frozen = values.dump_whole(state) if others else b""
+        frozen = _frozen(state) if others else b""
         answers = {shard: _copy(self._shards[shard].step(values.load(frozen))) for shard in others}
         answers[last] = self._shards[last].step(state)
         return answers
 
 
 def _copy(value: Any) -> Any:
-    return values.load(values.dump_whole(value))
+    return values.load(_frozen(value))
+
+
+def _frozen(value: Any) -> bytes:
+    return values.dump_whole(value, _LocalPickler)

@@ -63,7 +63,7 @@ def iterate(
         store.open()
 
     with Crew(plain_class(shard_class), merged, shards) as crew:
-        rows, cut, identify = _source(data, crew, home="" if "cwd" in merged else os.getcwd())
+        rows, cut, identify = _source(data, crew, home=os.getcwd() if merged.get("private_folder") else "")
         spans = divide(range(rows), shards)
         crew.parts = lambda shard: cut(spans[shard])
         identity, rounds = identify() if store else "", 0

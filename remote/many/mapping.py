@@ -17,10 +17,13 @@ from typing import Any
 
 from remote.client import handle as handles
 from remote.client.futures import Fault
+from remote.client.sending import view_for
 from remote.exceptions import RemoteSerializeError
 from remote.many.work import Item, Outcome, Work
 from remote.resources import MIB
-from remote.wire import items
+from remote.shipping.pickling import needs_of
+from remote.shipping.views import Tracker
+from remote.wire.values import Attached, Payload, size_of
 
 _AHEAD_ITEMS = 16
 _AHEAD_BATCHES = 4
@@ -41,10 +44,14 @@ class Mapping(Work):
         retries: int,
         slots: int,
         stir: Callable[[], object],
-        shared: bytes = b"",
+        tracker: Tracker,
+        shared: Payload = (b"", ()),
         bounded: bool = True,
     ) -> None:
-        super().__init__(method, retries, shared)
+        """`shared` is a first argument for all the items, without buffers."""
+        super().__init__(method, retries, shared[0])
+        self._tracker, self._needs, self._pins = tracker, needs_of(shared), shared[1]
+        self._view = view_for(tracker, method, self._needs)
         self._source, self._slots, self._stir, self._bounded = source, slots, stir, bounded
         self._arrivals: SimpleQueue[_Arrival | Fault | None] = SimpleQueue()
         self._room: SimpleQueue[None] = SimpleQueue()
@@ -64,7 +71,11 @@ class Mapping(Work):
                 self._end_input()
                 return
             try:
-                item = Item(self._pulled, handles.arguments(method, args, {}))
+                payload = handles.arguments(method, args, {})
+                if type(payload[1]) is Attached and not (needs := needs_of(payload)) <= self._needs:
+                    self._view = view_for(self._tracker, method, self._needs | needs)
+                    self._needs |= needs
+                item = Item(self._pulled, payload, self._view)
             except RemoteSerializeError as error:
                 self._arrivals.put(([self._pulled], [Fault(lambda error=error: error)]))  # type: ignore[misc]
             else:
@@ -130,7 +141,7 @@ class Mapping(Work):
 
     def deliver(self, batch: list[Item], outcomes: Sequence[Outcome]) -> None:
         if not self._stopped:
-            self._bytes_arrived += sum(items.size_of(each) for each in outcomes if not isinstance(each, Fault))
+            self._bytes_arrived += sum(size_of(each) for each in outcomes if not isinstance(each, Fault))
             self._bytes_done += sum(item.size for item in batch)
             self._arrivals.put(([item.key for item in batch], outcomes))
             self._make_room()
@@ -182,7 +193,7 @@ class Mapping(Work):
     def _note_read(self, outcome: Outcome) -> None:
         self._read += 1
         if not isinstance(outcome, Fault):
-            self._bytes_read += items.size_of(outcome)
+            self._bytes_read += size_of(outcome)
         if self._held_up:
             self._stir()
         self._make_room()

@@ -10,6 +10,7 @@ from typing import Any
 from remote.client.actor_ref import ActorRef
 from remote.client.futures import Fault, FutureObject
 from remote.client.link import NOTHING, Link
+from remote.client.sending import with_view
 from remote.exceptions import ActorDiedError, ClusterError
 from remote.many.work import Item, Work
 from remote.wire import items
@@ -27,7 +28,7 @@ class Flight:
     def __init__(self, work: Work, batch: list[Item], member: Member) -> None:
         self.work, self._batch, self._member = work, batch, member
         payload = items.pack(items.Items([item.payload for item in batch], work.shared))
-        self._answer = member.send(s.EACH, work.method, payload)
+        self._answer = member.send(s.EACH, work.method, with_view(payload, batch[0].view))
         self._cut: FutureObject[Any] | None = None
         self._plan_cut()
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from remote.client import options as opts
-from remote.client.actors import Blueprint
+from remote.client.blueprint import Blueprint
 from remote.client.decorator import options_of, plain_class
 
 _FOR_ONE_ACTOR = ("name", "detached", "max_restarts")
@@ -24,9 +24,11 @@ def options_for(what: str, cls: type, given: Mapping[str, Any]) -> opts.Checked:
     return opts.merge(inherited, checked)
 
 
-def blueprint_for(cls: type, options: opts.Checked, args: object, kwargs: Mapping[str, Any] | None) -> Blueprint:
+def blueprint_for(
+    cls: type, options: opts.Checked, args: object, kwargs: Mapping[str, Any] | None, keeps: bool = True
+) -> Blueprint:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=(value,)")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    return Blueprint(plain_class(cls), options, tuple(args), dict(kwargs or {}))
+    return Blueprint(plain_class(cls), options, tuple(args), dict(kwargs or {}), keeps)

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from remote.client import handle as handles
 from remote.client import options as opts
+from remote.client import sending
 from remote.client.futures import Fault, FutureObject
 from remote.client.gathering import progress_bar
 from remote.many import mapping, plan
 from remote.many.announcements import Announcement
 from remote.many.dispatcher import Dispatcher
 from remote.many.work import load
+from remote.shipping.pickling import needs_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -124,7 +126,7 @@ class Pool:
     def _start(self, method: str, items: Iterable[Any], retries: int) -> mapping.Mapping:
         self._check(method)
         retries, dispatcher = opts.whole_number(0)(retries, "retries"), self._dispatcher
-        work = mapping.Mapping(method, zip(items), retries, dispatcher.slots, dispatcher.stir)
+        work = mapping.Mapping(method, zip(items), retries, dispatcher.slots, dispatcher.stir, dispatcher.tracker)
         dispatcher.post(work)
         return work
 
@@ -132,7 +134,9 @@ class Pool:
         self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: bool
     ) -> list[FutureObject[Any]]:
         self._check(method)
-        announcement = Announcement(method, handles.arguments(method, args, kwargs), repeated)
+        payload = handles.arguments(method, args, kwargs)
+        view = sending.view_for(self._dispatcher.tracker, method, needs_of(payload))
+        announcement = Announcement(method, sending.with_view(payload, view), repeated)
         self._dispatcher.post(announcement)
         answer = announcement.answer.get()
         if isinstance(answer, Fault):

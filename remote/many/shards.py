@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from remote.resources import MIB
+from remote.wire import arrays, sharing
 
 PIECE_BYTES = 4 * MIB
 """Rows that do not lie side by side in memory are copied to be sent, so they go a piece at a time."""
@@ -68,7 +69,21 @@ def _whole(_: None, part: Any) -> Any:
 
 def _array_pieces(array: Any) -> Iterator[Piece]:
     for run in _runs(range(len(array)), array.nbytes / PIECE_BYTES):
-        yield Piece(_add_to_array, (array[run.start : run.stop], run.start, len(array)))
+        yield Piece(_add_to_array, (_unmapped(array[run.start : run.stop]), run.start, len(array)))
+
+
+class _Copied:
+    """Loads as a copy of the array. A piece of a memmap would otherwise be sent as shared memory."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __reduce__(self) -> Any:
+        return arrays.reduce_ndarray(self._array)
+
+
+def _unmapped(piece: Any) -> Any:
+    return _Copied(piece) if sharing.mapping_under(piece, sys.modules["numpy"].ndarray) else piece
 
 
 def _add_to_array(part: Any, piece: Any, start: int, length: int) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from remote.client.futures import Fault
 from remote.exceptions import RemoteError, _remote_error
+from remote.shipping.views import View
 from remote.wire import items, values
 from remote.wire.values import Payload
 
@@ -21,17 +22,14 @@ _GROWTH = 4
 
 
 class Item:
-    __slots__ = ("alone", "deaths", "key", "payload", "size")
+    __slots__ = ("alone", "deaths", "key", "payload", "size", "view")
 
-    def __init__(self, key: Any, payload: Payload) -> None:
-        self.key, self.payload, self.size = key, captured(payload), items.size_of(payload)
+    def __init__(self, key: Any, payload: Payload, view: View) -> None:
+        self.view = view
+        """The program's state when it was submitted."""
+        self.key, self.payload, self.size = key, values.captured(payload), values.size_of(payload)
         self.alone = items.is_large(payload)
         self.deaths = 0
-
-
-def captured(payload: Payload) -> Payload:
-    """A payload that no longer depends on its value's memory, so that it can be sent later, or again."""
-    return (payload[0], [memoryview(bytes(buffer)) for buffer in payload[1]]) if payload[1] else payload
 
 
 def load(outcome: Outcome, label: str) -> Any:
@@ -73,7 +71,9 @@ class Work(abc.ABC):
         queue, size = self.queue, 0
         batch: list[Item] = []
         for _ in range(min(self.pace.size, -(-len(queue) // actors))):
-            if batch and (queue[0].alone or batch[0].alone or size >= items.BATCH_BYTES):
+            if batch and (
+                queue[0].alone or batch[0].alone or size >= items.BATCH_BYTES or queue[0].view is not batch[0].view
+            ):
                 break
             batch.append(queue.popleft())
             size += batch[-1].size

@@ -70,6 +70,11 @@ def unpack(archive: Path, folder: Path) -> None:
             os.close(target)
 
 
+def places(archive: Path) -> dict[bytes, tuple[int, int]]:
+    """Each file's offset in the archive, and its size."""
+    return {name: (offset, size) for name, _, size, _, offset in _entries(archive)}
+
+
 def unchanged(archive: Path, folder: Path) -> Iterator[Path]:
     """The files in `folder` that are still as they were unpacked."""
     for name, _, size, _, _ in _entries(archive):

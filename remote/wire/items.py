@@ -36,10 +36,6 @@ def is_large(value: Payload) -> bool:
     return bool(value[1]) or len(value[0]) >= INLINE_BYTES
 
 
-def size_of(value: Payload) -> int:
-    return len(value[0]) + sum(map(len, value[1])) if value[1] else len(value[0])
-
-
 def pack(items: Items) -> Payload:
     bodies = [body for body, _ in items.values]
     buffers: Sequence[memoryview] = ()

@@ -11,6 +11,9 @@ CHUNK_BYTES = MIB
 BUNDLE_BYTES = 256 * MIB
 """The shipped files of one program, and the stored constructor arguments of one restartable actor."""
 
+COPIED_BYTES = 4 * GIB
+"""What comes home from a far actor after one call, or at its end; and one file that such an actor fetches."""
+
 VALUE_BYTES = 64 * GIB
 """The arguments of one call, or one result."""
 

@@ -80,6 +80,10 @@ class Spawn(Note):
     keys: list[bytes]
     settings: Settings
     program: Program | None = None
+    code: bytes = b""
+    """The file of the client's modules."""
+    named_files: bytes = b""
+    """For an actor that follows its client, the bundle. It is not unpacked into the private folder."""
 
 
 class Forked(Note):
@@ -113,6 +117,8 @@ class Stopping(Note):
 
     cause: Cause
     text: str
+    threads_s: float = 0.0
+    """How long it may first wait for its threads."""
 
 
 class Keys(Note):

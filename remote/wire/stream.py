@@ -30,6 +30,9 @@ EACH, CLAIM_PORT, JOIN = range(30, 33)
 # REACH takes one step of an expression (`wire.chains`). The actor may answer that it has kept the outcome, or kept a
 # coroutine to be awaited. CLOSE releases either.
 REACH, KEPT, AWAITABLE = range(40, 43)
+# UPDATE brings the script's state up to date for the call that follows it (`shipping.updates`), and has no answer.
+# An actor asks its caller a QUESTION, such as for a file. The record's name is repeated in the ANSWER.
+UPDATE, QUESTION, ANSWER = range(50, 53)
 # From an actor. ITERATOR says that more follows, to be pulled with NEXT until END.
 WELCOME, REJECTED, VALUE, ERROR, CALLABLE, ITERATOR, END, CANCELLED = range(12, 20)
 

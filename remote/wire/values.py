@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import copyreg
+import enum
+import functools
 import io
 import pickle
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from remote.resources import format_size
-from remote.wire import arrays, exception_values, limits, proxies, sharing, singletons, tensors
+from remote.wire import arrays, definitions, exception_values, limits, proxies, sharing, singletons, tensors
 from remote.wire.stream import INLINE_BYTES
 
 Payload = tuple[bytes, Sequence[memoryview]]
@@ -28,14 +29,9 @@ _Reducer = Callable[["Pickler", Any], Any]
 class_reducers: list[Callable[[type], Any]] = []
 """Each may give a reduction for a class, or None. The decorator adds one, since it rebinds classes' names."""
 
-script_objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-"""The classes and functions that have arrived from a client's main script, by name."""
-
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _PLAIN_ITEMS = 16
 _OUT_OF_BAND_LIMIT = 100_000
-_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
-_complete: weakref.WeakSet[Any] = weakref.WeakSet()
 _reducers: weakref.WeakKeyDictionary[type, _Reducer | None] = weakref.WeakKeyDictionary()
 
 
@@ -77,26 +73,44 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, type):
             for class_reducer in class_reducers:
                 if (reduction := class_reducer(value)) is not None:
+                    self.note_importable(value.__module__)
                     return reduction
+            if not definitions.is_importable(value):
+                return self.reduce_class(value)
+        elif kind is FunctionType or kind is definitions.CachedFunction:
+            if not definitions.is_importable(value):
+                return self.reduce_callable(value)
+        elif kind is ModuleType:
+            self.note_importable(value.__name__)
+            return NotImplemented
+        else:
+            return NotImplemented
+        self.note_importable(value.__module__)
         reduction = super().reducer_override(value)
         if reduction is NotImplemented or len(reduction) < 6:
             return reduction
-        _complete.add(value)
-        make, arguments, state, _, _, fill = reduction
-        return make, arguments, (fill, state), None, None, _fill
+        # Its module is one of those that the program has told cloudpickle to send by value.
+        return self.reduce_class(value) if issubclass(kind, type) else self.reduce_function(value)
+
+    # For a subclass to change
+
+    def note_importable(self, module: str) -> None:
+        """Something of this module travels by name."""
+
+    def reduce_callable(self, function: Any) -> Any:
+        return definitions.reduce_wrapper(function) or self.reduce_function(function)
+
+    def reduce_function(self, function: FunctionType) -> Any:
+        return definitions.reduce_with_globals(function, self.globals_ref)
+
+    def reduce_class(self, cls: type) -> Any:
+        return definitions.reduce_class(cls)
 
 
-class _CopyingPickler(Pickler):
+class CopyingPickler(Pickler):
+    """Copies arrays and tensors even if they are in shared memory."""
+
     shares = False
-
-
-class _ClassPickler(Pickler):
-    """A script's class takes along the globals that it uses. A lock among them stands for a new lock."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) in _LOCKS:
-            return _LOCKS[type(value)], ()
-        return super().reducer_override(value)
 
 
 class _KeepingPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -135,6 +149,10 @@ def _reducer_for(kind: type) -> _Reducer | None:
         return lambda _, items: (object.__new__, (type(items),), vars(items))
     if is_a("multiprocessing.managers", "BaseProxy"):
         return lambda pickler, proxy: proxies.reduce_proxy(proxy, pickler.pins)
+    if kind in (functools.cached_property, functools.singledispatchmethod):
+        return lambda _, wrapper: definitions.reduce_wrapper(wrapper)
+    if issubclass(kind, enum.Enum):
+        return lambda _, member: definitions.reduce_member(member)
     if issubclass(kind, BaseException):
         return _reduce_exception if exception_values.needs_rebuilding(kind) else None
     if singletons.may_have_name(kind):
@@ -163,13 +181,8 @@ def _with_file(make: Callable[..., CodeType], arguments: tuple[Any, ...], file: 
 
 
 def _fill(value: Any, filling: tuple[Callable[[Any, Any], object], Any]) -> None:
-    """Fill a class or function that came by value, but only once: cloudpickle would overwrite a live class."""
-    if value not in _complete:
-        fill, state = filling
-        fill(value, state)
-        _complete.add(value)
-        if value.__module__ == "__main__":
-            script_objects[value.__qualname__] = value
+    """Constructors that the master has stored may name this function."""
+    definitions.fill_once(value, filling)
 
 
 def _is_plain(value: Any, ndarray: type | None, depth: int) -> bool:
@@ -226,9 +239,17 @@ def dump(value: Any, make: _Make = Pickler) -> Payload:
     return file.getvalue(), buffers
 
 
-def dump_copy(value: Any) -> Payload:
-    """As `dump`, but arrays and tensors in shared memory are copied."""
-    return dump(value, _CopyingPickler)
+def captured(payload: Payload) -> Payload:
+    """A payload that no longer depends on its value's memory, so that it can be sent later, or again."""
+    body, buffers = payload
+    if not buffers:
+        return payload
+    copies = [memoryview(bytes(buffer)) for buffer in buffers]
+    return body, Attached(copies, buffers.pins, buffers.needs) if isinstance(buffers, Attached) else copies
+
+
+def size_of(payload: Payload) -> int:
+    return len(payload[0]) + sum(map(len, payload[1])) if payload[1] else len(payload[0])
 
 
 def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], make: _Make = Pickler) -> Payload:
@@ -249,18 +270,18 @@ def dump_whole(value: Any, make: _Make = Pickler) -> bytes:
     return file.getvalue()
 
 
+def dump_in_band(value: Any, make: _Make) -> Payload:
+    """As `dump`, but with all its buffers inside the pickle."""
+    file, pickler = _pickle(value, make, None, [])
+    return file.getvalue(), Attached((), pickler.pins, pickler.needs)
+
+
 def dump_to_keep(value: Any) -> tuple[bytes, bool]:
     """A pickle that needs nothing of ours to load, and whether it holds bytecode, which only this Python can run."""
     file = io.BytesIO()
     pickler = _KeepingPickler(file, 5)
     pickler.dump(value)
     return file.getvalue(), pickler.has_code
-
-
-def dump_class(cls: type) -> bytes:
-    file = io.BytesIO()
-    _ClassPickler(file, 5).dump(cls)
-    return file.getvalue()
 
 
 def load(body: bytes, buffers: Sequence[Any] = ()) -> Any:

@@ -176,7 +176,7 @@ class JobProcess:
             self.pid, self.listening = note.pid, True
             self._observer.on_listening(self, note.port)
         elif isinstance(note, local.Stopping):
-            self._kill_after(_EXIT_GRACE_S, Ending(note.cause, note.text))
+            self._kill_after(_EXIT_GRACE_S + note.threads_s, Ending(note.cause, note.text))
 
     def _kill_after(self, grace_s: float, ending: Ending) -> None:
         self._verdict = self._verdict or ending

@@ -182,11 +182,12 @@ class Runner:
             "XPARL_JOB_ID": spec.id,
             "XPARL_JOB_GPUS": gpus,
             "XPARL_JOB_IP": self._state.spec.ip,
-            "XPARL_JOB_BUNDLE": spec.bundle or "",
+            "XPARL_JOB_BUNDLE": "" if spec.follows_client else spec.bundle or "",
             home.JOB_TOKEN: Token("user", site.access.token.master_key, launch.secret).reveal(),
             home.JOB_CALL_SECRET: launch.call_secret.hex(),
         }
         blobs = self.bundles.blobs.folder
+        shipped = os.fsencode(blobs / spec.bundle) if spec.bundle else b""
         return local.Spawn(
             job=spec.id,
             attempt=launch.attempt,
@@ -195,7 +196,9 @@ class Runner:
             folder=os.fsencode(folder / "files"),
             claim=os.fsencode(self.folders.claim(spec.id, launch.attempt)),
             cwd=spec.cwd,
-            bundle=os.fsencode(blobs / spec.bundle) if spec.bundle else b"",
+            bundle=b"" if spec.follows_client else shipped,
+            named_files=shipped if spec.follows_client else b"",
+            code=os.fsencode(blobs / spec.code) if spec.code else b"",
             constructor=os.fsencode(blobs / spec.constructor) if spec.constructor else b"",
             concurrency=spec.interface.concurrency,
             ipc=self._ipc(launch),
@@ -218,7 +221,7 @@ class Runner:
         note.program = local.Program(
             argv=spec.command.argv,
             environment=os.fsencode(self.bundles.blobs.folder / digest) if digest else b"",
-            threads=thread_variables(thread_count(spec.resources)),
+            threads=thread_variables(thread_count(spec)),
             env=list(spec.env),
             port=process.port,
             resumes=process.launch.resumes,

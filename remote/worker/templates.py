@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from remote import home
 from remote._version import VERSION
-from remote.resources import UNIT, Resources
+from remote.resources import UNIT
 from remote.wire import host, local
 from remote.wire.messages import PROTOCOL
 from remote.wire.reactor import Reactor
@@ -136,7 +136,11 @@ class Template:
             self._spawns.popleft()[2](local.Forked(0, f"its template process ended: {why}"))
 
 
-def thread_count(wanted: Resources) -> int:
+def thread_count(spec: JobSpec) -> int:
+    """One count in `env` stands for all, since torch would let MKL's overrule OpenMP's."""
+    wanted, env = spec.resources, dict(spec.env)
+    if given := [int(env[name]) for name in _THREAD_VARIABLES if env.get(name, b"").isdigit()]:
+        return given[0]
     return 0 if wanted.wants_gpu and not wanted.cpu else max(wanted.cpu // UNIT, 1)
 
 
@@ -187,20 +191,22 @@ class Templates:
             bare = self.get(_FOR_COMMANDS)
             bare.when_ready(lambda: then(_objection(bare, spec) or bare))
             return
-        threads = thread_count(spec.resources)
+        threads = thread_count(spec)
+        usual = environment(Flavour("", threads))
+        env = tuple((name, value) for name, value in spec.env if usual.get(name) != value)
         pythons = [_canonical(os.fsdecode(spec.python))] if spec.python else []
         if not spec.python_required:
             present = [python for python in pythons if os.access(python, os.X_OK) and python not in self._unfit]
             pythons = list(dict.fromkeys([*present, self.default.python]))
 
         def attempt() -> None:
-            template = self.get(Flavour(pythons.pop(0) if pythons else self.default.python, threads, spec.env))
+            template = self.get(Flavour(pythons.pop(0) if pythons else self.default.python, threads, env))
             template.when_ready(lambda: judge(template))
 
         def judge(template: Template) -> None:
             objection = _objection(template, spec)
             if objection and pythons:
-                if not template.ready and not spec.env:
+                if not template.ready and not env:
                     self._unfit.add(template.flavour.python)
                 attempt()
             else:

@@ -41,12 +41,18 @@ def test_env_is_set_before_any_import_but_cannot_grant_gpus(tmp_path):
     assert environment(probe)["CUDA_VISIBLE_DEVICES"] == "" and "MODE" not in environment(Probe())
 
 
-def test_the_working_folder_is_private_unless_given(tmp_path):
-    one, other = Probe(), Probe()
+def test_the_working_folder_is_the_clients_unless_another_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path.parent)
+    assert Probe().run(Path.cwd) == tmp_path.parent
+    monkeypatch.chdir(tmp_path)
+    assert Probe().run(Path.cwd) == tmp_path
+    one, other = (Probe.options(private_folder=True)() for _ in range(2))
     one.run(Path("mine.txt").touch)
     assert one.run(os.path.exists, "mine.txt") and not other.run(os.path.exists, "mine.txt")
     assert not os.path.exists("mine.txt")
-    assert Probe.options(cwd=tmp_path)().run(Path.cwd) == tmp_path
+    assert Probe.options(cwd=tmp_path.parent)().run(Path.cwd) == tmp_path.parent
+    with pytest.raises(ValueError, match="give only one"):
+        Probe.options(cwd=tmp_path, private_folder=True)
     with pytest.raises(ClusterError, match=r"No such file or directory.*absent"):
         Probe.options(cwd=tmp_path / "absent")()
 

@@ -58,7 +58,7 @@ def test_a_log_is_cut_to_its_limit_and_says_so(cluster):
 
 def test_files_stay_until_they_have_been_fetched_and_kept(cluster):
     client = Console(cluster)
-    client("""alive, ended = Subject("note('result', 1)"), Subject("note('result', 2); print('x')")""")
+    client("""alive, ended = Private("note('result', 1)"), Private("note('result', 2); print('x')")""")
     alive, ended = (folder_of(cluster, client(f"remote.info({name}).id")) for name in ("alive", "ended"))
     client("remote.destroy(ended)")
     assert (ended / "log.0").exists()
@@ -72,7 +72,7 @@ def test_files_stay_until_they_have_been_fetched_and_kept(cluster):
 
 def test_results_outlast_a_killed_worker(machine):
     address = machine.start("--cpu_num", 1)
-    job = Console(machine)("""a = Subject("note('result', 1); print('said')"); remote.info(a).id""")
+    job = Console(machine)("""a = Private("note('result', 1); print('said')"); remote.info(a).id""")
     kill(*machine.daemons("worker"))
     until_workers(machine, 0)
     machine.xparl("connect", "--address", address)
@@ -103,7 +103,7 @@ def test_a_workers_full_disk_fails_the_write_turns_jobs_away_and_deletes_nothing
         host.join(host, "--cpu_num", 3, *disk.flags)
         workers, client = host.daemons("worker"), Console(host)
         job = client(
-            """done = Subject("note('result', 1)"); remote.destroy(done); a = Subject(); remote.info(done).id"""
+            """done = Private("note('result', 1)"); remote.destroy(done); a = Private(); remote.info(done).id"""
         )
         disk.fill()
         assert "No space left" in client.error("""a.run("note('big', 'x' * 100_000)")""")

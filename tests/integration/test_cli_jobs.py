@@ -17,7 +17,7 @@ from tests.support.refusal import refusal
 from tests.support.waiting import until
 
 
-@remote.remote_class(n_cpu=0)
+@remote.remote_class(n_cpu=0, private_folder=True)
 class Clerk:
     def say(self, data, fd=1):
         os.write(fd, data)

@@ -20,7 +20,7 @@ from tests.support.waiting import until
 DIARY = """
     import pathlib, pickle, sys, remote
 
-    @remote.remote_class(detached=True, name=sys.argv[1], n_cpu=0)
+    @remote.remote_class(detached=True, name=sys.argv[1], n_cpu=0, private_folder=True)
     class Diary:
         def read(self):
             print("private words", flush=True)

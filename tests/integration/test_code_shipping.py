@@ -12,7 +12,7 @@ import pytest
 from tests.support.machine import CHECKOUT
 
 
-def test_packages_and_files_arrive_where_the_project_cannot_be_seen(machine, tmp_path):
+def test_packages_and_files_arrive_in_a_private_folder(machine, tmp_path):
     machine.write("lab/__init__.py", "")
     machine.write("lab/models/__init__.py", "")
     machine.write("lab/models/deep.py", "from ..units import SCALE")
@@ -24,7 +24,7 @@ def test_packages_and_files_arrive_where_the_project_cannot_be_seen(machine, tmp
     source = f"""
         import os, sys, remote
 
-        @remote.remote_class
+        @remote.remote_class(private_folder=True, wait=False)
         class Reader:
             def read(self):
                 from lab.models.deep import SCALE
@@ -33,8 +33,9 @@ def test_packages_and_files_arrive_where_the_project_cannot_be_seen(machine, tmp
         remote.connect(distributed_files=["data/*.csv"])
         sys.path.append({str(tmp_path / "beside")!r})
         import shared_tools
+        reader = Reader()
         os.rename(sys.path[0], sys.path[0] + "-hidden")
-        print(Reader().read())
+        print(reader.read().get())
     """
     assert machine.script(source, cwd=tmp_path).stdout == "(3, 'lr: 1', 'a,b', 'tools')\n"
 
@@ -137,7 +138,7 @@ def test_python_dash_m_with_a_class_from_a_module_that_connects_at_import(machin
         """
         import remote
         from . import agents
-        agents.STATE["touched"] = True
+        agents.STATE["touched"] = "by the script"
 
         @remote.remote_class
         class Trainer:
@@ -148,15 +149,16 @@ def test_python_dash_m_with_a_class_from_a_module_that_connects_at_import(machin
         print(agents.Agent().act(), agents.Explorer().act(), Trainer().run())
         """,
     )
-    assert (
-        machine.python("-m", "lab.train").stdout == "(1, False, True) ('explorer', 1, False, True) (1, False, True)\n"
+    assert machine.python("-m", "lab.train").stdout == "{0} ('explorer', 1, 'by the script', True) {0}\n".format(
+        (1, "by the script", True)
     )
 
 
-def test_a_notebook_redefines_its_class_edits_a_module_and_connects_again(machine):
+def test_a_notebook_redefines_its_class_reloads_a_module_and_connects_again(machine):
     cell = """
-        import pathlib, remote
-        pathlib.Path("helper.py").write_text("VERSION = {0}")
+        import importlib, pathlib, remote
+        pathlib.Path("helper.py").write_text("VERSION = {0}" + "#" * {0})
+        importlib.reload(importlib.import_module("helper"))
         clients.add(remote.connect())
 
         @remote.remote_class
@@ -166,10 +168,11 @@ def test_a_notebook_redefines_its_class_edits_a_module_and_connects_again(machin
                 return {0}, helper.VERSION
 
         models.append(Model())
+        print(models[-1].version())
     """
     cells = ["clients, models = set(), []", *(textwrap.dedent(cell.format(version)) for version in (1, 2))]
     result = machine.python("-", input="\n".join([*cells, "print([m.version() for m in models], len(clients))"]))
-    assert result.stdout == "[(1, 1), (2, 2)] 1\n" and result.stderr.count("\n") == 1
+    assert result.stdout == "(1, 1)\n(2, 2)\n[(1, 2), (2, 2)] 1\n" and result.stderr.count("\n") == 1
 
 
 def test_an_uncaught_error_shows_the_scripts_own_line_in_the_actor(machine):

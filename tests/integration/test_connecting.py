@@ -100,7 +100,7 @@ def test_connecting_again_keeps_the_shipped_files_and_can_switch_the_output(tmp_
     remote.connect(distributed_files=[tmp_path / "table.csv"], cpu_num=1, gpu_num=0, show_logs=False)
     for word, shown in (("first", True), ("second", False)):
         remote.connect(show_logs=shown)
-        probe = Probe()
+        probe = Probe.options(private_folder=True)()
         assert probe.run(Path("table.csv").read_text) == "a,b"
         probe.run(print, word)
         if shown:

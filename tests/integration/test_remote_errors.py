@@ -135,7 +135,8 @@ def test_values_that_cannot_cross_fail_that_call_and_name_the_side(probe):
         probe.run(Unloadable)
 
 
-def test_a_missing_module_or_file_is_named_with_its_host_and_the_fix(probe):
+def test_a_missing_module_or_file_is_named_with_its_host_and_the_fix():
+    probe = Probe.options(private_folder=True)()
     for function, name in ((__import__, "no_such_module"), (open, "no_such_file.csv")):
         with pytest.raises(RemoteError) as raised:
             probe.run(function, name)

@@ -16,7 +16,7 @@ from tests.support.waiting import until, until_gone
 WRITER = """
     import os, signal, sys, remote
 
-    @remote.remote_class
+    @remote.remote_class(private_folder=True)
     class Writer:
         def write(self):
             with open("weights", "w") as file:
@@ -30,7 +30,7 @@ WRITER = """
 """
 
 
-@remote.remote_class(n_cpu=0)
+@remote.remote_class(n_cpu=0, private_folder=True)
 class Scribe:
     def write(self, name):
         Path(name).write_text(name)

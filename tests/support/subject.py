@@ -71,3 +71,6 @@ def outcomes(futures):
     """Each call's result, or its error as text."""
     results = remote.gather(futures, return_exceptions=True)
     return [f"{type(each).__name__}: {each}" if isinstance(each, Exception) else each for each in results]
+
+
+Private = remote.remote_class(private_folder=True)(Subject)

@@ -41,9 +41,9 @@ def imported(monkeypatch, name, path):
 
 def shipped(shipment):
     """Less the main script."""
-    digest, blobs = shipment.current()
-    assert digest == hashlib.sha256(blobs[digest]).hexdigest()
-    return {name for name in contents(blobs[digest]) if name != "main.py"}
+    digest, data, _ = shipment.private_bundle()
+    assert digest == hashlib.sha256(data).hexdigest()
+    return {name for name in contents(data) if name != "main.py"}
 
 
 def contents(archive):
@@ -97,13 +97,13 @@ def test_a_package_from_another_folder_takes_its_configuration_and_named_data_al
     assert moved == {"kit/__init__.py", "kit/defaults.yaml", "kit/assets/arm.xml"}
 
 
-def test_a_module_imported_later_does_not_bring_in_edits_made_since_connecting(project, monkeypatch):
-    project("model.py", text="as imported")
-    shipment = Shipment()
-    project("model.py", text="half edited")
-    imported(monkeypatch, "late", project("../late.py"))
-    digest, blobs = shipment.current()
-    assert contents(blobs[digest])["model.py"] == b"as imported"
+def test_each_new_actor_gets_the_files_as_they_are_then(project):
+    project("data/a.csv")
+    shipment = Shipment(["data/*.csv"])
+    for text in "12":
+        project("run.yaml", f"data/{text}.csv", text=text)
+        files = contents(shipment.private_bundle().data)
+        assert files["run.yaml"] == files[f"data/{text}.csv"] == text.encode()
 
 
 def test_named_files_folders_and_globs_keep_their_relative_paths(project, tmp_path):
@@ -129,18 +129,17 @@ def test_past_the_limit_the_largest_entries_are_named(project):
 
 
 def test_the_name_of_a_bundle_depends_on_the_content_alone(project):
-    before = Shipment().current()[0]
+    before = Shipment().private_bundle().digest
     os.utime("main.py", (1, 1))
-    assert Shipment().current()[0] == before
+    assert Shipment().private_bundle().digest == before
     project("main.py", text="edited")
-    assert Shipment().current()[0] != before
+    assert Shipment().private_bundle().digest != before
 
 
 def test_odd_names_and_the_executable_bit_survive(project, tmp_path):
     names = ["données 数据.txt", os.fsdecode(b"\xff.txt"), "run.sh"]
     project(*names, text="content").chmod(0o700)
-    digest, blobs = Shipment(names).current()
-    (tmp_path / "archive").write_bytes(blobs[digest])
+    (tmp_path / "archive").write_bytes(Shipment(names).private_bundle().data)
     bundle.unpack(tmp_path / "archive", tmp_path / "out")
     assert [(tmp_path / "out" / name).read_text() for name in names] == ["content"] * 3
     assert [os.access(tmp_path / "out" / name, os.X_OK) for name in names] == [False, False, True]

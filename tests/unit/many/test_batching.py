@@ -10,6 +10,7 @@ from remote.job.items import Batch
 from remote.many.mapping import Mapping
 from remote.many.work import Pace, load
 from remote.resources import MIB
+from remote.shipping.views import Tracker
 from remote.wire import items, values
 from remote.wire import stream as s
 
@@ -17,7 +18,7 @@ DEATH = Fault.saying(ActorDiedError, "it died")
 
 
 def fed(source, retries=0, batch=1):
-    work = Mapping("run", zip(source), retries, slots=2, stir=lambda: None)
+    work = Mapping("run", zip(source), retries, slots=2, stir=lambda: None, tracker=Tracker(None, False, print))
     work.pace = Pace(batch)
     work.feed()
     return work

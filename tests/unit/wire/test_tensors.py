@@ -109,7 +109,7 @@ def test_a_shared_tensor_stays_shared_without_its_gradient(torch):
     (got, array), _ = carried((sent, sent.detach().numpy()[2:]))
     got.data[0], array[0] = 1, 2
     assert sent.tolist() == [1, 0, 2, 0] and got.grad is None
-    assert not values.load(*values.dump_copy(sent)).is_shared()
+    assert not values.load(*values.dump(sent, values.CopyingPickler)).is_shared()
 
 
 def test_a_tensor_over_a_memmap_stays_shared(torch, tmp_path):

@@ -1,0 +1,130 @@
+"""A class with its arguments and the program's state, captured once. Any number of actors can be made of it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from typing import Any
+
+from remote.client import connection, sending
+from remote.client import handle as handles
+from remote.client import options as opts
+from remote.client.creator import Creator
+from remote.client.link import NOTHING
+from remote.client.output import notice
+from remote.client.shipping import Packed
+from remote.exceptions import RemoteSerializeError
+from remote.resources import format_size
+from remote.shipping import code, context, diagnostics, libraries, startup, variables
+from remote.shipping.pickling import CallPickler, StoredPickler, needs_of
+from remote.shipping.settings import history
+from remote.shipping.startup import Stage
+from remote.shipping.updates import Pickle, Sent
+from remote.shipping.views import Tracker
+from remote.wire import bundle, credentials, limits, values
+from remote.wire import stream as s
+from remote.wire.records import Group
+from remote.wire.values import Payload
+
+
+class Blueprint:
+    """Without `keeps`, as for an executor, the object holds on to nothing that its calls are given."""
+
+    def __init__(
+        self, cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any], keeps: bool = True
+    ) -> None:
+        self.client, self._cls, self.label = connection.get_global_client(), cls, cls.__name__
+        client, shipment, detached = self.client, self.client._shipment, bool(options.get("detached"))
+        self.interface = handles.interface_of(cls, options)
+        self.tracker = Tracker(cls, True, notice, keeps)
+        self._numbers = itertools.count()
+        self._env = variables.needed_at_start() | dict(options.get("env", ()))
+        self._pickler = StoredPickler if detached else CallPickler
+        self._follows = not (options.get("private_folder", bool(shipment.inherited)) or "cwd" in options)
+
+        history.catch_up(thorough=True)
+        modules, self._code, data = code.pack()
+        self._blobs = {self._code: data} if modules else {}
+        self._files = Packed()
+        if not self._follows:
+            self._files = shipment.private_bundle()
+        elif not client._embedded:
+            self._files = shipment.named_bundle()
+        if self._files.digest and self._files.data:
+            self._blobs[self._files.digest] = self._files.data
+
+        told = context.capture(client.client_id, self._follows, shipment.patterns, [*self._env], client._show_logs)
+        self._creator = Creator(client._trees, shipment, told)
+        if client._embedded and None not in (identity for identity, _ in told.roots.values()):
+            told.near_variables = self._creator.near_variables
+        elif detached:
+            told.unaided = self._creator.unaided()
+
+        self._sent = Sent(True, notice, modules)
+        self._buffers: list[memoryview] = []
+        self._pins: list[Any] = []
+        stages = self._stages(args, kwargs)
+        self._stored: str | None = None
+        self.payload = startup.pack(told, stages, self._buffers, stored=detached or bool(options.get("max_restarts")))
+        self._buffers = []
+        if detached or options.get("max_restarts"):
+            self._store()
+
+    def _stages(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Stage]:
+        first = Tracker(None, True, notice, keeps=False)
+        stages = [self._stage(first, startup.SETTINGS, None)]
+        try:
+            stages.append(self._stage(first, startup.LOGGING, diagnostics.logging_setup(with_own=True)))
+        except RemoteSerializeError:
+            stages.append(self._stage(first, startup.LOGGING, diagnostics.logging_setup(with_own=False)))
+        if environments := libraries.environments():
+            with contextlib.suppress(RemoteSerializeError):  # Gymnasium says so if the actor does ask for one of them
+                stages.append(self._stage(first, startup.ENVIRONMENTS, environments))
+        if setup := self.client._shipment.setup:
+            stages.append(self._stage(first, startup.SETUP, setup, "the setup function"))
+        recipe = self._cls, args, kwargs
+        return [*stages, self._stage(self.tracker, startup.RECIPE, recipe, f"an argument of {self.label}")]
+
+    def _stage(self, tracker: Tracker, name: str, value: Any, what: str = "") -> Stage:
+        payload = handles.pickled(values.dump, what, value, self._pickler)
+        view = sending.view_for(tracker, "__init__", needs_of(payload))
+        self._pins += getattr(payload[1], "pins", ())
+        update, _ = self._sent.advance(view, self._buffers, counts=False)
+        return Stage(name, update, Pickle.of(payload, self._buffers))
+
+    def _store(self) -> None:
+        body = self.payload[0]
+        if len(body) > limits.BUNDLE_BYTES:
+            raise ValueError(
+                f"the constructor's arguments, with the globals that the class uses, come to {format_size(len(body))}. "
+                "Those of a restartable or detached actor are kept by the master, "
+                f"up to {format_size(limits.BUNDLE_BYTES)}"
+            )
+        self._stored, self.payload = bundle.digest_of(body), NOTHING
+        self._blobs[self._stored] = body
+
+    def construction(self) -> tuple[int, str, Payload]:
+        """The record that builds one more actor. Its name gives that actor a random stream of its own."""
+        return s.CREATE, str(next(self._numbers)), self.payload
+
+    def request(
+        self,
+        options: opts.Checked,
+        group: Group | None = None,
+        quiet: bool = False,
+        first: tuple[int, str, Payload] | None = None,
+    ) -> Any:
+        """`first` is a record to send in the constructor's place. The caller must then send that later."""
+        job, options = credentials.new_id(), options | {"env": tuple(sorted(self._env.items()))}
+        blobs = opts.Blobs(self._files.digest, self._code if self._code in self._blobs else None, self._stored)
+        spec = opts.job_spec(job, self.label, options, self.interface, blobs, self._follows, group)
+        lease = self.client._create(spec, self._blobs)
+        ref, concurrent = lease.ref, self.interface.methods if self.interface.concurrency > 1 else ()
+        assert ref.creation
+        ref.creation.quiet, ref.creation.pins = quiet, self._pins
+        lease.link.sender = sending.Sender(self.tracker, self._sent.copy(), concurrent)
+        lease.link.sender.sent.is_near = self._creator.is_embedded
+        ref.creation.creator = self._creator
+        ref.construction = lease.link.submit(*(first or self.construction()))
+        self.client._post(ref.begin)
+        return handles.new_handle(lease, self._cls)

@@ -1,0 +1,131 @@
+"""The client's logging set-up and warning filters, for a new actor."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import re
+import sys
+import warnings
+from typing import Any
+
+from remote.shipping import imports
+
+_STDOUT, _STDERR = "<stdout>", "<stderr>"
+
+
+def _target(handler: logging.Handler) -> str | None:
+    """A file's path, or a standard stream. None for a handler that sends its records where an actor cannot."""
+    if isinstance(handler, logging.FileHandler):
+        return None if handler.baseFilename == os.devnull else handler.baseFilename
+    if isinstance(handler, logging.StreamHandler):
+        streams = {id(sys.stdout): _STDOUT, id(sys.__stdout__): _STDOUT, id(sys.stderr): _STDERR}
+        return (streams | {id(sys.__stderr__): _STDERR}).get(id(handler.stream))
+    return _STDERR if hasattr(handler, "console") else None  # as Rich's
+
+
+def _format_of(formatter: Any) -> tuple[str | None, str | None, str]:
+    """A formatter of another class is reduced to its format, without colours, since an actor has no terminal."""
+    style = getattr(formatter, "_style", None)
+    symbol = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}.get(type(style), "%")  # type: ignore[arg-type]
+    text = getattr(style, "_fmt", None)
+    colours = r"%\((\w*log_color|reset|bold\w*|black|red|green|yellow|blue|purple|cyan|white)\)s"
+    return text and re.sub(colours, "", text), getattr(formatter, "datefmt", None), symbol
+
+
+def logging_setup(with_own: bool) -> dict[str, Any]:
+    """Plain values and, if `with_own`, the formatters and filters that the program has defined itself."""
+
+    def own(thing: Any) -> Any:
+        module = getattr(thing, "__module__", None)
+        return thing if with_own and (module == "__main__" or module in imports.running) else None
+
+    def filters(owner: logging.Filterer) -> list[Any]:
+        return list(filter(own, owner.filters))
+
+    named = [logger for logger in logging.root.manager.loggerDict.copy().values() if isinstance(logger, logging.Logger)]
+    loggers = {}
+    for logger in (logging.root, *named):
+        handlers = [
+            (target, handler.level, own(handler.formatter) or _format_of(handler.formatter), filters(handler))
+            for handler in logger.handlers
+            if (target := _target(handler))
+        ]
+        if handlers or logger.level or logger.disabled or not logger.propagate or filters(logger):
+            name = "" if logger is logging.root else logger.name
+            loggers[name] = logger.level, logger.propagate, logger.disabled, handlers, filters(logger)
+    return {
+        "loggers": loggers,
+        "disable": logging.root.manager.disable,
+        "level_names": dict(logging._levelToName),
+        "captures_warnings": logging._warnings_showwarning is not None,  # type: ignore[attr-defined]
+    }
+
+
+class _Shipped(logging.Filter):
+    """Silences a handler that came from the client once an import here has added the same one."""
+
+    def __init__(self, logger: logging.Logger, handler: logging.Handler) -> None:
+        super().__init__()
+        self._logger, self._handler = logger, handler
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        others = (other for other in self._logger.handlers if not hasattr(other, "from_client"))
+        return _target(self._handler) not in map(_target, others)
+
+
+class _FileHandler(logging.FileHandler):
+    def _open(self) -> Any:
+        """A far worker need not have the folder of a log that lies outside the project."""
+        os.makedirs(os.path.dirname(self.baseFilename), exist_ok=True)
+        return super()._open()
+
+
+def apply_logging(setup: dict[str, Any]) -> None:
+    logging.disable(setup["disable"])
+    logging.captureWarnings(setup["captures_warnings"])
+    for level, name in setup["level_names"].items():
+        logging.addLevelName(level, name)
+    for name, (level, propagate, disabled, handlers, filters) in setup["loggers"].items():
+        logger = logging.getLogger(name)
+        logger.propagate, logger.disabled = propagate, disabled
+        logger.filters += filters
+        logger.setLevel(level)
+        if name and level:  # a library may set its own level as it is imported
+            imports.when_imported(name.partition(".")[0], functools.partial(_set_level, logger, level))
+        for target, least, formatter, handler_filters in handlers:
+            stream = {_STDOUT: sys.stdout, _STDERR: sys.stderr}.get(target)
+            handler: Any = logging.StreamHandler(stream) if stream else _FileHandler(target, "a", "utf-8", delay=True)
+            handler.from_client = True
+            handler.setLevel(least)
+            handler.setFormatter(logging.Formatter(*formatter) if type(formatter) is tuple else formatter)
+            handler.filters += [_Shipped(logger, handler), *handler_filters]
+            logger.addHandler(handler)
+
+
+def _set_level(logger: logging.Logger, level: int, _: object) -> None:
+    logger.setLevel(level)
+
+
+class _NamedCategory(type):
+    """Stands for a library's category of warnings, so that the library need not be imported for its filter."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return any((base.__module__, base.__name__) == (cls.__module__, cls.__name__) for base in other.__mro__)
+
+
+def warning_filters() -> list[tuple[Any, ...]]:
+    return [
+        (action, message, (category.__module__, category.__name__), module, line)
+        for action, message, categories, module, line in list(warnings.filters)
+        for category in (categories if isinstance(categories, tuple) else [categories])
+    ]
+
+
+def apply_warning_filters(filters: list[tuple[Any, ...]]) -> None:
+    warnings.resetwarnings()
+    for action, message, (home, name), module, line in filters:
+        category = getattr(sys.modules["builtins"], name, None) if home == "builtins" else None
+        category = category or _NamedCategory(name, (Warning,), {"__module__": home})
+        warnings.filters.append((action, message, category, module, line))  # type: ignore[attr-defined]
