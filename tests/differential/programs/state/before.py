@@ -1,0 +1,5 @@
+from settings import SCALE
+
+
+def scale():
+    return SCALE

@@ -1,0 +1,3 @@
+import registry
+
+registry.KNOWN.append("unused")
