@@ -42,33 +42,34 @@ class Blueprint:
         self._pickler = StoredPickler if detached else CallPickler
         self._follows = not (options.get("private_folder", bool(shipment.inherited)) or "cwd" in options)
 
-        history.catch_up(thorough=True)
-        modules, self._code, data = code.pack()
-        self._blobs = {self._code: data} if modules else {}
-        self._files = Packed()
-        if not self._follows:
-            self._files = shipment.private_bundle()
-        elif not client._embedded:
-            self._files = shipment.named_bundle()
-        if self._files.digest and self._files.data:
-            self._blobs[self._files.digest] = self._files.data
+        self._buffers: list[memoryview] = []
+        self._pins: list[Any] = []
+        with history.caught_up():
+            modules, self._code, data = code.pack()
+            self._sent = Sent(True, notice, modules)
+            stages = self._stages(args, kwargs)
+        self._files = self._bundle()
+        blobs = {self._code: data if modules else b"", self._files.digest: self._files.data}
+        self._blobs = {digest: data for digest, data in blobs.items() if digest and data}
 
         told = context.capture(client.client_id, self._follows, shipment.patterns, [*self._env], client._show_logs)
         self._creator = Creator(client._trees, shipment, told)
-        if client._embedded and None not in (identity for identity, _ in told.roots.values()):
+        if client._embedded:
             told.near_variables = self._creator.near_variables
         elif detached:
             told.unaided = self._creator.unaided()
 
-        self._sent = Sent(True, notice, modules)
-        self._buffers: list[memoryview] = []
-        self._pins: list[Any] = []
-        stages = self._stages(args, kwargs)
-        self._stored: str | None = None
-        self.payload = startup.pack(told, stages, self._buffers, stored=detached or bool(options.get("max_restarts")))
+        is_stored = detached or bool(options.get("max_restarts"))
+        self.payload = startup.pack(told, stages, self._buffers, is_stored)
         self._buffers = []
-        if detached or options.get("max_restarts"):
+        self._stored: str | None = None
+        if is_stored:
             self._store()
+
+    def _bundle(self) -> Packed:
+        if not self._follows:
+            return self.client._shipment.private_bundle()
+        return Packed() if self.client._embedded else self.client._shipment.named_bundle()
 
     def _stages(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Stage]:
         first = Tracker(None, True, notice, keeps=False)

@@ -7,6 +7,7 @@ which makes an actor. The class as written is never changed.
 from __future__ import annotations
 
 import abc
+import contextlib
 import copyreg
 import functools
 import inspect
@@ -65,6 +66,22 @@ class _Inert(type):
     """A stand-in's metaclass while it serves as a base, so that the subclass does not inherit its ways."""
 
 
+class _Kin(type):
+    """Makes `issubclass(stand_in, Base)` true, without the hooks that deriving from `Base` would run."""
+
+    def mro(cls) -> list[type]:
+        return [cls, *filter(_is_laid_out_plainly, _behind(cls).written.__mro__[1:])]
+
+
+def _is_laid_out_plainly(cls: type) -> bool:
+    """Python allows no other in the order of a class without fields, and a stand-in has none."""
+    if cls is object:
+        return True
+    fields = (member for base in cls.__mro__[:-1] for member in vars(base).values())
+    has_slots = any(type(member) is types.MemberDescriptorType for member in fields)
+    return not (has_slots or cls.__itemsize__) and cls.__basicsize__ <= _Behind.__basicsize__
+
+
 @functools.cache
 def _inert_metaclass(meta: type) -> Any:
     return meta if issubclass(meta, _Inert) else _Inert if meta is type else type(meta.__name__, (meta, _Inert), {})
@@ -79,6 +96,9 @@ def _stand_in(written: type, options: opts.Checked, joins: bool, earlier: tuple[
     namespace = {"__slots__": (), "__module__": written.__module__, "__qualname__": written.__qualname__}
     stand_in = _Inert(written.__name__, (), {**namespace, "__doc__": written.__doc__})
     setattr(stand_in, _BEHIND, _Behind(stand_in, written, options, joins, earlier))
+    stand_in.__class__ = _Kin  # type: ignore[assignment]
+    with contextlib.suppress(TypeError):  # a base from C can have fields that do not show
+        stand_in.__bases__ = (object,)  # has Python ask for the order anew
     stand_in.__class__ = RemoteClass  # type: ignore[assignment]
     let_pickle_find(written)
     return stand_in

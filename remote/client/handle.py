@@ -73,8 +73,12 @@ def pickled(dump: Callable[..., Payload], what: str, *args: Any) -> Payload:
     try:
         return dump(*args)
     except Exception as error:
-        text = f"{what} could not be pickled in the caller: {failures.summary(error)}"
-        raise _remote_error(RemoteSerializeError, text, error) from error
+        raise _unpicklable(what, error) from error
+
+
+def _unpicklable(what: str, error: Exception) -> Exception:
+    text = f"{what} could not be pickled in the caller: {failures.summary(error)}"
+    return _remote_error(RemoteSerializeError, text, error)
 
 
 class Handle:
@@ -147,7 +151,10 @@ def _load_handle(description: bytes) -> Any:
 def arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
     if not (args or kwargs):
         return NOTHING
-    return pickled(values.dump_arguments, f"an argument of {name}", args, kwargs, CallPickler)
+    try:
+        return values.dump_arguments(args, kwargs, CallPickler)
+    except Exception as error:
+        raise _unpicklable(f"an argument of {name}", error) from error
 
 
 def submit(handle: Handle, name: str, payload: Payload) -> FutureObject[Any]:

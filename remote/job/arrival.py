@@ -8,14 +8,12 @@ import os
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from remote.client import identity
-from remote.job import file_hooks, hints
-from remote.job.delivery import Delivery
-from remote.job.mirror import Mirror
+from remote.job import hints
 from remote.job.questions import Absent, Questions
 from remote.shipping import context as contexts
 from remote.shipping import diagnostics, imports, libraries, namespaces, project, variables
@@ -24,6 +22,10 @@ from remote.shipping.context import Context, Identity
 from remote.shipping.tree import Entry
 from remote.wire import local, sharing, steps
 from remote.wire.startup import _xparl_steps
+
+if TYPE_CHECKING:
+    from remote.job.delivery import Delivery
+    from remote.job.mirror import Mirror
 
 _DETACHED_PATIENCE_S = 1.0
 """For a creator that may have gone long ago."""
@@ -64,6 +66,8 @@ def move_in(told: Context, spawn: local.Spawn, questions: Questions) -> Delivery
         )
     if not (is_mirrored and first):
         return _enter(told, spawn, None)
+    from remote.job.mirror import Mirror
+
     mirror = Mirror(spawn, told, far_roots, questions)
     mirror.fill(*first)
     return _enter(told, spawn, mirror)
@@ -106,15 +110,15 @@ def _set_variables(told: Context, given: contexts.Variables, withheld: list[byte
     variables.apply(given.items())
     if _xparl_steps.VARIABLE in os.environ:  # a high job's child programs count their steps through this
         os.environb[b"PYTHONPATH"] = steps.python_path(os.environb)
-    variables.note_misses(withheld)
-    variables.initial = {name: value for name, value in os.environb.items() if name not in told.own_variables}
+    if withheld:
+        variables.note_misses(withheld)
+    variables.note_start(told.own_variables)
 
 
 def _enter(told: Context, spawn: local.Spawn, mirror: Mirror | None) -> Delivery | None:
     locate = mirror.locate if mirror else str
-    blob = Path(os.fsdecode(spawn.code)) if spawn.code else None
     is_built_here = told.follows and not mirror
-    imports.provider = Catalog(blob, locate if told.follows else None, [] if is_built_here else told.compiled)
+    imports.provider = Catalog(spawn.code, locate if told.follows else None, [] if is_built_here else told.compiled)
     if told.follows:
         os.chdir(locate(told.cwd))
         os.environ["PWD"] = os.getcwd()
@@ -124,9 +128,11 @@ def _enter(told: Context, spawn: local.Spawn, mirror: Mirror | None) -> Delivery
     _pose_as_script(told, told.script_file and (locate(told.script_file) if told.follows else told.script_file))
     if mirror is None:
         return None
+    from remote.job import delivery, file_hooks
+
     project.mapping = mirror
     file_hooks.install(mirror)
-    return Delivery(mirror, spawn.job)
+    return delivery.Delivery(mirror, spawn.job)
 
 
 def _pose_as_script(told: Context, file: str | None) -> None:

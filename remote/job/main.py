@@ -23,7 +23,6 @@ from remote.job.program import Program
 from remote.job.questions import Questions
 from remote.job.switchboard import Call, Switchboard
 from remote.resources import format_duration
-from remote.shipping import variables
 from remote.wire import bundle, definitions, host, local
 from remote.wire.reactor import Reactor
 from remote.wire.records import Cause, printable
@@ -116,15 +115,11 @@ def _redirect_output(stdout: int, stderr: int) -> None:
 
 def _become(spawn: local.Spawn) -> None:
     """Shed what a forked process would share with its siblings."""
-    os.environb.update(spawn.env)
-    variables.initial = dict(os.environb)
+    for name, value in spawn.env:
+        os.environb[name] = value
     identity.hosted = spawn.job, os.getpid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = [spawn.label]
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(memoryview(os.urandom(16)).cast("I").tolist())  # cheaper than its own way to entropy
-    if torch := sys.modules.get("torch"):
-        torch.seed()
     # Plain pickle, as in a process pool, looks a script's functions up by name in `__main__`.
     script = types.ModuleType("__main__")
     vars(script)["__getattr__"] = _script_object
@@ -139,9 +134,9 @@ def _script_object(name: str) -> Any:
 
 
 def _move_in(spawn: local.Spawn) -> None:
-    folder = Path(os.fsdecode(spawn.folder))
+    folder = os.fsdecode(spawn.folder)
     if spawn.bundle:
-        bundle.unpack(Path(os.fsdecode(spawn.bundle)), folder)
+        bundle.unpack(Path(os.fsdecode(spawn.bundle)), Path(folder))
     os.chdir(os.path.expanduser(os.fsdecode(spawn.cwd)) or folder)
     os.environ["PWD"] = os.getcwd()
-    sys.path[:0] = [str(folder), *([os.getcwd()] if spawn.cwd else [])]
+    sys.path[:0] = [folder, *([os.getcwd()] if spawn.cwd else [])]

@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from remote.client import identity
 from remote.job import arrival
 from remote.job.caller import Caller
-from remote.job.delivery import Delivery
 from remote.job.questions import Questions
-from remote.shipping import diagnostics, imports, libraries, startup
+from remote.shipping import diagnostics, imports, libraries, startup, variables
 from remote.shipping.pickling import ResultPickler
 from remote.shipping.receiver import Receiver
 from remote.shipping.replay import import_for_effect
@@ -22,6 +21,9 @@ from remote.shipping.startup import Stage
 from remote.shipping.updates import Update
 from remote.wire import local, sharing, values
 from remote.wire.stream import Record
+
+if TYPE_CHECKING:
+    from remote.job.delivery import Delivery
 
 Recipe = tuple[type, tuple[Any, ...], dict[str, Any]]
 decode_update = msgspec.msgpack.Decoder(Update).decode
@@ -39,6 +41,8 @@ class Program:
     def load(self, body: bytes, buffers: Sequence[Any], number: str, run_setup: Callable[[Any], None]) -> Recipe:
         """`number` tells this actor from the others that are made of the same body."""
         if startup.is_bare_recipe(body):
+            libraries.Streams({}, "")
+            variables.note_start(())
             class_body, args, kwargs = values.load(body, buffers)
             return values.load(class_body), args, kwargs
         told, stages, buffers = startup.unpack(body, buffers)

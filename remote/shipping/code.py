@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import io
 import linecache
 import marshal
+import mmap
 import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
-from pathlib import Path
 
 import msgspec
 
@@ -51,6 +53,11 @@ def pack() -> tuple[dict[str, Imported], str, bytes]:
 
 def compiled_packages() -> list[str]:
     """The program's top-level packages of which an extension module is loaded."""
+    return _compiled_packages(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled_packages(_module_count: int) -> list[str]:
     tops = {name.partition(".")[0] for name in imports.running}
     loaded = ((name, module) for name, module in sys.modules.copy().items() if name.partition(".")[0] in tops)
     files = ((name, str(project.namespace_of(module).get("__file__"))) for name, module in loaded)
@@ -72,12 +79,15 @@ def places() -> list[str]:
 class Catalog:
     """In an actor: has the import system run the client's code.
 
-    `locate` gives the place here of a path of the client's. Without it, as in a private folder, modules are where the
-    other finders say.
+    `blob` is the path of the blob, if there is one. `locate` gives the place here of a path of the client's.
+    Without it, as in a private folder, modules are where the other finders say.
     """
 
-    def __init__(self, blob: Path | None, locate: Callable[[str], str] | None, compiled: list[str]) -> None:
-        self.modules: dict[str, msgspec.Raw | Module] = {**_decode_catalog(blob.read_bytes())} if blob else {}
+    def __init__(self, blob: bytes, locate: Callable[[str], str] | None, compiled: list[str]) -> None:
+        self.modules: dict[str, msgspec.Raw | Module] = {}
+        if blob:
+            with open(blob, "rb", buffering=0) as file:  # mapped, since an actor reads only the modules that it imports
+                self.modules.update(_decode_catalog(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
         self._locate, self._compiled, self._own_path = locate, compiled, list(sys.path)
         self._installed: set[str] = set()
 
@@ -116,7 +126,7 @@ class Catalog:
                 f"so the code that the program runs cannot be sent. Reload {name}, or import remote first"
             )
         code = marshal.loads(module.bytecode)
-        lines = importlib.util.decode_source(module.source).splitlines(keepends=True)
+        lines = io.StringIO(importlib.util.decode_source(module.source)).readlines()
         for file in (path, code.co_filename):  # without a time of change, `linecache` never looks at the file
             linecache.cache[file] = len(module.source), None, lines, file
         return Imported(os.fsdecode(module.path), module.source, code)

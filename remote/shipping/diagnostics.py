@@ -12,6 +12,7 @@ from typing import Any
 
 from remote.shipping import imports
 
+_USUAL_NAMES = dict(zip(range(0, 60, 10), ("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"), strict=True))
 _STDOUT, _STDERR = "<stdout>", "<stderr>"
 
 
@@ -52,13 +53,20 @@ def logging_setup(with_own: bool) -> dict[str, Any]:
             for handler in logger.handlers
             if (target := _target(handler))
         ]
-        if handlers or logger.level or logger.disabled or not logger.propagate or filters(logger):
+        if (
+            handlers
+            or logger.level
+            or logger is logging.root
+            or logger.disabled
+            or not logger.propagate
+            or filters(logger)
+        ):
             name = "" if logger is logging.root else logger.name
             loggers[name] = logger.level, logger.propagate, logger.disabled, handlers, filters(logger)
     return {
         "loggers": loggers,
         "disable": logging.root.manager.disable,
-        "level_names": dict(logging._levelToName),
+        "level_names": {level: name for level, name in logging._levelToName.items() if _USUAL_NAMES.get(level) != name},
         "captures_warnings": logging._warnings_showwarning is not None,  # type: ignore[attr-defined]
     }
 
@@ -83,15 +91,18 @@ class _FileHandler(logging.FileHandler):
 
 
 def apply_logging(setup: dict[str, Any]) -> None:
-    logging.disable(setup["disable"])
-    logging.captureWarnings(setup["captures_warnings"])
+    if setup["disable"]:
+        logging.disable(setup["disable"])
+    if setup["captures_warnings"]:
+        logging.captureWarnings(True)
     for level, name in setup["level_names"].items():
         logging.addLevelName(level, name)
     for name, (level, propagate, disabled, handlers, filters) in setup["loggers"].items():
         logger = logging.getLogger(name)
         logger.propagate, logger.disabled = propagate, disabled
         logger.filters += filters
-        logger.setLevel(level)
+        if level != logger.level:
+            logger.setLevel(level)
         if name and level:  # a library may set its own level as it is imported
             imports.when_imported(name.partition(".")[0], functools.partial(_set_level, logger, level))
         for target, least, formatter, handler_filters in handlers:
@@ -115,17 +126,35 @@ class _NamedCategory(type):
         return any((base.__module__, base.__name__) == (cls.__module__, cls.__name__) for base in other.__mro__)
 
 
+def _as_plain(entry: tuple[Any, ...], category: type) -> tuple[Any, ...]:
+    """A pattern goes as text and flags. Compiling one costs a new actor memory, and most it has already."""
+    action, message, _, module, line = entry
+    message, module = (
+        (each.pattern, each.flags) if isinstance(each, re.Pattern) else each for each in (message, module)
+    )
+    return action, message, (category.__module__, category.__name__), module, line
+
+
+def _filters_by_plain_form() -> dict[tuple[Any, ...], tuple[Any, ...]]:
+    return {
+        _as_plain(entry, category): (*entry[:2], category, *entry[3:])
+        for entry in list(warnings.filters)
+        for category in (entry[2] if isinstance(entry[2], tuple) else [entry[2]])
+    }
+
+
 def warning_filters() -> list[tuple[Any, ...]]:
-    return [
-        (action, message, (category.__module__, category.__name__), module, line)
-        for action, message, categories, module, line in list(warnings.filters)
-        for category in (categories if isinstance(categories, tuple) else [categories])
-    ]
+    return list(_filters_by_plain_form())
 
 
 def apply_warning_filters(filters: list[tuple[Any, ...]]) -> None:
-    warnings.resetwarnings()
-    for action, message, (home, name), module, line in filters:
-        category = getattr(sys.modules["builtins"], name, None) if home == "builtins" else None
-        category = category or _NamedCategory(name, (Warning,), {"__module__": home})
-        warnings.filters.append((action, message, category, module, line))  # type: ignore[attr-defined]
+    present = _filters_by_plain_form()
+    if list(present) != filters:
+        warnings.resetwarnings()
+        warnings.filters.extend(present.get(plain) or _filter_of(*plain) for plain in filters)  # type: ignore[attr-defined]
+
+
+def _filter_of(action: str, message: Any, name: tuple[str, str], module: Any, line: int) -> tuple[Any, ...]:
+    category = getattr(sys.modules["builtins"], name[1], None) if name[0] == "builtins" else None
+    message, module = (re.compile(*each) if type(each) is tuple else each for each in (message, module))
+    return action, message, category or _NamedCategory(name[1], (Warning,), {"__module__": name[0]}), module, line

@@ -1,16 +1,24 @@
-"""A quick check that some values have not changed. It runs before every call, so its loops are all in C."""
+"""A quick check that some values have not changed. It runs before every call."""
 
 from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import getitem, is_
 from typing import Any
 
 from remote.shipping import project, structure
 from remote.wire import definitions
 
+_CHECKS_BEFORE_COMPILING = 200
+_HOLDS = """
+def holds():
+    try:
+        return {}
+    except (LookupError, ValueError):
+        return False
+"""
 _WRAPPED = ("__func__", "__self__", "__wrapped__", "fget", "fset", "fdel", "func", "args", "keywords")
 _WRAPPERS = (
     staticmethod,
@@ -29,6 +37,7 @@ class Guard:
     """Holds as long as each watched place has the very object that it had, and each container its length."""
 
     def __init__(self) -> None:
+        self._checks = 0
         self._containers: list[Any] = []
         self._keys: list[Any] = []
         self._objects: list[Any] = []
@@ -40,18 +49,40 @@ class Guard:
         self._absent: dict[int, tuple[Any, set[str]]] = {}
 
     def holds(self) -> bool:
+        """A guard that is asked often is compiled, and must not be added to from then on."""
+        self._checks += 1
+        if self._checks == _CHECKS_BEFORE_COMPILING:
+            self.holds = self._compiled()  # type: ignore[method-assign]
         try:
-            if not all(map(is_, map(getitem, self._containers, self._keys), self._objects)):
-                return False
-            for cell, contents in self._cells:
-                if cell.cell_contents is not contents:
-                    return False
+            return (
+                all(map(is_, map(getitem, self._containers, self._keys), self._objects))
+                and all(cell.cell_contents is contents for cell, contents in self._cells)
+                and all(container.keys().isdisjoint(names) for container, names in self._absent.values())
+                and [*map(len, self._sized)] == self._sizes
+                and self._originals == self._copies
+            )
         except (LookupError, ValueError):
             return False
-        for container, names in self._absent.values():
-            if not container.keys().isdisjoint(names):
-                return False
-        return [*map(len, self._sized)] == self._sizes and self._originals == self._copies
+
+    def _compiled(self) -> Callable[[], bool]:
+        """The same test as one expression, which is several times quicker. Only our own names are in its source."""
+        objects: dict[str, Any] = {}
+
+        def name(thing: Any) -> str:
+            objects[f"_{len(objects)}"] = thing
+            return f"_{len(objects) - 1}"
+
+        places = zip(self._containers, self._keys, self._objects, strict=True)
+        tests = [
+            "True",
+            *(f"{name(container)}[{name(key)}] is {name(value)}" for container, key, value in places),
+            *(f"{name(cell)}.cell_contents is {name(contents)}" for cell, contents in self._cells),
+            *(f"{name(key)} not in {name(container)}" for container, keys in self._absent.values() for key in keys),
+            *(f"len({name(sized)}) == {size}" for sized, size in zip(self._sized, self._sizes, strict=True)),
+            *(f"{name(one)} == {name(copy)}" for one, copy in zip(self._originals, self._copies, strict=True)),
+        ]
+        exec(_HOLDS.format(" and ".join(tests)), objects)
+        return objects.pop("holds")  # type: ignore[no-any-return]
 
     def watch_place(self, container: Any, key: Any) -> None:
         """The place itself, and not what is inside its object."""

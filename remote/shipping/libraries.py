@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import hashlib
+import os
 import random
 import sys
 import threading
@@ -58,18 +59,19 @@ class Streams:
     def __init__(self, digests: dict[str, bytes], number: str) -> None:
         self._digests, self._number = digests, number
         self._thread = threading.local()
+        for name in ("numpy.random", "torch"):  # a template may have imported them, and each fork would draw alike
+            if name not in digests and name in sys.modules:
+                self._seed(name, sys.modules[name])
         for name in digests:
             imports.when_imported(name, functools.partial(self._seed, name))
 
     def _seed(self, name: str, library: Any) -> None:
-        if name not in self._digests:
-            return library.seed()  # type: ignore[no-any-return]
-        seed = hashlib.sha256(self._digests[name] + self._number.encode()).digest()
+        digest = self._digests.get(name)
+        seed = hashlib.sha256(digest + self._number.encode()).digest() if digest else os.urandom(32)
         if name == "torch":
             library.manual_seed(int.from_bytes(seed[:8], "big") >> 1)
         else:
             library.seed(seed if name == "random" else memoryview(seed).cast("I").tolist())
-        return None
 
     @contextlib.contextmanager
     def importing(self, module: ModuleType) -> Iterator[None]:
@@ -95,8 +97,7 @@ def switches() -> dict[str, Any]:
     """Only plain values, by library."""
     found: dict[str, Any] = {}
     if numpy := _loaded("numpy"):
-        printing = {name: value for name, value in numpy.get_printoptions().items() if type(value) in (bool, int, str)}
-        found["numpy"] = numpy.geterr(), printing
+        found["numpy"] = _numpy_switches(numpy)
     if torch := _loaded("torch"):
         found["torch"] = _torch_switches(torch)
     return found
@@ -130,6 +131,11 @@ def _builtin_ids() -> set[str]:
     return {name for name in sys.modules["gymnasium"].registry if f'"{name}"' in source}
 
 
+def _numpy_switches(numpy: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    printing = numpy.get_printoptions().items()
+    return numpy.geterr(), {name: value for name, value in printing if type(value) in (bool, int, str)}
+
+
 def _torch_switches(torch: Any) -> dict[str, Any]:
     found = {
         "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
@@ -146,8 +152,11 @@ def _torch_switches(torch: Any) -> dict[str, Any]:
 
 def apply_switches(library: str, state: Any, module: Any) -> None:
     if library == "numpy":
-        module.seterr(**state[0])
-        module.set_printoptions(**state[1])
+        for change, wanted, present in zip(
+            (module.seterr, module.set_printoptions), state, _numpy_switches(module), strict=True
+        ):
+            if wanted != present:
+                change(**wanted)
     else:
         _apply_torch_switches(module, state)
 

@@ -94,6 +94,8 @@ class Receiver:
         replay.epochs, replay.registrars = update.epochs, update.registrars
         history.epoch = max(history.epoch, *update.epochs.values(), 0)
         packing.inherited[:] = changes
+        if not (changes or replay.changes or update.modules or history.snapshots):
+            return
         with history.overlooking():
             replay.replace(changes)
             if isinstance(imports.provider, Catalog):

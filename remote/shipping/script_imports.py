@@ -104,6 +104,11 @@ def origin_of(name: str, value: object) -> tuple[str, str] | None:
 
 def registering_modules() -> list[str]:
     """The modules that the script imported and never mentions again, so that it must want their effect."""
+    return _registering_modules(len(sys.modules), len(script_codes()))
+
+
+@functools.lru_cache(maxsize=1)
+def _registering_modules(_module_count: int, _cell_count: int) -> list[str]:
     used = {name for code in script_codes() for name in _read(code)[1]}
     found = []
     for module, attribute, bound_to, _ in _statements():

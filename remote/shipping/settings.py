@@ -41,6 +41,7 @@ class History:
         self._unread: list[str] = []
         """Modules that were adopted, and whose source has not yet been searched for what they began with."""
         self._modules_seen = 0
+        self._is_caught_up = False
         self._thread = threading.local()
 
     @contextlib.contextmanager
@@ -89,8 +90,21 @@ class History:
                     self._unread.append(name)
             self._modules_seen = len(sys.modules)
 
+    @contextlib.contextmanager
+    def caught_up(self) -> Iterator[None]:
+        """One thorough look, which holds for all that the block does."""
+        with self.lock:
+            self.catch_up(thorough=True)
+            self._is_caught_up = True
+            try:
+                yield
+            finally:
+                self._is_caught_up = False
+
     def catch_up(self, thorough: bool) -> None:
         with self.lock:
+            if self._is_caught_up:
+                return
             self.adopt_unseen()
             self.note_changes(thorough)
             unread, self._unread = self._unread, []
@@ -164,7 +178,7 @@ class History:
                 parts[steps[-1]] = snapshots.forget_identities(survey.of(value, name))
 
     def after_fork(self) -> None:
-        self.lock = threading.RLock()
+        self.lock, self._is_caught_up = threading.RLock(), False
 
 
 history = History()

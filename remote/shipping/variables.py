@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +45,16 @@ def _at_start() -> dict[bytes, bytes]:
 
 
 initial = _at_start()
-"""An actor sets it anew: to its own variables, less those that its creator's program set."""
 fixed: set[bytes] = set()
 """In an actor, the variables of its `env` option, and those that make it a rank of a group."""
 missed: list[str] = []
 """In an actor, the variables that were held back from it and that its code has asked for."""
+
+
+def note_start(own: Container[bytes]) -> None:
+    """In an actor. What its creator's program has set counts as set by this one too."""
+    global initial
+    initial = {name: value for name, value in os.environ._data.items() if name not in own}  # type: ignore[attr-defined]
 
 
 def set_by_program() -> dict[bytes, bytes | None]:
@@ -85,12 +90,13 @@ def for_far(
 
 
 def apply(variables: Iterable[tuple[bytes, bytes | None]]) -> None:
+    present = os.environ._data  # type: ignore[attr-defined]
     for name, value in variables:
-        if name in fixed:
+        if name in fixed or present.get(name) == value:
             continue
         if value is None:
             os.environb.pop(name, None)
-        elif os.environb.get(name) != value:
+        else:
             os.environb[name] = value
         if name == b"TZ" and hasattr(time, "tzset"):
             time.tzset()

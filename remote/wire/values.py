@@ -86,6 +86,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             return NotImplemented
         self.note_importable(value.__module__)
+        if value.__module__ != "builtins" and not cloudpickle.list_registry_pickle_by_value():
+            return NotImplemented
         reduction = super().reducer_override(value)
         if reduction is NotImplemented or len(reduction) < 6:
             return reduction

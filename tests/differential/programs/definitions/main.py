@@ -184,8 +184,15 @@ class Optimizer:
         self.steps += 1
 
 
+class Agent:
+    kinds: typing.ClassVar[list] = []
+
+    def __init_subclass__(cls):
+        Agent.kinds.append(cls.__name__)
+
+
 @remote.remote_class(n_cpu=0)
-class Learner:
+class Learner(Agent):
     def __init__(self, activation):
         self.activation, self.optimizer, self.history = activation, Optimizer(), []
 
@@ -240,4 +247,4 @@ print(repr(error := learner.run(Diverged, 5, 9e9)), error.step, learner.run(lamb
 learner.optimizer.step()
 learner.optimizer.steps += 10
 learner.history.append(1)
-print(learner.describe())
+print(learner.describe(), issubclass(Learner, Agent), isinstance(learner, Agent), Agent.kinds)
