@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-gpu chaos
+.PHONY: demo test test-long lint bench bench-gpu chaos
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/cartpole.py
@@ -11,7 +11,11 @@ demo: $(VENV)/.examples
 # Tests start hundreds of interpreters, which must not each compile the package where bytecode is not written.
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q remote
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto -m "not long" $(ARGS)
+
+test-long: $(VENV)/.test
+	$(BIN)/python -m compileall -q remote
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto -m long $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
