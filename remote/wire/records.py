@@ -133,6 +133,9 @@ class WorkerLoad(Record, frozen=True):
     """Why the worker can take no job now, such as a full disk."""
     unfetched_jobs: Amount = 0
     unfetched_bytes: Amount = 0
+    machine_cpus: Capacity = 0
+    machine_memory: Capacity = 0
+    """What `cpu_percent` and `memory_used` are parts of."""
 
 
 class CardShare(Record, frozen=True):

@@ -130,7 +130,14 @@ class Sampler:
     def load(self, subjects: Sequence[Subject] = ()) -> WorkerLoad:
         memory = psutil.virtual_memory()
         loads = self._card_loads(subjects) if self._cards else ()
-        return WorkerLoad(psutil.cpu_percent(), memory.total - memory.available, loads, disk_trouble(self._folder))
+        return WorkerLoad(
+            psutil.cpu_percent(),
+            memory.total - memory.available,
+            loads,
+            disk_trouble(self._folder),
+            machine_cpus=psutil.cpu_count() or 0,
+            machine_memory=memory.total,
+        )
 
     def _card_loads(self, subjects: Sequence[Subject]) -> tuple[CardLoad, ...]:
         subjects = [subject for subject in subjects if subject.grant.cards]
