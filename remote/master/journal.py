@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
 from typing import Literal
 
 import msgspec
 
+from remote.master.events import Events
 from remote.wire.listener import Peer
 from remote.wire.messages import Message
 from remote.wire.status import Event
@@ -28,7 +28,7 @@ class Journal:
         self.wall = wall
         self.trouble = ""
         """Why records cannot be stored, such as a full disk. Meanwhile no job is accepted or started."""
-        self.events: deque[Event] = deque(maxlen=200)
+        self.events = Events()
         self._writes: Writes = {}
         self._sends: Sends = []
 
@@ -42,7 +42,7 @@ class Journal:
             self._sends.append((peer, message, ref))
 
     def note(self, kind: str, subject: str, text: str) -> None:
-        self.events.append(Event(self.wall, kind, subject, text))
+        self.events.add(Event(self.wall, kind, subject, text))
 
     def take(self) -> tuple[Writes, Sends]:
         taken = self._writes, self._sends

@@ -3,14 +3,25 @@
 CPUs and GPUs are counted as users count them, memory is in bytes, and times are Unix seconds.
 """
 
+import re
+
 import msgspec
 
 from remote.wire.records import Throttle
+
+_PLANNED_EXIT = re.compile(r"the worker on .*? (was stopped|left after|had its token revoked)")
+
+
+def is_planned_exit(text: str) -> bool:
+    """Whether the worker in this event's text left because somebody, or a limit that somebody set, told it to."""
+    return bool(_PLANNED_EXIT.match(text))
 
 
 class Total(msgspec.Struct):
     total: int | float
     free: int | float
+    """What a new job could book. A worker that takes no job has nothing free, and nor has a lost card."""
+    booked: int | float = 0
 
 
 class CardView(msgspec.Struct):
@@ -29,6 +40,8 @@ class CardView(msgspec.Struct):
     low: list[str] = []
     """Both are among `jobs`. Low jobs are not counted in what is booked."""
     throttle: Throttle | None = None
+    lost: bool = False
+    """The card no longer answers, and is given to no job."""
 
 
 class WorkerView(msgspec.Struct):
@@ -53,6 +66,9 @@ class WorkerView(msgspec.Struct):
     unfetched_jobs: int = 0
     unfetched_bytes: int = 0
     """Of ended jobs' files that nobody has fetched. Workers that share a state folder show the same ones."""
+    machine_cpus: int = 0
+    machine_memory: int = 0
+    """What `cpu_percent` and `memory_used` are parts of. The worker may offer less. They are 0 until it has said."""
 
 
 class ClientView(msgspec.Struct):
@@ -95,6 +111,7 @@ class JobView(msgspec.Struct):
     first_started_at: float | None = None
     run_s: float = 0.0
     """Of all the attempts that have ended."""
+    rerun_of: str | None = None
 
     @property
     def is_live(self) -> bool:
@@ -122,6 +139,10 @@ class Event(msgspec.Struct):
     kind: str
     subject: str
     text: str
+    count: int = 1
+    """Above 1, it also stands for earlier events that were like it."""
+    user: str = ""
+    """Whose job it is about, if the master still knows the job."""
 
 
 class ClusterView(msgspec.Struct):
@@ -139,3 +160,5 @@ class ClusterView(msgspec.Struct):
     events: list[Event]
     shares: list[ShareView] = []
     """Least recent use first."""
+    latest_rerun: str | None = None
+    """The newest copy's id. Only when this changes does anything change about a job that has ended."""
