@@ -12,6 +12,7 @@ from remote.home import private_folder
 from remote.master.accounts import owner_token
 from remote.master.blob_service import BlobService
 from remote.master.cluster import Cluster, Identity, Stored
+from remote.master.event_file import EventFile
 from remote.master.relay import Relay
 from remote.wire import credentials, host
 from remote.wire import messages as m
@@ -59,7 +60,7 @@ class Master:
         self._batch_time = 0.0
         """Messages that are read together count as simultaneous."""
         self._last_tick = time.monotonic()
-        self._last_event: object = None
+        self._event_file = EventFile(self.cluster.journal.events, folder / "events.json" if durable else None)
 
     def run(self) -> None:
         self._reactor.every(_TICK_S, self._tick)
@@ -70,6 +71,7 @@ class Master:
             self.cluster.close()
             self._flush()
         finally:
+            self._event_file.close()
             self._relay.close()
             self._close()
 
@@ -114,19 +116,11 @@ class Master:
         before, self._last_tick = self._last_tick, time.monotonic()
         self.cluster.tick(self._last_tick - before, time.time())
         self._flush()
-        self._log_events()
+        self._event_file.keep_up()
 
     def _flush(self) -> None:
         for peer, message, ref in self.cluster.settle(self._store.commit if self._store else lambda _: None):
             self._listener.send(peer, message, ref)
-
-    def _log_events(self) -> None:
-        events = self.cluster.journal.events
-        if events and events[-1] is not self._last_event:
-            fresh = next((n for n, event in enumerate(reversed(events)) if event is self._last_event), len(events))
-            for event in list(events)[-fresh:]:
-                log.info("%s", event.text)
-            self._last_event = events[-1]
 
 
 def _user_name() -> str:

@@ -15,6 +15,7 @@ from remote.resources import format_duration
 from remote.wire import messages as m
 from remote.wire.listener import Peer
 from remote.wire.records import Settings, WorkerLoad, WorkerSpec
+from remote.wire.status import is_planned_exit
 
 _RECOVERY_FACTOR = 3
 """A worker gets this many timeouts to find a restarted master, or to end the jobs that were given up on."""
@@ -133,7 +134,8 @@ class WorkerService:
         for card in spec.cards:
             del self._card_owners[spec.hostname, card.uuid]
         self._journal.save("workers", spec.id, None)
-        self._journal.note("lost", spec.id, f"the worker on {spec.hostname} {what_happened}")
+        text = f"the worker on {spec.hostname} {what_happened}"
+        self._journal.note("left" if is_planned_exit(text) else "lost", spec.id, text)
 
     def _named(self, text: str) -> list[Worker]:
         workers = list(self._workers.values()) if text else []
