@@ -14,6 +14,8 @@ class History(OrderedDict[str, Job]):
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
+        self.originals: dict[str, str] = {}
+        """For each job that is a rerun, the job that it is a copy of. The newest is last."""
         self._actors: deque[str] = deque()
         self._commands: deque[str] = deque()
 
@@ -23,8 +25,12 @@ class History(OrderedDict[str, Job]):
         self[job.spec.id] = job
         self.counts[job.state] += 1
         ids.append(job.spec.id)
+        if job.rerun_as:
+            self.originals[job.rerun_as] = job.spec.id
         if len(ids) <= limit:
             return None
         forgotten = self.pop(ids.popleft())
         self.counts[forgotten.state] -= 1
+        self.originals.pop(forgotten.spec.id, None)
+        self.originals.pop(forgotten.rerun_as, None)
         return forgotten

@@ -7,6 +7,9 @@ from collections.abc import Collection
 from itertools import chain, islice
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
+from remote.master.gpu_resource import CardBook
 from remote.master.job import Job
 from remote.master.placement import spread
 from remote.master.queue import Request
@@ -18,7 +21,7 @@ class Reason(NamedTuple):
     kind: Literal["no_workers", "never", "launching", "closed", "reserved", "busy"]
     text: str
     holders: tuple[str, ...] = ()
-    """Jobs that hold the kind of thing that is wanted, on workers that could give it."""
+    """Jobs that hold what is short, on workers that could take the request without them."""
 
 
 def explain(request: Request, books: Collection[WorkerBook], launchable: Collection[WorkerBook] = ()) -> Reason:
@@ -46,23 +49,53 @@ def explain(request: Request, books: Collection[WorkerBook], launchable: Collect
         return Reason("closed", f"{needs}, and the worker on {able[0].spec.hostname} {able[0].closed}")
     if shut := next((book for book in able if book.closed and book.offer(wanted)), None):
         needs += f", the worker on {shut.spec.hostname} {shut.closed}"
-    holders = tuple(
-        job
-        for book in ready
-        for job, holding in book.holdings.items()
-        if low or job not in book.lows
-        if (holding.grant.cards if wanted.wants_gpu and not book.gpus.pick(wanted) else holding.grant.cpu)
-        or (wanted.memory and holding.grant.memory)
-        or not book.cpus.slots
-    )
+    holders = tuple(job for book in ready for job in _in_the_way(request, book))
     if low:
         return Reason("busy", f"{needs}, and {_shortage_for_low(wanted, count, ready)}", holders)
     if count > 1:
         return Reason("busy", f"{needs}, and there is not room for all of them", holders)
     if roomy := next((book for book in ready if book.offer(wanted)), None):
         text = f"{needs}, and the room on {roomy.spec.hostname} is kept for a request that is ahead of it"
-        return Reason("reserved", text, holders)
+        return Reason("reserved", text)
     return Reason("busy", f"{needs}, and {_shortage(wanted, ready)}", holders)
+
+
+def _in_the_way(request: Request, book: WorkerBook) -> list[str]:
+    wanted = request.resources
+    low = wanted.priority == "low"
+    count = book.capacity(wanted, request.per_worker or len(request.jobs), outsiders=True)
+    if not count:
+        return []
+    free = book.idle if low else book.cpus
+    lacks_cpu, lacks_memory = free.cpu < wanted.cpu * count, free.memory < wanted.memory * count
+    cards = _cards_in_the_way(wanted, count, book)
+    return [
+        job
+        for job, holding in book.holdings.items()
+        if low or job not in book.lows
+        if free.slots < count
+        or (lacks_cpu and holding.grant.cpu)
+        or (lacks_memory and holding.grant.memory)
+        or (cards and any(share.uuid in cards for share in holding.grant.cards))
+    ]
+
+
+def _cards_in_the_way(wanted: Resources, count: int, book: WorkerBook) -> set[str]:
+    """If the worker's cards lack room for `count` such jobs, those that would do if they were empty."""
+    if not wanted.wants_gpu:
+        return set()
+    if count == 1:
+        has_room = book.gpus.pick(wanted) is not None
+    else:
+        only_cards = replace(wanted, cpu=0, memory=0)
+        has_room = book.capacity(only_cards, count, outsiders=True, beside=book.holdings) == count
+    return set() if has_room else {uuid for uuid, page in book.gpus.books.items() if _would_do(wanted, page)}
+
+
+def _would_do(wanted: Resources, page: CardBook) -> bool:
+    empty = CardBook(page.card)
+    empty.load = page.load
+    return empty.share_for(wanted) is not None
 
 
 def running(job: str, book: WorkerBook, has_begun: bool) -> str:
@@ -114,7 +147,9 @@ def _lack(wanted: Resources, books: Collection[WorkerBook]) -> str:
 
 def _card_trouble(wanted: Resources, books: list[WorkerBook]) -> str:
     for book in books:
-        for page in (page for page in book.gpus.books.values() if page.matches(wanted)):
+        for page in book.gpus.books.values():
+            if not page.matches(wanted) or page.card.memory < wanted.gpu_memory:
+                continue
             card = f"GPU {page.card.index} on {book.spec.hostname}"
             if page.load.silent:
                 return f"{card} does not answer"

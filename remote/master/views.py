@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from remote._version import VERSION
+from remote.master import turns
 from remote.master.accounts import Caller
 from remote.master.job import Job
 from remote.master.jobs import Jobs
@@ -15,24 +18,26 @@ from remote.master.members import Client, Worker
 from remote.master.queue import Request
 from remote.master.reasons import Reason
 from remote.master.worker_book import WorkerBook
-from remote.resources import as_number
+from remote.resources import UNIT, as_number
 from remote.wire import messages as m
-from remote.wire.status import CardView, ClientView, ClusterView, JobView, ShareView, Total, WorkerView
+from remote.wire import privacy
+from remote.wire.status import CardView, ClientView, ClusterView, Event, JobView, ShareView, Total, WorkerView
 
 if TYPE_CHECKING:
     from remote.master.cluster import Cluster
 
 
-def cluster_view(cluster: Cluster, query: m.GetStatus) -> ClusterView:
+def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Caller) -> ClusterView:
     jobs = cluster.jobs
-    books = [cluster.manager.book(worker) for worker in cluster.workers]
+    books = _books(cluster)
     listed = [
         *islice(jobs.running.values(), query.running),
         *_queue_heads(jobs, query.queued),
         *islice(reversed(jobs.ended.values()), query.ended),
     ]
     cpu, gpu, memory = _totals(books)
-    return ClusterView(
+    first = next(turns.contenders(cluster.manager.lanes(), books, jobs), None)
+    view = ClusterView(
         address=cluster.identity.address,
         monitor_url=cluster.settings.monitor_url,
         version=VERSION,
@@ -41,11 +46,22 @@ def cluster_view(cluster: Cluster, query: m.GetStatus) -> ClusterView:
         memory=memory,
         workers=[_worker_view(cluster.workers[book.spec.id], book) for book in books],
         clients=[_client_view(client, jobs) for client in cluster.clients.values()],
-        jobs=job_views(listed, jobs),
+        jobs=_job_views(listed, jobs),
         job_counts={"queued": len(jobs.queued), "running": len(jobs.running), **+jobs.ended.counts},
-        events=list(cluster.journal.events),
-        shares=_shares(jobs),
+        events=[_event_view(event, jobs) for event in cluster.journal.events],
+        shares=_shares(jobs, first.head.user if first else None),
+        latest_rerun=next(reversed(jobs.ended.originals), None),
     )
+    return privacy.cluster_for(view, caller.may_touch)
+
+
+def _books(cluster: Cluster) -> list[WorkerBook]:
+    return [cluster.manager.book(worker) for worker in cluster.workers]
+
+
+def _event_view(event: Event, jobs: Jobs) -> Event:
+    job = jobs.get(event.subject)
+    return replace(event, user=job.user) if job else event
 
 
 def _queue_heads(jobs: Jobs, count: int) -> list[Job]:
@@ -64,36 +80,27 @@ def _queue_heads(jobs: Jobs, count: int) -> list[Job]:
     return listed
 
 
-def job_views(listed: Iterable[Job], jobs: Jobs) -> list[JobView]:
+def job_views(listed: Iterable[Job], jobs: Jobs, caller: Caller) -> list[JobView]:
+    return [privacy.job_for(job, caller.may_touch) for job in _job_views(listed, jobs)]
+
+
+def _job_views(listed: Iterable[Job], jobs: Jobs) -> list[JobView]:
     reasons: dict[Request, Reason] = {}
     return [_job_view(job, jobs, reasons) for job in listed]
 
 
-def _shares(jobs: Jobs) -> list[ShareView]:
+def _shares(jobs: Jobs, first: str | None) -> list[ShareView]:
     running, queued = Counter(job.user for job in jobs.running.values()), +jobs.queued_by_user
     use = {user: jobs.shares.use_of(user) for user in (*jobs.shares.users(), *queued)}
     users, total = sorted(use, key=use.__getitem__), sum(use.values()) or 1
-    first = next((user for user in users if queued[user]), None)
     return [ShareView(user, use[user], use[user] / total, running[user], queued[user], user == first) for user in users]
 
 
-def _turn(job: Job) -> int:
-    return ("high", "normal", "low").index(job.spec.resources.priority)
-
-
-def _place(job: Job, jobs: Jobs) -> str:
-    own = sorted((other for other in jobs.queued.values() if other.user == job.user), key=_turn)
-    number = next(position for position, other in enumerate(own, 1) if other is job)
-    waiting = [share.user for share in _shares(jobs) if share.queued]
-    ahead = waiting[: waiting.index(job.user)]
-    turn = (
-        f"{', '.join(ahead[:5])}, with less recent use, will go before {job.user}" if ahead else f"{job.user} goes next"
-    )
-    return f"is number {number} of {job.user}'s {jobs.queued_by_user[job.user]} waiting job(s), and {turn}"
-
-
-def explanation(job: Job, jobs: Jobs, workers: dict[str, Worker], caller: Caller) -> m.Explanation:
-    answer = m.Explanation(_job_view(job, jobs, {}), place=_place(job, jobs) if job.state == "queued" else "")
+def explanation(job: Job, cluster: Cluster, caller: Caller) -> m.Explanation:
+    jobs, workers = cluster.jobs, cluster.workers
+    answer = m.Explanation(job_views([job], jobs, caller)[0])
+    if job.state == "queued":
+        answer.place = turns.place(job, list(turns.contenders(cluster.manager.lanes(), _books(cluster), jobs)), jobs)
     if caller.may_touch(job.user):
         answer.command = list(job.spec.command.argv) if job.spec.command else []
         answer.stderr = job.ending.stderr if job.ending else ""
@@ -106,10 +113,26 @@ def explanation(job: Job, jobs: Jobs, workers: dict[str, Worker], caller: Caller
 
 
 def _totals(books: list[WorkerBook]) -> tuple[Total, Total, Total]:
+    ready = [book for book in books if not book.closed]
+    cpu, memory = sum(book.spec.cpu for book in books), sum(book.spec.memory for book in books)
+    cards = [page for book in books for page in book.gpus.books.values()]
+    usable = [page for book in ready for page in book.gpus.books.values() if not page.load.silent]
     return (
-        Total(as_number(sum(book.spec.cpu for book in books)), as_number(sum(book.cpus.cpu for book in books))),
-        Total(sum(len(book.spec.cards) for book in books), as_number(sum(book.gpus.free for book in books))),
-        Total(sum(book.spec.memory for book in books), sum(book.cpus.memory for book in books)),
+        Total(
+            total=as_number(cpu),
+            free=as_number(sum(book.cpus.cpu for book in ready)),
+            booked=as_number(cpu - sum(book.cpus.cpu for book in books)),
+        ),
+        Total(
+            total=len(cards),
+            free=as_number(sum(UNIT - page.gpu_booked for page in usable)),
+            booked=as_number(sum(page.gpu_booked for page in cards)),
+        ),
+        Total(
+            total=memory,
+            free=sum(book.cpus.memory for book in ready),
+            booked=memory - sum(book.cpus.memory for book in books),
+        ),
     )
 
 
@@ -132,10 +155,12 @@ def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
             high=[job for job in page.shares if book.holdings[job].grant.priority == "high"],
             low=list(page.lows),
             throttle=page.load.throttle if page.shares and page.lows else None,
+            lost=page.load.silent,
         )
         for page in book.gpus.books.values()
     ]
     state = "away" if not worker.peer else "draining" if worker.draining else "unavailable" if book.closed else "ready"
+    free_slots = max(book.idle.slots, 0)
     return WorkerView(
         id=spec.id,
         hostname=spec.hostname,
@@ -149,7 +174,7 @@ def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
         cpu=cpu,
         gpu=gpu,
         memory=memory,
-        slots=Total(spec.slots, max(book.idle.slots, 0)),
+        slots=Total(spec.slots, 0 if book.closed else free_slots, spec.slots - free_slots),
         cpu_percent=worker.load.cpu_percent,
         memory_used=worker.load.memory_used,
         cards=cards,
@@ -157,6 +182,8 @@ def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
         ends_at=spec.ends_at,
         unfetched_jobs=worker.load.unfetched_jobs,
         unfetched_bytes=worker.load.unfetched_bytes,
+        machine_cpus=worker.load.machine_cpus,
+        machine_memory=worker.load.machine_memory,
     )
 
 
@@ -203,4 +230,5 @@ def _job_view(job: Job, jobs: Jobs, reasons: dict[Request, Reason]) -> JobView:
         preemptions=job.preemptions,
         first_started_at=job.first_started_at or job.started_at,
         run_s=job.run_s,
+        rerun_of=jobs.ended.originals.get(spec.id),
     )
