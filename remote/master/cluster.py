@@ -253,12 +253,10 @@ class Cluster:
                 )
             case m.Explain():
                 self.jobs.schedule()
-                return views.explanation(
-                    lookup.find_one(self.jobs, message.job, caller), self.jobs, self.workers, caller
-                )
+                return views.explanation(lookup.find_one(self.jobs, message.job, caller), self, caller)
             case m.GetStatus():
                 self.jobs.schedule()
-                return m.Status(views.cluster_view(self, message))
+                return m.Status(views.cluster_view(self, message, caller))
             case m.FindJobs():
                 found = (
                     job for text in message.texts for job in lookup.find_all(self.jobs, text, caller, message.classes)
@@ -269,7 +267,7 @@ class Cluster:
                 return m.JobIds([job.spec.id for job in sorted(listed, key=attrgetter("order"))])
             case m.GetJobs():
                 self.jobs.schedule()
-                return m.JobViews(views.job_views(filter(None, map(self.jobs.get, message.ids)), self.jobs))
+                return m.JobViews(views.job_views(filter(None, map(self.jobs.get, message.ids)), self.jobs, caller))
             case m.GetWorkers():
                 return m.Workers([worker.spec for worker in self.workers.values()])
             case m.GetMonitorKey():

@@ -94,6 +94,7 @@ class Jobs:
 
     def note_rerun(self, job: Job, copy: str) -> None:
         job.rerun_as = copy
+        self.ended.originals[copy] = job.spec.id
         self._save(job)
 
     def cancel(self, job: Job, why: str) -> None:

@@ -160,6 +160,11 @@ class WorkerManager:
         with self._lock:
             return reasons.explain(request, self._books.values(), self._launchable.books())
 
+    def lanes(self) -> list[Lane]:
+        """The waiting requests. They are for reading only, on the thread that schedules."""
+        with self._lock:
+            return list(self._queue.lanes.values())
+
     def is_waiting(self, job: str) -> bool:
         with self._lock:
             return job in self._queue
