@@ -10,7 +10,7 @@ from statistics import fmean
 import msgspec
 
 from remote import home
-from remote.wire.status import CardView, ClusterView, WorkerView
+from remote.wire.status import CardView, ClusterView, WorkerView, is_planned_exit
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ class Level(msgspec.Struct, array_like=True):
     total: float
     booked: float
     used: float
+    free: float = 0
+    """What a new job could have. Only the present value is shown, so stored samples need not have it."""
 
 
 class Sample(msgspec.Struct):
@@ -40,7 +42,7 @@ class Sample(msgspec.Struct):
     memory: Level
 
 
-class DeadWorker(msgspec.Struct):
+class GoneWorker(msgspec.Struct):
     worker: WorkerView
     time: float
     cause: str
@@ -48,23 +50,31 @@ class DeadWorker(msgspec.Struct):
 
 class _Kept(msgspec.Struct):
     samples: list[Sample] = []
-    dead: list[DeadWorker] = []
+    dead: list[GoneWorker] = []
+    """Those that left as planned are among them."""
 
 
 def sample_of(view: ClusterView, now: float) -> Sample:
-    workers = [worker for worker in view.workers if worker.state != "away"]
-    cpu = sum(worker.cpu_percent / 100 * worker.cpu.total for worker in workers)
-    gpu = sum((card.utilisation or 0) / 100 for worker in workers for card in worker.cards)
-    # Each worker reports its whole machine's memory, so several on one machine are counted once.
-    hosts: dict[str, list[float]] = {}
-    for worker in workers:
-        hosts.setdefault(worker.hostname, []).append(worker.memory_used)
-    memory = sum(map(fmean, hosts.values()))
-    levels = (
-        Level(total.total, round(total.total - total.free, 4), round(used, 2))
-        for total, used in ((view.cpu, cpu), (view.gpu, gpu), (view.memory, memory))
+    # Each worker reports on its whole machine, so several on one machine are counted once.
+    hosts: dict[str, list[WorkerView]] = {}
+    for worker in view.workers:
+        if worker.state != "away":
+            hosts.setdefault(worker.hostname, []).append(worker)
+    cpu = gpu = memory = free_memory = 0.0
+    for workers in hosts.values():
+        gpu += sum((card.utilisation or 0) / 100 for worker in workers for card in worker.cards)
+        unbooked = sum(worker.memory.free for worker in workers)
+        measured = [worker for worker in workers if worker.machine_cpus] or workers
+        cpu += fmean(worker.cpu_percent / 100 * (worker.machine_cpus or worker.cpu.total) for worker in measured)
+        memory += (used := fmean(worker.memory_used for worker in measured))
+        size = max(worker.machine_memory or worker.memory.total for worker in measured)
+        free_memory += min(unbooked, max(size - used, 0))  # few jobs book the memory that they use
+    return Sample(
+        int(now),
+        Level(view.cpu.total, view.cpu.booked, round(cpu, 2), view.cpu.free),
+        Level(view.gpu.total, view.gpu.booked, round(gpu, 2), view.gpu.free),
+        Level(view.memory.total, view.memory.booked, round(memory), round(min(free_memory, view.memory.free))),
     )
-    return Sample(int(now), *levels)
 
 
 def has_outsider(card: CardView) -> bool:
@@ -77,7 +87,9 @@ class History:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.samples: list[Sample] = []
-        self.dead: list[DeadWorker] = []
+        self.dead: list[GoneWorker] = []
+        self.left: list[GoneWorker] = []
+        """They went as planned, and need no look."""
         self._alive: list[WorkerView] = []
         self._quiet_since: dict[tuple[str, int], float] = {}
 
@@ -87,11 +99,12 @@ class History:
         except (OSError, msgspec.DecodeError) as error:
             log.info("starting without history: %s", error)
         else:
-            self.samples, self.dead = kept.samples, kept.dead
+            self.samples = kept.samples
+            self._sort_gone(kept.dead)
 
     def save(self, path: Path) -> None:
         try:
-            home.write_private(path, msgspec.json.encode(_Kept(self.samples, self.dead)))
+            home.write_private(path, msgspec.json.encode(_Kept(self.samples, [*self.dead, *self.left])))
         except OSError as error:
             log.warning("the history was not saved: %s", error)
 
@@ -100,12 +113,15 @@ class History:
             if not self.samples or now // STEP_S != self.samples[-1].time // STEP_S:
                 recent = [sample for sample in self.samples if 0 < now - sample.time <= SPAN_S]
                 self.samples = [*recent, sample_of(view, now)]
-            self._note_deaths(view, now)
+            self._note_exits(view, now)
             self._quiet_since = {
                 (worker.id, card.index): self._quiet_since.get((worker.id, card.index), now)
                 for worker in view.workers
                 for card in worker.cards
-                if card.jobs and card.utilisation is not None and card.utilisation <= _IDLE_PERCENT
+                if worker.state != "away"
+                and card.jobs
+                and card.utilisation is not None
+                and card.utilisation <= _IDLE_PERCENT
             }
 
     def idle_s(self, worker: WorkerView, card: CardView, now: float) -> float:
@@ -113,17 +129,20 @@ class History:
         quiet_s = now - self._quiet_since.get((worker.id, card.index), now)
         return quiet_s if quiet_s >= _IDLE_S else 0
 
-    def _note_deaths(self, view: ClusterView, now: float) -> None:
+    def _note_exits(self, view: ClusterView, now: float) -> None:
         present = {worker.id for worker in view.workers}
-        losses = {event.subject: event for event in view.events if event.kind == "lost"}
-        died = [
-            DeadWorker(worker, loss.time, loss.text)
-            if (loss := losses.get(worker.id))
-            else DeadWorker(worker, now, f"the worker on {worker.hostname} is gone")
+        exits = {event.subject: event for event in view.events if event.kind in ("lost", "left")}
+        went = [
+            GoneWorker(worker, told.time, told.text)
+            if (told := exits.get(worker.id))
+            else GoneWorker(worker, now, f"the worker on {worker.hostname} is gone")
             for worker in self._alive
             if worker.id not in present
         ]
         self._alive = view.workers
-        self.dead = [
-            dead for dead in (*died, *self.dead) if dead.worker.id not in present and now - dead.time < _DEAD_KEPT_S
-        ][:_DEAD_KEPT]
+        known = *went, *self.dead, *self.left
+        self._sort_gone([gone for gone in known if gone.worker.id not in present and now - gone.time < _DEAD_KEPT_S])
+
+    def _sort_gone(self, workers: list[GoneWorker]) -> None:
+        self.dead = [gone for gone in workers if not is_planned_exit(gone.cause)][:_DEAD_KEPT]
+        self.left = [gone for gone in workers if is_planned_exit(gone.cause)][:_DEAD_KEPT]

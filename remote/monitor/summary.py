@@ -65,9 +65,9 @@ def happenings(events: list[Event]) -> list[Happening]:
     runs: list[Happening] = []
     for event in reversed(events):
         if runs and _cause(event) == _cause(runs[-1].event):
-            runs[-1].count += 1
+            runs[-1].count += event.count
         else:
-            runs.append(Happening(event))
+            runs.append(Happening(event, event.count))
     return runs
 
 

@@ -41,7 +41,7 @@ def _gauge(name: str, meaning: str, values: Iterable[tuple[dict[str, str], float
     family = GaugeMetricFamily(f"xparl_{name}", meaning)
     for labels, value in values:
         if value is not None:
-            family.add_sample(family.name, labels, value)
+            family.add_sample(family.name, labels, float(value))
     return family
 
 
@@ -52,7 +52,8 @@ def _of_cluster(view: ClusterView) -> Iterator[Metric]:
         ("memory", "_bytes", "Memory", view.memory),
     ):
         yield _gauge(f"{name}{unit}", f"{noun} that the workers offer.", [({}, total.total)])
-        yield _gauge(f"{name}_free{unit}", f"{noun} that no job has booked.", [({}, total.free)])
+        yield _gauge(f"{name}_free{unit}", f"{noun} that a new job could book.", [({}, total.free)])
+        yield _gauge(f"{name}_booked{unit}", f"{noun} that jobs have booked.", [({}, total.booked)])
     workers = Counter({"ready": 0, "draining": 0, "unavailable": 0, "away": 0})
     workers.update(worker.state for worker in view.workers)
     jobs = dict.fromkeys(get_args(JobState), 0) | view.job_counts
@@ -84,6 +85,7 @@ def _of_workers(view: ClusterView) -> Iterator[Metric]:
         ("memory_used_bytes", "The card's memory in use.", "memory_used"),
         ("memory_outside_bytes", "The card's memory that processes outside the cluster hold.", "memory_outside"),
         ("temperature_celsius", "The card's temperature.", "temperature"),
+        ("lost", "1 if the card no longer answers.", "lost"),
     ):
         yield _gauge(f"gpu_{name}", meaning, [(at, getattr(card, field)) for at, card in cards])
     yield from _of_sharing(cards)

@@ -12,12 +12,16 @@ def card(utilisation, jobs=("job",)):
 
 
 def worker(name, *cards):
-    totals = Total(4, 1), Total(len(cards), 0), Total(100, 100), Total(8, 8)
-    return WorkerView(name, "host", 1, "ready", "", "", 1, "", "", *totals, 50.0, 30, list(cards))
+    totals = Total(4, 1, 3), Total(len(cards), 0), Total(100, 100), Total(8, 8)
+    return WorkerView(
+        name, "host", 1, "ready", "", "", 1, "", "", *totals, 50.0, 30, list(cards), machine_cpus=64, machine_memory=120
+    )
 
 
 def cluster(*workers, events=()):
-    return ClusterView("", None, "", Total(8, 2), Total(1, 0), Total(200, 200), list(workers), [], [], {}, list(events))
+    return ClusterView(
+        "", None, "", Total(8, 2, 6), Total(1, 0), Total(200, 200), list(workers), [], [], {}, list(events)
+    )
 
 
 def test_it_keeps_an_hour_at_one_step_however_often_it_looks():
@@ -34,9 +38,10 @@ def test_a_clock_that_is_set_back_leaves_the_samples_in_order():
     assert [sample.time for sample in history.samples] == [100, 105, 115]
 
 
-def test_a_machines_memory_counts_once_however_many_workers_it_has():
+def test_a_machines_load_and_memory_count_once_however_many_workers_it_has():
     sample = sample_of(cluster(worker("a", card(25)), worker("b")), 0)
-    assert (sample.cpu.booked, sample.cpu.used, sample.gpu.used, sample.memory.used) == (6, 4, 0.25, 30)
+    assert (sample.cpu.booked, sample.cpu.used, sample.gpu.used, sample.memory.used) == (6, 32, 0.25, 30)
+    assert (sample.cpu.free, sample.memory.free) == (2, 90)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +74,23 @@ def test_a_worker_that_has_gone_is_dead_with_its_cause_until_it_returns_or_a_day
     assert [dead.worker.id for dead in history.dead] == ["a"]
     history.observe(cluster(worker("b")), 90_000)
     assert not history.dead
+
+
+def test_a_history_from_before_free_amounts_and_planned_exits_opens_whole(tmp_path):
+    total = {"total": 4, "free": 1}
+    old = {"hostname": "h", "pid": 1, "state": "ready", "reason": "", "ip": "", "port": 1, "version": "", "python": ""}
+    old |= dict.fromkeys(("cpu", "gpu", "memory", "slots"), total) | {"cpu_percent": 0, "memory_used": 0, "cards": []}
+    causes = {"a": "the worker on h went away", "b": "the worker on h left after 5 min without a job"}
+    stored = {
+        "samples": [{"time": 10, "cpu": [4, 3, 2.5], "gpu": [0, 0, 0], "memory": [9, 1, 2]}],
+        "dead": [{"worker": old | {"id": name}, "time": 5, "cause": cause} for name, cause in causes.items()],
+    }
+    (path := tmp_path / "history.json").write_bytes(msgspec.json.encode(stored))
+    for _ in range(2):
+        (history := History()).load(path)
+        assert [(sample.time, sample.cpu.booked, sample.cpu.used) for sample in history.samples] == [(10, 3, 2.5)]
+        assert [[gone.worker.id for gone in some] for some in (history.dead, history.left)] == [["a"], ["b"]]
+        history.save(path)
 
 
 def test_a_damaged_history_file_costs_only_the_history(tmp_path):
