@@ -98,7 +98,7 @@ def tables(view: ClusterView) -> list[Any]:
 
 
 def _used(total: Total) -> float:
-    used = round(total.total - total.free, 4)
+    used = round(total.booked, 4)
     return int(used) if used == int(used) else used
 
 

@@ -85,7 +85,7 @@ def overview(view: ClusterView, history: History, now: float) -> RenderableType:
         ),
         _gauge("CPUs", sample.cpu, "{:g}".format),
         _gauge("GPUs", sample.gpu, "{:g}".format),
-        _gauge("Memory", sample.memory, format_size, sample.memory.used),
+        _gauge("Memory", sample.memory, format_size),
     ]
     for title, headers, rows in (
         ("Who holds what", ("USER", "CPUS", "GPUS", "MEMORY", "RUNNING", "WAITING"), holders),
@@ -104,6 +104,8 @@ def _troubles(view: ClusterView, history: History, now: float) -> Iterator[tuple
     yield from ((worker.hostname, worker.reason) for worker in view.workers if worker.reason)
     for worker in view.workers:
         for card in worker.cards:
+            if card.lost:
+                yield worker.hostname, f"GPU {card.index} does not answer"
             if idle_s := history.idle_s(worker, card, now):
                 yield worker.hostname, f"GPU {card.index} is booked but idle, for {format_duration(round(idle_s))}"
             if has_outsider(card):
@@ -115,11 +117,10 @@ def _counted(text: str, count: int) -> str:
     return text if count == 1 else f"{text} (+{count - 1} more)"
 
 
-def _gauge(name: str, level: Level, show: Callable[[float], str], at_least: float = 0) -> Text:
-    """`at_least` counts as taken even if it is not booked."""
+def _gauge(name: str, level: Level, show: Callable[[float], str]) -> Text:
     if not level.total:
         return Text(f"{name:7}none", "dim")
-    taken = min(max(level.booked, at_least), level.total)
+    taken = level.total - level.free
     filled = round(_BAR * taken / level.total)
     return Text.assemble(
         f"{name:7}",

@@ -75,7 +75,7 @@ def test_status_has_parls_first_line_and_the_promised_keys(machine):
     assert "[red]x" in text
     status = machine.printed_status()
     assert status.keys() >= {"address", "monitor_url", "cpu", "gpu", "workers", "clients", "jobs"}
-    assert (status["address"], status["cpu"]) == (address, {"total": 3, "free": 2})
+    assert (status["address"], status["cpu"]) == (address, {"total": 3, "free": 2, "booked": 1})
     (worker,), (job,) = status["workers"], status["jobs"]
     assert worker.keys() >= {"id", "hostname", "pid", "state"}
     assert job.keys() >= {"id", "kind", "name", "user", "state", "worker", "pid", "reason"}

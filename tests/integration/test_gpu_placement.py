@@ -65,7 +65,7 @@ def site(machine):
 
 def test_ids_of_two_digits_are_two_cards(site, machine):
     machine.start("--gpu", "10,11", env=site.install([Card()] * 12))
-    assert machine.status()["gpu"] == {"total": 2, "free": 2}
+    assert machine.status()["gpu"] == {"total": 2, "free": 2, "booked": 0}
     remote.connect(machine.address, token=machine.token())
     actor = probe(n_gpu=2)
     assert (actor.cards, actor.order, list(remote.info(actor).gpus)) == ("10,11", "PCI_BUS_ID", [10, 11])

@@ -39,7 +39,8 @@ def test_the_ledger_stays_whole_and_can_be_listed_stored_and_recovered(seed, tmp
         listed = rig.owner.ask(m.GetStatus()).cluster
         recovered = Rig(store).owner.ask(m.GetStatus()).cluster
         assert {job.id: job.state for job in recovered.jobs} == {job.id: job.state for job in listed.jobs}
-        assert (recovered.cpu, recovered.gpu) == (listed.cpu, listed.gpu)
+        for after, before in ((recovered.cpu, listed.cpu), (recovered.gpu, listed.gpu)):
+            assert (after.total, after.booked) == (before.total, before.booked)
         rig.cluster.close()
         rig.settle()
         assert store.load().workers == []
