@@ -1,0 +1,95 @@
+"""Pages of a job's log, forwards and backwards, so that neither the monitor nor a browser ever holds all of it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from remote.resources import MIB
+from remote.wire import messages as m
+
+PAGE_BYTES = MIB
+PAGE_LINES = 1000
+"""A page ends with the piece that takes it to either of these."""
+_HEADER_BYTES = 5
+"""What a piece takes up in the log beside its bytes. A worker says only where a reply ends, not where it starts."""
+
+
+class Page(NamedTuple):
+    pieces: list[tuple[int, bytes]]
+    start: int
+    end: int
+
+
+class _Piece(NamedTuple):
+    fd: int
+    data: bytes
+    start: int
+    end: int
+
+
+class LogReader:
+    def __init__(self, job: str, ask: Callable[[m.ReadLog], m.Log]) -> None:
+        self._job, self._ask = job, ask
+
+    def end(self) -> int:
+        return self._ask(m.ReadLog(self._job, tail=0)).next_offset
+
+    def after(self, offset: int) -> Page:
+        pieces, lines, end = [], 0, offset
+        for piece in self._from(m.ReadLog(self._job, offset)):
+            pieces.append((piece.fd, piece.data))
+            lines, end = lines + piece.data.count(b"\n"), piece.end
+            if lines >= PAGE_LINES or end - offset >= PAGE_BYTES:
+                break
+        return Page(pieces, offset, end)
+
+    def before(self, end: int) -> Page:
+        """Its `start` is 0 once nothing is left before it."""
+        target = max(end - PAGE_BYTES, 0)
+        page = self._between(target, end)
+        if page.pieces or not target:
+            return page
+        # A stretch was cut from the log here, and it can be far too long to step through.
+        low, high = 0, target
+        while high - low > PAGE_BYTES:
+            middle = (low + high) // 2
+            first = next(self._from(self._near(middle)), None)
+            low, high = (middle, high) if first and first.end <= end else (low, middle)
+        return self._between(low, end)
+
+    def plain(self, offset: int, until: int) -> tuple[bytes, int]:
+        """The output from `offset` to about `until`, and the offset to go on from."""
+        parts = []
+        for piece in self._from(m.ReadLog(self._job, offset)):
+            parts.append(piece.data)
+            if piece.end >= until:
+                return b"".join(parts), piece.end
+        return b"".join(parts), until
+
+    def _between(self, target: int, end: int) -> Page:
+        kept: deque[_Piece] = deque()
+        lines, is_first = 0, not target
+        for piece in self._from(self._near(target)):
+            if piece.end > end:
+                break
+            kept.append(piece)
+            lines += piece.data.count(b"\n")
+            while lines - (dropped := kept[0].data.count(b"\n")) >= PAGE_LINES:
+                kept.popleft()
+                lines, is_first = lines - dropped, False
+        start = kept[0].start if kept and not is_first else target
+        return Page([(piece.fd, piece.data) for piece in kept], start, end)
+
+    def _near(self, position: int) -> m.ReadLog:
+        """An offset must be the start of a piece, which only `tail` finds."""
+        return m.ReadLog(self._job, tail=max(self.end() - position, 0)) if position else m.ReadLog(self._job)
+
+    def _from(self, question: m.ReadLog) -> Iterator[_Piece]:
+        while (part := self._ask(question)).pieces:
+            position = part.next_offset - sum(len(data) + _HEADER_BYTES for _, data in part.pieces)
+            for fd, data in part.pieces:
+                start, position = position, position + len(data) + _HEADER_BYTES
+                yield _Piece(fd, data, max(start, 0), position)
+            question = m.ReadLog(self._job, part.next_offset)
