@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -14,26 +12,27 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
 from remote.exceptions import ClusterError
-from remote.monitor.gate import Gate
+from remote.monitor.gate import PUBLIC, STATIC, Gate
 from remote.monitor.picture import Picture
 from remote.monitor.replies import failure
 from remote.monitor.routes import clients, cluster, job, jobs, metrics, queue, workers
 from remote.monitor.source import MasterDown
+from remote.monitor.tickets import Tickets
 
 _PARTS = (cluster, workers, jobs, job, clients, queue, metrics)
 
 
 def make_app(picture: Picture) -> Starlette:
-    pages = Mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
+    pages, tickets = Mount(PUBLIC, StaticFiles(directory=STATIC)), Tickets()
     app = Starlette(
         routes=[*(route for part in _PARTS for route in part.ROUTES), pages],
         middleware=[
-            Middleware(Gate, source=picture.source),
+            Middleware(Gate, source=picture.source, tickets=tickets),
             Middleware(GZipMiddleware, minimum_size=4096, compresslevel=1),
         ],
         exception_handlers={HTTPException: _failed, ClusterError: _failed},
     )
-    app.state.picture = picture
+    app.state.picture, app.state.tickets = picture, tickets
     return app
 
 

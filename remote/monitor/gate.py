@@ -1,4 +1,8 @@
-"""What every request passes: a key, for a change its origin, and the headers that confine the page."""
+"""What every request passes: a key, and the headers that confine the page.
+
+No cookie opens anything, since browsers send a host's cookies to all of its ports. The page keeps the key in storage
+that only its own port can read, and sends it in a header. So no other site can make a request in the viewer's name.
+"""
 
 from __future__ import annotations
 
@@ -7,27 +11,32 @@ from pathlib import Path
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from remote.monitor.replies import failure
 from remote.monitor.source import MasterDown, Source
+from remote.monitor.tickets import Tickets
 
-_YEAR_S = 365 * 86_400
-_NO_KEY = "this needs a key, or the key's token has been revoked. `xparl monitor` prints an address with yours"
+STATIC = Path(__file__).parent / "static"
+PUBLIC = "/static"
+"""The scripts and styles need no key, since they are what sends it. They say nothing of the cluster."""
+
+_NO_KEY = "this needs a key, or the key has been revoked. `xparl monitor` prints an address with yours"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",
-    "Cache-Control": "private, no-cache",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
 }
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, source: Source) -> None:
-        self._app, self._source = app, source
-        # Browsers share cookies among a host's ports, and tunnels make every cluster's host localhost.
-        self._cookie = f"xparl_{source.cluster_id}"
+    def __init__(self, app: ASGIApp, source: Source, tickets: Tickets) -> None:
+        self._app, self._source, self._tickets = app, source, tickets
+        # Through tunnels, several clusters can take turns at one address, so the page keeps a key for each.
+        self._page = (STATIC / "index.html").read_text().replace("{cluster}", source.cluster_id)
+        self._old_cookie = f"xparl_{source.cluster_id}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_confined(message: Message) -> None:
@@ -35,41 +44,35 @@ class Gate:
                 headers = MutableHeaders(scope=message)
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
+                if self._old_cookie in request.cookies:  # earlier releases kept the key there
+                    headers.append("Set-Cookie", f"{self._old_cookie}=; Max-Age=0; Path=/")
             await send(message)
 
-        instead = await run_in_threadpool(self._check, Request(scope))
+        request = Request(scope)
+        instead = None if scope["path"].startswith(f"{PUBLIC}/") else await run_in_threadpool(self._check, request)
         await (instead or self._app)(scope, receive, send_confined)
 
     def _check(self, request: Request) -> Response | None:
         """The answer, unless the request may pass."""
-        front_door = request.scope["path"] == "/" and request.method == "GET"
-        offered = request.query_params.get("key") if front_door else None
-        scheme, _, credential = request.headers.get("authorization", "").partition(" ")
-        bearer = credential.strip() if scheme.lower() == "bearer" else None
+        is_page = request.scope["path"] == "/" and request.method in ("GET", "HEAD")
+        key = self._key_of(request, is_page)
         try:
-            viewer = self._source.viewer(offered or bearer or request.cookies.get(self._cookie, ""))
+            viewer = self._source.viewer(key)
         except MasterDown as error:
-            return failure(503, str(error))
+            return HTMLResponse(self._page, 503) if is_page else failure(503, str(error))
         if viewer is None:
-            refusal = _sign_in_page() if front_door else failure(401, _NO_KEY)
+            # The page is sent all the same, since it may find a key in the browser's storage.
+            refusal = HTMLResponse(self._page, 401) if is_page else failure(401, _NO_KEY)
             refusal.headers["WWW-Authenticate"] = "Bearer"
             return refusal
-        if offered:
-            welcome = RedirectResponse("./", 303)  # relative, so that it holds through a tunnel
-            welcome.set_cookie(self._cookie, offered, _YEAR_S, httponly=True, samesite="lax")
-            return welcome
-        if request.method not in ("GET", "HEAD") and not _is_from_our_page(request, bool(bearer)):
-            return failure(403, "a change must come from the monitor's own page, or carry the key as a bearer token")
-        request.state.viewer = viewer
-        return None
+        request.state.viewer, request.state.key = viewer, key
+        return HTMLResponse(self._page) if is_page else None
 
-
-def _is_from_our_page(request: Request, has_bearer: bool) -> bool:
-    origin = request.headers.get("origin")
-    return has_bearer if origin is None else origin.partition("://")[2] == request.headers.get("host")
-
-
-def _sign_in_page() -> Response:
-    """It has its style within, since the style sheets need a key too."""
-    policy = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"}
-    return HTMLResponse((Path(__file__).parent / "static" / "sign-in.html").read_bytes(), 401, policy)
+    def _key_of(self, request: Request, is_page: bool) -> str:
+        if is_page and (offered := request.query_params.get("key")):
+            return offered
+        if ticket := request.query_params.get("ticket"):
+            return self._tickets.redeem(ticket, request.scope["path"])
+        # The page has a header of its own, which leaves `Authorization` to a proxy that asks for a password.
+        scheme, _, credential = request.headers.get("authorization", "").partition(" ")
+        return request.headers.get("x-xparl-key") or (credential.strip() if scheme.lower() == "bearer" else "")

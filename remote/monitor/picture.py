@@ -23,9 +23,10 @@ class Picture:
         self.source, self.history = source, history
         self.listing = Rationed(self._listing)
         """With every running job, the head of the queue, and the latest jobs that ended."""
-        self.status_json = Rationed(lambda: msgspec.json.encode(self._ask(m.FULL_STATUS)))
+        self.status = Rationed(lambda: self._ask(m.FULL_STATUS))
         self._ended: dict[str, JobView] = {}
         """Newest first."""
+        self._latest_rerun: str | None = None
         self._lock = threading.Lock()
 
     def glance(self) -> None:
@@ -40,10 +41,12 @@ class Picture:
         return view
 
     def _listing(self) -> ClusterView:
-        """What a list shows of an ended job never changes, so they are fetched only back to one that is known."""
+        """Only a rerun changes an ended job, so otherwise they are fetched only back to one that is known."""
         for count in (_FIRST_LOOK, 20 * _FIRST_LOOK, ENDED_LISTED):
             view = self._ask(m.GetStatus(queued=QUEUED_LISTED, ended=count))
             fresh = {job.id: job for job in view.jobs if not job.is_live}
+            if view.latest_rerun != self._latest_rerun:
+                self._ended, self._latest_rerun = {}, view.latest_rerun
             if len(fresh) < count or next(reversed(fresh)) in self._ended:
                 break
         live = [job for job in view.jobs if job.is_live]

@@ -10,7 +10,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from remote.monitor.picture import Picture
+from remote.wire import privacy
 from remote.wire.records import Principal
+from remote.wire.status import ClusterView
 
 
 def picture_of(request: Request) -> Picture:
@@ -21,6 +23,16 @@ def picture_of(request: Request) -> Picture:
 def viewer_of(request: Request) -> Principal:
     viewer: Principal = request.state.viewer
     return viewer
+
+
+def rights_of(request: Request) -> privacy.MayTouch:
+    viewer = viewer_of(request)
+    return lambda user: viewer.role == "owner" or viewer.user == user
+
+
+def listing_of(request: Request) -> ClusterView:
+    """As the viewer may see it. Searches go over this too, or they would give away what it leaves out."""
+    return privacy.cluster_for(picture_of(request).listing.get(), rights_of(request))
 
 
 def whole_number(request: Request, name: str) -> int | None:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import time
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from remote.monitor import summary
 from remote.monitor.history import SPAN_S, STEP_S, sample_of
-from remote.monitor.replies import picture_of, reply, viewer_of
+from remote.monitor.replies import listing_of, picture_of, reply, rights_of, viewer_of
 from remote.monitor.routes.workers import worker_rows
 from remote.wire import messages as m
+from remote.wire import privacy
 
 _LINES = 30
 
 
 def status(request: Request) -> Response:
-    return Response(picture_of(request).status_json.get(), media_type="application/json")
+    view = privacy.cluster_for(picture_of(request).status.get(), rights_of(request))
+    return Response(msgspec.json.encode(view), media_type="application/json")
 
 
 def whoami(request: Request) -> Response:
@@ -27,8 +30,7 @@ def whoami(request: Request) -> Response:
 
 
 def overview(request: Request) -> Response:
-    picture = picture_of(request)
-    view, history = picture.listing.get(), picture.history
+    view, history = listing_of(request), picture_of(request).history
     return reply(
         address=view.address,
         history={"span_s": SPAN_S, "step_s": STEP_S, "samples": [*history.samples, sample_of(view, time.time())]},
@@ -36,7 +38,7 @@ def overview(request: Request) -> Response:
         workers=worker_rows(view, history),
         holders=summary.holders(view),
         waiting=summary.waiting(view.jobs)[:_LINES],
-        events=summary.happenings(view.events)[:_LINES],
+        events=summary.happenings(view.events),
     )
 
 

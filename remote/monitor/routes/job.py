@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import shlex
 import threading
+from collections.abc import Iterator
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from remote.exceptions import ClusterError
-from remote.monitor.replies import picture_of, reply, viewer_of, whole_number
+from remote.monitor.log_reader import PAGE_BYTES, LogReader
+from remote.monitor.replies import picture_of, reply, rights_of, viewer_of, whole_number
 from remote.monitor.source import MasterDown
-from remote.wire import credentials, limits
+from remote.resources import MIB
+from remote.wire import credentials, privacy
 from remote.wire import messages as m
 from remote.wire.session import M, Session
 
-_TAIL_BYTES = 64 * 1024
-_BEHIND_BYTES = 512 * 1024
-"""A page that is further behind than this skips to the end."""
+_DOWNLOAD_BYTES = 8 * MIB
 _rerunning = threading.Lock()
 
 
@@ -36,13 +37,9 @@ def _find(request: Request) -> m.Explanation:
     return _ask(request, m.Explain(request.path_params["id"][:100]), m.Explanation, 404)
 
 
-def _may_touch(request: Request, known: m.Explanation) -> bool:
-    viewer = viewer_of(request)
-    return viewer.role == "owner" or viewer.user == known.job.user
-
-
 def _find_own(request: Request) -> m.Explanation:
-    if not _may_touch(request, known := _find(request)):
+    known = _find(request)
+    if not rights_of(request)(known.job.user):
         raise HTTPException(403, f"job {known.job.id} belongs to {known.job.user}")
     return known
 
@@ -55,11 +52,15 @@ def _holder(request: Request, known: m.Explanation) -> Session:
     return picture_of(request).source.worker(known.holder)
 
 
+def _reader(known: m.Explanation, worker: Session) -> LogReader:
+    return LogReader(known.job.id, lambda question: worker.ask(question, m.Log))
+
+
 def record(request: Request) -> Response:
-    known = _find(request)
-    mine = _may_touch(request, known)
+    known, may_touch = _find(request), rights_of(request)
+    job, mine = privacy.job_for(known.job, may_touch), may_touch(known.job.user)
     command = shlex.join(word.decode(errors="backslashreplace") for word in known.command if mine)
-    return reply(job=known.job, mine=mine, stderr=known.stderr if mine else "", command=command, place=known.place)
+    return reply(job=job, mine=mine, stderr=known.stderr if mine else "", command=command, place=known.place)
 
 
 def activity(request: Request) -> Response:
@@ -71,42 +72,52 @@ def activity(request: Request) -> Response:
 
 
 def log(request: Request) -> Response:
-    """Goes on from `offset`, if that is a place in the log on `storage`; else starts afresh near the end."""
-    known, offset = _find_own(request), whole_number(request, "offset")
+    """A page from `offset` on, or up to `before`. Without a place in the log on `storage`, it is the last page."""
+    known, offset, before = _find_own(request), whole_number(request, "offset"), whole_number(request, "before")
     with _holder(request, known) as worker:
         assert known.holder
-        job, storage = known.job.id, known.holder.storage
-        afresh = offset is None or request.query_params.get("storage") != storage
-        pieces: list[tuple[int, bytes]] = []
-        if offset is not None and not afresh:
-            part = _read(worker, m.ReadLog(job, offset), _BEHIND_BYTES, pieces)
-            afresh = part.next_offset - offset >= _BEHIND_BYTES
-        if afresh:
-            pieces.clear()
-            part = _read(worker, m.ReadLog(job, tail=_TAIL_BYTES), _BEHIND_BYTES, pieces)
-    cut = afresh and part.next_offset > _TAIL_BYTES
-    final = part.final and not known.job.is_live
-    return reply(pieces=pieces, offset=part.next_offset, storage=storage, afresh=afresh, cut=cut, final=final)
+        storage, reader = known.holder.storage, _reader(known, worker)
+        end = reader.end()
+        if request.query_params.get("storage") != storage or max(offset or 0, before or 0) > end:
+            offset = before = None
+        if "following" in request.query_params and end - (offset or 0) > PAGE_BYTES:
+            offset = None  # a page that is this far behind would never catch up with a flood
+        page = reader.before(end if before is None else before) if offset is None else reader.after(offset)
+    return reply(
+        pieces=page.pieces,
+        start=page.start,
+        offset=page.end,
+        storage=storage,
+        afresh=offset is None and before is None,
+        more=page.end < end,
+        final=not known.job.is_live and page.end >= end,
+    )
+
+
+def ticket(request: Request) -> Response:
+    """A link cannot carry the page's key, so the page fetches one that is good for a single download."""
+    path = f"/ui/jobs/{_find_own(request).job.id}/log.txt"
+    return reply(ticket=request.app.state.tickets.issue(request.state.key, path))
 
 
 def download(request: Request) -> Response:
-    known = _find_own(request)
-    pieces: list[tuple[int, bytes]] = []
+    known, source = _find_own(request), picture_of(request).source
     with _holder(request, known) as worker:
-        _read(worker, m.ReadLog(known.job.id), 2 * limits.LOG_BYTES, pieces)
+        end = _reader(known, worker).end()
+
+    def parts() -> Iterator[bytes]:
+        """No connection stays open while the browser reads, since it may never come back for more."""
+        offset = 0
+        while offset < end:
+            if not source.viewer(request.state.key):
+                raise ClusterError("the key was revoked during the download")
+            with _holder(request, known) as worker:
+                reader = _reader(known, worker)
+                data, offset = reader.plain(offset, min(offset + _DOWNLOAD_BYTES, end))
+            yield data
+
     headers = {"Content-Disposition": f'attachment; filename="{known.job.id}.log"'}
-    return Response(b"".join(data for _, data in pieces), headers=headers, media_type="text/plain")
-
-
-def _read(worker: Session, first: m.ReadLog, limit_bytes: int, pieces: list[tuple[int, bytes]]) -> m.Log:
-    """Add to `pieces` until the log's end or the limit, which a job that never stops writing makes necessary."""
-    part = worker.ask(first, m.Log)
-    while True:
-        pieces += part.pieces
-        limit_bytes -= sum(len(data) for _, data in part.pieces)
-        if part.final or not part.pieces or limit_bytes <= 0:
-            return part
-        part = worker.ask(m.ReadLog(first.job, part.next_offset), m.Log)
+    return StreamingResponse(parts(), headers=headers, media_type="text/plain")
 
 
 def cancel(request: Request) -> Response:
@@ -133,6 +144,7 @@ ROUTES = [
     Route("/ui/jobs/{id}/activity", activity),
     Route("/ui/jobs/{id}/log", log),
     Route("/ui/jobs/{id}/log.txt", download),
+    Route("/ui/jobs/{id}/ticket", ticket, methods=["POST"]),
     Route("/ui/jobs/{id}/cancel", cancel, methods=["POST"]),
     Route("/ui/jobs/{id}/rerun", rerun, methods=["POST"]),
 ]

@@ -12,7 +12,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from remote.monitor.replies import picture_of, reply, whole_number
+from remote.monitor import search
+from remote.monitor.replies import listing_of, reply, whole_number
 from remote.wire.status import JobView
 
 _PAGE = 50
@@ -34,13 +35,12 @@ def jobs(request: Request) -> Response:
     sort = query.get("sort") or "state"
     if (order := _ORDERS.get(sort.removeprefix("-"))) is None:
         raise HTTPException(400, f"sort must be one of {', '.join(_ORDERS)}, not {sort!r}")
-    view, now = picture_of(request).listing.get(), time.time()
+    view, now = listing_of(request), time.time()
     found = view.jobs
     for field in ("user", "client", "worker", "kind"):
         if wanted := query.get(field):
             found = [job for job in found if getattr(job, field) == wanted]
-    if words := query.get("q", "").casefold().split():
-        found = [job for job in found if all(map(_text_of(job).__contains__, words))]
+    found = search.find(query.get("q", ""), found, _entry)
     counts = Counter(job.state for job in found)
     if state := query.get("state"):
         found = [job for job in found if job.state == state or (state == "ended" and not job.is_live)]
@@ -60,9 +60,9 @@ def jobs(request: Request) -> Response:
     )
 
 
-def _text_of(job: JobView) -> str:
-    words = job.id, job.name, job.item, job.user, job.hostname, job.reason, job.priority.replace("normal", "")
-    return " ".join(filter(None, words)).casefold()
+def _entry(job: JobView) -> search.Entry:
+    marks = job.priority.replace("normal", ""), "rerun" if job.rerun_as or job.rerun_of else ""
+    return search.Entry(job.id, (job.name, job.item, job.user, job.hostname, job.state, *marks), job.reason)
 
 
 ROUTES = [Route("/ui/jobs", jobs)]

@@ -7,17 +7,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from remote.monitor import summary
-from remote.monitor.replies import picture_of, reply
+from remote.monitor.replies import listing_of, reply
 
 _LINES = 50
 _LATEST = 10
+_TURNS = {"high": 0, "normal": 1, "low": 2}
 
 
 def queue(request: Request) -> Response:
-    view = picture_of(request).listing.get()
+    view = listing_of(request)
     unlisted = {share.user: share.queued for share in view.shares}
-    rows: dict[str, list[summary.Waiting]] = {share.user: [] for share in view.shares if share.queued}
-    for group in summary.waiting(view.jobs, by_name=True):
+    turns = sorted(view.shares, key=lambda share: not share.next)
+    rows: dict[str, list[summary.Waiting]] = {share.user: [] for share in turns if share.queued}
+    for group in sorted(summary.waiting(view.jobs, by_name=True), key=lambda group: _TURNS[group.first.priority]):
         if len(own := rows[group.first.user]) < max(_LINES // len(rows), 1):  # nobody's crowd hides another's few
             own.append(group)
             unlisted[group.first.user] -= group.count

@@ -12,16 +12,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from remote.monitor import search
 from remote.monitor.history import History, has_outsider
-from remote.monitor.replies import picture_of, reply
-from remote.wire.status import CardView, ClusterView, WorkerView
+from remote.monitor.replies import listing_of, picture_of, reply
+from remote.wire.status import CardView, ClusterView, JobView, WorkerView
 
 _JOBS_NAMED = 4
 _SHOWN = ("id", "name", "item", "user", "priority")
 
 
 def worker_rows(view: ClusterView, history: History) -> list[dict[str, Any]]:
-    """Every worker, the dead too, with what the monitor knows of its cards."""
+    """Every worker, gone or not, with what the monitor knows of its cards."""
     now, on_cards = time.time(), {job.id: job for job in view.jobs if job.state == "running" and job.n_gpu}
 
     def card_row(worker: WorkerView, card: CardView) -> dict[str, Any]:
@@ -40,20 +41,33 @@ def worker_rows(view: ClusterView, history: History) -> list[dict[str, Any]]:
         for worker in view.workers
     ]
     return alive + [
-        asdict(dead.worker) | {"state": "dead", "reason": dead.cause, "died_at": dead.time, "cards": []}
-        for dead in history.dead
+        asdict(gone.worker) | {"state": state, "reason": gone.cause, "gone_at": gone.time, "cards": []}
+        for state, workers in (("dead", history.dead), ("left", history.left))
+        for gone in workers
     ]
 
 
 def workers(request: Request) -> Response:
-    picture = picture_of(request)
-    view = picture.listing.get()
-    return reply(address=view.address, workers=worker_rows(view, picture.history))
+    view = listing_of(request)
+    running: dict[str | None, list[JobView]] = {}
+    for job in view.jobs:
+        if job.state == "running":
+            running.setdefault(job.worker, []).append(job)
+
+    def entry(row: dict[str, Any]) -> search.Entry:
+        jobs = running.get(row["id"], ())
+        of_jobs = {fact for job in jobs for fact in (job.user, job.name, job.item, job.priority.replace("normal", ""))}
+        of_cards = (fact for card in row["cards"] for fact in (card["model"], "lost" if card["lost"] else ""))
+        return search.Entry(row["id"], (row["hostname"], row["state"], row["origin"], *of_cards, *of_jobs))
+
+    rows = worker_rows(view, picture_of(request).history)
+    found = search.find(request.query_params.get("q", ""), rows, entry)
+    return reply(address=view.address, workers=found, any=bool(rows))
 
 
 def worker(request: Request) -> Response:
     picture, wanted = picture_of(request), request.path_params["id"]
-    for row in worker_rows(picture.listing.get(), picture.history):
+    for row in worker_rows(listing_of(request), picture.history):
         if row["id"] == wanted:
             return reply(worker=row)
     raise HTTPException(404, f"there is no worker {wanted!r}")

@@ -1,5 +1,7 @@
 // Asking the monitor. Addresses are relative, so that the pages work through a tunnel on any port.
 
+import { currentKey, noteAccepted } from "./key.js";
+
 export class Failure extends Error {
   /** `status` is 0 if the monitor did not answer at all. */
   constructor(status, text) {
@@ -14,13 +16,16 @@ export class Failure extends Error {
 }
 
 export async function ask(path, query = {}, method = "GET") {
+  const key = currentKey();
+  if (!/^[!-~]+$/.test(key)) throw new Failure(401, "you are signed out");
   let response, body;
   try {
-    response = await fetch(`ui/${path}?${new URLSearchParams(query)}`, { method, signal: AbortSignal.timeout(20000) });
+    response = await fetch(`ui/${path}?${new URLSearchParams(query)}`, { method, headers: { "X-Xparl-Key": key }, signal: AbortSignal.timeout(20000) });
     body = await response.text();
   } catch {
     throw new Failure(0, "the monitor does not answer");
   }
+  if (response.status !== 401) noteAccepted(key);
   if (response.ok) return JSON.parse(body);
   const isOurs = response.headers.get("content-type") === "application/json";
   throw new Failure(response.status, isOurs ? JSON.parse(body).error : `the monitor answered ${response.status}`);

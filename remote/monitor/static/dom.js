@@ -67,7 +67,7 @@ function patch(old, model) {
   }
   for (const name of HANDLERS) if (old[name] !== model[name]) old[name] = model[name];
   const value = model.value;
-  patchChildren(old, model);
+  if (!model.hasAttribute("painted")) patchChildren(old, model); // such an element is filled by whoever made it
   if (old.matches("input, select") && old !== document.activeElement && old.value !== value) old.value = value;
   return old;
 }

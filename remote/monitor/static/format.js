@@ -3,6 +3,7 @@
 const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
 const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "short" });
 const DATE = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "medium" });
+const DAY = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium" });
 
 export const number = (value) => NUMBER.format(value);
 export const rough = (value) => number(value >= 100 ? Math.round(value) : Math.round(value * 10) / 10);
@@ -10,6 +11,10 @@ export const percent = (part) => `${Math.round(100 * part)}%`;
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const clock = (time) => CLOCK.format(time * 1000);
 export const date = (time) => DATE.format(time * 1000);
+/** The time of day, with the date unless that is today. */
+export const moment = (time, now) => (DAY.format(time * 1000) === DAY.format(now * 1000) ? clock(time) : `${DAY.format(time * 1000)}, ${clock(time)}`);
+/** The items of a sweep often differ only at their ends, so it is the middle that is left out. */
+export const shortened = (text, most = 240) => (text.length > most ? `${text.slice(0, most / 2)} … ${text.slice(-most / 2)}` : text);
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1) + (/[.?]$/.test(text) ? "" : ".");
 
 export function size(bytes) {

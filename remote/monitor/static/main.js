@@ -1,10 +1,12 @@
 // The frame: it finds the page that the address names, keeps it fresh, and says when it cannot.
 //
-// A page is a function from a view, { id, query, setQuery, draw, refresh }, to { title, load(), render(data) }.
+// A page is a function from a view, { id, query, setQuery, draw, refresh }, to { title, load(), render(data) }. It may
+// also have drawn(main), which is called after each drawing.
 
 import { Failure, ask } from "./api.js";
 import { h, update } from "./dom.js";
-import { clock, sentence } from "./format.js";
+import { moment, sentence } from "./format.js";
+import { currentKey, signOut } from "./key.js";
 import { empty, heading } from "./parts.js";
 import { client, clients } from "./pages/clients.js";
 import { job } from "./pages/job.js";
@@ -30,9 +32,10 @@ const TROUBLES = {
 };
 
 const [top, banner, main] = ["top", "banner", "page"].map((id) => document.getElementById(id));
-let me, current;
+let me, current, key;
 
 function open() {
+  if (key !== currentKey()) [key, me] = [currentKey(), null];
   const [, path, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/);
   const [name, id] = path.split("/");
   const section = SECTIONS.find((section) => section.path === name);
@@ -84,13 +87,14 @@ async function refresh(shown) {
 }
 
 async function load(shown) {
+  if (key !== currentKey()) return open(); // another tab has signed in or out, and nothing of the last user may stay
   try {
-    [shown.data, me] = await Promise.all([shown.page.load(), me ?? ask("whoami")]);
-    shown.failure = null;
+    const [data, who] = await Promise.all([shown.page.load(), me ?? ask("whoami")]);
+    if (shown === current) [shown.data, shown.failure, me] = [data, null, who];
   } catch (failure) {
     if (!(failure instanceof Failure)) throw failure;
     shown.failure = failure;
-    if (failure.status === 401) me = shown.data = null;
+    if (failure.status === 401 && shown === current) me = shown.data = null;
   }
 }
 
@@ -100,19 +104,30 @@ function draw(shown) {
   const trouble = failure && TROUBLES[failure.status];
   document.title = [trouble && "⚠", page.title, "·", "xparl", me?.address].filter(Boolean).join(" ");
   update(top,
-    h("a.brand", { href: "#/" }, h("img", { src: "icon.svg", alt: "" }), "xparl"),
+    h("a.brand", { href: "#/" }, h("img", { src: "static/icon.svg", alt: "" }), "xparl"),
     h("nav", { "aria-label": "Pages" }, SECTIONS.map((section) =>
       h("a", { href: `#/${section.path}`, "aria-current": section === shown.section && "page" }, section.title))),
-    h("div.whoami", me && h("span.wide", `${me.user} @ ${me.address}`), h(trouble ? "span.pulse.bad" : "span.pulse", trouble ? "offline" : "live")));
+    h("div.whoami", me && h("span.wide", `${me.user} @ ${me.address}`),
+      failure?.status !== 401 && [
+        h("button.link", { key: "sign out", onclick: leave }, "Sign out"),
+        h(trouble ? "span.pulse.bad" : "span.pulse", trouble ? "offline" : "live"),
+      ]));
   update(banner, trouble && h("p",
     h("strong", trouble[0]), " ", trouble[1], trouble[2] && h("code", trouble[2]), trouble[3],
-    data && ` This is how things stood at ${clock(data.now)}; the page recovers by itself.`));
+    data && ` This is how things stood at ${moment(data.now, Date.now() / 1000)}; the page recovers by itself.`));
   main.classList.toggle("stale", Boolean(trouble));
   if (failure && !trouble) update(main, heading(page.title), empty(sentence(failure.message)));
   else update(main, data && page.render(data));
+  page.drawn?.(main);
+}
+
+function leave() {
+  signOut();
+  open();
 }
 
 addEventListener("hashchange", open);
+addEventListener("storage", () => key === currentKey() || open());
 addEventListener("visibilitychange", () => document.hidden || refresh(current));
 addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select")) return;

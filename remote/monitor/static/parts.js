@@ -1,7 +1,7 @@
 // The pieces that pages are made of.
 
 import { h } from "./dom.js";
-import { date, duration, percent, sentence } from "./format.js";
+import { date, duration, percent, sentence, shortened } from "./format.js";
 
 const TONES = {
   running: "good", ready: "good", queued: "warn", away: "warn", draining: "warn", unavailable: "warn",
@@ -11,10 +11,14 @@ const TONES = {
 export const address = (page, id) => `#/${page}/${encodeURIComponent(id)}`;
 export const link = (page, id, ...text) => h("a", { href: address(page, id) }, text);
 export const jobName = (job) =>
-  h("span", { title: `${job.name} ${job.item ?? ""}`.trim() }, priority(job), link("jobs", job.id, job.name), job.item && h("span.quiet", ` ${job.item}`));
+  h("span", { title: `${job.name} ${job.item ?? ""}`.trim() }, priority(job), link("jobs", job.id, job.name), job.item && h("span.quiet", ` ${shortened(job.item)}`));
 export const jobsLink = (query, ...text) => h("a", { href: `#/jobs?${new URLSearchParams(query)}` }, text);
 export const badge = (text, tone = TONES[text] ?? "plain") => h(`span.badge.${tone}`, text);
 export const priority = (job) => job.priority !== "normal" && [badge(job.priority), " "];
+export const state = (job) => [
+  badge(job.state),
+  job.rerun_as && [" ", h("a.badge.plain", { href: address("jobs", job.rerun_as), title: "Go to its copy" }, "was rerun")],
+];
 export const empty = (...text) => h("p.empty", text);
 export const ago = (time, now) => h("time", { title: date(time) }, `${duration(now - time)} ago`);
 export const heading = (title, ...rest) => h("div.heading", { key: "heading" }, h("h1", title), rest);

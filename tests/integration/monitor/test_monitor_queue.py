@@ -52,8 +52,9 @@ def test_a_command_is_followed_to_its_own_page_cancelled_and_rerun(head, visit):
     with page.context.expect_page() as opened:
         page.get_by_role("link", name="Open its page").click()
     expect(opened.value.get_by_role("heading")).to_have_text("Served by the job")
+    assert not page.context.cookies() and opened.value.evaluate("localStorage.length") == 0
     opened.value.close()
-    expect(page.get_by_role("button")).to_have_text(["Cancel job"])
+    expect(page.locator(".actions button")).to_have_text(["Cancel job"])
     page.get_by_role("button", name="Cancel job").click()
     page.get_by_role("button", name="Yes, end it now").click()
     expect(page.locator(".heading .badge")).to_have_text("cancelled")
@@ -61,7 +62,7 @@ def test_a_command_is_followed_to_its_own_page_cancelled_and_rerun(head, visit):
 
     onlooker = visit(Visitor.of(head, head.add_user("bob")), f"#/jobs/{job}")
     expect(panel(onlooker, "Log")).to_contain_text("Only ann")
-    expect(onlooker.get_by_role("button").or_(panel(onlooker, "Command"))).to_have_count(0)
+    expect(onlooker.locator("main button").or_(panel(onlooker, "Command"))).to_have_count(0)
 
     page = visit(Visitor.of(head, token), "#/queue")
     panel(page, "History").get_by_role("link", name="All ended commands").click()
@@ -69,9 +70,12 @@ def test_a_command_is_followed_to_its_own_page_cancelled_and_rerun(head, visit):
     page.get_by_role("button", name="Rerun").click()
     expect(page.locator(".heading .badge")).to_have_text("running")
     copy = page.locator(".heading code").inner_text()
+    expect(panel(page, "Details")).to_contain_text(f"Rerun of{job}")
     page.go_back()
     expect(panel(page, "Details")).to_contain_text(f"Rerun as{copy}")
-    expect(page.get_by_role("button")).to_have_count(0)
+    expect(page.locator(".actions button")).to_have_count(0)
+    page.go_back()
+    expect(page.get_by_role("link", name="was rerun").first).to_have_attribute("href", f"#/jobs/{copy}")
     assert not page.locator("main img, main b").count()
     head.xparl("cancel", copy)
 

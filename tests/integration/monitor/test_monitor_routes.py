@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from remote.wire.credentials import Token
 from tests.support.waiting import until
 from tests.support.web import Visitor
 
@@ -20,15 +21,11 @@ def add_user(head, name):
     return token, Visitor.of(head, token)
 
 
-def cookie_of(visitor):
-    return visitor.ask(f"/?key={visitor.key}", headers={}).headers["Set-Cookie"].partition(";")[0]
-
-
 def text_of(log):
     return b"".join(base64.b64decode(data) for _, data in log["pieces"])
 
 
-@pytest.mark.parametrize("path", ["/", "/main.js", "/api/v1/cluster", "/metrics", "/ui/overview", "/ui/jobs/abc/log"])
+@pytest.mark.parametrize("path", ["/", "/api/v1/cluster", "/metrics", "/ui/overview", "/ui/jobs/abc/log"])
 def test_without_a_key_routes_answer_401(owner, path):
     for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer \xe9"}, {"Cookie": "a=b"}):
         answer = owner.ask(path, headers=headers)
@@ -43,12 +40,13 @@ def test_the_key_is_not_the_token_and_neither_stands_for_the_other(head, owner):
     assert "wrong token" in head.xparl("status", env={"XPARL_TOKEN": owner.key}, check=False).stderr
 
 
-def test_the_printed_address_sets_a_cookie_and_no_file_records_the_key(head, owner):
+def test_no_cookie_is_set_or_opens_anything_and_no_file_records_the_key(head, owner):
     answer = owner.ask(f"/?key={owner.key}", headers={})
-    assert (answer.status, answer.headers["Location"]) == (303, "./")
-    assert "HttpOnly" in answer.headers["Set-Cookie"]
-    assert owner.ask("/", headers={"Cookie": cookie_of(owner)}).status == 200
-    assert owner.ask("/?key=wrong", headers={"Cookie": cookie_of(owner)}).status == 401
+    assert (answer.status, answer.headers["Set-Cookie"]) == (200, None)
+    assert owner.ask("/?key=wrong", headers={}).status == 401
+    old_cookie = f"xparl_{Token.parse(head.token(), 'the token').master_key[:4].hex()}"
+    answer = owner.ask("/ui/whoami", headers={"Cookie": f"{old_cookie}={owner.key}"})
+    assert (answer.status, answer.headers["Set-Cookie"]) == (401, f"{old_cookie}=; Max-Age=0; Path=/")
     assert not [path for path in head.home.rglob("*") if path.is_file() and owner.key.encode() in path.read_bytes()]
 
 
@@ -105,15 +103,49 @@ def test_a_crashed_jobs_last_words_are_private_too(head, owner, program):
     assert b"last words" not in other.ask(job).body + other.ask("/api/v1/cluster").body
 
 
-def test_a_change_must_come_from_the_monitors_own_page_at_any_tunnels_port(head, owner, program):
-    talker = program(head, "guarded")
-    cancel, cookie = f"/ui/jobs/{talker.job}/cancel", {"Cookie": cookie_of(owner), "Host": "localhost:9000"}
-    for origin in ({}, {"Origin": "null"}, {"Origin": "http://localhost:9001"}, {"Origin": "http://example.com"}):
-        assert owner.ask(cancel, "POST", cookie | origin).status == 403
-    assert owner.ask(cancel, "GET", cookie).status == 404
-    talker.say(b"still here")
-    assert owner.ask(cancel, "POST", cookie | {"Origin": "http://localhost:9000"}).status == 200
-    until(lambda: owner.get(f"/ui/jobs/{talker.job}")["job"]["state"] == "cancelled")
+def test_a_ticket_is_good_for_one_download_while_its_key_lasts(head, program):
+    (token, user), (_, other) = add_user(head, "reader"), add_user(head, "neighbour")
+    job = f"/ui/jobs/{program(head, 'ticketed', token).job}"
+    assert other.ask(f"{job}/ticket", "POST").status == 403
+    first, second = (user.ask(f"{job}/ticket", "POST").json()["ticket"] for _ in range(2))
+    assert user.ask(f"{job}/cancel?ticket={first}", "POST", headers={}).status == 401
+    assert [user.ask(f"{job}/log.txt?ticket={first}", headers={}).status for _ in range(2)] == [200, 401]
+    head.xparl("token", "revoke", "reader")
+    assert user.ask(f"{job}/log.txt?ticket={second}", headers={}).status == 401
+
+
+def test_others_see_and_find_neither_a_line_of_arguments_nor_a_constructors_error(head, owner):
+    (token, user), (theirs, other) = add_user(head, "secretive"), add_user(head, "curious")
+    env, lines = {"XPARL_TOKEN": token}, head.write("lines.txt", "--password hunter\n")
+    command = head.xparl("submit", "--args_from", lines, "--", "false", env=env).stdout.strip()
+    source = """
+        import remote
+
+        @remote.remote_class
+        class Login:
+            def __init__(self):
+                raise ValueError("hunter")
+
+        remote.connect()
+        Login()
+    """
+    head.script(source, env=env, check=False)
+    until(lambda: user.get("/ui/jobs?q=hunter&state=failed")["found"] == 2)
+    (actor,) = (job["id"] for job in user.get("/ui/jobs?q=hunter&kind=actor")["jobs"])
+    for path in (
+        "/api/v1/cluster",
+        "/ui/overview",
+        "/ui/queue",
+        "/ui/jobs",
+        f"/ui/jobs/{command}",
+        f"/ui/jobs/{actor}",
+    ):
+        until(lambda path=path: b"hunter" in user.ask(path).body and b"hunter" in owner.ask(path).body, path)
+        assert "hunter" not in str(other.get(path)), path
+    assert other.get("/ui/jobs?q=hunter")["found"] == 0
+    assert b"hunter" not in owner.ask("/metrics").body
+    assert other.get(f"/ui/jobs/{actor}")["job"]["reason"] == "failed in its constructor"
+    assert "hunter" not in head.xparl("queue", "--all", env={"XPARL_TOKEN": theirs}).stdout
 
 
 def test_the_cluster_route_gives_what_status_gives(head, owner, program):
@@ -141,7 +173,7 @@ def test_metrics_are_prometheus_text(head, owner, program):
 
 def test_the_log_goes_on_where_it_left_off_and_skips_a_flood_that_the_download_keeps(head, owner, program):
     def after(log):
-        return owner.get(f"{path}?offset={log['offset']}&storage={quote(log['storage'])}")
+        return owner.get(f"{path}?offset={log['offset']}&following=1&storage={quote(log['storage'])}")
 
     talker = program(head, "chatty")
     path = f"/ui/jobs/{talker.job}/log"
@@ -153,8 +185,8 @@ def test_the_log_goes_on_where_it_left_off_and_skips_a_flood_that_the_download_k
     talker.run("[talker.say(b'x' * 999 + b'\\n') for _ in range(2000)] and talker.say(b'end')")
     until(lambda: owner.ask(f"{path}.txt").body == b"one\ntwo \xff\n" + (b"x" * 999 + b"\n") * 2000 + b"end")
     third = after(second)
-    assert third["afresh"] and third["cut"]
-    assert text_of(third).endswith(b"\nend") and len(text_of(third)) < 200_000
+    assert third["afresh"] and third["start"] > second["offset"]
+    assert text_of(third).endswith(b"\nend") and len(text_of(third)) < 1_200_000
 
 
 @pytest.mark.parametrize(
@@ -167,6 +199,7 @@ def test_the_log_goes_on_where_it_left_off_and_skips_a_flood_that_the_download_k
         ("/ui/jobs?page=-1", 400, "page must be a whole number"),
         ("/ui/jobs?sort=colour", 400, "sort must be one of"),
         ("/../server.py", 404, "Not Found"),
+        ("/static/../server.py", 404, "Not Found"),
     ],
     ids=lambda value: str(value)[:24],
 )

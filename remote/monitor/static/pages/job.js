@@ -3,24 +3,29 @@
 import { ask, askPart } from "../api.js";
 import { h } from "../dom.js";
 import { count, date, duration, jobDuration, number, rough, sentence, size } from "../format.js";
-import { Log } from "../log.js";
-import { address, badge, bar, empty, facts, heading, jobName, jobsLink, link, panel, priority, throttle } from "../parts.js";
+import { Log, printed } from "../log.js";
+import { address, bar, empty, facts, heading, jobName, jobsLink, link, panel, priority, state, throttle } from "../parts.js";
 
 const READINGS = 5; // rates are taken over about this many seconds
+const REFUSAL_MS = 30000;
 
 const isLive = (job) => job.state === "running" || job.state === "queued";
 
 export function job(view) {
   const path = `jobs/${encodeURIComponent(view.id)}`;
-  const log = new Log(`${path}/log`);
+  const log = new Log(`${path}/log`, view.draw);
   let readings = [];
   let cards = [];
-  let stack, confirming, refusal, served;
+  let stack, confirming, refusal, served, phase, id;
 
   async function load() {
     const data = await ask(path);
     const { job, mine } = data;
     const running = job.state === "running";
+    // A refusal, a question or a stack is about the job as it then was.
+    const latest = `${job.state} ${job.attempts} ${job.rerun_as}`;
+    if (latest !== phase) [phase, stack, confirming, refusal] = [latest, stack?.activity && !isLive(job) ? stack : null, false, null];
+    if (performance.now() > refusal?.until) refusal = null;
     const [{ activity, ip, now }, { worker }] = await Promise.all([
       mine && running && askPart(`${path}/activity`),
       running && job.gpus.length > 0 && askPart(`workers/${job.worker}`),
@@ -30,78 +35,86 @@ export function job(view) {
     readings = activity ? [...earlier, { ...activity, now, attempt: job.attempts }].slice(-READINGS) : [];
     served = activity?.serving_port > 0 && pageOf(ip, activity.serving_port);
     cards = worker?.cards.filter((card) => job.gpus.includes(card.index)) ?? [];
-    page.title = job.name;
+    [id, page.title] = [job.id, job.name];
     return data;
   }
 
   async function showStack() {
-    stack = await ask(`${path}/activity`, { stack: 1 }).catch((failure) => ({ error: failure.message }));
-    view.draw();
+    await attempt("its stack could not be read", async () => (stack = await ask(`${path}/activity`, { stack: 1 })));
   }
 
-  // One button asks and then confirms, so that the keyboard's place stays on it. A double click is not two decisions.
-  async function cancel(event) {
-    if (event.detail > 1) return;
-    confirming = !confirming;
+  async function attempt(ifRefused, action) {
+    refusal = null;
+    try {
+      await action();
+    } catch (failure) {
+      refusal = { text: `${ifRefused}: ${failure.message}`, until: performance.now() + REFUSAL_MS };
+    }
     view.draw();
-    if (confirming) return;
-    refusal = await ask(`${path}/cancel`, {}, "POST").then(() => null, (failure) => `it was not cancelled: ${failure.message}`);
     view.refresh();
   }
 
-  async function rerun() {
-    try {
-      location.hash = address("jobs", (await ask(`${path}/rerun`, {}, "POST")).id);
-    } catch (failure) {
-      refusal = `it was not rerun: ${failure.message}`;
-      view.refresh();
-    }
-  }
-
-  function keep() {
-    confirming = false;
+  // The button that asks becomes the one that keeps the job, so neither a second Enter nor a double click ends it.
+  function toggle(event) {
+    if (event.detail > 1) return;
+    confirming = !confirming;
     view.draw();
   }
+
+  function cancel(event) {
+    if (event.detail > 1) return;
+    confirming = false;
+    attempt("it was not cancelled", () => ask(`${path}/cancel`, {}, "POST"));
+  }
+
+  const rerun = () => attempt("it was not rerun", async () => (location.hash = address("jobs", (await ask(`${path}/rerun`, {}, "POST")).id)));
+
+  const download = () =>
+    attempt("its log was not fetched", async () => {
+      const { ticket } = await ask(`${path}/ticket`, {}, "POST");
+      h("a", { href: `ui/jobs/${id}/log.txt?${new URLSearchParams({ ticket })}`, download: true }).click();
+    });
 
   const actions = (job) =>
     h("div.actions", { key: "actions" },
       served && h("a.button", { key: "served", href: served, target: "_blank", rel: "noreferrer", title: served }, "Open its page"),
       job.state === "running" && job.kind === "actor" && h("button", { key: "stack", onclick: showStack }, stack ? "Refresh stack" : "Show stack"),
-      confirming && h("button", { key: "keep", onclick: keep }, "Keep it"),
-      h(confirming ? "button.danger.armed" : "button.danger", { key: "cancel", onclick: cancel }, confirming ? "Yes, end it now" : "Cancel job"));
+      confirming && h("button.danger.armed", { key: "cancel", onclick: cancel }, "Yes, end it now"),
+      h(confirming ? "button" : "button.danger", { key: "ask", onclick: toggle }, confirming ? "Keep it" : "Cancel job"));
 
   const afterwards = (job) =>
     job.kind === "command" && !job.rerun_as && h("div.actions", { key: "afterwards" }, h("button", { onclick: rerun }, "Rerun"));
 
-  function output({ job, mine, stderr }) {
+  function output({ job, mine, stderr: last }) {
+    const stderr = !isLive(job) && last; // while it lives, that is an earlier attempt's
     if (!mine) return empty(`Only ${job.user} and the cluster's owner can read it.`);
     if (!job.attempts) return empty(isLive(job) ? "It has not started." : "It never started.");
     const error = log.error && empty(sentence(log.error));
     if (!log.isEmpty) return [error, log.render()];
-    if (stderr || error) return [error, stderr && h("pre", stderr)];
+    if (stderr || error) return [error, stderr && printed(stderr)];
     return empty(isLive(job) ? "It has written nothing yet." : "It wrote nothing, or its log is no longer kept.");
   }
 
   function render(data) {
     const { job, mine, command, place, now } = data;
     return [
-      heading(job.name, badge(job.state), priority(job), h("code.quiet", job.id), mine && (isLive(job) ? actions(job) : afterwards(job))),
-      refusal && h("p.notice.bad", { key: "error", role: "alert" }, sentence(refusal)),
+      heading(job.name, state(job), priority(job), h("code.quiet", job.id), mine && (isLive(job) ? actions(job) : afterwards(job))),
+      refusal && h("p.notice.bad", { key: "error", role: "alert" }, sentence(refusal.text)),
       job.reason && h(`p.notice.${job.state}`, { key: "reason" }, sentence(`it ${job.reason}`), place && ` ${sentence(`it ${place}`)}`),
       readings.length > 0 && figures(job, readings, cards),
       job.priority !== "normal" && cards.filter((card) => card.throttle).map((card) =>
         panel(`Sharing GPU ${card.index}`, null, h("div.tenants", card.jobs.map(jobName)), throttle(card.throttle))),
       command && panel("Command", null, h("pre", command)),
       details(job, now),
-      stack && panel("Python stack", stack.now && `taken ${duration(now - stack.now)} ago`,
-        stack.activity?.stack
+      stack && panel("Python stack", `taken ${duration(now - stack.now)} ago`,
+        stack.activity.stack
           ? threads(stack.activity.stack)
-          : empty(sentence(stack.error ?? "it gave no stack: it is starting, or is stopped"))),
-      panel("Log", !log.isEmpty && !log.error && h("a", { href: `ui/${path}/log.txt`, download: true }, "Download"), output(data)),
+          : empty("It gave no stack: it is starting, or is stopped.")),
+      panel("Log", mine && !log.isEmpty && [log.controls(), h("button.link", { key: "download", onclick: download }, "Download")], output(data)),
     ];
   }
 
-  const page = { title: "Job", load, render };
+  const page = { title: "Job", load, render, drawn: (main) => log.paint(main.querySelector(".log[painted]")) };
   return page;
 }
 
@@ -157,5 +170,6 @@ function details(job, now) {
     ["Gave way", job.preemptions && count(job.preemptions, "time")],
     ["Exit code", job.exit_code?.toString()],
     ["Signal", job.signal],
+    ["Rerun of", job.rerun_of && link("jobs", job.rerun_of, job.rerun_of)],
     ["Rerun as", job.rerun_as && link("jobs", job.rerun_as, job.rerun_as)]));
 }

@@ -2,8 +2,8 @@
 
 import { ask } from "../api.js";
 import { h } from "../dom.js";
-import { count, jobDuration, number } from "../format.js";
-import { badge, choices, empty, heading, jobName, search, table } from "../parts.js";
+import { count, date, jobDuration, moment, number } from "../format.js";
+import { choices, empty, heading, jobName, search, state, table } from "../parts.js";
 
 const STATES = ["running", "queued", "ended", "failed", "cancelled", "succeeded"];
 
@@ -23,18 +23,19 @@ export function jobList(view, only) {
   }
 
   const columns = (now) => [
-    sortable("Name", "name", ".name", (job) => [
+    sortable("Name", "name", ".job", (job) => [
       jobName(job),
-      h("span.narrow.quiet", job.reason || job.hostname),
+      h("span.narrow.quiet", [moment(job.submitted_at, now), job.reason || job.hostname].filter(Boolean).join(" · ")),
     ]),
     { title: "Id", kind: ".wide", cell: (job) => h("code.quiet", job.id) },
-    sortable("State", "state", "", (job) => badge(job.state)),
+    sortable("State", "state", ".state", state),
     sortable("User", "user", ".name", (job) => job.user),
     sortable("Host", "host", ".name.wide", (job) => job.hostname ?? "–"),
     sortable("CPUs", "-cpu", ".figure.wide", (job) => (job.n_cpu ? number(job.n_cpu) : "–")),
     sortable("GPUs", "-gpu", ".figure.wide", (job) => (job.n_gpu ? number(job.n_gpu) : "–")),
+    sortable("Submitted", "-submitted", ".figure.wide", (job) => h("time", { title: date(job.submitted_at) }, moment(job.submitted_at, now))),
     sortable("Time", "-time", ".figure", (job) => jobDuration(job, now)),
-    { title: "Reason", kind: ".reason.wide", cell: (job) => h("span", { title: job.reason }, job.reason) },
+    { title: "Reason", kind: ".reason.wide", cell: (job) => h("span.clamp", { title: job.reason }, job.reason) },
   ];
 
   function menu(field, names) {
@@ -68,7 +69,7 @@ export function jobList(view, only) {
     const filtered = view.query.q || view.query.state || view.query.user || view.query.kind;
     return [
       h("div.tools", { key: "tools" }, search(view, "Search jobs"), !only.client && [menu("user", data.users), menu("kind", ["actor", "command"])],
-        choices(view, "state", [["", "All", number(all)], ...states.map((state) => [state, state, number(counts[state] ?? 0)])])),
+        choices(view, "state", [["", "All", number(all)], ...states.map((name) => [name, name, number(counts[name] ?? 0)])])),
       h("section.panel", { key: "jobs", "aria-label": "Jobs" },
         data.found
           ? [table(columns(data.now), data.jobs, (job) => job.id), pager(data)]

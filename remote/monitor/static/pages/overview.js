@@ -5,14 +5,16 @@ import { chart } from "../chart.js";
 import { h } from "../dom.js";
 import { count, duration, jobDuration, number, percent, sentence, size } from "../format.js";
 import { address, ago, badge, bar, empty, jobName, jobsLink, link, panel, table } from "../parts.js";
-import { byHost, endsIn, howToJoin, lacksSignal } from "./workers.js";
+import { byHost, endsIn, howToJoin, isGone, lacksSignal } from "./workers.js";
 
 const EVENTS = {
   joined: ["joined", "good", "workers"],
   lost: ["died", "bad", "workers"],
+  left: ["left", "plain", "workers"],
   draining: ["draining", "warn", "workers"],
   resumed: ["resumed", "good", "workers"],
   failed: ["failed", "bad", "jobs"],
+  cancelled: ["cancelled", "plain", "jobs"],
   restart: ["restarted", "warn", "jobs"],
 };
 const RECENT_DEATH_S = 3600;
@@ -41,14 +43,14 @@ export function overview(view) {
 }
 
 function resource({ history, now }, title, name, show, pointer) {
-  const [total, booked, used] = history.samples.at(-1)[name];
+  const [total, booked, used, free] = history.samples.at(-1)[name];
   const taken = name === "memory" && used > booked ? used : booked; // few jobs book the memory that they use
   if (!history.samples.some((sample) => sample[name][0])) {
     return panel(title, null, h("p.headline.quiet", h("strong", "None")),
       empty(name === "gpu" ? ["Workers offer theirs with ", h("code", "--gpu_num all")] : "No worker offers any."));
   }
-  return panel(title, total > 0 && `${Math.round((100 * taken) / total)}% ${taken === booked ? "booked" : "in use"}`,
-    h("p.headline", h("strong", show(Math.max(total - taken, 0))), ` free of ${show(total)}`),
+  return panel(title, total > 0 && `${Math.min(Math.round((100 * taken) / total), 100)}% ${taken === booked ? "booked" : "in use"}`,
+    h("p.headline", h("strong", show(free)), ` free of ${show(total)}`),
     chart(history, name, show, now, pointer));
 }
 
@@ -112,8 +114,8 @@ function waiting({ waiting, counts, now }) {
 }
 
 function workers({ workers, address, now }) {
-  const shown = workers.filter((worker) => worker.state !== "dead" || now - worker.died_at < RECENT_DEATH_S);
-  const alive = workers.filter(({ state }) => state !== "dead");
+  const shown = workers.filter((worker) => !isGone(worker) || (worker.state === "dead" && now - worker.gone_at < RECENT_DEATH_S));
+  const alive = workers.filter((worker) => !isGone(worker));
   const ready = alive.filter(({ state }) => state === "ready");
   const items = troubles(shown, now);
   return panel("Workers", h("a", { href: "#/workers" }, `${number(ready.length)} ready`),
@@ -130,9 +132,11 @@ function troubles(workers, now) {
   const users = (card) => [...new Set(card.jobs.map((job) => job.user))].join(", ");
   return [
     ...workers.filter(({ state }) => state === "dead").map((worker) =>
-      about(worker, "", badge("dead"), worker.reason.replace(`the worker on ${worker.hostname} `, ""), ago(worker.died_at, now))),
+      about(worker, "", badge("dead"), worker.reason.replace(`the worker on ${worker.hostname} `, ""), ago(worker.gone_at, now))),
     ...workers.filter(({ state }) => state !== "dead" && state !== "ready").map((worker) =>
       about(worker, "", badge(worker.state), worker.reason, worker.ends_at && endsIn(worker, now))),
+    ...cards.filter(([, card]) => card.lost).map(([worker, card]) =>
+      about(worker, `lost/${card.index}`, badge("lost", "bad"), `has lost GPU ${card.index}, which does not answer`)),
     ...cards.filter(([, card]) => lacksSignal(card)).map(([worker, card]) =>
       about(worker, `signal/${card.index}`, badge("no signal", "warn"), `has a low job on GPU ${card.index} that ${card.throttle.note}`)),
     ...cards.filter(([, card]) => card.idle_s).map(([worker, card]) =>
@@ -146,18 +150,18 @@ function troubles(workers, now) {
 
 /** A square that fills as the worker's GPUs, or else its CPUs, are booked. The list of workers says the same in words. */
 function tile(worker) {
-  const [{ total, free }, noun] = worker.gpu.total ? [worker.gpu, "GPU"] : [worker.cpu, "CPU"];
+  const [{ total, free, booked }, noun] = worker.gpu.total ? [worker.gpu, "GPU"] : [worker.cpu, "CPU"];
   const ready = worker.state === "ready";
   const title = `${worker.hostname}: ${ready ? `${number(free)} of ${count(total, noun)} free` : worker.state}`;
   return h(`a.${worker.state}`, { key: worker.id, href: address("workers", worker.id), tabindex: -1, title },
-    ready && h("span", { style: `height: ${total ? Math.round(100 - (100 * free) / total) : 0}%` }));
+    ready && h("span", { style: `height: ${total ? Math.round((100 * booked) / total) : 0}%` }));
 }
 
 function events({ events, now }) {
   const items = events.map(({ event, count }) => {
-    const [word, tone, page] = EVENTS[event.kind] ?? [event.kind, "plain", "jobs"];
-    const text = h("a.plain", { href: address(page, event.subject) }, event.text);
-    return item(`${event.time}/${event.subject}`, badge(word, tone), [text, more(count)], ago(event.time, now));
+    const [word, tone, page] = EVENTS[event.kind] ?? [event.kind, "warn"];
+    const text = page ? h("a.plain", { href: address(page, event.subject) }, event.text) : event.text;
+    return item(`${event.time}/${event.kind}/${event.subject}`, badge(word, tone), [text, more(count)], ago(event.time, now));
   });
   return panel("Recent events", null, items.length ? list(items) : empty("Nothing has happened yet."));
 }

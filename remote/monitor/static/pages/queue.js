@@ -3,7 +3,7 @@
 import { ask } from "../api.js";
 import { h } from "../dom.js";
 import { count, jobDuration, number, rough, sentence } from "../format.js";
-import { ago, badge, bar, empty, heading, jobName, jobsLink, link, panel, table } from "../parts.js";
+import { ago, badge, bar, empty, heading, jobName, jobsLink, link, panel, state, table } from "../parts.js";
 
 export const queue = () => ({
   title: "Queue",
@@ -23,7 +23,7 @@ function shares({ shares }) {
     { title: "Running", kind: ".figure", cell: ({ running }) => (running ? number(running) : "–") },
     { title: "Waiting", kind: ".figure", cell: ({ queued }) => (queued ? number(queued) : "–") },
   ];
-  return panel("Shares", "the least recent use goes next",
+  return panel("Shares", "of those that wait only for room, the least recent use goes next",
     shares.length ? table(columns, shares, ({ user }) => user) : empty("Nobody has used the cluster lately."));
 }
 
@@ -43,7 +43,7 @@ function waiting({ waiting, queued, now }) {
 }
 
 const commands = (jobs, ...columns) =>
-  table([{ title: "Name", kind: ".name", cell: jobName }, { title: "User", kind: ".name.wide", cell: (job) => job.user }, ...columns], jobs, (job) => job.id);
+  table([{ title: "Name", kind: ".job", cell: jobName }, { title: "User", kind: ".name.wide", cell: (job) => job.user }, ...columns], jobs, (job) => job.id);
 
 const running = ({ running, running_count, now }) =>
   panel("Running commands", running_count > 0 && jobsLink({ kind: "command", state: "running" }, count(running_count, "command")),
@@ -57,7 +57,7 @@ const ended = ({ ended, now }) =>
   panel("History", ended.length > 0 && jobsLink({ kind: "command", state: "ended" }, "All ended commands"),
     ended.length
       ? commands(ended,
-        { title: "State", cell: (job) => h("span", { title: sentence(`it ${job.reason}`) }, badge(job.state)) },
+        { title: "State", kind: ".state", cell: (job) => h("span", { title: sentence(`it ${job.reason}`) }, state(job)) },
         { title: "Time", kind: ".figure.wide", cell: (job) => (job.attempts ? jobDuration(job, now) : "–") },
         { title: "Ended", kind: ".figure", cell: (job) => ago(job.ended_at, now) })
       : empty("No command has ended lately."));

@@ -6,16 +6,18 @@ import { count, date, duration, number, percent, sentence, size, sizeOf } from "
 import { ago, badge, choices, empty, facts, heading, jobName, link, meter, panel, search, throttle } from "../parts.js";
 import { jobList } from "./jobs.js";
 
-const isFree = (card) => !card.job_count && !card.outsider;
+const isFree = (card) => !card.job_count && !card.outsider && !card.lost;
+const needsALook = (card) => card.lost || card.idle_s || card.outsider || lacksSignal(card);
+export const isGone = ({ state }) => state === "dead" || state === "left";
 export const lacksSignal = (card) => card.throttle?.state === "no_signal";
 export const endsIn = ({ ends_at }, now) => h("time", { title: date(ends_at) }, `ends in ${duration(ends_at - now)}`);
 const FILTERS = [
   ["", "All", () => true],
   ["gpu", "A GPU free", ({ state, cards }) => state === "ready" && cards.some(isFree)],
   ["shared", "A GPU shared", ({ cards }) => cards.some((card) => card.throttle)],
-  ["trouble", "Needs a look", ({ state, cards }) => state !== "ready" || cards.some((card) => card.idle_s || card.outsider || lacksSignal(card))],
+  ["trouble", "Needs a look", ({ state, cards }) => !["ready", "left"].includes(state) || cards.some(needsALook)],
 ];
-const rank = ({ state, cards }) => (state !== "ready" ? 0 : cards.length ? 1 : 2);
+const rank = ({ state, cards }) => (state === "left" ? 3 : state !== "ready" ? 0 : cards.length ? 1 : 2);
 const NATURAL = new Intl.Collator("en", { numeric: true });
 
 export const byHost = (a, b) => NATURAL.compare(a.hostname, b.hostname);
@@ -23,9 +25,7 @@ export const howToJoin = (address) =>
   empty("No worker is here. Add a machine with ", h("code", `xparl connect --address ${address}`));
 
 export function workers(view) {
-  function render({ workers, address, now }) {
-    const words = (view.query.q ?? "").toLowerCase().split(/\s+/);
-    const found = workers.filter((worker) => words.every((word) => textOf(worker).includes(word)));
+  function render({ workers: found, any, address, now }) {
     const [, , wanted] = FILTERS.find(([name]) => name === view.query.show) ?? FILTERS[0];
     const shown = found.filter(wanted).sort((a, b) => rank(a) - rank(b) || byHost(a, b));
     return [
@@ -33,15 +33,10 @@ export function workers(view) {
       h("div.tools", { key: "tools" }, search(view, "Search hosts, cards and users"),
         choices(view, "show", FILTERS.map(([name, label, test]) => [name, label, number(found.filter(test).length)]))),
       shown.map((worker) => machine(worker, now)),
-      !shown.length && h("div.panel", workers.length ? empty("No worker matches.") : howToJoin(address)),
+      !shown.length && h("div.panel", any ? empty("No worker matches.") : howToJoin(address)),
     ];
   }
-  return { title: "Workers", load: () => ask("workers"), render };
-}
-
-function textOf({ id, hostname, state, origin, cards }) {
-  const onCards = cards.flatMap((card) => [card.model, ...card.jobs.flatMap((job) => [job.user, job.name, job.item, job.priority !== "normal" ? job.priority : ""])]);
-  return [id, hostname, state, origin, ...onCards].join(" ").toLowerCase();
+  return { title: "Workers", load: () => ask("workers", { q: view.query.q ?? "" }), render };
 }
 
 export function worker(view) {
@@ -62,7 +57,7 @@ export function worker(view) {
         ["Process id", worker.pid],
         ["xparl", worker.version],
         ["Python", worker.python],
-        ["Memory booked", worker.state !== "dead" && sizeOf(worker.memory.total - worker.memory.free, worker.memory.total)],
+        ["Memory booked", !isGone(worker) && sizeOf(worker.memory.booked, worker.memory.total)],
         ["Job slots", number(worker.slots.total)])),
       list.render(jobs),
     ],
@@ -70,25 +65,25 @@ export function worker(view) {
 }
 
 function machine(worker, now) {
-  const { cpu, memory } = worker;
-  const dead = worker.state === "dead";
+  const { cpu } = worker;
+  const [gone, memory] = [isGone(worker), worker.machine_memory || worker.memory.total];
   return h(`article.panel.machine.${worker.state}`, { key: worker.id, "aria-label": worker.hostname },
     h("div.summary",
       h("div.title", h("h2", link("workers", worker.id, worker.hostname)), badge(worker.state),
-        h("span.quiet", dead ? ago(worker.died_at, now) : count(worker.job_count, "job")),
+        h("span.quiet", gone ? ago(worker.gone_at, now) : count(worker.job_count, "job")),
         worker.origin && h("span.quiet", worker.origin),
-        !dead && worker.ends_at && h("span.quiet", endsIn(worker, now))),
-      dead ? h("p.cause", sentence(worker.reason)) : [
-        meter("CPUs booked", cpu.total - cpu.free, cpu.total, `${number(cpu.total - cpu.free)} / ${number(cpu.total)}`),
+        !gone && worker.ends_at && h("span.quiet", endsIn(worker, now))),
+      gone ? h("p.cause", sentence(worker.reason)) : [
+        meter("CPUs booked", cpu.booked, cpu.total, `${number(cpu.booked)} / ${number(cpu.total)}`),
         meter("Load", worker.cpu_percent, 100, `${Math.round(worker.cpu_percent)}%`, "used"),
-        meter("Memory", worker.memory_used, memory.total, sizeOf(worker.memory_used, memory.total), "used"),
+        meter("Memory", worker.memory_used, memory, sizeOf(worker.memory_used, memory), "used"),
       ]),
-    !dead && worker.reason && h("p.notice", sentence(`it ${worker.reason}`), worker.state === "draining" && " Its jobs go on, and it takes no new one."),
+    !gone && worker.reason && h("p.notice", sentence(`it ${worker.reason}`), worker.state === "draining" && " Its jobs go on, and it takes no new one."),
     worker.cards.length > 0 && h("div.cards", { key: "cards" }, worker.cards.map((one) => card(one, worker))));
 }
 
 function card(card, worker) {
-  const mark = card.idle_s ? ".warn" : card.outsider ? ".odd" : card.job_count ? "" : ".free";
+  const mark = card.lost ? ".bad" : card.idle_s ? ".warn" : card.outsider ? ".odd" : card.job_count ? "" : ".free";
   const others = card.job_count - card.jobs.length;
   const memory = card.memory_used == null ? `? / ${size(card.memory)}` : sizeOf(card.memory_used, card.memory);
   return h(`div.card${mark}`, { key: card.index },
@@ -97,6 +92,7 @@ function card(card, worker) {
     meter("Busy", card.utilisation ?? 0, 100, card.utilisation == null ? "unknown" : `${card.utilisation}%`, "used"),
     meter("Memory", card.memory_used ?? 0, card.memory, memory, "used"),
     h("div.tenants",
+      card.lost && badge("lost", "bad"),
       card.idle_s > 0 && badge(`booked but idle for ${duration(card.idle_s)}`, "warn"),
       card.outsider && badge(`outside process: ${size(card.memory_outside)}`, "odd"),
       card.jobs.map((job) => h("span", jobName(job), h("span.quiet", ` · ${job.user}`))),
