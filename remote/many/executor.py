@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import itertools
+import math
 import threading
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -109,11 +113,23 @@ class Executor(concurrent.futures.Executor):
         return future
 
     def map(
-        self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: float | None = None, chunksize: int = 1
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
     ) -> Iterator[T]:
-        """As the built-in `map`, with all calls scheduled at once. Quick ones are batched, whatever `chunksize` is."""
+        """As the built-in `map`, with all calls scheduled at once. Quick ones are batched, whatever `chunksize` is.
+
+        With `buffersize`, only that many calls are scheduled ahead of the results that have been read, one by one.
+        """
         self._check()
         deadline, dispatcher = deadline_after(timeout), self._dispatcher
+        if buffersize is not None:
+            futures = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
+            ahead = deque(itertools.islice(futures, opts.whole_number(1)(buffersize, "buffersize")))
+            return _results_in_turn(ahead, futures, deadline)
         pace = Pace(opts.whole_number(1)(chunksize, "chunksize"))
         shared = handles.pickled(values.dump_in_band, _name_of(fn), fn, CallPickler)
         source = zip(*iterables, strict=False)
@@ -169,6 +185,19 @@ class Executor(concurrent.futures.Executor):
         if self._submissions.closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
         self._dispatcher.check()
+
+
+def _results_in_turn(
+    ahead: deque[concurrent.futures.Future[T]], rest: Iterator[concurrent.futures.Future[T]], deadline: float
+) -> Iterator[T]:
+    try:
+        while ahead:
+            ahead[0].result(None if deadline == math.inf else deadline - time.monotonic())
+            ahead.extend(itertools.islice(rest, 1))
+            yield ahead.popleft().result()
+    finally:
+        for future in ahead:
+            future.cancel()
 
 
 def _name_of(function: object) -> str:

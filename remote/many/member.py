@@ -74,7 +74,7 @@ class Flight:
         if for_good:  # they wait with the rest, to be told of the cluster's end and not of one actor's
             self.work.give_back(self._batch)
         else:
-            self.work.lose(self._batch, fault)
+            self.work.lose(self._batch, fault, self._member.ref.preempted)
 
 
 class Member:

@@ -88,8 +88,11 @@ class Work(abc.ABC):
         self.out -= len(batch)
         self.deliver(batch, outcomes)
 
-    def lose(self, batch: list[Item], fault: Fault) -> None:
+    def lose(self, batch: list[Item], fault: Fault, preempted: bool = False) -> None:
         """Their actor has died. In a batch nobody knows whose doing that was, so each runs again alone, blameless."""
+        if preempted and self._retries:  # it was nobody's doing; without retries, though, nothing may run twice
+            self.give_back(batch)
+            return
         for item in batch:
             item.alone = True
         if len(batch) == 1:

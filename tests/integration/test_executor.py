@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures as standard
+import itertools
 import operator
 import os
 import threading
@@ -32,6 +33,15 @@ def test_its_futures_are_the_standard_ones(executor, tmp_path):
     assert quick.result() == 42 and slow.running() and not slow.cancel()
     (tmp_path / "gate").touch()
     assert [future.result() for future in standard.as_completed([slow])] == ["released"]
+
+
+def test_with_buffersize_map_reads_its_input_only_that_far_ahead(executor):
+    numbers = itertools.count()
+    results = executor.map(operator.neg, numbers, buffersize=3)
+    assert [next(results), next(results)] == [0, -1] and next(numbers) == 5
+    assert list(executor.map(operator.add, range(5), range(9), buffersize=2)) == [0, 2, 4, 6, 8]
+    with pytest.raises(ValueError, match="buffersize"):
+        executor.map(abs, [1], buffersize=0)
 
 
 def test_arguments_are_captured_at_the_call_and_a_callback_may_submit(executor):

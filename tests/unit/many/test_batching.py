@@ -94,3 +94,12 @@ def test_a_batch_that_is_cut_gives_each_result_once_and_starts_no_more():
     assert batch.add(a) and items.unpack(as_record(running["1"].cut())).values == [a]
     assert not batch.add(b) and batch.cut() is None
     assert items.unpack(as_record(batch.close())).values == [b] and not running
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_preempted_item_uses_no_retry_and_without_retries_never_runs_twice(retries):
+    work = fed([0], retries)
+    for _ in range(3):
+        if batch := work.take(1):
+            work.lose(batch, DEATH, preempted=True)
+    assert [item.deaths for item in work.queue] == [0] * retries
