@@ -116,6 +116,7 @@ class Actor:
             return _async_step(iterator) if hasattr(iterator, "__anext__") else _step(iterator.__next__)
         if kind == s.CLOSE:
             caller.kept.pop(name, None)
+            caller.iterator_methods.pop(name, None)
             iterator = caller.iterators.pop(name, None)
             if type(iterator) is AsyncGeneratorType:
                 return _async_close(iterator)
@@ -169,7 +170,7 @@ class Actor:
         if kind is Special:
             return s.pack(result.kind, record.seq, "", *result.payload)
         if record.kind in _CALLS and (kind in (GeneratorType, AsyncGeneratorType) or record.name == "__iter__"):
-            caller.iterators[str(record.seq)] = result
+            caller.iterators[str(record.seq)], caller.iterator_methods[str(record.seq)] = result, record.name
             return s.pack(s.ITERATOR, record.seq)
         try:
             if kind in _ATOMS:

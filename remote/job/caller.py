@@ -26,6 +26,8 @@ class Caller:
         self.stream = Stream(self.send, recycler.allocate)
         self.lane: Lane | None = None
         self.iterators: dict[str, Any] = {}
+        self.iterator_methods: dict[str, str] = {}
+        """The method that gave each of them."""
         self.kept: dict[str, Any] = {}
         """The objects that its expressions are in the middle of."""
         self.batches: dict[str, Batch] = {}
@@ -38,6 +40,10 @@ class Caller:
         self.gone = False
         self._shared: dict[str, segments.Segment] = {}
         self._mapped: dict[str, list[Any]] = {}
+
+    def method_of(self, record: Record) -> str:
+        """A generator's step runs the method that made it."""
+        return self.iterator_methods.get(record.name, "") if record.kind in (s.NEXT, s.CLOSE) else record.name
 
     def welcome(self, lane: Lane | None) -> None:
         self.stream.outbox.append(s.pack(s.WELCOME, 0, "lane" if lane else ""))

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from remote.client import actors, broadcasting, gathering, identity, progress  # noqa: F401 - so that no job loads them
 from remote.exceptions import ClusterError
-from remote.job import ending, serving
+from remote.job import ending, serving, stacks
 from remote.job.actor import Actor
 from remote.job.program import Program
 from remote.job.questions import Questions
@@ -39,7 +39,7 @@ def run(spawn: local.Spawn, stdout: int, stderr: int, control_fd: int, gauge_fd:
         os.set_inheritable(fd, False)
     control = socket.socket(fileno=control_fd)
     faulthandler.enable()
-    faulthandler.register(local.stack_signal(), stacks_fd)
+    stacks.write_on_signal(stacks_fd)
     _become(spawn)
     reactor = Reactor()
     try:

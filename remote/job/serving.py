@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from remote.client.futures import CALL_TASK
-from remote.job import ending
+from remote.job import ending, stacks
 from remote.job.actor import Actor, is_coroutine
 from remote.job.caller import Caller
 from remote.job.program import decode_update
@@ -98,9 +98,9 @@ def _perform(actor: Actor, caller: Caller, record: Record) -> Outgoing:
             import asyncio
 
             result = asyncio.run(result)
+        return actor.succeeded(caller, record, result)
     except BaseException as error:
         return actor.failed(record, error)
-    return actor.succeeded(caller, record, result)
 
 
 def _serve_in_turn(actor: Actor, board: Switchboard) -> Call | None:
@@ -111,7 +111,7 @@ def _serve_in_turn(actor: Actor, board: Switchboard) -> Call | None:
             _update(actor, call)
             continue
         started = monotonic()
-        gauge.begin(record.name, started)
+        gauge.begin(record.name if record.kind == s.CALL else caller.method_of(record), started)
         reply = _perform(actor, caller, record)
         if os.getpid() != pid:  # the method forked, and its child came back here, as through sys.exit
             os._exit(0)
@@ -170,8 +170,8 @@ def _feed(
         if call[1].kind == s.UPDATE:
             _update(actor, call, await_calls)
         else:
-            running.append(call[1].name)
-            start(call, functools.partial(release, call[1].name))
+            running.append(method := call[0].method_of(call[1]))
+            start(call, functools.partial(release, method))
         del call
     await_calls([ALL_CALLS])
     return call
@@ -183,10 +183,10 @@ def _serve_on_threads(actor: Actor, board: Switchboard, concurrency: int) -> Cal
 
     def run_one() -> None:
         (caller, record), release = work.get()
-        actor.gauge.begin(record.name, monotonic())
+        shown = actor.gauge.enter(caller.method_of(record))
         begun.release()
         board.reply(caller, _perform(actor, caller, record), now=True)
-        actor.gauge.end()
+        actor.gauge.leave(shown)
         idle.release()
         release()
 
@@ -211,18 +211,19 @@ def _serve_on_loop(actor: Actor, board: Switchboard, concurrency: int, construct
 
     async def perform(call: Call, release: Callable[[], None]) -> None:
         caller, record = call
-        actor.gauge.begin(record.name, monotonic())
+        shown = actor.gauge.enter(caller.method_of(record))
         try:
             result: Any = actor.begin(caller, record)
             reply = actor.succeeded(caller, record, await result if is_coroutine(result) else result)
         except BaseException as error:
             reply = actor.failed(record, error)
-        actor.gauge.end()
+        actor.gauge.leave(shown)
         board.reply(caller, reply, now=True)
         release()
 
     async def main() -> Call | None:
         loop = asyncio.get_running_loop()
+        stacks.include_tasks(loop)
 
         def begin(call: Call, release: Callable[[], None]) -> None:
             task = loop.create_task(perform(call, release), name=CALL_TASK)

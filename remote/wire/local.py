@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import struct
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Union
@@ -161,6 +162,8 @@ class Gauge:
         os.ftruncate(fd, mmap.PAGESIZE)
         self._page = mmap.mmap(fd, mmap.PAGESIZE)
         self._calls = 0
+        self._running: dict[int, list[Any]] = {}
+        self._lock = threading.Lock()
         self.spans: Spans | None = None
 
     def begin(self, method: str, now: float) -> None:
@@ -173,6 +176,27 @@ class Gauge:
         self._LAYOUT.pack_into(self._page, 0, self._calls, 0.0, b"")
         if self.spans:
             self.spans.end()
+
+    def enter(self, method: str) -> object:
+        """For calls that run side by side, of which the oldest is shown. Gives what `leave` must be passed."""
+        call = [time.monotonic(), method.encode()]
+        with self._lock:
+            self._running[id(call)] = call
+            self._show_oldest()
+        if self.spans:
+            self.spans.begin()
+        return call
+
+    def leave(self, call: object) -> None:
+        with self._lock:
+            del self._running[id(call)]
+            self._calls += 1
+            self._show_oldest()
+        if self.spans:
+            self.spans.end()
+
+    def _show_oldest(self) -> None:
+        self._LAYOUT.pack_into(self._page, 0, self._calls, *next(iter(self._running.values()), (0.0, b"")))
 
     def read(self) -> tuple[int, str, float]:
         """Completed calls, the running method if any, and for how many seconds it has run."""

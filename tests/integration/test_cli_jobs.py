@@ -1,5 +1,6 @@
 """`logs`, `fetch`, `cancel`, `explain` and `stack`."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -161,3 +162,25 @@ def test_explain_tells_how_a_job_died_and_obeys_none_of_its_output(cluster, cler
 )
 def test_an_id_that_names_no_job_is_refused(cluster, job, command, name):
     assert "no job" in refusal(cluster, command, name)
+
+
+def test_stack_names_a_generator_and_the_oldest_of_several_calls_and_shows_waiting_tasks(cluster):
+    @remote.remote_class(n_cpu=0, wait=False, max_concurrency=3)
+    class Server:
+        waiting = False
+
+        async def listen(self):
+            self.waiting = True
+            yield await self.forever()
+
+        async def forever(self):
+            await asyncio.sleep(600)
+
+    server = Server()
+    stream = server.listen().get()
+    stream._ask()
+    until(lambda: server.waiting)  # each of these reads is a younger call that ends
+    stack = cluster.xparl("stack", remote.info(server).id).stdout
+    stream.close()
+    remote.destroy(server, force=True)
+    assert "has been in listen" in stack and " in forever\n" in stack
