@@ -5,6 +5,7 @@ All of it runs on the pump's thread.
 
 from __future__ import annotations
 
+import math
 import os
 import random
 import sys
@@ -17,7 +18,7 @@ from remote.client.pump import Errands, Pump
 from remote.client.watch import WorkerLine
 from remote.exceptions import ClusterError
 from remote.home import Access
-from remote.wire import credentials, host, sockets
+from remote.wire import credentials, failures, host, sockets
 from remote.wire import messages as m
 from remote.wire.line import Answer, Line, LineError
 from remote.wire.reactor import Timer
@@ -45,6 +46,8 @@ class Control:
         self.welcome: m.Welcome | None = None
         self.failure = ""
         """Why this client can never reach its master again."""
+        self.warned_at = -math.inf
+        """When it last told the user why an actor waits."""
         self._master: Line | None = None
         self._epoch = 0
         self._settings = Settings()
@@ -177,6 +180,8 @@ class Control:
                     session.upload(digest, data)
             except ClusterError as error:
                 failure = error
+            except Exception as error:  # such as running out of descriptors; the actors would wait for ever
+                failure = ClusterError(f"its shipped files could not be sent to the master: {failures.summary(error)}")
             self.pump.reactor.post(finish, failure)
 
         def finish(failure: ClusterError | None) -> None:

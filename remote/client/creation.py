@@ -89,8 +89,9 @@ class Creation:
     def _warn(self) -> None:
         quiet = self.quiet
         self._timers[0] = self._control.pump.reactor.later(_FIRST_WARNING_S if quiet else _NEXT_WARNING_S, self._warn)
-        if quiet:
-            return
+        if quiet or time.monotonic() < self._control.warned_at + _FIRST_WARNING_S:
+            return  # one speaks for all that wait together, since each answer takes the master a pass over its queue
+        self._control.warned_at = time.monotonic()
         title = (
             f"{self.spec.label} ({self.spec.id}) has waited {format_duration(round(time.monotonic() - self._began))}"
         )

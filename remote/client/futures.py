@@ -158,7 +158,7 @@ class FutureObject(Generic[T]):
     def _is_settled(self) -> bool:
         return self._outcome is not None
 
-    def _settle(self, outcome: Record | Unread) -> None:
+    def _settle(self, outcome: Record | Unread | tuple[T]) -> None:
         self._order = next(_settlements)
         self._outcome = outcome
         if self._listeners:

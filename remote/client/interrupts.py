@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found] # `signal` wraps these in enum conversions, at ten times the cost
+import ctypes
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -12,6 +14,7 @@ T = TypeVar("T")
 _SIGINT = _signal.SIGINT
 _main_thread = threading.main_thread().ident
 _interrupted = False
+_installed_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
 
 def _note(*_: object) -> None:
@@ -19,10 +22,23 @@ def _note(*_: object) -> None:
     _interrupted = True
 
 
+@functools.cache
+def _pythons_handler() -> int:
+    """The C function through which Python calls any handler of its own, as seen on a signal that nobody uses."""
+    spare = (_signal.SIGVTALRM, _signal.SIGXCPU, _signal.SIGPROF, _signal.SIGURG)
+    for number in (number for number in spare if not _installed_handler(number)):
+        _signal.signal(number, _note)
+        address: int = _installed_handler(number)
+        _signal.signal(number, _signal.SIG_DFL)
+        return address
+    return -1
+
+
 def uninterrupted(action: Callable[[T], None], argument: T) -> None:
     """Run `action`, which must not block. An interrupt that comes meanwhile is delivered after it."""
     global _interrupted
-    if threading.get_ident() != _main_thread or not callable(_signal.getsignal(_SIGINT)):
+    # Python does not know of a handler that C code has installed, and would replace it with its own.
+    if threading.get_ident() != _main_thread or _installed_handler(_SIGINT) != _pythons_handler():
         action(argument)
         return
     handler = _signal.signal(_SIGINT, _note)

@@ -287,7 +287,12 @@ class Link:
     def _accept(self, record: Record) -> None:
         if future := self.pending.pop(record.seq, None):
             self._pending_bytes = self._pending_bytes - future._size if self.pending else 0
-            future._settle(Unread(Fault.of_reply(record)) if record.kind == s.ERROR else record)
+            if record.kind == s.VALUE:
+                future._settle(record)
+            elif record.kind == s.ITERATOR:  # at once, so that dropping the future closes the actor's generator
+                future._settle(future._load(record))
+            else:
+                future._settle(Unread(Fault.of_reply(record)) if record.kind == s.ERROR else record)
         elif record.kind == s.QUESTION:
             self._owner.on_question(record, self._channel)
         elif record.kind == s.REJECTED:

@@ -157,3 +157,13 @@ def test_the_embedded_cluster_goes_however_the_program_ends(machine, ending):
     program.send_signal(ending)
     until(lambda: not machine.processes(), "the cluster to end")
     assert not list(machine.project.glob("xparl*"))
+
+
+def test_any_failure_to_upload_fails_the_actor(monkeypatch):
+    def upload(*_):
+        raise OSError("Too many open files")
+
+    remote.connect(cpu_num=1, gpu_num=0)
+    monkeypatch.setattr("remote.wire.session.Session.upload", upload)
+    with pytest.raises(ClusterError, match="Too many open files"):
+        Probe()

@@ -199,3 +199,25 @@ def test_a_program_that_waits_for_the_cpu_of_its_own_actor_is_told_so(machine):
     lines = result.stderr.splitlines()
     assert "has waited" in lines[1] and "ResourceError" in lines[-1]
     assert all(re.search(f"this program's own .*{result.stdout.strip()}", line) for line in (lines[1], lines[-1]))
+
+
+def test_a_handler_for_ctrl_c_that_c_code_installed_stays(machine):
+    source = """
+        import ctypes, signal
+        remote.connect()
+        probe, libc = Probe(), ctypes.CDLL(None)
+        libc.signal(signal.SIGINT, libc.getpid)
+        probe.echo(1)
+        signal.raise_signal(signal.SIGINT)
+        print("handled in C")
+    """
+    assert machine.script(PRELUDE + source).stdout == "handled in C\n"
+
+
+def test_actors_that_wait_together_cause_one_warning(machine):
+    source = """
+        remote.connect(cpu_num=1)
+        actors = [LazyProbe.options(n_cpu=1, start_timeout=4.5)() for _ in range(20)]
+        remote.gather([actor.pid() for actor in actors], return_exceptions=True)
+    """
+    assert machine.script(PRELUDE + source).stderr.count("has waited") == 1

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import weakref
 
 import pytest
 
@@ -160,3 +161,23 @@ def test_an_async_actor_survives_any_error(Mailbox):
         with pytest.raises(RemoteError, match=f"{kind.__name__}: from a task"):
             mailbox.fail(kind).get()
     assert mailbox.echo(1).get() == 1
+
+
+def test_a_generator_whose_future_is_dropped_unread_is_freed_in_the_actor():
+    @remote.remote_class(wait=False)
+    class Keeper:
+        def __init__(self):
+            self.made = weakref.WeakSet()
+
+        def stream(self):
+            self.made.add(generator := (n for n in range(3)))
+            return generator
+
+        def alive(self):
+            return len(self.made)
+
+    keeper = Keeper()
+    kept = keeper.stream()
+    keeper.stream()
+    until(lambda: keeper.alive().get() == 1)
+    assert list(kept.get()) == [0, 1, 2]

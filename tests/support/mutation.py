@@ -6,8 +6,10 @@ import msgspec
 from msgspec import inspect
 
 from remote.wire import messages as m
+from remote.wire import stream
 
 MESSAGE_KINDS = m.Message.__subclasses__()
+RECORD_KINDS = sorted({kind for name, kind in vars(stream).items() if name.isupper() and kind in range(1000)})
 
 
 def mutate(rng, data):
@@ -72,7 +74,10 @@ def _any_value(rng, kind, words):
 
 def any_records(rng, spare=()):
     """A frame for a link to an actor: well-formed records that make no sense together, of any kind but `spare`."""
-    kinds, sizes = [kind for kind in range(-1, 26) if kind not in spare], [0, 1, 3, 100, 1 << 40, 1 << 62]
+    kinds, sizes = (
+        [kind for kind in (-1, *RECORD_KINDS, max(RECORD_KINDS) + 1) if kind not in spare],
+        [0, 1, 3, 100, 1 << 40, 1 << 62],
+    )
     records = [
         (rng.choice(kinds), rng.choice(sizes), rng.choice(["", "ping", "1"]), rng.randbytes(3), rng.sample(sizes, n))
         for n in rng.choices([0, 0, 1, 2], k=rng.randint(1, 3))
