@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container
+from graphlib import CycleError, TopologicalSorter
 
 from msgspec.structs import replace
 
@@ -54,26 +55,27 @@ class BatchService:
             raise Refusal("a job is named twice")
         olds = sorted((self._ended_command(old, caller) for old in renamed), key=lambda job: job.order)
         olds = [old for old in olds if self._is_new(renamed[old.spec.id], old.user)]
-        fresh = []
+        fresh = {}
         for old in olds:
             assert old.spec.command
             if self._missing_blobs(old.spec):
                 raise Refusal(f"the files shipped with job {old.spec.id} are no longer on the master; submit it anew")
             after = tuple(filter(None, (self._successor(other, renamed) for other in old.spec.command.after)))
             command = replace(old.spec.command, after=after, followed=False)
-            fresh.append((replace(old.spec, id=renamed[old.spec.id], command=command), old.user))
+            fresh[renamed[old.spec.id]] = replace(old.spec, id=renamed[old.spec.id], command=command), old.user
+        ordered = _prerequisites_first({job: spec for job, (spec, _) in fresh.items()})
         self._check_room(len(fresh))
         for old in olds:
             self._jobs.note_rerun(old, renamed[old.spec.id])
-        return self._enter(fresh)
+        return self._enter([fresh[job] for job in ordered])
 
     def _successor(self, job_id: str, renamed: dict[str, str]) -> str | None:
-        if job_id in renamed:
-            return renamed[job_id]
         job = self._jobs.get(job_id)
-        while job and job.rerun_as:
+        while job and job.rerun_as and job.spec.id not in renamed:
             job = self._jobs.get(job.rerun_as)
-        return job.spec.id if job and job.is_live else None
+        if job is None:
+            return None
+        return job.spec.id if job.is_live else renamed.get(job.spec.id)
 
     def _ended_command(self, job_id: str, caller: Caller) -> Job:
         job = self._jobs.get(job_id)
@@ -131,3 +133,15 @@ class BatchService:
     def withdraw_unstored(self, why: str) -> None:
         for job in filter(None, map(self._jobs.get, self.unstored)):
             self._jobs.cancel(job, why)
+
+
+def _prerequisites_first(specs: dict[str, JobSpec]) -> list[str]:
+    """A job can be older than the rerun that it waits for, and must still be queued after it."""
+    graph: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(specs, ()))
+    for job, spec in specs.items():
+        assert spec.command
+        graph.add(job, *filter(specs.__contains__, spec.command.after))
+    try:
+        return list(graph.static_order())
+    except CycleError:
+        raise Refusal("these jobs wait for each other") from None

@@ -442,9 +442,12 @@ class Jobs:
 
 
 def _order_of_recovery(job: Job) -> tuple[bool, float, int]:
-    """Grants are entered as they were made, so that the same low jobs are found to be in their way."""
+    """Waiting jobs come last, since each must find the jobs that it waits for.
+
+    Grants are entered as they were made, so that the same low jobs are found to be in their way.
+    """
     moment = job.started_at if job.state == "running" else job.ended_at
-    return not job.is_live, moment or 0, job.order
+    return job.state == "queued", moment or 0, job.order
 
 
 def _kept_blobs(job: Job) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 from unittest import mock
 
-from remote.master import cluster
+from remote.master import cluster, jobs
 from remote.master.client_service import ClientService
 from remote.master.jobs import Jobs
 from remote.master.worker_service import WorkerService
@@ -25,6 +25,10 @@ BUGS = {
     "unstored_grant_is_launched": (
         "healthy actor lost",
         mock.patch.object(Jobs, "fail_just_started", lambda *_: set()),
+    ),
+    "waiting_jobs_are_recovered_first": (
+        "started too early",
+        mock.patch.object(jobs, "_order_of_recovery", lambda job: (job.state != "queued", job.order)),
     ),
     "kill_is_never_sent": ("hang", mock.patch.object(Jobs, "_send_kill", lambda *_: None)),
     "dead_client_is_never_dropped": ("leak", mock.patch.object(ClientService, "expire", lambda *_: None)),

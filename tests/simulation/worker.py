@@ -68,6 +68,9 @@ class Worker(Dialler):
             raise Violation(f"attempt started twice: {attempt} on {starts}, and now on {self.spec.id}")
         if any(other == job for other, _ in self.processes):
             raise Violation(f"attempts overlap: two of {job} on {self.spec.id}")
+        command = self.world.jobs[job].spec.command
+        if early := command and set(command.after) - self.world.finished:
+            raise Violation(f"started too early: {job}, before {sorted(early)} had succeeded")
         starts.append(self.spec.id)
         self.processes[attempt] = grant
         self._check_hardware()
@@ -108,6 +111,8 @@ class Worker(Dialler):
     def _end(self, attempt, ending):
         if attempt not in self._ended:
             self._ended.add(attempt)
+            if ending.cause == "finished":
+                self.world.finished.add(attempt[0])
             self._apply(self.state.ended, attempt, ending)
             self.later(self.clock.between(0, 0.3), self._gone, attempt)
 

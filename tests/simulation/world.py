@@ -26,6 +26,8 @@ class World:
         self.random = random = self.clock.random
         self.disk = Disk()
         self.jobs, self.starts = {}, {}
+        self.finished = set()
+        """The jobs of which some attempt has really come to a good end."""
         self.faults = []
         self._names = itertools.count()
         self._stormy = True

@@ -8,7 +8,7 @@ from remote.master.fair_share import HALF_LIFE_S
 from remote.master.store import Store
 from remote.wire import limits
 from remote.wire import messages as m
-from remote.wire.records import Command, JobSpec
+from remote.wire.records import Command, JobSpec, Report
 from tests.support.decisions import Rig, needs, worker_spec
 
 
@@ -268,3 +268,28 @@ def test_a_short_listing_still_shows_a_user_who_waits_behind_many():
     submit(rig.member("bob"), "bob0", "bob1", "bob2")
     listed = rig.owner.ask(m.GetStatus(queued=2)).cluster.jobs
     assert [job.id for job in listed] == ["ann0", "ann1", "bob0", "bob1"]
+
+
+def test_after_holds_across_a_restart(tmp_path):
+    with closing(Store(tmp_path / "master.db")) as store:
+        rig = Rig(store)
+        rig.worker()
+        submit(rig.owner, "a")
+        submit(rig.owner, "b", after=("a",))
+        rig = Rig(store)
+        worker = rig.worker(reports=[Report("a", 1)])
+        assert states(rig, "a", "b") == ["running", "queued"]
+        worker.end("a")
+        assert states(rig, "b") == ["running"]
+
+
+def test_a_rerun_waits_for_the_second_rerun_of_its_prerequisite():
+    rig = Rig()
+    worker = rig.worker()
+    submit(rig.owner, "a")
+    submit(rig.owner, "b", after=("a",))
+    worker.end("a", cause="crashed")
+    rig.owner.ask(m.Rerun([("a", "a2")]))
+    worker.end("a2", cause="crashed")
+    rig.owner.ask(m.Rerun([("b", "b2"), ("a2", "a3")]))
+    assert states(rig, "a3", "b2") == ["running", "queued"]
