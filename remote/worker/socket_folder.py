@@ -9,19 +9,26 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from remote.wire import host
+
 _PREFIX = "xparl-ipc-"
-_LONGEST_PARENT = 55
+_LONGEST_PARENT = 46
 """An ipc path holds 107 bytes."""
 
 
 class SocketFolder:
-    """It is locked while its worker lives, so a later worker can tell, and remove, those that a crash left behind."""
+    """It is locked while its worker lives, so a later worker can tell, and remove, those that a crash left behind.
+
+    On NFS the lock of a folder is seen only by the kernel that holds it. So the name says which kernel that is, and
+    the folders of other kernels are left alone.
+    """
 
     def __init__(self) -> None:
         parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < _LONGEST_PARENT else "/tmp"
-        for old in Path(parent).glob(f"{_PREFIX}*"):
+        prefix = f"{_PREFIX}{host.boot_id()[:8]}-"
+        for old in Path(parent).glob(f"{prefix}*"):
             _remove_if_abandoned(old)
-        unlocked = Path(tempfile.mkdtemp(prefix=f".{_PREFIX}", dir=parent))  # other workers must not find it yet
+        unlocked = Path(tempfile.mkdtemp(prefix=f".{prefix}", dir=parent))  # other workers must not find it yet
         self._fd = os.open(unlocked, os.O_RDONLY)
         fcntl.flock(self._fd, fcntl.LOCK_SH)
         self.path = unlocked.rename(unlocked.with_name(unlocked.name[1:]))
