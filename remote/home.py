@@ -195,7 +195,9 @@ def job_access() -> Access | None:
 def _candidates(address: Address, given: str | None) -> list[Access]:
     if given is not None:
         tokens = [Token.parse(given, "the given token")]
-    elif text := os.environ.get("XPARL_TOKEN"):
+    elif (text := os.environ.get("XPARL_TOKEN")) is not None:
+        if not text.strip():  # a failed `$(xparl token add NAME)` must not act with the owner's stored token
+            raise ClusterError("wrong token: XPARL_TOKEN is set, but empty. Unset it to use a stored token")
         tokens = [Token.parse(text, "XPARL_TOKEN")]
     elif access := job_access():
         return [access._replace(address=address)]
