@@ -9,7 +9,7 @@ from remote.wire.credentials import Token, new_id
 from remote.wire.host import Address
 from remote.wire.line import Line
 from remote.wire.reactor import Reactor
-from remote.wire.records import Card, CardLoad, Ending, JobSpec, Place, Report, WorkerLoad, WorkerSpec
+from remote.wire.records import MADE_ROOM, Card, CardLoad, Ending, JobSpec, Place, Report, WorkerLoad, WorkerSpec
 from remote.wire.session import master_target
 from remote.wire.sockets import new_context
 
@@ -85,7 +85,8 @@ class Crowd:
             line.send(m.Reported(Report(job, message.attempt, Place(1, gpus=gpus), ending, gone=bool(ending))))
         elif isinstance(message, m.Kill):
             self._held[hostname].pop(message.job, None)
-            line.send(m.Reported(Report(message.job, message.attempt, None, Ending(message.cause, message.why), True)))
+            ending = MADE_ROOM if message.preempted else Ending("cancelled", message.why)
+            line.send(m.Reported(Report(message.job, message.attempt, None, ending, True)))
 
     def _beat(self):
         for hostname, (spec, line) in self._workers.items():
