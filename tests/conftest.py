@@ -59,6 +59,7 @@ def _apart_from_real_clusters(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("XPARL")]:
             patch.delenv(name)
+        patch.delenv("PYTHONUNBUFFERED", raising=False)  # it would hide output that users lose
         patch.setenv("XPARL_ENGINE", "none")
         patch.setenv("XPARL_HOME", str(tmp_path_factory.mktemp("home")))
         yield

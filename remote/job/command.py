@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from remote.wire import bundle, host, local, steps, subreaper, written
-from remote.wire.records import printable
+from remote.wire.records import UNBUFFERED, printable
 from remote.wire.startup._xparl_steps import VARIABLE
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
@@ -109,7 +109,7 @@ def _environment(spawn: local.Spawn, program: local.Program) -> dict[bytes, byte
             inherited = dict(program.threads) | dict(_decode_variables(file.read()))
     else:
         inherited = dict(os.environb) | dict(program.threads)
-    env = local.heritable(inherited | dict(program.env)) | dict(spawn.env)
+    env = local.heritable(inherited | UNBUFFERED | dict(program.env)) | dict(spawn.env)
     return env | {b"PYTHONPATH": steps.python_path(env)} if VARIABLE.encode() in env else env
 
 

@@ -24,6 +24,10 @@ JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Cause = Literal["finished", "cancelled", "crashed", "lost", "no_room", "not_started", "preempted"]
 
 
+UNBUFFERED = {b"PYTHONUNBUFFERED": b"1"}
+"""For every command. On a pipe Python would hold back what is printed, and lose it when the job is ended."""
+
+
 def printable(text: str, limit: int = 1000) -> str:
     """Make text fit for a message: paths and names can hold lone surrogates, which UTF-8 cannot."""
     return text.encode(errors="backslashreplace").decode()[:limit]

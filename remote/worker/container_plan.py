@@ -12,7 +12,7 @@ import psutil
 
 from remote.resources import UNIT
 from remote.wire import container
-from remote.wire.records import Card, Command, Grant
+from remote.wire.records import UNBUFFERED, Card, Command, Grant
 
 _IMAGE = re.compile(r"[A-Za-z0-9][!-~]*")
 _LEAST_CPUS = 0.01
@@ -41,7 +41,7 @@ def plan(
         if not _IMAGE.fullmatch(image):
             raise ValueError(f"{image!r} is no image name")
     name, engine = record.stem, record.suffix[1:]
-    env = {**env, **_gpu_variables(engine, cards)}
+    env = {**UNBUFFERED, **env, **_gpu_variables(engine, cards)}
     passed = {key: value for key, value in env.items() if not os.fsdecode(value).isprintable()}
     lines = b"".join(b"%s=%s\n" % pair for pair in env.items() if pair[0] not in passed)
     common = [

@@ -246,3 +246,16 @@ def test_a_command_that_is_stuck_before_it_starts_can_be_cancelled(machine):
         until(lambda: list(stored.parent.parent.glob(f"jobs/{job}/claim.1")), "the job's folder")
         commands.cancel(job)
         assert (first.state, commands.wait(job).state) == ("succeeded", "cancelled")
+
+
+@pytest.mark.parametrize("where", [{}, {"cwd": "/", "environment": {"A": "1"}}], ids=["private", "shared"])
+def test_what_python_prints_is_shown_while_it_runs(commands, where):
+    job = commands.submit(sys.executable, "-S", "-c", "import time; print('epoch 1'); time.sleep(600)", **where)
+    try:
+        commands.until_said(job, "epoch 1")
+    finally:
+        commands.cancel(job)
+
+
+def test_a_job_can_ask_for_buffered_output(commands):
+    assert variables(commands, env={"PYTHONUNBUFFERED": ""})["PYTHONUNBUFFERED"] == ""

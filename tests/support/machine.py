@@ -37,6 +37,7 @@ class Machine:
         self.home, self.project = self.folder / "home", self.folder / "project"
         self.project.mkdir(parents=True)
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("XPARL", "CUDA_"))}
+        inherited.pop("PYTHONUNBUFFERED", None)
         inherited["XPARL_ENGINE"] = "none"  # the real machine's Podman and Docker are not the tests' to touch
         self.env = {**inherited, "XPARL_HOME": str(self.home), "PYTHONPATH": str(CHECKOUT), **dict(env)}
         self.address = self._own_master = None

@@ -16,6 +16,7 @@ def planned(engine, cards=(), rootless=False, env=(), **command):
     command = Command(**{"argv": (b"true",), "image": "box", **command})
     made = plan(Path(f"/records/xparl-1.{engine}"), rootless, command, Grant("w"), cards, dict(env), "/here", "/work")
     variables = dict(line.split("=", 1) for line in made.env_file.decode().splitlines())
+    assert variables.pop("PYTHONUNBUFFERED") == "1"
     return made.container, variables
 
 
