@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -33,9 +34,17 @@ _IGNORED = [
 
 
 def run(
-    spawn: local.Spawn, worker: socket.socket, stdout: int, stderr: int, wait: Callable[[int], tuple[int, bool]]
+    spawn: local.Spawn,
+    worker: socket.socket,
+    stdout: int,
+    stderr: int,
+    wait: Callable[[int], tuple[int, bool]],
+    held: contextlib.ExitStack,
 ) -> int:
-    """Gives the exit code. `wait` gives that of a process, and whether the job was told to end."""
+    """Gives the exit code. `wait` gives that of a process, and whether the job was told to end.
+
+    The caller closes `held` once no process of the job is left.
+    """
     program = spawn.program
     assert program
 
@@ -54,7 +63,7 @@ def run(
         return wait(process.pid)
 
     try:
-        folder = _move_in(spawn, program)
+        folder = _move_in(spawn, program, held)
         env = _environment(spawn, program) | {b"PWD": folder}
     except (OSError, ValueError, msgspec.DecodeError) as error:
         local.send(
@@ -76,9 +85,11 @@ def run(
     return step(program.container.run)[0]
 
 
-def _move_in(spawn: local.Spawn, program: local.Program) -> bytes:
-    if spawn.attempt > 1 and not program.resumes:
+def _move_in(spawn: local.Spawn, program: local.Program, held: contextlib.ExitStack) -> bytes:
+    is_free = _lock(spawn.folder, held)
+    if spawn.attempt > 1 and not (program.resumes and is_free):
         _set_earlier_files_aside(spawn)
+        _lock(spawn.folder, held)
     if spawn.bundle:
         bundle.unpack(Path(os.fsdecode(spawn.bundle)), Path(os.fsdecode(spawn.folder)))
     folder = spawn.cwd or spawn.folder
@@ -92,8 +103,19 @@ def _move_in(spawn: local.Spawn, program: local.Program) -> bytes:
     return folder
 
 
+def _lock(folder: bytes, held: contextlib.ExitStack) -> bool:
+    """Returns False if an earlier attempt still runs there, as it does under a stalled worker."""
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    held.callback(os.close, fd)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # on a file system without locks, a retry still gets its checkpoint
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
 def _set_earlier_files_aside(spawn: local.Spawn) -> None:
-    """A result must be one attempt's. The folder is replaced, since a stalled worker's attempt may still be in it."""
+    """The folder is replaced, not emptied, since a stalled worker's attempt may still be in it."""
     folder = Path(os.fsdecode(spawn.folder))
     earlier = folder.rename(folder.with_name(f"{written.EARLIER}{spawn.attempt}"))
     folder.mkdir()

@@ -32,10 +32,11 @@ def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None
     subreaper.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     contained = spawn.program and spawn.program.container
+    held = contextlib.ExitStack()
     if spawn.program:
         signals = _catch_signals()
         code = command.run(
-            spawn, worker, job_fds[0], job_fds[1], lambda job: _wait(job, worker, signals, bool(contained))
+            spawn, worker, job_fds[0], job_fds[1], lambda job: _wait(job, worker, signals, bool(contained)), held
         )
     else:
         code, _ = _wait(_fork_actor(spawn, worker, job_fds), worker, _catch_signals(), False)
@@ -44,6 +45,7 @@ def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None
         _remove_containers(contained.path)
     _end_descendants()
     _tidy(spawn)
+    held.close()
     if _worker_is_dead(worker):
         remove_if_empty(os.path.dirname(spawn.ipc))
         with contextlib.suppress(OSError):

@@ -37,7 +37,7 @@ class Job(msgspec.Struct, omit_defaults=True):
     rerun_as: str = ""
     preemptions: int = 0
     resume_on: str = ""
-    """The worker to wait for, since its files from the attempt that gave way are there."""
+    """The worker to wait for, since its files from the last attempt are there."""
     resumes: bool = False
     """The latest attempt started with those files."""
     gpu_memory_seen: int = 0
@@ -75,6 +75,12 @@ class Job(msgspec.Struct, omit_defaults=True):
             self.losses += 1
             return True
         return self.attempt - self.losses - self.preemptions <= command.retries
+
+    @property
+    def keeps_its_folder(self) -> bool:
+        """Whether the next attempt is to find the last one's files. After a loss, only if retries were asked for."""
+        retries = self.spec.command.retries if self.spec.command else 0
+        return self.ending is not None and (self.ending.cause == "preempted" or retries > 0)
 
     @property
     def title(self) -> str:

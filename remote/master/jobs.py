@@ -30,6 +30,8 @@ from remote.wire import messages as m
 from remote.wire.records import MADE_ROOM, Cause, Ending, Grant, Interface, JobSpec, JobState, Report
 
 _FINAL_STATES: dict[Cause, JobState] = {"finished": "succeeded", "cancelled": "cancelled"}
+_LEAST_RETRY_WAIT_S = 60.0
+"""A retry waits for the worker with its files as long as it has run so far, since starting afresh costs that much."""
 
 
 class Jobs:
@@ -170,10 +172,13 @@ class Jobs:
     def stop_waiting_for(self, worker: str, only_in_vain: bool = False) -> None:
         """It will not take them, so the jobs whose checkpoints are there start afresh wherever they can."""
         for job in map(self.queued.__getitem__, self._manager.waiting_for(worker, only_in_vain)):
-            job.resume_on = ""
-            self._save(job)
-            self._manager.update_job(job.spec.id)
-            self._manager.request_job(self.request_of(job))
+            self._take_any_worker(job)
+
+    def _take_any_worker(self, job: Job) -> None:
+        job.resume_on = ""
+        self._save(job)
+        self._manager.update_job(job.spec.id)
+        self._manager.request_job(self.request_of(job))
 
     # Time and scheduling
 
@@ -199,7 +204,11 @@ class Jobs:
         known: dict[Request, Reason] = {}
         while self._deadlines and self._deadlines[0][0] <= self._journal.now:
             _, job_id, attempt = heapq.heappop(self._deadlines)
-            if (job := self.queued.get(job_id)) and job.attempt == attempt:
+            if not (job := self.queued.get(job_id)) or job.attempt != attempt:
+                continue
+            if job.resume_on:
+                self._take_any_worker(job)
+            elif not job.spec.command:
                 waited = format_duration(job.spec.start_timeout_s)
                 self._end(job, Ending("no_room", f"found no room in {waited}: it {self.why_waiting(job, known)}"))
         if len(self._deadlines) > 2 * len(self.queued) + 1000:
@@ -306,6 +315,9 @@ class Jobs:
             return
         if spec.start_timeout_s < math.inf:
             heapq.heappush(self._deadlines, (self._journal.now + spec.start_timeout_s, spec.id, job.attempt))
+        if job.resume_on and job.ending and job.ending.cause != "preempted":
+            wait_s = max(job.run_s, _LEAST_RETRY_WAIT_S)
+            heapq.heappush(self._deadlines, (self._journal.now + wait_s, spec.id, job.attempt))
         request = self.request_of(job)
         if spec.group and not job.attempt:
             members = self._groups.setdefault(spec.group.id, {})
@@ -338,7 +350,7 @@ class Jobs:
         self.queued_by_user[job.user] -= 1
         self.shares.begin(job.user, grant)
         job.state, job.grant, job.place, job.started_at = "running", grant, None, self._journal.wall
-        job.resumes = bool(job.ending and job.ending.cause == "preempted" and job.storage == worker.storage)
+        job.resumes = job.keeps_its_folder and job.storage == worker.storage
         job.hostname, job.storage, job.resume_on = worker.hostname, worker.storage, ""
         job.first_started_at = job.first_started_at or job.started_at
         job.attempt += 1
@@ -372,7 +384,7 @@ class Jobs:
             return
         self._release(job)
         job.ending, job.ended_attempt, job.place = ending, job.attempt, None
-        if ending.cause == "preempted" and job.spec.command and not job.spec.cwd and job.grant:
+        if job.keeps_its_folder and job.spec.command and not job.spec.cwd and job.grant:
             worker = self._workers[job.grant.worker]
             job.resume_on = worker.spec.id if worker.peer and not worker.draining else ""
         self._journal.note("restart", job.spec.id, f"{job.title} {ending.text}, and starts again")

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from remote.resources import Resources
 
+_HEAD_START = 1 << 60
+
 
 class Request(NamedTuple):
     """Room for one job, or for several equal ones that must start together."""
@@ -86,7 +88,8 @@ class WaitingQueue:
         )
         lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key))
         self._arrivals += 1
-        lane.requests[request.jobs[0]] = self._arrivals, request
+        # A job that goes on from its checkpoint has had its turn, and takes the room back before later jobs do.
+        lane.requests[request.jobs[0]] = self._arrivals - (_HEAD_START if request.worker else 0), request
         for job in request.jobs:
             self._places[job] = lane, request
         return lane

@@ -392,7 +392,7 @@ class Launch(Message):
     displaces: list[Id] = []
     """Low jobs that must be ended, and be gone, before this one starts."""
     resumes: bool = False
-    """The last attempt gave way to another job, and its files are to be kept."""
+    """The attempt is to find the files of the last one."""
 
 
 class Kill(Message):

@@ -112,11 +112,11 @@ def test_each_attempt_knows_its_number_and_where_its_output_starts(commands):
     assert commands.output(job.id, offset=commands.explain(job.id).log_offset) == "try 2\n"
 
 
-def test_a_new_attempt_starts_from_the_shipped_files_alone(commands, tmp_path):
+def test_a_retry_finds_the_files_of_the_last_attempt(commands, tmp_path):
     (tmp_path / "in").write_text("shipped\n")
     script = "echo $XPARL_ATTEMPT | tee -a in > try$XPARL_ATTEMPT; [ $XPARL_ATTEMPT = 2 ]"
     job = commands.wait(commands.submit("sh", "-c", script, files=[tmp_path / "in"], retries=1))
-    assert commands.files(job.id) == {"in": b"shipped\n2\n", "try2": b"2\n"}
+    assert commands.files(job.id) == {"in": b"shipped\n1\n2\n", "try1": b"1\n", "try2": b"2\n"}
 
 
 def test_what_it_left_running_ends_with_it(commands):

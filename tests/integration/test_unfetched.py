@@ -83,10 +83,10 @@ def test_unfetched_files_are_shown_until_they_are_fetched_or_discarded(cluster, 
     assert [path.parts[-3] for path in cluster.home.glob("hosts/*/*/jobs/*/files/out")] == [first]
 
 
-def test_an_earlier_attempts_files_are_fetched_apart_from_the_result(cluster, submit):
-    job = submit("printf $XPARL_ATTEMPT > out; [ $XPARL_ATTEMPT = 2 ]", retries=1)
+def test_the_files_of_all_retries_are_fetched_as_one_result(cluster, submit):
+    job = submit("printf $XPARL_ATTEMPT >> out; [ $XPARL_ATTEMPT = 2 ]", retries=1)
     cluster.xparl("fetch", "--all")
-    assert files_in(cluster.project / job) == {"out": b"2", "_before_attempt_2/out": b"1"}
+    assert files_in(cluster.project / job) == {"out": b"12"}
 
 
 def test_a_forgotten_job_is_found_on_its_worker_by_its_user_alone(cluster):

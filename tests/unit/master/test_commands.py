@@ -8,7 +8,7 @@ from remote.master.fair_share import HALF_LIFE_S
 from remote.master.store import Store
 from remote.wire import limits
 from remote.wire import messages as m
-from remote.wire.records import Command, JobSpec, Report
+from remote.wire.records import Command, JobSpec, Report, WorkerLoad
 from tests.support.decisions import Rig, needs, worker_spec
 
 
@@ -293,3 +293,39 @@ def test_a_rerun_waits_for_the_second_rerun_of_its_prerequisite():
     worker.end("a2", cause="crashed")
     rig.owner.ask(m.Rerun([("b", "b2"), ("a2", "a3")]))
     assert states(rig, "a3", "b2") == ["running", "queued"]
+
+
+def with_storage(rig, name, cpu=1):
+    return rig.owner.again().register(replace(worker_spec(name, cpu=cpu), storage=name))
+
+
+def test_a_retry_goes_back_to_its_files_before_later_jobs_and_past_a_roomier_worker():
+    rig = Rig()
+    first = with_storage(rig, "first")
+    submit(rig.owner, "a", "later", retries=2)
+    first.end("a", 1, "crashed")
+    with_storage(rig, "roomy", cpu=8)
+    first.end("a", 2, "crashed")
+    assert [(each.spec.id, each.resumes) for each in first.got(m.Launch)] == [("a", False), ("a", True), ("a", True)]
+
+
+def test_a_retry_waits_for_its_worker_only_as_long_as_it_has_run():
+    rig = Rig()
+    first = with_storage(rig, "first")
+    submit(rig.owner, "a", retries=1)
+    other = with_storage(rig, "other")
+    pass_time(rig, 70)
+    first.ask(m.Heartbeat(WorkerLoad(trouble="has a full disk")))
+    first.end("a", 1, "crashed")
+    rig.wait(69, first, other)
+    assert states(rig, "a") == ["queued"]
+    rig.wait(2, first, other)
+    assert [(each.attempt, each.resumes) for each in other.got(m.Launch)] == [(2, False)]
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_after_a_loss_only_a_job_with_retries_finds_its_files(retries):
+    rig = Rig()
+    submit(rig.owner, "a", retries=retries)
+    rig.worker("old").ask(m.Leave("was killed"))
+    assert [each.resumes for each in rig.worker("new").got(m.Launch)] == [bool(retries)]
