@@ -13,8 +13,8 @@ from remote.wire.listener import Peer
 
 
 class BlobService:
-    def __init__(self, blobs: BlobFolder) -> None:
-        self._blobs = blobs
+    def __init__(self, blobs: BlobFolder, durable: bool = True) -> None:
+        self._blobs, self._durable = blobs, durable
         self._uploads: dict[Peer, BlobWriter] = {}
 
     def answer(self, peer: Peer, message: m.PutBlob | m.GetBlob) -> m.Message:
@@ -37,7 +37,8 @@ class BlobService:
             raise ClusterError(f"{format_size(message.size)} is over the limit of {format_size(limits.BUNDLE_BYTES)}")
         if not message.offset:
             self.abandon(peer)
-            if self._blobs.size() + message.size > limits.BLOB_STORE_BYTES:
+            arriving = sum(writer.written for writer in self._uploads.values())
+            if self._blobs.size() + arriving + message.size > limits.BLOB_STORE_BYTES:
                 raise ClusterError(f"those of live jobs are at the limit of {format_size(limits.BLOB_STORE_BYTES)}")
             self._uploads[peer] = BlobWriter(self._blobs.folder, message.digest)
         writer = self._uploads.get(peer)
@@ -46,7 +47,8 @@ class BlobService:
         writer.write(message.data)
         if writer.written < message.size:
             return m.BlobChunk(writer.written)
-        writer.finish()
+        writer.finish(synced=self._durable)
+        self._blobs.note_added(writer.written)
         self.abandon(peer)
         return m.Done()
 

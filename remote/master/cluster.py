@@ -136,6 +136,11 @@ class Cluster:
         self._token_changes.clear()
         return sends
 
+    @property
+    def must_sync(self) -> bool:
+        """The coming commit has new commands, whose ids will be printed, and must then outlast a power cut."""
+        return bool(self._batch_service.unstored)
+
     def validate(self) -> None:
         self.manager.validate()
         held = {job: page.grant for worker in self.workers for job, page in self.manager.book(worker).holdings.items()}

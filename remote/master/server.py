@@ -13,6 +13,7 @@ from remote.master.accounts import owner_token
 from remote.master.blob_service import BlobService
 from remote.master.cluster import Cluster, Identity, Stored
 from remote.master.event_file import EventFile
+from remote.master.journal import Writes
 from remote.master.relay import Relay
 from remote.wire import credentials, host
 from remote.wire import messages as m
@@ -53,7 +54,7 @@ class Master:
         self.address = host.Address(settings.host or host.outward_address(), self.port)
         identity = Identity(secret, _user_name(), str(self.address), host.machine_id())
         self.cluster = Cluster(identity, settings, stored, self._blobs, time.time())
-        self._blob_service = BlobService(self._blobs)
+        self._blob_service = BlobService(self._blobs, durable)
         self._relay = Relay(self._reactor, self._listener, self.cluster)
         self._listener.on_relayed = self._on_relayed
         self._only_heartbeats = True
@@ -119,8 +120,12 @@ class Master:
         self._event_file.keep_up()
 
     def _flush(self) -> None:
-        for peer, message, ref in self.cluster.settle(self._store.commit if self._store else lambda _: None):
+        for peer, message, ref in self.cluster.settle(self._commit):
             self._listener.send(peer, message, ref)
+
+    def _commit(self, writes: Writes) -> None:
+        if self._store:
+            self._store.commit(writes, self.cluster.must_sync)
 
 
 def _user_name() -> str:

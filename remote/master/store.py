@@ -35,7 +35,7 @@ class StoreError(ClusterError):
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._syncing = path, False
         try:
             os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
             self._db = sqlite3.connect(path, timeout=1, check_same_thread=False)
@@ -104,9 +104,13 @@ class Store:
         decode = msgspec.msgpack.Decoder(kind).decode
         return [decode(_unseal(record)) for (record,) in self._db.execute(f"SELECT record FROM {table} ORDER BY rowid")]
 
-    def commit(self, writes: Writes) -> None:
-        """All or nothing. It survives the process at once; a change of tokens also survives a power cut."""
+    def commit(self, writes: Writes, synced: bool = False) -> None:
+        """All or nothing. It survives the process. With `synced` or a change of tokens it also survives a power cut."""
+        synced = synced or any(table == "principals" for table, _ in writes)
         try:
+            if synced != self._syncing:  # at FULL each commit waits until the log, with all before it, is on the disk
+                self._db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+                self._syncing = synced
             with self._db:
                 for table in {table for table, _ in writes}:
                     changes = [(key, record) for (place, key), record in writes.items() if place == table]
@@ -117,8 +121,6 @@ class Store:
                     self._db.executemany(
                         f"DELETE FROM {table} WHERE key = ?", [(key,) for key, record in changes if record is None]
                     )
-            if any(table == "principals" for table, _ in writes):
-                self._db.execute("PRAGMA wal_checkpoint")
         except sqlite3.Error as error:
             raise StoreError(f"the master cannot write its state to {self._path}: {error}") from None
 

@@ -16,6 +16,15 @@ _FRESH_S = 60.0
 _ABANDONED_S = 3600.0
 
 
+def sync(path: Path | str) -> None:
+    """Wait until the file, or the folder's list of names, is on the disk."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
 class BlobWriter:
     """A blob that is arriving. It gets its name only when it is whole and verified."""
 
@@ -33,10 +42,15 @@ class BlobWriter:
         self._hash.update(data)
         self.written += len(data)
 
-    def finish(self) -> None:
+    def finish(self, synced: bool = False) -> None:
+        """With `synced`, the blob survives a power cut."""
         if self._hash.hexdigest() != self.digest:
             raise ClusterError("the shipped files were damaged on the way: their SHA-256 does not match")
+        if synced:
+            os.fsync(self._file.fileno())
         os.replace(self._path, self._target)
+        if synced:
+            sync(self._target.parent)
 
     def close(self) -> None:
         Path(self._path).unlink(missing_ok=True)
@@ -49,15 +63,24 @@ class BlobWriter:
 class BlobFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._size: int | None = None
 
     def __contains__(self, digest: object) -> bool:
         return (self.folder / str(digest)).exists()
 
     def size(self) -> int:
-        return sum(status.st_size for _, status in self._listing())
+        """Of the whole blobs. They are counted once, and then kept up with by `note_added` until the next `trim`."""
+        if self._size is None:
+            self._size = sum(status.st_size for path, status in self._listing() if path.suffix != ".part")
+        return self._size
+
+    def note_added(self, size: int) -> None:
+        if self._size is not None:
+            self._size += size
 
     def trim(self, in_use: Container[str]) -> None:
         """Drop the oldest unused blobs beyond the cache's limit. A fresh one may be about to be used."""
+        self._size = None
         now, spare = time.time(), limits.BLOB_CACHE_BYTES
         for path, status in sorted(self._listing(), key=lambda entry: -entry[1].st_mtime):
             age_s = now - status.st_mtime

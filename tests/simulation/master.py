@@ -24,15 +24,18 @@ class Disk:
         self.forgotten_jobs = set()
         """Those with a record that was committed, and then lost to a power cut."""
         self._commits = []
+        self._synced = 1
+        """The first commit holds the owner's token, which the real store syncs."""
 
-    def commit(self, writes):
+    def commit(self, writes, synced):
         if self.full:
             raise ClusterError("the disk is full")
         self._commits.append({key: record and msgspec.msgpack.encode(record) for key, record in writes.items()})
+        if synced:
+            self._synced = len(self._commits)
 
     def lose_power(self, commits):
-        """The first commit holds the owner's token, which the real store syncs."""
-        for _ in range(min(commits, len(self._commits) - 1)):
+        for _ in range(min(commits, len(self._commits) - self._synced)):
             self.forgotten_jobs.update(key for table, key in self._commits.pop() if table == "jobs")
 
     def load(self):
@@ -88,6 +91,6 @@ class Master(Node):
 
     def _commit(self, writes):
         if self.doom != "before":
-            self.world.disk.commit(writes)
+            self.world.disk.commit(writes, self.cluster.must_sync)
         if self.doom:
             self.world.crash_master()

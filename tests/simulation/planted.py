@@ -30,6 +30,7 @@ BUGS = {
         "started too early",
         mock.patch.object(jobs, "_order_of_recovery", lambda job: (job.state != "queued", job.order)),
     ),
+    "commands_are_not_synced": ("leak", mock.patch.object(cluster.Cluster, "must_sync", False)),
     "kill_is_never_sent": ("hang", mock.patch.object(Jobs, "_send_kill", lambda *_: None)),
     "dead_client_is_never_dropped": ("leak", mock.patch.object(ClientService, "expire", lambda *_: None)),
 }

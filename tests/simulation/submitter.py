@@ -47,8 +47,7 @@ class Submitter(Dialler):
             self.send(message, len(jobs))
 
     def unfinished(self, cluster):
-        forgotten = self.world.disk.forgotten_jobs
         return [
             *self._unanswered,
-            *(job for job in self.accepted if job not in cluster.jobs.ended and job not in forgotten),
+            *(job for job in self.accepted if job not in cluster.jobs.ended),
         ]

@@ -18,6 +18,7 @@ import msgspec
 
 from remote import home
 from remote.batch.drop.layout import Layout
+from remote.wire.blobs import sync
 
 FORMAT = 1
 
@@ -117,14 +118,6 @@ class Ledger:
 
     def close(self) -> None:
         self._lock.close()
-
-
-def sync(path: Path | str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def _load(path: Path, kind: type[S]) -> S:

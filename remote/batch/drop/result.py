@@ -11,7 +11,8 @@ from pathlib import Path
 import msgspec
 
 from remote.batch.drop.layout import RESULT_SUFFIX
-from remote.batch.drop.ledger import Stored, sync
+from remote.batch.drop.ledger import Stored
+from remote.wire.blobs import sync
 from remote.wire.status import JobView
 
 NO_EXIT_CODE = 125
