@@ -10,18 +10,14 @@ from typing import NamedTuple
 
 import msgspec
 
+from remote.batch import variables
 from remote.client import shipping
 from remote.resources import Resources, format_size
 from remote.wire import bundle, credentials, limits
 from remote.wire import messages as m
-from remote.wire.records import Command, JobSpec, printable
+from remote.wire.records import Command, JobSpec, Variables, printable
 
 PLACEHOLDER = "{}"
-
-_WITHHELD = frozenset(
-    b"XPARL_TOKEN XPARL_ITEM XPARL_ATTEMPT XPARL_PORT CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER NVIDIA_VISIBLE_DEVICES "
-    b"GPU_DEVICE_ORDINAL HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES".split()
-)
 
 
 class Item(NamedTuple):
@@ -38,6 +34,7 @@ class Template(NamedTuple):
 
     spec: JobSpec
     blobs: dict[str, bytes]
+    secrets: Variables = ()
 
 
 @dataclass(frozen=True)
@@ -85,10 +82,12 @@ class Recipe:
         `after` are the whole ids that `self.after` stands for.
         """
         files = {**self.files, **(inputs or {})}
-        data = shipping.pack(files) if files else _own_environment()
+        own = None if files or self.image else variables.inherited()  # a container has its image's variables
+        data = shipping.pack(files) if files else own.blob if own else b""
         digest = bundle.digest_of(data)
         command = Command(
-            environment=None if files else digest,
+            environment=digest if own else None,
+            variables=own.fingerprint if own else "",
             time_limit_s=self.time_limit_s,
             retries=self.retries,
             after=tuple(after),
@@ -104,14 +103,9 @@ class Recipe:
             bundle=digest if files else None,
             command=command,
         )
-        return Template(spec, {digest: data})
+        return Template(spec, {digest: data}, own.secrets if own else ())
 
 
 def size_of(task: m.Task) -> int:
     """As the master counts it."""
     return sum(map(len, task.argv)) + len(task.item) + 8 * (len(task.argv) + 1)
-
-
-def _own_environment() -> bytes:
-    pairs = [pair for pair in os.environb.items() if pair[0] not in _WITHHELD and not pair[0].startswith(b"XPARL_JOB_")]
-    return msgspec.msgpack.encode(sorted(pairs))

@@ -26,7 +26,8 @@ def submit(desk: Desk, template: Template, tasks: Iterable[m.Task], user: str = 
     assert template.spec.command
     most = min(limits.JOBS_PER_MESSAGE, limits.PREREQUISITES // (len(template.spec.command.after) or 1))
     for piece in _pieces(tasks, most):
-        while isinstance(answer := desk.ask(m.SubmitCommands(template.spec, piece, user), m.Message), m.NeedBlobs):
+        question = m.SubmitCommands(template.spec, piece, user, template.secrets)
+        while isinstance(answer := desk.ask(question, m.Message), m.NeedBlobs):
             for digest in answer.digests:
                 desk.upload(digest, template.blobs[digest])
         yield Stored([task.id for task in piece], expect(answer, m.Queued).unfit)

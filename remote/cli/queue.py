@@ -8,6 +8,7 @@ from collections import Counter
 import click
 
 from remote.batch import following
+from remote.batch.desk import in_pieces
 from remote.cli.common import (
     PATIENCE_S,
     TEXT,
@@ -69,12 +70,17 @@ def _row(job: JobView, now: float) -> tuple[str, ...]:
 def wait(jobs: tuple[str, ...], address: Address | None) -> None:
     """Return when all these jobs have ended. The exit code is 0 only if all succeeded."""
     states: Counter[str] = Counter()
+    failed = []
     with desk_at(address, PATIENCE_S) as desk:
         for job in following.endings(desk, desk.find(jobs)):
             states[job.state] += 1
-            if job.state != "succeeded" and states.total() - states["succeeded"] <= _FAILURES_NAMED:
-                note(f"Job {job.id} ({' '.join(filter(None, (job.name, job.item)))}) {job.reason}.")
-    if states.total() > states["succeeded"]:
+            if job.state != "succeeded":
+                failed.append(job.id)
+                if len(failed) <= _FAILURES_NAMED:
+                    note(f"Job {job.id} ({' '.join(filter(None, (job.name, job.item)))}) {job.reason}.")
+        for piece in in_pieces(failed):
+            desk.ask(m.NoteReported(piece), m.Done)
+    if failed:
         if states.total() > 1:
             note(f"Of {states.total()} jobs: {', '.join(f'{count} {state}' for state, count in (+states).items())}.")
         raise SystemExit(1)

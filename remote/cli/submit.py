@@ -168,7 +168,10 @@ def _exit_code(job: JobView) -> int:
 @click.option("--failed", is_flag=True, help="Only those of them that failed or were cancelled.")
 @address_option
 def rerun(jobs: tuple[str, ...], failed: bool, address: Address | None) -> None:
-    """Queue ended commands again, as they were submitted, and print the new ids."""
+    """Queue ended commands again, as they were submitted, and print the new ids.
+
+    The master forgets a job's secret variables when it ends. Your own jobs get them anew from your environment.
+    """
     with desk_at(address, PATIENCE_S) as desk:
         views = [view for view in desk.views(desk.find(jobs)) if not failed or view.state in ("failed", "cancelled")]
         if live := next((view for view in views if view.is_live), None):
@@ -176,6 +179,19 @@ def rerun(jobs: tuple[str, ...], failed: bool, address: Address | None) -> None:
         if not views:
             note("None of them has failed.")
         pairs = [(view.id, credentials.new_id()) for view in sorted(views, key=lambda view: view.submitted_at)]
-        _print_ids(
-            Stored([new for _, new in piece], desk.ask(m.Rerun(piece), m.Queued).unfit) for piece in in_pieces(pairs)
+        _print_ids(_copies(desk, pairs))
+
+
+def _copies(desk: Desk, pairs: list[tuple[str, str]]) -> Iterator[Stored]:
+    missing: set[str] = set()
+    for piece in in_pieces(pairs):
+        names = desk.ask(m.GetSecretNames([old for old, _ in piece]), m.SecretNames).names
+        secrets = tuple((name, os.environb[name]) for name in names if name in os.environb)
+        queued = desk.ask(m.Rerun(piece, secrets), m.Queued)
+        missing.update(queued.missing)
+        yield Stored([new for _, new in piece], queued.unfit)
+    if missing:
+        warn(
+            f"the rerun goes without {', '.join(sorted(missing))}. Variables that look like secrets are not kept "
+            "after a job's end; only its own user can give them again, by setting them for `xparl rerun`."
         )

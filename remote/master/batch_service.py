@@ -8,6 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from msgspec.structs import replace
 
+from remote.master import job_secrets
 from remote.master.accounts import Caller
 from remote.master.job import Job
 from remote.master.jobs import Jobs
@@ -15,7 +16,7 @@ from remote.master.journal import Journal, Refusal
 from remote.master.worker_manager import WorkerManager
 from remote.wire import limits
 from remote.wire import messages as m
-from remote.wire.records import Interface, JobSpec
+from remote.wire.records import Interface, JobSpec, Variables
 
 
 class BatchService:
@@ -35,6 +36,7 @@ class BatchService:
             template, interface=Interface(), name=None, group=None, constructor=None, detached=True, patient=True
         )
         template = replace(template, start_timeout_s=math.inf, code=None, follows_client=False)
+        template, secrets = job_secrets.set_apart(template, message.secrets)
         assert template.command
         tasks = {task.id: task for task in message.tasks if self._is_new(task.id, user)}
         specs = [
@@ -44,9 +46,14 @@ class BatchService:
         if not specs:
             return m.Queued()
         self._check(specs)
+        _check_variables(template, secrets)
         if missing := self._missing_blobs(template):
             return m.NeedBlobs(template.id, missing)
-        return self._enter([(spec, user) for spec in specs])
+        names, now = tuple(name for name, _ in secrets), self._journal.wall
+        jobs = [Job(spec, user, "", "", now, secrets=secrets, secret_names=names) for spec in specs]
+        for job in jobs:
+            self._jobs.replace_failures(job)
+        return self._enter(jobs)
 
     def rerun(self, caller: Caller, message: m.Rerun) -> m.Message:
         """A job that waited for another waits for that one's rerun, if it has one that is not over."""
@@ -55,19 +62,40 @@ class BatchService:
             raise Refusal("a job is named twice")
         olds = sorted((self._ended_command(old, caller) for old in renamed), key=lambda job: job.order)
         olds = [old for old in olds if self._is_new(renamed[old.spec.id], old.user)]
-        fresh = {}
+        fresh: dict[str, Job] = {}
+        given, missing = dict(message.secrets), set[bytes]()
         for old in olds:
             assert old.spec.command
             if self._missing_blobs(old.spec):
                 raise Refusal(f"the files shipped with job {old.spec.id} are no longer on the master; submit it anew")
             after = tuple(filter(None, (self._successor(other, renamed) for other in old.spec.command.after)))
             command = replace(old.spec.command, after=after, followed=False)
-            fresh[renamed[old.spec.id]] = replace(old.spec, id=renamed[old.spec.id], command=command), old.user
-        ordered = _prerequisites_first({job: spec for job, (spec, _) in fresh.items()})
+            spec = replace(old.spec, id=renamed[old.spec.id], command=command)
+            secrets = tuple(
+                (name, given[name]) for name in old.secret_names if name in given and old.user == caller.user
+            )
+            _check_variables(spec, secrets)
+            missing |= set(old.secret_names) - dict(secrets).keys()
+            fresh[spec.id] = Job(
+                spec, old.user, "", "", self._journal.wall, secrets=secrets, secret_names=old.secret_names
+            )
+        ordered = _prerequisites_first({job: copy.spec for job, copy in fresh.items()})
         self._check_room(len(fresh))
         for old in olds:
             self._jobs.note_rerun(old, renamed[old.spec.id])
-        return self._enter([fresh[job] for job in ordered])
+        queued = self._enter([fresh[job] for job in ordered])
+        queued.missing = sorted(name.decode(errors="backslashreplace") for name in missing)
+        return queued
+
+    def secret_names(self, caller: Caller, message: m.GetSecretNames) -> m.Message:
+        return m.SecretNames(sorted({name for job in self._own(caller, message.ids) for name in job.secret_names}))
+
+    def note_reported(self, caller: Caller, message: m.NoteReported) -> None:
+        for job in self._own(caller, message.ids):
+            self._jobs.note_reported(job)
+
+    def _own(self, caller: Caller, ids: list[str]) -> list[Job]:
+        return [job for job in map(self._jobs.get, ids) if job and job.user == caller.user]
 
     def _successor(self, job_id: str, renamed: dict[str, str]) -> str | None:
         job = self._jobs.get(job_id)
@@ -104,8 +132,6 @@ class BatchService:
             raise Refusal(f"there is no job {unknown!r} to wait for")
         if len(after) * len(specs) > limits.PREREQUISITES:
             raise Refusal(f"jobs times the jobs that they wait for is over the limit of {limits.PREREQUISITES}")
-        if sum(len(name) + len(value) + 8 for name, value in first.env) + len(first.cwd) > 2 * limits.ENV_BYTES:
-            raise Refusal(f"the variables are over the limit of {limits.ENV_BYTES} bytes")
         for spec in specs:
             assert spec.command
             if (
@@ -123,8 +149,9 @@ class BatchService:
     def _missing_blobs(self, spec: JobSpec) -> list[str]:
         return [digest for digest in spec.blobs if digest not in self._jobs.blobs_in_use and digest not in self._blobs]
 
-    def _enter(self, specs: list[tuple[JobSpec, str]]) -> m.Message:
-        jobs = [self._jobs.submit_command(spec, user) for spec, user in specs]
+    def _enter(self, jobs: list[Job]) -> m.Queued:
+        for job in jobs:
+            self._jobs.submit_command(job)
         self.unstored += [job.spec.id for job in jobs]
         if jobs and not self._manager.could_ever_fit(request := self._jobs.request_of(jobs[0])):
             return m.Queued(self._manager.explain(request).text)
@@ -133,6 +160,11 @@ class BatchService:
     def withdraw_unstored(self, why: str) -> None:
         for job in filter(None, map(self._jobs.get, self.unstored)):
             self._jobs.cancel(job, why)
+
+
+def _check_variables(spec: JobSpec, secrets: Variables) -> None:
+    if sum(len(name) + len(value) + 8 for name, value in spec.env + secrets) + len(spec.cwd) > 2 * limits.ENV_BYTES:
+        raise Refusal(f"the variables are over the limit of {limits.ENV_BYTES} bytes")
 
 
 def _prerequisites_first(specs: dict[str, JobSpec]) -> list[str]:

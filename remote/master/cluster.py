@@ -215,6 +215,11 @@ class Cluster:
                 return self._worker_service.offer(message)
             case m.Rerun():
                 return self._batch_service.rerun(caller, message)
+            case m.GetSecretNames():
+                return self._batch_service.secret_names(caller, message)
+            case m.NoteReported():
+                self._batch_service.note_reported(caller, message)
+                return None
             case m.AddToken() | m.RevokeToken() | m.ListTokens():
                 return self._manage_tokens(caller, message)
         return self._answer_query(peer, caller, message)

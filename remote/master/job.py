@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from remote.resources import Resources
 from remote.wire import limits
-from remote.wire.records import Ending, Grant, JobSpec, JobState, Place
+from remote.wire.records import Ending, Grant, JobSpec, JobState, Place, Variables
 
 
 class Job(msgspec.Struct, omit_defaults=True):
@@ -44,10 +44,24 @@ class Job(msgspec.Struct, omit_defaults=True):
     """What it held when it gave way for want of GPU memory. From then on it books that much."""
     first_started_at: float | None = None
     run_s: float = 0.0
+    secrets: Variables = ()
+    """Dropped when the job ends. The store keeps them in a file of their own."""
+    secrets_file: str = ""
+    """That file, in a stored record. In a loaded one it is left only if the file was lost."""
+    secret_names: tuple[bytes, ...] = ()
+    """What a rerun needs again."""
+    reported: bool = False
+    """`xparl wait` has shown its user that it failed."""
+    replaced: bool = False
+    """It failed, and a later submission has taken its place under its name."""
 
     @property
     def is_live(self) -> bool:
         return self.state in ("queued", "running")
+
+    @property
+    def bears_its_name(self) -> bool:
+        return not (self.rerun_as or self.replaced)
 
     @property
     def kind(self) -> str:

@@ -13,8 +13,9 @@ from collections import Counter, OrderedDict
 
 import msgspec
 
-from remote.master import reasons
+from remote.master import job_secrets, reasons
 from remote.master.accounts import Accounts
+from remote.master.failures import Failures
 from remote.master.fair_share import FairShare
 from remote.master.followers import Followers
 from remote.master.history import History
@@ -47,6 +48,7 @@ class Jobs:
         self.shares = shares
         self.queued_by_user: Counter[str] = Counter()
         self._prerequisites = Prerequisites()
+        self._failures = Failures()
         self._submitted = 0
         self.queued: OrderedDict[str, Job] = OrderedDict()
         self.running: dict[str, Job] = {}
@@ -74,7 +76,8 @@ class Jobs:
     # What clients ask
 
     def submit(self, spec: JobSpec, client: Client) -> None:
-        job = Job(spec, client.user, client.greeting.client, client.program, self._journal.wall)
+        spec, secrets = job_secrets.set_apart(spec)
+        job = Job(spec, client.user, client.greeting.client, client.program, self._journal.wall, secrets=secrets)
         self._admit(job)
         self.followers.add(job, client)
         self._enqueue(job)
@@ -84,15 +87,24 @@ class Jobs:
         if not spec.patient and self._manager.worker_num and not self._manager.could_ever_fit(request):
             self._end(job, Ending("no_room", f"can never start: it {self._manager.explain(request).text}"))
 
-    def submit_command(self, spec: JobSpec, user: str) -> Job:
-        assert spec.command
-        job = Job(spec, user, "", "", self._journal.wall)
+    def submit_command(self, job: Job) -> None:
+        assert job.spec.command
         self._admit(job)
         self._enqueue(job)
-        for other in filter(None, map(self.ended.get, spec.command.after)):
+        for other in filter(None, map(self.ended.get, job.spec.command.after)):
             if other.state != "succeeded" and job.is_live:
                 self._end(job, _never_to_start(other))
-        return job
+
+    def replace_failures(self, new: Job) -> None:
+        for old in self._failures.replaced_by(new):
+            old.replaced = True
+            self._save(old)
+
+    def note_reported(self, job: Job) -> None:
+        if job.spec.command and job.state in ("failed", "cancelled") and not job.reported:
+            job.reported = True
+            self._failures.add(job)
+            self._save(job)
 
     def note_rerun(self, job: Job, copy: str) -> None:
         job.rerun_as = copy
@@ -282,6 +294,9 @@ class Jobs:
                 self._accounts.admit_job(job.spec.id, job.attempt, job.user)
                 self.shares.resume(job.user, job.grant)
         self._manager.evict()  # their workers are told when they return
+        for job in self.live():
+            if job.secrets_file:
+                self.cancel(job, "was cancelled, since the master's file with its secret variables is lost")
 
     # Transitions
 
@@ -364,7 +379,7 @@ class Jobs:
         assert job.grant
         spec = job.spec
         interface = Interface(concurrency=spec.interface.concurrency)
-        brief = msgspec.structs.replace(spec, resources=job.resources, interface=interface)
+        brief = msgspec.structs.replace(spec, resources=job.resources, interface=interface, env=spec.env + job.secrets)
         secret = self._accounts.admit_job(spec.id, job.attempt, job.user)
         launch = m.Launch(brief, job.attempt, job.user, job.grant, secret, self._accounts.call_secret(job.user))
         launch.displaces, launch.resumes = self._manager.book(job.grant.worker).displaced_by(job.grant), job.resumes
@@ -418,6 +433,7 @@ class Jobs:
         self._release(job)
         job.state = _FINAL_STATES.get(ending.cause, "failed")
         job.ending, job.ended_attempt, job.ended_at = ending, job.attempt, self._journal.wall
+        job.secrets, job.secrets_file = (), ""
         if not job.spec.command:  # a command can be rerun
             job.spec = msgspec.structs.replace(job.spec, interface=Interface(), env=())
         self._save(job)
@@ -429,7 +445,9 @@ class Jobs:
 
     def _remember(self, job: Job) -> None:
         self.blobs_in_use.update(_kept_blobs(job))
+        self._failures.add(job)
         if forgotten := self.ended.remember(job):
+            self._failures.remove(forgotten)
             self._unpin(_kept_blobs(forgotten))
             self._journal.save("jobs", forgotten.spec.id, None)
 

@@ -9,7 +9,7 @@ from remote.master.journal import Refusal
 
 
 def find_all(jobs: Jobs, text: str, caller: Caller, classes: bool = False) -> list[Job]:
-    """A name means the caller's latest actor of that name, or else all their commands with it that were not rerun.
+    """A name means the caller's latest actor of that name, or else all their commands that still bear it.
 
     With `classes` it may, failing those, mean all their actors of that class.
     """
@@ -17,7 +17,7 @@ def find_all(jobs: Jobs, text: str, caller: Caller, classes: bool = False) -> li
         return [job]
     known = [*jobs.ended.values(), *jobs.live()]
     own = [job for job in known if job.user == caller.user]
-    if commands := [job for job in own if job.spec.command and job.spec.label == text and not job.rerun_as]:
+    if commands := [job for job in own if job.spec.command and job.spec.label == text and job.bears_its_name]:
         return sorted(commands, key=lambda job: job.order)
     if actors := [job for job in own if job.spec.name == text]:
         return actors[-1:]

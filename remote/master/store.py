@@ -1,8 +1,11 @@
 """What must outlive a restart of the master, in SQLite.
 
-Format 1, kept in `PRAGMA user_version`: the tables `principals`, `workers`, `jobs` and `usage` each map a key to one
+Format 2, kept in `PRAGMA user_version`: the tables `principals`, `workers`, `jobs` and `usage` each map a key to one
 record as MessagePack, and `identity` holds the master's secret key. Each value ends with its CRC-32, since SQLite
-itself would not notice a changed byte.
+itself would not notice a changed byte. Jobs' secrets lie in `secret_files` beside it.
+
+Format 1 has the same tables and is read as it is. It becomes format 2 at the first commit, since a release that wrote
+it would start jobs without their secrets, and honour revoked keys to the monitor.
 """
 
 from __future__ import annotations
@@ -22,10 +25,11 @@ from remote.master.cluster import Stored
 from remote.master.fair_share import Usage
 from remote.master.job import Job
 from remote.master.journal import Table, Writes
+from remote.master.secret_files import SecretFiles
 from remote.wire.credentials import new_secret
 from remote.wire.records import Principal, WorkerSpec
 
-FORMAT = 1
+FORMAT = 2
 T = TypeVar("T")
 
 
@@ -36,6 +40,7 @@ class StoreError(ClusterError):
 class Store:
     def __init__(self, path: Path) -> None:
         self._path, self._syncing = path, False
+        self._secrets = SecretFiles(path.with_name("secrets"))
         try:
             os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
             self._db = sqlite3.connect(path, timeout=1, check_same_thread=False)
@@ -82,6 +87,7 @@ class Store:
                 self._db.execute("INSERT INTO identity VALUES (?)", (_seal(new_secret()),))
                 self._db.execute(f"PRAGMA user_version = {FORMAT}")
         self._db.execute("PRAGMA wal_checkpoint")
+        self._format: int = found or FORMAT
 
     def secret(self) -> bytes:
         with self._reading():
@@ -98,6 +104,7 @@ class Store:
                 self._read("usage", Usage),
             )
             _check_references(stored)
+        self._secrets.restore(stored.jobs)
         return stored
 
     def _read(self, table: Table, kind: type[T]) -> list[T]:
@@ -106,7 +113,10 @@ class Store:
 
     def commit(self, writes: Writes, synced: bool = False) -> None:
         """All or nothing. It survives the process. With `synced` or a change of tokens it also survives a power cut."""
-        synced = synced or any(table == "principals" for table, _ in writes)
+        jobs = {key: record for (table, key), record in writes.items() if table == "jobs"}
+        secrets = {key: job.secrets if isinstance(job, Job) else () for key, job in jobs.items()}
+        # A power cut must not bring back a job whose secrets have been removed.
+        synced = synced or any(table == "principals" for table, _ in writes) or self._secrets.frees_a_file(secrets)
         try:
             if synced != self._syncing:  # at FULL each commit waits until the log, with all before it, is on the disk
                 self._db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
@@ -116,13 +126,22 @@ class Store:
                     changes = [(key, record) for (place, key), record in writes.items() if place == table]
                     self._db.executemany(
                         f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET record = excluded.record",
-                        [(key, _seal(msgspec.msgpack.encode(record))) for key, record in changes if record is not None],
+                        [(key, self._encode(record)) for key, record in changes if record is not None],
                     )
                     self._db.executemany(
                         f"DELETE FROM {table} WHERE key = ?", [(key,) for key, record in changes if record is None]
                     )
-        except sqlite3.Error as error:
+                if self._format < FORMAT:
+                    self._db.execute(f"PRAGMA user_version = {FORMAT}")
+        except (sqlite3.Error, OSError) as error:
             raise StoreError(f"the master cannot write its state to {self._path}: {error}") from None
+        self._format = FORMAT
+        self._secrets.committed(secrets)
+
+    def _encode(self, record: msgspec.Struct) -> bytes:
+        return _seal(
+            msgspec.msgpack.encode(self._secrets.without_secrets(record) if isinstance(record, Job) else record)
+        )
 
     def close(self) -> None:
         self._db.close()

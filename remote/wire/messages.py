@@ -29,6 +29,7 @@ from remote.wire.records import (
     Role,
     Route,
     Settings,
+    Variables,
     WorkerLoad,
     WorkerSpec,
 )
@@ -285,17 +286,39 @@ class SubmitCommands(Message):
     tasks: Annotated[list[Task], _PIECE]
     user: Annotated[str, msgspec.Meta(max_length=255)] = ""
     """Whom they belong to and are charged to. Only the owner may name another."""
+    secrets: Variables = ()
+    """The submitter's variables that look like secrets, which are left out of `Command.environment`."""
 
 
 class Rerun(Message):
     """Pairs of an ended command's id, and the id for its copy. Answered by `Queued`."""
 
     jobs: Annotated[list[tuple[Id, Id]], _PIECE]
+    secrets: Variables = ()
+    """The caller's values for `SecretNames`. Only the caller's own jobs get them."""
+
+
+class GetSecretNames(Message):
+    """Answered by `SecretNames`, for those of the jobs that are the caller's own."""
+
+    ids: Annotated[list[Id], _PIECE]
+
+
+class SecretNames(Message):
+    names: list[bytes]
+
+
+class NoteReported(Message):
+    """The caller has been shown that these jobs failed. Those of other users are passed over."""
+
+    ids: Annotated[list[Id], _PIECE]
 
 
 class Queued(Message):
     unfit: str = ""
     """If no present worker could ever run them, why, completing "It ..."."""
+    missing: list[str] = []
+    """The secret variables that the originals had, and that their reruns go without."""
 
 
 class FindJobs(Message):

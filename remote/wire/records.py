@@ -18,6 +18,7 @@ Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 Capacity = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
 """Of one machine. Small enough for a whole cluster's sum to fit in a message."""
 Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+Variables = tuple[tuple[bytes, bytes], ...]
 
 Role = Literal["owner", "user", "worker"]
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -184,7 +185,7 @@ class Command(Record, frozen=True):
     argv: tuple[bytes, ...] = ()
     item: bytes = b""
     environment: Digest | None = None
-    """The submitter's variables, as MessagePack of pairs of bytes. Without it the job has the worker's."""
+    """The submitter's variables but the secrets, as MessagePack of pairs of bytes. Without it, the worker's."""
     time_limit_s: Seconds = 0.0
     retries: Amount = 0
     after: tuple[Id, ...] = ()
@@ -192,6 +193,8 @@ class Command(Record, frozen=True):
     data_image: Label = ""
     followed: bool = False
     """Its submitter reads all its output, so it is held back when it is about to outrun its log."""
+    variables: Label = ""
+    """A digest of `environment`, less what differs between logins. It tells the jobs of a shell's loop apart."""
 
 
 class JobSpec(Record, frozen=True):
@@ -210,7 +213,7 @@ class JobSpec(Record, frozen=True):
     python: bytes = b""
     python_required: bool = False
     python_version: Label = ""
-    env: tuple[tuple[bytes, bytes], ...] = ()
+    env: Variables = ()
     cwd: bytes = b""
     bundle: Digest | None = None
     constructor: Digest | None = None

@@ -251,3 +251,18 @@ def test_users_with_a_thousand_and_with_ten_jobs_take_turns(machine):
         assert used[job["user"]] <= min(used.values()) + 0.01
         used[job["user"]] += job["ended_at"] - job["started_at"]
     assert used["big"] > 0
+
+
+def test_a_secret_leaves_the_disk_with_its_job_and_a_reported_failure_leaves_its_name(cluster):
+    def rerun(**env):
+        result = cluster.xparl("rerun", "keyed", env=env)
+        return result.stderr, cluster.xparl("wait", "keyed", check=False).returncode
+
+    check = 'test "$MY_API_KEY$PLAIN" = "$(echo hunter)2kept"'
+    cluster.xparl("run", "--name", "keyed", "--", "sh", "-c", check, env={"MY_API_KEY": "hunter2", "PLAIN": "kept"})
+    assert rerun(MY_API_KEY="hunter2") == ("", 0)
+    assert not [name for name, data in files_in(cluster.home).items() if b"hunter2" in data]
+    warning, code = rerun()
+    assert "goes without MY_API_KEY." in warning and code == 1
+    submit(cluster, "--name", "keyed", "--", "true")
+    cluster.xparl("wait", "keyed")

@@ -100,20 +100,23 @@ def test_a_master_carries_on_from_the_sample(sample):
         assert worker.inbox[1:] == [m.Kill("dying", 1, "was cancelled by ann")]
         worker.end("running", 2)
         assert [launch.spec.id for launch in worker.got(m.Launch)] == ["rank-0", "rank-1"]
+    with closing(sqlite3.connect(sample)) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+    assert len(read(sample)[1].jobs) == 9
 
 
-def test_a_new_store_is_private_has_format_1_and_keeps_its_key(tmp_path):
+def test_a_new_store_is_private_has_format_2_and_keeps_its_key(tmp_path):
     path = tmp_path / "master.db"
     assert read(path) == read(path) != read(tmp_path / "other.db")
     assert path.stat().st_mode & 0o777 == 0o600
     with closing(sqlite3.connect(path)) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (1,)
+        assert db.execute("PRAGMA user_version").fetchone() == (2,)
 
 
 def test_a_newer_format_is_refused_and_left_alone(sample):
-    change(sample, "PRAGMA user_version = 2")
+    change(sample, "PRAGMA user_version = 3")
     before = sample.read_bytes()
-    with pytest.raises(StoreError, match="format 2, from a newer xparl; this one reads up to 1"):
+    with pytest.raises(StoreError, match="format 3, from a newer xparl; this one reads up to 2"):
         Store(sample)
     assert sample.read_bytes() == before
 
