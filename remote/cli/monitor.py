@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from remote.cli.common import address_option, cluster_at
+from remote.cli.common import TEXT, address_option, cluster_at
 from remote.exceptions import ClusterError
 from remote.wire import host
 from remote.wire import messages as m
@@ -14,10 +14,18 @@ from remote.wire.host import Address
 
 
 @click.command()
+@click.option("--revoke", is_flag=True, help="Instead, void your key, and so every link and sign-in made with it.")
+@click.option("--user", type=TEXT, metavar="NAME", help="With --revoke, for the cluster's owner: whose key.")
 @address_option
-def monitor(address: Address | None) -> None:
+def monitor(revoke: bool, user: str | None, address: Address | None) -> None:
     """Print the address that signs you in to the web monitor. It holds your key to it, but not your token."""
+    if user is not None and not (revoke and user):
+        raise click.UsageError("--user needs a name, and --revoke.")
     with cluster_at(address) as cluster:
+        if revoke:
+            cluster.master.ask(m.RevokeMonitorKey(user or ""), m.Done)
+            click.echo(f"Revoked the monitor key of {user or cluster.welcome.user}. `xparl monitor` prints a new link.")
+            return
         url = cluster.welcome.settings.monitor_url
         if url is None:
             raise ClusterError("this cluster has no monitor: it is an embedded one, or was started with --no_monitor")

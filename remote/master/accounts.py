@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from remote.master.journal import Journal, Refusal
 from remote.wire import credentials
 from remote.wire.records import Principal, Role
@@ -63,6 +65,23 @@ class Accounts:
         self._unkeyed = {job: entry for job, entry in self._unkeyed.items() if entry[1].user != user}
         self._callers = {key: caller for key, caller in self._callers.items() if caller.user != user}
         self._journal.save("principals", user, None)
+
+    def monitor_key(self, user: str) -> bytes:
+        """Only the first key derives from the call secret, so that the links of earlier releases still work.
+
+        The user's jobs hold that secret, and could otherwise work out the key that follows a revoked one.
+        """
+        principal = self.principals[user]
+        if not principal.monitor_epoch:
+            return credentials.derive(self.call_secret(user), "monitor")
+        return credentials.derive(self._secret, f"monitor/{principal.keys[0].hex()}/{principal.monitor_epoch}")
+
+    def revoke_monitor_key(self, user: str) -> None:
+        if user not in self.principals:
+            raise Refusal(f"{user} has no token")
+        old = self.principals[user]
+        self.principals[user] = new = replace(old, monitor_epoch=old.monitor_epoch + 1)
+        self._journal.save("principals", user, new)
 
     def call_secret(self, user: str) -> bytes:
         """Empty for someone who has no token, and is only charged for jobs."""

@@ -28,7 +28,7 @@ from remote.wire import messages as m
 from remote.wire.listener import Peer
 from remote.wire.records import Principal, Settings, WorkerSpec, printable
 
-_TOKEN_CHANGES = m.AddToken, m.RevokeToken
+_TOKEN_CHANGES = m.AddToken, m.RevokeToken, m.RevokeMonitorKey
 RECONNECT_GRACE_S = 0.5
 """A peer whose connection closed has this long to make a new one."""
 LONGEST_STEP_S = 0.2
@@ -69,7 +69,7 @@ class Cluster:
         self._lenient_until = 0.0
         self._unstored: Writes = {}
         self._withheld: Sends = []
-        self._token_changes: dict[tuple[Peer, int], m.AddToken | m.RevokeToken] = {}
+        self._token_changes: dict[tuple[Peer, int], m.Message] = {}
         self._worker_service.recover(stored.workers)
         self.jobs.recover(stored.jobs)
         self._client_service.recover()
@@ -176,7 +176,8 @@ class Cluster:
             elif isinstance(message, m.NewToken | m.Queued):
                 allowed.append((peer, m.Refused(trouble), ref))
             elif isinstance(message, m.Done) and (peer, ref) in self._token_changes:
-                allowed.append((peer, m.Refused(f"the token is revoked, but a restart may undo that: {trouble}"), ref))
+                what = "key" if isinstance(self._token_changes[peer, ref], m.RevokeMonitorKey) else "token"
+                allowed.append((peer, m.Refused(f"the {what} is revoked, but a restart may undo that: {trouble}"), ref))
             elif not (isinstance(message, m.Launch) and (message.spec.id, message.attempt) in unstarted):
                 allowed.append((peer, message, ref))
         return allowed
@@ -220,6 +221,8 @@ class Cluster:
             case m.NoteReported():
                 self._batch_service.note_reported(caller, message)
                 return None
+            case m.RevokeMonitorKey():
+                return monitor_keys.revoke_key(self.accounts, caller, message)
             case m.AddToken() | m.RevokeToken() | m.ListTokens():
                 return self._manage_tokens(caller, message)
         return self._answer_query(peer, caller, message)

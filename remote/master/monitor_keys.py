@@ -1,7 +1,7 @@
 """The keys that open the monitor.
 
-Each derives from the master's secret and one token's public key. So none is stored, it outlasts a restart, it reveals
-nothing of the token, and a new token under an old name does not bring an old key back.
+Each derives from the master's secret, one token's public key, and how often its key was revoked. So none is stored, it
+outlasts a restart, it reveals nothing of the token, and a new token under an old name does not bring an old key back.
 """
 
 from __future__ import annotations
@@ -25,6 +25,16 @@ def give_key(cluster: Cluster, peer: Peer, caller: Caller, message: m.GetMonitor
     return m.MonitorKey(_key_of(caller.user, cluster.accounts))
 
 
+def revoke_key(accounts: Accounts, caller: Caller, message: m.RevokeMonitorKey) -> m.Message:
+    user = message.user or caller.user
+    if caller.job:
+        raise Refusal("a job cannot revoke a key to the monitor")
+    if not caller.may_touch(user):
+        raise Refusal("only the cluster's owner can revoke another user's key to the monitor")
+    accounts.revoke_monitor_key(user)
+    return m.Done()
+
+
 def list_viewers(cluster: Cluster, peer: Peer, caller: Caller, message: m.GetViewers) -> m.Message:
     if caller.role != "owner" or caller.job:
         raise Refusal("only the cluster's owner runs its monitor")
@@ -39,4 +49,4 @@ def list_viewers(cluster: Cluster, peer: Peer, caller: Caller, message: m.GetVie
 
 
 def _key_of(user: str, accounts: Accounts) -> str:
-    return credentials.derive(accounts.call_secret(user), "monitor")[:20].hex()
+    return accounts.monitor_key(user)[:20].hex()

@@ -241,6 +241,12 @@ class MonitorKey(Message):
     key: str
 
 
+class RevokeMonitorKey(Message):
+    """The caller's own key, unless the owner names a user. That user's next key is another."""
+
+    user: Label = ""
+
+
 class GetViewers(Message):
     pass
 

@@ -65,6 +65,8 @@ class Principal(Record, frozen=True):
     keys: tuple[bytes, ...] = ()
     until_stop: bool = False
     """The token is revoked when the cluster is stopped."""
+    monitor_epoch: int = 0
+    """How often this user's key to the monitor has been revoked."""
 
 
 class Card(Record, frozen=True):
