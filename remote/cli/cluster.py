@@ -14,7 +14,7 @@ from remote import home
 from remote.cli.common import NO_CLUSTER, Parsed, address_option, find_address
 from remote.cli.worker_flags import Flags, duration, ip_address, worker_flags
 from remote.exceptions import ClusterError
-from remote.launch import berth, daemons, monitor
+from remote.launch import berth, daemons, monitor, remembered
 from remote.launch.orders import MasterOrder, WorkerOrder
 from remote.wire import host
 from remote.wire.host import Address
@@ -43,7 +43,7 @@ def _timeout(text: str) -> float:
     "--monitor_port",
     type=_PORT,
     metavar="PORT",
-    help="The web monitor's port.  [default: port + 100, or the next free one]",
+    help="The web monitor's port.  [default: last time's; else port + 100, or the next free one]",
 )
 @click.option(
     "--monitor_host",
@@ -86,7 +86,8 @@ def start(
 ) -> None:
     """Start a master, its web monitor, and a worker on this machine.
 
-    After a crash of the master, run it again: the cluster goes on where it was.
+    After a crash of the master, run it again: the cluster goes on where it was. --state_dir and --monitor_port are
+    remembered for the port.
     """
     if no_monitor and (monitor_port or monitor_host != host.LOOPBACK):
         raise click.UsageError("--no_monitor cannot go with --monitor_port or --monitor_host")
@@ -96,6 +97,9 @@ def start(
         raise ClusterError(
             f"port {port} is in use: your cluster already runs there. `xparl stop --port {port}` ends it"
         )
+    kept = remembered.fill_in(port, flags.state_dir, monitor_port)
+    recalled = [f"Its state is in {kept.folder}, as last time."] if kept.folder and not flags.state_dir else []
+    flags, monitor_port = flags._replace(state_dir=kept.folder), kept.monitor_port
     monitor.stop(local)  # left by a master that crashed; its pages and its history carry over to the new one
     bound, options = "" if ip in (None, _EVERYWHERE) else str(ip), flags.options
     listening = contextlib.nullcontext() if no_monitor else monitor.listen(monitor_host, monitor_port, port)
@@ -106,7 +110,8 @@ def start(
         order = MasterOrder(port, settings, where, **common)  # type: ignore[arg-type]
         master, outcome = daemons.start(order)
         started.append(master)
-        lines = [f"The cluster is running at {outcome.address}."]
+        remembered.keep(port, kept)
+        lines = [f"The cluster is running at {outcome.address}.", *recalled]
         token = home.stored_token(local).reveal()
         launching = monitor.launch(order, token, listener) if listener else contextlib.nullcontext()
         with launching as starting:  # side by side with the worker

@@ -254,3 +254,15 @@ def test_a_peer_with_another_protocol_is_told_both_versions(machine):
     ):
         assert f"xparl {VERSION} (protocol {PROTOCOL})" in message and "xparl 99.0 (protocol 99)" in message
     assert "Fix: install the same release" in message
+
+
+def test_the_state_folder_and_the_monitors_port_are_remembered(machine):
+    port, page = free_port(), free_port()
+    machine.start("--cpu_num", 0, "--state_dir", "disk", "--monitor_port", page, port=port, monitor=True)
+    token = machine.token()
+    machine.xparl("stop")
+    (machine.project / "disk").rename(machine.project / "unmounted")
+    assert "where it is no longer" in refusal(machine, "start", "--host", "127.0.0.1", "--port", port)
+    (machine.project / "unmounted").rename(machine.project / "disk")
+    machine.start("--cpu_num", 0, port=port, monitor=True)
+    assert (machine.token(), machine.status()["monitor_url"]) == (token, f"http://127.0.0.1:{page}")
