@@ -51,14 +51,21 @@ class _Spool:
         self.offsets[storage] = log.next_offset
 
 
+def _take_over_older_files(folder: Path) -> None:
+    """Earlier releases had a file for each attempt, `JOB.ATTEMPT.spool`, and used only the last. It goes on as `JOB.0`."""
+    for path in sorted(folder.glob("*.[1-9]*.spool"), key=lambda path: (len(path.name), path.name)):
+        path.replace(path.with_name(f"{path.name.partition('.')[0]}.0.spool"))
+
+
 class Spooler:
     """Reads on a thread of its own, so that the jobs need not wait for whatever its owner is busy with.
 
-    With `by_attempt`, each attempt's output is kept apart. What cannot be stored is left on the worker.
+    What cannot be stored is left on the worker.
     """
 
-    def __init__(self, desk: Desk, folder: Path, by_attempt: bool) -> None:
-        self._desk, self._folder, self._by_attempt = desk, folder, by_attempt
+    def __init__(self, desk: Desk, folder: Path) -> None:
+        self._desk, self._folder = desk, folder
+        _take_over_older_files(folder)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._wanted: set[str] | None = None
         self._master: Session | None = None
@@ -76,8 +83,8 @@ class Spooler:
                     if path.name.partition(".")[0] not in wanted:
                         path.unlink(missing_ok=True)
 
-    def stored(self, job: str, attempt: int = 0) -> Iterator[Batch]:
-        return (batch for batch, _ in _batches(self._path(job, attempt)))
+    def stored(self, job: str) -> Iterator[Batch]:
+        return (batch for batch, _ in _batches(self._path(job)))
 
     def hand_over(self, job: str) -> Iterator[Batch]:
         """What is stored of a job that the caller reads from now on."""
@@ -85,10 +92,10 @@ class Spooler:
             if self._wanted:
                 self._wanted.discard(job)
         yield from self.stored(job)
-        self._path(job, 0).unlink(missing_ok=True)
+        self._path(job).unlink(missing_ok=True)
 
-    def _path(self, job: str, attempt: int) -> Path:
-        return self._folder / f"{job}.{attempt if self._by_attempt else 0}.spool"
+    def _path(self, job: str) -> Path:
+        return self._folder / f"{job}.0.spool"
 
     def _run(self) -> None:
         rest_s, longest_s = _PERIOD_S, min(5.0, self._desk.welcome.settings.client_timeout_s / 4)
@@ -132,10 +139,10 @@ class Spooler:
             for job in master.ask(m.GetStatus(queued=0, ended=0), m.Status).cluster.jobs:
                 if (key := (job.id, job.attempts)) in self._running:
                     running[key] = self._running[key]
-                elif job.id in wanted and job.pid:  # until it has started, the master does not know its log's offset
+                elif job.id in wanted and job.pid:
                     known = master.ask(m.Explain(job.id), m.Explanation)
                     if known.holder and known.job.attempts == job.attempts:
-                        running[key] = known, _Spool(self._path(*key))
+                        running[key] = known, _Spool(self._path(job.id))
         self._running = running
 
     def _read(self, known: m.Explanation, spool: _Spool) -> bool:
@@ -144,7 +151,7 @@ class Spooler:
         if holder.id not in self._workers:
             self._workers[holder.id] = self._desk.worker(holder, self._desk.welcome.settings.link_timeout_s)
         while job in (self._wanted or ()):
-            offset = spool.offsets.get(holder.storage, known.log_offset if self._by_attempt else 0)
+            offset = spool.offsets.get(holder.storage, 0)
             log = self._workers[holder.id].ask(m.ReadLog(job, offset, hold=True), m.Log)
             with self._lock:
                 if not (log.pieces and job in (self._wanted or ())):

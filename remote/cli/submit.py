@@ -74,7 +74,7 @@ def _spooling(desk: Desk, ids: list[str]) -> Iterator[Callable[[str], Iterable[B
         return
     with (
         tempfile.TemporaryDirectory(prefix="xparl-") as folder,
-        contextlib.closing(Spooler(desk, Path(folder), by_attempt=False)) as spooler,
+        contextlib.closing(Spooler(desk, Path(folder))) as spooler,
     ):
         spooler.want(ids)
         yield spooler.hand_over

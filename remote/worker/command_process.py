@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from remote.resources import format_duration, format_size
-from remote.wire import local, ports
+from remote.wire import host, local, ports
 from remote.wire.records import Ending
 from remote.worker.container_plan import Plan
 from remote.worker.engine import Engine
 from remote.worker.process import JobProcess, describe_exit
+from remote.worker.templates import Template
 
 _CANCEL_GRACE_S = 3.0
 _TIME_LIMIT_GRACE_S = 10.0
@@ -39,6 +40,12 @@ class CommandProcess(JobProcess):
         self._containers = engine, plan.container.path
         self._record.write(plan.env_file)
         self._record.flush()
+
+    def spawn(self, template: Template, note: local.Spawn, folder: Path) -> None:
+        super().spawn(template, note, folder)
+        if self.log and note.attempt > 1 and not self.gone:
+            self.log.append(2, f"\n[xparl: attempt {note.attempt} begins on {host.hostname()}]\n".encode())
+            self._observer.on_output(self)
 
     def finish(self) -> None:
         """The grant goes back only once no container is left, though the keeper was killed or failed to remove it."""

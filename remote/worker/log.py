@@ -1,13 +1,15 @@
 """One job's output, bounded on disk and in memory.
 
-A log is a sequence of records: one byte for the descriptor, four for the length, then the bytes. It lies in at most two
-files named `log.OFFSET`, after the position of their first record; the older one is dropped to make room.
+A log is a sequence of records: one byte for the descriptor, four for the length, then the bytes. It lies in files named
+`log.OFFSET`, after the position of their first record. Past the limit, files are dropped from the middle: the head of the
+log, which is its first sixteenth, stays, and so does as much of its end as fits.
 """
 
 from __future__ import annotations
 
 import os
 import struct
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +17,6 @@ from remote.resources import MIB, format_size
 from remote.wire import limits
 
 _HEADER = struct.Struct(">BI")
-_SEGMENT_BYTES = limits.LOG_BYTES // 2
 _RECENT_BYTES = 128 * 1024
 _READ_BYTES = 256 * 1024
 _MARGIN_BYTES = 3 * MIB
@@ -38,8 +39,13 @@ def _records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
 class JobLog:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._segments = {int(path.suffix[1:]): path.stat().st_size for path in folder.glob("log.[0-9]*")}
-        self.end = max((start + size for start, size in self._segments.items()), default=0)
+        self._limit, self._head_bytes = limits.LOG_BYTES, limits.LOG_BYTES // 16
+        self._segment_bytes = min(8 * MIB, self._head_bytes)
+        self._tail_bytes = self._limit - self._head_bytes - self._segment_bytes
+        """The head's last file may reach beyond `_head_bytes`."""
+        self._starts = sorted(int(path.suffix[1:]) for path in folder.glob("log.[0-9]*") if path.suffix[1:].isdecimal())
+        self.end = self._starts[-1] + self._path(self._starts[-1]).stat().st_size if self._starts else 0
+        self._stored_end = self.end
         self._fd: int | None = None
         self._recent = bytearray()
         """The newest records, from which watchers are served even when the disk is full."""
@@ -56,9 +62,9 @@ class JobLog:
         self.end += len(record)
 
     def _write(self, record: bytes) -> None:
-        start = max(self._segments, default=0)
-        size = self._segments.get(start, 0)
-        if start + size != self.end or size + len(record) > _SEGMENT_BYTES:
+        start = self._starts[-1] if self._starts else 0
+        size = self._stored_end - start
+        if self._stored_end != self.end or size + len(record) > self._segment_bytes:
             self.close()
             start, size = self.end, 0
         if self._fd is None:
@@ -71,10 +77,19 @@ class JobLog:
                 self._path(start).unlink()
         if written < len(record):
             raise OSError("a short write")
-        self._segments[start] = size + written
-        for old in sorted(self._segments)[:-2]:
-            del self._segments[old]
-            self._path(old).unlink(missing_ok=True)
+        if start not in self._starts[-1:]:
+            self._starts.append(start)
+        self._stored_end = end = start + size + written
+        while end > self._limit and end - self._starts[first := self._first_after_head()] > self._tail_bytes:
+            self._path(self._starts.pop(first)).unlink(missing_ok=True)
+
+    def _first_after_head(self) -> int:
+        return bisect_left(self._starts, self._head_bytes)
+
+    def _start_before(self, offset: int) -> int | None:
+        """Of the last file that begins at or before `offset`."""
+        count = bisect_right(self._starts, offset)
+        return self._starts[count - 1] if count else None
 
     def read(self, offset: int) -> tuple[Pieces, int]:
         """Some output from `offset` on, and the offset to go on from. No pieces means that there is no more yet."""
@@ -84,25 +99,26 @@ class JobLog:
         if offset >= recent_start:
             data = bytes(self._recent[offset - recent_start :])
         else:
-            start = max((start for start in self._segments if start <= offset), default=None)
+            start = self._start_before(offset)
             data = b"" if start is None else self._read_segment(start, offset - start, _READ_BYTES)
         if records := list(_records(data)):
             return [(fd, piece) for _, fd, piece in records], offset + records[-1][0]
-        resume = min(start for start in (*self._segments, recent_start, self.end) if start > offset)
+        resume = min(start for start in (*self._starts, recent_start, self.end) if start > offset)
         return [
             (2, f"\n[xparl: about {format_size(resume - offset)} of output was cut from the log here]\n".encode())
         ], resume
 
     def is_about_to_drop(self, offset: int) -> bool:
         """Whether a little more output would cost a reader at `offset` some of what is left for it."""
-        oldest = min(self._segments, default=self.end)
-        start = max((start for start in self._segments if start <= offset), default=oldest)
-        return self.end - offset > _MARGIN_BYTES and self.end - start > limits.LOG_BYTES - _MARGIN_BYTES
+        if self.end - offset <= _MARGIN_BYTES or self.end <= self._limit - _MARGIN_BYTES:
+            return False
+        start = max([self._start_before(offset) or 0, *self._starts[self._first_after_head() :][:1]])
+        return self.end - start > self._tail_bytes - _MARGIN_BYTES
 
     def tail_offset(self, size: int) -> int:
         """The start of a record about `size` bytes before the end."""
         wanted = self.end - size
-        start = max((start for start in self._segments if start <= wanted), default=None)
+        start = self._start_before(wanted)
         if start is None:
             return 0
         return start + max((end for end, _, _ in _records(self._read_segment(start, 0, wanted - start))), default=0)

@@ -20,10 +20,11 @@ from remote.batch.drop import inputs, result
 from remote.batch.drop.inputs import Content, Stamp, Unusable
 from remote.batch.drop.layout import Layout
 from remote.batch.drop.ledger import Entry, Ledger
+from remote.batch.drop.output import write_output
 from remote.batch.drop.result import Draft, Record
 from remote.batch.following import followed
 from remote.batch.recipe import Item, Recipe
-from remote.batch.results import copy_files, read_output
+from remote.batch.results import copy_files
 from remote.batch.spool import Spooler
 from remote.batch.submission import submit
 from remote.exceptions import ClusterError
@@ -76,7 +77,7 @@ class Watcher:
 
     def run(self) -> None:
         self._recover()
-        with contextlib.closing(Spooler(self._desk, self._ledger.output_folder, by_attempt=True)) as self._spooler:
+        with contextlib.closing(Spooler(self._desk, self._ledger.output_folder)) as self._spooler:
             while True:
                 rest_s = self._step()
                 self._spooler.want(entry.job for entry in self._ledger.entries.values())
@@ -298,12 +299,7 @@ class Watcher:
                 listing = transfer.list_files(worker, job.id)
                 copies = copy_files(worker, job.id, listing, draft.files)
                 copies.check()
-                offset = known.log_offset
-                for _, log in self._spooler.stored(job.id, job.attempts):
-                    output.writelines(data for _, data in log.pieces)
-                    offset = log.next_offset
-                log = read_output(worker, job.id, offset, lambda _, data: output.write(data))
-                if not log.final:
+                if not write_output(self._desk, self._spooler, known, worker, output, self._unreachable):
                     raise ClusterError(f"job {job.id} is still ending on {holder.hostname}")
                 # A job that wrote nothing looks like one whose folder has been swept away, but for its age.
                 keep_s = None if listing.files or output.tell() else listing.keep_s
