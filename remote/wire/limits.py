@@ -46,8 +46,8 @@ PREREQUISITES = 100_000
 LOSSES = 3
 """How often a command in a private folder is queued again because its worker was lost."""
 
-LOG_BYTES = 16 * MIB
-"""The log of one job. Past it the older half is dropped."""
+LOG_BYTES = GIB
+"""The log of one job. Past it, its start and its end are kept."""
 
 BLOB_STORE_BYTES = 16 * GIB
 """Bundles and constructor arguments that the master holds for live jobs."""
