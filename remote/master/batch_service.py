@@ -13,6 +13,7 @@ from remote.master.accounts import Caller
 from remote.master.job import Job
 from remote.master.jobs import Jobs
 from remote.master.journal import Journal, Refusal
+from remote.master.rerun_list import RerunList
 from remote.master.worker_manager import WorkerManager
 from remote.wire import limits
 from remote.wire import messages as m
@@ -22,6 +23,7 @@ from remote.wire.records import Interface, JobSpec, Variables
 class BatchService:
     def __init__(self, journal: Journal, manager: WorkerManager, jobs: Jobs, blobs: Container[str]) -> None:
         self._journal, self._manager, self._jobs, self._blobs = journal, manager, jobs, blobs
+        self.reruns = RerunList()
         self.unstored: list[str] = []
         """Jobs whose submitters must not hear that they are queued, unless the coming commit succeeds."""
 
@@ -79,11 +81,13 @@ class BatchService:
             fresh[spec.id] = Job(
                 spec, old.user, "", "", self._journal.wall, secrets=secrets, secret_names=old.secret_names
             )
+            fresh[spec.id].first_run = old.first_run or old.spec.id
         ordered = _prerequisites_first({job: copy.spec for job, copy in fresh.items()})
         self._check_room(len(fresh))
         for old in olds:
             self._jobs.note_rerun(old, renamed[old.spec.id])
         queued = self._enter([fresh[job] for job in ordered])
+        self.reruns.add(fresh.values())
         queued.missing = sorted(name.decode(errors="backslashreplace") for name in missing)
         return queued
 

@@ -72,6 +72,7 @@ class Cluster:
         self._token_changes: dict[tuple[Peer, int], m.Message] = {}
         self._worker_service.recover(stored.workers)
         self.jobs.recover(stored.jobs)
+        self._batch_service.reruns.add(stored.jobs)
         self._client_service.recover()
 
     # Entry points
@@ -216,6 +217,8 @@ class Cluster:
                 return self._worker_service.offer(message)
             case m.Rerun():
                 return self._batch_service.rerun(caller, message)
+            case m.ListReruns():
+                return self._batch_service.reruns.since(caller, message.after)
             case m.GetSecretNames():
                 return self._batch_service.secret_names(caller, message)
             case m.NoteReported():

@@ -50,6 +50,8 @@ class Job(msgspec.Struct, omit_defaults=True):
     """That file, in a stored record. In a loaded one it is left only if the file was lost."""
     secret_names: tuple[bytes, ...] = ()
     """What a rerun needs again."""
+    first_run: str = ""
+    """Of a rerun: the job that was submitted, however many reruns lie between."""
     reported: bool = False
     """`xparl wait` has shown its user that it failed."""
     replaced: bool = False

@@ -304,6 +304,26 @@ class Rerun(Message):
     """The caller's values for `SecretNames`. Only the caller's own jobs get them."""
 
 
+class ListReruns(Message):
+    """Answered by `Reruns`. `after` is the last answer's `up_to`."""
+
+    after: Amount = 0
+
+
+class Copy(msgspec.Struct, array_like=True):
+    job: str
+    first_run: str
+    user: str
+    item: bytes
+
+
+class Reruns(Message):
+    """The next of the reruns that have shipped files and an item, and that the caller may touch."""
+
+    copies: list[Copy]
+    up_to: int
+
+
 class GetSecretNames(Message):
     """Answered by `SecretNames`, for those of the jobs that are the caller's own."""
 

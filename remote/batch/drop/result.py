@@ -118,8 +118,16 @@ def exit_status(record: Record) -> int:
 def record_before(result: Path, changed_ns: int) -> Record | None:
     """The result's record, if it is one of ours, older than that time, and not yet marked as outdated."""
     try:
-        status = (result / _RECORD).lstat()
-        if stat.S_ISREG(status.st_mode) and status.st_mtime_ns <= changed_ns and not (result / _OUTDATED).exists():
+        is_older = (result / _RECORD).lstat().st_mtime_ns <= changed_ns and not (result / _OUTDATED).exists()
+    except OSError:
+        return None
+    return record_of(result) if is_older else None
+
+
+def record_of(result: Path) -> Record | None:
+    """None if there is no result, or it is not one of ours."""
+    try:
+        if stat.S_ISREG((result / _RECORD).lstat().st_mode):
             return msgspec.json.decode((result / _RECORD).read_bytes(), type=Record)
     except (OSError, msgspec.DecodeError):
         pass

@@ -21,6 +21,7 @@ from remote.batch.drop.inputs import Content, Stamp, Unusable
 from remote.batch.drop.layout import Layout
 from remote.batch.drop.ledger import Entry, Ledger
 from remote.batch.drop.output import write_output
+from remote.batch.drop.reruns import Reruns
 from remote.batch.drop.result import Draft, Record
 from remote.batch.following import followed
 from remote.batch.recipe import Item, Recipe
@@ -73,6 +74,7 @@ class Watcher:
         self._retry_at: dict[Path, float] = {}
         self._give_up_at: dict[str, float] = {}
         self._unreachable: set[str] = set()
+        self._reruns = Reruns(desk, layout.root)
         self._spooler: Spooler
 
     def run(self) -> None:
@@ -97,6 +99,7 @@ class Watcher:
         """Returns how long to rest. Only looking counts towards that, not submitting and fetching."""
         self._ledger.check_held()
         self._unreachable.clear()
+        self._take_up_reruns()
         began, began_cpu, under_way = time.monotonic(), time.thread_time(), len(self._ledger.entries)
         new = self._new_files()
         ready = self._settling.ready(new, time.monotonic())
@@ -206,6 +209,35 @@ class Watcher:
         for stored in submit(self._desk, template, [task], entry.user):
             self._complaints.pop(path, None)
             self._say(path, f"is queued as job {entry.job}" + (f", which {stored.unfit}" if stored.unfit else ""))
+
+    # Reruns
+
+    def _take_up_reruns(self) -> None:
+        self._reruns.refresh()
+        unseen = self._reruns.unseen
+        for path in unseen.keys() - (self._layout.inputs(self._complain) if unseen else ()):
+            del unseen[path]
+        for path in list(unseen):
+            if entry := self._ledger.entries.get(path):
+                if not self._reruns.successor(path, entry.job):  # otherwise that job's own result comes first
+                    del unseen[path]
+            elif self._is_due(path):
+                with self._on_its_own(path):
+                    self._take_up_rerun(path)
+                    del unseen[path]
+
+    def _take_up_rerun(self, path: Path) -> None:
+        """The old result is moved first. After a crash just then, the input runs as one without a result does."""
+        place = self._layout.result_of(path)
+        record = result.record_of(place)
+        if not (record and record.job and record.sha256 and (job := self._reruns.successor(path, record.job.id))):
+            return
+        if record.sha256 != self._digest_of(path):
+            self._say(path, f"has changed, so the files of its rerun, job {job}, come only with `xparl fetch`")
+            return
+        earlier = place.rename(place.with_name(f"{place.name}.{record.job.id}"))
+        self._ledger.save(Entry(job, path.parent.name, os.fsencode(path.name), record.sha256))
+        self._say(path, f"is rerun as job {job}; its last result is now {earlier.name}")
 
     # Files that have a job
 

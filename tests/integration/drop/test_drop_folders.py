@@ -338,3 +338,24 @@ def test_a_result_that_was_swept_away_is_not_taken_for_an_empty_one(machine):
     drop.watch(*SHELL)
     assert drop.result("ann/stale.out")["job"].strip() != first
     assert "--keep has run out" in drop.said()
+
+
+def test_a_result_has_every_attempts_output_and_a_rerun_delivers_a_new_one(drop):
+    def job_of(result):
+        return record_of(result)["job"]["id"]
+
+    drop.put("ann/twice.in", "echo try $XPARL_ATTEMPT; echo $XPARL_JOB_ID > id; [ $XPARL_ATTEMPT = 2 ]")
+    drop.watch("--retries", 1, *SHELL)
+    result = drop.result("ann/twice.out")
+    host, jobs = result["host"].strip(), [job_of(result)]
+    assert result["stdout.txt"] == f"try 1\n\n[xparl: attempt 2 begins on {host}]\ntry 2\n"
+    for watched in (True, False):
+        drop.until_said("succeeded", len(jobs))
+        if not watched:
+            drop.kill()
+        jobs.append(drop.machine.xparl("rerun", jobs[0]).stdout.strip())
+        if not watched:
+            drop.watch(*SHELL)
+        assert job_of(drop.result(f"ann/twice.out.{jobs[-2]}")) == jobs[-2]
+        assert drop.result("ann/twice.out")["id"] == f"{jobs[-1]}\n"
+    assert len(drop.jobs("twice.in")) == 3
