@@ -18,6 +18,9 @@ class CpuResource:
     def is_short(self) -> bool:
         return min(self.slots, self.cpu, self.memory) < 0
 
+    def copy_from(self, other: CpuResource) -> None:
+        self.slots, self.cpu, self.memory = other.slots, other.cpu, other.memory
+
     def fits(self, wanted: Resources | Grant) -> bool:
         return self.slots > 0 and wanted.cpu <= self.cpu and wanted.memory <= self.memory
 

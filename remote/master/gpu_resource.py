@@ -95,6 +95,12 @@ class GpuResource:
         self.books = {card.uuid: CardBook(card) for card in spec.cards}
         self.free = len(self.books) * UNIT
 
+    def copy_from(self, other: GpuResource) -> None:
+        self.free = other.free
+        for page, source in zip(self.books.values(), other.books.values(), strict=True):
+            page.load, page.shares, page.lows = source.load, dict(source.shares), dict(source.lows)
+            page.gpu_booked, page.memory_booked = source.gpu_booked, source.memory_booked
+
     def pick(self, wanted: Resources) -> tuple[CardShare, ...] | None:
         """Choose cards: the fullest that has room and then the smallest, so that whole and big ones stay free.
 

@@ -13,7 +13,7 @@ from collections import Counter, OrderedDict
 
 import msgspec
 
-from remote.master import job_secrets, reasons
+from remote.master import job_secrets
 from remote.master.accounts import Accounts
 from remote.master.failures import Failures
 from remote.master.fair_share import FairShare
@@ -249,7 +249,7 @@ class Jobs:
         """What there is to say of a job that has not ended, completing "It ..."."""
         if not (job.state == "running" and job.grant):
             return ""
-        return reasons.running(job.spec.id, self._manager.book(job.grant.worker), bool(job.place))
+        return self._manager.explain_running(job.spec.id, bool(job.place))
 
     def validate(self) -> None:
         live = self.live()
@@ -382,7 +382,7 @@ class Jobs:
         brief = msgspec.structs.replace(spec, resources=job.resources, interface=interface, env=spec.env + job.secrets)
         secret = self._accounts.admit_job(spec.id, job.attempt, job.user)
         launch = m.Launch(brief, job.attempt, job.user, job.grant, secret, self._accounts.call_secret(job.user))
-        launch.displaces, launch.resumes = self._manager.book(job.grant.worker).displaced_by(job.grant), job.resumes
+        launch.displaces, launch.resumes = self._manager.displaced_by(job.grant), job.resumes
         self._journal.send(self._workers[job.grant.worker].peer, launch)
 
     def _send_kill(self, job: Job) -> None:

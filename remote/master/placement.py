@@ -56,6 +56,15 @@ def would_delay(grant: Grant, book: WorkerBook, needed: Resources, count: int) -
     )
 
 
+def would_take_shared_memory(grant: Grant, book: WorkerBook, needed: Resources, reserved: Mapping[str, int]) -> bool:
+    """Whether the grant would take memory that its worker shares with a reserved one, and that is needed there."""
+    for pool in book.pools if grant.memory and needed.memory else ():
+        count = sum(reserved.get(worker, 0) for worker in pool.books)
+        if count and len(pool.books) > 1 and pool.booked + grant.memory + needed.memory * count > pool.size:
+            return True
+    return False
+
+
 def programs_awaited(needed: Resources, reservation: Reservation, books: Mapping[str, WorkerBook]) -> set[str]:
     """The programs that were there first, on each reserved worker where their jobs alone leave too little room."""
     programs: set[str] = set()
@@ -68,6 +77,9 @@ def programs_awaited(needed: Resources, reservation: Reservation, books: Mapping
         }
         if first and book.capacity(needed, count, outsiders=True, beside=first) < count:
             programs.update(holding.program for holding in first.values())
+        for other in book.neighbours().values() if needed.memory else ():
+            earlier = (holding for holding in other.holdings.values() if holding.order <= reservation.after_order)
+            programs.update(holding.program for holding in earlier if holding.grant.memory)
     return programs - {""}
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from remote.master.cpu_resource import CpuResource
 from remote.master.gpu_resource import GpuResource
+from remote.master.memory_pool import MemoryPool
 from remote.master.queue import Request
 from remote.resources import UNIT, Resources
 from remote.wire.records import Grant, WorkerSpec
@@ -22,7 +23,7 @@ class Holding(NamedTuple):
 
 
 class WorkerBook:
-    __slots__ = ("closed", "cpus", "evicted", "gpus", "holdings", "idle", "left_s", "lows", "spare", "spec")
+    __slots__ = ("closed", "cpus", "evicted", "gpus", "holdings", "idle", "left_s", "lows", "pools", "spare", "spec")
 
     def __init__(self, spec: WorkerSpec) -> None:
         self.spec = spec
@@ -41,6 +42,26 @@ class WorkerBook:
         """Why the worker takes no jobs now, completing "The worker ..."."""
         self.left_s = math.inf
         """Until its allocation ends."""
+        self.pools: list[MemoryPool] = []
+        """What it may share with other workers. A copy has none."""
+
+    def copy(self) -> WorkerBook:
+        book = WorkerBook(self.spec)
+        book.cpus.copy_from(self.cpus)
+        book.idle.copy_from(self.idle)
+        book.spare.copy_from(self.spare)
+        book.gpus.copy_from(self.gpus)
+        book.holdings, book.lows, book.evicted = dict(self.holdings), dict(self.lows), set(self.evicted)
+        book.closed, book.left_s = self.closed, self.left_s
+        return book
+
+    @property
+    def memory_booked(self) -> int:
+        return self.spec.memory - self.idle.memory
+
+    def neighbours(self) -> dict[str, WorkerBook]:
+        """The other workers that draw on the same memory."""
+        return {worker: book for pool in self.pools for worker, book in pool.books.items() if book is not self}
 
     def is_on(self, host: str) -> bool:
         name = self.spec.hostname.casefold()
@@ -57,6 +78,8 @@ class WorkerBook:
             return None
         if wanted.container and not self.spec.engine:
             return None
+        if wanted.memory and not all(pool.admits(wanted.memory, self) for pool in self.pools):
+            return None
         cards = self.gpus.pick(wanted)
         return None if cards is None else Grant(self.spec.id, wanted.cpu, wanted.memory, cards, wanted.priority)
 
@@ -69,6 +92,8 @@ class WorkerBook:
         self.idle.take(holding.grant)
         self.spare.take(holding.grant)
         self.gpus.take(job, holding.grant)
+        for pool in self.pools:
+            pool.booked += holding.grant.memory
 
     def give_back(self, job: str) -> None:
         grant = self.holdings.pop(job).grant
@@ -80,6 +105,8 @@ class WorkerBook:
             self.spare.give_back(grant)
         self.idle.give_back(grant)
         self.gpus.give_back(job, grant)
+        for pool in self.pools:
+            pool.booked -= grant.memory
 
     def capacity(
         self, wanted: Resources, limit: int, outsiders: bool = False, beside: dict[str, Holding] | None = None

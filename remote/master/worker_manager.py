@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from remote.master import fair_share, launchable, placement, reasons
+from remote.master.memory_pool import MemoryPool
 from remote.master.queue import Lane, Request, Reservation, WaitingQueue
 from remote.master.ranking import Ranking
 from remote.master.worker_book import Holding, WorkerBook
 from remote.resources import UNIT, as_number
-from remote.wire.records import CardLoad, Grant, WorkerSpec
+from remote.wire.records import CardLoad, Grant, MemoryLimit, WorkerSpec
 
 _FIRST_PATIENCE_S = 10.0
 _ADVANCE_S = 60.0
@@ -27,6 +28,7 @@ class WorkerManager:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._books: dict[str, WorkerBook] = {}
+        self._pools: dict[MemoryLimit, MemoryPool] = {}
         self._ranking = Ranking()
         self._queue = WaitingQueue()
         self._granted: dict[str, WorkerBook] = {}
@@ -49,12 +51,21 @@ class WorkerManager:
             if spec.id in self._books:
                 raise ValueError(f"worker {spec.id} is already known")
             self._books[spec.id] = book = WorkerBook(spec)
+            for limit in dict.fromkeys(spec.memory_limits):
+                book.pools.append(self._pools.setdefault(limit, MemoryPool(limit.size)))
+                book.pools[-1].books[spec.id] = book
             self._note_change(book)
 
     def remove_worker(self, worker: str) -> list[str]:
         """Returns the jobs that held grants on it."""
         with self._lock:
             book = self._books.pop(worker)
+            self._changed.update(book.neighbours())
+            for limit, pool in zip(dict.fromkeys(book.spec.memory_limits), book.pools, strict=True):
+                pool.booked -= book.memory_booked
+                del pool.books[worker]
+                if not pool.books:
+                    del self._pools[limit]
             self._ranking.remove(worker)
             self._changed.discard(worker)
             self._crowding.pop(worker, None)
@@ -104,7 +115,9 @@ class WorkerManager:
         """The job is over: free its grant, or withdraw its request and that of its whole group. Twice is harmless."""
         with self._lock:
             if job in self._granted:
-                self._changed.add(self._give_back(job).spec.id)
+                book = self._granted[job]
+                self._changed.update([book.spec.id, *(book.neighbours() if book.holdings[job].grant.memory else ())])
+                self._give_back(job)
             elif job in self._queue:
                 lane, request = self._queue.find(job)
                 if request is lane.head:
@@ -200,9 +213,22 @@ class WorkerManager:
             return as_number(sum(book.gpus.free for book in self._books.values()))
 
     def book(self, worker: str) -> WorkerBook:
-        """A worker's totals (`spec`), vacant amounts (`cpus`, `gpus`) and grants (`holdings`). For reading only."""
+        """A worker's totals (`spec`), vacant amounts (`cpus`, `gpus`) and grants (`holdings`), as a copy."""
         with self._lock:
-            return self._books[worker]
+            return self._books[worker].copy()
+
+    def is_idle(self, worker: str) -> bool:
+        with self._lock:
+            return not self._books[worker].holdings
+
+    def displaced_by(self, grant: Grant) -> list[str]:
+        """The low jobs that must be gone before the grant's job starts."""
+        with self._lock:
+            return self._books[grant.worker].displaced_by(grant)
+
+    def explain_running(self, job: str, has_begun: bool) -> str:
+        with self._lock:
+            return reasons.running(job, self._granted[job], has_begun)
 
     def validate(self) -> None:
         """Recompute everything from the grants, and assert that it agrees and that nothing is overbooked."""
@@ -211,6 +237,8 @@ class WorkerManager:
                 assert all(self._granted[job] is book for job in book.holdings)
                 book.validate(settled=worker not in self._crowding)
             assert len(self._granted) == sum(len(book.holdings) for book in self._books.values())
+            for pool in self._pools.values():
+                assert pool.books and pool.booked == sum(self._books[worker].memory_booked for worker in pool.books)
             assert self._low_num == sum(len(book.lows) for book in self._books.values())
             assert not any(job in self._queue for job in self._granted)
             holdings = [holding for book in self._books.values() for holding in book.holdings.values()]
@@ -327,10 +355,11 @@ class WorkerManager:
         reservation = earlier.reservation or self._reserve(earlier, now)
         needed, count = earlier.head.resources, reservation.workers.get(grant.worker)
         book = self._books[grant.worker]
-        if not count or not placement.would_delay(grant, book, needed, count):
-            return False
-        if placement.ends_in_time(now + request.time_limit_s, now, book, needed, count):
-            return False
+        if not placement.would_take_shared_memory(grant, book, needed, reservation.workers):
+            if not count or not placement.would_delay(grant, book, needed, count):
+                return False
+            if placement.ends_in_time(now + request.time_limit_s, now, book, needed, count):
+                return False
         if not holds_any:
             return True
         # A program may need this job before it can end the ones that are awaited. If an awaited program is itself
@@ -349,14 +378,13 @@ class WorkerManager:
         if book.lows and grant.priority != "low":
             self._crowding.setdefault(grant.worker, {})[job] = grant
 
-    def _give_back(self, job: str) -> WorkerBook:
+    def _give_back(self, job: str) -> None:
         book = self._granted.pop(job)
         self._count_off(book.holdings[job].program)
         self._low_num -= job in book.lows
         self._crowding.get(book.spec.id, {}).pop(job, None)
         book.give_back(job)
         self._ranking.update(book)
-        return book
 
     def _count_off(self, program: str) -> None:
         self._grants_of[program] -= 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from remote.master.worker_manager import WorkerManager
 from remote.resources import format_duration
 from remote.wire import messages as m
 from remote.wire.listener import Peer
-from remote.wire.records import Settings, WorkerLoad, WorkerSpec
+from remote.wire.records import Card, Settings, WorkerLoad, WorkerSpec
 from remote.wire.status import is_planned_exit
 
 _RECOVERY_FACTOR = 3
@@ -108,7 +109,7 @@ class WorkerService:
             silent = f"was silent for {format_duration(self._settings.worker_timeout_s)}"
             self.lose(worker, silent if worker.peer else "went away")
         for worker in [worker for worker in self.at.values() if worker.spec.idle_timeout_s]:
-            if self._manager.book(worker.spec.id).holdings:
+            if not self._manager.is_idle(worker.spec.id):
                 worker.used_at = self._journal.now
             elif self._journal.now - worker.used_at >= worker.spec.idle_timeout_s:
                 why = f"left after {format_duration(worker.spec.idle_timeout_s)} without a job"
@@ -131,8 +132,9 @@ class WorkerService:
         self._jobs.lose(self._manager.remove_worker(spec.id), f"its worker on {spec.hostname} {what_happened}")
         self._jobs.stop_waiting_for(spec.id)
         del self._workers[spec.id]
-        for card in spec.cards:
-            del self._card_owners[spec.hostname, card.uuid]
+        for key in _card_keys(spec, spec.cards):
+            if self._card_owners.get(key) is worker:
+                del self._card_owners[key]
         self._journal.save("workers", spec.id, None)
         text = f"the worker on {spec.hostname} {what_happened}"
         self._journal.note("left" if is_planned_exit(text) else "lost", spec.id, text)
@@ -168,15 +170,16 @@ class WorkerService:
         if len({card.uuid for card in spec.cards}) < len(spec.cards):
             raise Refusal("the worker names a GPU twice")
         for card in spec.cards:
-            if (other := self._card_owners.get((spec.hostname, card.uuid))) and other.peer:
-                raise Refusal(f"GPU {card.index} of {spec.hostname} is already offered by worker {other.spec.id}")
-        for card in spec.cards:
-            if other := self._card_owners.get((spec.hostname, card.uuid)):
+            for other in map(self._card_owners.get, _card_keys(spec, [card])):
+                if other and other.peer:
+                    raise Refusal(f"GPU {card.index} of {spec.hostname} is already offered by worker {other.spec.id}")
+        for key in _card_keys(spec, spec.cards):
+            if other := self._card_owners.get(key):
                 self.lose(other, "was replaced by a new worker with the same cards")
 
     def _add(self, spec: WorkerSpec) -> Worker:
         self._workers[spec.id] = worker = Worker(spec, self._journal.now)
-        self._card_owners.update({(spec.hostname, card.uuid): worker for card in spec.cards})
+        self._card_owners.update(dict.fromkeys(_card_keys(spec, spec.cards), worker))
         self._manager.add_worker(spec)
         return worker
 
@@ -189,3 +192,9 @@ class WorkerService:
             del self.at[worker.peer]
             worker.peer = None
         self._manager.update_worker(worker.spec.id, "is away, and may return")
+
+
+def _card_keys(spec: WorkerSpec, cards: Iterable[Card]) -> list[tuple[str, str]]:
+    """A machine keeps its name across a reboot, and its containers have names of their own but share its boot id."""
+    boot_id = spec.machine.partition("/")[0]
+    return [(machine, card.uuid) for card in cards for machine in (spec.hostname, boot_id or spec.hostname)]

@@ -76,6 +76,13 @@ class Card(Record, frozen=True):
     memory: Annotated[int, msgspec.Meta(ge=1, le=1 << 48)]
 
 
+class MemoryLimit(Record, frozen=True):
+    """A machine's memory, or a cgroup's limit. Workers that name an equal one share it."""
+
+    id: Label
+    size: Capacity
+
+
 class WorkerSpec(Record, frozen=True):
     """What a worker offers, and how to reach it. `id` is new for each worker process."""
 
@@ -104,6 +111,8 @@ class WorkerSpec(Record, frozen=True):
     """When its allocation ends, in Unix seconds."""
     idle_timeout_s: Seconds = 0.0
     """It is sent away after this long without a job. 0 is never."""
+    memory_limits: Annotated[tuple[MemoryLimit, ...], msgspec.Meta(max_length=16)] = ()
+    """The outermost first."""
 
 
 class Throttle(Record, frozen=True, omit_defaults=False):

@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 
 from remote.resources import UNIT
+from remote.wire import host
+from remote.wire.records import MemoryLimit
 
 
 def usable_cpu(proc: Path = Path("/proc/self")) -> int:
@@ -23,11 +25,20 @@ def usable_cpu(proc: Path = Path("/proc/self")) -> int:
 
 
 def usable_memory(proc: Path = Path("/proc/self")) -> int:
-    sizes = [psutil.virtual_memory().total]
-    for folder in _cgroups("memory", proc):
-        words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
-        sizes += [int(word) for word in words if word.isdigit()]
-    return min(sizes)
+    return min(limit.size for limit in memory_limits(proc))
+
+
+def memory_limits(proc: Path = Path("/proc/self")) -> tuple[MemoryLimit, ...]:
+    """The machine's memory, and then each of our cgroups that has less than those above it.
+
+    A cgroup goes by its inode, since its path differs between a container and the host.
+    """
+    limits = [MemoryLimit(host.boot_id(), psutil.virtual_memory().total)]
+    for folder in reversed(list(_cgroups("memory", proc))):
+        for word in _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes"):
+            if word.isdigit() and int(word) < limits[-1].size:
+                limits.append(MemoryLimit(f"{host.boot_id()}/{folder.stat().st_ino}", int(word)))
+    return tuple(limits)
 
 
 def _cgroups(controller: str, proc: Path) -> Iterator[Path]:

@@ -80,6 +80,7 @@ class Worker:
             origin=options.origin,
             ends_at=options.ends_at,
             idle_timeout_s=options.idle_timeout_s,
+            memory_limits=hardware.memory_limits(),
         )
         service.state = self._state = WorkerState(self.spec, welcome.settings)
         self._socket_folder = SocketFolder()

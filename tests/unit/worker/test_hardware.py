@@ -77,3 +77,10 @@ def test_both_versions_side_by_side(kernel):
     kernel.mount("", "/a:b", {"a:b/cpu.max": "200000 100000"}, name="with blanks")
     assert kernel.cpus() == 2
     assert hardware.usable_memory(kernel.proc) == psutil.virtual_memory().total
+
+
+def test_memory_limits_name_the_machine_and_each_cgroup_that_lowers_them(kernel):
+    kernel.mount("", "/a/b/c", {"a/memory.max": 8 * MIB, "a/b/memory.max": 9 * MIB, "a/b/c/memory.max": MIB})
+    limits = hardware.memory_limits(kernel.proc)
+    assert [limit.size for limit in limits] == [psutil.virtual_memory().total, 8 * MIB, MIB]
+    assert len({limit.id for limit in limits}) == 3
