@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from remote._version import VERSION
-from remote.master import turns
+from remote.master import memory_pool, turns
 from remote.master.accounts import Caller
 from remote.master.job import Job
 from remote.master.jobs import Jobs
@@ -114,7 +114,7 @@ def explanation(job: Job, cluster: Cluster, caller: Caller) -> m.Explanation:
 
 def _totals(books: list[WorkerBook]) -> tuple[Total, Total, Total]:
     ready = [book for book in books if not book.closed]
-    cpu, memory = sum(book.spec.cpu for book in books), sum(book.spec.memory for book in books)
+    cpu = sum(book.spec.cpu for book in books)
     cards = [page for book in books for page in book.gpus.books.values()]
     usable = [page for book in ready for page in book.gpus.books.values() if not page.load.silent]
     return (
@@ -129,9 +129,9 @@ def _totals(books: list[WorkerBook]) -> tuple[Total, Total, Total]:
             booked=as_number(sum(page.gpu_booked for page in cards)),
         ),
         Total(
-            total=memory,
-            free=sum(book.cpus.memory for book in ready),
-            booked=memory - sum(book.cpus.memory for book in books),
+            total=memory_pool.totals(books)[0],
+            free=memory_pool.totals(ready)[1],
+            booked=sum(book.spec.memory - book.cpus.memory for book in books),
         ),
     )
 
