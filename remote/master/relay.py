@@ -21,6 +21,7 @@ from remote.wire.host import Address
 from remote.wire.listener import Listener, Peer
 from remote.wire.reactor import Reactor
 from remote.wire.relay import Frame, Goal, Pipes
+from remote.wire.silence import SilenceWatch
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +141,7 @@ class _Opening:
             socket.inet_pton(socket.AF_INET, address.host)  # looking up a name would hold up every pipe
             self._link = link = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             reactor.watch(link.fileno(), self._on_greeting)
-            sockets.limit_silence(link, silence_s)
+            SilenceWatch(reactor, link.fileno(), silence_s).set_limit(silence_s)
             if (code := link.connect_ex(address)) not in (0, errno.EINPROGRESS):
                 raise OSError(code, os.strerror(code))
         except OSError as error:

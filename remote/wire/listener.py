@@ -12,6 +12,7 @@ from remote.wire import limits, messages, sockets
 from remote.wire.messages import Message
 from remote.wire.reactor import Reactor
 from remote.wire.relay import MARK
+from remote.wire.silence import SilenceWatch
 from remote.wire.sockets import NOBLOCK, SEND_MORE, fd_of
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Listener:
         after_batch: Callable[[int], object] = lambda _: None,
     ) -> None:
         self._reactor, self._handler, self._after_batch = reactor, handler, after_batch
+        self._silence_s = silence_s
         self._context = sockets.new_context()
         self._gate = sockets.Gate(reactor, self._context, handler.admits)
         self._socket = sockets.new_router(self._context, silence_s, limits.CONTROL_MESSAGE_BYTES)
@@ -138,6 +140,7 @@ class Listener:
             if peer not in self._fds:
                 self._fds[peer] = fd = frame.get(zmq.SRCFD)
                 self._peers.setdefault(fd, set()).add(peer)
+                SilenceWatch(self._reactor, fd, self._silence_s)
             self._dispatch(peer, frame.buffer)
         if count:
             self._after_batch(count)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import itertools
-import math
 import os
 import resource
 import socket as posix
@@ -21,6 +20,8 @@ from remote.wire import credentials
 from remote.wire.host import LOOPBACK, is_loopback
 from remote.wire.ports import candidates, is_promised
 from remote.wire.reactor import Reactor, Timer
+from remote.wire.silence import SilenceWatch, keepalive
+from remote.wire.silence import borrowed as borrowed
 
 Context = zmq.Context[zmq.Socket[bytes]]
 Socket = zmq.Socket[bytes]
@@ -38,7 +39,6 @@ send, receive = zmq.backend.Socket.send, zmq.backend.Socket.recv
 
 _ZAP_DOMAIN = b"xparl"
 _NEVER_MS = 2_000_000_000
-_PROBES = 8
 _monitor_ids = itertools.count()
 
 
@@ -67,8 +67,8 @@ def new_context(max_sockets: int = 1023) -> Context:
 def new_socket(context: Context, kind: int, silence_s: float | None = None) -> Socket:
     """A socket that never drops or blocks on a send; our own credits bound what is queued.
 
-    The kernel breaks its TCP connections after `silence_s` without an answer. Unlike a heartbeat from Python, that
-    does not mistake a process that holds the GIL, or is stopped in a debugger, for a dead one.
+    The kernel breaks its idle TCP connections after `silence_s` without an answer; busy ones need a `SilenceWatch`.
+    Unlike a heartbeat from Python, neither mistakes a process that holds the GIL, or is stopped, for a dead one.
     """
     socket = context.socket(kind)
     socket.set(zmq.LINGER, 0)
@@ -76,37 +76,17 @@ def new_socket(context: Context, kind: int, silence_s: float | None = None) -> S
     socket.set(zmq.RCVHWM, 0)
     socket.set(zmq.HANDSHAKE_IVL, HANDSHAKE_TIMEOUT_S * 1000)
     if silence_s is not None:
-        probe_s, timeout_ms = _keepalive(silence_s)
+        probe_s, count = keepalive(silence_s)
         socket.set(zmq.TCP_KEEPALIVE, 1)
         socket.set(zmq.TCP_KEEPALIVE_IDLE, probe_s)
         socket.set(zmq.TCP_KEEPALIVE_INTVL, probe_s)
-        socket.set(zmq.TCP_KEEPALIVE_CNT, _PROBES)
-        socket.set(zmq.TCP_MAXRT, timeout_ms)
+        socket.set(zmq.TCP_KEEPALIVE_CNT, count)
     return socket
-
-
-def _keepalive(silence_s: float) -> tuple[int, int]:
-    silence_s = min(silence_s, 86_400)
-    return math.ceil(silence_s / _PROBES), int(silence_s * 1000)
-
-
-def limit_silence(link: posix.socket, silence_s: float) -> None:
-    """The same for a plain TCP socket, on Linux."""
-    probe_s, timeout_ms = _keepalive(silence_s)
-    link.setsockopt(posix.SOL_SOCKET, posix.SO_KEEPALIVE, 1)
-    link.setsockopt(posix.IPPROTO_TCP, posix.TCP_KEEPIDLE, probe_s)
-    link.setsockopt(posix.IPPROTO_TCP, posix.TCP_KEEPINTVL, probe_s)
-    link.setsockopt(posix.IPPROTO_TCP, posix.TCP_USER_TIMEOUT, timeout_ms)
 
 
 def ready_to_send(data: bytes | memoryview) -> zmq.Frame:
     """A copy that another thread can send without copying it again."""
     return zmq.Frame(data, copy=True)
-
-
-def borrowed(fd: int) -> posix.socket:
-    """A socket that is somebody else's to close: `detach` it. With this type, Python leaves its blocking mode alone."""
-    return posix.socket(type=posix.SOCK_STREAM | getattr(posix, "SOCK_NONBLOCK", 0), fileno=fd)
 
 
 def disown(endpoints: Container[str]) -> None:
@@ -188,6 +168,7 @@ class Dial:
         on_lost: Callable[[], None],
     ) -> None:
         self._on_open, self._on_failure, self._on_lost = on_open, on_failure, on_lost
+        self._reactor, self._silence_s = reactor, target.silence_s
         self._opened = False
         self.connected = False
         """Something has accepted the connection. Only the handshake will show what."""
@@ -209,11 +190,12 @@ class Dial:
             self.cancel()
             self._verdict = reactor.later(0, lambda: on_failure("unreachable"))
 
-    def _on_event(self, event: int, _: int) -> None:
+    def _on_event(self, event: int, fd: int) -> None:
         if self._opened:
             self._on_lost()
         elif event == zmq.EVENT_CONNECTED:
             self.connected = True
+            SilenceWatch(self._reactor, fd, self._silence_s)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._opened = True
             self._on_open(self._socket)
