@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 
 import zmq
 
@@ -14,6 +14,7 @@ from remote.wire.lane import Lane
 from remote.wire.reactor import Reactor
 from remote.wire.records import Route
 from remote.wire.segments import Segment
+from remote.wire.silence import SilenceWatch
 from remote.wire.sockets import EVENTS, NOBLOCK, POLLIN, SEND_MORE, Socket, Target
 from remote.wire.stream import FRAME_BYTES
 
@@ -112,7 +113,8 @@ class ActorChannel:
         self._socket = sockets.new_router(self._context, silence_s, FRAME_BYTES)
         self.fd = sockets.fd_of(self._socket)
         self.stirred = True
-        self._newest_fd = -1
+        self._watch_link = partial(SilenceWatch, reactor, silence_s=silence_s)
+        self._newest: SilenceWatch | None = None
 
     def bind(self, ipc: bytes, host: str, ports: tuple[int, int], secret: bytes | None) -> int:
         sockets.secure(self._socket, None)
@@ -141,17 +143,13 @@ class ActorChannel:
             last = _recv(self._socket, NOBLOCK, False)
         if not with_key:
             return frame.buffer, b""
-        self._newest_fd = frame.get(zmq.SRCFD)
+        self._newest = self._watch_link(frame.get(zmq.SRCFD))
         return frame.buffer, sockets.key_of(frame)
 
     def bear_with_newest(self, silence_s: float) -> None:
-        """For the caller whose key was last taken. The kernel counts a reader that is behind as a silent one."""
-        with contextlib.suppress(OSError):
-            link = sockets.borrowed(self._newest_fd)
-            try:
-                sockets.limit_silence(link, silence_s)
-            finally:
-                link.detach()
+        """For the caller whose key was last taken."""
+        if self._newest:
+            self._newest.set_limit(silence_s)
 
     def close(self, linger_ms: int) -> None:
         """Returns once the last replies have left. The reactor must have stopped."""
