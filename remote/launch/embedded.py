@@ -5,6 +5,7 @@ Run as `python -m`, by `remote.client.embedded`.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import signal
@@ -59,7 +60,8 @@ def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None
 
     settings = Settings(host=host.LOOPBACK)
     master = Master(folder, 0, settings, durable=False)
-    threading.Thread(target=master.run, name="xparl-master", daemon=True).start()
+    broken = threading.Event()
+    threading.Thread(target=_run_master, args=(master.run, broken), name="xparl-master", daemon=True).start()
     access = Access(master.address, master.token, master.token.secret)
     welcome = Welcome("", "owner", settings, host.machine_id(), VERSION, time.time())
     options = WorkerOptions(cpu=request.cpu, gpu_num="all" if request.gpu_num is None else request.gpu_num)
@@ -67,17 +69,28 @@ def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None
     if head_start:
         worker.adopt(head_start)
     signal.signal(signal.SIGTERM, lambda *_: worker.stop())
-    threading.Thread(target=_outlive, args=(request.parent_pid, worker.stop), name="xparl-parent", daemon=True).start()
+    threading.Thread(
+        target=_outlive, args=(request.parent_pid, broken, worker.stop), name="xparl-parent", daemon=True
+    ).start()
     offer = f"{format_count(worker.spec.cpu, 'CPU')} and {format_count(len(worker.spec.cards) * UNIT, 'GPU')}"
     remarks = worker.remarks if request.gpu_num != 0 else []
     subreaper.trim_heap()
     worker.run(lambda: _say(Ready("", master.port, master.token.reveal(), offer, remarks)), check_template=False)
 
 
-def _outlive(parent_pid: int, stop: Callable[[], None]) -> None:
+def _run_master(run: Callable[[], None], broken: threading.Event) -> None:
+    """Nobody will start this master again, so the whole cluster ends with it."""
+    try:
+        with contextlib.suppress(ClusterError):  # it has logged its report
+            run()
+    finally:
+        broken.set()
+
+
+def _outlive(parent_pid: int, broken: threading.Event, stop: Callable[[], None]) -> None:
     """A pipe would be held open by the parent's forked children, and a death signal fires when a mere thread ends."""
-    while os.getppid() == parent_pid:
-        time.sleep(0.25)
+    while os.getppid() == parent_pid and not broken.wait(0.25):
+        pass
     stop()
 
 

@@ -13,11 +13,12 @@ from remote.master.accounts import owner_token
 from remote.master.blob_service import BlobService
 from remote.master.cluster import Cluster, Identity, Stored
 from remote.master.event_file import EventFile
-from remote.master.journal import Writes
+from remote.master.journal import Sends, Writes
 from remote.master.relay import Relay
 from remote.wire import credentials, host
 from remote.wire import messages as m
 from remote.wire.blobs import BlobFolder
+from remote.wire.invariants import StateGuard
 from remote.wire.listener import Listener, Peer
 from remote.wire.reactor import Reactor
 from remote.wire.records import Settings, printable
@@ -45,6 +46,7 @@ class Master:
         stored = self._store.load() if self._store else Stored([], [], [])
         self.token = owner_token(secret)
         self._reactor = Reactor(on_error=lambda error: log.error("unexpected error", exc_info=error))
+        self._guard = StateGuard(self._reactor, "master")
         self._listener = Listener(self._reactor, self, secret, settings.client_timeout_s, self._after_batch)
         try:
             self.port = self._listener.bind(settings.host, (port, port))
@@ -64,13 +66,15 @@ class Master:
         self._event_file = EventFile(self.cluster.journal.events, folder / "events.json" if durable else None)
 
     def run(self) -> None:
+        """Raises `ClusterError` on a broken invariant. Nothing more is then stored or sent, and jobs go on."""
         self._reactor.every(_TICK_S, self._tick)
         self._reactor.every(30, lambda: self._blobs.trim(self.cluster.jobs.blobs_in_use))
         try:
             self._flush()
             self._reactor.run()
-            self.cluster.close()
+            self._guard.run(self.cluster.close)
             self._flush()
+            self._guard.raise_fault()
         finally:
             self._event_file.close()
             self._relay.close()
@@ -94,9 +98,14 @@ class Master:
             self._only_heartbeats = False
         if isinstance(message, _BLOB_MESSAGES) and self.admits(peer.key):
             self._listener.send(peer, self._blob_service.answer(peer, message), ref)
-        else:
+        elif not self._guard.fault:
             self._batch_time = self._batch_time or time.time()
-            self.cluster.handle(peer, ref, message, self._batch_time)
+            try:
+                self.cluster.handle(peer, ref, message, self._batch_time)
+            except Exception:  # it may be the message's fault, and is only refused if it has left the ledger whole
+                self._guard.run(self.cluster.validate)
+                if not self._guard.fault:
+                    raise
 
     def _on_relayed(self, peer: Peer, frame: memoryview) -> None:
         self._only_heartbeats = False
@@ -105,7 +114,7 @@ class Master:
     def on_disconnect(self, peer: Peer) -> None:
         self._relay.on_disconnect(peer)
         self._blob_service.abandon(peer)
-        self.cluster.disconnect(peer)
+        self._guard.run(self.cluster.disconnect, peer)
 
     def _after_batch(self, count: int) -> None:
         self._flush()
@@ -115,13 +124,19 @@ class Master:
 
     def _tick(self) -> None:
         before, self._last_tick = self._last_tick, time.monotonic()
-        self.cluster.tick(self._last_tick - before, time.time())
+        self._guard.run(self.cluster.tick, self._last_tick - before, time.time())
         self._flush()
         self._event_file.keep_up()
 
     def _flush(self) -> None:
-        for peer, message, ref in self.cluster.settle(self._commit):
-            self._listener.send(peer, message, ref)
+        sends: Sends = []
+        self._guard.run(lambda: sends.extend(self.cluster.settle(self._commit)))
+        for peer, message, ref in sends:
+            try:
+                self._listener.send(peer, message, ref)
+            except (OverflowError, ValueError) as error:  # one answer that cannot be encoded must not cost the others
+                log.exception("failed to send a message")
+                self._listener.send(peer, m.Refused(f"the request failed: {error!r}"), ref)
 
     def _commit(self, writes: Writes) -> None:
         if self._store:

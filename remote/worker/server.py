@@ -18,6 +18,7 @@ from remote.home import Access, private_folder
 from remote.resources import UNIT
 from remote.wire import credentials, host, subreaper
 from remote.wire import messages as m
+from remote.wire.invariants import StateGuard
 from remote.wire.line import Line, LineError
 from remote.wire.listener import Listener
 from remote.wire.reactor import Reactor
@@ -54,6 +55,7 @@ class Worker:
         self._access = access = access._replace(address=access.address.resolved())
         self._options = options
         self._reactor = reactor = Reactor(on_error=lambda error: log.error("unexpected error", exc_info=error))
+        self._guard = StateGuard(reactor, "worker")
         self._service = service = Service(reactor)
         beside_master = welcome.machine == host.machine_id()
         bind_host = welcome.settings.host if beside_master else ""
@@ -122,6 +124,7 @@ class Worker:
             reactor.run()
         finally:
             self._close()
+        self._guard.raise_fault()
         if self._exit.failed:
             raise ClusterError(f"the worker {self._exit.why}")
         log.info("the worker %s", self._exit.why)
@@ -193,8 +196,14 @@ class Worker:
 
     def _heartbeat(self) -> None:
         self._reactor.later(self._state.settings.heartbeat_s, self._heartbeat)
-        self._state.tick(self._state.settings.heartbeat_s)
+        self._guard.run(self._validate)
+        self._apply(self._state.tick, self._state.settings.heartbeat_s)
         self._apply(self._state.heartbeat, self._service.clients())
+
+    def _validate(self) -> None:
+        """An error that was only logged may have left a job half started or half ended, with its grant held for ever."""
+        self._state.validate({process.id: process.ended for process in self._runner.processes.values()})
+        assert not [process.id for process in self._runner.processes.values() if process.gone]
 
     def _on_sample(self, load: WorkerLoad) -> None:
         """On the sampler's thread."""
@@ -213,7 +222,7 @@ class Worker:
         self._act()
 
     def _apply(self, event: Callable[..., None], *args: object) -> None:
-        event(*args)
+        self._guard.run(event, *args)
         self._act()
 
     def _act(self) -> None:
@@ -221,9 +230,12 @@ class Worker:
             return
         self._acting = True
         try:
-            while actions := self._state.take():
+            while not self._guard.fault and (actions := self._state.take()):
                 for action in actions:
-                    self._carry_out(action)
+                    try:
+                        self._carry_out(action)
+                    except Exception:  # the other actions must not be lost; `_validate` finds any harm
+                        log.exception("failed to carry out %s", type(action).__name__)
         finally:
             self._acting = False
 

@@ -6,6 +6,7 @@ A worker cannot tell a dead master from a cut link, so it keeps its jobs running
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -63,6 +64,11 @@ class WorkerState:
 
     def report_of(self, attempt: AttemptId) -> Report | None:
         return self.reports.get(attempt) or self._forgotten.get(attempt)
+
+    def validate(self, processes: Mapping[AttemptId, bool]) -> None:
+        """Once all actions are carried out. `processes` are the attempts that are really here, and whether each ended."""
+        believed = {attempt: report.ending is not None for attempt, report in self.reports.items() if not report.gone}
+        assert believed == processes, f"reports and processes differ: {sorted(believed.items() ^ processes.items())}"
 
     # The connection
 

@@ -64,6 +64,8 @@ class Master(Node):
 
     def on_message(self, end, ref, message):
         self.cluster.handle(self._peers[end], ref, message, self.clock.now)
+        if self.clock.steps % 8 == 0:  # the real master checks here, after a request has failed
+            self.cluster.validate()
         if not self._settling:  # what arrives meanwhile joins the batch
             self._settling = True
             self.later(self.clock.between(0, 0.01), self._settle)
