@@ -52,7 +52,7 @@ class _Spool:
 
 
 def _take_over_older_files(folder: Path) -> None:
-    """Earlier releases had a file for each attempt, `JOB.ATTEMPT.spool`, and used only the last. It goes on as `JOB.0`."""
+    """Earlier releases had a `JOB.ATTEMPT.spool` for each attempt, and used only the last. That one is carried on."""
     for path in sorted(folder.glob("*.[1-9]*.spool"), key=lambda path: (len(path.name), path.name)):
         path.replace(path.with_name(f"{path.name.partition('.')[0]}.0.spool"))
 

@@ -20,12 +20,15 @@ from remote.wire.reactor import Reactor
 _CHECKS = 8
 """Within one period of silence."""
 _LONGEST_S = 86_400
-_TCP_INFO = struct.Struct("=3xB20xI16xI8xI")
+_TCP_INFO = struct.Struct("=B2xB20xI16xI8xI")
 """The fields of `Traffic`, in Linux's `struct tcp_info`."""
+_SYN_SENT = 2
+"""Until the connection is made, the times mean nothing."""
 _RESET_AT_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Traffic(NamedTuple):
+    state: int
     unanswered_probes: int
     unacknowledged_packets: int
     since_sent_ms: int
@@ -35,7 +38,7 @@ class Traffic(NamedTuple):
     def awaits_answer(self) -> bool:
         """Probes of a full peer come up to two minutes apart, so one that is lost must not count."""
         sent_since = self.unacknowledged_packets > 0 and self.since_sent_ms <= self.since_acknowledged_ms
-        return sent_since or self.unanswered_probes > 1
+        return self.state != _SYN_SENT and (sent_since or self.unanswered_probes > 1)
 
 
 def keepalive(silence_s: float) -> tuple[int, int]:
@@ -51,7 +54,7 @@ def borrowed(fd: int) -> socket.socket:
 
 
 class SilenceWatch:
-    """Watches one connection until it is closed. It may be made on any thread, and does nothing but for TCP on Linux."""
+    """Watches one connection until it is closed. It may be made on any thread, and acts only on TCP, on Linux."""
 
     def __init__(self, reactor: Reactor, fd: int, silence_s: float) -> None:
         self._reactor, self._fd, self._silence_s = reactor, fd, silence_s

@@ -1,8 +1,8 @@
 """One job's output, bounded on disk and in memory.
 
 A log is a sequence of records: one byte for the descriptor, four for the length, then the bytes. It lies in files named
-`log.OFFSET`, after the position of their first record. Past the limit, files are dropped from the middle: the head of the
-log, which is its first sixteenth, stays, and so does as much of its end as fits.
+`log.OFFSET`, after the position of their first record. Past the limit, files are dropped from the middle: the head of
+the log, which is its first sixteenth, stays, and so does as much of its end as fits.
 """
 
 from __future__ import annotations

@@ -201,7 +201,7 @@ class Worker:
         self._apply(self._state.heartbeat, self._service.clients())
 
     def _validate(self) -> None:
-        """An error that was only logged may have left a job half started or half ended, with its grant held for ever."""
+        """An error that was only logged may have left a job half started or half ended, holding its grant."""
         self._state.validate({process.id: process.ended for process in self._runner.processes.values()})
         assert not [process.id for process in self._runner.processes.values() if process.gone]
 

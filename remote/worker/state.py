@@ -66,7 +66,7 @@ class WorkerState:
         return self.reports.get(attempt) or self._forgotten.get(attempt)
 
     def validate(self, processes: Mapping[AttemptId, bool]) -> None:
-        """Once all actions are carried out. `processes` are the attempts that are really here, and whether each ended."""
+        """Once all actions are carried out. `processes` says of each attempt that is here whether it has ended."""
         believed = {attempt: report.ending is not None for attempt, report in self.reports.items() if not report.gone}
         assert believed == processes, f"reports and processes differ: {sorted(believed.items() ^ processes.items())}"
 

@@ -51,12 +51,19 @@ def test_a_watch_ends_with_its_connection_though_the_descriptor_is_used_again(re
 @pytest.mark.parametrize(
     ("traffic", "awaits"),
     [
-        (Traffic(0, 3, 200, 9000), True),
-        (Traffic(2, 0, 9000, 9000), True),
-        (Traffic(1, 0, 90_000, 60_000), False),
-        (Traffic(0, 3, 20_001, 20_000), False),
+        (Traffic(1, 0, 3, 200, 9000), True),
+        (Traffic(1, 2, 0, 9000, 9000), True),
+        (Traffic(1, 1, 0, 90_000, 60_000), False),
+        (Traffic(1, 0, 3, 20_001, 20_000), False),
+        (Traffic(2, 0, 1, 90_000, 90_000), False),
     ],
-    ids=["unanswered data", "unanswered probes", "one lost probe", "data that was answered, but not taken"],
+    ids=[
+        "unanswered data",
+        "unanswered probes",
+        "one lost probe",
+        "data that was answered, but not taken",
+        "connecting",
+    ],
 )
 def test_what_counts_as_unanswered(traffic, awaits):
     assert traffic.awaits_answer == awaits
