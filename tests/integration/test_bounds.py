@@ -8,12 +8,13 @@ from remote.wire import limits
 from tests.support.console import Console
 from tests.support.faults import kill, running, until_workers
 from tests.support.hosts import Network
+from tests.support.machine import SMALL_LOG_BYTES, SMALL_LOGS
 from tests.support.waiting import until
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("bounds"), "--cpu_num", 3, "--keep", "1s") as machine:
+    with running(tmp_path_factory.mktemp("bounds"), "--cpu_num", 3, "--keep", "1s", env=SMALL_LOGS) as machine:
         yield machine
 
 
@@ -47,10 +48,11 @@ def test_a_log_is_cut_to_its_limit_and_says_so(cluster):
     before = worker.memory_info().rss
     job = client("""a = Subject("for n in range(100_000): print(n, 'x' * 1000)"); remote.info(a).id""")
     shown = until(lambda: "\n99999 " in (text := cluster.xparl("logs", job).stdout) and text, "the last line")
-    assert sum(path.stat().st_size for path in folder_of(cluster, job).glob("log.*")) <= limits.LOG_BYTES
+    assert sum(path.stat().st_size for path in folder_of(cluster, job).glob("log.*")) <= SMALL_LOG_BYTES
     assert worker.memory_info().rss - before < 32 * MIB
-    notice, _, *lines = shown.strip().splitlines()
-    assert "of output was cut from the log" in notice
+    start, _, rest = shown.partition("of output was cut from the log here]\n")
+    assert start.startswith("0 x") and "\n500 x" in start
+    _, *lines = rest.strip().splitlines()
     numbers = [int(line.split()[0]) for line in lines]
     assert len(numbers) > 5000 and numbers == list(range(numbers[0], 100_000))
     client.exit()

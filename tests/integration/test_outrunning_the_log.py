@@ -7,9 +7,9 @@ import subprocess
 import psutil
 import pytest
 
-from remote.wire import limits
 from tests.support.drop import Drop
 from tests.support.faults import frozen, running
+from tests.support.machine import SMALL_LOG_BYTES, SMALL_LOGS
 from tests.support.waiting import until
 
 PRINT = "seq 5000000"
@@ -18,13 +18,13 @@ PRINT = "seq 5000000"
 @pytest.fixture(scope="module")
 def printed():
     text = subprocess.check_output(PRINT.split(), text=True)
-    assert len(text) > 2 * limits.LOG_BYTES
+    assert len(text) > 2 * SMALL_LOG_BYTES
     return text
 
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("head"), "--cpu_num", 2, "--worker_timeout", 3) as machine:
+    with running(tmp_path_factory.mktemp("head"), "--cpu_num", 2, "--worker_timeout", 3, env=SMALL_LOGS) as machine:
         yield machine
 
 

@@ -22,6 +22,9 @@ from tests.support.ports import free_port
 from tests.support.waiting import is_running, until, until_gone
 
 CHECKOUT = Path(__file__).parents[2]
+SMALL_LOG_BYTES = 16 << 20
+SMALL_LOGS = {"PYTHONPATH": f"{CHECKOUT}{os.pathsep}{CHECKOUT}/tests/support/small_logs"}
+"""The variables for `xparl start` that lower the limit of a job's log to that."""
 
 
 def monitor_flags(wanted):

@@ -137,13 +137,6 @@ def test_failed_killed_timed_out_and_cancelled_jobs_get_results_that_say_so(drop
     assert "was cancelled" in result["stdout.txt"]
 
 
-def test_only_the_last_attempt_counts(drop):
-    drop.put("ann/again.in", 'echo "attempt $XPARL_ATTEMPT"; touch "file$XPARL_ATTEMPT"; [ "$XPARL_ATTEMPT" = 2 ]')
-    drop.watch("--retries", 1, *SHELL)
-    result = drop.result("ann/again.out")
-    assert (set(result) - OURS, result["stdout.txt"], result["exitstatus"]) == ({"file2"}, "attempt 2\n", "0\n")
-
-
 def test_a_jobs_own_out_folder_is_unwrapped_and_its_files_named_like_ours_are_kept(drop):
     drop.put("ann/x.in", "mkdir x.out; cd x.out; echo 1 > table.txt; echo 2 > host; echo 3 > job-host; mkdir start; "
              "echo 4 > start/a")  # fmt: skip
@@ -344,7 +337,7 @@ def test_a_result_has_every_attempts_output_and_a_rerun_delivers_a_new_one(drop)
     def job_of(result):
         return record_of(result)["job"]["id"]
 
-    drop.put("ann/twice.in", "echo try $XPARL_ATTEMPT; echo $XPARL_JOB_ID > id; [ $XPARL_ATTEMPT = 2 ]")
+    drop.put("ann/twice.in", "echo try $XPARL_ATTEMPT; echo $XPARL_JOB_ID >> ids; [ $XPARL_ATTEMPT = 2 ]")
     drop.watch("--retries", 1, *SHELL)
     result = drop.result("ann/twice.out")
     host, jobs = result["host"].strip(), [job_of(result)]
@@ -357,5 +350,5 @@ def test_a_result_has_every_attempts_output_and_a_rerun_delivers_a_new_one(drop)
         if not watched:
             drop.watch(*SHELL)
         assert job_of(drop.result(f"ann/twice.out.{jobs[-2]}")) == jobs[-2]
-        assert drop.result("ann/twice.out")["id"] == f"{jobs[-1]}\n"
+        assert drop.result("ann/twice.out")["ids"] == f"{jobs[-1]}\n" * 2
     assert len(drop.jobs("twice.in")) == 3

@@ -13,7 +13,8 @@ from remote.worker.log import JobLog
 
 READER = Peer(b"1", b"key")
 PIECE = bytes(60_000)
-MUCH = 3 * limits.LOG_BYTES
+LIMIT = 16 << 20
+MUCH = 3 * LIMIT
 
 
 class Job:
@@ -45,7 +46,8 @@ class Job:
 
 
 @pytest.fixture
-def job(tmp_path):
+def job(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "LOG_BYTES", LIMIT)
     job = Job(tmp_path)
     yield job
     job.log.close()
@@ -66,7 +68,7 @@ def test_output_that_fits_the_log_and_that_of_a_job_without_a_follower_wait_for_
     assert job.print(MUCH)
     job.launch.spec.command = Command(followed=True)
     job.holds.on_read(job, READER, job.log.end)
-    assert job.print(limits.LOG_BYTES // 4)
+    assert job.print(LIMIT // 4)
 
 
 @pytest.mark.parametrize("leaves", [False, True])
