@@ -222,3 +222,12 @@ def test_secrets_reach_no_log_command_line_or_output(owner, machines):
         secret = Token.parse(token, "the token").secret
         for form in (token[-40:].encode(), secret, secret.hex().encode(), repr(secret).encode()):
             assert not any(form in text for text in seen)
+
+
+def test_the_owner_revokes_a_users_key_to_the_monitor(machine):
+    machine.start("--cpu_num", 0, monitor=True)
+    ann = machine.add_user("ann")
+    before = [machine.ask(m.GetMonitorKey(), m.MonitorKey, token) for token in (None, ann)]
+    assert "Revoked the monitor key of ann" in machine.xparl("monitor", "--revoke", "--user", "ann").stdout
+    after = [machine.ask(m.GetMonitorKey(), m.MonitorKey, token) for token in (None, ann)]
+    assert before[0] == after[0] and before[1] != after[1]

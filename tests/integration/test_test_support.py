@@ -3,7 +3,10 @@
 import re
 import socket
 
+from remote.wire import messages as m
 from tests.support import ports
+from tests.support.crowd import Crowd
+from tests.support.waiting import until
 
 SKIPPERS = {
     "file": "pytest.importorskip('absent')",
@@ -31,3 +34,13 @@ def test_ports_are_neither_given_twice_nor_in_use(machine):
     assert ports.is_free(mine)
     with socket.create_server(("127.0.0.1", mine)):
         assert not ports.is_free(mine)
+
+
+def test_stand_in_workers_end_a_job_that_is_cancelled(machine):
+    machine.start("--cpu_num", 0)
+    with Crowd(machine.address, machine.token()) as crowd:
+        crowd.add_worker("node")
+        (job,) = crowd.submit("Actor", cpu=1)
+        until(lambda: [each for each in machine.status()["jobs"] if each["pid"]], "the job to start")
+        machine.ask(m.CancelJobs([job]), m.Done)
+        machine.until_all_free()
