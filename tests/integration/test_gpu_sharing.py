@@ -161,7 +161,8 @@ def test_a_command_makes_room_for_a_normal_job_and_resumes_from_its_own_checkpoi
     assert (site.job(job).state, site.job(job).preemptions) == ("queued", 1)
     remote.destroy(normal)
     assert site.commands.wait(job).state == "succeeded"
-    assert site.machine.xparl("logs", job).stdout == "started\nresumed from step 7\n"
+    first, _, mark, second = site.machine.xparl("logs", job).stdout.splitlines()
+    assert (first, second) == ("started", "resumed from step 7") and "attempt 2 begins" in mark
 
 
 def test_an_actor_that_ignores_sigterm_is_killed_to_make_room_and_its_caller_is_told_why(site):

@@ -62,7 +62,8 @@ def test_every_input_gets_one_whole_result_though_a_worker_and_the_master_are_ki
             summary = json.loads(result["summary.json"])
             assert (result["exitstatus"], summary["temperature"]) == ("0\n", settings["temperature"])
             assert len(result["table.csv"].splitlines()) == settings["sweeps"] + 1
-            assert result["stdout.txt"] == f"Simulating {settings}\n{summary}\n"
+            last_attempt = result["stdout.txt"].rpartition(" begins on survivor]\n")[2]
+            assert last_attempt == f"Simulating {settings}\n{summary}\n"
             if settings["temperature"] < 2.1:
                 assert abs(summary["magnetisation"] - summary["exact"]) < 0.02
             records.append(record_of(result)["job"])
