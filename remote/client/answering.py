@@ -47,7 +47,9 @@ class Answering:
         if question == "read_mapped":
             return sharing.read_mapped(*args)
         if creator and ref.last_route and question == "take":
-            return self._control.homecoming.take(ref.job, ref.link.title, ref.last_route.worker, *args)
+            return self._control.homecoming.take(
+                ref.job, ref.link.title, ref.last_route.worker, args[0], ref.link.oldest_call_ns
+            )
         if creator and question == "arrived":
             ref.link.sender.sent.is_near, is_mirrored = args
             self.mirrored = ref.last_route if is_mirrored else None

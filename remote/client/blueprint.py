@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from typing import Any
 
 from remote.client import connection, sending
@@ -15,7 +16,7 @@ from remote.client.output import notice
 from remote.client.shipping import Packed
 from remote.exceptions import RemoteSerializeError
 from remote.resources import format_size
-from remote.shipping import code, context, diagnostics, libraries, startup, variables
+from remote.shipping import code, context, diagnostics, libraries, project, startup, variables
 from remote.shipping.pickling import CallPickler, StoredPickler, needs_of
 from remote.shipping.settings import history
 from remote.shipping.startup import Stage
@@ -41,6 +42,7 @@ class Blueprint:
         self._env = variables.needed_at_start() | dict(options.get("env", ()))
         self._pickler = StoredPickler if detached else CallPickler
         self._follows = not (options.get("private_folder", bool(shipment.inherited)) or "cwd" in options)
+        self._follows &= os.path.isdir(project.working_folder())
 
         self._buffers: list[memoryview] = []
         self._pins: list[Any] = []
@@ -74,10 +76,7 @@ class Blueprint:
     def _stages(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Stage]:
         first = Tracker(None, True, notice, keeps=False)
         stages = [self._stage(first, startup.SETTINGS, None)]
-        try:
-            stages.append(self._stage(first, startup.LOGGING, diagnostics.logging_setup(with_own=True)))
-        except RemoteSerializeError:
-            stages.append(self._stage(first, startup.LOGGING, diagnostics.logging_setup(with_own=False)))
+        stages.append(self._stage(first, startup.LOGGING, diagnostics.logging_setup(self._can_send)))
         if environments := libraries.environments():
             with contextlib.suppress(RemoteSerializeError):  # Gymnasium says so if the actor does ask for one of them
                 stages.append(self._stage(first, startup.ENVIRONMENTS, environments))
@@ -85,6 +84,14 @@ class Blueprint:
             stages.append(self._stage(first, startup.SETUP, setup, "the setup function"))
         recipe = self._cls, args, kwargs
         return [*stages, self._stage(self.tracker, startup.RECIPE, recipe, f"an argument of {self.label}")]
+
+    def _can_send(self, value: Any) -> bool:
+        try:
+            payload = handles.pickled(values.dump, "", value, self._pickler)
+            sending.view_for(Tracker(None, False, notice), "", needs_of(payload))
+        except RemoteSerializeError:
+            return False
+        return True
 
     def _stage(self, tracker: Tracker, name: str, value: Any, what: str = "") -> Stage:
         payload = handles.pickled(values.dump, what, value, self._pickler)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from remote.client.shipping import Shipment
 from remote.shipping import imports, project, script_imports, tree, variables
-from remote.shipping.context import Context, Identity, Variables
+from remote.shipping.context import Context, Identity
 from remote.shipping.tree import Entry, Tree
+from remote.shipping.variables import Variables
 from remote.wire import definitions
 from remote.wire.receipts import Stamp
 
@@ -83,9 +84,9 @@ class Creator:
         suffixes = (".py", ".sh", *tree.CONFIG_SUFFIXES)
         yield from (entry.content for entry in entries if entry.content and entry.path.endswith(suffixes))
 
-    def changes(self, roots: list[str], since: int) -> tuple[int, list[Entry]]:
+    def changes(self, roots: list[str], since: int, also: Iterable[str] = ()) -> tuple[int, list[Entry]]:
         with self._trees.lock:
-            return self._trees.of(roots, self._shipment).changes(since)
+            return self._trees.of(roots, self._shipment).changes(since, also)
 
     def look_up(self, path: str) -> Entry:
         return tree.entry_at(path)

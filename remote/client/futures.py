@@ -76,11 +76,12 @@ class Unread:
 class FutureObject(Generic[T]):
     """The result of a call that was not waited for. It may be used from any thread, and awaited."""
 
-    __slots__ = ("__weakref__", "_link", "_listeners", "_order", "_outcome", "_pins", "_seq", "_size")
+    __slots__ = ("__weakref__", "_link", "_listeners", "_made_at_ns", "_order", "_outcome", "_pins", "_seq", "_size")
 
     def __init__(self, link: Link, seq: int) -> None:
         self._link, self._seq = link, seq
         self._size = 0
+        self._made_at_ns: int
         self._pins: object
         """Shared memory among the arguments, which must last until the actor has opened it."""
         self._outcome: Record | Unread | tuple[T] | None = None

@@ -71,9 +71,12 @@ class Homecoming:
             notice(f"files of {title} wait on {worker.hostname} ({error}). `xparl fetch {job}` brings them")
 
     def take(
-        self, job: str, title: str, worker: WorkerSpec, files: list[m.FileEntry]
+        self, job: str, title: str, worker: WorkerSpec, files: list[m.FileEntry], called_at_ns: int = 0
     ) -> tuple[list[Taken], OSError | None]:
-        """Also gives the first error. One bad file does not stop the rest, and stays on the worker."""
+        """Also gives the first error. One bad file does not stop the rest, and stays on the worker.
+
+        `called_at_ns` is when the call that wrote them was made, if that is known.
+        """
         taken, trouble, room = [], None, limits.COPIED_BYTES
         for entry in sorted(files, key=_bytes_to_take):
             if (room := room - _bytes_to_take(entry)) < 0:
@@ -85,7 +88,7 @@ class Homecoming:
                 )
                 continue
             try:
-                taken.append(self._take_one(job, title, worker, entry))
+                taken.append(self._take_one(job, title, worker, entry, called_at_ns))
             except OSError as error:
                 trouble = trouble or error
             except LineError:
@@ -95,7 +98,7 @@ class Homecoming:
                 continue
         return taken, trouble
 
-    def _take_one(self, job: str, title: str, worker: WorkerSpec, entry: m.FileEntry) -> Taken:
+    def _take_one(self, job: str, title: str, worker: WorkerSpec, entry: m.FileEntry, called_at_ns: int) -> Taken:
         path = project.mapping.local(os.fsdecode(entry.name))
         if stat.S_ISDIR(entry.mode):
             os.makedirs(path, exist_ok=True)
@@ -113,28 +116,27 @@ class Homecoming:
                 os.symlink(entry.link.rpartition(f"/{job}/mirror".encode())[2], partial)
             else:
                 os.chmod(partial, _mode_for(path, entry.mode))
-            return self._put(job, title, entry, partial, path)
+                os.utime(partial, ns=(entry.stamp[1],) * 2)  # a program may look for its newest checkpoint
+            return self._put(job, title, entry, partial, path, called_at_ns)
         finally:
             if os.path.lexists(partial):
                 os.unlink(partial)
 
-    def _put(self, job: str, title: str, entry: m.FileEntry, partial: str, path: str) -> Taken:
+    def _put(self, job: str, title: str, entry: m.FileEntry, partial: str, path: str, called_at_ns: int) -> Taken:
         """Of two versions that were written without knowing of each other, both are kept."""
         base, present = entry.receipt.home if entry.receipt else None, _stamp_at(path)
         writer, written = self._written.get(path, ("", None))
         is_unchanged = present is None or present == base or not present[0] or (writer, written) == (job, present)
         is_link = bool(entry.link) and os.path.islink(path)
         if not (is_unchanged or is_link or (os.path.isfile(path) and filecmp.cmp(partial, path, shallow=False))):
-            if written != present:
+            if written != present and not (present and present[1] < called_at_ns and not os.path.isdir(path)):
                 os.replace(partial, aside := _aside(path, job))
                 text = f"{path} was changed by someone else while {title} wrote it too; the actor's version is {aside}"
                 self._tell_once(aside, text)
                 return Receipt(entry.name, entry.stamp, base, synced=True), present
-            # Another of this program's actors wrote it earlier. As at home, the later version gets the name.
-            os.replace(path, aside := _aside(path, writer))
-            self._tell_once(
-                aside, f"two actors wrote {path}, which is now that of {title}; the earlier version is {aside}"
-            )
+            # It was written before this call, or by another of our actors. As at home, the later gets the name.
+            os.replace(path, aside := _aside(path, writer if written == present else f"before-{job}"))
+            self._tell_once(aside, f"{title} wrote over {path} without having read it; the earlier version is {aside}")
         os.replace(partial, path)
         self._written[path] = job, (present := _stamp_at(path))
         return Receipt(entry.name, entry.stamp, present, synced=True), present

@@ -217,6 +217,8 @@ class Link:
         if self._channel is None:
             self._want()
         future._size = size
+        if self.expects_questions:
+            future._made_at_ns = time.time_ns()
         # In this order, an interrupt can leave a reply without a future, but no future without a reply.
         self.outbox.append(item)
         self.pending[future._seq] = future
@@ -381,6 +383,12 @@ class Link:
     @property
     def has_lane(self) -> bool:
         return len(self.fds) > 1
+
+    @property
+    def oldest_call_ns(self) -> int:
+        """When the first of the unanswered calls was made. It is known only for an actor that asks questions."""
+        with self._lock:
+            return getattr(next(iter(self.pending.values()), None), "_made_at_ns", 0)
 
     @property
     def is_idle(self) -> bool:

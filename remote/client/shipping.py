@@ -47,7 +47,7 @@ class Shipment:
         self._lock = threading.Lock()
         self.setup: Callable[[], object] | None = setup or (earlier.setup if earlier else None)
         self.patterns: list[str] = [os.fspath(pattern) for pattern in _listed(distributed_files or ())]
-        self._places = Path.cwd(), Path(project.project_root())
+        self._places = Path(project.working_folder()), Path(project.project_root())
         if not self.patterns and earlier:
             self.patterns, self._places = earlier.patterns, earlier._places
         self._private: tuple[object, Packed] = None, Packed()

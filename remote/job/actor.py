@@ -17,13 +17,14 @@ from remote.job import hints, reaching
 from remote.job.caller import Caller
 from remote.job.items import Batch
 from remote.job.program import Program, Recipe
-from remote.wire import chains, failures, host, local, values
+from remote.shipping import project
+from remote.wire import chains, failures, host, local, renaming, values
 from remote.wire import stream as s
 from remote.wire.stream import Outgoing, Record
 from remote.wire.values import Payload
 
 _NO_ARGUMENTS: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
-_ATOMS = frozenset({type(None), bool, int, float, str})
+_NUMBERS = frozenset({type(None), bool, int, float})
 _BARE_BYTES = 100
 """Arguments this short refer to nothing that their sender must be asked for."""
 _CALLS = s.CALL, s.REACH
@@ -173,7 +174,7 @@ class Actor:
             caller.iterators[str(record.seq)], caller.iterator_methods[str(record.seq)] = result, record.name
             return s.pack(s.ITERATOR, record.seq)
         try:
-            if kind in _ATOMS:
+            if kind in _NUMBERS:
                 return s.pack(s.VALUE, record.seq, "", *values.dump(result))
             pickler = self.program.pickler_for(caller, shares=record.kind != s.GET)  # an attribute is read as a copy
             return s.pack(s.VALUE, record.seq, "", *_dump(result, pickler))
@@ -253,7 +254,10 @@ def _attribute(found: Any, path: str) -> Any:
 
 def _dump(result: Any, pickler: Callable[..., values.Pickler]) -> Payload:
     try:
-        return values.dump(result, pickler)
+        body, buffers = values.dump(result, pickler)
+        if project.mapping.is_mirrored:  # a path in the mirror means nothing to the caller
+            body = renaming.replace_in_strings(body, project.mapping.top, "")
+        return body, buffers
     except BaseException as error:
         raise _Fault(RemoteSerializeError, "could not pickle its result in the actor", error) from None
 

@@ -15,6 +15,7 @@ import psutil
 from remote.client import identity
 from remote.job import hints
 from remote.job.questions import Absent, Questions
+from remote.job.repeated_imports import RepeatedImports
 from remote.shipping import context as contexts
 from remote.shipping import diagnostics, imports, libraries, namespaces, project, variables
 from remote.shipping.code import Catalog
@@ -105,7 +106,7 @@ def _is_marker_seen(root: str, ours: Identity, questions: Questions) -> bool:
             marker.unlink()
 
 
-def _set_variables(told: Context, given: contexts.Variables, withheld: list[bytes]) -> None:
+def _set_variables(told: Context, given: variables.Variables, withheld: list[bytes]) -> None:
     variables.fixed.update(told.fixed_variables)
     variables.apply(given.items())
     if _xparl_steps.VARIABLE in os.environ:  # a high job's child programs count their steps through this
@@ -116,7 +117,7 @@ def _set_variables(told: Context, given: contexts.Variables, withheld: list[byte
 
 
 def _enter(told: Context, spawn: local.Spawn, mirror: Mirror | None) -> Delivery | None:
-    locate = mirror.locate if mirror else str
+    locate = mirror.paths.locate if mirror else str
     is_built_here = told.follows and not mirror
     imports.provider = Catalog(spawn.code, locate if told.follows else None, [] if is_built_here else told.compiled)
     if told.follows:
@@ -130,7 +131,7 @@ def _enter(told: Context, spawn: local.Spawn, mirror: Mirror | None) -> Delivery
         return None
     from remote.job import delivery, file_hooks
 
-    project.mapping = mirror
+    project.mapping = mirror.paths
     file_hooks.install(mirror)
     return delivery.Delivery(mirror, spawn.job)
 
@@ -152,6 +153,8 @@ def adopt_state(told: Context, number: str) -> None:
     contexts.lineage = f"{told.number}.{number}"
     sys.setrecursionlimit(max(told.recursion_limit, sys.getrecursionlimit()))
     diagnostics.apply_warning_filters(told.warning_filters)
+    if told.follows:
+        imports.around_import.insert(0, RepeatedImports(list(told.roots)).importing)
     imports.around_import.append(libraries.Streams(told.seeds, contexts.lineage).importing)
     imports.when_imported("multiprocessing.shared_memory", sharing.leave_attached_segments_alone)
     state: Any

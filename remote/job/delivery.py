@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import tempfile
 from collections.abc import Iterator
 
 from remote.job.caller import Caller
 from remote.job.mirror import Known, Mirror
 from remote.job.questions import Absent
-from remote.shipping.tree import FILE, FOLDER, Entry
+from remote.shipping.tree import FILE, FOLDER, GONE, Entry
 from remote.wire import host
 from remote.wire.messages import FileEntry
 from remote.wire.receipts import stamp_of
@@ -22,6 +23,7 @@ class Delivery:
         self._waiting: dict[str, bool] = {}
         """Paths that may hold news for the client, each with whether it is known to have been written."""
         self._told: set[str] = set()
+        """The callers, and the folders, of which something has been said."""
         with mirror.working():
             mirror.watch.changes()
             self._waiting = dict.fromkeys(self._beneath(os.sep), False)
@@ -34,10 +36,11 @@ class Delivery:
             return
         with mirror.lock:
             touched = mirror.watch.changes()
-            if touched == {} and not self._is_due:
+            if touched == {} and not (self._is_due or mirror.written_here):
                 return
             with mirror.working():
                 self._note(touched)
+                self._tell_of_strays(caller)
                 self._send(caller)
 
     def _note(self, touched: dict[str, bool] | None) -> None:
@@ -45,7 +48,7 @@ class Delivery:
         if touched is None:
             touched = {mirror.top + path: False for path in self._beneath(os.sep)}
         for local, written in touched.items():
-            path = mirror.home(local)
+            path = mirror.paths.home(local)
             if os.path.basename(path) == "__pycache__":
                 continue
             self._waiting[path] = written or self._waiting.get(path, False)
@@ -67,7 +70,7 @@ class Delivery:
     def _send(self, caller: Caller | None) -> None:
         mirror = self.mirror
         news = [entry for path, written in self._waiting.items() if (entry := self._news_at(path, written))]
-        still_open = {mirror.home(path) for path in _open_for_writing()} if news or mirror.appending else set()
+        still_open = {mirror.paths.home(path) for path in _open_for_writing()} if news or mirror.appending else set()
         files = [
             entry
             for entry in news
@@ -87,6 +90,8 @@ class Delivery:
             is_folder = status is not None and stat.S_ISDIR(status.st_mode)
             at_home = Entry(path, FOLDER) if is_folder else Entry(path, FILE, home or (-1, 0), 0o644)
             known = mirror.known[path] = Known(at_home, receipt.home, receipt.stamp)
+            mirror.unconfirmed.add(path)
+            mirror.has_links |= status is not None and stat.S_ISLNK(status.st_mode)
             if home:
                 mirror.postponed.pop(path, None)
             if path not in still_open:
@@ -114,6 +119,24 @@ class Delivery:
             mirror.appending.discard(path)
         link = os.fsencode(os.readlink(mirror.top + path)) if stat.S_ISLNK(status.st_mode) else b""
         return FileEntry(os.fsencode(path), stamp, status.st_mode, link, mirror.receipt_for(path, known))
+
+    def _tell_of_strays(self, caller: Caller | None) -> None:
+        """Both machines may have a folder of one name, outside the project, that is not the same folder."""
+        mirror = self.mirror
+        while mirror.written_here:
+            path = mirror.written_here.pop()
+            if (folder := os.path.dirname(path)) in self._told or not os.path.isfile(path):
+                continue
+            self._told.add(folder)
+            with contextlib.suppress(Absent):
+                is_there = mirror.questions.ask("look_up", path).stamp[0:1] == (os.path.getsize(path),)
+                is_ours = folder in (tempfile.gettempdir(), "/tmp") or f"{os.sep}." in path
+                if not (is_there or is_ours) and mirror.questions.ask("look_up", folder).kind != GONE:
+                    mirror.questions.say(
+                        f"wrote {path} on the disk of {host.hostname()}, where it stays. Your machine has another "
+                        "folder of that name. Use a path inside the project for files that should come home",
+                        to=caller,
+                    )
 
     def _tell_of_absence(self, caller: Caller | None) -> None:
         if caller and caller.name not in self._told:

@@ -11,15 +11,15 @@ import functools
 import io
 import os
 import posix
-import re
 import stat
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from remote.job import builtin_wrappers
+from remote.job.command_hooks import CommandHooks
 from remote.job.mirror import APPEND, LIST, LOOK, READ, REWRITE, TREE, UPDATE, Mirror
 from remote.shipping import imports, project
 from remote.shipping.tree import FILE, Entry
@@ -34,14 +34,14 @@ _OS_FUNCTIONS: dict[str, list[_Parameter]] = {
     **{name: [(0, "src", TREE), (1, "dst", LOOK)] for name in ("rename", "replace", "link")},
     **{name: [(0, "path", LOOK)] for name in ("listxattr", "getxattr", "setxattr")},
     "truncate": [(0, "path", UPDATE)],
-    "symlink": [(1, "dst", LOOK)],
 }
 _LIBRARY_FUNCTIONS: dict[str, dict[str, _Parameter]] = {
     "ctypes": {"_dlopen": (0, "", READ)},
     "cv2": {"imread": (0, "filename", READ), "imwrite": (0, "filename", REWRITE)},
     "h5py._hl.files": {"File.__init__": (1, "name", UPDATE)},
     "pyarrow.csv": {"read_csv": (0, "input_file", READ), "write_csv": (1, "output_file", REWRITE)},
-    "pyarrow.dataset": {"dataset": (0, "source", TREE)},
+    "pyarrow.dataset": {"dataset": (0, "source", TREE), "write_dataset": (1, "base_dir", LIST)},
+    "pyarrow.feather": {"read_table": (0, "source", READ), "write_feather": (1, "dest", REWRITE)},
     "pyarrow.parquet.core": {
         "read_table": (0, "source", TREE),
         "ParquetDataset.__init__": (1, "path_or_paths", TREE),
@@ -53,27 +53,6 @@ _LIBRARY_FUNCTIONS: dict[str, dict[str, _Parameter]] = {
     "torch.jit._serialization": {"load": (0, "f", READ), "save": (1, "f", REWRITE)},
     "torch.serialization": {"_open_zipfile_writer": (0, "name_or_buffer", REWRITE)},
 }
-_EARLY_BINDERS = (
-    *("_io", "builtins", "io", "os", "posix", "bz2", "dbm.dumb", "glob", "tarfile", "tokenize"),
-    *("pathlib", "pathlib._local", "pathlib._os", "tempfile"),
-)
-"""The modules that take a file function at their import, and that a template may have imported."""
-_CAPABILITIES = ("supports_fd", "supports_dir_fd", "supports_follow_symlinks", "supports_effective_ids")
-_WORD = re.compile(r"""[^\s'"=<>|;&(),]+""")
-
-
-class _Builtin:
-    """Like a function in C, it does not become a method when a class holds it."""
-
-    def __init__(self, wrapper: Callable[..., Any], original: Any) -> None:
-        functools.update_wrapper(self, original)
-        self._wrapper = wrapper
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(*args, **kwargs)
-
-    def __reduce__(self) -> str:
-        return self.__name__  # type: ignore[attr-defined, no-any-return]
 
 
 class _Placeholder:
@@ -139,8 +118,7 @@ def _status_at_home(status: os.stat_result, entry: Entry) -> os.stat_result:
 class _Hooks:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
-        self.prepare: Callable[[str, int], Entry | None] = mirror.prepare
-        self._lstat, self._scandir = os.lstat, os.scandir
+        self.resolve: Callable[[str, int], tuple[str | None, Entry | None]] = mirror.resolve
 
     def route(self, path: Any, intent: int) -> tuple[Any, Entry | None]:
         """The path to use, and the client's entry if a placeholder is there."""
@@ -153,11 +131,10 @@ class _Hooks:
             absolute = os.path.abspath(text)
         except OSError:  # the working folder has been removed
             return path, None
-        if not text or "\0" in text or (home := mirror.client_path(absolute)) is None:
+        if not text or "\0" in text or mirror.paths.is_plainly_workers(absolute):
             return path, None
-        entry = self.prepare(home, intent)
-        local = (mirror.top + home).rstrip(os.sep)
-        if local == absolute and ".." not in text:
+        home, entry = self.resolve(absolute, intent)
+        if home is None or ((local := (mirror.top + home).rstrip(os.sep)) == absolute and ".." not in text):
             return path, entry
         local += os.sep if text.endswith(os.sep) else ""
         return os.fsencode(local) if isinstance(given, bytes) else local, entry
@@ -180,20 +157,10 @@ class _Hooks:
             return [self.route(path, intent)[0] for path in paths]
         return self.route(paths, intent)[0]
 
-    def _opened(self, open_: Callable[[Any], Any], path: Any, intent: int) -> Any:
-        local = self.route(path, intent)[0]
-        try:
-            return open_(local)
-        except OSError:
-            # A link that the actor made may lead to a placeholder.
-            if isinstance(local, int) or not os.path.islink(local):
-                raise
-            return open_(self.route(os.path.realpath(local), intent)[0])
-
     def open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         intents = ("x", LOOK), ("w", REWRITE), ("a", APPEND), ("+", UPDATE), ("", READ)
         intent = next(intent for letter, intent in intents if letter in str(mode))
-        return self._opened(lambda path: original(path, mode, *args, **kwargs), file, intent)
+        return original(self.route(file, intent)[0], mode, *args, **kwargs)
 
     def os_open(self, original: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
         if dir_fd is not None:
@@ -204,12 +171,12 @@ class _Hooks:
             intent = UPDATE
         if intent == READ:
             self.route(path, LIST)  # a folder's descriptor is for listing it
-        return self._opened(lambda local: original(local, flags, mode), path, intent)
+        return original(self.route(path, intent)[0], flags, mode)
 
     def stat(self, original: Any, path: Any, **options: Any) -> Any:
         local, entry = (path, None) if options.get("dir_fd") is not None else self.route(path, LOOK)
         status = original(local, **options)
-        return _status_at_home(status, entry) if entry else status
+        return _status_at_home(status, entry) if entry and stat.S_ISSOCK(status.st_mode) else status
 
     def access(self, original: Any, path: Any, mode: int, **options: Any) -> Any:
         local, entry = (path, None) if options.get("dir_fd") is not None else self.route(path, LOOK)
@@ -238,8 +205,8 @@ class _Hooks:
                 yield _Moved(real, path) if is_moved else real
 
     def _known(self, real: os.DirEntry[Any]) -> Entry | None:
-        known = self._mirror.known.get(self._mirror.home(os.fsdecode(os.path.abspath(real.path))))
-        if known or self.prepare == self._mirror.prepare:
+        known = self._mirror.known.get(self._mirror.paths.home(os.fsdecode(os.path.abspath(real.path))))
+        if known or self.resolve == self._mirror.resolve:
             return known.entry if known else None
         return self.route(real.path, LOOK)[1]  # our parent has learnt of it since the fork
 
@@ -247,75 +214,41 @@ class _Hooks:
         self.route(spec.origin, READ)
         return original(spec, *args)
 
-    def route_command(self, command: Any, folder: Any = None) -> Any:
-        """Fetch the files that a command names, and lead its absolute paths into the mirror."""
-
-        def route(word: str) -> str:
-            path = os.path.join(os.fsdecode(folder or ""), word)
-            with contextlib.suppress(RuntimeError, OSError):  # if it does need the file, it fails on the placeholder
-                self.route(path, LIST)
-                local = self.route(path, READ)[0]
-                return local if os.path.isabs(word) else word
-            return word
-
-        def route_argument(argument: Any) -> Any:
-            if not isinstance(argument, str | bytes | os.PathLike):
-                return argument
-            text = os.fsdecode(argument)
-            if not _WORD.fullmatch(text) and "\n" not in text and os.path.lexists(os.path.dirname(text) or text):
-                return route(text)  # one path with spaces in it
-            return _WORD.sub(lambda word: route(word[0]), text)
-
-        return (
-            [route_argument(each) for each in command] if isinstance(command, list | tuple) else route_argument(command)
-        )
-
-    def system(self, original: Any, command: Any) -> Any:
-        return original(self.route_command(command))
+    def symlink(self, original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        self._mirror.has_links = True
+        if kwargs.get("dir_fd") is None:
+            src, dst = self.route(src, LOOK)[0] if os.path.isabs(src) else src, self.route(dst, LOOK)[0]
+        original(src, dst, *args, **kwargs)
 
 
 def install(mirror: Mirror) -> None:
     hooks = _Hooks(mirror)
+    commands = CommandHooks(lambda path, intent: hooks.route(path, intent)[0], mirror.top)
     wrappers = {
         getattr(posix, name): hooks.with_paths(getattr(posix, name), *parameters)
         for name, parameters in _OS_FUNCTIONS.items()
     }
     wrappers[io.open_code] = hooks.with_paths(io.open_code, (0, "path", READ))
-    for original, hook in (
-        *((open, hooks.open), (os.open, hooks.os_open), (os.stat, hooks.stat), (os.lstat, hooks.stat)),
-        *(
-            (os.access, hooks.access),
-            (os.listdir, hooks.listdir),
-            (os.scandir, hooks.scandir),
-            (os.system, hooks.system),
-        ),
-    ):
-        wrappers[original] = functools.partial(hook, original)
-    _rebind({id(original): _Builtin(wrapper, original) for original, wrapper in wrappers.items()})
+    special: dict[Any, Callable[..., Any]] = {
+        open: hooks.open,
+        os.open: hooks.os_open,
+        os.stat: hooks.stat,
+        os.lstat: hooks.stat,
+        os.access: hooks.access,
+        os.listdir: hooks.listdir,
+        os.scandir: hooks.scandir,
+        os.symlink: hooks.symlink,
+        os.system: commands.system,
+    }
+    wrappers |= {original: functools.partial(hook, original) for original, hook in special.items()}
+    builtin_wrappers.replace(wrappers, everywhere=True)
     dynamic: Any = sys.modules["_imp"]
     dynamic.create_dynamic = functools.partial(hooks.create_dynamic, dynamic.create_dynamic)
-    _wrap_popen(hooks)
+    commands.wrap_popen()
     for module, functions in _LIBRARY_FUNCTIONS.items():
         imports.when_imported(module, functools.partial(_wrap_library, hooks, functions))
-    for module in ("numpy.lib._datasource",):
-        imports.when_imported(module, lambda source: source._file_openers._file_openers.update({None: open}))
+    imports.when_imported("numpy.lib._datasource", lambda numpy: numpy._file_openers._file_openers.update({None: open}))
     _serve_forked_children(hooks)
-
-
-def _rebind(wrappers: dict[int, _Builtin]) -> None:
-    modules = [sys.modules[name] for name in _EARLY_BINDERS if name in sys.modules]
-    classes = [
-        cls
-        for module in modules
-        for cls in vars(module).values()
-        if isinstance(cls, type) and cls.__module__ in ("pathlib", "glob")
-    ]
-    for holder in (*modules, *classes):
-        for name, value in list(vars(holder).items()):
-            if wrapper := wrappers.get(id(value.__func__ if type(value) is staticmethod else value)):
-                setattr(holder, name, wrapper)
-    for capable in (getattr(os, name) for name in _CAPABILITIES):
-        capable.update([wrappers[id(function)] for function in capable if id(function) in wrappers])
 
 
 def _wrap_library(hooks: _Hooks, functions: dict[str, _Parameter], module: Any) -> None:
@@ -324,19 +257,6 @@ def _wrap_library(hooks: _Hooks, functions: dict[str, _Parameter], module: Any) 
         holder = getattr(module, owner, None) if owner else module
         if original := getattr(holder, name, None):
             setattr(holder, name, hooks.with_paths(original, parameter))
-
-
-def _wrap_popen(hooks: _Hooks) -> None:
-    start = subprocess.Popen.__init__
-
-    @functools.wraps(start)
-    def __init__(self: Any, args: Any, *rest: Any, **options: Any) -> None:
-        if options.get("cwd"):
-            options["cwd"] = hooks.route(options["cwd"], LIST)[0]
-        start(self, hooks.route_command(args, options.get("cwd")), *rest, **options)
-        self.args = args
-
-    subprocess.Popen.__init__ = __init__  # type: ignore[method-assign]
 
 
 def _serve_forked_children(hooks: _Hooks) -> None:
@@ -356,7 +276,7 @@ def _serve_forked_children(hooks: _Hooks) -> None:
         theirs.close()
         lock = threading.Lock()
 
-        def prepare(path: str, intent: int) -> Entry | None:
+        def resolve(path: str, intent: int) -> tuple[str | None, Entry | None]:
             with lock:
                 ours.send((path, intent))
                 outcome = ours.recv()
@@ -364,7 +284,7 @@ def _serve_forked_children(hooks: _Hooks) -> None:
                 raise outcome
             return outcome  # type: ignore[no-any-return]
 
-        hooks.prepare = prepare
+        hooks.resolve = resolve
 
     os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
 
@@ -374,7 +294,7 @@ def _answer_child(hooks: _Hooks, child: Connection) -> None:
         while True:
             request = child.recv()
             try:
-                outcome: object = hooks.prepare(*request)
+                outcome: object = hooks.resolve(*request)
             except Exception as error:
                 outcome = error
             child.send(outcome)

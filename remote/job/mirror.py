@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-import sys
 import tempfile
 import threading
 import time
@@ -21,6 +20,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from remote.job.mirror_paths import MirrorPaths
 from remote.job.questions import Absent, Questions
 from remote.resources import format_size
 from remote.shipping import project, tree
@@ -37,6 +37,7 @@ _FRESH_S = 1.0
 _SHOWN_ENTRIES = 20_000
 """A folder with more gets its placeholders only if it is listed."""
 _READ_TRIES = 5
+_MOST_LINKS = 8
 
 
 @dataclass
@@ -50,9 +51,7 @@ class Known:
     """Our file when it was last copied, either way. None for a placeholder."""
 
 
-class Mirror(project.Mapping):
-    is_mirrored = True
-
+class Mirror:
     def __init__(self, spawn: local.Spawn, told: Context, roots: list[str], questions: Questions) -> None:
         self.job_folder = Path(os.fsdecode(spawn.claim)).parent
         self.top = os.path.realpath(self.job_folder / "mirror")
@@ -70,38 +69,12 @@ class Mirror(project.Mapping):
         self._generation, self._fresh_until = 0, 0.0
         self._receipts: list[Receipt] = []
         self._thread = threading.local()
-        self._translated = _translated_roots(roots)
-        kept = [root for root in told.roots if root not in roots] + [sys.prefix, str(self.job_folder.parents[1])]
-        self._untranslated = (*(os.path.join(path, "") for path in kept), os.path.expanduser("~/."))
-
-    # Paths
-
-    def locate(self, path: str) -> str:
-        """Where a folder or a module of the program is, here."""
-        is_far = self._told.cwd in self._roots or any(project.is_inside(path, root) for root in self._roots)
-        return (self.top + path).rstrip(os.sep) if is_far else path
-
-    def home(self, path: str) -> str:
-        return path[len(self.top) :] or os.sep if project.is_inside(path, self.top) else path
-
-    def local(self, path: str) -> str:
-        return self.locate(path) if not project.is_inside(path, self.top) else path
-
-    def client_path(self, absolute: str) -> str | None:
-        """For a path in the mirror, or one by which the client knows its project. Any other is the worker's own."""
-        if project.is_inside(absolute, self.top):
-            return self.home(absolute)
-        inside = absolute + os.sep
-        if inside.startswith(self._translated) or (
-            absolute in self.known and self.known[absolute].entry.way >= tree.NAMED
-        ):
-            is_workers = any(
-                inside.startswith(kept)
-                and not any(root.startswith(kept) and inside.startswith(root) for root in self._translated)
-                for kept in self._untranslated
-            )
-            return None if is_workers or project.is_installed(absolute) else absolute
-        return None
+        self.paths = MirrorPaths(self.top, told, roots)
+        self.has_links = False
+        self.unconfirmed: set[str] = set()
+        """Files that have just gone home. The client may remove one before its watch has ever seen it."""
+        self.written_here: set[str] = set()
+        """Paths of the worker's own that the actor has written to."""
 
     @property
     def is_busy(self) -> bool:
@@ -151,34 +124,67 @@ class Mirror(project.Mapping):
         """A call begins, and must see what its caller has written."""
         self._fresh_until = 0.0
 
-    def prepare(self, path: str, intent: int) -> Entry | None:
-        """Gives the client's entry if a placeholder is left. Raises `RuntimeError` if a file cannot be fetched."""
+    def resolve(self, absolute: str, intent: int) -> tuple[str | None, Entry | None]:
+        """Prepare a path as the actor gave it. Gives the client's name for it, or None if it is the worker's own."""
         with self.working():
-            self._refresh()
-            self._reach(path)
-            if path in self.postponed:
-                self._apply(self.postponed.pop(path))
-            known = self.known.get(path)
-            if known and known.entry.kind != FILE:
-                self._prepare_folder(path, intent)
-            elif known and intent != LOOK and intent != LIST:
-                self._prepare_file(path, known, intent)
-            if intent == APPEND:
-                self._note_appending(path, known)
-            elif intent in (REWRITE, UPDATE) and path in self.appending:
-                self.appending.remove(path)
-                self.note(path, known)
-            return known.entry if known and self.is_placeholder(path) else None
+            path = self.paths.client_path(absolute, self._client_has)
+            if path is None:
+                if intent in (REWRITE, APPEND):
+                    self.written_here.add(absolute)
+                return None, None
+            entry = self._prepare(path, intent)
+            for _ in range(_MOST_LINKS if self.has_links else 0):
+                target = os.path.realpath(self.top + path)
+                if (way := self.paths.home(target)) in (path, target):
+                    break
+                entry = self._prepare(way, intent)
+                if os.path.realpath(self.top + path) == target:
+                    break
+            return path, entry
+
+    def _client_has(self, path: str) -> bool:
+        self._refresh()
+        if (path, False) in self._checked:
+            return path in self.known
+        try:
+            entry = self.questions.ask("look_up", path)
+        except Absent:
+            return False
+        if entry.kind == GONE:
+            self._checked.add((path, False))
+        return bool(entry.kind != GONE)
+
+    def _prepare(self, path: str, intent: int) -> Entry | None:
+        """Gives the client's entry if a placeholder is left. Raises `RuntimeError` if a file cannot be fetched."""
+        self._refresh()
+        self._reach(path)
+        if path in self.postponed:
+            self._apply(self.postponed.pop(path))
+        known = self.known.get(path)
+        if known and known.entry.kind != FILE:
+            self._prepare_folder(path, intent)
+        elif known and intent != LOOK and intent != LIST:
+            self._prepare_file(path, known, intent)
+        if intent == APPEND:
+            self._note_appending(path, known)
+        elif intent in (REWRITE, UPDATE) and path in self.appending:
+            self.appending.remove(path)
+            self.note(path, known)
+        return known.entry if known and self.is_placeholder(path) else None
 
     def _refresh(self) -> None:
         if time.monotonic() >= self._fresh_until:
             self._checked.clear()
             self._fresh_until = time.monotonic() + _FRESH_S
             with contextlib.suppress(Absent):
-                self._generation, entries = self.questions.ask("changes", self._roots, self._generation)
+                self._generation, entries = self.questions.ask(
+                    "changes", self._roots, self._generation, [*self.unconfirmed]
+                )
+                self.unconfirmed.clear()
                 for entry in entries:
                     self._apply(entry)
-                self._fresh_until = max(self._fresh_until, time.monotonic() + _FRESH_S / 2) if self._fresh_until else 0
+            if self._fresh_until:  # a slow answer must not be followed by another question at once
+                self._fresh_until = time.monotonic() + _FRESH_S
 
     def _reach(self, path: str) -> None:
         """Learn what is at each step of the way, where the client's watch does not tell."""
@@ -226,7 +232,7 @@ class Mirror(project.Mapping):
             self._checked.add((path, True))
         if intent == TREE and self.status(path):
             for name in os.listdir(self.top + path):
-                self.prepare(os.path.join(path, name), TREE)
+                self._prepare(os.path.join(path, name), TREE)
 
     def _prepare_file(self, path: str, known: Known, intent: int) -> None:
         if self.is_placeholder(path):
@@ -273,7 +279,13 @@ class Mirror(project.Mapping):
     def _differs(self, entry: Entry) -> bool:
         """Two writes in one tick of the clock leave one stamp."""
         path = entry.path
-        if entry.content is None or self._is_modified(path) or self.is_placeholder(path) or not self.status(path):
+        if (
+            entry.content is None
+            or entry.way == tree.LINK
+            or self._is_modified(path)
+            or self.is_placeholder(path)
+            or not self.status(path)
+        ):
             return False
         return Path(self.top + path).read_bytes() != entry.content
 
@@ -338,7 +350,11 @@ class Mirror(project.Mapping):
         known.entry, known.base, known.copy = entry._replace(content=None), base, None
         if not self._make_folder(os.path.dirname(path)):
             return
-        if entry.content is not None:
+        if entry.way >= tree.NAMED:
+            self.paths.claim(path)
+        if entry.way == tree.LINK:
+            self._link(known, os.fsdecode(entry.content or b""))
+        elif entry.content is not None:
             self._store(known, [entry.content])
         elif entry.way == tree.PACKED and os.fsencode(path[1:]) in self._packed:
             self._store(known, self._unpacked(*self._packed[os.fsencode(path[1:])]))
@@ -350,6 +366,14 @@ class Mirror(project.Mapping):
             if entry.way >= tree.NAMED:
                 with contextlib.suppress(OSError, RuntimeError):  # it is tried again, and explained, if it is read
                     self._fetch(path, known)
+
+    def _link(self, known: Known, target: str) -> None:
+        local, self.has_links = self.top + known.entry.path, True
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(local)
+        os.symlink(self.top + target if os.path.isabs(target) else target, local)
+        known.copy = stamp_of(os.lstat(local))
+        self.note(known.entry.path, known)
 
     def _unpacked(self, offset: int, size: int) -> Iterator[bytes]:
         with open(self._bundle, "rb") as archive:
@@ -426,8 +450,3 @@ class Mirror(project.Mapping):
             f"{name} {why}. This actor's worker does not share the client's folder, so name it in "
             f"remote.connect(distributed_files=[{name!r}]), or keep it where the worker can read it"
         )
-
-
-def _translated_roots(roots: list[str]) -> tuple[str, ...]:
-    """A program that runs in `/` or in `/tmp` does not mean the client's files by every path in there."""
-    return tuple(os.path.join(root, "") for root in roots if not project.is_inside("/tmp", root))

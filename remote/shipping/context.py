@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from remote.shipping import code, diagnostics, libraries, namespaces, project, script_imports, variables
+from remote.shipping.variables import Variables
 from remote.wire import host
 
 Identity = tuple[str, int, int]
 """Of a folder: the boot of the machine that looks at it, its device and its inode."""
-Variables = dict[bytes, bytes | None]
 
 lineage = ""
 """In an actor, its own number, with which those of its actors begin."""
@@ -89,7 +89,7 @@ def capture(client: str, follows: bool, patterns: list[str], fixed: list[bytes],
         script_file=script_file and home(script_file),
         script_package=project.namespace_of(sys.modules["__main__"]).get("__package__") or "",
         script_module=_script_module() if script_file and follows else None,
-        search_path=[home(os.path.abspath(entry)) for entry in sys.path if _is_own_path(entry)],
+        search_path=[home(path) for path in _search_path() if os.path.exists(path) and not project.is_installed(path)],
         compiled=code.compiled_packages(),
         registering=script_imports.registering_modules(),
         argv=list(map(str, getattr(sys, "argv", ()))),
@@ -106,7 +106,7 @@ def capture(client: str, follows: bool, patterns: list[str], fixed: list[bytes],
 
 def _roots(follows: bool) -> list[str]:
     home = project.mapping.home
-    roots = [home(os.getcwd())]
+    roots = [home(project.working_folder())]
     for folder in sorted({home(project.project_root()), *code.places()}) if follows else ():
         if not any(project.is_inside(folder, root) for root in roots) and os.path.isdir(project.mapping.local(folder)):
             roots.append(folder)
@@ -119,8 +119,9 @@ def _describe(root: str) -> tuple[Identity | None, bool]:
     return (None, True) if is_mirrored else (identity_of(root), os.access(root, os.W_OK))
 
 
-def _is_own_path(entry: object) -> bool:
-    return isinstance(entry, str) and os.path.exists(entry or ".") and not project.is_installed(os.path.abspath(entry))
+def _search_path() -> list[str]:
+    cwd = project.working_folder()
+    return [os.path.normpath(os.path.join(cwd, entry)) for entry in sys.path if isinstance(entry, str)]
 
 
 def _script_module() -> str | None:

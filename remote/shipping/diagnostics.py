@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import logging
 import os
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-from remote.shipping import imports
+from remote.shipping import imports, project
 
 _USUAL_NAMES = dict(zip(range(0, 60, 10), ("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"), strict=True))
 _STDOUT, _STDERR = "<stdout>", "<stderr>"
@@ -19,7 +21,7 @@ _STDOUT, _STDERR = "<stdout>", "<stderr>"
 def _target(handler: logging.Handler) -> str | None:
     """A file's path, or a standard stream. None for a handler that sends its records where an actor cannot."""
     if isinstance(handler, logging.FileHandler):
-        return None if handler.baseFilename == os.devnull else handler.baseFilename
+        return None if handler.baseFilename == os.devnull else project.mapping.home(handler.baseFilename)
     if isinstance(handler, logging.StreamHandler):
         streams = {id(sys.stdout): _STDOUT, id(sys.__stdout__): _STDOUT, id(sys.stderr): _STDERR}
         return (streams | {id(sys.__stderr__): _STDERR}).get(id(handler.stream))
@@ -35,12 +37,20 @@ def _format_of(formatter: Any) -> tuple[str | None, str | None, str]:
     return text and re.sub(colours, "", text), getattr(formatter, "datefmt", None), symbol
 
 
-def logging_setup(with_own: bool) -> dict[str, Any]:
-    """Plain values and, if `with_own`, the formatters and filters that the program has defined itself."""
+def _write_at_end(handler: logging.Handler) -> None:
+    """A handler of mode "w" keeps its own place in the file, and would write over the lines that actors add."""
+    if isinstance(handler, logging.FileHandler) and handler.mode.startswith("w") and not vars(handler).get("_closed"):
+        stream = handler.stream = handler.stream or handler._open()
+        if not stream.closed:
+            fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
+
+
+def logging_setup(can_send: Callable[[Any], bool]) -> dict[str, Any]:
+    """Plain values, and those of the program's own formatters and filters that can be sent."""
 
     def own(thing: Any) -> Any:
         module = getattr(thing, "__module__", None)
-        return thing if with_own and (module == "__main__" or module in imports.running) else None
+        return thing if (module == "__main__" or module in imports.running) and can_send(thing) else None
 
     def filters(owner: logging.Filterer) -> list[Any]:
         return list(filter(own, owner.filters))
@@ -53,18 +63,15 @@ def logging_setup(with_own: bool) -> dict[str, Any]:
             for handler in logger.handlers
             if (target := _target(handler))
         ]
-        if (
-            handlers
-            or logger.level
-            or logger is logging.root
-            or logger.disabled
-            or not logger.propagate
-            or filters(logger)
-        ):
+        for handler in logger.handlers:
+            _write_at_end(handler)
+        is_set_up = handlers or logger.level or logger.disabled or not logger.propagate or filters(logger)
+        if is_set_up or logger is logging.root:
             name = "" if logger is logging.root else logger.name
             loggers[name] = logger.level, logger.propagate, logger.disabled, handlers, filters(logger)
     return {
         "loggers": loggers,
+        "record_factory": own(logging.getLogRecordFactory()),
         "disable": logging.root.manager.disable,
         "level_names": {level: name for level, name in logging._levelToName.items() if _USUAL_NAMES.get(level) != name},
         "captures_warnings": logging._warnings_showwarning is not None,  # type: ignore[attr-defined]
@@ -91,6 +98,8 @@ class _FileHandler(logging.FileHandler):
 
 
 def apply_logging(setup: dict[str, Any]) -> None:
+    if setup["record_factory"]:
+        logging.setLogRecordFactory(setup["record_factory"])
     if setup["disable"]:
         logging.disable(setup["disable"])
     if setup["captures_warnings"]:

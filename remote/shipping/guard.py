@@ -97,6 +97,9 @@ class Guard:
         self._sized.append(container)
         self._sizes.append(len(container))
 
+    def watch_cell(self, cell: types.CellType) -> None:
+        self._cells.append((cell, cell.cell_contents))
+
     def watch_copy(self, variables: dict[bytes, bytes]) -> None:
         self._originals.append(variables)
         self._copies.append(variables.copy())

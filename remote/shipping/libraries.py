@@ -100,6 +100,10 @@ def switches() -> dict[str, Any]:
         found["numpy"] = _numpy_switches(numpy)
     if torch := _loaded("torch"):
         found["torch"] = _torch_switches(torch)
+    if sklearn := _loaded("sklearn"):
+        found["sklearn"] = sklearn.get_config()
+    if decimal := _loaded("decimal"):
+        found["decimal"] = decimal.getcontext().prec, decimal.getcontext().rounding
     return found
 
 
@@ -157,6 +161,10 @@ def apply_switches(library: str, state: Any, module: Any) -> None:
         ):
             if wanted != present:
                 change(**wanted)
+    elif library == "sklearn":
+        module.set_config(**{name: state[name] for name in state.keys() & module.get_config().keys()})
+    elif library == "decimal":
+        module.getcontext().prec, module.getcontext().rounding = state
     else:
         _apply_torch_switches(module, state)
 

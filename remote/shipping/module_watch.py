@@ -22,13 +22,16 @@ def names_in(code: types.CodeType) -> frozenset[str]:
 
 
 class ModuleWatch:
-    """`names` are those in the script's code that the actor has. Large values are checked only for a new actor."""
+    """`names` are those in the script's code that the actor has."""
 
     def __init__(self, modules: frozenset[str], names: frozenset[str]) -> None:
         self.roots, self.guard = (modules, names), Guard()
         self.guard.watch_place(imports.counts, "imports")
         self.opaque: list[tuple[Any, snapshots.Fingerprint]] = []
+        self.large: list[tuple[str, str]] = []
+        """The globals, each with its module, that `History.check_large` compares."""
         self._watched: set[int] = set()
+        self._version = history.version
         used = set(names)
         reached = _reachable([*modules, *_imported_by(names, "")])
         for module in reached:
@@ -36,6 +39,12 @@ class ModuleWatch:
                 used.update(*(names_in(part) for part in code.co_consts if type(part) is types.CodeType))
         for module in reached:
             self._watch(project.namespace_of(sys.modules[module]), module, used)
+            snapshot = history.snapshots.get(module)
+            for (_, name), node in ((snapshot and snapshot.parts) or {}).items():
+                if (name in used or issubclass(node.kind, type)) and snapshots.large_bytes(node):
+                    self.large.append((module, name))
+        if isinstance(cells := project.namespace_of(sys.modules.get("__main__")).get("_ih"), list):
+            self.guard.watch_size(cells)  # before a notebook runs a cell, it may give functions new code
         if not used.isdisjoint(("environ", "environb", "getenv", "expandvars")):
             self.guard.watch_copy(os.environ._data)  # type: ignore[attr-defined]
 
@@ -54,6 +63,11 @@ class ModuleWatch:
             if is_code or not (everything or name in used) or not snapshots.is_setting(name, value, module):
                 continue
             self.guard.watch_place(members, name)
+            for kind, key in snapshots.function_state(value) if type(value) is types.FunctionType else ():
+                if kind == snapshots.CELL:
+                    self.guard.watch_cell(value.__closure__[key])
+                else:
+                    self.guard.watch_place(vars(value), key)
             if id(value) not in self._watched and not structure.is_definition(value):
                 self._watched.add(id(value))
                 if not self._is_large(module, name):
@@ -71,6 +85,10 @@ class ModuleWatch:
                 self.opaque.append((part, found))
 
     def has_same_content(self) -> bool:
+        if self.large:
+            history.check_large(self.large)
+            if history.version != self._version:
+                return False
         return all(snapshots.fingerprint(part) == fingerprint for part, fingerprint in self.opaque)
 
 

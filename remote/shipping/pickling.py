@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Container
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -23,6 +24,7 @@ Needs = frozenset[Need]
 NO_NEEDS: Needs = frozenset()
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_LOOKS_UP_BY_NAME = ("globals", "eval", "__main__", "__subclasses__")
 _SET_BY_THE_ACTOR = ("__file__", "__name__", "__builtins__", "__spec__", "__loader__")
 
 
@@ -61,7 +63,8 @@ class CallPickler(values.Pickler):
         own, used = function.__globals__, definitions.global_names(function.__code__)
         if token := namespaces.token_of(own):
             names = {*used, *definitions.annotated_names(definitions.annotations_of(function))}
-            if not used.isdisjoint(("globals", "eval")):
+            attributes = {name for code in definitions.codes_in(function.__code__) for name in code.co_names}
+            if not attributes.isdisjoint(_LOOKS_UP_BY_NAME) or {"modules", "__name__"} <= attributes:
                 names.update(name for name, value in own.copy().items() if _may_be_looked_up(name, value))
             self.need(function.__code__, *((token, name) for name in names if name not in _SET_BY_THE_ACTOR))
             return definitions.reduce_function(function, Reference(namespaces.find_namespace, token))
@@ -101,6 +104,11 @@ class ResultPickler(values.Pickler):
     def __init__(self, callers_classes: Container[str], shares: bool, *args: Any) -> None:
         super().__init__(*args)
         self._callers_classes, self.shares = callers_classes, shares
+
+    def reducer_override(self, value: Any) -> Any:
+        if project.mapping.is_mirrored and isinstance(value, PurePath):  # whole, so that the mirror shows in it
+            return type(value), (str(value),)
+        return super().reducer_override(value)
 
     def reduce_class(self, cls: type) -> Any:
         token = definitions.token_of(cls)

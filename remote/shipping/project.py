@@ -15,6 +15,8 @@ class Mapping:
     """Between the paths of the first client and those of this process. They differ in an actor that has a mirror."""
 
     is_mirrored = False
+    top = ""
+    """The mirror's folder."""
 
     def home(self, path: str) -> str:
         return path
@@ -63,11 +65,19 @@ def script_file() -> str | None:
     return os.path.abspath(file)
 
 
+def working_folder() -> str:
+    """If it has been removed, a path at which there is nothing."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return os.path.join(os.devnull, "removed")
+
+
 def project_root() -> str:
     """The folder that the program imports its own modules from. Without a script, that is the working folder."""
     file, spec = script_file(), namespace_of(sys.modules.get("__main__")).get("__spec__")
     if file is None:
-        return os.getcwd()
+        return working_folder()
     folder = os.path.dirname(file if spec else os.path.realpath(file))
     for _ in range(spec.name.count(".") if spec else 0):
         folder = os.path.dirname(folder)

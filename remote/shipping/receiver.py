@@ -33,6 +33,8 @@ class Receiver:
                 load = functools.partial(self._load, parcel, keys, buffers, errors)
                 namespaces.arriving.update(dict.fromkeys(keys, load))
         variables.apply(update.variables)
+        if update.earlier_variables is not None:
+            self.replay.variables = update.earlier_variables
         if update.settings is not None:
             try:
                 self._apply_to_modules(update, buffers)

@@ -16,10 +16,11 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from remote.shipping import snapshots
+from remote.shipping import snapshots, variables
+from remote.shipping.import_effects import RunPath
 from remote.shipping.packing import PackedChange
-from remote.shipping.snapshots import ATTRIBUTE, Step, Steps
-from remote.wire import values
+from remote.shipping.snapshots import ATTRIBUTE, CELL, Step, Steps
+from remote.wire import definitions, values
 
 _ABSENT = object()
 
@@ -47,6 +48,8 @@ class _Swap:
                 raise LookupError(f"{self._module} has no {step[1]!r} in the actor, and the program changed that")
         step = self._steps[-1]
         present = _get(holder, step)
+        if type(self._other) is RunPath:
+            self._other = self._other.instead_of(present)
         if self._refills and (before := _refill(present, self._other)) is not None:
             self._other = before
         else:
@@ -58,6 +61,8 @@ def _get(holder: Any, step: Step) -> Any:
     kind, key = step
     if kind == ATTRIBUTE:
         return vars(holder).get(key, _ABSENT)
+    if kind == CELL:
+        return definitions.cell_values(holder).get(key, _ABSENT)
     return holder[key] if key in (holder if isinstance(holder, dict) else range(len(holder))) else _ABSENT
 
 
@@ -65,6 +70,9 @@ def _put(holder: Any, step: Step, value: Any) -> None:
     kind, key = step
     if kind == ATTRIBUTE and isinstance(holder, type):
         delattr(holder, key) if value is _ABSENT else setattr(holder, key, value)
+        return
+    if kind == CELL:
+        holder.__closure__[key].cell_contents = None if value is _ABSENT else value
         return
     container = vars(holder) if kind == ATTRIBUTE else holder
     if value is not _ABSENT:
@@ -106,6 +114,7 @@ class Replay:
         self.changes: list[PackedChange] = []
         self.epochs: dict[str, int] = {}
         self.registrars: dict[str, list[str]] = {}
+        self.variables: dict[str, variables.Variables] = {}
         self.failure: Exception | None = None
         """Why an imported module is not as it is at home. No call may run meanwhile."""
         self._lock = threading.RLock()
@@ -120,8 +129,9 @@ class Replay:
         self._take_back([change for change in self._applied if change.module == name])  # it is being reloaded
         self._importing.append(name)
         try:
-            self.align()
-            yield
+            with variables.as_they_were(self.variables.get(name, {}), keeps_changes=len(self._importing) > 1):
+                self.align()
+                yield
         finally:
             self._importing.remove(name)
         self.align()

@@ -12,6 +12,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
 from remote.shipping import imports, project
+from remote.shipping.snapshots import ATTRIBUTE, ITEM, Steps
 from remote.wire import definitions
 
 _REGISTER_NOTHING = {
@@ -100,6 +101,30 @@ def origin_of(name: str, value: object) -> tuple[str, str] | None:
             if attribute and project.namespace_of(sys.modules.get(statement.module)).get(attribute, name) is value:
                 return statement.module, attribute
     return None
+
+
+def assigned_places() -> Iterator[tuple[str, Steps]]:
+    """For each assignment such as `config.OPTIONS["lr"] = ...` at the top level, the global and the way from it."""
+    return (place for script in script_codes() for place in _assigned_places(script))
+
+
+@functools.lru_cache(maxsize=4096)
+def _assigned_places(script: CodeType) -> list[tuple[str, Steps]]:
+    found, root = [], ""
+    steps: Steps = ()
+    for instruction in dis.get_instructions(script):
+        operation, argument = instruction.opname, instruction.argval
+        if operation in ("LOAD_NAME", "LOAD_GLOBAL"):
+            root, steps = argument, ()
+        elif operation in ("LOAD_ATTR", "STORE_ATTR"):
+            steps += ((ATTRIBUTE, argument),)
+        elif operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            steps += ((ITEM, argument),)
+        elif not (operation in ("EXTENDED_ARG", "BINARY_SUBSCR", "STORE_SUBSCR") or instruction.argrepr == "[]"):
+            root = ""
+        if root and steps and operation in ("STORE_ATTR", "STORE_SUBSCR"):
+            found.append((root, steps))
+    return found
 
 
 def registering_modules() -> list[str]:

@@ -11,12 +11,16 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator
+import time
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from remote.shipping import imports, project, snapshots, structure
-from remote.shipping.snapshots import Edit, Node, Survey
+from remote.shipping import import_effects, imports, project, snapshots, structure, variables
+from remote.shipping.snapshots import ATTRIBUTE, Edit, Node, Survey
+
+_ALWAYS_COMPARED_BYTES = 1024 * 1024
+_PAUSES_PER_COMPARISON = 20
 
 
 class Change:
@@ -32,12 +36,16 @@ class History:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.changes: list[Change] = []
-        self.epoch = 0
+        self.epoch = self.version = 0
+        """`version` counts the changes."""
         self.epochs: dict[str, int] = {}
         """The number of the import that brought each module."""
         self.registrars: dict[str, list[str]] = {}
         """For a module, the others whose import changed it."""
+        self.variables: dict[str, variables.Variables] = {}
+        """For a module, the variables that the program had set when it was imported."""
         self.snapshots: dict[str, Node] = {}
+        self._next_checks: dict[tuple[str, str], float] = {}
         self._unread: list[str] = []
         """Modules that were adopted, and whose source has not yet been searched for what they began with."""
         self._modules_seen = 0
@@ -52,8 +60,8 @@ class History:
                 self.note_changes(thorough=False)
                 self.epoch += 1
             self._forget(name)
-            self.epochs[name] = self.epoch
-        self._thread.importing = True
+            self.epochs[name], self.variables[name] = self.epoch, variables.set_by_program()
+        self._thread.importing, began_ns = True, time.time_ns()
         try:
             yield
         finally:
@@ -63,6 +71,11 @@ class History:
                 self.registrars.setdefault(changed, []).append(name)
             if sys.modules.get(name) is module:
                 self.snapshots[name] = Survey(thorough=True).of_module(name)
+                self._note_run_paths(name, began_ns)
+
+    def _note_run_paths(self, name: str, began_ns: int) -> None:
+        if imports.provider is None and (edits := import_effects.run_paths(sys.modules[name], name, began_ns)):
+            self._record(Change(name, self.epochs[name], edits))
 
     @contextlib.contextmanager
     def overlooking(self) -> Iterator[None]:
@@ -84,6 +97,7 @@ class History:
 
                 if found := earlier_imports.recover(project.namespace_of(sys.modules[name])):
                     imports.running[name], self.epochs[name] = found, 0
+                    self.variables[name] = variables.set_by_program()
                     imports.counts["imports"] += 1
                     if not getattr(project.namespace_of(sys.modules[name]).get("__spec__"), "_initializing", False):
                         self.snapshots[name] = Survey(thorough=True).of_module(name)
@@ -106,6 +120,10 @@ class History:
             if self._is_caught_up:
                 return
             self.adopt_unseen()
+            if "IPython.extensions.autoreload" in sys.modules:
+                from remote.shipping import earlier_imports
+
+                earlier_imports.follow_patched_code()
             self.note_changes(thorough)
             unread, self._unread = self._unread, []
             for name in unread:
@@ -117,6 +135,20 @@ class History:
         with self.lock:
             for module, edits in self._edits(thorough):
                 self._record(Change(module, self.epoch + 1, edits))
+
+    def check_large(self, places: Iterable[tuple[str, str]]) -> None:
+        """Look inside these globals. One of several megabytes is passed over if it would take much of the time."""
+        with self.lock:
+            for module, name in () if self._is_caught_up else places:
+                snapshot, value = self.snapshots.get(module), project.namespace_of(sys.modules.get(module)).get(name)
+                node = ((snapshot and snapshot.parts) or {}).get((ATTRIBUTE, name))
+                began = time.monotonic()
+                if not node or node.identity != id(value) or began < self._next_checks.get((module, name), 0):
+                    continue
+                if edits := list(Survey(thorough=True).edits_inside(node, value, module, ((ATTRIBUTE, name),))):
+                    self._record(Change(module, self.epoch + 1, edits))
+                elif snapshots.large_bytes(node) > _ALWAYS_COMPARED_BYTES:
+                    self._next_checks[module, name] = began + _PAUSES_PER_COMPARISON * (time.monotonic() - began)
 
     def _edits(self, thorough: bool) -> list[tuple[str, list[Edit]]]:
         survey, found = Survey(thorough), []
@@ -141,6 +173,7 @@ class History:
 
         self._keep(change.module, stays)
         self.changes.append(change)
+        self.version += 1
 
     def drop(self, module: str, names: Container[str]) -> None:
         """The changes to these globals do not travel."""
@@ -170,15 +203,29 @@ class History:
         if name not in self.snapshots:  # it was the one that imported `remote`
             self.snapshots[name] = survey.of_module(name)
         namespace = project.namespace_of(sys.modules[name])
+        self._note_run_paths(name, earlier_imports.process_start_ns())
         for steps, value in earlier_imports.literal_settings(imports.running[name].source, namespace):
-            parts = self.snapshots[name].parts
-            for step in steps[:-1]:
-                parts = parts[step].parts if parts and step in parts else None
-            if parts and steps[-1] in parts:
+            if (parts := self._parts_around(name, steps)) and steps[-1] in parts:
                 parts[steps[-1]] = snapshots.forget_identities(survey.of(value, name))
+        for steps in earlier_imports.assigned_by_script(name):
+            if (parts := self._parts_around(name, steps)) and steps[-1] in parts and _is_plain(parts[steps[-1]]):
+                parts[steps[-1]] = Node(object())
+
+    def _parts_around(self, module: str, steps: snapshots.Steps) -> dict[snapshots.Step, Node] | None:
+        parts = self.snapshots[module].parts
+        for step in steps[:-1]:
+            parts = parts[step].parts if parts and step in parts else None
+        return parts
 
     def after_fork(self) -> None:
         self.lock, self._is_caught_up = threading.RLock(), False
+
+
+def _is_plain(node: Node) -> bool:
+    """It can surely be sent, should the script's assignment not have run yet."""
+    if node.parts is None:
+        return node.kind in structure.ATOMS or node.content is not None
+    return all(map(_is_plain, node.parts.values()))
 
 
 history = History()

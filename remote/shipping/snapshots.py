@@ -10,12 +10,14 @@ import pickle
 import sys
 import types
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from remote.shipping import structure
+from remote.shipping import project, structure
+from remote.wire import definitions
 
-ATTRIBUTE, ITEM = "attribute", "item"
+ATTRIBUTE, ITEM, CELL = "attribute", "item", "cell"
 SET, DELETE, REFILL = "set", "delete", "refill"
 """REFILL changes an object in place, so that its other names see the change too."""
 LARGE_BYTES = 64 * 1024
@@ -65,6 +67,8 @@ def parts_of(value: Any, module: str) -> dict[Step, Any] | None:
     if value is sys.modules.get(module) or (is_class and value.__module__ == module):
         names = dict(vars(value))
         return {(ATTRIBUTE, name): part for name, part in names.items() if is_setting(name, part, module)}
+    if type(value) is types.FunctionType:
+        return function_state(value) if value.__module__ == module else None
     found = None if structure.is_constant(value) else structure.containers(value)
     if found is None:
         return None
@@ -76,6 +80,15 @@ def parts_of(value: Any, module: str) -> dict[Step, Any] | None:
         return None
     named = {} if attributes is None or attributes is items else dict(attributes)
     return {(ITEM, key): items[key] for key in keys} | {(ATTRIBUTE, name): part for name, part in named.items()}
+
+
+def function_state(function: types.FunctionType) -> dict[Step, Any]:
+    """The numbers and texts among its attributes and in its closure. An object there is most often a cache."""
+    if not (function.__closure__ or vars(function)) or project.is_installed(function.__code__.co_filename):
+        return {}
+    state: dict[Step, Any] = {(ATTRIBUTE, name): part for name, part in vars(function).items()}
+    state |= {(CELL, position): part for position, part in definitions.cell_values(function).items()}
+    return {step: part for step, part in state.items() if type(part) in structure.ATOMS}
 
 
 class Survey:
@@ -100,6 +113,8 @@ class Survey:
     def _node(self, value: Any, module: str, above: tuple[int, ...]) -> Node:
         if type(value) in structure.ATOMS:
             return Node(value, value)
+        if issubclass(type(value), PurePath):
+            return Node(value, str(value))
         if id(value) in above:
             return Node(value)
         parts = parts_of(value, module) if len(above) < _DEEPEST else None
@@ -127,6 +142,9 @@ class Survey:
             node.content, node.parts = fresh.content, fresh.parts
             yield Edit(steps, REFILL, value)
             return
+        if node.kind is types.FunctionType and not node.parts.keys() <= parts.keys():
+            node.parts = None  # it has made an object on demand, and the actor does that by itself
+            return
         for step in [step for step in node.parts if step not in parts]:
             del node.parts[step]
             yield Edit((*steps, step), DELETE)
@@ -135,10 +153,14 @@ class Survey:
             if old is None or not _is_same(old, part):
                 node.parts[step] = self.of(part, module)
                 yield Edit((*steps, step), SET, part)
-            elif old.parts is not None:
-                yield from self.edits(old, part, module, (*steps, step))
-            elif self._has_changed_inside(old, part):
-                yield Edit((*steps, step), REFILL, part)
+            else:
+                yield from self.edits_inside(old, part, module, (*steps, step))
+
+    def edits_inside(self, node: Node, value: Any, module: str, steps: Steps) -> Iterable[Edit]:
+        """For the very object that `node` was made of."""
+        if node.parts is not None:
+            return self.edits(node, value, module, steps)
+        return [Edit(steps, REFILL, value)] if self._has_changed_inside(node, value) else ()
 
     def _has_changed_inside(self, node: Node, value: Any) -> bool:
         before = node.content
@@ -153,7 +175,16 @@ def _is_same(node: Node, value: Any) -> bool:
         return False
     if node.kind in structure.ATOMS:
         return node.content is value or bool(node.content == value)
+    if node.identity is None and issubclass(node.kind, PurePath):
+        return bool(node.content == str(value))
     return node.identity in (id(value), None)
+
+
+def large_bytes(node: Node) -> int:
+    """The size of the parts that only a thorough survey compares."""
+    if type(node.content) is Fingerprint:
+        return node.content.size if node.content.size > LARGE_BYTES else 0
+    return sum(map(large_bytes, node.parts.values())) if node.parts else 0
 
 
 def forget_identities(node: Node) -> Node:

@@ -6,6 +6,7 @@ is bounded. Whatever lies beyond it is looked up path by path, when an actor com
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import stat
@@ -23,8 +24,8 @@ from remote.wire.receipts import Stamp, stamp_of
 
 FILE, FOLDER, UNLISTED, GONE = "file", "folder", "unlisted", "gone"
 """All that is in a FOLDER has an entry too. An UNLISTED folder was not walked."""
-STAYS, SHIPPED, NAMED, PACKED = range(4)
-"""How a file gets there: when it is read; with its entry; as soon as the actor hears of it; or in the bundle."""
+STAYS, LINK, SHIPPED, NAMED, PACKED = range(5)
+"""How a file gets there: when it is read; as a link; with its entry; as soon as it is heard of; or in the bundle."""
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg")
 SMALL_BYTES = MIB
 WALKED_ENTRIES = 10_000
@@ -86,10 +87,16 @@ class Tree:
         self._tracked: set[str] = set()
         self._named: set[str] = set()
 
-    def changes(self, since: int) -> tuple[int, list[Entry]]:
-        """The entries that changed after generation `since`, with the present generation. A new actor says 0."""
+    def changes(self, since: int, also: Iterable[str] = ()) -> tuple[int, list[Entry]]:
+        """The entries that changed after generation `since`, with the present generation. A new actor says 0.
+
+        Those of the paths in `also` that are gone are added.
+        """
         self._refresh(thorough=not since and time.monotonic() - self._walked_at >= _TRUSTED_S)
         paths = list(itertools.takewhile(lambda path: self._changed[path] > since, reversed(self._changed)))
+        paths += (
+            path for path in also if path not in self._entries and not os.path.lexists(project.mapping.local(path))
+        )
         entries, room = [], _SHIPPED_BYTES
         for path in sorted(paths, key=lambda path: (path.count(os.sep), path)):
             entry = self._entries.get(path) or entry_at(path)
@@ -120,7 +127,7 @@ class Tree:
         touched = self._watch.changes()
         self._generation += 1
         if touched is not None and not thorough:
-            found = {path: entry_at(path) for path in touched if _is_shown(os.path.basename(path))}
+            found = {path: self._entry_at(path) for path in touched if _is_shown(os.path.basename(path))}
             kinds = {entry.kind for path in found for entry in (found[path], self._entries.get(path)) if entry}
             if kinds <= {FILE, GONE} and len(self._entries) + len(found) <= 2 * WALKED_ENTRIES + len(self._named):
                 if any(path not in self._entries for path in found):
@@ -161,7 +168,7 @@ class Tree:
             found[folder] = found[folder]._replace(kind=FOLDER)
             self._rules[folder] = rules = rules + (ignoring.rules_in(Path(folder)) if ".gitignore" in names else [])
             for name in names:
-                entry = entry_at(path := os.path.join(folder, name))
+                entry = self._entry_at(path := os.path.join(folder, name))
                 if entry.kind != GONE and path not in found:
                     found[path] = entry
                     if (
@@ -173,14 +180,24 @@ class Tree:
                         is_ignored = queue is ignored or ignoring.is_ignored(Path(path), "/", rules)
                         (ignored if is_ignored else waiting).append((path, rules))
         for path in {*itertools.islice(sorted(self._tracked), WALKED_ENTRIES), *self._named} - found.keys():
-            if (entry := self._with_way(entry_at(path))).way != STAYS:
+            if (entry := self._with_way(self._entry_at(path))).way != STAYS:
                 found[path] = entry
                 self._watch.add(os.path.dirname(path))
         return {path: self._with_way(entry) for path, entry in found.items()}
 
+    def _entry_at(self, path: str) -> Entry:
+        """A link within the project stays a link. One that leads out of it stands for what it leads to."""
+        if os.path.islink(path) and not project.mapping.is_mirrored:
+            with contextlib.suppress(OSError):
+                target = os.path.realpath(path)
+                is_within = any(project.is_inside(target, root) for root in self._roots) and not self._is_hidden(target)
+                if is_within and not any(project.is_inside(named, path) for named in self._named):
+                    return Entry(path, FILE, stamp_of(os.lstat(path)), 0o777, LINK, os.fsencode(os.readlink(path)))
+        return entry_at(path)
+
     def _with_way(self, entry: Entry) -> Entry:
         path = entry.path
-        if entry.kind != FILE:
+        if entry.kind != FILE or entry.way == LINK:
             return entry._replace(stamp=(0, 0)) if entry.kind == FOLDER else entry
         if path in self._named:
             return entry._replace(way=PACKED if self._packed.get(path[1:]) == entry.stamp else NAMED)

@@ -7,16 +7,19 @@ from typing import Any
 
 import msgspec
 
+from remote.resources import format_size
 from remote.shipping import code, structure, variables
 from remote.shipping.imports import Imported
 from remote.shipping.namespaces import Key
-from remote.shipping.pickling import needs_of
+from remote.shipping.pickling import MODULE, needs_of
 from remote.shipping.settings import history
 from remote.shipping.slots import Slot
+from remote.shipping.variables import Variables
 from remote.shipping.views import View
-from remote.wire.values import Payload
+from remote.wire.values import Payload, size_of
 
 ALL_CALLS = "*"
+_NOTICEABLE_BYTES = 100 * 1024 * 1024
 
 
 class Pickle(msgspec.Struct):
@@ -60,6 +63,8 @@ class Update(msgspec.Struct, omit_defaults=True):
     registrars: dict[str, list[str]] = {}
     modules: dict[str, code.Module] = {}
     variables: list[tuple[bytes, bytes | None]] = []
+    earlier_variables: dict[str, Variables] | None = None
+    """What each module saw as it was imported."""
     waits_for: list[str] = []
     """The methods whose running calls must end first."""
 
@@ -127,6 +132,8 @@ class Sent:
             update.settings = []
             for change in view.changes:
                 pickle = None if change.id in (self._changes or ()) else Pickle.of(change.payload, buffers)
+                if pickle and (size := size_of(change.payload)) > _NOTICEABLE_BYTES:
+                    self._tell_of_size(change.module, size)
                 needs = [need for need in needs_of(change.payload) if isinstance(need, tuple)]
                 update.settings.append(Setting(change.id, change.module, change.epoch, change.error, needs, pickle))
         self._changes, self._modules = ids, view.code
@@ -139,7 +146,17 @@ class Sent:
             if before is not None and before.get(name, b"\0") != now.get(name, b"\0"):
                 may_know = self.is_near or value is None or variables.may_go_far(name, value)
                 update.variables.append((name, value if may_know else None))
+        if update.variables or update.settings is not None:
+            update.earlier_variables = variables.earlier_values(dict(history.variables), now)
         self._variables = now
+
+    def _tell_of_size(self, module: str, size: int) -> None:
+        if (MODULE, module) not in _told:
+            _told.add((MODULE, module))
+            self._say(
+                f"the program has put {format_size(size)} into the globals of {module}, and each actor gets a copy. "
+                "If that is a cache, empty it before you make actors"
+            )
 
     def _count_receiver(self, slot: Slot) -> None:
         slot.receivers += 1

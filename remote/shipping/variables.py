@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from remote.wire.secret_names import looks_secret
+
+Variables = dict[bytes, bytes | None]
+"""None stands for a variable that is not set."""
 
 THREADS = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS")
 
@@ -27,11 +33,6 @@ _OF_THE_CLIENTS_MACHINE = re.compile(
     rb"HOME|PATH|USER|USERNAME|LOGNAME|SHELL|MAIL|TERM|(DY)?LD_.*|PYTHONPATH|PYTHONHOME|VIRTUAL_ENV.*|CONDA_.*|XDG_.*"
     rb"|CUDA_HOME|CUDA_PATH|(?i:(https?|all|no|ftp)_proxy)"
 )
-_SECRET_NAME = re.compile(
-    rb"(?i)SECRET|PASSW|PASSPHRASE|CREDENTIAL|(TOKEN|APIKEY|ACCESSKEY)(?![A-Z])"
-    rb"|(?<![A-Z])(KEYS?|PASS|PWD|PAT|AUTH|AUTHORIZATION|BEARER|COOKIES?|PRIVATE|DSN|WEBHOOK)(?![A-Z])"
-)
-_SECRET_VALUE = re.compile(rb"://[^/@\s]*:[^/@\s]+@|PRIVATE KEY-----")
 _NAMED = re.compile(rb"""(?:["'`]|\$\{?|env:) ?([A-Za-z_]\w*)""")
 
 
@@ -77,7 +78,7 @@ def for_near() -> dict[bytes, bytes | None]:
 
 
 def may_go_far(name: bytes, value: bytes) -> bool:
-    return not (_OF_THE_CLIENTS_MACHINE.fullmatch(name) or _SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
+    return not (_OF_THE_CLIENTS_MACHINE.fullmatch(name) or looks_secret(name, value))
 
 
 def for_far(
@@ -100,6 +101,27 @@ def apply(variables: Iterable[tuple[bytes, bytes | None]]) -> None:
             os.environb[name] = value
         if name == b"TZ" and hasattr(time, "tzset"):
             time.tzset()
+
+
+def earlier_values(earlier: dict[str, Variables], now: Variables) -> dict[str, Variables]:
+    """For each module, what the variables that have changed since any import were at its own. No secrets."""
+    names = {name for then in earlier.values() if then != now for name, _ in then.items() ^ now.items()}
+    values = {module: {name: then.get(name, initial.get(name)) for name in names} for module, then in earlier.items()}
+    return {
+        module: {name: value for name, value in then.items() if may_go_far(name, value or b"")}
+        for module, then in values.items()
+        if then
+    }
+
+
+@contextlib.contextmanager
+def as_they_were(then: Variables, keeps_changes: bool) -> Iterator[None]:
+    before = {name: os.environb.get(name) for name in then}
+    apply(then.items())
+    try:
+        yield
+    finally:
+        apply(pair for pair in before.items() if not keeps_changes or os.environb.get(pair[0]) == then[pair[0]])
 
 
 def note_misses(withheld: Iterable[bytes]) -> None:

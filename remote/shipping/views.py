@@ -44,7 +44,7 @@ class View:
         for slot in self.slots.values():
             self.guard.extend(slot.guard)
         self.inexact = [slot for slot in self.slots.values() if not slot.is_exact]
-        self.is_exact = not (self.inexact or (self.modules and self.modules.opaque))
+        self.is_exact = not (self.inexact or (self.modules and (self.modules.opaque or self.modules.large)))
         self.parcels: list[Parcel] = slots.parcels_of(self.slots, earlier.parcels if earlier else ())
 
     def _add(self, needs: Iterable[Need], skips: Callable[[Key], bool]) -> None:
@@ -63,7 +63,8 @@ class View:
         if earlier and earlier.roots == (modules, names) and earlier.guard.holds() and earlier.has_same_content():
             return earlier
         history.catch_up(thorough=False)
-        return ModuleWatch(modules, names)
+        watch = ModuleWatch(modules, names)
+        return watch if not watch.large or watch.has_same_content() else ModuleWatch(modules, names)
 
 
 class Tracker:

@@ -103,6 +103,8 @@ def mapping_under(array: Any, ndarray: type) -> tuple[Any, _Mapping] | None:
             return (owner, mapping) if mapping else None
         elif issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
             return _mapping_of_storage(owner.untyped_storage())
+        elif type(wrapper := getattr(owner, "_wrapper", None)).__module__ == "multiprocessing.heap":
+            owner = wrapper.create_memoryview()  # type: ignore[union-attr]  # of a `multiprocessing.Array`
         else:
             break
     return None

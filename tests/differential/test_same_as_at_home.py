@@ -20,6 +20,8 @@ with_torch = [pytest.mark.long, pytest.mark.skipif(not find_spec("torch"), reaso
 
 RUNS = {
     "files": (PROGRAMS / "files", ["app/main.py"]),
+    "paths": (PROGRAMS / "paths", ["main.py"]),
+    "imports": (PROGRAMS / "imports", ["main.py"]),
     "state": (PROGRAMS / "state", ["main.py", "--lr", "0.7"]),
     "definitions": (PROGRAMS / "definitions", ["main.py"]),
     "gymnasium": (PROGRAMS / "registered_environment", ["main.py"]),

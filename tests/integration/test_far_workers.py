@@ -31,7 +31,7 @@ def test_only_small_tracked_files_and_configuration_are_sent_before_they_are_rea
     git(folder, "add", "tracked.txt", "large.txt", ".env")
     source = """
         def look():
-            found = subprocess.check_output("find . -type f", shell=True, text=True)
+            found = subprocess.check_output("find -type f", shell=True, text=True)
             return sorted(found.split()), sorted(os.listdir())
         print(*there(look), sep="\\n")
     """
@@ -59,7 +59,7 @@ def test_a_file_that_must_stay_home_is_an_error_that_oserror_does_not_swallow(fa
                 assert "distributed_files" in str(error_of(there, attempt, action, name))
         assert there(os.path.getsize, "huge.bin") == 5 << 30 and there(Path(".named").read_text) == "yes"
         assert there(lambda: ctypes.CDLL(None).open(b"data.bin", os.O_RDONLY)) == -1
-        assert there(lambda: subprocess.run("cat d*.bin", shell=True, capture_output=True).returncode) == 1
+        assert there(lambda: subprocess.run("cat $(echo dat)a.bin", shell=True, capture_output=True).returncode) == 1
         there(lambda: subprocess.run("echo more >> .env; mv .env moved; cp -r . ../copy", shell=True))
         there(Path("huge.bin").write_text, "anew")
     """
@@ -71,6 +71,7 @@ def test_a_file_that_must_stay_home_is_an_error_that_oserror_does_not_swallow(fa
 def test_deletions_stay_there_and_of_two_versions_both_are_kept(far):
     folder = far.project({"notes.txt": "first", "old.txt": "old", "best.pt": "none"})
     source = """
+        import socket, threading
         one, other = Runner(), Runner()
         one.run(os.remove, "old.txt")
         assert not one.run(os.path.exists, "old.txt")
@@ -82,18 +83,33 @@ def test_deletions_stay_there_and_of_two_versions_both_are_kept(far):
         other.run(Path("best.pt").write_text, "other")
         assert one.run(Path("best.pt").read_text) == "other"
         one.run(Path("best.pt").write_text, "one, having read the other")
+
+        def write_when_told(port):
+            with socket.create_connection(("127.0.0.1", port)) as home:
+                home.recv(1)
+            Path("plan.txt").write_text("by the actor")
+
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            call = threading.Thread(target=one.run, args=(write_when_told, server.getsockname()[1]))
+            call.start()
+            with server.accept()[0]:
+                time.sleep(0.05)  # a file's time is coarse
+                Path("plan.txt").write_text("edited during the call")
+            call.join()
         print(remote.info(one).id)
     """
     result = far.run(folder, source)
     job = result.stdout.strip()
     assert {path.name: path.read_text() for path in folder.iterdir() if path.name != "main.py"} == {
         "old.txt": "old",
-        "notes.txt": "edited at home",
-        f"notes.{job}.txt": "by the actor again",
+        "notes.txt": "by the actor again",
+        f"notes.before-{job}.txt": "edited at home",
+        "plan.txt": "edited during the call",
+        f"plan.{job}.txt": "by the actor",
         "best.pt": "one, having read the other",
         f"best.{job}.pt": "one",
     }
-    assert [result.stderr.count(f"{name}.{job}.") for name in ("notes", "best")] == [1, 1]
+    assert [result.stderr.count(f"{name}{job}.") for name in ("notes.before-", "plan.", "best.")] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("ending", ["os._exit(3)", "raise", "destroy", "restart"])
@@ -190,7 +206,8 @@ def test_a_folder_beyond_the_walk_is_looked_into_when_it_is_needed(far):
 def test_files_come_home_without_inotify_and_from_an_actors_own_actor(far):
     folder = far.project({"input.bin": "in"})
     source = """
-        there(lambda: remote.shipping.project.mapping.watch.close())
+        import gc
+        there(lambda: [each.close() for each in gc.get_objects() if type(each).__name__ == "FolderWatch"][0])
         there(Path("plain.txt").write_text, "plain")
         assert Path("plain.txt").read_text() == "plain"
         there(lambda: Runner().run(lambda: Path("nested.txt").write_text(Path("input.bin").read_text())))
@@ -246,7 +263,7 @@ def test_the_same_path_is_no_proof_of_the_same_folder(tmp_path, mounts, is_share
         source = """
             for actor in (Runner(), Runner()):
                 actor.run(Path("result.txt").write_text, "here")
-                print(actor.run(os.getcwd) == os.getcwd())
+                print(actor.run(lambda: os.getcwd()[::-1]) == os.getcwd()[::-1])
         """
         assert place.run(folder, source).stdout.split() == [str(is_shared)] * 2
     assert sorted(os.listdir(folder)) == ["main.py", "result.txt"]

@@ -251,3 +251,37 @@ def test_torch_is_seeded_and_switched_as_in_the_script(near):
     """
     first, again = (near.run(near.project(), source).stdout.split() for _ in range(2))
     assert first == again and len(set(first)) == 2
+
+
+def test_code_that_autoreload_patches_into_a_function_reaches_old_and_new_actors(near):
+    """As IPython does it, which leaves the module as it is."""
+    source = """
+        import lib
+        sys.modules["IPython.extensions.autoreload"], _ih = lib, []
+        assert there(lib.version) == "old"
+        Path("lib.py").write_text(text := "def version(): return 'new'")
+        _ih.append("pass")
+        assert there(lib.version) == "old"
+        lib.version.__code__ = compile(text, "<string>", "exec").co_consts[0]
+        _ih.append("pass")
+        assert there(lib.version) == Runner().run(lib.version) == "new"
+    """
+    near.run(near.project({"lib.py": "def version(): return 'old'"}), source)
+
+
+def test_an_array_over_a_multiprocessing_array_stays_shared(near):
+    source = """
+        import multiprocessing, numpy as np
+        counts = np.frombuffer(multiprocessing.RawArray("d", 4))
+        there(np.copyto, counts[1:], 1)
+        assert counts.tolist() == [0, 1, 1, 1]
+    """
+    near.run(near.project(), source)
+
+
+def test_a_program_whose_folder_was_removed_can_still_make_actors(near):
+    source = """
+        os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")
+        assert there(abs, -1) == 1
+    """
+    near.run(near.project(), source)

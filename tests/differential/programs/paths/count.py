@@ -1,0 +1,3 @@
+import os
+
+print(sum(os.path.isfile(f"data/{name}") for name in os.listdir("data")))
