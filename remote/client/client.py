@@ -223,7 +223,9 @@ class Client:
             _wait_for([ref.logs_shown for ref in owned], time.monotonic() + 1)
 
     def _kill(self, refs: list[ActorRef], timeout_s: float) -> None:
-        if refs:
+        if refs and not (
+            self._embedded and self._control.failure
+        ):  # those of a dead embedded cluster have gone with it
             names = ", ".join(ref.link.title for ref in refs[:5]) + (", ..." if len(refs) > 5 else "")
             which = "1 actor that is" if len(refs) == 1 else f"{len(refs)} actors that are"
             notice(f"killing {which} still busy after a grace period of {format_duration(timeout_s)}: {names}")

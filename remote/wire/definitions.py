@@ -264,6 +264,7 @@ def parts_of(cls: type) -> ClassParts:
     make, arguments, (attributes, _), *_ = cloudpickle.Pickler.reducer_override(None, cls)
     attributes.pop("__slotnames__", None)  # pickle's own cache
     attributes.pop("__annotations_cache__", None)
+    attributes.pop("__weakref__", None)  # each class makes its own, and that of Python 3.15 cannot be loaded
     if annotations := annotations_of(cls):
         attributes["__annotations__"] = annotations
     if issubclass(cls, enum.Enum):

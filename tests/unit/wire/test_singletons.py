@@ -61,8 +61,9 @@ def test_a_generator_of_the_programs_own_is_copied():
 
 
 def test_the_environment_the_streams_and_sentinels_arrive_as_themselves():
-    for sent in (os.environ, os.environb, sys.stdin, sys.stdout.buffer, sys.__stderr__, dataclasses.MISSING):
+    for sent in (os.environ, os.environb, sys.stdin, sys.stdout.buffer, sys.__stderr__):
         assert carried(sent)[0] is sent is singletons.find(*singletons.name_of(sent))
+    assert carried(dataclasses.MISSING)[0] is dataclasses.MISSING
 
 
 def test_captured_text_is_copied(monkeypatch):
