@@ -35,6 +35,8 @@ class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
     host: str = ""
     container: bool = False
     priority: Priority = "normal"
+    has_peers: bool = False
+    """It is one of several ranks. The master sets this in a group's request."""
 
     def __post_init__(self) -> None:
         if self.gpu > UNIT and self.gpu % UNIT:

@@ -74,6 +74,8 @@ class Card(Record, frozen=True):
     uuid: Label
     model: Label
     memory: Annotated[int, msgspec.Meta(ge=1, le=1 << 48)]
+    exclusive: bool = False
+    """Its compute mode admits one process at a time."""
 
 
 class MemoryLimit(Record, frozen=True):
@@ -139,6 +141,8 @@ class CardLoad(Record, frozen=True):
     throttle: Throttle | None = None
     silent: bool = False
     """The card no longer answers, and is given to no job."""
+    index_differs: bool = False
+    """CUDA may know the card by another index than NVML does."""
 
 
 class WorkerLoad(Record, frozen=True):
