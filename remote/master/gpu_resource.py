@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from remote.resources import UNIT, Resources
 from remote.wire import card_room
 from remote.wire.records import Card, CardLoad, CardShare, Grant, WorkerSpec
@@ -40,6 +42,8 @@ class CardBook:
         if self.load.silent or not self.matches(wanted):
             return None
         size, outside = self.card.memory, self.load.outside
+        if self.card.exclusive:
+            return self._sole_share(wanted)
         gpu = min(max(wanted.gpu, wanted.gpu_memory * UNIT // size, 1), UNIT)
         if wanted.priority == "low":
             return self._low_share(wanted, gpu)
@@ -53,15 +57,21 @@ class CardBook:
         fits = memory <= room and gpu <= UNIT - self.gpu_booked
         return CardShare(self.card.uuid, gpu, memory, expected) if fits else None
 
+    def _sole_share(self, wanted: Resources) -> CardShare | None:
+        """The driver would refuse a second process, so even a small request books the whole card."""
+        taken = self.shares or self.has_outsider or (self.lows and wanted.priority == "low")
+        fits = wanted.gpu_memory <= self.card.memory - self.load.outside
+        return CardShare(self.card.uuid, UNIT, self.card.memory) if fits and not taken else None
+
     def _low_share(self, wanted: Resources, gpu: int) -> CardShare | None:
-        """An engine may run a container out of the throttle's reach, so such a job gets only an empty card."""
-        if not self.admits_low or (self.shares and wanted.container) or (wanted.gpu >= UNIT and self.has_outsider):
+        throttled = card_room.can_be_throttled(wanted)
+        if not self.admits_low or (self.shares and not throttled) or (wanted.gpu >= UNIT and self.has_outsider):
             return None
         if gpu + self.low_gpu > UNIT:
             return None
         memory = card_room.booking(wanted, self.card.memory)
         room = self.room_beside(self.lows) - (0 if self.has_outsider or not wanted.gpu_memory else self.load.outside)
-        return CardShare(self.card.uuid, gpu, memory, 0 if wanted.container else memory) if memory <= room else None
+        return CardShare(self.card.uuid, gpu, memory, memory if throttled else 0) if memory <= room else None
 
     def room_beside(self, lows: dict[str, CardShare]) -> int:
         """The bytes that would be left with only these of the low jobs here. Below zero, they are too many."""
@@ -101,7 +111,7 @@ class GpuResource:
             page.load, page.shares, page.lows = source.load, dict(source.shares), dict(source.lows)
             page.gpu_booked, page.memory_booked = source.gpu_booked, source.memory_booked
 
-    def pick(self, wanted: Resources) -> tuple[CardShare, ...] | None:
+    def pick(self, wanted: Resources, avoid: Container[str] = ()) -> tuple[CardShare, ...] | None:
         """Choose cards: the fullest that has room and then the smallest, so that whole and big ones stay free.
 
         One with a job of the other layer comes last.
@@ -110,7 +120,7 @@ class GpuResource:
             return ()
         count = max(wanted.gpu // UNIT, 1)
         books = sorted(self.books.values(), key=_order_for_low if wanted.priority == "low" else _order)
-        shares = [share for book in books if (share := book.share_for(wanted))]
+        shares = [share for book in books if book.card.uuid not in avoid and (share := book.share_for(wanted))]
         return tuple(shares[:count]) if len(shares) >= count else None
 
     def take(self, job: str, grant: Grant) -> None:

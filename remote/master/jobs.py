@@ -12,6 +12,7 @@ import math
 from collections import Counter, OrderedDict
 
 import msgspec
+from msgspec.structs import replace
 
 from remote.master import job_secrets
 from remote.master.accounts import Accounts
@@ -304,7 +305,8 @@ class Jobs:
         """A group's request has the right size here, but not its members' ids."""
         spec = job.spec
         if spec.group and not job.attempt:
-            return Request((spec.id,) * spec.group.size, spec.resources, job.user, job.program, spec.group.per_worker)
+            wanted = replace(spec.resources, has_peers=spec.group.size > 1)
+            return Request((spec.id,) * spec.group.size, wanted, job.user, job.program, spec.group.per_worker)
         time_limit_s = (spec.command and spec.command.time_limit_s) or math.inf
         return Request((spec.id,), job.resources, job.user, job.program, 0, time_limit_s, job.resume_on)
 

@@ -15,6 +15,7 @@ from remote.master.placement import spread
 from remote.master.queue import Request
 from remote.master.worker_book import WorkerBook
 from remote.resources import UNIT, Resources, format_count, format_duration, format_size
+from remote.wire import card_room
 
 
 class Reason(NamedTuple):
@@ -30,6 +31,8 @@ def explain(request: Request, books: Collection[WorkerBook], launchable: Collect
     needs = f"needs {wanted} at low priority" if low else f"needs {wanted}"
     if count > 1:
         needs += f" for each of {count} ranks at once"
+        if wanted.wants_gpu and wanted.gpu < UNIT:
+            needs += ", no two on one card"
     if request.per_worker:
         needs += f", {request.per_worker} to a worker"
     if request.worker:
@@ -165,8 +168,8 @@ def _shortage_for_low(wanted: Resources, count: int, books: list[WorkerBook]) ->
         return "too little is idle"
     if any(book.gpus.pick(wanted) for book in books):
         return "where there is a card for it, too few CPUs or too little memory is idle"
-    lack = "too few cards are idle or have" if wanted.gpu > UNIT else "no card is idle or has"
-    return _card_trouble(wanted, books) or f"{lack} room beside a high job"
+    lack = "too few cards are idle" if wanted.gpu > UNIT else "no card is idle"
+    return _card_trouble(wanted, books) or lack + " or has room beside a high job" * card_room.can_be_throttled(wanted)
 
 
 def _shortage(wanted: Resources, books: list[WorkerBook]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from remote.master.cpu_resource import CpuResource
@@ -71,8 +71,11 @@ class WorkerBook:
         """Whether the request may come here, however much room there is."""
         return request.worker in ("", self.spec.id) and not self.left_s < request.time_limit_s < math.inf
 
-    def offer(self, wanted: Resources) -> Grant | None:
-        """The grant that the request would get here, whether or not the worker is open."""
+    def offer(self, wanted: Resources, peers_cards: Container[str] = ()) -> Grant | None:
+        """The grant that the request would get here, whether or not the worker is open.
+
+        A rank gets none of the cards that its peers have, since NCCL refuses two ranks on one card.
+        """
         cpus = self.idle if wanted.priority == "low" else self.cpus
         if not cpus.fits(wanted) or (wanted.host and not self.is_on(wanted.host)):
             return None
@@ -80,7 +83,7 @@ class WorkerBook:
             return None
         if wanted.memory and not all(pool.admits(wanted.memory, self) for pool in self.pools):
             return None
-        cards = self.gpus.pick(wanted)
+        cards = self.gpus.pick(wanted, peers_cards if wanted.has_peers else ())
         return None if cards is None else Grant(self.spec.id, wanted.cpu, wanted.memory, cards, wanted.priority)
 
     def take(self, job: str, holding: Holding) -> None:
@@ -122,8 +125,9 @@ class WorkerBook:
 
     def fill(self, wanted: Resources, limit: int) -> int:
         """On a trial copy: take up to `limit` such jobs, and say how many fitted."""
-        count = 0
-        while count < limit and (grant := self.offer(wanted)):
+        count, cards = 0, set[str]()
+        while count < limit and (grant := self.offer(wanted, cards)):
+            cards.update(share.uuid for share in grant.cards)
             self.take(f"#{len(self.holdings)}", Holding(grant, "", 0))
             count += 1
         return count

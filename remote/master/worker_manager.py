@@ -6,7 +6,7 @@ import heapq
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 
 from remote.master import fair_share, launchable, placement, reasons
@@ -300,12 +300,15 @@ class WorkerManager:
         request = lane.head
         holds_any = request.program in self._grants_of
         placed: list[tuple[str, Grant]] = []
-        used: set[str] = set()
+        cards: dict[str, set[str]] = {}
+        """By worker: the cards of the jobs that have been placed there."""
         step = request.per_worker or 1
         while len(placed) < len(request.jobs):
             jobs = request.jobs[len(placed) : len(placed) + step]
-            for book in self._candidates(request):
-                if book.spec.id not in used and (grants := self._try(jobs, lane, holds_any, book, ahead, now)):
+            for book in self._candidates(request, cards):
+                if request.per_worker and book.spec.id in cards:
+                    continue
+                if grants := self._try(jobs, lane, holds_any, book, cards.get(book.spec.id, ()), ahead, now):
                     break
             else:
                 for job, _ in placed:
@@ -315,29 +318,46 @@ class WorkerManager:
                 # A command is a program of its own to the actors that it creates.
                 self._take(job, grant, request.program or job, now + request.time_limit_s)
                 placed.append((job, grant))
-            if request.per_worker:
-                used.add(book.spec.id)
-        return placed
+                cards.setdefault(book.spec.id, set()).update(share.uuid for share in grant.cards)
+        return placed if len(cards) == 1 or request.per_worker else self._side_by_side(placed, request, now)
 
-    def _candidates(self, request: Request) -> Iterator[WorkerBook]:
+    def _side_by_side(self, placed: list[tuple[str, Grant]], request: Request, now: float) -> list[tuple[str, Grant]]:
+        """Reorder a group's grants so that each worker has consecutive ranks, as programs for torchrun expect."""
+        places = {worker: place for place, worker in enumerate(dict.fromkeys(grant.worker for _, grant in placed))}
+        grants = sorted((grant for _, grant in placed), key=lambda grant: places[grant.worker])
+        for job, _ in placed:
+            self._give_back(job)
+        for job, grant in zip(request.jobs, grants, strict=True):
+            self._take(job, grant, request.program or job, now + request.time_limit_s)
+        return list(zip(request.jobs, grants, strict=True))
+
+    def _candidates(self, request: Request, cards: dict[str, set[str]]) -> Iterator[WorkerBook]:
         """Best first. Those where high or normal jobs would meet low ones come last."""
         wanted = request.resources
         if self._low_num or wanted.priority == "low":
             for book in self._ranking.candidates(wanted, apart=True):
-                if book.suits(request) and (grant := book.offer(wanted)) and not book.crowds(grant):
+                grant = book.suits(request) and book.offer(wanted, cards.get(book.spec.id, ()))
+                if grant and not book.crowds(grant):
                     yield book
         yield from (book for book in self._ranking.candidates(wanted) if book.suits(request))
 
     def _try(
-        self, jobs: tuple[str, ...], lane: Lane, holds_any: bool, book: WorkerBook, ahead: list[Lane], now: float
+        self,
+        jobs: tuple[str, ...],
+        lane: Lane,
+        holds_any: bool,
+        book: WorkerBook,
+        peers_cards: Collection[str],
+        ahead: list[Lane],
+        now: float,
     ) -> list[Grant] | None:
         """The grants that `jobs` would get on one worker, if all fit. It leaves the book as it was."""
         if len(jobs) == 1 and not ahead:
-            grant = book.offer(lane.head.resources)
+            grant = book.offer(lane.head.resources, peers_cards)
             return [grant] if grant else None
-        grants = []
+        grants, cards = [], set(peers_cards)
         for job in jobs:
-            grant = book.offer(lane.head.resources)
+            grant = book.offer(lane.head.resources, cards)
             if grant is None:
                 break
             if any(self._holds_back(earlier, grant, lane.head, holds_any, now) for earlier in ahead):
@@ -345,6 +365,7 @@ class WorkerManager:
                 break
             book.take(job, Holding(grant, "", self._order + 1))
             grants.append(grant)
+            cards.update(share.uuid for share in grant.cards)
         for job in jobs[: len(grants)]:
             book.give_back(job)
         return grants if len(grants) == len(jobs) else None

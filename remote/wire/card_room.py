@@ -10,6 +10,15 @@ def states_its_need(wanted: Resources) -> bool:
     return bool(wanted.gpu_memory) or wanted.gpu < UNIT
 
 
+def can_be_throttled(wanted: Resources) -> bool:
+    """Whether SIGSTOP quiets a low job's card.
+
+    An engine may run a container out of the signal's reach. With several cards or ranks, NCCL's kernels go on spinning
+    while they wait for a peer that has been stopped.
+    """
+    return not (wanted.container or wanted.has_peers or wanted.gpu > UNIT)
+
+
 def booking(wanted: Resources, size: int) -> int:
     """The bytes that a job is taken to need. "A whole card" cannot mean all of its memory if two are to share it."""
     if not states_its_need(wanted):

@@ -11,7 +11,18 @@ from remote.master.worker_book import WorkerBook
 from remote.master.worker_manager import WorkerManager
 from remote.resources import GIB
 from remote.wire import messages as m
-from remote.wire.records import MADE_ROOM, CardLoad, Command, Ending, Interface, JobSpec, Place, Report, WorkerLoad
+from remote.wire.records import (
+    MADE_ROOM,
+    CardLoad,
+    Command,
+    Ending,
+    Group,
+    Interface,
+    JobSpec,
+    Place,
+    Report,
+    WorkerLoad,
+)
 from tests.support.decisions import Rig, needs, worker_spec
 
 
@@ -155,7 +166,7 @@ def test_a_grant_does_not_try_every_worker_that_is_full_of_low_jobs(kind, monkey
     for number in range(60):
         manager.request_job(Request((f"low{number}",), needs(**{kind: 1}, priority="low")))
     manager.schedule(0)
-    monkeypatch.setattr(WorkerBook, "offer", lambda book, wanted: offers.append(book) or offer(book, wanted))
+    monkeypatch.setattr(WorkerBook, "offer", lambda book, *args: offers.append(book) or offer(book, *args))
     manager.update_job("low0")
     assert [job for job, _ in manager.schedule(0)] == ["low50"]
     manager.request_job(Request(("normal",), needs(**{kind: 1})))
@@ -283,6 +294,41 @@ def test_a_job_in_a_container_shares_no_card_with_the_other_kind():
             wanted = needs(gpu=1, priority=priority, container=priority == contained)
             rig.owner.again().attach(priority).submit(priority, wanted)
         assert running(rig) == ["high"]
+
+
+@pytest.mark.parametrize("first", ["high", "low"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_low_job_with_several_cards_or_ranks_shares_none_with_a_high_one(first, ranks):
+    rig = Rig()
+    worker, client = rig.worker(gpus=2), rig.owner.again().attach()
+    for priority in sorted(("high", "low"), key=first.__ne__):
+        for rank in range(ranks if priority == "low" else 0):
+            group = Group("g", 2, rank) if ranks > 1 else None
+            client.submit(f"low{rank}", needs(gpu=2 // ranks, priority="low"), group=group)
+        if priority == "high":
+            queue(rig.owner, "high", "high", gpu=1)
+    assert running(rig) == ["high"] if first == "high" else evicted(worker) == ["low0"]
+
+
+@pytest.mark.parametrize(("first", "second"), [("normal",) * 2, ("low",) * 2, ("high", "low"), ("low", "high")])
+def test_a_card_in_exclusive_mode_has_one_job_at_a_time(first, second):
+    rig, spec = Rig(), worker_spec("w", gpus=1)
+    worker = rig.owner.again()
+    worker.register(replace(spec, cards=(replace(spec.cards[0], exclusive=True),)))
+    queue(rig.owner, "first", first, gpu=0.25)
+    queue(rig.owner, "second", second, gpu_gib=1)
+    assert evicted(worker) == ["first"] if second == "high" else running(rig) == ["first"]
+
+
+def test_two_ranks_of_a_group_never_share_a_card():
+    rig = Rig()
+    rig.worker(gpus=2)
+    client = rig.owner.again().attach()
+    for name, size, per_worker in (("a", 2, 0), ("b", 2, 2), ("c", 3, 0)):
+        for rank in range(size):
+            client.submit(f"{name}{rank}", needs(gpu=0.1), group=Group(name, size, rank, per_worker))
+    assert [where(rig, job) for job in ("a0", "a1", "b0", "b1")] == [["w/0"], ["w/1"]] * 2
+    assert "no two on one card, but the whole cluster has room for fewer" in reason(rig, "c0")
 
 
 def test_a_restarted_master_still_has_the_low_job_make_room(tmp_path):

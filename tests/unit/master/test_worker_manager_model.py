@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from remote.master.queue import Request
 from remote.master.worker_manager import WorkerManager
@@ -37,7 +38,8 @@ def random_worker(rng, name):
 
 def random_request(rng, name, program):
     jobs = tuple(f"{name}.{rank}" for rank in range(rng.choice([1, 1, 1, 1, 2, 3])))
-    return Request(jobs, rng.choice(SHAPES), "user", program, rng.choice([0, 1, 2]) if len(jobs) > 1 else 0)
+    wanted = replace(rng.choice(SHAPES), has_peers=len(jobs) > 1)
+    return Request(jobs, wanted, "user", program, rng.choice([0, 1, 2]) if len(jobs) > 1 else 0)
 
 
 def card_part(wanted, card):
@@ -66,9 +68,8 @@ class Model:
         slots, cpu, memory, cards = self.vacant(worker)
         bounds = [slots, *(free // each for free, each in ((cpu, wanted.cpu), (memory, wanted.memory)) if each)]
         if wanted.gpu or wanted.gpu_memory:
-            parts = sum(
-                free // card_part(wanted, c) for c, free in cards.items() if wanted.gpu_model in c.model.lower()
-            )
+            each = [free // card_part(wanted, c) for c, free in cards.items() if wanted.gpu_model in c.model.lower()]
+            parts = sum(map(bool, each) if wanted.has_peers else each)
             bounds.append(parts // max(wanted.gpu // UNIT, 1))
         return min(bounds)
 
@@ -86,6 +87,8 @@ class Model:
         for request in [request for request in self.waiting if request.jobs[0] in granted]:
             self.waiting.remove(request)
             wanted, places = request.resources, [granted[job].worker for job in request.jobs]
+            held = [share.uuid for job in request.jobs for share in granted[job].cards]
+            assert len(set(held)) == len(held) and places == sorted(places, key=places.index)
             if step := request.per_worker:
                 assert places == [places[rank - rank % step] for rank in range(len(places))]
                 assert max(Counter(places).values()) <= step
