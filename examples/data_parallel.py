@@ -26,7 +26,7 @@ def two_rings():
 
 class Trainer:
     def __init__(self):
-        # A rank sees only its own card, so that is cuda:0 whatever its LOCAL_RANK.
+        # A rank sees only its own card, so that is cuda:0, and its LOCAL_RANK is 0.
         device, backend = ("cuda:0", "nccl") if torch.cuda.is_available() else ("cpu", "gloo")
         torch.distributed.init_process_group(backend)  # reads the variables that remote.group has set
         rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()

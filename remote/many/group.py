@@ -41,7 +41,7 @@ def group(
 ) -> list[T]:
     """Start `size` actors, all at once or none, and give their handles by rank once every constructor has returned.
 
-    Each finds `RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `MASTER_ADDR` and `MASTER_PORT` in its environment. With
+    Each finds torchrun's variables, such as `RANK`, `LOCAL_RANK` and `MASTER_ADDR`, in its environment. With
     `per_worker`, that many consecutive ranks share each worker. The options are `remote_class`'s, for each rank.
     """
     size = opts.whole_number(1)(size, "size")
@@ -56,7 +56,7 @@ def group(
             # The constructors must wait for the port. To cancel no call does nothing, but shows that the rank is up.
             first = s.CANCEL if rank else s.CLAIM_PORT, "", NOTHING
             ranks.append(blueprint.request(checked, Group(name, size, rank, share), quiet=rank > 0, first=first))
-        _construct([rank.__xparl_lease__.ref for rank in ranks], blueprint)
+        _construct([rank.__xparl_lease__.ref for rank in ranks], blueprint, name)
     except BaseException:
         refs = [rank.__xparl_lease__.ref for rank in ranks]
         end_all(blueprint.client, refs, [], "was ended because its group did not start")
@@ -64,7 +64,7 @@ def group(
     return ranks
 
 
-def _construct(refs: list[ActorRef], blueprint: Blueprint) -> None:
+def _construct(refs: list[ActorRef], blueprint: Blueprint, name: str) -> None:
     greetings = [ref.construction for ref in refs if ref.construction]
     _until_all_succeed(refs, greetings)
     workers = [ref.last_route.worker for ref in refs if ref.last_route]
@@ -76,10 +76,22 @@ def _construct(refs: list[ActorRef], blueprint: Blueprint) -> None:
             "If that worker has a --port_range, widen it"
         )
     spans_hosts = len({worker.machine for worker in workers}) > 1
-    placed: Counter[str] = Counter()
+    sizes, placed = Counter(worker.id for worker in workers), Counter[str]()
+    worker_ranks = {worker: place for place, worker in enumerate(sizes)}
     constructions = []
     for rank, (ref, worker) in enumerate(zip(refs, workers, strict=True)):
-        member = Membership(rank, len(refs), placed[worker.id], workers[0], int(answer.name), spans_hosts)
+        member = Membership(
+            rank=rank,
+            size=len(refs),
+            local_rank=placed[worker.id],
+            local_size=sizes[worker.id],
+            worker_rank=worker_ranks[worker.id],
+            worker_count=len(sizes),
+            group=name,
+            first=workers[0],
+            port=int(answer.name),
+            spans_hosts=spans_hosts,
+        )
         placed[worker.id] += 1
         ref.link.submit(s.JOIN, "", (msgspec.msgpack.encode(member), ()))._abandon()
         ref.construction = ref.link.submit(*blueprint.construction())

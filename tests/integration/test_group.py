@@ -53,6 +53,9 @@ def test_groups_side_by_side_have_their_own_ports_and_keep_their_classes_options
     assert first[0]["MASTER_PORT"] != second[0]["MASTER_PORT"] and ports.is_promised(int(first[0]["MASTER_PORT"]))
     workers = remote.gather(remote.broadcast(groups[1], "worker"))
     assert [int(place["LOCAL_RANK"]) for place in second] == [workers[:n].count(workers[n]) for n in range(5)]
+    for env, worker in zip(remote.gather(remote.broadcast(groups[1], "variables")), workers, strict=True):
+        node = env["LOCAL_WORLD_SIZE"], env["GROUP_RANK"], env["GROUP_WORLD_SIZE"]
+        assert tuple(map(int, node)) == (workers.count(worker), worker != workers[0], 2)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,9 @@ class Rank:
     def place(self):
         return AT_IMPORT
 
+    def variables(self):
+        return dict(os.environ)
+
     def worker(self):
         return os.environ.get("WORKER")
 
