@@ -14,7 +14,7 @@ from typing import NamedTuple
 from remote import home
 from remote._version import VERSION
 from remote.resources import UNIT
-from remote.wire import host, local
+from remote.wire import host, local, ranks
 from remote.wire.messages import PROTOCOL
 from remote.wire.reactor import Reactor
 from remote.wire.records import JobSpec, printable
@@ -150,7 +150,9 @@ def thread_variables(threads: int) -> local.Variables:
 
 def environment(flavour: Flavour) -> dict[bytes, bytes]:
     chosen = [*thread_variables(flavour.threads), *flavour.env]
-    return local.heritable(os.environb) | dict(chosen) | JOB_VARIABLES | {b"CUDA_VISIBLE_DEVICES": b""}
+    return (
+        ranks.of_no_rank(local.heritable(os.environb)) | dict(chosen) | JOB_VARIABLES | {b"CUDA_VISIBLE_DEVICES": b""}
+    )
 
 
 def default_flavour() -> Flavour:
