@@ -18,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from remote.wire import bundle, host, local, steps, subreaper, written
+from remote.wire import bundle, host, local, ranks, steps, subreaper, written
 from remote.wire.records import UNBUFFERED, printable
 from remote.wire.startup._xparl_steps import VARIABLE
 
@@ -78,6 +78,10 @@ def run(
     if not program.container:
         return step(program.argv)[0]
     os.chdir(os.path.dirname(spawn.claim))  # Podman leaves a file behind when a container runs out of memory
+    if program.container.fetch:
+        code, told_to_end = step(program.container.fetch)
+        if told_to_end:  # any other failure is left for the engine's `run` to explain
+            return code
     code, told_to_end = step(program.container.fill_data) if program.container.fill_data else (0, False)
     if code or told_to_end:
         local.send(worker, local.Stopping("crashed", f"could not fill /data: its data image exited with code {code}"))
@@ -128,7 +132,7 @@ def _set_earlier_files_aside(spawn: local.Spawn) -> None:
 def _environment(spawn: local.Spawn, program: local.Program) -> dict[bytes, bytes]:
     if program.environment:
         with open(program.environment, "rb") as file:
-            inherited = dict(program.threads) | dict(_decode_variables(file.read()))
+            inherited = dict(program.threads) | ranks.of_no_task(dict(_decode_variables(file.read())))
     else:
         inherited = dict(os.environb) | dict(program.threads)
     env = local.heritable(inherited | UNBUFFERED | dict(program.env)) | dict(spawn.env)

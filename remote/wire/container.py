@@ -16,7 +16,9 @@ class Container(msgspec.Struct):
     """A private file, NAME.ENGINE, that is there for as long as the containers may be. It holds their variables."""
     run: list[bytes]
     fill_data: list[bytes] = []
-    """Runs first, if there is a data image."""
+    """Runs before `run`, if there is a data image."""
+    fetch: list[bytes] = []
+    """Runs first of all, if the engine may need help to find an image."""
 
     @property
     def path(self) -> Path:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import logging
 import os
-import re
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -16,14 +15,13 @@ from remote.wire import container, local
 from remote.wire.reactor import Reactor
 from remote.wire.records import printable
 from remote.wire.subreaper import memory_file
+from remote.worker import engine_abilities
 
 log = logging.getLogger(__name__)
 
 _PROBE_S = 10.0
 _POLL_S = 0.01
 _RETRY_S = 2.0
-_ROOTLESS = re.compile(r"^ +rootless(: true)?$", re.MULTILINE)
-"""As `info` has it: one of Docker's security options, or a field of Podman's."""
 
 
 class Engine:
@@ -32,7 +30,7 @@ class Engine:
     def __init__(self, reactor: Reactor, folder: Path) -> None:
         self._reactor, self._folder = reactor, folder
         self.name = ""
-        self.rootless = False
+        self.abilities = engine_abilities.Abilities()
         self.pids: set[int] = set()
 
     def find(self, then: Callable[[list[str]], None]) -> None:
@@ -44,18 +42,21 @@ class Engine:
 
         def attempt() -> None:
             if names:
-                self._call([names[0], "info"], _PROBE_S, judge)
+                self._call([names[0], *engine_abilities.INFO], _PROBE_S, judge)
             else:
                 then([f"Jobs with --image will not run here: {remark}" for remark in remarks])
 
         def judge(ok: bool, output: str) -> None:
             name = names.pop(0)
-            if ok:
-                self.name, self.rootless = name, bool(_ROOTLESS.search(output))
-                then([])
-            else:
-                remarks.append(f"`{name} info` failed ({output}).")
+            try:
+                if not ok:
+                    raise ValueError(output)
+                self.name, self.abilities = name, engine_abilities.read(output)
+            except ValueError as error:
+                remarks.append(f"`{name} info` failed ({error}).")
                 attempt()
+            else:
+                then(engine_abilities.remarks(name, self.abilities))
 
         attempt()
 

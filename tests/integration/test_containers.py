@@ -37,7 +37,7 @@ def podman(host):
 
 @pytest.fixture(scope="module")
 def commands(host, podman):
-    host.start("--cpu_num", 2)
+    host.start("--cpu_num", 2, env={"ftp_proxy": "ftp://ann:hush@127.0.0.1:9"})
     with closing(Commands(host, "127.0.0.1:6006")) as commands:
         yield commands
 
@@ -110,6 +110,11 @@ def test_an_image_that_is_absent_or_looks_like_an_option_fails_clearly(commands)
     assert "'--help' is no image name" in commands.wait(commands.submit("box", "true", image="--help")).reason
 
 
+def test_a_short_name_that_podman_cannot_resolve_is_docker_hubs_and_no_proxy_is_passed_in(commands, podman):
+    assert commands.run("sh", "-c", "echo $USER $ftp_proxy", image="team/published") == "root\n"
+    assert "docker.io/team/published" in podman.calls() and "docker.io/box" not in podman.calls()
+
+
 def test_a_cancelled_container_is_warned_once_and_then_removed(commands, podman):
     job = started(commands, "trap 'echo warned' TERM; echo ready; while :; do sleep 0.1; done")
     commands.cancel(job)
@@ -163,3 +168,11 @@ def test_a_worker_whose_engine_fails_says_so_and_leaves_another_workers_containe
     assert waiting.state == "queued"
     commands.cancel(job)
     commands.wait(job)
+
+
+@pytest.mark.long
+def test_the_worker_holds_a_container_to_its_memory_where_podman_cannot(commands, podman, host):
+    with podman.without_controllers():
+        host.xparl("connect", "--address", host.address, "--cpu_num", 16)
+    job = commands.wait(commands.submit("sleep", "600", image="box", resources={"cpu": 16 * UNIT, "memory": MIB}))
+    assert "over its max_memory of 1 MiB" in job.reason and "was killed for using" in job.reason

@@ -53,9 +53,11 @@ def test_in_a_private_folder_it_has_the_workers_variables(commands):
 
 def test_in_the_submitters_folder_it_has_their_variables_less_token_and_gpus(commands, tmp_path):
     theirs = {"A": "1", "B": "1", "OMP_NUM_THREADS": "7", "XPARL_TOKEN": "secret", "CUDA_VISIBLE_DEVICES": "3"}
+    theirs |= {"SLURM_NTASKS": "4", "MASTER_PORT": "29501"}
     env = variables(commands, cwd=tmp_path, environment=theirs, env={"B": "2", "CUDA_VISIBLE_DEVICES": "4"})
     assert (env["A"], env["B"], env["OMP_NUM_THREADS"], env["MKL_NUM_THREADS"]) == ("1", "2", "7", "1")
-    assert env["CUDA_VISIBLE_DEVICES"] == "" and not {"XPARL_TOKEN", "OF_WORKER"} & set(env)
+    assert env["CUDA_VISIBLE_DEVICES"] == "" and not {"XPARL_TOKEN", "OF_WORKER", "SLURM_NTASKS"} & set(env)
+    assert env["MASTER_PORT"] == "29501"
     assert commands.run("pwd", "-P", cwd=tmp_path) == f"{tmp_path}\n"
 
 

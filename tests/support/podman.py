@@ -1,6 +1,7 @@
 """Real Podman on a test host, with a store and cgroups of its own. A wrapper on the host's PATH sees to that."""
 
 import contextlib
+import json
 import shutil
 import subprocess
 import tarfile
@@ -15,6 +16,13 @@ printf '%s\\n' "$*" >> {folder}/calls
 verb=$1
 shift
 [ ! -e {folder}/fail-$verb ] || {{ echo "told to fail" >&2; exit 125; }}
+[ $verb != info ] || [ ! -e {folder}/info ] || exec cat {folder}/info
+export CONTAINERS_REGISTRIES_CONF={folder}/registries.conf
+for last; do :; done
+case $verb:$last in
+    pull:docker.io/team/published) verb=import; set -- {folder}/box.tar "$last";;
+    pull:*.*/*) echo "the tests have no such registry: $last" >&2; exit 125;;
+esac
 if [ $verb = run ]; then
     for word; do
         shift
@@ -30,13 +38,14 @@ _ULIMITS = "--ulimit nofile=1024:1024 --ulimit nproc=1024:1024"
 
 
 class Podman:
-    """It has the image `box`, which is BusyBox."""
+    """It has the image `box`, which is BusyBox, and no registries. The wrapper stands in for Docker Hub."""
 
     def __init__(self, host):
         if missing := [program for program in _PROGRAMS if not shutil.which(program)]:
             raise SkipTest(f"containers need these programs: {', '.join(missing)}")
         self._host, self.folder, self._cgroup = host, host.folder / "podman", f"xparl-test-{uuid.uuid4().hex[:12]}"
         self.folder.mkdir()
+        (self.folder / "registries.conf").touch()
         host.run("mount", "-t", "tmpfs", "tmpfs", "/var/lib")  # it keeps a cache there, whatever its --root
         self._wrapper = self.folder / "podman"
         self._wrapper.write_text(
@@ -72,6 +81,17 @@ class Podman:
             yield
         finally:
             flag.unlink()
+
+    @contextlib.contextmanager
+    def without_controllers(self):
+        """`info` answers as for a user who has no cgroups to give out."""
+        info = json.loads(self("info", "--format=json"))
+        info["host"]["security"]["rootless"], info["host"]["cgroupControllers"] = True, []
+        (answer := self.folder / "info").write_text(json.dumps(info))
+        try:
+            yield
+        finally:
+            answer.unlink()
 
     def remove_cgroups(self):
         """Once the host is closed."""
