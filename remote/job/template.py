@@ -12,10 +12,16 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 
 from remote._version import VERSION
-from remote.job import keeper
+from remote.job import cuda_check, keeper
 from remote.wire import host, local, messages
+
+_SPOILED = (
+    "its worker's --preload {} starts CUDA on import, as torch.cuda.is_available() does, and so no actor there "
+    "can use a GPU. Start the worker without that module"
+)
 
 
 def warm_up(*preload: str) -> None:
@@ -27,7 +33,9 @@ def warm_up(*preload: str) -> None:
             importlib.import_module(name.removeprefix("?"))
 
 
-def serve(fd: str, socket_folder: str) -> None:
+def serve(fd: str, socket_folder: str, preloaded: Sequence[str] = ()) -> None:
+    users_modules = [name for name in preloaded if not name.startswith("?")]
+    spoiled = None if users_modules else False
     link = socket.socket(fileno=int(fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.collect()
@@ -40,10 +48,16 @@ def serve(fd: str, socket_folder: str) -> None:
             keeper.remove_if_empty(socket_folder)
             return
         try:
-            if not (pid := os.fork()):
+            cards = dict(note.env).get(b"CUDA_VISIBLE_DEVICES")
+            if cards and spoiled is None:
+                spoiled = cuda_check.is_spoiled(cards)
+            if cards and spoiled:
+                answer = local.Forked(0, _SPOILED.format(",".join(users_modules)))
+            elif pid := os.fork():
+                answer = local.Forked(pid)
+            else:
                 link.close()
                 keeper.keep(note, fds)
-            answer = local.Forked(pid)
         except OSError as error:
             answer = local.Forked(0, f"fork failed: {error}")
         for passed in fds:
@@ -53,4 +67,4 @@ def serve(fd: str, socket_folder: str) -> None:
 
 if __name__ == "__main__":
     warm_up(*sys.argv[3:])
-    serve(*sys.argv[1:3])
+    serve(sys.argv[1], sys.argv[2], sys.argv[3:])

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from remote.exceptions import ClusterError
-from remote.wire.records import Card
+from remote.wire.records import Card, CardLoad, Grant
 from remote.worker.options import WorkerOptions
 
 
@@ -71,10 +71,12 @@ def _matching(cards: list[Card], name: str) -> Card | None:
 
 
 def _inherit(cards: list[Card], inherited: str) -> list[Card]:
-    """As CUDA reads the list: it ends at the first entry that names no card."""
+    """As CUDA reads the list: it ends at the first entry that names no card, and numbers only readable cards."""
+    by_number = {str(number): card for number, card in enumerate(card for card in cards if card.uuid)}
     visible: list[Card] = []
     for name in inherited.split(","):
-        card = _matching(cards, name.strip())
+        name = name.strip()
+        card = by_number.get(name.lstrip("0") or "0") if name.isdigit() else _matching(cards, name)
         if card is None or card in visible:
             break
         visible.append(card)
@@ -93,17 +95,28 @@ def _named(name: str, found: Inventory, visible: list[Card]) -> Card:
     return card
 
 
-def outside_memory(reading: Reading, our_pids: Collection[int], booked: int, before: int) -> int:
-    """The bytes that outsiders hold on a card on which our jobs have `booked` bytes. `before` is the last answer."""
+def for_cuda(offered: Iterable[Card], grant: Grant, loads: Iterable[CardLoad]) -> str:
+    """A job's `CUDA_VISIBLE_DEVICES`. It has indices unless they could mislead, since libraries call `int` on them."""
+    granted, by_uuid = {share.uuid for share in grant.cards}, any(load.index_differs for load in loads)
+    cards = sorted((card for card in offered if card.uuid in granted), key=lambda card: card.index)
+    return ",".join(card.uuid if by_uuid else str(card.index) for card in cards)
+
+
+def outside_memory(reading: Reading, our_pids: Collection[int], booked: int, before: int, unseen: int = 0) -> int:
+    """The bytes that outsiders hold on a card on which our jobs have `booked` bytes. `before` is the last answer.
+
+    `unseen` is the part of `booked` that belongs to containers whose processes are not among `our_pids`.
+    """
     if reading.used is None:
         return before
     if not booked:
         return reading.used
     ours = [size for pid, size in reading.processes.items() if pid in our_pids]
+    rest, ours_at_most = reading.used, booked
     if ours and None not in ours:
-        return max(reading.used - sum(size or 0 for size in ours), 0)
-    # Nobody can be told apart, as in a container: blame outsiders for what they had, or for what exceeds our bookings.
-    return max(min(before, reading.used), reading.used - booked)
+        rest, ours_at_most = max(reading.used - sum(size or 0 for size in ours), 0), unseen
+    # Of what cannot be told apart, blame outsiders for what they had, or for what exceeds our bookings.
+    return max(min(before, rest), rest - ours_at_most)
 
 
 def held_by_job(reading: Reading, jobs: Mapping[int, str]) -> dict[str, int]:

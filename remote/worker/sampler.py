@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from msgspec.structs import replace
 
 from remote.resources import MIB, format_size
 from remote.wire.records import Card, CardLoad, Grant, WorkerLoad
 from remote.worker import cards
+from remote.worker.engine_abilities import Abilities
+from remote.worker.process import JobProcess
 from remote.worker.sharing.memory import Usage
 from remote.worker.sharing.tenants import Tenants
 
@@ -31,6 +34,15 @@ class Subject(NamedTuple):
     keeper_pid: int
     grant: Grant
     on_excess: Callable[[int], None]
+    contained: bool = False
+
+    @classmethod
+    def of(cls, process: JobProcess, engine: Abilities, on_excess: Callable[[int], None]) -> Subject:
+        """Where the kernel holds a container to its memory, we leave that to it, or the engine's own would count."""
+        grant, command = process.launch.grant, process.launch.spec.command
+        contained = bool(command and command.image)
+        watched = replace(grant, memory=0) if contained and engine.limits_memory else grant
+        return cls(process.id[0], process.keeper_pid, watched, on_excess, contained)
 
 
 class Family:
@@ -93,6 +105,7 @@ class Sampler:
         self._tenants = tenants
         self._cards, self._folder, self._subjects, self._on_load = offered, folder, subjects, on_load
         self._outside = dict.fromkeys((card.uuid for card in offered), 0)
+        self._indices_differ = False
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="xparl-sampler", daemon=True)
         self.silent_cards: list[int] = []
@@ -129,7 +142,12 @@ class Sampler:
 
     def load(self, subjects: Sequence[Subject] = ()) -> WorkerLoad:
         memory = psutil.virtual_memory()
-        loads = self._card_loads(subjects) if self._cards else ()
+        loads: tuple[CardLoad, ...] = ()
+        if self._cards:
+            from remote.worker import nvml
+
+            self._indices_differ = self._indices_differ or nvml.indices_may_differ()
+            loads = tuple(replace(load, index_differs=self._indices_differ) for load in self._card_loads(subjects))
         return WorkerLoad(
             psutil.cpu_percent(),
             memory.total - memory.available,
@@ -163,7 +181,13 @@ class Sampler:
         lows = [subject for subject, _ in here if subject.grant.priority == "low"]
         # A low job may fill an idle card. If that passed for an outsider's, no job could come and have it make room.
         ours_at_most = card.memory if lows else sum(booked.values())
-        self._outside[card.uuid] = outside = cards.outside_memory(reading, jobs, ours_at_most, before)
+        seen = {jobs.get(pid) for pid in reading.processes}
+        unseen = sum(
+            card.memory if subject.grant.priority == "low" else share.memory
+            for subject, share in here
+            if subject.contained and subject.job not in seen
+        )
+        self._outside[card.uuid] = outside = cards.outside_memory(reading, jobs, ours_at_most, before, unseen)
         held = cards.held_by_job(reading, jobs) if any(share.expected for _, share in here) else {}
         # What a process has just freed can pass for an outsider's, so a rise counts once it has been seen twice.
         usage = None if reading.used is None else Usage(card.memory, reading.used, min(outside, before), held)

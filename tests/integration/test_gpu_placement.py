@@ -11,6 +11,7 @@ from tests.support import gpus as nvml
 from tests.support.card_probe import Probe
 from tests.support.gpus import GIB, Card, Gpus
 from tests.support.ports import free_port
+from tests.support.ranks import Rank
 from tests.support.refusal import refusal
 from tests.support.waiting import is_running, until
 
@@ -222,10 +223,73 @@ def test_env_cannot_override_the_granted_cards(site):
 
 def test_failing_queries_cost_only_their_own_readings(site):
     failing = dict.fromkeys(("model", "mig", "memory_v2", "utilisation", "temperature"), nvml.NOT_SUPPORTED)
+    failing |= dict.fromkeys(("temperature_v", "compute_mode"), nvml.NOT_SUPPORTED)
     site.start([Card(processes={1: 1}, sizes_hidden=True, failing=failing), Card(failing={"processes": 999})])
     readings = [(card["model"], card["memory_used"], card["utilisation"], card["temperature"]) for card in site.cards()]
     assert readings == [("unknown model", GIB, None, None), ("NVIDIA A40", 0, 37, 61)]
     assert probe(n_gpu=2).cards == "0,1"
+
+
+def test_each_kind_of_card_is_offered_with_what_a_job_can_have_of_it(site):
+    unified = dict.fromkeys(("memory", "memory_v2", "utilisation"), nvml.NOT_SUPPORTED)
+    site.start(
+        [
+            Card("Unified", processes={1: 1}, failing=unified | {"temperature": nvml.NOT_SUPPORTED}),
+            Card("\udcf8\udc95", reserved_gib=2, failing={"temperature_v": nvml.NOT_SUPPORTED}),
+            Card("Sole", compute_mode=nvml.EXCLUSIVE_PROCESS),
+            Card(compute_mode=nvml.PROHIBITED),
+        ]
+    )
+    assert [(card["model"], card["memory"], card["memory_used"], card["temperature"]) for card in site.cards()] == [
+        ("Unified", psutil.virtual_memory().total, GIB, 61),
+        ("unknown model", 46 * GIB, 0, 61),
+        ("Sole", 48 * GIB, 0, 61),
+    ]
+    actors = [probe(n_gpu=0.1, gpu_model="unified"), probe(n_gpu=0.1, gpu_model="sole")]
+    assert [list(remote.info(actor).gpus) for actor in actors] == [[0], [2]]
+    assert site.cards()[2]["memory_booked"] == 48 * GIB
+
+
+def test_cards_go_by_uuid_once_one_has_failed_even_if_that_is_not_offered(site, machine):
+    machine.start("--gpu", 1, env=site.install([Card()] * 2))
+    remote.connect(machine.address, token=machine.token())
+    (gpus,), before = site.gpus, probe(n_gpu=0.1)
+    gpus.change(0, failing=dict.fromkeys(("memory", "memory_v2", "utilisation"), nvml.GPU_IS_LOST))
+    until(lambda: probe(n_gpu=0.1).cards == gpus.cards[1].uuid, "the worker to notice")
+    assert before.cards == "1" and list(remote.info(probe(n_gpu=0.1)).gpus) == [1]
+
+
+def test_local_rank_and_cuda_0_both_name_a_ranks_own_card_and_the_workers_place_stays_behind(site, machine):
+    of_worker = {
+        "SLURM_NTASKS": "8",
+        "SLURM_PROCID": "5",
+        "PMI_RANK": "5",
+        "NODE_RANK": "5",
+        "SLURM_TMPDIR": "/scratch",
+    }
+    machine.start("--gpu_num", 2, env=site.install([Card()] * 2) | of_worker)
+    remote.connect(machine.address, token=machine.token())
+    envs = remote.broadcast(remote.group(Rank, 2, n_gpu=0.25), "variables")
+    for rank, env in enumerate(envs):
+        cards = env["CUDA_VISIBLE_DEVICES"].split(",")
+        assert cards[int(env["LOCAL_RANK"])] == cards[0] == env["XPARL_JOB_LOCAL_RANK"] == str(rank)
+        assert (env["GROUP_RANK"], env["LOCAL_WORLD_SIZE"], env["GROUP_WORLD_SIZE"]) == (str(rank), "1", "2")
+        assert of_worker.keys() & env.keys() == {"SLURM_TMPDIR"}
+    assert envs[0]["TORCHELASTIC_RUN_ID"] == envs[1]["TORCHELASTIC_RUN_ID"]
+
+
+@pytest.mark.parametrize("starts_cuda", [False, True])
+def test_a_preload_that_starts_cuda_is_named_to_those_who_ask_for_gpus(site, machine, starts_cuda):
+    env = site.install([Card()])
+    site.gpus[0].add_cuda()
+    module = machine.write("early.py", "import ctypes; ctypes.CDLL('libcuda.so.1')" + ".cuInit(0)" * starts_cuda)
+    env = env | {"PYTHONPATH": f"{machine.env['PYTHONPATH']}:{module.parent}"}
+    machine.start("--gpu_num", 1, "--preload", "early", env=env)
+    remote.connect(machine.address, token=machine.token())
+    if starts_cuda:
+        with pytest.raises(remote.exceptions.ActorDiedError, match="--preload early starts CUDA"):
+            probe(n_gpu=1)
+    assert probe(n_gpu=0 if starts_cuda else 1).cards == ("" if starts_cuda else "0")
 
 
 def test_doctor_names_a_card_that_has_stopped_answering(site, machine):
@@ -253,6 +317,7 @@ def test_the_embedded_cluster_has_every_usable_card_or_as_many_as_asked(site, ma
     """
     env = site.install([Card(), Card(mig=True), Card()])
     result = machine.script(script, 2, env=env)
-    assert result.stdout == "0,2\n" and "and 2 GPUs. GPU 1 is in MIG mode" in result.stderr
+    assert result.stdout == ",".join(card.uuid for card in site.gpus[0].cards[::2]) + "\n"
+    assert "and 2 GPUs. GPU 1 is in MIG mode" in result.stderr
     assert "no worker has more than 1 GPU" in machine.script(script, 2, 1, env=env, check=False).stderr
     assert "asked for 3 GPU(s), but 2 can be used" in machine.script(script, 1, 3, env=env, check=False).stderr

@@ -15,6 +15,7 @@ from unittest import SkipTest
 
 GIB = 1 << 30
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 4, 9, 15
+PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
 _NOT_AVAILABLE = 2**64 - 1
 
 
@@ -28,6 +29,7 @@ class Card:
     sizes_hidden: bool = False
     """The driver does not say how much each process holds."""
     reserved_gib: int = 0
+    compute_mode: int = 0
     failing: dict = field(default_factory=dict)
     """NVML's error by query: a key of `answers`."""
     uuid: str = ""
@@ -44,6 +46,8 @@ class Card:
             "memory_v2": f"{total} {used} {reserved}",
             "utilisation": 37,
             "temperature": 61,
+            "temperature_v": 61,
+            "compute_mode": self.compute_mode,
             "processes": "\n".join(f"{pid} {size}" for pid, size in sizes.items()),
         } | {query: f"!{error}" for query, error in self.failing.items()}
 
@@ -71,6 +75,9 @@ class Gpus:
         for index in range(len(self.cards)):
             self.change(index, uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.folder.name}/{index}')}")
 
+    def add_cuda(self):
+        (self.folder / "libcuda.so.1").write_bytes(_library())
+
     def change(self, index, **changes):
         self.cards[index] = replace(self.cards[index], **changes)
         for query, answer in self.cards[index].answers().items():
@@ -78,5 +85,5 @@ class Gpus:
 
     def _write(self, name, answer):
         draft = self.folder / "draft"
-        draft.write_text(str(answer))
+        draft.write_text(str(answer), errors="surrogateescape")
         draft.replace(self.folder / name)

@@ -40,6 +40,8 @@ int nvmlDeviceGetName(uintptr_t card, char *text, unsigned size) { return query(
 int nvmlDeviceGetMigMode(uintptr_t card, unsigned *now, unsigned *pending) { return number(card, "mig", now); }
 int nvmlDeviceGetUtilizationRates(uintptr_t card, unsigned *rates) { return number(card, "utilisation", rates); }
 int nvmlDeviceGetTemperature(uintptr_t card, int sensor, unsigned *value) { return number(card, "temperature", value); }
+int nvmlDeviceGetComputeMode(uintptr_t card, unsigned *mode) { return number(card, "compute_mode", mode); }
+int nvmlDeviceGetTemperatureV(uintptr_t card, unsigned *fields) { return number(card, "temperature_v", fields + 2); }
 const char *nvmlErrorString(int error) { return "Stand-in error"; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *card) {
@@ -76,4 +78,12 @@ int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t card, unsigned *count, Pro
     for (char *at = text; sscanf(at, "%u %llu%n", &process.pid, &process.used, &length) == 2; at += length, ++*count)
         if (*count < room) processes[*count] = process;
     return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
+}
+
+/* As libcuda.so.1: the first call reads the list of cards, and its answer stays, also in a forked process. */
+int cuInit(unsigned flags) {
+    static int answer = -1;
+    const char *cards = getenv("CUDA_VISIBLE_DEVICES");
+    if (answer < 0) answer = cards && !*cards ? 100 : SUCCESS;
+    return answer;
 }

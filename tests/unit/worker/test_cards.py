@@ -1,9 +1,14 @@
+import os
+from types import SimpleNamespace
+
 import pytest
 
 from remote.exceptions import ClusterError
-from remote.wire.records import Card
+from remote.wire.records import Card, CardShare, Grant
+from remote.worker import nvml
 from remote.worker.cards import Inventory, Reading, choose, outside_memory
 from remote.worker.options import WorkerOptions
+from remote.worker.sampler import Sampler, Subject
 
 TWELVE = Inventory([Card(index, f"GPU-{index:02x}ab-cdef", "A40", 48) for index in range(12)], {})
 
@@ -28,6 +33,11 @@ def offered(inherited=None, found=TWELVE, **options):
 )
 def test_an_inherited_list_is_read_as_cuda_reads_it(inherited, indices):
     assert offered(inherited, gpu_num="all") == indices
+
+
+def test_an_inherited_index_does_not_count_a_card_that_is_hidden():
+    found = Inventory([Card(0, "", "", 1), *TWELVE.cards[1:]], {0: "cannot be read"})
+    assert offered("0,2", found, gpu_num="all") == [1, 3]
 
 
 def test_a_count_takes_the_first_visible_cards():
@@ -74,3 +84,12 @@ def test_an_unusable_card_is_passed_over():
 )
 def test_memory_held_outside_the_cluster(used, processes, booked, before, outside):
     assert outside_memory(Reading(used, None, None, processes), {1}, booked, before) == outside
+
+
+@pytest.mark.parametrize(("contained", "outside"), [(True, 0), (False, 10)])
+def test_a_containers_memory_beside_an_actors_is_not_also_an_outsiders(monkeypatch, tmp_path, contained, outside):
+    card, tenants = TWELVE.cards[0], SimpleNamespace(watch=lambda *_: None, note_processes=lambda *_: None)
+    monkeypatch.setattr(nvml, "read", lambda _: Reading(15, None, None, {os.getpid(): 5, -1: 10}))
+    grant = Grant("w", cards=(CardShare(card.uuid, 1, 12),))
+    subjects = [Subject("actor", os.getppid(), grant, print), Subject("other", -2, grant, print, contained)]
+    assert Sampler([card], tmp_path, list, tenants, print).load(subjects).cards[0].outside == outside
