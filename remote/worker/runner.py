@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import psutil
-from msgspec.structs import replace
 
 from remote import home
 from remote.resources import format_size
@@ -19,8 +18,8 @@ from remote.wire import messages as m
 from remote.wire.blobs import BlobFolder
 from remote.wire.credentials import Token
 from remote.wire.reactor import Reactor
-from remote.wire.records import Ending, Grant, Place, Principal, Report, printable
-from remote.worker import container_plan
+from remote.wire.records import Ending, Place, Principal, Report, printable
+from remote.worker import cards, container_plan
 from remote.worker.actor_process import ActorProcess
 from remote.worker.bundles import Bundles
 from remote.worker.command_process import CommandProcess
@@ -83,7 +82,7 @@ class Runner:
     def subjects(self) -> list[Subject]:
         """Safe from the sampler's thread."""
         return [
-            Subject(process.id[0], process.keeper_pid, _watched(process.launch), partial(self._excess, process))
+            Subject.of(process, self.engine.abilities, partial(self._excess, process))
             for process in list(self.processes.values())
             if process.keeper_pid
         ]
@@ -176,7 +175,7 @@ class Runner:
         site, spec = self.site, launch.spec
         gpus = ",".join(map(str, self._gpus(launch)))
         env = {
-            "CUDA_VISIBLE_DEVICES": gpus,
+            "CUDA_VISIBLE_DEVICES": cards.for_cuda(self._state.spec.cards, launch.grant, self._state.load.cards),
             "XPARL_ADDRESS": str(site.access.address),
             "XPARL_ATTEMPT": str(launch.attempt),
             "XPARL_JOB_ID": spec.id,
@@ -238,7 +237,7 @@ class Runner:
         gpus = self._gpus(launch)
         plan = container_plan.plan(
             record=self.engine.record_path(f"xparl-{note.job}-{note.attempt}-{self._state.spec.id}"),
-            rootless=self.engine.rootless,
+            abilities=self.engine.abilities,
             command=launch.spec.command,
             grant=launch.grant,
             cards=[card for card in self._state.spec.cards if card.index in gpus],
@@ -318,11 +317,6 @@ class Runner:
             except (psutil.Error, ChildProcessError):
                 continue
         return bool(strays)
-
-
-def _watched(launch: m.Launch) -> Grant:
-    """The kernel holds a container to its memory, and the engine's own must not count."""
-    return replace(launch.grant, memory=0) if launch.spec.command and launch.spec.command.image else launch.grant
 
 
 def _is_running(pid: int) -> bool:
