@@ -122,10 +122,10 @@ def on_slurm(
         raise click.UsageError("Slurm chooses the nodes and the cards, so --gpu and --advertise have no use here.")
     slurm.check_arguments(arguments)
     asked = [f"--cpus-per-task={math.ceil(options.cpu / UNIT)}"] if options.cpu else []
-    if options.gpu_num and not slurm.names_gpus(arguments):
-        if options.gpu_num == "all":
-            raise click.UsageError("Say how many GPUs each worker asks of Slurm: --gpu_num N.")
-        asked.append(f"--gres=gpu:{options.gpu_num}")
+    try:
+        asked += slurm.with_gpus(arguments, options.gpu_num) if options.gpu_num else arguments
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
     flags = flags._replace(options=replace(options, cpu=0 if options.cpu == 0 else None))
     access, _ = home.sign_in(find_address(address))
     folder = home.state_folder(access.address.port, flags.state_dir)
@@ -133,7 +133,7 @@ def on_slurm(
         _ticket(access.address, flags, access.token.reveal()),
         workers,
         max_workers or 0,
-        list(map(os.fsencode, [*asked, *arguments])),
+        list(map(os.fsencode, asked)),
         os.getcwdb(),
         wait,
         folder=os.fsencode(folder),

@@ -99,8 +99,13 @@ class Launcher:
 
         first = script("first", 0.0 if order.most else ticket.options.idle_timeout_s)
         self._added_script = script("added", self._idle_s)
-        # A refusal leaves no doubt that nothing was submitted, even where Slurm cannot be asked to cancel.
-        self._berth.jobs.submit(first, self._arguments, order.cwd, trial=True)
+        # Where Slurm cannot be reached this fails, and leaves no doubt that nothing was submitted.
+        jobs = self._berth.jobs
+        jobs.standings()
+        if not order.workers:
+            # Bad arguments must show now. `--test-only` would also refuse a job that only has to wait for a node.
+            self._submitted = True
+            jobs.cancel([jobs.submit(first, self._arguments, order.cwd, held=True)])
         for _ in range(order.workers):
             if not self._stopping:
                 self._submit(first, added=False)

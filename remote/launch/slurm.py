@@ -27,6 +27,7 @@ _REFUSED = {
     r"-M.*|--clusters?(=.*)?": "set SLURM_CLUSTERS instead, which squeue and scancel heed too",
     r"-W|--wait|--wrap(=.*)?|--test-only": "xparl writes the script, and follows the job",
 }
+_GPU_RESOURCE = re.compile(r"(^|,)(gres[:/])?(gpu|mps|shard)([:=,]|$)")
 
 
 class Standing(NamedTuple):
@@ -43,8 +44,28 @@ def check_arguments(arguments: Sequence[str]) -> None:
                 raise ValueError(f"sbatch cannot be given {word}: {why}")
 
 
-def names_gpus(arguments: Sequence[str]) -> bool:
-    return any(word.startswith(("-G", "--gpus", "--gres")) for word in arguments)
+def with_gpus(arguments: Sequence[str], count: int | str) -> list[str]:
+    """The arguments, asking for `count` GPUs unless they name some already."""
+    gres = _last_value(arguments, "--gres") or os.environ.get("SBATCH_GRES", "")
+    named = f"{_last_value(arguments, '--gres')},{_last_value(arguments, '--tres-per-task')}"
+    if _GPU_RESOURCE.search(named) or any(word.startswith(("-G", "--gpus")) for word in arguments):
+        return list(arguments)
+    if not isinstance(count, int):
+        raise ValueError("Say how many GPUs each worker asks of Slurm: --gpu_num N.")
+    # Only the last --gres counts, so ours must repeat the user's other resources.
+    others = [
+        entry for entry in gres.split(",") if entry.lower() not in ("", "none") and not _GPU_RESOURCE.match(entry)
+    ]
+    return [*arguments, "--gres=" + ",".join([*others, f"gpu:{count}"])]
+
+
+def _last_value(arguments: Sequence[str], flag: str) -> str:
+    value = ""
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        name, equals, attached = word.partition("=")
+        if name == flag:
+            value = attached if equals else following
+    return value
 
 
 def seconds_left(job: str) -> float | None:
@@ -62,17 +83,17 @@ class Jobs:
         self.name = name
         self._ours = [f"--user={os.getuid()}", f"--name={name}"]
 
-    def submit(self, script: Path, arguments: Sequence[str], cwd: bytes, trial: bool = False) -> str:
-        """Gives the id. The output goes to ID.log beside the script. A `trial` only asks whether Slurm would accept."""
+    def submit(self, script: Path, arguments: Sequence[str], cwd: bytes, held: bool = False) -> str:
+        """Gives the id. The output goes to ID.log beside the script. A `held` job never starts."""
         log = f"{str(script.parent).replace('%', '%%')}/%j.log"
         fixed = ["--parsable", f"--job-name={self.name}", "--nodes=1", f"--output={log}", f"--error={log}"]
-        fixed += ["--test-only"] * trial
+        fixed += ["--hold"] * held
         # First, in case a stray word among the arguments ends the options; and last, so that nothing overrides them.
         said = _run(["sbatch", "--no-requeue", *fixed, *arguments, *fixed, str(script)], cwd)
         match = re.search(r"^([0-9]+)(;.*)?$", said, re.MULTILINE)
-        if not (match or trial):
+        if not match:
             raise ClusterError(f"sbatch gave no job id, but {said.strip()!r}")
-        return match[1] if match else ""
+        return match[1]
 
     def standings(self) -> dict[str, Standing]:
         """Slurm lists a job for some minutes after its end."""

@@ -6,12 +6,14 @@ import asyncio
 import contextlib
 import hashlib
 import os
+import random
 import re
 import shlex
 import shutil
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import IO, Literal, NamedTuple
@@ -30,6 +32,8 @@ from remote.wire.host import PYTHON_VERSION, Address
 from remote.wire.records import WorkerSpec
 
 _AT_ONCE = 32
+_PAUSES_S = (0.5, 1.0, 2.0, 2.0, 4.0, 4.0, 4.0, 4.0)
+"""The longest wait before each new try of a dropped connection. The waits are random, so that the tries spread out."""
 _PARTING_S = 5.0
 _LAST_WORDS_BYTES = 4096
 _OPTIONS = (
@@ -57,6 +61,10 @@ _SSH_CAUSES = (
     (r"Permission denied \(|Too many authentication", "refused login: {} It takes a key or an agent, not a password"),
     ("connect to host|resolve hostname|Connection (closed|reset|timed)|exchange|open failed", "unreachable: {}"),
 )
+
+
+class _DroppedError(ClusterError):
+    pass
 
 
 class Result(NamedTuple):
@@ -93,6 +101,15 @@ def diagnose(code: int, stderr: str, python: str, pythons: Sequence[str]) -> str
     return f"{python or 'the login shell'} failed: {lines[-1]}"
 
 
+def was_dropped(code: int, stderr: str) -> bool:
+    """Whether a server hung up without a reason, as sshd does past its `MaxStartups`, by default ten logins at once.
+
+    A jump host's other failures also end in a closed connection, but name their cause first.
+    """
+    named = re.search("Permission denied|Too many auth|Host key|connect to host|resolve hostname|open failed", stderr)
+    return code == _SSH_FAILED and not named and bool(re.search("Connection (closed|reset)|MaxStartups", stderr))
+
+
 @dataclass
 class _Call:
     """One running ssh."""
@@ -114,7 +131,9 @@ class _Call:
                 return line.removeprefix(MARK).decode(errors="replace").strip()
         code = await self.process.wait()
         self.stderr.seek(max(self.stderr.tell() - _LAST_WORDS_BYTES, 0))
-        raise ClusterError(diagnose(code, self.stderr.read().decode(errors="replace"), self.python, self.pythons))
+        said = self.stderr.read().decode(errors="replace")
+        failure = _DroppedError if not self.python and was_dropped(code, said) else ClusterError
+        raise failure(diagnose(code, said, self.python, self.pythons))
 
     async def hang_up(self) -> None:
         assert self.process.stdin
@@ -173,15 +192,29 @@ class Launch:
             if worker := self._by_origin.get(f"ssh:{login}"):
                 report(_present(login, worker))
                 return
-            async with room, _calling(login, self._pythons) as call:
+            async with room:
+                deadline = time.monotonic() + self._timeout_s
+                for longest_s in _PAUSES_S:
+                    pause_s = random.uniform(longest_s / 4, longest_s)
+                    if await attempt(login, deadline, retry_until=deadline - pause_s):
+                        return
+                    await asyncio.sleep(pause_s)
+                await attempt(login, deadline, retry_until=0.0)
+
+        async def attempt(login: Login, deadline: float, retry_until: float) -> bool:
+            """Gives whether the host is settled."""
+            async with _calling(login, self._pythons) as call:
                 try:
-                    result = await asyncio.wait_for(self._join(login, call), self._timeout_s)
+                    result = await asyncio.wait_for(self._join(login, call), deadline - time.monotonic())
                 except asyncio.TimeoutError:
                     cause = "too slow: no worker" if call.python else "unreachable: no answer"
                     result = Result(login, "failed", f"{cause} in {format_duration(self._timeout_s)}; see --timeout")
                 except (ClusterError, ValueError) as error:
+                    if isinstance(error, _DroppedError) and time.monotonic() < retry_until:
+                        return False
                     result = Result(login, "failed", str(error))
                 report(result)
+                return True
 
         room = asyncio.Semaphore(_AT_ONCE)
         everything = asyncio.gather(*map(settle, logins), return_exceptions=True)

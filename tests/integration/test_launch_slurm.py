@@ -72,6 +72,7 @@ def test_a_worker_offers_exactly_its_allocation_and_runs_cartpole(head, slurm):
     until(lambda: slurm.queue()[other] == "RUNNING", "somebody else to hold GPU 0")
     inherited = {"SLURM_MEM_PER_NODE": "7777", "SQUEUE_PARTITION": "another", "XPARL_TOKEN": head.token()}
     flags = "--workers=1", "--cpu_num=4", "--gpu_num=1", "--wait=2m", "--", "--mem-per-cpu=500", "--time=30"
+    flags += "--gres-flags=disable-binding", "--ntasks=1"
     assert re.search(r"job \d+ joined: worker \w+ offers 4 CPUs and 1 GPU of head", launch(head, *flags, env=inherited))
     (worker,), (job,) = head.status()["workers"], set(slurm.queue()) - {other}
     assert (worker["memory"]["total"], [card["index"] for card in worker["cards"]]) == (2000 * MIB, [1])
@@ -82,6 +83,9 @@ def test_a_worker_offers_exactly_its_allocation_and_runs_cartpole(head, slurm):
     shown += [repr((process.cmdline(), process.environ())) for process in head.daemons("worker")]
     assert len(shown) == 4 and "xparl1-" not in "".join(shown)
     assert len(progress(run_example(head, "--generations", 1, check=False))) == 1
+
+    shown = head.xparl("run", "--files", head.write("empty", "").name, "--", "env").stdout
+    assert f"SLURM_JOB_ID={job}" in shown and not re.search("SLURM_(NTASKS|PROCID)", shown)
 
     (too_long,) = submit(head, "--time_limit", "1h", "--", "true")
     assert listed(head)[too_long]["attempts"] == 0
@@ -141,6 +145,18 @@ def test_a_rejected_sbatch_and_a_worker_that_cannot_start_are_explained(head, sl
     assert "failed before its worker joined" in said and "no_such_module" in said
     assert not slurm.queue() and not head.daemons("launcher")
     assert_nothing_is_kept(head)
+
+
+def test_a_launch_that_must_wait_for_a_node_is_accepted(head, slurm):
+    slurm.run("scontrol", "update", "NodeName=head", "State=DRAIN", "Reason=test")
+    try:
+        launch(head, "--workers", 0, "--max_workers", 1)
+        assert not slurm.queue()
+        assert "is pending" in launch(head, "--workers", 1, "--wait", 0)
+    finally:
+        slurm.run("scontrol", "update", "NodeName=head", "State=RESUME")
+    said = refusal(head, "launch", "slurm", "--workers", 0, "--max_workers", 1, "--", "--partition", "nowhere")
+    assert "invalid partition" in said
 
 
 def test_a_plain_connect_in_an_allocation_offers_only_that(head, slurm):

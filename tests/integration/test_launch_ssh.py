@@ -112,6 +112,15 @@ def test_each_failure_is_named_and_leaves_nothing(network, head, server):
     until(lambda: not strays(odd) + strays(walled), "the far ends to exit")
 
 
+def test_connections_that_a_jump_host_drops_are_tried_again(head, server):
+    jump = server("jump", settings="MaxStartups 1\n")
+    (ssh_folder(head) / "config").write_text("Host far*\nProxyJump jump\nHostName jump\nPort 2\n")
+    Sshd(jump, 2).admit(head)
+    _, said = launch(head, "far1\nfar2\nfar3\n", "--python", "/no/python", check=False)
+    assert [text.partition(": there is no")[0] for text in said.values()] == ["failed: xparl missing"] * 3
+    assert "MaxStartups" in (jump.folder / "sshd-22" / "log").read_text()
+
+
 def test_a_silent_host_and_a_missing_install_are_named(network, head, server):
     (python := server("bare").write("python", f'#!/bin/sh\nexec {sys.executable} -I -S "$@"\n')).chmod(0o700)
     assert (

@@ -60,7 +60,7 @@ def ssh_folder(host):
 class Sshd:
     """Commands get the host's XPARL_HOME and PYTHONPATH, and `env`; their `python3` is the system's."""
 
-    def __init__(self, host, port=22, env=()):
+    def __init__(self, host, port=22, env=(), settings=""):
         self.host, self.port, self.folder = host, port, host.folder / f"sshd-{port}"
         _program("ssh")
         self.folder.mkdir()
@@ -68,7 +68,9 @@ class Sshd:
         ssh_folder(host)
         variables = {name: host.env[name] for name in _PASSED_ON} | dict(env)
         quoted = " ".join(f'"{name}={value}"' for name, value in variables.items())
-        (self.folder / "config").write_text(_SETTINGS.format(port=port, folder=self.folder, variables=quoted))
+        (self.folder / "config").write_text(
+            _SETTINGS.format(port=port, folder=self.folder, variables=quoted) + settings
+        )
         host.run("mkdir", "-p", "/run/sshd")
         log = self.folder / "log"
         self._process = host.start_program(_program("sshd"), "-D", "-f", self.folder / "config", "-E", log)

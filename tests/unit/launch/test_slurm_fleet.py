@@ -150,3 +150,18 @@ def test_sbatch_arguments_that_would_lose_track_of_a_job_are_refused(words):
 @pytest.mark.parametrize("words", ["-N 1 -p gpu", "-N1 --exclusive", "--nodes=1 --wait-all-nodes=1 --nodelist n1", ""])
 def test_other_sbatch_arguments_pass(words):
     assert slurm.check_arguments(words.split()) is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "added"),
+    [
+        ("", "--gres=gpu:2"),
+        ("--gres-flags=enforce-binding --gpu-bind closest", "--gres=gpu:2"),
+        ("--gres=tmpfs:10G", "--gres=tmpfs:10G,gpu:2"),
+        ("--gres=gpu:1 --gres gpumem:4,nic", "--gres=gpumem:4,nic,gpu:2"),
+        ("--gres=none", "--gres=gpu:2"),
+        *((named, "") for named in ("--gres nic,gpu:a100:1", "--gres=gpu", "-G1", "--tres-per-task=gres/gpu=1")),
+    ],
+)
+def test_gpu_num_yields_only_to_arguments_that_name_gpus(arguments, added):
+    assert slurm.with_gpus(arguments.split(), 2) == f"{arguments} {added}".split()

@@ -72,3 +72,16 @@ def test_long_hosts_get_token_names_that_fit_and_differ():
 )
 def test_what_ssh_said_is_given_its_cause(code, stderr, python, cause):
     assert cause in ssh.diagnose(code, stderr, python, ["python3"])
+
+
+@pytest.mark.parametrize(
+    ("first_line", "dropped"),
+    [
+        ("kex_exchange_identification: read: Connection reset by peer", True),
+        ("ann@jump: Permission denied (publickey).", False),
+        ("channel 0: open failed: connect failed: Connection refused", False),
+        ("ssh: connect to host jump port 22: No route to host", False),
+    ],
+)
+def test_only_a_connection_that_was_dropped_without_a_cause_is_tried_again(first_line, dropped):
+    assert ssh.was_dropped(255, f"{first_line}\nConnection closed by UNKNOWN port 65535") == dropped
