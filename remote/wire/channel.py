@@ -28,7 +28,8 @@ def actor_target(route: Route, master: Address, secret: bytes) -> Target:
     if not distant and os.access(path, os.W_OK):
         return Target(f"ipc://{path}", None, secret)
     endpoint = f"tcp://{worker_ip(route.worker, master)}:{route.place.port}"
-    return Target(endpoint, route.worker.key if route.place.encrypted else None, secret, route.place.silence_s)
+    key = route.place.key or route.worker.key  # a place that an earlier release stored has no key
+    return Target(endpoint, key if route.place.encrypted else None, secret, route.place.silence_s)
 
 
 class CallerChannel:

@@ -78,6 +78,7 @@ class Spawn(Note):
     bind_host: str
     ports: tuple[int, int]
     listener_secret: bytes
+    """Made for this attempt alone. A command has none."""
     keys: list[bytes]
     settings: Settings
     program: Program | None = None

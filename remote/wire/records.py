@@ -257,6 +257,8 @@ class Place(Record, frozen=True):
     """How long a link to it may be silent before it counts as broken."""
     log_offset: Amount = 0
     """Where this attempt's output starts in the job's log."""
+    key: bytes = b""
+    """The public key that an actor shows over TCP. Each attempt has its own."""
 
 
 class Route(Record, frozen=True):

@@ -40,7 +40,7 @@ class Ways:
         self.master = master._replace(silence_s=Settings().link_timeout_s)
         self.beside_master = False
         self.proven: set[str] = set()
-        """Workers that have shown their key at their own address."""
+        """Workers that have shown their key, or the key of one of their actors, at their own address."""
         self._relayed_at: dict[str, float] = {}
         self._forwarded = False
         """The master looks like loopback and is another machine, as behind `ssh -L`."""

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import os
 import socket
+from pathlib import Path
 
-from remote.wire import local
+from remote.wire import credentials, local
 from remote.wire.records import Ending
 from remote.wire.subreaper import memory_file
 from remote.worker.process import JobProcess
+from remote.worker.templates import Template
 
 
 class ActorProcess(JobProcess):
     gauge: local.Gauge | None = None
     _control: socket.socket | None = None
     _stacks: int | None = None
+
+    def spawn(self, template: Template, note: local.Spawn, folder: Path) -> None:
+        super().spawn(template, note, folder)
+        self.key = credentials.public_key(note.listener_secret)  # only now, so that the fork does not wait for it
 
     def _open(self, theirs: list[int]) -> None:
         super()._open(theirs)

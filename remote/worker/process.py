@@ -43,6 +43,9 @@ class Observer(Protocol):
 
 
 class JobProcess:
+    key = b""
+    """The public key of its listener, if it has one."""
+
     def __init__(self, reactor: Reactor, launch: m.Launch, observer: Observer) -> None:
         self._reactor, self.launch, self._observer = reactor, launch, observer
         self.id = launch.spec.id, launch.attempt

@@ -13,7 +13,7 @@ import psutil
 
 from remote import home
 from remote.resources import format_size
-from remote.wire import bundle, local
+from remote.wire import bundle, credentials, local
 from remote.wire import messages as m
 from remote.wire.blobs import BlobFolder
 from remote.wire.credentials import Token
@@ -47,7 +47,6 @@ class Site(NamedTuple):
     folder: Path
     socket_folder: Path
     bind_host: str
-    listener_secret: bytes
 
 
 class Runner:
@@ -203,7 +202,7 @@ class Runner:
             ipc=self._ipc(launch),
             bind_host=site.bind_host,
             ports=site.options.ports,
-            listener_secret=site.listener_secret,
+            listener_secret=b"" if spec.command else credentials.new_secret(),
             keys=self._keys(launch.user),
             settings=self._state.settings,
         )
@@ -253,7 +252,14 @@ class Runner:
         launch, settings = process.launch, self._state.settings
         ipc = b"" if launch.spec.command else self._ipc(launch)
         place = Place(
-            process.pid, port, ipc, self._gpus(launch), settings.encrypted, settings.link_timeout_s, process.log_offset
+            process.pid,
+            port,
+            ipc,
+            self._gpus(launch),
+            settings.encrypted,
+            settings.link_timeout_s,
+            process.log_offset,
+            process.key,
         )
         self.tenants.add(process)
         self._state.listening(process.id, place)

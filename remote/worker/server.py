@@ -86,7 +86,7 @@ class Worker:
         )
         service.state = self._state = WorkerState(self.spec, welcome.settings)
         self._socket_folder = SocketFolder()
-        site = Site(access, options, folder, self._socket_folder.path, bind_host, secret)
+        site = Site(access, options, folder, self._socket_folder.path, bind_host)
         service.runner = self._runner = Runner(reactor, site, self._state, self._on_report, service.on_log)
         self._census = Census(
             self._runner.folders, self._runner.processes, lambda: reactor.post(lambda: self._on_load(self._state.load))

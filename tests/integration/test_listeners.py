@@ -76,10 +76,10 @@ def test_a_listener_refuses_all_but_the_token_before_anything_is_unpickled(clust
     endpoint, key, mechanism, frame = {
         "master": (f"tcp://{address}", token.master_key, "curve", lambda _: m.encode(m.Hello(), 1)),
         "worker": (f"tcp://127.0.0.1:{worker.port}", worker.key, "curve", lambda _: m.encode(m.Examine(), 1)),
-        "actor over ipc": (f"ipc://{place.ipc.decode()}", worker.key, "password", call),
+        "actor over ipc": (f"ipc://{place.ipc.decode()}", place.key, "password", call),
         "actor over tcp": (
             f"tcp://127.0.0.1:{place.port}",
-            worker.key,
+            place.key,
             "curve" if place.encrypted else "password",
             call,
         ),
