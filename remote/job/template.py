@@ -44,7 +44,7 @@ def serve(fd: str, socket_folder: str, preloaded: Sequence[str] = ()) -> None:
     while True:
         fds: list[int] = []
         note = local.receive(link, fds)
-        if not isinstance(note, local.Spawn):
+        if not isinstance(note, local.Fork):
             keeper.remove_if_empty(socket_folder)
             return
         try:
@@ -57,7 +57,7 @@ def serve(fd: str, socket_folder: str, preloaded: Sequence[str] = ()) -> None:
                 answer = local.Forked(pid)
             else:
                 link.close()
-                keeper.keep(note, fds)
+                keeper.keep(fds)
         except OSError as error:
             answer = local.Forked(0, f"fork failed: {error}")
         for passed in fds:
