@@ -18,9 +18,11 @@ from remote.job import command, main
 from remote.wire import bundle, container, local, steps, subreaper, written
 
 
-def keep(spawn: local.Spawn, fds: list[int]) -> NoReturn:
+def keep(fds: list[int]) -> NoReturn:
     try:
-        _keep(spawn, socket.socket(fileno=fds[0]), fds[1:])
+        worker = socket.socket(fileno=fds[0])
+        if isinstance(spawn := local.receive(worker), local.Spawn):
+            _keep(spawn, worker, fds[1:])
     except BaseException:
         traceback.print_exc()
     finally:

@@ -3,6 +3,7 @@
 These are not ZeroMQ sockets: a template must have no threads, and descriptors have to be passed.
 """
 
+import errno
 import mmap
 import os
 import signal
@@ -60,8 +61,12 @@ class Program(msgspec.Struct):
     """Keep the files of the last attempt."""
 
 
-class Spawn(Note):
+class Fork(Note):
     """Comes with the keeper's socket, stdout and stderr; for an actor also its own socket, gauge and stack dumps."""
+
+
+class Spawn(Note):
+    """Waits on the keeper's socket. If the template read it, every later job would inherit its secrets in memory."""
 
     job: str
     attempt: int
@@ -89,7 +94,7 @@ class Spawn(Note):
 
 
 class Forked(Note):
-    """The template's answer to `Spawn`."""
+    """The template's answer to `Fork`."""
 
     keeper_pid: int
     error: str = ""
@@ -137,8 +142,10 @@ def pair() -> tuple[socket.socket, socket.socket]:
 
 def send(link: socket.socket, note: Note, fds: Sequence[int] = ()) -> None:
     """A peer that is gone is noticed by reading, not here."""
+    if len(data := msgspec.msgpack.encode(note)) > _MESSAGE_BYTES:  # it would arrive cut short
+        raise OSError(errno.EMSGSIZE, os.strerror(errno.EMSGSIZE))
     try:
-        socket.send_fds(link, [msgspec.msgpack.encode(note)], fds)
+        socket.send_fds(link, [data], fds)
     except (BrokenPipeError, ConnectionResetError):
         pass
 

@@ -37,7 +37,7 @@ class ActorProcess(JobProcess):
         if self._control:
             try:
                 local.send(self._control, note)
-            except BlockingIOError:
+            except OSError:  # it would go on admitting a key that was revoked
                 self.kill(Ending("crashed", "stopped listening to its worker"))
 
     def request_stacks(self) -> None:

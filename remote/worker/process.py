@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import socket
@@ -67,7 +68,9 @@ class JobProcess:
         theirs: list[int] = []
         try:
             self._open(theirs)
-        except OSError:
+            assert self._keeper
+            local.send(self._keeper, note)
+        except Exception:
             for fd in theirs:
                 os.close(fd)
             raise
@@ -80,7 +83,7 @@ class JobProcess:
                 self.kill(Ending("crashed", f"could not be started: {answer.error}"))
 
         self._spawned = True
-        template.spawn(note, theirs, forked)
+        template.fork(theirs, forked)
 
     def _open(self, theirs: list[int]) -> None:
         self._keeper, end = local.pair()
@@ -121,7 +124,8 @@ class JobProcess:
             self.kill(ending)
             return
         if not self._verdict:
-            local.send(self._keeper, local.Terminate())
+            with contextlib.suppress(OSError):  # it is still killed when its time is up
+                local.send(self._keeper, local.Terminate())
         self._kill_after(grace_s, ending)
 
     @property

@@ -43,7 +43,7 @@ _FOR_COMMANDS = Flavour(sys.executable, 0, bare=True)
 
 
 class Template:
-    """`when_ready` and `spawn` always call back, with an error text if the process has failed."""
+    """`when_ready` and `fork` always call back, with an error text if the process has failed."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Template:
         self.failure = ""
         self.idle_sweeps = 0
         self._waiting: list[Callable[[], None]] = []
-        self._spawns: deque[tuple[local.Spawn, list[int], Callable[[local.Forked], None]]] = deque()
+        self._spawns: deque[tuple[list[int], Callable[[local.Forked], None]]] = deque()
         self.process: subprocess.Popen[bytes] | HeadStart | None = head_start
         if head_start:
             self._link, self._stderr = head_start.hand_over(socket_folder)
@@ -96,11 +96,25 @@ class Template:
         else:
             self._waiting.append(then)
 
-    def spawn(self, note: local.Spawn, fds: list[int], then: Callable[[local.Forked], None]) -> None:
+    def fork(self, fds: list[int], then: Callable[[local.Forked], None]) -> None:
         """One at a time, so that a burst never fills the socket and blocks the worker."""
-        self._spawns.append((note, fds, then))
+        self._spawns.append((fds, then))
         if len(self._spawns) == 1:
-            local.send(self._link, note, fds)
+            self._send_next()
+
+    def _send_next(self) -> None:
+        """A request that cannot be sent fails alone. Left in the line, it would hold up all that come after it."""
+        failed = []
+        while self._spawns:
+            try:
+                local.send(self._link, local.Fork(), self._spawns[0][0])
+            except OSError as error:
+                why = self.failure or error.strerror
+                failed.append((self._spawns.popleft()[1], f"its template process could not be reached: {why}"))
+            else:
+                break
+        for then, why in failed:
+            then(local.Forked(0, why))
 
     def _on_note(self) -> None:
         note = local.receive(self._link)
@@ -108,9 +122,8 @@ class Template:
             self.ready = note
             self._wake()
         elif isinstance(note, local.Forked):
-            then = self._spawns.popleft()[2]
-            if self._spawns:
-                local.send(self._link, *self._spawns[0][:2])
+            then = self._spawns.popleft()[1]
+            self._send_next()
             then(note)
         else:
             lines = os.pread(self._stderr, 2000, max(os.fstat(self._stderr).st_size - 2000, 0)).strip().splitlines()
@@ -133,7 +146,7 @@ class Template:
         os.close(self._stderr)
         self._wake()
         while self._spawns:
-            self._spawns.popleft()[2](local.Forked(0, f"its template process ended: {why}"))
+            self._spawns.popleft()[1](local.Forked(0, f"its template process ended: {why}"))
 
 
 def thread_count(spec: JobSpec) -> int:
@@ -202,8 +215,12 @@ class Templates:
             pythons = list(dict.fromkeys([*present, self.default.python]))
 
         def attempt() -> None:
-            template = self.get(Flavour(pythons.pop(0) if pythons else self.default.python, threads, env))
-            template.when_ready(lambda: judge(template))
+            try:
+                template = self.get(Flavour(pythons.pop(0) if pythons else self.default.python, threads, env))
+            except OSError as error:  # other jobs may be waiting to be called back after this one
+                then(printable(f"no template process could be made on {host.hostname()}: {error}"))
+            else:
+                template.when_ready(lambda: judge(template))
 
         def judge(template: Template) -> None:
             objection = _objection(template, spec)
