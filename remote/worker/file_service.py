@@ -35,7 +35,7 @@ class FileService:
     def _shipped(self, job: str) -> set[bytes]:
         """The inputs that a running job has not changed. An ended job's are already removed."""
         process = self._runner.processes.get(job)
-        if not (process and process.log and (digest := process.launch.spec.bundle)):
+        if not (process and process.spawned and (digest := process.launch.spec.bundle)):
             return set()
         if process.launch.spec.follows_client:
             return set()
