@@ -22,6 +22,8 @@ class Bundles:
         self._reactor, self.blobs, self._access, self._is_wanted = reactor, blobs, access, is_wanted
         self._waiting: dict[str, list[Callable[[str], None]]] = {}
         self._threads = ThreadPoolExecutor(2, "xparl-bundles")
+        self.received = 0
+        """Rises whenever a download gets on."""
 
     def require(self, digests: list[str], then: Callable[[str], None]) -> None:
         """Call back once all are here, with an empty text, or with what went wrong."""
@@ -58,6 +60,7 @@ class Bundles:
         ):
             for data in session.download(digest):
                 writer.write(data)
+                self.received += len(data)
             writer.finish()
 
     def _fetched(self, digest: str, error: str) -> None:

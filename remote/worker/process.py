@@ -22,6 +22,8 @@ _EXIT_GRACE_S = 5.0
 """For `__del__` and exit handlers."""
 _PREEMPTION_GRACE_S = 8.0
 """So that the room is free within ten seconds."""
+_KEEPER_GRACE_S = 3.0
+"""For a keeper to end a job that never started."""
 _BY_SIGTERM = -signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGKILL
 """The last is what a keeper makes of its own SIGTERM."""
 _STDERR_BYTES = 32 * 1024
@@ -52,7 +54,7 @@ class JobProcess:
         self.id = launch.spec.id, launch.attempt
         self.log: JobLog | None = None
         self.pid = self.keeper_pid = self.log_offset = 0
-        self.listening = self.ended = self.gone = self._spawned = self._held = False
+        self.listening = self.ended = self.gone = self.spawned = self._held = False
         self.doubt_s = 0.0
         """How long to hold back its death by a signal that may be on its way to the worker too."""
         self._verdict: Ending | None = None
@@ -62,9 +64,13 @@ class JobProcess:
         self._stderr = b""
         self._timers: list[Timer] = []
 
+    def open_log(self, folder: Path) -> None:
+        if not self.log:
+            self.log = JobLog(folder)
+            self.log_offset = self.log.end
+
     def spawn(self, template: Template, note: local.Spawn, folder: Path) -> None:
-        self.log = JobLog(folder)
-        self.log_offset = self.log.end
+        self.open_log(folder)
         theirs: list[int] = []
         try:
             self._open(theirs)
@@ -82,7 +88,7 @@ class JobProcess:
             if answer.error:  # a template that died may have forked first
                 self.kill(Ending("crashed", f"could not be started: {answer.error}"))
 
-        self._spawned = True
+        self.spawned = True
         template.fork(theirs, forked)
 
     def _open(self, theirs: list[int]) -> None:
@@ -136,8 +142,20 @@ class JobProcess:
         self._verdict = self._verdict or ending
         if self._keeper:
             self._keeper.shutdown(socket.SHUT_WR)  # to the keeper, the same as the worker's death
-        elif not self._spawned:
+        elif not self.spawned:
             self.finish()
+
+    def give_up(self, ending: Ending) -> None:
+        """End a start that is stuck. Its callers are told at once, since its processes may be slow to die."""
+        self.kill(ending)
+        if not self.gone:
+            self._timers.append(self._reactor.later(_KEEPER_GRACE_S, self._kill_keeper))
+            self._end(None)
+
+    def _kill_keeper(self) -> None:
+        if self._keeper and self.keeper_pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.keeper_pid, signal.SIGKILL)
 
     def remark(self, text: str) -> None:
         """Tell the job's user, through its log."""
@@ -179,7 +197,7 @@ class JobProcess:
 
     def _hear(self, note: local.Note) -> None:
         """What the job's own process says."""
-        if isinstance(note, local.Listening):
+        if isinstance(note, local.Listening) and not self.ended:
             self.pid, self.listening = note.pid, True
             self._observer.on_listening(self, note.port)
         elif isinstance(note, local.Stopping):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable
 from functools import partial
@@ -18,8 +19,8 @@ from remote.wire import messages as m
 from remote.wire.blobs import BlobFolder
 from remote.wire.credentials import Token
 from remote.wire.reactor import Reactor
-from remote.wire.records import Ending, Place, Principal, Report, printable
-from remote.worker import cards, container_plan
+from remote.wire.records import Ending, Grant, Place, Principal, Report, printable
+from remote.worker import cards, container_plan, starts
 from remote.worker.actor_process import ActorProcess
 from remote.worker.bundles import Bundles
 from remote.worker.command_process import CommandProcess
@@ -31,6 +32,8 @@ from remote.worker.sampler import Subject
 from remote.worker.sharing.tenants import Tenants
 from remote.worker.state import AttemptId, WorkerState
 from remote.worker.templates import JOB_VARIABLES, Template, Templates, thread_count, thread_variables
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -71,6 +74,9 @@ class Runner:
         self.bundles = Bundles(reactor, blobs, site.access, lambda digest: digest in self.blobs_in_use())
         self.engine = Engine(reactor, home.private_folder(site.folder / "containers"))
         self.tenants = Tenants(reactor, state.settings)
+        self.starts = starts.Starts(state.spec.hostname, self._tell_user)
+        self._received = 0
+        """By the downloads, at the last tick."""
         self._keeperless: list[JobProcess] = []
         self._next_in_line: list[tuple[list[JobProcess], Callable[[], None]]] = []
         """Starts that wait for low jobs to be gone."""
@@ -85,6 +91,22 @@ class Runner:
             for process in list(self.processes.values())
             if process.keeper_pid
         ]
+
+    def tick(self, elapsed_s: float) -> None:
+        self.starts.tick(elapsed_s)
+        self.templates.tick(elapsed_s, starts.STEP_S)
+        self._received = self.bundles.received
+
+    def _downloads_are_excused(self) -> bool:
+        """Neither a slow link nor a master that is away is a reason to fail a job."""
+        return self.bundles.received != self._received or self._state.phase != "registered"
+
+    def _tell_user(self, process: JobProcess, text: str) -> None:
+        """Of a job that has no log yet."""
+        log.warning("job %s: %s", process.id[0], text)
+        with contextlib.suppress(OSError):
+            process.open_log(self.folders.create(*process.id, process.launch.user))
+            process.remark(text)
 
     def _excess(self, process: JobProcess, used: int) -> None:
         limit = format_size(process.launch.grant.memory)
@@ -116,6 +138,7 @@ class Runner:
             return guarded
 
         def fetch_blobs(_: None) -> None:
+            self.starts.begin(process, "its shipped files", self._downloads_are_excused)
             self.bundles.require(launch.spec.blobs, with_blobs)
 
         @step
@@ -123,11 +146,13 @@ class Runner:
             if error:
                 abort(error)
             else:
+                self.starts.begin(process, "its interpreter to import its modules")
                 self.templates.find(launch.spec, with_template)
 
         @step
         def with_template(template: Template | str) -> None:
             if isinstance(template, Template):
+                self.starts.begin(process, "its process to start")
                 folder = self.folders.create(launch.spec.id, launch.attempt, launch.user)
                 note = self._spawn_note(launch, folder)
                 if isinstance(process, CommandProcess):
@@ -138,6 +163,7 @@ class Runner:
                 abort(template)
 
         in_the_way = [self.processes[job] for job in launch.displaces if job in self.processes]
+        self.starts.await_room(process, in_the_way)
         self._next_in_line.append((in_the_way, partial(step(fetch_blobs), None)))
         self._start_those_with_room()
 
@@ -261,6 +287,7 @@ class Runner:
             process.log_offset,
             process.key,
         )
+        self.starts.forget(process)
         self.tenants.add(process)
         self._state.listening(process.id, place)
         self._on_report(self._state.reports[process.id])
@@ -276,6 +303,7 @@ class Runner:
         job = process.id[0]
         self._on_log(job)
         del self.processes[job]
+        self.starts.forget(process)
         self.tenants.remove(process)
         with contextlib.suppress(OSError):
             os.unlink(self._ipc(process.launch))

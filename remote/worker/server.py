@@ -89,12 +89,13 @@ class Worker:
         site = Site(access, options, folder, self._socket_folder.path, bind_host)
         service.runner = self._runner = Runner(reactor, site, self._state, self._on_report, service.on_log)
         self._census = Census(
-            self._runner.folders, self._runner.processes, lambda: reactor.post(lambda: self._on_load(self._state.load))
+            self._runner.folders, self._runner.processes, lambda: reactor.post(lambda: self._on_load(self._sample))
         )
         service.files = FileService(self._runner, self._census)
         service.sampler = self._sampler = Sampler(
             offered, folder, self._runner.subjects, self._runner.tenants, self._on_sample
         )
+        self._sample = WorkerLoad()
         self._context = new_context()
         self._line: Line | None = None
         self._on_ready: Callable[[], None] | None = None
@@ -110,7 +111,7 @@ class Worker:
         self._on_ready = on_ready
         try:
             subreaper.adopt_orphans()
-            self._state.sampled(self._sampler.load())
+            self._on_load(self._sampler.load())
             self._sampler.start()
             self._census.start()
             template = self._runner.templates.get(self._runner.templates.default)
@@ -197,6 +198,8 @@ class Worker:
     def _heartbeat(self) -> None:
         self._reactor.later(self._state.settings.heartbeat_s, self._heartbeat)
         self._guard.run(self._validate)
+        self._runner.tick(self._state.settings.heartbeat_s)
+        self._on_load(self._sample)
         self._apply(self._state.tick, self._state.settings.heartbeat_s)
         self._apply(self._state.heartbeat, self._service.clients())
 
@@ -211,8 +214,9 @@ class Worker:
         self._reactor.post(self._on_load, load)
 
     def _on_load(self, load: WorkerLoad) -> None:
-        jobs, size = self._census.totals
-        self._state.sampled(replace(load, unfetched_jobs=jobs, unfetched_bytes=size))
+        self._sample, (jobs, size) = load, self._census.totals
+        trouble = load.trouble or self._runner.starts.trouble
+        self._state.sampled(replace(load, trouble=trouble, unfetched_jobs=jobs, unfetched_bytes=size))
 
     def _on_report(self, report: Report) -> None:
         self._census.note(report.job, report.gone)

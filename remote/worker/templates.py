@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from remote import home
 from remote._version import VERSION
-from remote.resources import UNIT
+from remote.resources import UNIT, format_duration
 from remote.wire import host, local, ranks
 from remote.wire.messages import PROTOCOL
 from remote.wire.reactor import Reactor
@@ -57,6 +57,7 @@ class Template:
         self.ready: local.TemplateReady | None = None
         self.failure = ""
         self.idle_sweeps = 0
+        self._silent_s = 0.0
         self._waiting: list[Callable[[], None]] = []
         self._spawns: deque[tuple[list[int], Callable[[local.Forked], None]]] = deque()
         self.process: subprocess.Popen[bytes] | HeadStart | None = head_start
@@ -116,7 +117,14 @@ class Template:
         for then, why in failed:
             then(local.Forked(0, why))
 
+    def tick(self, elapsed_s: float, limit_s: float) -> None:
+        """One that hangs is closed, so that the next job gets a new one."""
+        self._silent_s = self._silent_s + elapsed_s if self._spawns or not self.ready else 0.0
+        if self._silent_s >= limit_s:
+            self.close(f"it gave no answer in {format_duration(limit_s)}")
+
     def _on_note(self) -> None:
+        self._silent_s = 0.0
         note = local.receive(self._link)
         if isinstance(note, local.TemplateReady):
             self.ready = note
@@ -232,6 +240,10 @@ class Templates:
                 then(objection or template)
 
         attempt()
+
+    def tick(self, elapsed_s: float, limit_s: float) -> None:
+        for template in list(self._templates.values()):
+            template.tick(elapsed_s, limit_s)
 
     def sweep(self) -> None:
         """Retire the templates that nobody has asked for during several sweeps."""
