@@ -187,6 +187,10 @@ class Cluster:
 
     def _dispatch(self, peer: Peer, caller: Caller, message: m.Message) -> m.Message | None:
         match message:
+            case m.Heartbeat() if message.stands_in_for:
+                self._worker_service.hear_stand_in(caller, message)
+                self._client_service.vouch_for(message.clients)
+                return None
             case m.Heartbeat() | m.Reported() | m.Leave():
                 return self._from_worker(peer, message)
             case m.Register():

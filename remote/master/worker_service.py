@@ -75,6 +75,15 @@ class WorkerService:
             worker.load = load
             self._update(worker)
 
+    def hear_stand_in(self, caller: Caller, message: m.Heartbeat) -> None:
+        """A restarted master does not know whose token a worker has until that worker returns."""
+        worker = self._workers.get(message.stands_in_for)
+        if worker is None or caller.job or (worker.epoch >= 0 and worker.user != caller.user):
+            raise Refusal("this connection cannot speak for that worker")
+        deadline = worker.deadline
+        self.heard(worker, message.load if worker.peer else None)
+        worker.deadline = max(worker.deadline, deadline)
+
     def drain(self, caller: Caller, message: m.Drain) -> m.Workers:
         named = self._named(message.worker)
         if foreign := next((worker for worker in named if not caller.may_touch(worker.user)), None):
