@@ -413,6 +413,8 @@ class Heartbeat(Message):
     load: WorkerLoad | None = None
     clients: list[Id] = []
     """Clients with an open connection to the worker, which are therefore alive."""
+    stands_in_for: Label = ""
+    """The id of a worker whose loop is held up, when this comes over another connection than that worker's own."""
 
 
 class Leave(Message):

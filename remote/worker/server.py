@@ -8,6 +8,7 @@ import os
 import random
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -23,7 +24,7 @@ from remote.wire.line import Line, LineError
 from remote.wire.listener import Listener
 from remote.wire.reactor import Reactor
 from remote.wire.records import Card, Report, WorkerLoad, WorkerSpec
-from remote.wire.session import master_target
+from remote.wire.session import Session, master_target
 from remote.wire.sockets import new_context
 from remote.worker import cards, hardware
 from remote.worker.census import Census
@@ -35,6 +36,7 @@ from remote.worker.runner import Runner, Site
 from remote.worker.sampler import Sampler
 from remote.worker.service import Service
 from remote.worker.socket_folder import SocketFolder
+from remote.worker.stand_in import StandIn
 from remote.worker.state import Admit, Exit, Start, Stop, WorkerState
 from remote.worker.templates import Template
 
@@ -96,6 +98,10 @@ class Worker:
             offered, folder, self._runner.subjects, self._runner.tenants, self._on_sample
         )
         self._sample = WorkerLoad()
+        # Once the loop is back it says so at once, since the master sends no job to a worker that is held up.
+        self._stand_in = StandIn(
+            self.spec.id, partial(Session.with_master, access.address, access.token), lambda: reactor.post(self._beat)
+        )
         self._context = new_context()
         self._line: Line | None = None
         self._on_ready: Callable[[], None] | None = None
@@ -120,6 +126,7 @@ class Worker:
             else:
                 self._dial()
             self._heartbeat()
+            self._stand_in.start()
             reactor.every(_SWEEP_S, self._sweep)
             reactor.later(min(self._options.keep_s, 5.0), self._sweep_folders)
             reactor.run()
@@ -150,6 +157,7 @@ class Worker:
         self._act()
 
     def _close(self) -> None:
+        self._stand_in.stop()
         self._sampler.stop()
         self._census.stop()
         self._runner.tenants.close()
@@ -201,7 +209,12 @@ class Worker:
         self._runner.tick(self._state.settings.heartbeat_s)
         self._on_load(self._sample)
         self._apply(self._state.tick, self._state.settings.heartbeat_s)
-        self._apply(self._state.heartbeat, self._service.clients())
+        self._beat()
+
+    def _beat(self) -> None:
+        clients = self._service.clients()
+        self._stand_in.note_beat(self._state.settings, self._state.load, clients)
+        self._apply(self._state.heartbeat, clients)
 
     def _validate(self) -> None:
         """An error that was only logged may have left a job half started or half ended, holding its grant."""
