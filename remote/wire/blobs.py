@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import tempfile
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from remote.exceptions import ClusterError
@@ -80,17 +81,29 @@ class BlobFolder:
 
     def trim(self, in_use: Container[str]) -> None:
         """Drop the oldest unused blobs beyond the cache's limit. A fresh one may be about to be used."""
-        self._size = None
-        now, spare = time.time(), limits.BLOB_CACHE_BYTES
+        self.drop(self.surplus(in_use))
+
+    def surplus(self, in_use: Container[str]) -> list[Path]:
+        """What `trim` would drop. Safe from any thread."""
+        found, now, spare = [], time.time(), limits.BLOB_CACHE_BYTES
         for path, status in sorted(self._listing(), key=lambda entry: -entry[1].st_mtime):
             age_s = now - status.st_mtime
             if path.suffix == ".part":
                 if age_s > _ABANDONED_S:
-                    path.unlink(missing_ok=True)
+                    found.append(path)
             elif path.name not in in_use:
                 spare -= max(status.st_size, limits.BLOB_CACHE_BYTES // 1000)  # which also bounds their number
                 if spare < 0 and age_s > _FRESH_S:
-                    path.unlink(missing_ok=True)
+                    found.append(path)
+        return found
+
+    def drop(self, surplus: Iterable[Path]) -> None:
+        """A blob that has been touched since it was listed is about to be used, and stays."""
+        self._size = None
+        for path in surplus:
+            with contextlib.suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > _FRESH_S:
+                    path.unlink()
 
     def _listing(self) -> list[tuple[Path, os.stat_result]]:
         listing = []

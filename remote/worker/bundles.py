@@ -69,5 +69,9 @@ class Bundles:
         for then in self._waiting.pop(digest):
             then(error)
 
+    def trim(self, in_use: set[str]) -> None:
+        """The cache is listed on a thread. Blobs are dropped on the loop, so that none goes just as a job takes it."""
+        self._threads.submit(lambda: self._reactor.post(self.blobs.drop, self.blobs.surplus(in_use)))
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -169,8 +169,12 @@ class Census:
             with self._news.open("a") as file:
                 file.write(f"{job}\n")
 
+    def hear_others_soon(self) -> None:
+        """About once a second. Returns at once."""
+        self._chores.put(self.hear_others)
+
     def hear_others(self) -> None:
-        """For one thread, about once a second."""
+        """For one thread."""
         (inode, start), self._heard = self._heard, self._news_end()
         if start and (self._heard[0] != inode or self._heard[1] < start):
             self._chores.put(self.count_all)

@@ -7,6 +7,7 @@ the log, which is its first sixteenth, stays, and so does as much of its end as 
 
 from __future__ import annotations
 
+import copy
 import os
 import struct
 from bisect import bisect_left, bisect_right
@@ -34,6 +35,14 @@ def _records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
         if position > len(data):
             return
         yield position, fd, data[position - size : position]
+
+
+def _whole_records(data: bytes | bytearray) -> int:
+    """The length of the whole records at its start. A file can hold a million, so none is copied."""
+    unpack, header, length, position = _HEADER.unpack_from, _HEADER.size, len(data), 0
+    while position + header <= length and (end := position + header + unpack(data, position)[1]) <= length:
+        position = end
+    return position
 
 
 class JobLog:
@@ -121,12 +130,21 @@ class JobLog:
         start = self._start_before(wanted)
         if start is None:
             return 0
-        return start + max((end for end, _, _ in _records(self._read_segment(start, 0, wanted - start))), default=0)
+        if wanted >= (recent_start := self.end - len(self._recent)):
+            return recent_start + _whole_records(self._recent[: wanted - recent_start]) if size else self.end
+        return start + _whole_records(self._read_segment(start, 0, wanted - start))
+
+    def snapshot(self) -> JobLog:
+        """The log as it is now, for another thread to read."""
+        other = copy.copy(self)
+        other._starts, other._recent, other._fd = list(self._starts), self._recent[:], None
+        return other
 
     def _read_segment(self, start: int, position: int, size: int) -> bytes:
         try:
             with self._path(start).open("rb") as file:
-                return os.pread(file.fileno(), size, position)
+                # Where the log was cut, `size` can be far more than there is memory for.
+                return os.pread(file.fileno(), min(size, os.fstat(file.fileno()).st_size), position)
         except OSError:
             return b""
 

@@ -223,7 +223,7 @@ class Worker:
 
     def _on_sample(self, load: WorkerLoad) -> None:
         """On the sampler's thread."""
-        self._census.hear_others()
+        self._census.hear_others_soon()
         self._reactor.post(self._on_load, load)
 
     def _on_load(self, load: WorkerLoad) -> None:
@@ -280,7 +280,7 @@ class Worker:
         self._runner.templates.sweep()
         self._runner.engine.remove_orphans()
         self._runner.end_strays()
-        self._runner.bundles.blobs.trim(self._runner.blobs_in_use())
+        self._runner.bundles.trim(self._runner.blobs_in_use())
 
     def _sweep_folders(self) -> None:
         keep_s = self._options.keep_s

@@ -44,6 +44,11 @@ def _is_listened_on(port: int) -> bool:
     )
 
 
+def _read(log: JobLog, message: m.ReadLog, has_ended: bool) -> m.Log:
+    pieces, offset = log.read(message.offset if message.tail is None else log.tail_offset(message.tail))
+    return m.Log(message.job, pieces, offset, final=has_ended and offset >= log.end)
+
+
 @dataclass
 class _Watch:
     attempt: int
@@ -112,8 +117,11 @@ class Service:
             raise Denied(f"a worker takes no {type(message).__name__} message")
         job = message.job
         process = self.runner.processes.get(job)
-        if not self._may_see(peer, job):
-            raise Denied(f"job {job} belongs to {self._user_of(job)}")
+        if work := self._disk_work(message, job):
+            self._answer_aside(peer, ref, lambda: self._check_rights(peer, job) or work())
+            return None
+        if refusal := self._check_rights(peer, job):
+            return refusal
         match message:
             case m.Watch():
                 self._watch(peer, message)
@@ -127,20 +135,30 @@ class Service:
             case m.ReadLog():
                 if message.hold and process:
                     self._holds.on_read(process, peer, message.offset)
-                log = self._log(job)
-                pieces, offset = log.read(message.offset if message.tail is None else log.tail_offset(message.tail))
-                return m.Log(job, pieces, offset, final=process is None and offset >= log.end)
-            case m.ListFiles():
-                self._answer_aside(peer, ref, partial(self.files.list_files, message))
-            case m.Fetched():
-                self._answer_aside(peer, ref, partial(self.files.note_fetched, message))
-            case m.Discard():
-                self._answer_aside(peer, ref, partial(self.files.discard, job))
-            case m.ReadFile():
-                return m.FileChunk(self.runner.folders.read(job, message.path, message.offset))
+                return _read(self._log(job), message, has_ended=process is None)
             case m.Inspect():
                 self._inspect(peer, ref, message)
         return None
+
+    def _disk_work(self, message: m.Message, job: str) -> Callable[[], m.Message] | None:
+        """The way to answer, if that is work for a thread. One who follows a log is served on the loop, for speed."""
+        process = self.runner.processes.get(job)
+        match message:
+            case m.ReadLog() if not message.hold and (process is None or message.tail):
+                log = process.log.snapshot() if process and process.log else None
+                return lambda: _read(log or JobLog(self.runner.folders.root / job), message, has_ended=process is None)
+            case m.ListFiles():
+                return partial(self.files.list_files, message)
+            case m.Fetched():
+                return partial(self.files.note_fetched, message)
+            case m.Discard():
+                return partial(self.files.discard, job)
+            case m.ReadFile():
+                return lambda: m.FileChunk(self.runner.folders.read(job, message.path, message.offset))
+        return None
+
+    def _check_rights(self, peer: Peer, job: str) -> m.Refused | None:
+        return None if self._may_see(peer, job) else m.Refused(f"job {job} belongs to {self._user_of(job)}")
 
     def _user_of(self, job: str) -> str | None:
         process = self.runner.processes.get(job)
@@ -197,7 +215,7 @@ class Service:
     # Questions
 
     def _answer_aside(self, peer: Peer, ref: int, work: Callable[[], m.Message]) -> None:
-        """Walking a big folder on the loop would hold up the heartbeats, and so lose the worker and all its jobs."""
+        """On the loop, a big folder or a slow disk would hold up every job's start, output and end."""
 
         def run() -> None:
             try:
