@@ -37,8 +37,9 @@ class Accounts:
         self._unkeyed: dict[str, tuple[bytes, Caller]] = {}
         """Jobs whose public keys are not worked out yet. That is a tenth of a grant's cost, and few jobs connect."""
         self._call_secrets: dict[bytes, bytes] = {}
-        for principal in stored:
-            self._admit(principal)
+        for principal in stored:  # an earlier release stored the keys of another call secret
+            calls = credentials.keys_of(self._call_secret(principal.keys[0]))
+            self._admit(replace(principal, keys=(*principal.keys[:2], *calls)))
         if not stored:
             self._add(owner, "owner", owner_token(secret).secret)
 
@@ -67,13 +68,13 @@ class Accounts:
         self._journal.save("principals", user, None)
 
     def monitor_key(self, user: str) -> bytes:
-        """Only the first key derives from the call secret, so that the links of earlier releases still work.
+        """The first key is made as earlier releases made it, so that their links still work.
 
-        The user's jobs hold that secret, and could otherwise work out the key that follows a revoked one.
+        They gave jobs the secret in between as their call secret, so the call secret now has another purpose text.
         """
         principal = self.principals[user]
         if not principal.monitor_epoch:
-            return credentials.derive(self.call_secret(user), "monitor")
+            return credentials.derive(credentials.derive(self._secret, f"calls/{principal.keys[0].hex()}"), "monitor")
         return credentials.derive(self._secret, f"monitor/{principal.keys[0].hex()}/{principal.monitor_epoch}")
 
     def revoke_monitor_key(self, user: str) -> None:
@@ -101,7 +102,7 @@ class Accounts:
 
     def _call_secret(self, key: bytes) -> bytes:
         if key not in self._call_secrets:
-            self._call_secrets[key] = credentials.derive(self._secret, f"calls/{key.hex()}")
+            self._call_secrets[key] = credentials.derive(self._secret, f"job-calls/{key.hex()}")
         return self._call_secrets[key]
 
     def _add(self, user: str, role: Role, secret: bytes, until_stop: bool = False) -> None:
