@@ -16,6 +16,8 @@ from remote.exceptions import ClusterError
 from remote.wire.credentials import Token
 from remote.wire.host import LOOPBACK, Address
 
+_CREDENTIALS = "XPARL_TOKEN", home.JOB_TOKEN, home.JOB_CALL_SECRET
+
 
 class Request(msgspec.Struct):
     parent_pid: int
@@ -52,7 +54,8 @@ class Embedded:
         self._process = subprocess.Popen(
             [*command, request],
             cwd=folder,
-            env=home.own_environment(),
+            # Its actors are forked from it, and /proc shows them the variables that it was started with.
+            env={name: value for name, value in home.own_environment().items() if name not in _CREDENTIALS},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the client alone
