@@ -133,10 +133,9 @@ def rerun(request: Request) -> Response:
     with _rerunning:
         job = _find_own(request).job
         copy = job.rerun_as or credentials.new_id()
-        if not job.rerun_as:
-            _ask(request, m.Rerun([(job.id, copy)]), m.Queued, 409)
+        missing = [] if job.rerun_as else _ask(request, m.Rerun([(job.id, copy)]), m.Queued, 409).missing
     picture.listing.expire()
-    return reply(id=copy)
+    return reply(id=copy, missing=missing)
 
 
 ROUTES = [

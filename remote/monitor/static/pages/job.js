@@ -9,6 +9,8 @@ import { address, bar, empty, facts, heading, jobName, jobsLink, link, panel, pr
 const READINGS = 5; // rates are taken over about this many seconds
 const REFUSAL_MS = 30000;
 
+const missingSecrets = new Map(); // by the id of a copy that was made in this tab
+
 const isLive = (job) => job.state === "running" || job.state === "queued";
 
 export function job(view) {
@@ -67,7 +69,12 @@ export function job(view) {
     attempt("it was not cancelled", () => ask(`${path}/cancel`, {}, "POST"));
   }
 
-  const rerun = () => attempt("it was not rerun", async () => (location.hash = address("jobs", (await ask(`${path}/rerun`, {}, "POST")).id)));
+  const rerun = () =>
+    attempt("it was not rerun", async () => {
+      const copy = await ask(`${path}/rerun`, {}, "POST");
+      if (copy.missing.length) missingSecrets.set(copy.id, copy.missing);
+      location.hash = address("jobs", copy.id);
+    });
 
   const download = () =>
     attempt("its log was not fetched", async () => {
@@ -100,6 +107,9 @@ export function job(view) {
     return [
       heading(job.name, state(job), priority(job), h("code.quiet", job.id), mine && (isLive(job) ? actions(job) : afterwards(job))),
       refusal && h("p.notice.bad", { key: "error", role: "alert" }, sentence(refusal.text)),
+      missingSecrets.has(job.id) && h("p.notice.warn", { key: "missing", role: "alert" },
+        `This rerun goes without ${missingSecrets.get(job.id).join(", ")}. Variables that look like secrets are not kept after a job's end. `,
+        "Only its own user can give them again, by setting them for ", h("code", "xparl rerun"), "."),
       job.reason && h(`p.notice.${job.state}`, { key: "reason" }, sentence(`it ${job.reason}`), place && ` ${sentence(`it ${place}`)}`),
       readings.length > 0 && figures(job, readings, cards),
       job.priority !== "normal" && cards.filter((card) => card.throttle).map((card) =>
