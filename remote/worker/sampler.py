@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import logging
-import shutil
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 from msgspec.structs import replace
 
-from remote.resources import MIB, format_size
 from remote.wire.records import Card, CardLoad, Grant, WorkerLoad
 from remote.worker import cards
 from remote.worker.engine_abilities import Abilities
@@ -26,7 +23,6 @@ log = logging.getLogger(__name__)
 
 _LOAD_PERIOD_S = 1.0
 _MEMORY_PERIOD_S = 0.2
-_LEAST_DISK_BYTES = 16 * MIB
 
 
 class Subject(NamedTuple):
@@ -84,26 +80,18 @@ def _total(processes: Sequence[psutil.Process], measure: Callable[[psutil.Proces
     return total
 
 
-def disk_trouble(folder: Path) -> str:
-    usage = shutil.disk_usage(folder)
-    if usage.free < min(_LEAST_DISK_BYTES, usage.total // 16):
-        return f"has a full disk ({format_size(usage.free)} free in {folder})"
-    return ""
-
-
 class Sampler:
     """`subjects` and `on_load` are called on the sampler's thread."""
 
     def __init__(
         self,
         offered: Sequence[Card],
-        folder: Path,
         subjects: Callable[[], list[Subject]],
         tenants: Tenants,
         on_load: Callable[[WorkerLoad], None],
     ) -> None:
         self._tenants = tenants
-        self._cards, self._folder, self._subjects, self._on_load = offered, folder, subjects, on_load
+        self._cards, self._subjects, self._on_load = offered, subjects, on_load
         self._outside = dict.fromkeys((card.uuid for card in offered), 0)
         self._indices_differ = False
         self._stopped = threading.Event()
@@ -152,7 +140,6 @@ class Sampler:
             psutil.cpu_percent(),
             memory.total - memory.available,
             loads,
-            disk_trouble(self._folder),
             machine_cpus=psutil.cpu_count() or 0,
             machine_memory=memory.total,
         )
