@@ -28,6 +28,7 @@ from remote.wire.session import Session, master_target
 from remote.wire.sockets import new_context
 from remote.worker import cards, hardware
 from remote.worker.census import Census
+from remote.worker.disk_watch import DiskWatch
 from remote.worker.file_service import FileService
 from remote.worker.folders import TOUCH_PERIOD_S, storage_id
 from remote.worker.head_start import HeadStart
@@ -94,9 +95,8 @@ class Worker:
             self._runner.folders, self._runner.processes, lambda: reactor.post(lambda: self._on_load(self._sample))
         )
         service.files = FileService(self._runner, self._census)
-        service.sampler = self._sampler = Sampler(
-            offered, folder, self._runner.subjects, self._runner.tenants, self._on_sample
-        )
+        service.sampler = self._sampler = Sampler(offered, self._runner.subjects, self._runner.tenants, self._on_sample)
+        self._disk = DiskWatch(folder)
         self._sample = WorkerLoad()
         # Once the loop is back it says so at once, since the master sends no job to a worker that is held up.
         self._stand_in = StandIn(
@@ -117,6 +117,7 @@ class Worker:
         self._on_ready = on_ready
         try:
             subreaper.adopt_orphans()
+            self._disk.start()
             self._on_load(self._sampler.load())
             self._sampler.start()
             self._census.start()
@@ -159,6 +160,7 @@ class Worker:
     def _close(self) -> None:
         self._stand_in.stop()
         self._sampler.stop()
+        self._disk.stop()
         self._census.stop()
         self._runner.tenants.close()
         self._runner.processes.clear()
@@ -228,7 +230,7 @@ class Worker:
 
     def _on_load(self, load: WorkerLoad) -> None:
         self._sample, (jobs, size) = load, self._census.totals
-        trouble = load.trouble or self._runner.starts.trouble
+        trouble = load.trouble or self._disk.trouble or self._runner.starts.trouble
         self._state.sampled(replace(load, trouble=trouble, unfetched_jobs=jobs, unfetched_bytes=size))
 
     def _on_report(self, report: Report) -> None:

@@ -220,7 +220,7 @@ class Service:
         def run() -> None:
             try:
                 answer = work()
-            except (OSError, ValueError) as error:
+            except Exception as error:  # the asker must get an answer, whatever fails
                 answer = m.Refused(printable(str(error)))
             self._reactor.post(self.listener.send, peer, answer, ref)
 
