@@ -59,6 +59,15 @@ def test_a_key_ends_with_its_token_for_good(head):
     assert (first.ask("/ui/whoami").status, second.ask("/ui/whoami").status) == (401, 200)
 
 
+def test_a_revoked_key_stops_at_once_and_its_token_gets_another(head):
+    token = head.add_user("careless")
+    first = Visitor.of(head, token)
+    assert first.get("/ui/whoami")["user"] == "careless"
+    head.xparl("monitor", "--revoke", env={"XPARL_TOKEN": token})
+    assert [first.ask(path).status for path in ("/ui/whoami", "/metrics", "/api/v1/cluster")] == [401] * 3
+    assert Visitor.of(head, token).get("/ui/whoami")["user"] == "careless"
+
+
 def test_a_job_gets_no_key(head):
     said = head.script("""
         import subprocess, sys

@@ -52,6 +52,18 @@ def test_watching_the_next_attempt_repeats_no_output_that_is_still_on_its_way(wo
     assert [message.pieces for _, message in worker.sent] == [[(1, b"attempt 1")], [(1, b"attempt 2")]]
 
 
+@pytest.mark.parametrize("question", [m.ReadFile("job", b"result"), m.ReadLog("job"), m.ReadLog("job", tail=9)])
+def test_reading_an_ended_jobs_folder_is_left_to_a_thread_which_refuses_other_users(worker, monkeypatch, question):
+    (worker.folders.create("job", 1, "alice") / "files/result").write_text("1")
+    user_of, readers = worker.folders.user_of, set()
+    monkeypatch.setattr(worker.folders, "user_of", lambda job: readers.add(threading.get_ident()) or user_of(job))
+    for peer in (ALICE, BOB):
+        worker.service.on_message(peer, 1, question)
+    until(lambda: worker.reactor.step(0) or len(worker.sent) == 2)
+    assert {peer: isinstance(answer, m.Refused) for peer, answer in worker.sent} == {ALICE: False, BOB: True}
+    assert threading.get_ident() not in readers
+
+
 def test_a_slow_listing_of_files_does_not_hold_up_the_loop(worker, monkeypatch):
     (worker.folders.create("job", 1, "alice") / "files/result").write_text("1")
     walk, go = worker.folders.files, threading.Event()
