@@ -42,7 +42,7 @@ def test_each_attempt_listens_with_a_key_of_its_own(machine):
     assert len({route.worker.key, *keys}) == 4 and route.place.key == keys[2]
 
 
-def test_an_actor_inherits_no_token_of_an_earlier_job_or_of_the_program_that_embeds_its_cluster(machine):
+def test_an_actor_of_an_embedded_cluster_has_no_token_in_its_memory_but_its_own(machine):
     machine.write("look.py", _LOOK)
     client = Console(machine, "remote.connect(cpu_num=2, gpu_num=0)", env={"XPARL_TOKEN": "xparl1-owner-" + "a" * 112})
     client("import look; a = start(); a.pid().get(); b = start()")

@@ -71,7 +71,7 @@ def test_a_command_is_followed_to_its_own_page_cancelled_and_rerun(head, visit):
     expect(page.locator(".heading .badge")).to_have_text("running")
     copy = page.locator(".heading code").inner_text()
     expect(panel(page, "Details")).to_contain_text(f"Rerun of{job}")
-    expect(page.get_by_role("alert")).to_contain_text(re.compile("This rerun goes without .*WANDB_API_KEY"))
+    expect(page.locator(".notice.warn")).to_contain_text(re.compile("This rerun goes without .*WANDB_API_KEY"))
     page.go_back()
     expect(panel(page, "Details")).to_contain_text(f"Rerun as{copy}")
     expect(page.locator(".actions button")).to_have_count(0)

@@ -144,3 +144,15 @@ def test_a_low_job_that_does_not_die_is_named_and_closes_the_worker_until_it_is_
         assert rig.runner.starts.trouble == "cannot end low job low"
     assert rig.ending("low").cause == "preempted" and not rig.runner.starts.trouble
     assert rig.ending("high").cause == ("finished" if dies_in_time else "lost")
+
+
+def test_a_template_is_told_nothing_about_the_jobs_that_it_forks(rig, monkeypatch):
+    def send(link, note, fds=(), real=local.send):
+        sent.append((link, note))
+        real(link, note, fds)
+
+    sent = []
+    monkeypatch.setattr(local, "send", send)
+    rig.template()
+    (template,) = rig.runner.templates._templates.values()
+    assert [note for link, note in sent if link is template._link] == [local.Fork()]
