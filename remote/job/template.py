@@ -48,10 +48,9 @@ def serve(fd: str, socket_folder: str, preloaded: Sequence[str] = ()) -> None:
             keeper.remove_if_empty(socket_folder)
             return
         try:
-            cards = dict(note.env).get(b"CUDA_VISIBLE_DEVICES")
-            if cards and spoiled is None:
-                spoiled = cuda_check.is_spoiled(cards)
-            if cards and spoiled:
+            if note.cards and spoiled is None:
+                spoiled = cuda_check.is_spoiled(note.cards)
+            if note.cards and spoiled:
                 answer = local.Forked(0, _SPOILED.format(",".join(users_modules)))
             elif pid := os.fork():
                 answer = local.Forked(pid)

@@ -264,7 +264,6 @@ def parts_of(cls: type) -> ClassParts:
     make, arguments, (attributes, _), *_ = cloudpickle.Pickler.reducer_override(None, cls)
     attributes.pop("__slotnames__", None)  # pickle's own cache
     attributes.pop("__annotations_cache__", None)
-    attributes.pop("__weakref__", None)  # each class makes its own, and that of Python 3.15 cannot be loaded
     if annotations := annotations_of(cls):
         attributes["__annotations__"] = annotations
     if issubclass(cls, enum.Enum):
@@ -287,6 +286,16 @@ def reduce_member(member: enum.Enum) -> Any:
     if type(member).__members__.get(member._name_) is member and not is_importable(type(member)):
         return _member, (type(member), member._name_)
     return None
+
+
+def reduce_descriptor(descriptor: Any) -> Any:
+    """From Python 3.15 all classes share those of `__dict__` and `__weakref__`, which `object` claims but lacks."""
+    is_shared = descriptor.__objclass__ is object and descriptor.__name__ not in vars(object)
+    return (_shared_descriptor, (descriptor.__name__,)) if is_shared else None
+
+
+def _shared_descriptor(name: str) -> Any:
+    return vars(type("Any", (), {}))[name]
 
 
 def set_attribute(cls: Any, name: str, value: Any) -> None:

@@ -64,6 +64,9 @@ class Program(msgspec.Struct):
 class Fork(Note):
     """Comes with the keeper's socket, stdout and stderr; for an actor also its own socket, gauge and stack dumps."""
 
+    cards: bytes = b""
+    """The job's `CUDA_VISIBLE_DEVICES`."""
+
 
 class Spawn(Note):
     """Waits on the keeper's socket. If the template read it, every later job would inherit its secrets in memory."""

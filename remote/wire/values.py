@@ -10,7 +10,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, GetSetDescriptorType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -153,6 +153,8 @@ def _reducer_for(kind: type) -> _Reducer | None:
         return lambda pickler, proxy: proxies.reduce_proxy(proxy, pickler.pins)
     if kind in (functools.cached_property, functools.singledispatchmethod):
         return lambda _, wrapper: definitions.reduce_wrapper(wrapper)
+    if kind is GetSetDescriptorType:
+        return lambda _, descriptor: definitions.reduce_descriptor(descriptor)
     if issubclass(kind, enum.Enum):
         return lambda _, member: definitions.reduce_member(member)
     if issubclass(kind, BaseException):

@@ -89,7 +89,7 @@ class JobProcess:
                 self.kill(Ending("crashed", f"could not be started: {answer.error}"))
 
         self.spawned = True
-        template.fork(theirs, forked)
+        template.fork(local.Fork(dict(note.env).get(b"CUDA_VISIBLE_DEVICES") or b""), theirs, forked)
 
     def _open(self, theirs: list[int]) -> None:
         self._keeper, end = local.pair()

@@ -59,7 +59,7 @@ class Template:
         self.idle_sweeps = 0
         self._silent_s = 0.0
         self._waiting: list[Callable[[], None]] = []
-        self._spawns: deque[tuple[list[int], Callable[[local.Forked], None]]] = deque()
+        self._spawns: deque[tuple[list[int], Callable[[local.Forked], None], local.Fork]] = deque()
         self.process: subprocess.Popen[bytes] | HeadStart | None = head_start
         if head_start:
             self._link, self._stderr = head_start.hand_over(socket_folder)
@@ -97,9 +97,9 @@ class Template:
         else:
             self._waiting.append(then)
 
-    def fork(self, fds: list[int], then: Callable[[local.Forked], None]) -> None:
+    def fork(self, note: local.Fork, fds: list[int], then: Callable[[local.Forked], None]) -> None:
         """One at a time, so that a burst never fills the socket and blocks the worker."""
-        self._spawns.append((fds, then))
+        self._spawns.append((fds, then, note))
         if len(self._spawns) == 1:
             self._send_next()
 
@@ -108,7 +108,7 @@ class Template:
         failed = []
         while self._spawns:
             try:
-                local.send(self._link, local.Fork(), self._spawns[0][0])
+                local.send(self._link, self._spawns[0][2], self._spawns[0][0])
             except OSError as error:
                 why = self.failure or error.strerror
                 failed.append((self._spawns.popleft()[1], f"its template process could not be reached: {why}"))

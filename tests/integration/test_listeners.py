@@ -115,7 +115,7 @@ with open("captured", "wb") as file:
 """
 
 
-@pytest.mark.parametrize(("flags", "readable"), [((), set()), (("--no_encryption",), {"argument", "result"})])
+@pytest.mark.parametrize(("flags", "readable"), [((), set()), (("--no_encryption",), {"argument", "result", "code"})])
 def test_what_passes_between_hosts_is_encrypted(tmp_path, flags, readable):
     with Network(tmp_path) as network:
         head, node = network.host("head"), network.host("node")

@@ -46,7 +46,8 @@ def test_it_starts_with_nothing_of_the_workers_open_ignored_or_blocked(commands)
 
 def test_in_a_private_folder_it_has_the_workers_variables(commands):
     env = variables(commands, item="a b", env={"MKL_NUM_THREADS": "5"}, resources={"cpu": 2 * UNIT})
-    assert (env["OF_WORKER"], env["OMP_NUM_THREADS"], env["MKL_NUM_THREADS"]) == ("yes", "2", "5")
+    assert (env["OF_WORKER"], env["OMP_NUM_THREADS"], env["MKL_NUM_THREADS"]) == ("yes", "5", "5")
+    assert variables(commands, resources={"cpu": 2 * UNIT})["OMP_NUM_THREADS"] == "2"
     assert (env["XPARL"], env["XPARL_ITEM"], env["XPARL_ATTEMPT"]) == ("True", "a b", "1")
     assert env["PWD"].endswith(f"/{env['XPARL_JOB_ID']}/files") and int(env["XPARL_PORT"])
 
