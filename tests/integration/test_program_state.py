@@ -285,3 +285,19 @@ def test_a_program_whose_folder_was_removed_can_still_make_actors(near):
         assert there(abs, -1) == 1
     """
     near.run(near.project(), source)
+
+
+def test_a_constructor_that_was_stored_in_format_1_still_builds_its_actor(near):
+    """The bytes are what that release stored for `Counter("abb", c=3)`."""
+    stored = (
+        b"\x80\x05\x95=\x00\x00\x00\x00\x00\x00\x00C&\x80\x05\x95\x1b\x00\x00\x00\x00\x00\x00\x00\x8c\x0bcollections"
+        b"\x94\x8c\x07Counter\x94\x93\x94.\x94\x8c\x03abb\x94\x85\x94}\x94\x8c\x01c\x94K\x03s\x87\x94."
+    )
+    source = f"""
+        import collections
+        from remote.shipping import startup
+        startup.pack = lambda *_: ({stored!r}, ())
+        counter = remote.remote_class(max_restarts=1)(collections.Counter)()
+        assert counter.most_common() == [("c", 3), ("b", 2), ("a", 1)]
+    """
+    near.run(near.project(), source)
