@@ -204,7 +204,12 @@ def test_state_is_private_even_in_an_open_home_and_state_dir_moves_it(machine):
     machine.home.mkdir(mode=0o755)
     disk = machine.project / "local disk"
     machine.start("--state_dir", "local disk", umask=0, monitor=True)
-    assert in_a_job(machine, "os.getcwd()").startswith(str(disk))
+    source = """
+        import os, remote
+        remote.connect()
+        print(remote.Executor(1, private_folder=True).submit(os.getcwd).result())
+    """
+    assert machine.script(source).stdout.startswith(str(disk))
     assert list(disk.rglob("master.db")) and not list(machine.home.rglob("master.db"))
     for path in (disk, *machine.home.rglob("*")):
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077, path

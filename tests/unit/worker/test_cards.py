@@ -87,9 +87,9 @@ def test_memory_held_outside_the_cluster(used, processes, booked, before, outsid
 
 
 @pytest.mark.parametrize(("contained", "outside"), [(True, 0), (False, 10)])
-def test_a_containers_memory_beside_an_actors_is_not_also_an_outsiders(monkeypatch, tmp_path, contained, outside):
+def test_a_containers_memory_beside_an_actors_is_not_also_an_outsiders(monkeypatch, contained, outside):
     card, tenants = TWELVE.cards[0], SimpleNamespace(watch=lambda *_: None, note_processes=lambda *_: None)
     monkeypatch.setattr(nvml, "read", lambda _: Reading(15, None, None, {os.getpid(): 5, -1: 10}))
     grant = Grant("w", cards=(CardShare(card.uuid, 1, 12),))
     subjects = [Subject("actor", os.getppid(), grant, print), Subject("other", -2, grant, print, contained)]
-    assert Sampler([card], tmp_path, list, tenants, print).load(subjects).cards[0].outside == outside
+    assert Sampler([card], list, tenants, print).load(subjects).cards[0].outside == outside
