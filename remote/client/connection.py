@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import atexit
 import functools
+import importlib
 import os
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from remote import home
 from remote.client import identity
-from remote.client.client import Client
 from remote.client.embedded import Embedded
 from remote.client.output import notice
 from remote.client.shipping import Patterns, Shipment
 from remote.exceptions import ClusterError
 from remote.resources import UNIT, parse_count, parse_duration
 from remote.wire.host import Address
+
+if TYPE_CHECKING:
+    from remote.client.client import Client
 
 _MakeShipment = Callable[[Shipment | None], Shipment]
 """Given the one that the program had until now, if any."""
@@ -100,7 +104,7 @@ def _join(
         raise ClusterError("wrong token: a worker's token can only be used to join as a worker")
     if existing and existing._access.token == access.token:
         return existing._renew(shipment, show_logs)
-    client = Client(access, shipment(None), show_logs)
+    client = _new_client(access, shipment(None), show_logs)
     client._monitor_url = welcome.settings.monitor_url
     page = f"; its page is {client.monitor_url}" if client.monitor_url else ""
     notice(f"connected to the cluster at {address} as {welcome.user}{page}")
@@ -111,12 +115,19 @@ def _embed(size: tuple[int | None, int | None], make_shipment: _MakeShipment, sh
     embedded = Embedded(*size)
     try:
         shipment = make_shipment(None)
+        importlib.import_module("remote.client.actors")  # most of the client, while we would only wait
         access, ready = embedded.wait_until_ready()
         notice(" ".join([f"started an embedded cluster with {ready.offer}.", *ready.remarks]))
-        return Client(access, shipment, show_logs, embedded)
+        return _new_client(access, shipment, show_logs, embedded)
     except BaseException:
         embedded.close()
         raise
+
+
+def _new_client(*args: Any, **options: Any) -> Client:
+    from remote.client.client import Client
+
+    return Client(*args, **options)
 
 
 def get_global_client() -> Client:
@@ -129,7 +140,7 @@ def get_global_client() -> Client:
             if _revive:
                 current = _revive()
             elif identity.hosted and (access := home.job_access()):
-                current = Client(access, _inherited_shipment(), show_logs=True)
+                current = _new_client(access, _inherited_shipment(), show_logs=True)
             else:
                 raise ClusterError("not connected to a cluster: call remote.connect() first")
             _disconnect_at_exit()
@@ -177,7 +188,7 @@ def _after_fork() -> None:
         parent._pump.orphaned = True
         parent._control.release_in_child()
         parent._shipment.after_fork()
-        _revive = lambda: Client(parent._access, parent._shipment, parent._show_logs, ways=parent._ways)  # noqa: E731
+        _revive = lambda: _new_client(parent._access, parent._shipment, parent._show_logs, ways=parent._ways)  # noqa: E731
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -16,8 +16,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from remote.client import actors, identity
-from remote.client import handle as handles
+from remote.client import identity
 from remote.client import options as opts
 from remote.wire import definitions, values
 
@@ -124,7 +123,7 @@ class RemoteClass(abc.ABCMeta):
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         behind = _behind(cls)
-        return actors.create(behind.plain, behind.options, args, kwargs)
+        return _create(behind.plain, behind.options, args, kwargs)
 
     def __getattribute__(cls, name: str) -> Any:
         behind = _behind(cls)
@@ -152,7 +151,9 @@ class RemoteClass(abc.ABCMeta):
 
     def __instancecheck__(cls, instance: Any) -> bool:
         written = _behind(cls).written
-        if handles.is_handle(instance):
+        if hasattr(type(instance), "__xparl_lease__"):
+            from remote.client import handle as handles
+
             return handles.qualified_name(written) in instance.__xparl_lease__.ref.interface.lineage
         return isinstance(instance, written)
 
@@ -183,7 +184,7 @@ def options_of(cls: type) -> opts.Checked:
 def _with_options(cls: type, /, **options: Any) -> Callable[..., Any]:
     """`Cls.options(**options)(*args)` makes one actor with other options."""
     plain, merged = plain_class(cls), opts.merge(options_of(cls), opts.check(options))
-    return lambda *args, **kwargs: actors.create(plain, merged, args, kwargs)
+    return lambda *args, **kwargs: _create(plain, merged, args, kwargs)
 
 
 def _names_itself_to_super(cls: type) -> bool:
@@ -243,6 +244,12 @@ def _by_its_name(cls: type) -> Any:
     for part in cls.__qualname__.split("."):
         named = getattr(named, part, None)
     return named
+
+
+def _create(cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    from remote.client import actors  # late, so that it can load while an embedded cluster starts
+
+    return actors.create(cls, options, args, kwargs)
 
 
 def let_pickle_find(cls: type) -> None:

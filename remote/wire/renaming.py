@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import pickletools
-
 _STRINGS = ("SHORT_BINUNICODE", "BINUNICODE")
 _BINUNICODE = b"X"
 
@@ -11,6 +9,8 @@ _BINUNICODE = b"X"
 def replace_in_strings(body: bytes, old: str, new: str) -> bytes:
     if old.encode(errors="surrogatepass") not in body:
         return body
+    import pickletools  # only a far actor needs it
+
     operations = list(pickletools.genops(body))
     ends = [position for _, _, position in operations[1:]] + [len(body)]
     pieces: list[bytes] = []

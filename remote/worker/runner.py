@@ -19,7 +19,7 @@ from remote.wire import messages as m
 from remote.wire.blobs import BlobFolder
 from remote.wire.credentials import Token
 from remote.wire.reactor import Reactor
-from remote.wire.records import Ending, Grant, Place, Principal, Report, printable
+from remote.wire.records import Ending, Place, Principal, Report, printable
 from remote.worker import cards, container_plan, starts
 from remote.worker.actor_process import ActorProcess
 from remote.worker.bundles import Bundles
