@@ -14,7 +14,8 @@ T = TypeVar("T")
 _SIGINT = _signal.SIGINT
 _main_thread = threading.main_thread().ident
 _interrupted = False
-_installed_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_installed_handler = ctypes.pythonapi["PyOS_getsig"]
+"""Gives the lower half of an address. That tells handlers apart, and a call without declared types is quickest."""
 
 
 def _note(*_: object) -> None:
@@ -34,11 +35,18 @@ def _pythons_handler() -> int:
     return -1
 
 
-def uninterrupted(action: Callable[[T], None], argument: T) -> None:
-    """Run `action`, which must not block. An interrupt that comes meanwhile is delivered after it."""
+def can_defer() -> bool:
+    """Python does not know of a handler that C code has installed, and would replace it with its own."""
+    return threading.get_ident() == _main_thread and _installed_handler(_SIGINT) == _pythons_handler()
+
+
+def uninterrupted(action: Callable[[T], None], argument: T, defers: bool | None = None) -> None:
+    """Run `action`, which must not block. An interrupt that comes meanwhile is delivered after it.
+
+    `defers` is what `can_defer` has said, if the user's code has not run since.
+    """
     global _interrupted
-    # Python does not know of a handler that C code has installed, and would replace it with its own.
-    if threading.get_ident() != _main_thread or _installed_handler(_SIGINT) != _pythons_handler():
+    if not (can_defer() if defers is None else defers):
         action(argument)
         return
     handler = _signal.signal(_SIGINT, _note)

@@ -248,13 +248,13 @@ class Link:
 
     # The socket
 
-    def service(self, ready_fd: int = -1) -> None:
+    def service(self, ready_fd: int = -1, defers: bool | None = None) -> None:
         """Send what is waiting, and take in what has come. `ready_fd` is the descriptor that was seen readable."""
-        uninterrupted(self._service, ready_fd)
+        uninterrupted(self._service, ready_fd, defers)
 
-    def flush(self) -> None:
+    def flush(self, defers: bool | None = None) -> None:
         """Only send, if that is safe."""
-        uninterrupted(self._service, None)
+        uninterrupted(self._service, None, defers)
 
     def _service(self, ready_fd: int | None) -> None:
         with self._lock:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
+from remote.client.interrupts import can_defer
 from remote.exceptions import ClusterError
 from remote.wire.reactor import Waker
 
@@ -35,13 +36,14 @@ def deadline_after(timeout: float | None) -> float:
 def wait_until(links: Collection[Link], ready: Callable[[], object], deadline: float = math.inf) -> bool:
     """Tend the links until `ready()` is true, or return False at the deadline. Ctrl-C interrupts it."""
     waker, thread = own_waker(), threading.get_ident()
+    defers = can_defer()
     try:
         for link in links:
             if link.pump.orphaned:
                 raise ClusterError("this future was made before a fork, and only the parent process can get its result")
             link.waiters[thread] = waker
             if link.outbox:
-                link.flush()
+                link.flush(defers)
         while not ready():
             poller = select.poll()
             poller.register(waker.fd, select.POLLIN)
@@ -55,7 +57,7 @@ def wait_until(links: Collection[Link], ready: Callable[[], object], deadline: f
                 if fd == waker.fd:
                     waker.clear()
                 else:
-                    by_fd[fd].service(fd)
+                    by_fd[fd].service(fd, defers)
             if left_ms == 0:
                 return bool(ready())
         return True
