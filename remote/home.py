@@ -17,7 +17,7 @@ import socket
 import sys
 import tempfile
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 from urllib.parse import quote
 
 import msgspec
@@ -26,9 +26,9 @@ from remote.exceptions import ClusterError
 from remote.wire import host
 from remote.wire.credentials import Token
 from remote.wire.host import Address
-from remote.wire.line import LineError
-from remote.wire.messages import Hello, Welcome
-from remote.wire.session import Session
+
+if TYPE_CHECKING:
+    from remote.wire.messages import Welcome
 
 DaemonRole = Literal["master", "worker", "monitor", "launcher"]
 
@@ -225,6 +225,10 @@ def _stored_tokens(address: Address) -> list[Token]:
 
 def sign_in(address: Address, token: str | None = None, timeout_s: float = 10.0) -> tuple[Access, Welcome]:
     """Find the token that the master accepts: the given one, `XPARL_TOKEN`, or a stored one."""
+    from remote.wire.line import LineError  # late, so that these can load while an embedded cluster starts
+    from remote.wire.messages import Hello, Welcome
+    from remote.wire.session import Session
+
     failure: LineError | None = None
     for access in _candidates(address, token):
         try:
@@ -244,6 +248,8 @@ def sign_in(address: Address, token: str | None = None, timeout_s: float = 10.0)
 
 
 def _no_token(address: Address) -> ClusterError:
+    from remote.wire.line import LineError
+
     try:
         socket.create_connection(address.resolved(), timeout=4).close()
     except OSError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from remote import home, rescue
+from remote import home
 from remote.client.output import notice
 from remote.exceptions import ClusterError
 from remote.wire.credentials import Token
@@ -36,6 +36,8 @@ class Ready(msgspec.Struct):
 
 def clear_away(folder: Path, lasting: Path) -> None:
     """Remove the cluster's folder, and move the files that nobody has fetched to `lasting`."""
+    from remote import rescue
+
     if said := rescue.clear_away(folder, "jobs/*", lasting):
         notice(f"{said}.")
 
@@ -48,7 +50,6 @@ class Embedded:
             raise ClusterError("workers, the embedded one too, need Linux. Give connect() the address of a cluster")
         self.size = cpu, gpu_num
         self._folder = tempfile.mkdtemp(prefix="xparl-embedded-")
-        self._lasting = rescue.place()
         command, folder = home.own_command("remote.launch.embedded")
         request = msgspec.json.encode(Request(os.getpid(), os.fsencode(self._folder), cpu, gpu_num))
         self._process = subprocess.Popen(
@@ -60,6 +61,9 @@ class Embedded:
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the client alone
         )
+        from remote import rescue  # only now, while the cluster starts
+
+        self._lasting = rescue.place()
 
     def wait_until_ready(self) -> tuple[home.Access, Ready]:
         assert self._process.stdout

@@ -5,6 +5,11 @@ Run as `python -m`, by `remote.client.embedded`.
 
 from __future__ import annotations
 
+import gc
+
+if __name__ == "__main__":  # imports leave next to no garbage, and looking for it takes a twentieth of their time
+    gc.disable()
+
 import contextlib
 import logging
 import os
@@ -50,6 +55,7 @@ def main(request: Request) -> None:
 
 def _warm_up() -> None:
     template.warm_up(templates.ALWAYS_PRELOADED)
+    gc.enable()
     subreaper.trim_heap()
 
 
@@ -58,6 +64,7 @@ def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None
     from remote.master.server import Master
     from remote.worker.server import Worker
 
+    gc.enable()
     settings = Settings(host=host.LOOPBACK)
     master = Master(folder, 0, settings, durable=False)
     broken = threading.Event()

@@ -9,8 +9,6 @@ import os
 from typing import cast, get_args
 
 import msgspec
-import zmq
-from zmq.utils import z85
 
 from remote.exceptions import ClusterError
 from remote.wire.records import Role
@@ -34,6 +32,9 @@ def derive(secret: bytes, purpose: str) -> bytes:
 
 
 def public_key(secret: bytes) -> bytes:
+    import zmq  # late, so that it can load while an embedded cluster starts
+    from zmq.utils import z85
+
     return bytes(z85.decode(zmq.curve_public(z85.encode(secret))))
 
 
