@@ -33,7 +33,7 @@ def test_calls_in_flight_fail_and_never_run_again_while_the_handle_follows(clien
     ran = tmp_path / "ran"
     pid = client("a = start('self.total = 100', max_restarts=1); a.add(1); a.pid().get()")
     client(f"""calls = [a.run("(note('{ran}', 1), time.sleep(1000))"), a.run("note('{ran}', 2)")]""")
-    until(ran.exists)
+    until(lambda: ran.exists() and ran.read_text())
     kill(psutil.Process(pid))
     assert all(error.startswith("ActorDiedError") for error in client("outcomes(calls)"))
     assert client("[a.add(5).get(), remote.info(a).restarts]") == [105, 1]
