@@ -165,6 +165,7 @@ def test_another_workers_job_counts_once_it_has_ended_or_its_claim_is_stale(fold
         put(folders.create("next", 1, "ann"), b"result")
         folders.close("next", 1)
         until(lambda: ours.totals == (2, 8) or theirs.settle("next") or ours.hear_others())
+        theirs.count("next")  # as a worker does before it discards
         folders.discard("next")
         theirs.settle("next")
         ours.hear_others()
