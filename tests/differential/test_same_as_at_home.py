@@ -65,6 +65,7 @@ def lines_of(output):
 
 def files_in(folder):
     found = {}
+    own_path = re.compile(rb"\s+".join(map(re.escape, bytes(folder).split())))  # YAML folds a long one at its space
     for path in sorted(folder.rglob("*")):
         name = str(path.relative_to(folder))
         if name.startswith(".git/") or "__pycache__" in name:
@@ -74,7 +75,7 @@ def files_in(folder):
         elif path.is_symlink():
             found[name] = os.readlink(path)
         else:
-            found[name] = path.stat().st_mode, path.is_file() and path.read_bytes().replace(bytes(folder), b".")
+            found[name] = path.stat().st_mode, path.is_file() and own_path.sub(b".", path.read_bytes())
     return found
 
 
