@@ -13,6 +13,9 @@ from remote.launch import slurm
 from remote.resources import MIB, UNIT
 from remote.worker.options import WorkerOptions
 
+_ENDLESS_S = 364 * 24 * 3600
+"""Slurm may show a job without a time limit as having a year left."""
+
 
 class Allocation(NamedTuple):
     """This process's part of it, on this node."""
@@ -54,7 +57,7 @@ def fitted(options: WorkerOptions, allocation: Allocation, with_gpus: bool) -> t
     if ends_at is None:  # Slurm has the variable only since 23.02
         try:
             left_s = slurm.seconds_left(allocation.job)
-            ends_at = None if left_s is None else time.time() + left_s
+            ends_at = None if left_s is None or left_s > _ENDLESS_S else time.time() + left_s
         except (ClusterError, ValueError) as error:
             remarks.append(f"The end of Slurm job {allocation.job} is not known, so it may cut jobs short: {error}")
     return replace(

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
+import traceback
 
 import pytest
 
@@ -81,7 +83,8 @@ def test_a_group_that_does_not_fit_takes_nothing(client):
         remote.group(Rank, 4, start_timeout=0.2)
 
     def interrupt():
-        until(lambda: client.actor_num == 5)
+        main = threading.main_thread().ident
+        until(lambda: "_construct" in [frame.name for frame in traceback.extract_stack(sys._current_frames()[main])])
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
