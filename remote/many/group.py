@@ -58,7 +58,9 @@ def group(
             ranks.append(blueprint.request(checked, Group(name, size, rank, share), quiet=rank > 0, first=first))
         _construct([rank.__xparl_lease__.ref for rank in ranks], blueprint, name)
     except BaseException:
-        refs = [rank.__xparl_lease__.ref for rank in ranks]
+        # Ctrl-C may have struck after a rank was requested, and before its handle was in the list.
+        groups = {ref: ref.creation and ref.creation.spec.group for ref in blueprint.client._refs()}
+        refs = [ref for ref, joined in groups.items() if joined and joined.id == name]
         end_all(blueprint.client, refs, [], "was ended because its group did not start")
         raise
     return ranks

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import signal
-import sys
 import threading
-import traceback
 
 import pytest
 
@@ -75,6 +73,17 @@ def test_one_ranks_failure_ends_those_that_wait_for_it(client, capsys, trouble, 
     assert client.actor_num == 0 and "never read" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("step", ["remote.client.sending.Sender", "remote.client.handle.new_handle"])
+def test_an_interrupt_while_a_rank_is_requested_leaves_no_request(client, monkeypatch, step):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as held:
+        patch.setattr(step, interrupt)
+        remote.group(Rank, 2)
+    assert held.traceback and client.actor_num == 0
+
+
 def test_a_group_that_does_not_fit_takes_nothing(client):
     with pytest.raises(ResourceError, match=r"can never start.*3 to a worker"):
         remote.group(Rank, 3, per_worker=3)
@@ -83,8 +92,7 @@ def test_a_group_that_does_not_fit_takes_nothing(client):
         remote.group(Rank, 4, start_timeout=0.2)
 
     def interrupt():
-        main = threading.main_thread().ident
-        until(lambda: "_construct" in [frame.name for frame in traceback.extract_stack(sys._current_frames()[main])])
+        until(lambda: client.actor_num == 5)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
