@@ -15,7 +15,6 @@ from __future__ import annotations
 import os
 import socket
 import sys
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 from urllib.parse import quote
@@ -24,6 +23,7 @@ import msgspec
 
 from remote.exceptions import ClusterError
 from remote.wire import host
+from remote.wire.atomic import PartialFile
 from remote.wire.credentials import Token
 from remote.wire.host import Address
 
@@ -60,16 +60,9 @@ def private_folder(path: Path) -> Path:
 
 def write_private(path: Path, data: bytes) -> None:
     """Replace the file in one step."""
-    fd, temporary = tempfile.mkstemp(dir=private_folder(path.parent), prefix=".")
-    try:
-        with os.fdopen(fd, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(fd)
-        os.replace(temporary, path)
-    except OSError:
-        os.unlink(temporary)
-        raise
+    with PartialFile(private_folder(path.parent)) as partial:
+        partial.file.write(data)
+        partial.commit(path, synced=True)
 
 
 class Daemon(msgspec.Struct, frozen=True):

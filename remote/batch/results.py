@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import stat
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from remote.exceptions import ClusterError
 from remote.wire import messages as m
 from remote.wire import written
+from remote.wire.atomic import PartialFile
 from remote.wire.line import LineError
 from remote.wire.receipts import Receipt
 from remote.wire.session import Session
@@ -73,18 +73,14 @@ def _copy(worker: Session, job: str, entry: m.FileEntry, path: Path) -> int:
         path.mkdir(parents=True, exist_ok=True)
         return 0
     path.parent.mkdir(parents=True, exist_ok=True)
-    fd, partial = tempfile.mkstemp(dir=path.parent, prefix=".xparl-")
-    try:
-        with os.fdopen(fd, "wb") as file:
-            while not entry.link and (data := worker.ask(m.ReadFile(job, entry.name, file.tell()), m.FileChunk).data):
-                file.write(data)
-            size = file.tell()
+    with PartialFile(path.parent) as partial:
+        file = partial.file
+        while not entry.link and (data := worker.ask(m.ReadFile(job, entry.name, file.tell()), m.FileChunk).data):
+            file.write(data)
+        size = file.tell()
         if entry.link:
-            os.unlink(partial)
-            os.symlink(entry.link, partial)
+            partial.become_symlink(entry.link)
         else:
-            os.chmod(partial, entry.mode & 0o777)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+            partial.set_status(entry.mode & 0o777)
+        partial.commit(path)
     return size

@@ -5,7 +5,6 @@ from __future__ import annotations
 import filecmp
 import os
 import stat
-import tempfile
 import threading
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -18,6 +17,7 @@ from remote.resources import format_size
 from remote.shipping import project
 from remote.wire import limits, transfer
 from remote.wire import messages as m
+from remote.wire.atomic import PartialFile
 from remote.wire.line import LineError
 from remote.wire.receipts import Receipt, Stamp, stamp_of
 from remote.wire.records import WorkerSpec
@@ -107,37 +107,32 @@ class Homecoming:
         path = path if entry.link else os.path.realpath(path)
         if entry.receipt and entry.receipt.appending:
             return self._append(job, worker, entry, path)
-        fd, partial = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".xparl-")
-        try:
-            with open(fd, "wb") as file:
-                file.writelines(() if entry.link else self._chunks(job, worker, entry, 0))
+        with PartialFile(os.path.dirname(path)) as partial:
             if entry.link:
-                os.unlink(partial)
-                os.symlink(entry.link.rpartition(f"/{job}/mirror".encode())[2], partial)
+                partial.become_symlink(entry.link.rpartition(f"/{job}/mirror".encode())[2])
             else:
-                os.chmod(partial, _mode_for(path, entry.mode))
-                os.utime(partial, ns=(entry.stamp[1],) * 2)  # a program may look for its newest checkpoint
+                partial.file.writelines(self._chunks(job, worker, entry, 0))
+                # The time is kept because a program may look for its newest checkpoint.
+                partial.set_status(_mode_for(path, entry.mode), entry.stamp[1])
             return self._put(job, title, entry, partial, path, called_at_ns)
-        finally:
-            if os.path.lexists(partial):
-                os.unlink(partial)
 
-    def _put(self, job: str, title: str, entry: m.FileEntry, partial: str, path: str, called_at_ns: int) -> Taken:
+    def _put(self, job: str, title: str, entry: m.FileEntry, new: PartialFile, path: str, called_at_ns: int) -> Taken:
         """Of two versions that were written without knowing of each other, both are kept."""
         base, present = entry.receipt.home if entry.receipt else None, _stamp_at(path)
         writer, written = self._written.get(path, ("", None))
         is_unchanged = present is None or present == base or not present[0] or (writer, written) == (job, present)
         is_link = bool(entry.link) and os.path.islink(path)
-        if not (is_unchanged or is_link or (os.path.isfile(path) and filecmp.cmp(partial, path, shallow=False))):
+        if not (is_unchanged or is_link or (os.path.isfile(path) and filecmp.cmp(new.path, path, shallow=False))):
             if written != present and not (present and present[1] < called_at_ns and not os.path.isdir(path)):
-                os.replace(partial, aside := _aside(path, job))
+                aside = _aside(path, job)
+                new.commit(aside)
                 text = f"{path} was changed by someone else while {title} wrote it too; the actor's version is {aside}"
                 self._tell_once(aside, text)
                 return Receipt(entry.name, entry.stamp, base, synced=True), present
             # It was written before this call, or by another of our actors. As at home, the later gets the name.
             os.replace(path, aside := _aside(path, writer if written == present else f"before-{job}"))
             self._tell_once(aside, f"{title} wrote over {path} without having read it; the earlier version is {aside}")
-        os.replace(partial, path)
+        new.commit(path)
         self._written[path] = job, (present := _stamp_at(path))
         return Receipt(entry.name, entry.stamp, present, synced=True), present
 

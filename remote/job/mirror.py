@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -27,6 +26,7 @@ from remote.shipping import project, tree
 from remote.shipping.context import Context
 from remote.shipping.tree import FILE, FOLDER, GONE, UNLISTED, Entry
 from remote.wire import bundle, limits, local, receipts
+from remote.wire.atomic import PartialFile
 from remote.wire.folder_watch import FolderWatch
 from remote.wire.receipts import Receipt, Stamp, stamp_of
 
@@ -406,17 +406,11 @@ class Mirror:
             offset += len(piece[1])
 
     def _store(self, known: Known, pieces: Iterable[bytes]) -> None:
-        fd, partial = tempfile.mkstemp(dir=self._scratch)
-        try:
-            with open(fd, "wb") as file:
-                file.writelines(pieces)
-            os.chmod(partial, known.entry.mode | stat.S_IRUSR)
-            os.utime(partial, ns=(known.entry.stamp[1],) * 2)
-            known.copy = stamp_of(os.stat(partial))
-            os.rename(partial, self.top + known.entry.path)
-        except BaseException:
-            os.unlink(partial)
-            raise
+        with PartialFile(self._scratch) as partial:
+            partial.file.writelines(pieces)
+            partial.set_status(known.entry.mode | stat.S_IRUSR, known.entry.stamp[1])
+            known.copy = stamp_of(os.stat(partial.path))
+            partial.commit(self.top + known.entry.path)
         self.note(known.entry.path, known)
 
     # What is here

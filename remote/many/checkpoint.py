@@ -19,6 +19,7 @@ from typing import Any, BinaryIO, Generic, TypeVar
 import msgspec
 
 from remote.wire import failures, values
+from remote.wire.atomic import PartialFile
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -96,30 +97,24 @@ class Checkpoint:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for draft in self.path.parent.glob(f".{glob.escape(self.path.name)}.{'[0-9a-f]' * 8}.part"):
             draft.unlink(missing_ok=True)
-        with self._draft() as draft:
-            draft.touch()
+        with self._draft():
+            pass
 
     def save(self, data: str, result: Result[Any, Any]) -> None:
         body, has_code = values.dump_to_keep((result.state, result.total))
         header = _Header(data, result.rounds, result.converged, _PYTHON if has_code else None)
         line = msgspec.json.encode(header) + b"\n"
         with self._draft() as draft:
-            with draft.open("xb") as file:
-                file.writelines([_NAME + _FORMAT + b"\n", _checksum(line, body), line, body])
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
+            draft.file.writelines([_NAME + _FORMAT + b"\n", _checksum(line, body), line, body])
+            draft.commit(self.path, synced=True)
 
     @contextlib.contextmanager
-    def _draft(self) -> Iterator[Path]:
-        draft = self.path.with_name(f".{self.path.name}.{os.urandom(4).hex()}.part")
+    def _draft(self) -> Iterator[PartialFile]:
         try:
-            yield draft
+            with PartialFile(self.path.parent, 0o666, f".{self.path.name}.{os.urandom(4).hex()}.part") as draft:
+                yield draft
         except OSError as error:
             raise OSError(error.errno, f"cannot write the checkpoint {self.path}: {error.strerror}") from None
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
 
     def _refusal(self, problem: str, advice: str = "To start afresh, delete it or give another path") -> ValueError:
         return ValueError(f"the checkpoint {self.path} {problem}. {advice}")

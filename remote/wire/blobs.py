@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 import time
 from collections.abc import Container, Iterable
 from pathlib import Path
 
 from remote.exceptions import ClusterError
 from remote.wire import limits
+from remote.wire.atomic import PartialFile
 
 _FRESH_S = 60.0
 _ABANDONED_S = 3600.0
@@ -34,12 +34,11 @@ class BlobWriter:
         self.written = 0
         self._target = folder / digest
         self._hash = hashlib.sha256()
-        fd, self._path = tempfile.mkstemp(dir=folder, suffix=".part")
-        self._file = os.fdopen(fd, "wb")
+        self._partial = PartialFile(folder)
 
     def write(self, data: bytes) -> None:
-        self._file.write(data)
-        self._file.flush()
+        self._partial.file.write(data)
+        self._partial.file.flush()
         self._hash.update(data)
         self.written += len(data)
 
@@ -47,18 +46,12 @@ class BlobWriter:
         """With `synced`, the blob survives a power cut."""
         if self._hash.hexdigest() != self.digest:
             raise ClusterError("the shipped files were damaged on the way: their SHA-256 does not match")
-        if synced:
-            os.fsync(self._file.fileno())
-        os.replace(self._path, self._target)
+        self._partial.commit(self._target, synced)
         if synced:
             sync(self._target.parent)
 
     def close(self) -> None:
-        Path(self._path).unlink(missing_ok=True)
-        try:
-            self._file.close()
-        except OSError:  # a full disk, which `write` has reported
-            pass
+        self._partial.close()
 
 
 class BlobFolder:

@@ -13,6 +13,8 @@ import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from remote.wire.atomic import PartialFile
+
 _HEADER = struct.Struct(">HHQ")
 _SHIPPED_MTIME = 1_000_000_000
 """Unpacked files get this time, by which those that a job has not changed are known."""
@@ -55,19 +57,13 @@ def unpack(archive: Path, folder: Path) -> None:
             made.add(parent)
         if os.access(path, os.F_OK):
             continue
-        partial = parent + b"/.xparl-unpacking"  # a kill must leave no half file
-        target = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
-        try:
-            end = offset + size
+        # The name is fixed, so that the next attempt overwrites what a killed one has left.
+        with PartialFile(os.fsdecode(parent), mode, ".xparl-unpacking") as partial:
+            target, end = partial.file.fileno(), offset + size
             while offset < end:
                 offset += os.sendfile(target, source, offset, end - offset)
             os.utime(target, (_SHIPPED_MTIME, _SHIPPED_MTIME))
-            os.rename(partial, path)
-        except OSError:
-            os.unlink(partial)
-            raise
-        finally:
-            os.close(target)
+            partial.commit(os.fsdecode(path))
 
 
 def places(archive: Path) -> dict[bytes, tuple[int, int]]:

@@ -15,7 +15,7 @@ from msgspec.structs import astuple
 from remote.batch.replay.outcome import Outcome, outcomes
 from remote.batch.replay.player import Run
 from remote.batch.replay.sheet import key_of
-from remote.wire import credentials
+from remote.wire.atomic import PartialFile
 
 _NUMBER = re.compile(r"-[0-9.]+(?:[eE][+-]?[0-9]+)?")
 _FORMULA = re.compile(r"(?:^|(?<=[;\t\n]))(?=[\s\"]*[-=+@])")
@@ -74,12 +74,11 @@ def _inert(value: object) -> object:
 def _replace(path: Path, data: bytes) -> None:
     """What was there gives way only to a whole new file."""
     real = Path(os.path.realpath(path))
-    draft = real.with_name(f".xparl-{credentials.new_id()}")
     try:
-        draft.write_bytes(data)
-        draft.replace(real)
+        with PartialFile(real.parent, 0o666) as partial:
+            partial.file.write(data)
+            partial.commit(real)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise _unwritable(path, error) from None
 
 

@@ -136,14 +136,13 @@ def test_an_output_that_would_fail_or_do_harm_is_refused(tmp_path, monkeypatch, 
 
 
 def test_earlier_results_outlast_the_check_and_a_failed_write(runs, tmp_path, monkeypatch):
-    def fill_the_disk(path, data):
-        path.write_text("half")
+    def fill_the_disk(*_):
         raise OSError(28, "No space left on device")
 
     report = Report(tmp_path / "r.csv", with_plot=True)
     report.path.write_text("earlier")
     report.check(tmp_path / "t.csv")
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    monkeypatch.setattr("os.replace", fill_the_disk)
     with pytest.raises(OSError, match=r"r\.csv cannot be written: No space"):
         report.write_results(runs)
     assert report.path.read_text() == "earlier" and sorted(os.listdir(tmp_path)) == ["r.csv", "t.csv"]
