@@ -2,7 +2,7 @@
 
     python examples/actor_learner.py
 
-A sampler that dies is replaced, given the latest weights, and its episodes are played again.
+A sampler that dies is replaced, its replacement gets the latest weights, and its episodes are played again.
 """
 
 import argparse
@@ -20,7 +20,7 @@ DISCOUNT = 0.99
 
 
 class Sampler:
-    """It runs the small policy in NumPy, which is quicker for one observation at a time, and needs no torch."""
+    """Plays episodes. It runs the policy in NumPy, which is quicker than torch for one observation at a time."""
 
     def __init__(self):
         self.env = gymnasium.make("CartPole-v1")
@@ -47,7 +47,7 @@ class Sampler:
 class Learner:
     def __init__(self, seed):
         torch.manual_seed(seed)
-        self.device = "cuda" if torch.cuda.is_available() else "cpu"  # an actor sees only the GPUs it was granted
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"  # an actor sees only the GPUs that it booked
         layers = torch.nn.Linear(4, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)
         self.policy = torch.nn.Sequential(*layers).to(self.device)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), lr=0.02)
@@ -70,7 +70,7 @@ class Learner:
 def new_learner(seed):
     try:
         return Learner.options(n_gpu=1)(seed)
-    except ResourceError:  # at once, if no worker has a GPU
+    except ResourceError:  # raised at once if no worker has a GPU
         return Learner.options(n_cpu=0.5)(seed)
 
 

@@ -21,7 +21,8 @@ NOISE = 0.2
 LEARNING_RATE = 0.1
 
 
-# With wait=False methods return futures, so the actors play side by side. A quarter each fits them on even one CPU.
+# With wait=False methods return futures, so the actors play in parallel. Each books a quarter of a CPU, so all
+# four fit even on one CPU.
 @remote.remote_class(wait=False, n_cpu=1 / ACTORS)
 class Player:
     def __init__(self):
@@ -47,7 +48,7 @@ def play_all(players, policies, rng):
 
 
 def train(players, generations, rng):
-    """Gives the policy, and for each generation the mean returns of the population and of the policy."""
+    """Returns the policy, and for each generation the mean returns of the population and of the policy."""
     weights, history = rng.normal(scale=0.5, size=4), []
     for generation in range(1, generations + 1):
         noise = rng.normal(size=(PAIRS, len(weights)))
@@ -56,7 +57,7 @@ def train(players, generations, rng):
         score = play_all(players, [weights] * 20, rng).mean()
         history.append((returns.mean(), score))
         print(f"generation {generation:3}  mean return {score:5.1f}  {'#' * int(score / 12.5)}", flush=True)
-        if returns.mean() >= TARGET:  # by now even its noisy copies succeed
+        if returns.mean() >= TARGET:  # by now even the policy's noisy copies succeed
             break
 
         advantages = (returns - returns.mean()) / (returns.std() + 1e-8)

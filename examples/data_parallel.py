@@ -26,7 +26,7 @@ def two_rings():
 
 class Trainer:
     def __init__(self):
-        # A rank sees only its own card, so that is cuda:0, and its LOCAL_RANK is 0.
+        # A rank sees only its own GPU, so that GPU is always cuda:0, and LOCAL_RANK is 0.
         device, backend = ("cuda:0", "nccl") if torch.cuda.is_available() else ("cpu", "gloo")
         torch.distributed.init_process_group(backend)  # reads the variables that remote.group has set
         rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
@@ -63,7 +63,7 @@ def main():
         ranks = remote.group(Trainer, args.ranks, per_worker=args.per_worker, **resources)
         print("Ranks run on", ", ".join(remote.info(rank).host for rank in ranks))
         for epoch in range(1, 6):
-            losses = remote.broadcast(ranks, "train", 20)  # side by side, as each waits for the others' gradients
+            losses = remote.broadcast(ranks, "train", 20)  # in parallel: each rank needs the others' gradients
             print(f"epoch {epoch}  loss {sum(losses) / len(losses):.4f}", flush=True)
         networks = remote.broadcast(ranks, "network")
         remote.broadcast(ranks, "close")

@@ -67,8 +67,8 @@ class CudaShard:
     def __init__(self, part):
         import cupy  # only the workers need it
 
-        self.rows = cupy.asarray(as_rows(part))  # on the card for the whole run
-        self.assign = cupy.RawKernel(KERNEL, "assign")  # compiled for that card at its first call
+        self.rows = cupy.asarray(as_rows(part))  # stays on the GPU for the whole run
+        self.assign = cupy.RawKernel(KERNEL, "assign")  # compiled for that GPU at its first call
 
     def step(self, centres):
         import cupy
@@ -82,7 +82,7 @@ class CudaShard:
 
 
 def move(centres, totals):
-    """Each centre goes to the mean of its rows. One that has none stays."""
+    """Moves each centre to the mean of its rows. A centre with no rows stays where it is."""
     sums, counts = totals[:, :-2], totals[:, -2:-1]
     moved = np.where(counts > 0, sums / np.maximum(counts, 1), centres)
     return moved, np.allclose(moved, centres, rtol=1e-10, atol=1e-12)

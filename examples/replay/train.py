@@ -1,4 +1,4 @@
-"""Trains a small model on random data. Told to stop, it saves a checkpoint, and its next attempt goes on from there."""
+"""Trains a small model on random data. On SIGTERM it saves a checkpoint, from which its next attempt resumes."""
 
 import argparse
 import os
@@ -32,7 +32,7 @@ def main():
     parser.add_argument("iterations", type=int)
     args = parser.parse_args()
 
-    # The handler only takes note: a checkpoint from the middle of a step would be of no use.
+    # The handler only sets a flag, because a checkpoint from the middle of a step would be of no use.
     told_to_stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
 
@@ -52,7 +52,7 @@ def main():
         labels = images[:, 0, 0, :10].argmax(1)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
-        optimizer.step()  # xparl counts these, to see how fast the job goes
+        optimizer.step()  # xparl counts these steps to measure the job's speed
         done += 1
         if done % 100 == 0:
             print(f"Step {done}", flush=True)

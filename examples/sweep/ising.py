@@ -3,7 +3,7 @@
     python3 ising.py T2.00.json
 
 The input holds `temperature`, `size`, `sweeps` and `seed`. The output is table.csv, with the magnetisation after each
-sweep, and summary.json, with its mean beside Onsager's exact value for an endless lattice.
+sweep, and summary.json, with its mean beside Onsager's exact value for an infinite lattice.
 """
 
 import json

@@ -1,6 +1,6 @@
 """An ordinary training script, moved to the cluster by the two lines that say `remote`.
 
-It reads its flags, logs to TensorBoard, saves a checkpoint after each epoch, and goes on from that when it is run
+It reads its flags, logs to TensorBoard, saves a checkpoint after each epoch, and resumes from it when it is run
 again. The output and the files are the same as without those lines, whether or not the worker shares this folder.
 
     python train.py --epochs 2
