@@ -18,6 +18,7 @@ from remote.exceptions import ClusterError
 from remote.resources import GIB, UNIT, format_size
 from remote.wire import host
 from remote.wire import messages as m
+from remote.wire.errors import Refusal
 from remote.wire.host import Address
 from remote.wire.line import LineError
 from remote.wire.records import WorkerSpec
@@ -82,6 +83,8 @@ def _fix_for(error: ClusterError, unreachable: str) -> str:
         return _SAME_RELEASE
     if isinstance(error, LineError) and error.failure in ("unreachable", "closed"):
         return unreachable
+    if isinstance(error, Refusal) and error.code not in ("revoked", "forbidden"):
+        return "mend what the error names on that machine; the address and the token are right"
     return "check the address, and run `xparl login HOST:PORT` with a user's token from the cluster's owner"
 
 

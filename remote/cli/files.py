@@ -18,8 +18,8 @@ from remote.exceptions import ClusterError
 from remote.resources import format_size
 from remote.wire import messages as m
 from remote.wire import transfer
+from remote.wire.errors import Refusal
 from remote.wire.host import Address
-from remote.wire.line import LineError
 from remote.wire.records import WorkerSpec
 from remote.wire.session import Session
 
@@ -136,10 +136,10 @@ class _Visit:
     def by_text(self, text: str) -> None:
         try:
             jobs = self._desk.find([text], classes=True)
-        except LineError:
-            raise
-        except ClusterError:
-            if not (found := self._holders.of_job(text)):
+        except Refusal as refusal:
+            # A worker may still have the folder of a job that the master has forgotten.
+            found = self._holders.of_job(text) if refusal.code == "not_found" else []
+            if not found:
                 raise
             if not self._job(found[0][1], [worker for worker, _ in found], None):
                 _say_empty(found[0][1])

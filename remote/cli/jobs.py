@@ -26,6 +26,7 @@ from remote.cli.common import (
 from remote.exceptions import ClusterError
 from remote.resources import format_duration
 from remote.wire import messages as m
+from remote.wire.errors import Refusal
 from remote.wire.host import Address
 from remote.wire.status import JobView
 
@@ -35,7 +36,7 @@ job_argument = click.argument("job", metavar="ID", type=TEXT)
 
 
 def _find(desk: Desk, texts: Sequence[str], errors: Errors) -> list[str]:
-    with contextlib.suppress(ClusterError):
+    with contextlib.suppress(Refusal):
         return desk.find(texts)
     found = []
     for text in texts:

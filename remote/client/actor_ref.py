@@ -162,9 +162,8 @@ class ActorRef:
                 self.creation.supply(message.digests)
         elif isinstance(message, m.Declined):
             self.refusal = "" if self.creation else message.text
-            self._end_now(
-                self._fault(ValueError if message.name_taken else ClusterError, f"was refused: {message.text}")
-            )
+            kind = ValueError if message.code == "name_taken" else ClusterError
+            self._end_now(self._fault(kind, f"was refused: {message.text}"))
             self._on_freed()
         else:
             self._on_update(message)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from remote.master.journal import Journal, Refusal
+from remote.master.journal import Journal
 from remote.wire import credentials
+from remote.wire.errors import Refusal
 from remote.wire.records import Principal, Role
 
 _NAME = re.compile(r"\w[\w.@-]*")
@@ -52,16 +53,16 @@ class Accounts:
 
     def add(self, user: str, role: Role, secret: bytes, until_stop: bool = False) -> None:
         if not _NAME.fullmatch(user):
-            raise Refusal(f"a user's name is letters, digits and . @ _ -, not {user!r}")
+            raise Refusal("invalid", f"a user's name is letters, digits and . @ _ -, not {user!r}")
         if user in self.principals:
-            raise Refusal(f"{user} already has a token. To replace it, revoke it first")
+            raise Refusal("conflict", f"{user} already has a token. To replace it, revoke it first")
         self._add(user, role, secret, until_stop)
 
     def revoke(self, user: str) -> None:
         if user not in self.principals:
-            raise Refusal(f"{user} has no token")
+            raise Refusal("not_found", f"{user} has no token")
         if self.principals[user].role == "owner":
-            raise Refusal("the owner's token cannot be revoked")
+            raise Refusal("forbidden", "the owner's token cannot be revoked")
         self._call_secrets.pop(self.principals.pop(user).keys[0], None)
         self._unkeyed = {job: entry for job, entry in self._unkeyed.items() if entry[1].user != user}
         self._callers = {key: caller for key, caller in self._callers.items() if caller.user != user}
@@ -79,7 +80,7 @@ class Accounts:
 
     def revoke_monitor_key(self, user: str) -> None:
         if user not in self.principals:
-            raise Refusal(f"{user} has no token")
+            raise Refusal("not_found", f"{user} has no token")
         old = self.principals[user]
         self.principals[user] = new = replace(old, monitor_epoch=old.monitor_epoch + 1)
         self._journal.save("principals", user, new)

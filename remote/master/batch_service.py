@@ -12,11 +12,12 @@ from remote.master import job_secrets
 from remote.master.accounts import Caller
 from remote.master.job import Job
 from remote.master.jobs import Jobs
-from remote.master.journal import Journal, Refusal
+from remote.master.journal import Journal
 from remote.master.rerun_list import RerunList
 from remote.master.worker_manager import WorkerManager
 from remote.wire import limits
 from remote.wire import messages as m
+from remote.wire.errors import Refusal
 from remote.wire.records import Interface, JobSpec, Variables
 
 
@@ -31,9 +32,9 @@ class BatchService:
         """Tasks that are known already are passed over, so that a submitter may repeat itself."""
         user, template = message.user or caller.user, message.spec
         if user != caller.user and caller.role != "owner":
-            raise Refusal(f"only the cluster's owner can submit jobs that are charged to {user}")
+            raise Refusal("forbidden", f"only the cluster's owner can submit jobs that are charged to {user}")
         if not (template.command and user.isprintable()):
-            raise Refusal("the request has no command, or no proper user")
+            raise Refusal("invalid", "the request has no command, or no proper user")
         template = replace(
             template, interface=Interface(), name=None, group=None, constructor=None, detached=True, patient=True
         )
@@ -61,7 +62,7 @@ class BatchService:
         """A job that waited for another waits for that one's rerun, if it has one that is not over."""
         renamed = dict(message.jobs)
         if not len(message.jobs) == len(renamed) == len(set(renamed.values())):
-            raise Refusal("a job is named twice")
+            raise Refusal("invalid", "a job is named twice")
         olds = sorted((self._ended_command(old, caller) for old in renamed), key=lambda job: job.order)
         olds = [old for old in olds if self._is_new(renamed[old.spec.id], old.user)]
         fresh: dict[str, Job] = {}
@@ -69,7 +70,9 @@ class BatchService:
         for old in olds:
             assert old.spec.command
             if self._missing_blobs(old.spec):
-                raise Refusal(f"the files shipped with job {old.spec.id} are no longer on the master; submit it anew")
+                raise Refusal(
+                    "conflict", f"the files shipped with job {old.spec.id} are no longer on the master; submit it anew"
+                )
             after = tuple(filter(None, (self._successor(other, renamed) for other in old.spec.command.after)))
             command = replace(old.spec.command, after=after, followed=False)
             spec = replace(old.spec, id=renamed[old.spec.id], command=command)
@@ -112,19 +115,19 @@ class BatchService:
     def _ended_command(self, job_id: str, caller: Caller) -> Job:
         job = self._jobs.get(job_id)
         if job is None:
-            raise Refusal(f"there is no job {job_id!r}")
+            raise Refusal("not_found", f"there is no job {job_id!r}")
         if not caller.may_touch(job.user):
-            raise Refusal(f"job {job_id} belongs to {job.user}")
+            raise Refusal("forbidden", f"job {job_id} belongs to {job.user}")
         if not job.spec.command:
-            raise Refusal(f"job {job_id} is an actor; only commands can be rerun")
+            raise Refusal("invalid", f"job {job_id} is an actor; only commands can be rerun")
         if job.is_live:
-            raise Refusal(f"job {job_id} is still {job.state}; cancel it first")
+            raise Refusal("conflict", f"job {job_id} is still {job.state}; cancel it first")
         return job
 
     def _is_new(self, job_id: str, user: str) -> bool:
         known = self._jobs.get(job_id)
         if known and not (known.spec.command and known.user == user):
-            raise Refusal(f"the id {job_id} is taken")
+            raise Refusal("conflict", f"the id {job_id} is taken")
         return known is None
 
     def _check(self, specs: list[JobSpec]) -> None:
@@ -133,22 +136,24 @@ class BatchService:
         assert first.command
         after = first.command.after
         if unknown := next((job for job in after if not self._jobs.get(job)), None):
-            raise Refusal(f"there is no job {unknown!r} to wait for")
+            raise Refusal("not_found", f"there is no job {unknown!r} to wait for")
         if len(after) * len(specs) > limits.PREREQUISITES:
-            raise Refusal(f"jobs times the jobs that they wait for is over the limit of {limits.PREREQUISITES}")
+            raise Refusal(
+                "invalid", f"jobs times the jobs that they wait for is over the limit of {limits.PREREQUISITES}"
+            )
         for spec in specs:
             assert spec.command
             if (
                 not spec.command.argv
                 or sum(len(part) + 8 for part in (*spec.command.argv, spec.command.item)) > limits.COMMAND_BYTES
             ):
-                raise Refusal(f"a command is empty, or over the limit of {limits.COMMAND_BYTES} bytes")
+                raise Refusal("invalid", f"a command is empty, or over the limit of {limits.COMMAND_BYTES} bytes")
 
     def _check_room(self, count: int) -> None:
         if self._journal.trouble:
-            raise Refusal(self._journal.trouble)
+            raise Refusal("unavailable", self._journal.trouble)
         if len(self._jobs.queued) + count > limits.QUEUED_JOBS:
-            raise Refusal(f"the queue is at its limit of {limits.QUEUED_JOBS} waiting jobs")
+            raise Refusal("unavailable", f"the queue is at its limit of {limits.QUEUED_JOBS} waiting jobs")
 
     def _missing_blobs(self, spec: JobSpec) -> list[str]:
         return [digest for digest in spec.blobs if digest not in self._jobs.blobs_in_use and digest not in self._blobs]
@@ -168,7 +173,7 @@ class BatchService:
 
 def _check_variables(spec: JobSpec, secrets: Variables) -> None:
     if sum(len(name) + len(value) + 8 for name, value in spec.env + secrets) + len(spec.cwd) > 2 * limits.ENV_BYTES:
-        raise Refusal(f"the variables are over the limit of {limits.ENV_BYTES} bytes")
+        raise Refusal("invalid", f"the variables are over the limit of {limits.ENV_BYTES} bytes")
 
 
 def _prerequisites_first(specs: dict[str, JobSpec]) -> list[str]:
@@ -180,4 +185,4 @@ def _prerequisites_first(specs: dict[str, JobSpec]) -> list[str]:
     try:
         return list(graph.static_order())
     except CycleError:
-        raise Refusal("these jobs wait for each other") from None
+        raise Refusal("invalid", "these jobs wait for each other") from None

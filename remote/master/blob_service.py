@@ -9,6 +9,7 @@ from remote.resources import format_size
 from remote.wire import limits
 from remote.wire import messages as m
 from remote.wire.blobs import BlobFolder, BlobWriter
+from remote.wire.errors import Refusal
 from remote.wire.listener import Peer
 
 
@@ -22,7 +23,8 @@ class BlobService:
             return self._put(peer, message) if isinstance(message, m.PutBlob) else self._get(message)
         except (ClusterError, OSError) as error:
             self.abandon(peer)
-            return m.Refused(f"the master cannot hold the shipped files: {error}")
+            code = error.code if isinstance(error, Refusal) else "unavailable"
+            return m.Refused(code, f"the master cannot hold the shipped files: {error}")
 
     def abandon(self, peer: Peer) -> None:
         if writer := self._uploads.pop(peer, None):
@@ -34,7 +36,8 @@ class BlobService:
             os.utime(self._blobs.folder / message.digest)
             return m.Done()
         if message.size > limits.BUNDLE_BYTES:
-            raise ClusterError(f"{format_size(message.size)} is over the limit of {format_size(limits.BUNDLE_BYTES)}")
+            limit = format_size(limits.BUNDLE_BYTES)
+            raise Refusal("invalid", f"{format_size(message.size)} is over the limit of {limit}")
         if not message.offset:
             self.abandon(peer)
             arriving = sum(writer.written for writer in self._uploads.values())
@@ -43,7 +46,7 @@ class BlobService:
             self._uploads[peer] = BlobWriter(self._blobs.folder, message.digest)
         writer = self._uploads.get(peer)
         if writer is None or (writer.digest, writer.written) != (message.digest, message.offset):
-            raise ClusterError("a piece came out of order")
+            raise Refusal("invalid", "a piece came out of order")
         writer.write(message.data)
         if writer.written < message.size:
             return m.BlobChunk(writer.written)
@@ -53,6 +56,8 @@ class BlobService:
         return m.Done()
 
     def _get(self, message: m.GetBlob) -> m.Message:
+        if message.digest not in self._blobs:
+            return m.Refused("not_found", "the shipped files are no longer on the master")
         with (self._blobs.folder / message.digest).open("rb") as file:
             return m.BlobChunk(
                 os.fstat(file.fileno()).st_size, os.pread(file.fileno(), limits.CHUNK_BYTES, message.offset)

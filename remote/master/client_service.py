@@ -8,10 +8,11 @@ import msgspec
 
 from remote.master.accounts import Accounts, Caller
 from remote.master.jobs import Jobs
-from remote.master.journal import Journal, Refusal
+from remote.master.journal import Journal
 from remote.master.members import Client
 from remote.wire import limits
 from remote.wire import messages as m
+from remote.wire.errors import Refusal
 from remote.wire.listener import Peer
 from remote.wire.records import Ending, JobSpec, Settings
 
@@ -36,7 +37,7 @@ class ClientService:
     def attach(self, peer: Peer, caller: Caller, message: m.Attach) -> None:
         client = self.clients.get(message.client)
         if self.at.get(peer, client) is not client:
-            raise Refusal("this connection is already attached as another client")
+            raise Refusal("conflict", "this connection is already attached as another client")
         if client is None:
             parent = self._jobs.get(caller.job) if caller.job else None
             client = Client(
@@ -47,7 +48,7 @@ class ClientService:
             )
             self.clients[message.client] = client
         elif client.user != caller.user or message.epoch < client.greeting.epoch:
-            raise Refusal("that client is attached on another connection")
+            raise Refusal("conflict", "that client is attached on another connection")
         if client.peer:
             del self.at[client.peer]
         client.greeting, client.peer, client.recovered = message, peer, False
@@ -75,7 +76,7 @@ class ClientService:
             if job.user == user:
                 self._jobs.cancel(job, why)
         for client in [client for client in self.clients.values() if client.user == user]:
-            self._journal.send(client.peer, m.Refused("wrong token: it has been revoked", fatal=True))
+            self._journal.send(client.peer, m.REVOKED)
             self.drop(client, why)
 
     def drop(self, client: Client, why: str) -> None:
@@ -91,7 +92,7 @@ class ClientService:
         if known := self._jobs.get(spec.id):
             # Listings show client ids, and that of a departed client is free for anyone to take.
             if (known.client, known.user) != (client.greeting.client, client.user):
-                return m.Declined(spec.id, "its id is taken")
+                return m.Declined(spec.id, "conflict", "its id is taken")
             self._jobs.followers.follow(known, client)
             return None
         if objection := self._objection(spec, client):
@@ -104,23 +105,23 @@ class ClientService:
         if job is None:
             return m.JobUpdate(job_id, "failed", ending=Ending("lost", "is not known to this cluster"))
         if not caller.may_touch(job.user):
-            return m.Declined(job_id, f"it belongs to {job.user}")
+            return m.Declined(job_id, "forbidden", f"it belongs to {job.user}")
         self._jobs.followers.follow(job, client)
         return None
 
     def _objection(self, spec: JobSpec, client: Client) -> m.Message | None:
         jobs = self._jobs
         if spec.command:
-            return m.Declined(spec.id, "a command cannot be submitted as an actor")
+            return m.Declined(spec.id, "invalid", "a command cannot be submitted as an actor")
         if spec.name is not None and (other := jobs.named(client.user, spec.name)):
-            return m.Declined(spec.id, f"the name {spec.name!r} is taken by actor {other.spec.id}", name_taken=True)
+            return m.Declined(spec.id, "name_taken", f"the name {spec.name!r} is taken by actor {other.spec.id}")
         if self._journal.trouble:
-            return m.Declined(spec.id, self._journal.trouble)
+            return m.Declined(spec.id, "unavailable", self._journal.trouble)
         if len(jobs.queued) >= limits.QUEUED_JOBS:
-            return m.Declined(spec.id, f"the queue is at its limit of {limits.QUEUED_JOBS} waiting jobs")
+            return m.Declined(spec.id, "unavailable", f"the queue is at its limit of {limits.QUEUED_JOBS} waiting jobs")
         if len(msgspec.msgpack.encode(spec.env)) + len(spec.cwd) + len(spec.python) > 2 * limits.ENV_BYTES:
-            return m.Declined(spec.id, f"its environment is over the limit of {limits.ENV_BYTES} bytes")
+            return m.Declined(spec.id, "invalid", f"its environment is over the limit of {limits.ENV_BYTES} bytes")
         if not jobs.fits_group(spec, client.user):
-            return m.Declined(spec.id, "it does not match the other ranks of its group")
+            return m.Declined(spec.id, "invalid", "it does not match the other ranks of its group")
         missing = [digest for digest in spec.blobs if digest not in jobs.blobs_in_use and digest not in self._blobs]
         return m.NeedBlobs(spec.id, missing) if missing else None

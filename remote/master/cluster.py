@@ -19,12 +19,13 @@ from remote.master.client_service import ClientService
 from remote.master.fair_share import FairShare, Usage
 from remote.master.job import Job
 from remote.master.jobs import Jobs
-from remote.master.journal import Journal, Refusal, Sends, Writes
+from remote.master.journal import Journal, Sends, Writes
 from remote.master.members import Client, Worker
 from remote.master.worker_manager import WorkerManager
 from remote.master.worker_service import WorkerService
 from remote.wire import credentials
 from remote.wire import messages as m
+from remote.wire.errors import Refusal
 from remote.wire.listener import Peer
 from remote.wire.records import Principal, Settings, WorkerSpec, printable
 
@@ -81,14 +82,14 @@ class Cluster:
         self.journal.wall = wall
         answer: m.Message | None
         if (caller := self.accounts.identify(peer.key)) is None:
-            answer = m.Refused("wrong token: it has been revoked", fatal=True)
+            answer = m.REVOKED
         else:
             try:
                 answer = self._dispatch(peer, caller, message)
                 if isinstance(message, _TOKEN_CHANGES):
                     self._token_changes[peer, ref] = message
             except Refusal as refusal:
-                answer = m.Refused(str(refusal))
+                answer = m.Refused(refusal.code, refusal.text)
         if answer or ref:
             self.journal.send(peer, answer or m.Done(), ref)
 
@@ -113,7 +114,7 @@ class Cluster:
         for peer in [*self._worker_service.at, *self._client_service.at]:
             self.journal.send(peer, m.Closing())
         for worker in list(self.workers.values()):
-            self._worker_service.lose(worker, "was stopped")
+            self._worker_service.lose(worker, "was stopped", planned=True)
         for principal in [principal for principal in self.accounts.principals.values() if principal.until_stop]:
             self.accounts.revoke(principal.user)
 
@@ -175,10 +176,11 @@ class Cluster:
             if isinstance(message, m.Forget):  # the worker must keep the end, or the attempt could run again
                 self._withheld.append((peer, message, ref))
             elif isinstance(message, m.NewToken | m.Queued):
-                allowed.append((peer, m.Refused(trouble), ref))
+                allowed.append((peer, m.Refused("unavailable", trouble), ref))
             elif isinstance(message, m.Done) and (peer, ref) in self._token_changes:
                 what = "key" if isinstance(self._token_changes[peer, ref], m.RevokeMonitorKey) else "token"
-                allowed.append((peer, m.Refused(f"the {what} is revoked, but a restart may undo that: {trouble}"), ref))
+                text = f"the {what} is revoked, but a restart may undo that: {trouble}"
+                allowed.append((peer, m.Refused("unavailable", text), ref))
             elif not (isinstance(message, m.Launch) and (message.spec.id, message.attempt) in unstarted):
                 allowed.append((peer, message, ref))
         return allowed
@@ -201,7 +203,7 @@ class Cluster:
                 self._revoke(caller.user)  # an invited machine hands its token back when it leaves
                 return m.Done()
             case _ if caller.role == "worker":
-                raise Refusal("a worker's token can only be used to join as a worker")
+                raise Refusal("forbidden", "a worker's token can only be used to join as a worker")
             case m.Submit() | m.Follow() | m.Detach():
                 return self._from_client(peer, caller, message)
             case m.Attach():
@@ -247,13 +249,13 @@ class Cluster:
                 worker.used_at = self.journal.now
                 self.jobs.apply(worker, message.report)
             case m.Leave():
-                self._worker_service.lose(worker, message.why)
+                self._worker_service.lose(worker, message.why, planned=not message.failed)
         return None
 
     def _from_client(self, peer: Peer, caller: Caller, message: m.Submit | m.Follow | m.Detach) -> m.Message | None:
         client = self._client_service.at.get(peer)
         if client is None:
-            raise Refusal("this connection is not attached as a client")
+            raise Refusal("conflict", "this connection is not attached as a client")
         match message:
             case m.Submit():
                 return self._client_service.submit(client, message.spec)
@@ -294,27 +296,27 @@ class Cluster:
                 return monitor_keys.give_key(self, peer, caller, message)
             case m.GetViewers():
                 return monitor_keys.list_viewers(self, peer, caller, message)
-        raise Refusal(f"the master takes no {type(message).__name__} message")
+        raise Refusal("invalid", f"the master takes no {type(message).__name__} message")
 
     def _welcome(self, caller: Caller) -> m.Welcome:
         return m.Welcome(caller.user, caller.role, self.settings, self.identity.machine, VERSION, self.journal.wall)
 
     def _cancel(self, caller: Caller, jobs: list[Job], why: str = "") -> None:
         if foreign := next((job for job in jobs if not caller.may_touch(job.user)), None):
-            raise Refusal(f"job {foreign.spec.id} belongs to {foreign.user}")
+            raise Refusal("forbidden", f"job {foreign.spec.id} belongs to {foreign.user}")
         for job in jobs:
             self.jobs.cancel(job, why or f"was cancelled by {caller.user}")
 
     def _manage_tokens(self, caller: Caller, message: m.AddToken | m.RevokeToken | m.ListTokens) -> m.Message:
         if caller.role != "owner" or caller.job:
-            raise Refusal("only the cluster's owner manages tokens")
+            raise Refusal("forbidden", "only the cluster's owner manages tokens")
         if isinstance(message, m.ListTokens):
             return m.Tokens([Principal(known.user, known.role) for known in self.accounts.principals.values()])
         if isinstance(message, m.RevokeToken):
             self._revoke(message.user)
             return m.Done()
         if self.journal.trouble:
-            raise Refusal(self.journal.trouble)
+            raise Refusal("unavailable", self.journal.trouble)
         secret = credentials.new_secret()
         self.accounts.add(message.user, message.role, secret, message.until_stop)
         self._worker_service.tell_principals()

@@ -16,10 +16,6 @@ Writes = dict[tuple[Table, str], msgspec.Struct | None]
 Sends = list[tuple[Peer, Message, int]]
 
 
-class Refusal(Exception):
-    """The request is the peer's mistake. The text goes back to it."""
-
-
 class Journal:
     """Also the decisions' only clock: `now` stands still while the master is stalled, and `wall` is for display."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from remote.master.accounts import Caller
 from remote.master.job import Job
 from remote.master.jobs import Jobs
-from remote.master.journal import Refusal
+from remote.wire.errors import Refusal
 
 
 def find_all(jobs: Jobs, text: str, caller: Caller, classes: bool = False) -> list[Job]:
@@ -26,11 +26,15 @@ def find_all(jobs: Jobs, text: str, caller: Caller, classes: bool = False) -> li
     matches = [job for job in known if len(text) >= 3 and job.spec.id.startswith(text)]
     if len(matches) == 1:
         return matches
-    raise Refusal(f"{len(matches)} job ids start with {text!r}" if matches else f"there is no job {text!r}")
+    if matches:
+        raise Refusal("invalid", f"{len(matches)} job ids start with {text!r}")
+    raise Refusal("not_found", f"there is no job {text!r}")
 
 
 def find_one(jobs: Jobs, text: str, caller: Caller) -> Job:
     found = find_all(jobs, text, caller)
     if len(found) > 1:
-        raise Refusal(f"{len(found)} jobs are named {text!r}; give one's id, as `xparl queue --all` lists them")
+        raise Refusal(
+            "invalid", f"{len(found)} jobs are named {text!r}; give one's id, as `xparl queue --all` lists them"
+        )
     return found[0]

@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from remote.master.accounts import Accounts, Caller
-from remote.master.journal import Refusal
 from remote.wire import credentials
 from remote.wire import messages as m
+from remote.wire.errors import Refusal
 from remote.wire.listener import Peer
 from remote.wire.records import Principal
 
@@ -21,23 +21,23 @@ if TYPE_CHECKING:
 
 def give_key(cluster: Cluster, peer: Peer, caller: Caller, message: m.GetMonitorKey) -> m.Message:
     if caller.job:
-        raise Refusal("a job gets no key to the monitor, since the key would outlast it")
+        raise Refusal("forbidden", "a job gets no key to the monitor, since the key would outlast it")
     return m.MonitorKey(_key_of(caller.user, cluster.accounts))
 
 
 def revoke_key(accounts: Accounts, caller: Caller, message: m.RevokeMonitorKey) -> m.Message:
     user = message.user or caller.user
     if caller.job:
-        raise Refusal("a job cannot revoke a key to the monitor")
+        raise Refusal("forbidden", "a job cannot revoke a key to the monitor")
     if not caller.may_touch(user):
-        raise Refusal("only the cluster's owner can revoke another user's key to the monitor")
+        raise Refusal("forbidden", "only the cluster's owner can revoke another user's key to the monitor")
     accounts.revoke_monitor_key(user)
     return m.Done()
 
 
 def list_viewers(cluster: Cluster, peer: Peer, caller: Caller, message: m.GetViewers) -> m.Message:
     if caller.role != "owner" or caller.job:
-        raise Refusal("only the cluster's owner runs its monitor")
+        raise Refusal("forbidden", "only the cluster's owner runs its monitor")
     accounts = cluster.accounts
     return m.Viewers(
         {

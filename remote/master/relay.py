@@ -14,9 +14,9 @@ import threading
 
 from remote.master.accounts import Caller
 from remote.master.cluster import Cluster
-from remote.master.journal import Refusal
 from remote.wire import host, relay, sockets
 from remote.wire import messages as m
+from remote.wire.errors import Refusal
 from remote.wire.host import Address
 from remote.wire.listener import Listener, Peer
 from remote.wire.reactor import Reactor
@@ -31,17 +31,17 @@ _ZMTP_FIRST_BYTE = b"\xff"
 def address_of(goal: Goal, caller: Caller, cluster: Cluster) -> Address:
     """Raises `Refusal` for anything but a present worker, or a running actor that the caller may call."""
     if caller.role == "worker":
-        raise Refusal("a worker's token can only be used to join as a worker")
+        raise Refusal("forbidden", "a worker's token can only be used to join as a worker")
     if (worker := cluster.workers.get(goal.worker)) is None:
-        raise Refusal("its worker has left the cluster")
+        raise Refusal("not_found", "its worker has left the cluster")
     port = worker.spec.port
     if goal.job:
         job = cluster.jobs.get(goal.job)
         if job and not caller.may_touch(job.user):
-            raise Refusal(f"it belongs to {job.user}")
+            raise Refusal("forbidden", f"it belongs to {job.user}")
         route = job and not job.spec.command and cluster.jobs.followers.route(job)
         if not route or (route.worker.id, route.attempt) != (goal.worker, goal.attempt):
-            raise Refusal("no such actor is running")
+            raise Refusal("not_found", "no such actor is running")
         port = route.place.port
     return Address(host.worker_ip(worker.spec, Address(host.LOOPBACK, 0)), port)
 
@@ -57,7 +57,7 @@ class Relay:
         """Raises `BadMessage`."""
         frame = relay.unpack(raw)
         if (caller := self._cluster.accounts.identify(peer.key)) is None:
-            self._listener.send(peer, m.Refused("wrong token: it has been revoked", fatal=True))
+            self._listener.send(peer, m.REVOKED)
             self.on_disconnect(peer)
         elif frame.kind == relay.PING:
             self._listener.transmit(peer, relay.pack(relay.PING))

@@ -136,7 +136,7 @@ class Master:
                 self._listener.send(peer, message, ref)
             except (OverflowError, ValueError) as error:  # one answer that cannot be encoded must not cost the others
                 log.exception("failed to send a message")
-                self._listener.send(peer, m.Refused(f"the request failed: {error!r}"), ref)
+                self._listener.send(peer, m.Refused("internal", f"the request failed: {error!r}"), ref)
 
     def _commit(self, writes: Writes) -> None:
         if self._store:

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from remote.master.accounts import Accounts, Caller
 from remote.master.jobs import Jobs
-from remote.master.journal import Journal, Refusal
+from remote.master.journal import Journal
 from remote.master.members import Worker
 from remote.master.worker_manager import WorkerManager
 from remote.resources import format_duration
 from remote.wire import messages as m
+from remote.wire.errors import Refusal
 from remote.wire.listener import Peer
 from remote.wire.records import Card, Settings, WorkerLoad, WorkerSpec
-from remote.wire.status import is_planned_exit
 
 _RECOVERY_FACTOR = 3
 """A worker gets this many timeouts to find a restarted master, or to end the jobs that were given up on."""
@@ -45,7 +45,7 @@ class WorkerService:
         spec = message.spec
         worker = self._workers.get(spec.id)
         if caller.job or self.at.get(peer, worker) is not worker or (worker and worker.spec != spec):
-            raise Refusal("this connection cannot register that worker")
+            raise Refusal("forbidden", "this connection cannot register that worker")
         if worker and message.epoch <= worker.epoch:
             return None  # overtaken by a later registration
         if stale := self._stale_attempts(worker, message):
@@ -79,7 +79,7 @@ class WorkerService:
         """A restarted master does not know whose token a worker has until that worker returns."""
         worker = self._workers.get(message.stands_in_for)
         if worker is None or caller.job or (worker.epoch >= 0 and worker.user != caller.user):
-            raise Refusal("this connection cannot speak for that worker")
+            raise Refusal("forbidden", "this connection cannot speak for that worker")
         deadline = worker.deadline
         self.heard(worker, message.load if worker.peer else None)
         worker.deadline = max(worker.deadline, deadline)
@@ -87,9 +87,13 @@ class WorkerService:
     def drain(self, caller: Caller, message: m.Drain) -> m.Workers:
         named = self._named(message.worker)
         if foreign := next((worker for worker in named if not caller.may_touch(worker.user)), None):
-            raise Refusal(f"only the cluster's owner, or whoever added worker {foreign.spec.id}, can do that")
+            raise Refusal(
+                "forbidden", f"only the cluster's owner, or whoever added worker {foreign.spec.id}, can do that"
+            )
         if unheard := next((worker for worker in named if worker.epoch < 0), None):
-            raise Refusal(f"worker {unheard.spec.id} has not yet returned to this master; try again in a moment")
+            raise Refusal(
+                "unavailable", f"worker {unheard.spec.id} has not yet returned to this master; try again in a moment"
+            )
         for worker in named:
             if worker.draining != message.draining:
                 worker.draining = message.draining
@@ -123,7 +127,7 @@ class WorkerService:
             elif self._journal.now - worker.used_at >= worker.spec.idle_timeout_s:
                 why = f"left after {format_duration(worker.spec.idle_timeout_s)} without a job"
                 self._journal.send(worker.peer, m.Dismiss(why))
-                self.lose(worker, why)
+                self.lose(worker, why, planned=True)
 
     def tell_principals(self) -> None:
         """After a change of tokens. A worker whose own token is gone is dropped."""
@@ -132,10 +136,10 @@ class WorkerService:
             if self._accounts.identify(peer.key):
                 self._journal.send(peer, principals)
             else:
-                self._journal.send(peer, m.Refused("wrong token: it has been revoked", fatal=True))
-                self.lose(worker, "had its token revoked")
+                self._journal.send(peer, m.REVOKED)
+                self.lose(worker, "had its token revoked", planned=True)
 
-    def lose(self, worker: Worker, what_happened: str) -> None:
+    def lose(self, worker: Worker, what_happened: str, planned: bool = False) -> None:
         spec = worker.spec
         self._mark_away(worker)
         self._jobs.lose(self._manager.remove_worker(spec.id), f"its worker on {spec.hostname} {what_happened}")
@@ -145,8 +149,7 @@ class WorkerService:
             if self._card_owners.get(key) is worker:
                 del self._card_owners[key]
         self._journal.save("workers", spec.id, None)
-        text = f"the worker on {spec.hostname} {what_happened}"
-        self._journal.note("left" if is_planned_exit(text) else "lost", spec.id, text)
+        self._journal.note("left" if planned else "lost", spec.id, f"the worker on {spec.hostname} {what_happened}")
 
     def _named(self, text: str) -> list[Worker]:
         workers = list(self._workers.values()) if text else []
@@ -155,7 +158,7 @@ class WorkerService:
         by_id = [worker for worker in workers if worker.spec.id.startswith(text)]
         if len(by_id) != 1:
             problem = "starts the ids of several workers" if by_id else "is neither a worker's id nor its host"
-            raise Refusal(f"{text!r} {problem}. `xparl status` lists them")
+            raise Refusal("invalid" if by_id else "not_found", f"{text!r} {problem}. `xparl status` lists them")
         return by_id
 
     def _update(self, worker: Worker) -> None:
@@ -177,11 +180,13 @@ class WorkerService:
 
     def _claim_cards(self, spec: WorkerSpec) -> None:
         if len({card.uuid for card in spec.cards}) < len(spec.cards):
-            raise Refusal("the worker names a GPU twice")
+            raise Refusal("invalid", "the worker names a GPU twice")
         for card in spec.cards:
             for other in map(self._card_owners.get, _card_keys(spec, [card])):
                 if other and other.peer:
-                    raise Refusal(f"GPU {card.index} of {spec.hostname} is already offered by worker {other.spec.id}")
+                    raise Refusal(
+                        "conflict", f"GPU {card.index} of {spec.hostname} is already offered by worker {other.spec.id}"
+                    )
         for key in _card_keys(spec, spec.cards):
             if other := self._card_owners.get(key):
                 self.lose(other, "was replaced by a new worker with the same cards")

@@ -18,8 +18,11 @@ from remote.monitor.replies import failure
 from remote.monitor.routes import clients, cluster, job, jobs, metrics, queue, workers
 from remote.monitor.source import MasterDown
 from remote.monitor.tickets import Tickets
+from remote.wire.errors import ErrorCode, Refusal
 
 _PARTS = (cluster, workers, jobs, job, clients, queue, metrics)
+_STATUS: dict[ErrorCode, int] = {"invalid": 400, "forbidden": 403, "not_found": 404, "conflict": 409}
+"""Any other refusal is no fault of the viewer's. It gets 502, since the pages take 503 for a master that is down."""
 
 
 def make_app(picture: Picture) -> Starlette:
@@ -39,4 +42,6 @@ def make_app(picture: Picture) -> Starlette:
 async def _failed(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return failure(error.status_code, error.detail)
+    if isinstance(error, Refusal):
+        return failure(_STATUS.get(error.code, 502), error.text)
     return failure(503 if isinstance(error, MasterDown) else 502, str(error))

@@ -156,10 +156,10 @@ class Listener:
         except messages.VersionMismatch:
             self.transmit(peer, messages.VERSION_FRAME)
         except messages.BadMessage as error:
-            self.send(peer, messages.Refused(f"a message was not understood: {str(error)[:200]}"))
+            self.send(peer, messages.Refused("invalid", f"a message was not understood: {str(error)[:200]}"))
         except Exception as error:
             log.exception("failed to handle a message")
-            self.send(peer, messages.Refused(f"the request failed: {error!r}"), ref)
+            self.send(peer, messages.Refused("internal", f"the request failed: {error!r}"), ref)
 
     def close(self, linger_ms: int = 0) -> None:
         self._monitor.close()

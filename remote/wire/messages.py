@@ -13,6 +13,7 @@ from remote._version import VERSION
 from remote.exceptions import ClusterError
 from remote.resources import Amount
 from remote.wire import limits
+from remote.wire.errors import ErrorCode
 from remote.wire.invitations import Step
 from remote.wire.receipts import Receipt, Stamp
 from remote.wire.records import (
@@ -55,10 +56,18 @@ class Done(Message):
 
 
 class Refused(Message):
-    """The request was not carried out. `fatal` says that this connection's token will never work again."""
+    """The request was not carried out."""
 
+    code: ErrorCode
     text: str
-    fatal: bool = False
+
+    @property
+    def fatal(self) -> bool:
+        """Whether every later request with this token will be refused too."""
+        return self.code == "revoked"
+
+
+REVOKED = Refused("revoked", "wrong token: it has been revoked")
 
 
 class Hello(Message):
@@ -108,8 +117,8 @@ class NeedBlobs(Message):
 
 class Declined(Message):
     job: Id
+    code: ErrorCode
     text: str
-    name_taken: bool = False
 
 
 class Follow(Message):
@@ -419,6 +428,7 @@ class Heartbeat(Message):
 
 class Leave(Message):
     why: Label
+    failed: bool = False
 
 
 class Dismiss(Message):

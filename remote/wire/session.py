@@ -10,6 +10,7 @@ from remote.exceptions import ClusterError
 from remote.wire import limits
 from remote.wire import messages as m
 from remote.wire.credentials import Token
+from remote.wire.errors import Refusal
 from remote.wire.host import Address, worker_ip
 from remote.wire.line import Line, LineError
 from remote.wire.reactor import Reactor
@@ -40,7 +41,9 @@ def expect(answer: m.Message | ClusterError, kind: type[M]) -> M:
         return answer
     if isinstance(answer, ClusterError):
         raise answer
-    raise ClusterError(answer.text if isinstance(answer, m.Refused) else f"unexpected answer {type(answer).__name__}")
+    if isinstance(answer, m.Refused):
+        raise Refusal(answer.code, answer.text)
+    raise ClusterError(f"unexpected answer {type(answer).__name__}")
 
 
 class Session:
@@ -72,7 +75,7 @@ class Session:
         return cls(target, peer, timeout_s, (worker, ways) if ways else None)
 
     def ask(self, question: m.Message, kind: type[M]) -> M:
-        """Raises `ClusterError` for any answer but one of `kind`."""
+        """Raises `Refusal` if the peer refuses, and another `ClusterError` for any other answer not of `kind`."""
         answers: list[m.Message | ClusterError] = []
         self._line.send(question, answers.append)
         left_s = self._timeout_s

@@ -57,7 +57,7 @@ class FileService:
 
     def discard(self, job: str) -> m.Message:
         if job in self._runner.processes or self._folders.is_in_use(job):
-            return m.Refused(f"job {job} is still running; cancel it first")
+            return m.Refused("conflict", f"job {job} is still running; cancel it first")
         if not (before := self._census.count(job)) or not next(self._folders.files(job, beside=True), None):
             return m.Folders([])
         try:

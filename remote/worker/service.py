@@ -17,6 +17,7 @@ import psutil
 from remote._version import VERSION
 from remote.wire import host
 from remote.wire import messages as m
+from remote.wire.errors import Refusal
 from remote.wire.listener import Listener, Peer
 from remote.wire.reactor import Reactor
 from remote.wire.records import Ending, Principal, Report, printable
@@ -33,8 +34,11 @@ _STACK_DELAY_S = 0.2
 _PROBE_S = 5.0
 
 
-class Denied(Exception):
-    pass
+def _refused(error: Exception) -> m.Refused:
+    if isinstance(error, Refusal):
+        return m.Refused(error.code, error.text)
+    is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+    return m.Refused("not_found" if is_missing else "internal", printable(str(error)))
 
 
 def _is_listened_on(port: int) -> bool:
@@ -95,15 +99,15 @@ class Service:
         answer: m.Message | None
         try:
             answer = self._answer(peer, ref, message)
-        except (Denied, OSError, ValueError) as error:
-            answer = m.Refused(printable(str(error)))
+        except (Refusal, OSError, ValueError) as error:
+            answer = _refused(error)
         if answer:
             self.listener.send(peer, answer, ref)
 
     def _answer(self, peer: Peer, ref: int, message: m.Message) -> m.Message | None:
         who = self._principals.get(peer.key)
         if who is None:
-            return m.Refused("wrong token: it has been revoked", fatal=True)
+            return m.REVOKED
         if isinstance(message, m.Examine):
             return self._health()
         if isinstance(message, m.ListFolders):
@@ -114,7 +118,7 @@ class Service:
             (m.Watch | m.Unwatch | m.LogTaken | m.Kill | m.ReadLog | m.Inspect)
             | (m.ListFiles | m.ReadFile | m.Fetched | m.Discard),
         ):
-            raise Denied(f"a worker takes no {type(message).__name__} message")
+            raise Refusal("invalid", f"a worker takes no {type(message).__name__} message")
         job = message.job
         process = self.runner.processes.get(job)
         if work := self._disk_work(message, job):
@@ -158,7 +162,9 @@ class Service:
         return None
 
     def _check_rights(self, peer: Peer, job: str) -> m.Refused | None:
-        return None if self._may_see(peer, job) else m.Refused(f"job {job} belongs to {self._user_of(job)}")
+        return (
+            None if self._may_see(peer, job) else m.Refused("forbidden", f"job {job} belongs to {self._user_of(job)}")
+        )
 
     def _user_of(self, job: str) -> str | None:
         process = self.runner.processes.get(job)
@@ -221,7 +227,7 @@ class Service:
             try:
                 answer = work()
             except Exception as error:  # the asker must get an answer, whatever fails
-                answer = m.Refused(printable(str(error)))
+                answer = _refused(error)
             self._reactor.post(self.listener.send, peer, answer, ref)
 
         threading.Thread(target=run, name="xparl-files", daemon=True).start()
@@ -229,12 +235,12 @@ class Service:
     def _inspect(self, peer: Peer, ref: int, message: m.Inspect) -> None:
         process = self.runner.processes.get(message.job)
         if process is None or not process.keeper_pid or process.ended:
-            raise Denied(f"job {message.job} is not running")
+            raise Refusal("conflict", f"job {message.job} is not running")
         family = sampler.Family().below(process.keeper_pid)
         activity = m.Activity(sampler.cpu_seconds_of(family), sampler.memory_of(family), 0, "", 0.0)
         if isinstance(process, CommandProcess):
             if message.stack:
-                raise Denied(f"job {message.job} is a command, and stacks are for actors")
+                raise Refusal("invalid", f"job {message.job} is a command, and stacks are for actors")
             activity.serving_port = process.port if _is_listened_on(process.port) else 0
             self.listener.send(peer, activity, ref)
             return

@@ -186,6 +186,6 @@ class WorkerState:
         """Do what was waiting for jobs to be gone."""
         if self._leaving:
             if not any(map(self._is_running, self.reports)):
-                self._actions += [m.Leave(self._leaving.why[:1000]), self._leaving]
+                self._actions += [m.Leave(self._leaving.why[:1000], self._leaving.failed), self._leaving]
         elif self.phase == "purging" and not any(map(self._is_running, self._purging)):
             self._register()

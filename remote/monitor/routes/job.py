@@ -14,27 +14,17 @@ from starlette.routing import Route
 from remote.exceptions import ClusterError
 from remote.monitor.log_reader import PAGE_BYTES, LogReader
 from remote.monitor.replies import picture_of, reply, rights_of, viewer_of, whole_number
-from remote.monitor.source import MasterDown
 from remote.resources import MIB
 from remote.wire import credentials, privacy
 from remote.wire import messages as m
-from remote.wire.session import M, Session
+from remote.wire.session import Session
 
 _DOWNLOAD_BYTES = 8 * MIB
 _rerunning = threading.Lock()
 
 
-def _ask(request: Request, question: m.Message, kind: type[M], status_if_refused: int) -> M:
-    try:
-        return picture_of(request).source.ask(question, kind)
-    except MasterDown:
-        raise
-    except ClusterError as refusal:
-        raise HTTPException(status_if_refused, str(refusal)) from None
-
-
 def _find(request: Request) -> m.Explanation:
-    return _ask(request, m.Explain(request.path_params["id"][:100]), m.Explanation, 404)
+    return picture_of(request).source.ask(m.Explain(request.path_params["id"][:100]), m.Explanation)
 
 
 def _find_own(request: Request) -> m.Explanation:
@@ -133,7 +123,7 @@ def rerun(request: Request) -> Response:
     with _rerunning:
         job = _find_own(request).job
         copy = job.rerun_as or credentials.new_id()
-        missing = [] if job.rerun_as else _ask(request, m.Rerun([(job.id, copy)]), m.Queued, 409).missing
+        missing = [] if job.rerun_as else picture.source.ask(m.Rerun([(job.id, copy)]), m.Queued).missing
     picture.listing.expire()
     return reply(id=copy, missing=missing)
 

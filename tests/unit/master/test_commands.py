@@ -241,7 +241,7 @@ def test_nothing_is_promised_that_was_not_stored_and_what_was_promised_waits_for
         raise ClusterError("the disk is full")
 
     rig.commit = full
-    assert submit(rig.owner, "refused") == m.Refused("the disk is full")
+    assert submit(rig.owner, "refused") == m.Refused("unavailable", "the disk is full")
     worker.end("first")
     assert states(rig, "promised", "refused") == ["queued", "cancelled"]
     rig.commit = working

@@ -34,7 +34,7 @@ def test_a_timeout_names_the_programs_own_actor(rig):
 def test_a_full_queue_declines_until_there_is_space(rig, monkeypatch):
     monkeypatch.setattr(limits, "QUEUED_JOBS", 2)
     answers = [rig.client.submit(job, needs(cpu=2)) for job in "abcd"]
-    assert answers == [m.Done()] * 3 + [m.Declined("d", "the queue is at its limit of 2 waiting jobs")]
+    assert answers == [m.Done()] * 3 + [m.Declined("d", "unavailable", "the queue is at its limit of 2 waiting jobs")]
     rig.w.end("a")
     assert rig.client.submit("d") == m.Done()
 

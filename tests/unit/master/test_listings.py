@@ -87,18 +87,10 @@ def test_a_reason_names_only_the_jobs_that_hold_what_is_short(wanted, size, blam
     assert {job for job in held if f"({job})" in reason} == blamed
 
 
-@pytest.mark.parametrize(
-    ("why", "kind"),
-    [
-        ("was stopped", "left"),
-        ("was stopped: Slurm job 7 was cancelled or ran out of time", "left"),
-        ("left after 5 min with no job and no master", "left"),
-        ("cannot run jobs: its Python is gone", "lost"),
-    ],
-)
-def test_a_planned_exit_is_no_death(why, kind):
+@pytest.mark.parametrize(("failed", "kind"), [(False, "left"), (True, "lost")])
+def test_a_planned_exit_is_no_death(failed, kind):
     rig = Rig()
-    rig.worker().ask(m.Leave(why))
+    rig.worker().ask(m.Leave("went for a reason", failed))
     assert status(rig.owner).events[-1].kind == kind
 
 

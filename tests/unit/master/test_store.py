@@ -206,6 +206,6 @@ def test_a_change_of_tokens_that_is_not_stored_is_not_promised():
 
     rig = Rig()
     ann, rig.commit = rig.member("ann"), fail
-    assert rig.owner.ask(m.AddToken("bob")) == m.Refused("no space")
+    assert rig.owner.ask(m.AddToken("bob")) == m.Refused("unavailable", "no space")
     assert "a restart may undo that" in rig.owner.ask(m.RevokeToken("ann")).text
     assert ann.ask(m.Hello()).fatal and list(rig.cluster.accounts.principals) == ["root"]

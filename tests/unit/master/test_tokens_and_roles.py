@@ -4,7 +4,7 @@ from remote.wire import messages as m
 from remote.wire.records import Ending, Interface, Report
 from tests.support.decisions import Rig, needs, worker_spec
 
-REVOKED = m.Refused("wrong token: it has been revoked", fatal=True)
+REVOKED = m.Refused("revoked", "wrong token: it has been revoked")
 
 
 @pytest.fixture
@@ -22,15 +22,15 @@ def inside_job(rig):
 
 
 def test_only_its_user_and_the_owner_cancel_a_job(rig):
-    assert rig.bob.ask(m.Cancel("a")) == m.Refused("job a belongs to ann")
+    assert rig.bob.ask(m.Cancel("a")) == m.Refused("forbidden", "job a belongs to ann")
     assert rig.w.got(m.Kill) == []
     assert rig.ann.ask(m.Cancel("net")) == rig.owner.ask(m.Cancel("a")) == m.Done()
     assert rig.w.got(m.Kill) == [m.Kill("a", 1, "was cancelled by ann")] * 2
 
 
 def test_another_user_can_neither_follow_nor_find_a_job(rig):
-    assert rig.bob.ask(m.Follow("a")) == m.Declined("a", "it belongs to ann")
-    assert rig.bob.submit("a") == m.Declined("a", "its id is taken")
+    assert rig.bob.ask(m.Follow("a")) == m.Declined("a", "forbidden", "it belongs to ann")
+    assert rig.bob.submit("a") == m.Declined("a", "conflict", "its id is taken")
     assert rig.bob.ask(m.FindActor("net")) == m.Done()
     assert rig.ann.ask(m.FindActor("net")).route.place.port == 7000
     rig.w.end("a")
@@ -41,7 +41,7 @@ def test_a_clients_id_gives_another_user_nothing(rig):
     assert isinstance(rig.bob.again().ask(m.Attach("ann", 9)), m.Refused)
     rig.ann.ask(m.Detach())
     bob = rig.bob.again().attach("ann")
-    assert bob.submit("a") == m.Declined("a", "its id is taken") and bob.inbox == []
+    assert bob.submit("a") == m.Declined("a", "conflict", "its id is taken") and bob.inbox == []
 
 
 def test_everyone_sees_the_listing_but_not_the_output(rig):
@@ -53,14 +53,14 @@ def test_everyone_sees_the_listing_but_not_the_output(rig):
 
 def test_each_user_has_names_of_their_own(rig):
     assert rig.bob.submit("b", name="net") == m.Done()
-    assert rig.ann.submit("c", name="net").name_taken
+    assert rig.ann.submit("c", name="net").code == "name_taken"
 
 
 @pytest.mark.parametrize("message", [m.AddToken("eve"), m.RevokeToken("bob"), m.ListTokens()])
 def test_only_the_owner_in_person_manages_tokens(rig, message):
     rig.owner.attach("root").submit("r")
     for caller in (rig.ann, inside_job(rig)):
-        assert caller.ask(message) == m.Refused("only the cluster's owner manages tokens")
+        assert caller.ask(message) == m.Refused("forbidden", "only the cluster's owner manages tokens")
     holders = rig.owner.ask(m.ListTokens()).holders
     assert [(who.user, who.keys) for who in holders] == [("root", ()), ("ann", ()), ("bob", ())]
 
@@ -122,7 +122,7 @@ def test_the_actors_of_a_job_on_a_frozen_machine_end_with_it(rig):
 )
 def test_a_workers_token_only_joins_as_a_worker(rig, message):
     node = rig.member("node", "worker").register(worker_spec("n"))
-    assert node.ask(message) == m.Refused("a worker's token can only be used to join as a worker")
+    assert node.ask(message) == m.Refused("forbidden", "a worker's token can only be used to join as a worker")
 
 
 def test_a_worker_cannot_report_on_anothers_job(rig):

@@ -21,7 +21,7 @@ def try_decoding(frame):
     try:
         ref, message = m.decode(frame)
     except (m.BadMessage, m.VersionMismatch) as error:
-        m.encode(m.Refused(str(error)))  # the error is sent back
+        m.encode(m.Refused("invalid", str(error)))  # the error is sent back
         return "refused"
     again = m.encode(message, ref)
     assert m.encode(m.decode(again)[1], ref) == again

@@ -73,3 +73,21 @@ def test_a_slow_listing_of_files_does_not_hold_up_the_loop(worker, monkeypatch):
     go.set()
     ((_, answer),) = until(lambda: worker.reactor.step(0) or worker.sent)
     assert [entry.name for entry in answer.files] == [b"result"]
+
+
+@pytest.mark.parametrize(
+    ("peer", "question", "code"),
+    [
+        (Peer(b"3", b"eve"), m.ReadLog("job"), "revoked"),
+        (BOB, m.ReadLog("job"), "forbidden"),
+        (ALICE, m.ReadFile("job", b"removed"), "not_found"),
+        (ALICE, m.ReadFile("job", b"folder"), "internal"),
+        (ALICE, m.Inspect("job"), "conflict"),
+        (ALICE, m.Hello(), "invalid"),
+    ],
+)
+def test_a_refusal_has_its_code(worker, peer, question, code):
+    (worker.folders.create("job", 1, "alice") / "files/folder").mkdir()
+    worker.service.on_message(peer, 1, question)
+    ((_, answer),) = until(lambda: worker.reactor.step(0) or worker.sent)
+    assert answer.code == code

@@ -59,8 +59,8 @@ def test_a_leaving_worker_stays_closed_and_exits_after_its_jobs(state):
 
 
 def test_only_a_fatal_refusal_ends_a_registered_worker(state):
-    state.handle(m.Refused("not understood"))
+    state.handle(m.Refused("invalid", "not understood"))
     assert kinds(state) == []
-    state.handle(m.Refused("revoked", fatal=True))
+    state.handle(m.REVOKED)
     state.gone(ATTEMPT)
-    assert state.take()[-1] == Exit("was refused: revoked", failed=True)
+    assert state.take()[-1] == Exit(f"was refused: {m.REVOKED.text}", failed=True)
