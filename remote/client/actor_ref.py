@@ -25,6 +25,7 @@ from remote.wire import stream as s
 from remote.wire.channel import CallerChannel
 from remote.wire.reactor import Timer
 from remote.wire.records import Cause, Ending, Interface, Report, Route, printable
+from remote.wire.retries import Policy
 
 _VERDICT_S = 2.0
 """How long a broken link waits to hear that the actor has died, before it reports only the break."""
@@ -276,7 +277,7 @@ class ActorRef:
         where = f"on {self.last_route.worker.hostname} " if self.last_route else ""
         last_lines = f". Its last stderr lines:\n{ending.stderr}" if ending.stderr else ""
         fault = self._fault(_ERRORS.get(ending.cause, ActorDiedError), f"{where}{ending.text}{last_lines}")
-        for_good = final or not (ending.invites_restart and attempt <= self.interface.max_restarts)
+        for_good = final or Policy(self.interface.max_restarts).decide(ending.cause, attempt - 1) == "stop"
         waiting = self._death is not None
         self._death = fault, for_good
         if ending.cause == "lost":

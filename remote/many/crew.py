@@ -25,6 +25,7 @@ from remote.many.ending import end_all
 from remote.many.holder import Holder
 from remote.many.shards import PIECE_BYTES, Piece
 from remote.wire import messages as m
+from remote.wire.retries import Policy
 from remote.wire.values import Payload
 
 _RESTARTS = 3
@@ -48,7 +49,7 @@ class Crew:
 
     def __init__(self, shard_class: type, options: opts.Checked, shards: int) -> None:
         self._class = type(shard_class.__name__, (Holder,), {"shard_class": staticmethod(shard_class)})
-        self._restarts = options.get("max_restarts", _RESTARTS)
+        self._policy = Policy(options.get("max_restarts", _RESTARTS))
         self._options = options | {"wait": False, "max_restarts": 0, "max_concurrency": 1}
         self._count = shards
         self._homeless = list(range(shards))
@@ -105,7 +106,7 @@ class Crew:
                 return
             loss, shards = lost[0].loss, sorted(shard for member in lost for shard in member.shards)
             assert loss
-            if attempt == self._restarts:
+            if self._policy.decide("crashed", retries_used=attempt) == "stop":
                 text = f"iterate lost {_named(shards)}, and gives up, as max_restarts is {attempt} for a round: {loss}"
                 raise type(loss)(text) from None
             notice(f"iterate lost {_named(shards)}, and rebuilds: {loss}")

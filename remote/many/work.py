@@ -11,6 +11,7 @@ from remote.client.futures import Fault
 from remote.exceptions import RemoteError, _remote_error
 from remote.shipping.views import View
 from remote.wire import items, values
+from remote.wire.retries import for_item
 from remote.wire.values import Payload
 
 Outcome = Payload | Fault
@@ -60,7 +61,7 @@ class Work(abc.ABC):
     """Others only append to `queue`. The methods are for the dispatcher's thread."""
 
     def __init__(self, method: str, retries: int, shared: bytes = b"") -> None:
-        self.method, self.shared, self._retries = method, shared, retries
+        self.method, self.shared, self._policy = method, shared, for_item(retries)
         self.queue: deque[Item] = deque()
         self.pace = Pace()
         self.out = 0
@@ -90,18 +91,17 @@ class Work(abc.ABC):
 
     def lose(self, batch: list[Item], fault: Fault, preempted: bool = False) -> None:
         """Their actor has died. In a batch nobody knows whose doing that was, so each runs again alone, blameless."""
-        if preempted and self._retries:  # it was nobody's doing; without retries, though, nothing may run twice
+        first = batch[0]  # An item that has used up a retry travels alone, so the first speaks for the batch.
+        decision = self._policy.decide("preempted" if preempted else "crashed", first.deaths, in_batch=len(batch) > 1)
+        if decision == "retry":
+            first.deaths += 1
+        if decision != "stop":
+            for item in batch:
+                item.alone |= not preempted
             self.give_back(batch)
             return
-        for item in batch:
-            item.alone = True
-        if len(batch) == 1:
-            batch[0].deaths += 1
-        if self._retries and all(item.deaths <= self._retries for item in batch):
-            self.give_back(batch)
-            return
-        count = batch[0].deaths
-        advice = f", on all {count} tries" if self._retries else ". With retries=1 or more it would have run again"
+        tries = first.deaths + 1
+        advice = f", on all {tries} tries" if tries > 1 else ". With retries=1 or more it would have run again"
         note = f"\nThe actor was lost while it had {self.describe(batch)}{advice}."
         self.finish(batch, [with_note(fault, note)] * len(batch))
 

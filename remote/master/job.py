@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from remote.resources import Resources
-from remote.wire import limits
+from remote.wire import retries
 from remote.wire.records import Ending, Grant, JobSpec, JobState, Place, Variables
 
 
@@ -76,27 +76,24 @@ class Job(msgspec.Struct, omit_defaults=True):
 
     def takes_another_attempt(self, ending: Ending) -> bool:
         """Decide, and count, what follows an attempt that ended so."""
-        command = self.spec.command
-        if not ending.invites_restart:
-            return False
+        if command := self.spec.command:
+            policy = retries.for_command(command.retries, private_folder=not self.spec.cwd)
+            free_attempts = self.losses + self.preemptions
+        else:
+            policy, free_attempts = retries.Policy(self.spec.interface.max_restarts), 0
+        decision = policy.decide(ending.cause, self.attempt - 1 - free_attempts, self.losses)
         if ending.cause == "preempted":
             self.preemptions += 1
             self.gpu_memory_seen = max(self.gpu_memory_seen, ending.gpu_memory)
-        if command is None:
-            return self.attempt <= self.spec.interface.max_restarts
-        if ending.cause == "preempted":
-            return True
-        # In the submitter's folder, an attempt on a worker that is only cut off may still be writing.
-        if ending.cause == "lost" and not self.spec.cwd and self.losses < limits.LOSSES:
+        elif decision == "free_retry":
             self.losses += 1
-            return True
-        return self.attempt - self.losses - self.preemptions <= command.retries
+        return decision != "stop"
 
     @property
     def keeps_its_folder(self) -> bool:
         """Whether the next attempt is to find the last one's files. After a loss, only if retries were asked for."""
-        retries = self.spec.command.retries if self.spec.command else 0
-        return self.ending is not None and (self.ending.cause == "preempted" or retries > 0)
+        has_retries = bool(self.spec.command and self.spec.command.retries)
+        return self.ending is not None and (self.ending.cause == "preempted" or has_retries)
 
     @property
     def title(self) -> str:

@@ -30,6 +30,7 @@ from remote.master.worker_manager import WorkerManager
 from remote.resources import format_duration
 from remote.wire import messages as m
 from remote.wire.records import MADE_ROOM, Cause, Ending, Grant, Interface, JobSpec, JobState, Report
+from remote.wire.retries import INTERRUPTIONS
 
 _FINAL_STATES: dict[Cause, JobState] = {"finished": "succeeded", "cancelled": "cancelled"}
 _LEAST_RETRY_WAIT_S = 60.0
@@ -394,7 +395,7 @@ class Jobs:
 
     def _attempt_over(self, job: Job, ending: Ending) -> None:
         job.run_s += max(self._journal.wall - (job.started_at or 0), 0)
-        if job.cancelled and ending.invites_restart:
+        if job.cancelled and ending.cause in INTERRUPTIONS:
             ending = msgspec.structs.replace(ending, cause="cancelled", text=job.cancelled)
         if not job.takes_another_attempt(ending):
             self._end(job, ending)

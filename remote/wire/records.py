@@ -278,10 +278,6 @@ class Ending(Record, frozen=True):
     gpu_memory: Amount = 0
     """Of a job that gave way for want of GPU memory: what its next attempt should book."""
 
-    @property
-    def invites_restart(self) -> bool:
-        return self.cause in ("crashed", "lost", "preempted")
-
 
 MADE_ROOM = Ending("preempted", "made room for a job of higher priority")
 
