@@ -11,6 +11,7 @@ from remote.exceptions import ClusterError
 from remote.resources import format_duration
 from remote.wire import limits
 from remote.wire import messages as m
+from remote.wire.backoff import Backoff
 from remote.wire.host import Address
 from remote.wire.line import LineError
 from remote.wire.records import WorkerSpec
@@ -19,7 +20,6 @@ from remote.wire.status import JobView
 
 T = TypeVar("T")
 
-_REDIAL_S = 0.2
 _QUIET_ABSENCE_S = 2.0
 
 
@@ -48,7 +48,7 @@ class Desk:
         self._persist(lambda session: session.upload(digest, data))
 
     def _persist(self, action: Callable[[Session], T]) -> T:
-        since, noted = None, False
+        since, noted, backoff = None, False, Backoff()
         while True:
             try:
                 self._session = self._session or Session.with_master(self.access.address, self.access.token)
@@ -66,7 +66,7 @@ class Desk:
                     noted = True
                     limit = f" up to {format_duration(self.patience_s)}" if self.patience_s < float("inf") else ""
                     self.note(f"The master at {self.access.address} is away. Waiting{limit} for it to come back.")
-            time.sleep(_REDIAL_S)
+            time.sleep(backoff.next_delay_s())
 
     def find(self, texts: Sequence[str], classes: bool = False) -> list[str]:
         """The ids that these ids, starts of ids and names stand for. With `classes`, actors go by their class too."""

@@ -15,6 +15,7 @@ from remote.batch.results import Write
 from remote.batch.spool import Batch
 from remote.exceptions import ClusterError
 from remote.wire import messages as m
+from remote.wire.backoff import Backoff
 from remote.wire.line import LineError
 from remote.wire.records import WorkerSpec
 from remote.wire.status import JobView
@@ -77,6 +78,7 @@ class Follower:
     def to_the_end(self) -> JobView:
         for storage, log in self._spooled:
             self._pass_on(storage, log)
+        backoff = Backoff()
         while True:
             known = self._once_started()
             job = known.job
@@ -88,7 +90,9 @@ class Follower:
                 if job.attempts and not reached:
                     self._desk.note(f"Output of job {job.id} may be missing: no worker answers on {job.hostname}.")
                 return job
-            time.sleep(_SHORTEST_PAUSE_S if reached else _LONGEST_PAUSE_S)
+            if reached:
+                backoff.reset()
+            time.sleep(_SHORTEST_PAUSE_S if reached else backoff.next_delay_s())
 
     def _once_started(self) -> m.Explanation:
         since, noted = time.monotonic(), False

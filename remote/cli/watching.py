@@ -19,6 +19,7 @@ from remote.monitor.picture import QUEUED_LISTED
 from remote.monitor.source import Rationed
 from remote.resources import format_duration, format_size
 from remote.wire import messages as m
+from remote.wire.backoff import Backoff
 from remote.wire.host import Address
 from remote.wire.line import LineError
 from remote.wire.session import Session
@@ -44,13 +45,14 @@ def keep_showing(address: Address) -> None:
 
 
 def _frames(access: home.Access) -> Generator[RenderableType, None, None]:
-    query, history = m.GetStatus(queued=QUEUED_LISTED, ended=0), History()
+    query, history, backoff = m.GetStatus(queued=QUEUED_LISTED, ended=0), History(), Backoff()
     while True:
         try:
             with Session.with_master(access.address, access.token, timeout_s=5) as master:
                 status = Rationed(functools.partial(master.ask, query, m.Status))
                 while True:
                     view, now = status.get().cluster, time.time()
+                    backoff.reset()
                     history.observe(view, now)
                     yield overview(view, history, now)
                     time.sleep(_PERIOD_S)
@@ -58,7 +60,7 @@ def _frames(access: home.Access) -> Generator[RenderableType, None, None]:
             if error.failure == "denied":
                 raise
             yield Text(f"The master at {access.address} is down. Running actors go on. Trying again...", "bold red")
-            time.sleep(_PERIOD_S)
+            time.sleep(backoff.next_delay_s())
 
 
 def overview(view: ClusterView, history: History, now: float) -> RenderableType:

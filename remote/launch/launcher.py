@@ -20,6 +20,7 @@ from remote.launch.orders import LauncherOrder, Outcome, describe_offer
 from remote.resources import format_duration
 from remote.wire import credentials, host
 from remote.wire import messages as m
+from remote.wire.backoff import Backoff
 from remote.wire.line import Line
 from remote.wire.reactor import Reactor
 from remote.wire.session import Session, master_target
@@ -49,6 +50,7 @@ class Launcher:
         self._reactor, self._context = Reactor(), new_context()
         self._session: Session | None = None
         self._line: Line | None = None
+        self._backoff = Backoff()
         self._epoch = 0
         self._offered = ANY_SHAPE
         self._heard_at = time.monotonic()
@@ -77,8 +79,8 @@ class Launcher:
         self._reactor.post(lambda: None)
 
     def _pause(self, seconds: float) -> bool:
-        """Gives whether to go on."""
-        end = time.monotonic() + seconds
+        """Gives whether to go on. While the master is away, the backoff decides how long the pause is."""
+        end = time.monotonic() + (seconds if self._session else self._backoff.next_delay_s())
         while not self._stopping and (left_s := end - time.monotonic()) > 0:
             self._reactor.step(left_s)
         return not self._stopping
@@ -206,6 +208,7 @@ class Launcher:
                 self._stopping = True
             return None
         self._heard_at = time.monotonic()
+        self._backoff.reset()
         return demand
 
     def _listen(self) -> None:

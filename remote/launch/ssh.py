@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import hashlib
 import os
-import random
 import re
 import shlex
 import shutil
@@ -28,12 +27,14 @@ from remote.launch.arrival import KEEP, MARK, Greeting
 from remote.launch.hosts_file import Login
 from remote.launch.orders import Outcome, Ticket
 from remote.resources import MIB, format_duration
+from remote.wire.backoff import Backoff
 from remote.wire.host import PYTHON_VERSION, Address
 from remote.wire.records import WorkerSpec
 
 _AT_ONCE = 32
-_PAUSES_S = (0.5, 1.0, 2.0, 2.0, 4.0, 4.0, 4.0, 4.0)
-"""The longest wait before each new try of a dropped connection. The waits are random, so that the tries spread out."""
+_RETRIES = 10
+"""How often a dropped connection is tried again."""
+_LONGEST_DELAY_S = 4.0
 _PARTING_S = 5.0
 _LAST_WORDS_BYTES = 4096
 _OPTIONS = (
@@ -193,9 +194,9 @@ class Launch:
                 report(_present(login, worker))
                 return
             async with room:
-                deadline = time.monotonic() + self._timeout_s
-                for longest_s in _PAUSES_S:
-                    pause_s = random.uniform(longest_s / 4, longest_s)
+                deadline, backoff = time.monotonic() + self._timeout_s, Backoff(_LONGEST_DELAY_S)
+                for _ in range(_RETRIES):
+                    pause_s = backoff.next_delay_s()
                     if await attempt(login, deadline, retry_until=deadline - pause_s):
                         return
                     await asyncio.sleep(pause_s)

@@ -16,6 +16,7 @@ from remote.exceptions import ClusterError
 from remote.monitor.history import STEP_S, History
 from remote.monitor.picture import Picture
 from remote.monitor.source import Source
+from remote.wire.backoff import Backoff
 from remote.wire.credentials import Token
 from remote.wire.host import Address
 from remote.wire.reactor import Reactor
@@ -96,13 +97,14 @@ class Monitor:
                 os.utime(self._record)
 
     def _keep_history(self) -> None:
-        source = self._picture.source
+        source, backoff = self._picture.source, Backoff()
         next_glance, next_save = time.monotonic() + _SETTLE_S, time.monotonic() + _SAVE_S
         while True:
             now = time.monotonic()
             try:
                 if not source.is_up:
                     source.reconnect()
+                    backoff.reset()
                 if now >= next_glance:
                     next_glance = now + STEP_S
                     self._picture.glance()
@@ -112,5 +114,5 @@ class Monitor:
                 next_save = now + _SAVE_S
                 self._picture.history.save(self._history_file)
             self._show_life()
-            if self._stopped.wait(1):
+            if self._stopped.wait(1 if source.is_up else backoff.next_delay_s()):
                 return

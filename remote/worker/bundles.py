@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from remote.home import Access
+from remote.wire.backoff import Backoff
 from remote.wire.blobs import BlobFolder, BlobWriter
 from remote.wire.host import hostname
 from remote.wire.line import LineError
@@ -40,13 +41,13 @@ class Bundles:
         then("")
 
     def _fetch(self, digest: str) -> None:
-        error = ""
+        error, backoff = "", Backoff()
         while True:
             try:
                 self._download(digest)
             except LineError:  # the master may be restarting
                 if self._is_wanted(digest):
-                    time.sleep(0.5)
+                    time.sleep(backoff.next_delay_s())
                     continue
             except Exception as failure:  # the pool would swallow it, and the jobs wait for ever
                 error = printable(f"its shipped files could not be stored on {hostname()}: {failure}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import os
-import random
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +18,7 @@ from remote.home import Access, private_folder
 from remote.resources import UNIT
 from remote.wire import credentials, host, subreaper
 from remote.wire import messages as m
+from remote.wire.backoff import Backoff
 from remote.wire.invariants import StateGuard
 from remote.wire.line import Line, LineError
 from remote.wire.listener import Listener
@@ -104,6 +104,7 @@ class Worker:
         )
         self._context = new_context()
         self._line: Line | None = None
+        self._backoff = Backoff()
         self._on_ready: Callable[[], None] | None = None
         self._exit = Exit("was stopped", False)
         self._acting = False
@@ -198,12 +199,14 @@ class Worker:
     def _on_close(self, error: ClusterError) -> None:
         if self._state.phase == "registered":
             log.warning("%s; jobs go on meanwhile", error)
+            # A restarted master waits one worker timeout for us, so no delay may be longer than a heartbeat's.
+            self._backoff = Backoff(self._state.settings.heartbeat_s)
         self._state.disconnected()
         if self._on_ready or not isinstance(error, LineError) or error.failure == "denied":
             self._state.leave(f"cannot join: {error}", failed=True)
             self._act()
         else:
-            self._reactor.later(random.uniform(0.1, 0.3), self._dial)
+            self._reactor.later(self._backoff.next_delay_s(), self._dial)
 
     def _heartbeat(self) -> None:
         self._reactor.later(self._state.settings.heartbeat_s, self._heartbeat)
