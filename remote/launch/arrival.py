@@ -15,7 +15,7 @@ import msgspec
 
 from remote.exceptions import ClusterError
 from remote.launch import daemons
-from remote.launch.orders import Outcome, Ticket
+from remote.launch.orders import Outcome, StartError, Ticket
 from remote.wire import host
 from remote.wire.records import printable
 
@@ -37,7 +37,8 @@ def main() -> None:
             try:
                 _start(msgspec.json.decode(line, type=Ticket))
             except (ClusterError, OSError) as error:
-                _say(Outcome(error=printable(str(error))))
+                unreachable = isinstance(error, StartError) and error.master_unreachable
+                _say(Outcome(error=printable(str(error)), master_unreachable=unreachable))
 
 
 def _start(ticket: Ticket) -> None:

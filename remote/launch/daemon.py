@@ -33,6 +33,7 @@ from remote.launch.orders import (
 from remote.resources import MIB
 from remote.wire import host, sockets
 from remote.wire.credentials import Token
+from remote.wire.line import LineError
 from remote.wire.messages import Welcome
 from remote.wire.records import printable
 
@@ -59,7 +60,8 @@ def main() -> int:
             case LauncherOrder():
                 _run_launcher(order)
     except (ClusterError, OSError) as error:
-        if not _answer(Outcome(error=printable(str(error)))):
+        unreachable = isinstance(error, LineError) and error.failure == "unreachable"
+        if not _answer(Outcome(error=printable(str(error)), master_unreachable=unreachable)):
             log.error("%s", error)
         return 1
     return 0
@@ -105,6 +107,10 @@ def _run_worker(order: WorkerOrder) -> None:
 
     folder = _settle_in(order, f"worker-{os.getpid()}.log")
     address = host.Address.parse(order.address)
+    try:
+        address.resolved()
+    except ClusterError as error:
+        raise LineError(str(error), "unreachable") from None
     access, welcome = home.sign_in(address, order.token)
     options, remarks, why = order.options, list[str](), "was stopped"
     if found := allocation.find(os.environ):

@@ -15,7 +15,7 @@ import msgspec
 
 from remote import home
 from remote.exceptions import ClusterError
-from remote.launch.orders import MonitorOrder, Order, Outcome
+from remote.launch.orders import MonitorOrder, Order, Outcome, StartError
 
 _STOP_S = 20.0
 
@@ -44,7 +44,7 @@ class Starting:
             raise ClusterError(f"the {self._order.role} {how} while starting" + (f": {said}" if said else ""))
         outcome = msgspec.json.decode(line, type=Outcome)
         if outcome.error:
-            raise ClusterError(outcome.error)
+            raise StartError(outcome.error, outcome.master_unreachable)
         self._ready = True
         return process, outcome
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from remote import home
+from remote.exceptions import ClusterError
 from remote.resources import UNIT, format_count
 from remote.wire.host import Address
 from remote.wire.records import Settings, WorkerSpec
@@ -84,12 +85,21 @@ class LauncherOrder(Order):
 
 class Outcome(msgspec.Struct):
     error: str = ""
+    master_unreachable: bool = False
     address: str = ""
     worker: str = ""
     offer: str = ""
     remarks: list[str] = []
     failures: int = 0
     """Of a launcher: how many of its first workers did not start."""
+
+
+class StartError(ClusterError):
+    """A daemon has answered that it cannot start."""
+
+    def __init__(self, text: str, master_unreachable: bool = False) -> None:
+        super().__init__(text)
+        self.master_unreachable = master_unreachable
 
 
 def describe_offer(spec: WorkerSpec) -> str:

@@ -251,17 +251,15 @@ class Launch:
             call.say(msgspec.json.encode(ticket) + b"\n")
             outcome = msgspec.json.decode(await call.hear(), type=Outcome)
             if outcome.error:
-                raise ClusterError(self._explained(outcome.error))
+                raise ClusterError(self._unreachable(outcome.error) if outcome.master_unreachable else outcome.error)
         except BaseException:
             self._admission.withdraw(token_name(login))
             raise
         call.say(KEEP)
         return outcome
 
-    def _explained(self, error: str) -> str:
+    def _unreachable(self, error: str) -> str:
         address = self._ticket.address
-        if f"{address} is unreachable" not in error:
-            return error
         if is_private(Address.parse(address)):
             return f"cannot reach the master: it listens only on {address}. Start it without --host"
         return f"cannot reach the master: {error}. --address names another way to it"

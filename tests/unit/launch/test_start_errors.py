@@ -1,0 +1,42 @@
+import os
+import socket
+
+import pytest
+
+from remote.exceptions import ClusterError
+from remote.launch import daemon, daemons
+from remote.launch.orders import StartError, WorkerOrder
+from remote.wire.credentials import Token
+from remote.wire.host import Address
+from remote.wire.line import LineError
+from remote.worker.options import WorkerOptions
+
+TOKEN = Token("owner", bytes(range(32)), bytes(range(32))).reveal()
+
+
+@pytest.fixture
+def order(tmp_path, monkeypatch):
+    """Makes the order for a worker whose master's port is bound, but does not listen."""
+    monkeypatch.setenv("XPARL_HOME", str(tmp_path))
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        yield lambda token: WorkerOrder(address, token, WorkerOptions(), folder=os.fsencode(tmp_path))
+
+
+@pytest.mark.parametrize(("token", "unreachable"), [(TOKEN, True), ("no token", False)])
+def test_a_worker_says_in_a_field_whether_it_could_not_reach_the_master(order, token, unreachable):
+    with pytest.raises(StartError) as caught:
+        daemons.start(order(token))
+    assert caught.value.master_unreachable == unreachable
+
+
+def test_a_name_that_cannot_be_resolved_counts_as_unreachable(order, monkeypatch):
+    def fail(_):
+        raise ClusterError("no such name")
+
+    monkeypatch.setattr(Address, "resolved", fail)
+    monkeypatch.setattr(daemon, "_settle_in", lambda *_: None)
+    with pytest.raises(LineError, match="no such name") as caught:
+        daemon._run_worker(order(TOKEN))
+    assert caught.value.failure == "unreachable"
