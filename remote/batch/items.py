@@ -20,8 +20,8 @@ Warn = Callable[[str], object]
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18})(?::([0-9]{1,18}))?)?")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""")
 _COMMENT = re.compile(r"(?:^|\s)#")
-_LOOK_ALIKE = re.compile(r"[^\S \t]|[\u200b\ufeff\x1a]|(?<![^\s=])[\u2018\u201c\u201e]|(?<!\S)[\u2013\u2014\u2212]")
-"""What a word processor or a web page puts in place of a space, an opening quote or an option's dash."""
+_LOOK_ALIKE = re.compile(r"(?<![^\s=])[\u2018\u201c\u201e]|(?<!\S)[\u2013\u2014\u2212]")
+"""What a word processor or a web page puts in place of an opening quote or an option's dash."""
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _LOT_FILES = 32
 _LOT_BYTES = MIB
@@ -82,7 +82,7 @@ def outside_quotes(line: str) -> str:
 
 def argument_line(line: str) -> Item | None:
     if "\0" in line:
-        raise ValueError("it has a NUL byte, as UTF-16 text does. Save the file as UTF-8")
+        raise ValueError("it has a NUL byte, which no argument can hold. Save the file as UTF-8")
     bare = outside_quotes(line)
     if comment := _COMMENT.search(bare):
         bare = bare[: comment.start()]
@@ -93,7 +93,8 @@ def argument_line(line: str) -> Item | None:
         raise ValueError(f"a quote is not closed: {text[quote.start() :][:40]}")
     if bare.endswith("\\"):
         raise ValueError("it ends with a backslash, but a job's arguments must be on one line")
-    if odd := _LOOK_ALIKE.search(bare):
+    invisible = [char for char in _NOT_UTF8.sub("", bare) if not char.isprintable() and char != "\t"]
+    if odd := invisible or _LOOK_ALIKE.findall(bare):
         raise ValueError(f"{odd[0]!a} is not a plain space, quote or dash. Retype it or, if it is meant, quote it")
     words = text.split() if text == bare else shlex.split(text)
     return Item(words[0] if len(words) == 1 else text, arguments=tuple(words)) if words else None

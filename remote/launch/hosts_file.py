@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,8 +12,6 @@ _LINE = re.compile(
     r"(?:ssh://)?(?:(?P<user>\w[\w.@-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<ipv6>[0-9a-f.]*:[0-9a-f:.]*)\])(?::(?P<port>\d{1,5}))?",
     re.ASCII | re.IGNORECASE,
 )
-_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
-"""What joined files and pasted text carry."""
 
 
 class Login(NamedTuple):
@@ -31,7 +30,9 @@ def read(lines: Iterable[str], source: str) -> list[Login]:
     """Each host once, in the file's order. One bad line refuses the whole file."""
     logins: dict[Login, Login] = {}
     for number, line in enumerate(lines, 1):
-        if text := _INVISIBLE.sub("", line).partition("#")[0].strip():
+        # Joined files and pasted text carry format characters, such as a byte-order mark or a zero-width space.
+        visible = "".join(char for char in line if unicodedata.category(char) != "Cf")
+        if text := visible.partition("#")[0].strip():
             try:
                 login = _login(text)
             except ValueError as error:
@@ -43,8 +44,8 @@ def read(lines: Iterable[str], source: str) -> list[Login]:
 
 
 def _login(text: str) -> Login:
-    if "\0" in text or text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
-        raise ValueError("it is UTF-16 text. Save the file as UTF-8")
+    if not "".join(text.split()).isprintable():
+        raise ValueError(f"{text[:20]!a} is not plain text. Save the file as UTF-8")
     if text.startswith("-"):
         raise ValueError(f"{text[:80]!a} starts with a dash. Options for ssh belong in ~/.ssh/config")
     if not (match := _LINE.fullmatch(text)):

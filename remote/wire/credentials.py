@@ -6,6 +6,7 @@ import base64
 import hashlib
 import hmac
 import os
+import re
 from typing import cast, get_args
 
 import msgspec
@@ -14,8 +15,8 @@ from remote.exceptions import ClusterError
 from remote.wire.records import Role
 
 _FORMAT = "xparl1"
-_WRAPPING = "\ufeff\u200b'\"`\u2018\u2019\u201c\u201d<>.,"
-"""What editors, chat and mail put around a pasted token."""
+_PASTED = re.compile(r"\W*(xparl\w*)-(\w+)-([^-]*?)\W*")
+"""A token, with any quotes or punctuation that editors, chat and mail have put around it."""
 
 
 def new_secret() -> bytes:
@@ -69,18 +70,19 @@ class Token(msgspec.Struct, frozen=True):
     @classmethod
     def parse(cls, text: str, source: str) -> Token:
         """`source` says where the text came from. No error repeats the text."""
-        parts = "".join(text.split()).strip(_WRAPPING).split("-")
-        if len(parts) != 3 or not parts[0].startswith("xparl") or parts[1] not in get_args(Role):
+        match = _PASTED.fullmatch("".join(text.split()))
+        if not match or match[2] not in get_args(Role):
             raise ClusterError(f"wrong token: {source} is not an xparl token. `xparl token` prints one")
-        if parts[0] != _FORMAT:
+        version, role, body = match.groups()
+        if version != _FORMAT:
             raise ClusterError(f"wrong token: {source} is from a newer release of xparl")
         try:
-            raw = base64.b32decode(parts[2] + "=" * (-len(parts[2]) % 8), casefold=True)
+            raw = base64.b32decode(body + "=" * (-len(body) % 8), casefold=True)
         except ValueError:
             raw = b""
         if len(raw) != 70 or raw[64:] != _checksum(raw[:64]):
             raise ClusterError(f"wrong token: {source} is cut short or mistyped")
-        return cls(cast(Role, parts[1]), raw[:32], raw[32:64])
+        return cls(cast(Role, role), raw[:32], raw[32:64])
 
 
 def _checksum(body: bytes) -> bytes:

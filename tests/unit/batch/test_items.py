@@ -65,7 +65,12 @@ def test_a_line_is_split_as_a_shell_would_with_nothing_expanded(line, expected):
         ("--say \u201ca b\u201d", "u201c"),
         ("\u2013lr 1", "u2013"),
         ("--lr\xa01", "xa0"),
-        ("a\0b\0", "UTF-16"),
+        ("--lr\u200b 1", "u200b"),
+        ("\ufeff--lr 1", "ufeff"),
+        ("\u202aC:/data", "u202a"),
+        ("learning\xadrate", "xad"),
+        ("a\0b\0", "Save the file as UTF-8"),
+        ("'a\0b'", "NUL byte"),
     ],
 )
 def test_a_line_that_would_be_misread_is_named(line, cause):

@@ -18,7 +18,7 @@ def read(data):
     "data",
     [
         b"gpu1\nann@10.0.0.7:2222\nann@lab.org@[fd00::7]",
-        b"\xef\xbb\xbfgpu1\r\n\r\nann@10.0.0.7:2222\r\nann@lab.org@[fd00::7]\r\n\x1a",
+        b"\xef\xbb\xbfgpu1\r\n\r\nann@10.0.0.7:2222\r\nann@lab.org@[fd00::7]\r\n",
         b"# caf\xe9\r  gpu1\t# old\rssh://ann@10.0.0.7:2222#new\r\xc2\xa0ann@lab.org@[fd00::7]\xe2\x80\x8b\r",
         b"gpu1\nGPU1\nann@10.0.0.7:2222\n\xef\xbb\xbfgpu1\nann@lab.org@[fd00::7]\nann@10.0.0.7:02222\n",
     ],
@@ -39,7 +39,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(data):
         (b"a:", "not a host"),
         (b"a:0", "port outside"),
         (b"a:65536", "port outside"),
-        ("a\r\n".encode("utf-16"), "line 1: it is UTF-16"),
+        ("a\r\n".encode("utf-16"), "line 1: .* Save the file as UTF-8"),
+        ("# lab\r\na\r\n".encode("utf-16-be"), "line 1: .* Save the file as UTF-8"),
+        (b"caf\xe9", "line 1: .* Save the file as UTF-8"),
+        (b"a\r\n\x1a", "line 2: .*x1a' is not plain text"),
+        (b"a\tb", "one on each line"),
         (b"# none\n\n", "hosts names no host"),
     ],
 )
