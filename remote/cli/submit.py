@@ -158,7 +158,7 @@ def _exit_code(job: JobView) -> int:
     """As a shell would give it. An end that the code alone does not explain is told on stderr."""
     if job.state == "succeeded":
         return 0
-    if job.reason != f"exited with code {job.exit_code}":
+    if not job.plain_exit:
         note(f"Job {job.id} {job.reason}.")
     return 128 + job.signal if job.signal else job.exit_code or 1
 

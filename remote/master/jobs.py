@@ -396,7 +396,7 @@ class Jobs:
     def _attempt_over(self, job: Job, ending: Ending) -> None:
         job.run_s += max(self._journal.wall - (job.started_at or 0), 0)
         if job.cancelled and ending.cause in INTERRUPTIONS:
-            ending = msgspec.structs.replace(ending, cause="cancelled", text=job.cancelled)
+            ending = msgspec.structs.replace(ending, cause="cancelled", text=job.cancelled, plain_exit=False)
         if not job.takes_another_attempt(ending):
             self._end(job, ending)
             return

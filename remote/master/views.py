@@ -231,4 +231,5 @@ def _job_view(job: Job, jobs: Jobs, reasons: dict[Request, Reason]) -> JobView:
         first_started_at=job.first_started_at or job.started_at,
         run_s=job.run_s,
         rerun_of=jobs.ended.originals.get(spec.id),
+        plain_exit=bool(ending and ending.plain_exit),
     )

@@ -277,6 +277,8 @@ class Ending(Record, frozen=True):
     stderr: str = ""
     gpu_memory: Amount = 0
     """Of a job that gave way for want of GPU memory: what its next attempt should book."""
+    plain_exit: bool = False
+    """The command exited of its own accord, so the text says no more than the exit code."""
 
 
 MADE_ROOM = Ending("preempted", "made room for a job of higher priority")

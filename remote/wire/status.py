@@ -112,6 +112,8 @@ class JobView(msgspec.Struct):
     run_s: float = 0.0
     """Of all the attempts that have ended."""
     rerun_of: str | None = None
+    plain_exit: bool = False
+    """The command exited of its own accord, so `reason` says no more than `exit_code`."""
 
     @property
     def is_live(self) -> bool:

@@ -89,7 +89,7 @@ class CommandProcess(JobProcess):
         if self._record and code == 128 + signal.SIGKILL and (limit := self.launch.grant.memory):
             hint = f"as a container does that goes over its max_memory of {format_size(limit)}"
             return Ending("crashed", f"{describe_exit(code)}, {hint}")
-        return Ending("crashed" if code else "finished", describe_exit(code))
+        return Ending("crashed" if code else "finished", describe_exit(code), plain_exit=code >= 0)
 
     def _release(self) -> None:
         super()._release()
