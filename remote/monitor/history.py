@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import threading
 from pathlib import Path
 from statistics import fmean
@@ -10,7 +11,7 @@ from statistics import fmean
 import msgspec
 
 from remote import home
-from remote.wire.status import CardView, ClusterView, WorkerView, is_planned_exit
+from remote.wire.status import CardView, ClusterView, WorkerView
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ _IDLE_S = 60
 """A job that is loading its data, or between two steps, is not idle yet."""
 _OUTSIDER_BYTES = 256 << 20
 """A driver or a display holds less."""
+_PLANNED_CAUSE = re.compile(r"the worker on .*? (was stopped|left after|had its token revoked)")
+"""Only for stored records that have no `planned` field."""
 
 
 class Level(msgspec.Struct, array_like=True):
@@ -46,6 +49,7 @@ class GoneWorker(msgspec.Struct):
     worker: WorkerView
     time: float
     cause: str
+    planned: bool | None = None
 
 
 class _Kept(msgspec.Struct):
@@ -100,6 +104,9 @@ class History:
             log.info("starting without history: %s", error)
         else:
             self.samples = kept.samples
+            for gone in kept.dead:
+                if gone.planned is None:
+                    gone.planned = bool(_PLANNED_CAUSE.match(gone.cause))
             self._sort_gone(kept.dead)
 
     def save(self, path: Path) -> None:
@@ -133,9 +140,9 @@ class History:
         present = {worker.id for worker in view.workers}
         exits = {event.subject: event for event in view.events if event.kind in ("lost", "left")}
         went = [
-            GoneWorker(worker, told.time, told.text)
+            GoneWorker(worker, told.time, told.text, planned=told.kind == "left")
             if (told := exits.get(worker.id))
-            else GoneWorker(worker, now, f"the worker on {worker.hostname} is gone")
+            else GoneWorker(worker, now, f"the worker on {worker.hostname} is gone", planned=False)
             for worker in self._alive
             if worker.id not in present
         ]
@@ -144,5 +151,5 @@ class History:
         self._sort_gone([gone for gone in known if gone.worker.id not in present and now - gone.time < _DEAD_KEPT_S])
 
     def _sort_gone(self, workers: list[GoneWorker]) -> None:
-        self.dead = [gone for gone in workers if not is_planned_exit(gone.cause)][:_DEAD_KEPT]
-        self.left = [gone for gone in workers if is_planned_exit(gone.cause)][:_DEAD_KEPT]
+        self.dead = [gone for gone in workers if not gone.planned][:_DEAD_KEPT]
+        self.left = [gone for gone in workers if gone.planned][:_DEAD_KEPT]

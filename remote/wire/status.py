@@ -3,18 +3,9 @@
 CPUs and GPUs are counted as users count them, memory is in bytes, and times are Unix seconds.
 """
 
-import re
-
 import msgspec
 
 from remote.wire.records import Throttle
-
-_PLANNED_EXIT = re.compile(r"the worker on .*? (was stopped|left after|had its token revoked)")
-
-
-def is_planned_exit(text: str) -> bool:
-    """Whether the worker in this event's text left because somebody, or a limit that somebody set, told it to."""
-    return bool(_PLANNED_EXIT.match(text))
 
 
 class Total(msgspec.Struct):

@@ -126,3 +126,10 @@ def test_a_costly_answer_is_reused_for_ten_times_its_cost():
     assert rationed.get() == 1.625
     rationed.expire()
     assert rationed.get() == 1.75
+
+
+def test_the_kind_of_the_event_says_whether_a_worker_left_as_planned():
+    history = History()
+    history.observe(cluster(worker("a"), worker("b")), 0)
+    history.observe(cluster(events=[Event(5, "left", "a", "any words"), Event(5, "lost", "b", "any words")]), 10)
+    assert [[gone.worker.id for gone in some] for some in (history.left, history.dead)] == [["a"], ["b"]]
