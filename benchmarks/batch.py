@@ -11,9 +11,9 @@ import tempfile
 import time
 
 from benchmarks.harness import Row, bound, check, compare, emit, measure, xparl
-from remote import home
-from remote.wire import messages as m
-from remote.wire.session import Session
+from remote.access import find_master
+from remote.protocol import messages as m
+from remote.transport.session import Session
 from tests.support import slurm
 
 JOBS = 2000
@@ -55,7 +55,7 @@ def submit(count):
 
 def on_xparl(jobs, waiting):
     xparl("start", "--host", "127.0.0.1", "--cpu_num", CORES)
-    access, _ = home.sign_in(home.default_address())
+    access, _ = find_master.sign_in(find_master.default_address())
     with Session.with_master(access.address, access.token) as master:
 
         def counts():

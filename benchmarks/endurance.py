@@ -7,9 +7,9 @@ from pathlib import Path
 import remote
 from benchmarks.harness import Row, bound, check, cpu_seconds, emit, everyone, measure, pss_mib, xparl
 from benchmarks.subject import Subject
-from remote import home
 from remote.exceptions import ResourceError
-from remote.wire import limits
+from remote.home import locations
+from remote.protocol import limits
 
 LIVES = 5000
 CALLS = 1_000_000
@@ -61,7 +61,7 @@ def own_mib(process):
 def census():
     time.sleep(2)
     processes = everyone()
-    folders = [home.root(), *Path(os.environ["TMPDIR"]).glob("xparl-*")]
+    folders = [locations.root(), *Path(os.environ["TMPDIR"]).glob("xparl-*")]
     return {
         "memory": sum(map(own_mib, processes)),
         "descriptors": sum(process.num_fds() for process in processes),
@@ -93,7 +93,7 @@ def main():
     fill_history()
     live(200)
     call(actors, 50_000)
-    while not any(home.root().rglob("history.json")):  # the monitor first saves it after a minute
+    while not any(locations.root().rglob("history.json")):  # the monitor first saves it after a minute
         time.sleep(0.5)
     warm = census()
     live(LIVES)

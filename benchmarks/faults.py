@@ -46,9 +46,10 @@ class Sleeper:
 class Xparl:
     def __init__(self, address=None):
         import remote
-        from remote import exceptions, home
+        from remote import exceptions
+        from remote.home import locations
 
-        self.address, self.remote, self.home = address or "127.0.0.1:6006", remote, home
+        self.address, self.remote, self.home = address or "127.0.0.1:6006", remote, locations
         self.errors = exceptions.ActorDiedError, exceptions.ClusterError
         if not address:
             self.start_master()
@@ -72,7 +73,7 @@ class Xparl:
         actor.sleep()
 
     def free_cpus(self):
-        from remote.wire.messages import GetStatus
+        from remote.protocol.messages import GetStatus
 
         return self.remote.client.get_global_client()._ask(GetStatus(0, 0)).cluster.cpu.free
 

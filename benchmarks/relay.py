@@ -11,9 +11,10 @@ import psutil
 
 import remote
 from benchmarks.harness import MIB, Row, bound, check, emit, measure, rate, xparl
-from remote import home
-from remote.wire import messages as m
-from remote.wire.session import Session
+from remote.access import find_master
+from remote.home import daemon_records
+from remote.protocol import messages as m
+from remote.transport.session import Session
 
 VALUE_BYTES = 16 * MIB
 ACTORS = 4
@@ -76,8 +77,8 @@ def answer_times_ms(session, duration_s):
 
 def observe():
     xparl("start", "--host", "127.0.0.1")
-    access, _ = home.sign_in(home.default_address())
-    (master,) = (psutil.Process(daemon.pid) for daemon in home.running_daemons() if daemon.role == "master")
+    access, _ = find_master.sign_in(find_master.default_address())
+    (master,) = (psutil.Process(daemon.pid) for daemon in daemon_records.running_daemons() if daemon.role == "master")
     with Session.with_master(access.address, access.token) as session:
         emit("idle", statistics.median(answer_times_ms(session, 1)))
         before = master.memory_info().rss

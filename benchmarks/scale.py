@@ -11,15 +11,17 @@ import time
 import psutil
 
 from benchmarks.harness import Row, bound, check, cpu_seconds, emit, measure, xparl
-from remote import home
+from remote.access import find_master
+from remote.credentials import tokens
+from remote.home import daemon_records
+from remote.protocol import messages as m
+from remote.protocol.records import Ending, JobSpec, Place, WorkerLoad, WorkerSpec
 from remote.resources import UNIT, Resources
-from remote.wire import credentials, sockets
-from remote.wire import messages as m
-from remote.wire.host import Address
-from remote.wire.line import Line
-from remote.wire.reactor import Reactor
-from remote.wire.records import Ending, JobSpec, Place, WorkerLoad, WorkerSpec
-from remote.wire.session import master_target
+from remote.system.host import Address
+from remote.transport import sockets
+from remote.transport.connection import Line
+from remote.transport.event_loop import Reactor
+from remote.transport.session import master_target
 from remote.worker.state import Start, WorkerState
 
 ADDRESS = Address("127.0.0.1", 6006)
@@ -46,7 +48,7 @@ class Fleet:
         sockets.raise_descriptor_limit()
         gc.disable()  # the fleet shares the cores with the master, and should take as little of them as it can
         self.reactor, self.context = Reactor(), sockets.new_context(50_000)
-        access, self.welcome = home.sign_in(ADDRESS)
+        access, self.welcome = find_master.sign_in(ADDRESS)
         self.target = master_target(ADDRESS, access.token)
         self.holding, self.launched = True, 0
         self.random = random.Random(0)
@@ -109,7 +111,7 @@ class SimulatedWorker:
 
 def start_master():
     xparl("start", "--host", ADDRESS.host, "--cpu_num", 0)
-    return psutil.Process(next(daemon.pid for daemon in home.running_daemons() if daemon.role == "master"))
+    return psutil.Process(next(daemon.pid for daemon in daemon_records.running_daemons() if daemon.role == "master"))
 
 
 def main(count):
@@ -123,7 +125,7 @@ def main(count):
     client, answers = fleet.line(lambda _: None, lambda _: None), []
     client.send(m.Attach("c1", 1))
     for _ in range(count + WAITING + GRANTS):  # so that 10,000 still wait when the timing ends
-        client.send(m.Submit(JobSpec(credentials.new_id(), "Job", Resources(cpu=UNIT))))
+        client.send(m.Submit(JobSpec(tokens.new_id(), "Job", Resources(cpu=UNIT))))
     client.send(m.Hello(), answers.append)
     fleet.run_until(lambda: answers and fleet.launched == count)
 

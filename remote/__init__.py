@@ -18,34 +18,39 @@ import importlib
 from typing import TYPE_CHECKING
 
 from remote import exceptions
+from remote import pickle_migration as _pickle_migration
 from remote._version import VERSION as __version__
 from remote.shipping import imports as _imports
 
 _imports.watch()
+_pickle_migration.install()
 
 if TYPE_CHECKING:
     from remote import client
     from remote.client.actors import call, destroy, get_actor, info
     from remote.client.broadcasting import broadcast
-    from remote.client.connection import connect, disconnect
+    from remote.client.connect import connect, disconnect
     from remote.client.decorator import remote_class
     from remote.client.futures import FutureObject
     from remote.client.gathering import as_completed, gather, wait
     from remote.client.progress import report_progress
-    from remote.many.executor import Executor
-    from remote.many.group import group
-    from remote.many.iterate import iterate
-    from remote.many.pool import Pool
+    from remote.parallel.group import group
+    from remote.parallel.iteration.iterate import iterate
+    from remote.parallel.pools.executor import Executor
+    from remote.parallel.pools.pool import Pool
 else:
     _MODULES = {
         **dict.fromkeys(("call", "destroy", "get_actor", "info"), "client.actors"),
         "broadcast": "client.broadcasting",
-        **dict.fromkeys(("connect", "disconnect"), "client.connection"),
+        **dict.fromkeys(("connect", "disconnect"), "client.connect"),
         "remote_class": "client.decorator",
         "FutureObject": "client.futures",
         **dict.fromkeys(("as_completed", "gather", "wait"), "client.gathering"),
         "report_progress": "client.progress",
-        **{name: f"many.{name.lower()}" for name in ("Executor", "Pool", "group", "iterate")},
+        "Executor": "parallel.pools.executor",
+        "Pool": "parallel.pools.pool",
+        "group": "parallel.group",
+        "iterate": "parallel.iteration.iterate",
     }
 
     def __getattr__(name):

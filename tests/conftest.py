@@ -11,11 +11,11 @@ from tests.support.machine import Machine
 _LONGEST = {
     "test_drop_folders",
     "test_laptops",
-    "test_launch_slurm",
-    "test_many_actors_examples",
+    "test_many_actors",
     "test_master_recovery",
     "test_partitions",
     "test_running_commands",
+    "test_slurm",
     "test_stalls",
 }
 

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from remote.batch.desk import Desk, in_pieces
+from remote.access.master_client import Desk, in_pieces
 from remote.batch.results import Write
 from remote.batch.spool import Batch
 from remote.exceptions import ClusterError
-from remote.wire import messages as m
-from remote.wire.backoff import Backoff
-from remote.wire.line import LineError
-from remote.wire.records import WorkerSpec
-from remote.wire.status import JobView
+from remote.protocol import messages as m
+from remote.protocol.records import WorkerSpec
+from remote.protocol.status import JobView
+from remote.transport.backoff import Backoff
+from remote.transport.connection import LineError
 
 if TYPE_CHECKING:
-    from remote.batch.recipe import Template  # which loads the client
+    from remote.batch.command_spec import Template  # which loads the client
 
 _SHORTEST_PAUSE_S = 0.005
 _LONGEST_PAUSE_S = 0.25

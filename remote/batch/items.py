@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from remote.batch.recipe import Item
-from remote.client import shipping
+from remote.batch.command_spec import Item
+from remote.protocol import limits
 from remote.resources import MIB
-from remote.wire import limits
+from remote.shipping.files import selection
 
 Warn = Callable[[str], object]
 
@@ -123,7 +123,7 @@ def _lots(paths: list[str], shipped: Mapping[str, Path]) -> Iterator[Lot]:
 
     So a lot closes once its inputs are about as much as `shipped`, which at most doubles either cost.
     """
-    here, common = Path.cwd(), shipping.packed_sizes(shipped).total()
+    here, common = Path.cwd(), selection.packed_sizes(shipped).total()
     most_files = max(len(shipped), _LOT_FILES)
     most_bytes = min(max(common, _LOT_BYTES), limits.BUNDLE_BYTES - common)
     taken, size = dict(shipped), 0
@@ -131,13 +131,13 @@ def _lots(paths: list[str], shipped: Mapping[str, Path]) -> Iterator[Lot]:
     inputs: dict[str, Path] = {}
     for path in paths:
         found = Path(os.path.abspath(path))
-        files = shipping.named_files([found], here, "--each")
+        files = selection.named_files([found], here, "--each")
         if clash := next((name for name, file in files.items() if taken.setdefault(name, file) != file), None):
             raise ValueError(f"--each: {taken[clash]} and {files[clash]} would both be shipped as {clash}")
         own = {name: file for name, file in files.items() if name not in shipped}
-        more = shipping.packed_sizes(own).total()
+        more = selection.packed_sizes(own).total()
         if more > most_bytes:
-            shipping.check_size(shipping.packed_sizes({**shipped, **own}))
+            selection.check_size(selection.packed_sizes({**shipped, **own}))
         crowded = len(inputs) >= most_files and size >= common - _LOT_BYTES
         if own and items and (crowded or size + more > most_bytes):
             yield Lot(items, inputs)

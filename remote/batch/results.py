@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from remote.exceptions import ClusterError
-from remote.wire import messages as m
-from remote.wire import written
-from remote.wire.atomic import PartialFile
-from remote.wire.line import LineError
-from remote.wire.receipts import Receipt
-from remote.wire.session import Session
-from remote.wire.transfer import list_files as list_files
+from remote.files import job_outputs
+from remote.protocol import messages as m
+from remote.protocol.messages import Receipt
+from remote.system.atomic import PartialFile
+from remote.transport.connection import LineError
+from remote.transport.session import Session
 
 Write = Callable[[int, bytes], object]
 """Takes a descriptor, 1 or 2, and what the job wrote to it."""
@@ -47,7 +46,7 @@ class Copies(NamedTuple):
 def copy_files(worker: Session, job: str, listing: m.Files, folder: Path) -> Copies:
     """One bad file does not stop the rest."""
     receipts, size, missed = [], 0, []
-    for entry, place in written.places(listing.files, listing.cwd):
+    for entry, place in job_outputs.places(listing.files, listing.cwd):
         try:
             size += _copy(worker, job, entry, _inside(folder, place))
             receipts.append(Receipt(entry.name, entry.stamp, entry.receipt.home if entry.receipt else None))

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from remote.batch.desk import Desk
+from remote.access.master_client import Desk
 from remote.exceptions import ClusterError
-from remote.wire import messages as m
-from remote.wire.line import LineError
-from remote.wire.session import Session
+from remote.protocol import messages as m
+from remote.transport.connection import LineError
+from remote.transport.session import Session
 
 _PERIOD_S = 0.5
 _REST_FACTOR = 20

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from remote.batch.desk import Desk
-from remote.batch.recipe import Template, size_of
-from remote.wire import limits
-from remote.wire import messages as m
-from remote.wire.session import expect
+from remote.access.master_client import Desk
+from remote.batch.command_spec import Template, size_of
+from remote.protocol import limits
+from remote.protocol import messages as m
+from remote.transport.session import expect
 
 _PIECE_BYTES = limits.CHUNK_BYTES
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from remote.wire.records import Variables
-from remote.wire.secret_names import looks_secret
+from remote.protocol.records import Variables
+from remote.protocol.secret_names import looks_secret
 
 _WITHHELD = re.compile(
     rb"XPARL_(TOKEN|ITEM|ATTEMPT|PORT|JOB_.*)|(CUDA|NVIDIA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER"

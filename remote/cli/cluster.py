@@ -10,15 +10,17 @@ from collections.abc import Iterator
 
 import click
 
-from remote import home
+from remote.access import find_master
 from remote.cli.common import NO_CLUSTER, Parsed, address_option, find_address
 from remote.cli.worker_flags import Flags, duration, ip_address, worker_flags
 from remote.exceptions import ClusterError
-from remote.launch import berth, daemons, monitor, remembered
-from remote.launch.orders import MasterOrder, WorkerOrder
-from remote.wire import host
-from remote.wire.host import Address
-from remote.wire.records import Settings
+from remote.home import daemon_records, locations, stored_tokens
+from remote.launch.daemons import monitor_supervisor, saved_flags, start_stop
+from remote.launch.daemons.config import MasterOrder, WorkerOrder
+from remote.launch.slurm import launch_folder
+from remote.protocol.records import Settings
+from remote.system import host
+from remote.system.host import Address
 
 _PORT = click.IntRange(1, 65535)
 _DEFAULTS = Settings()
@@ -92,28 +94,28 @@ def start(
     if no_monitor and (monitor_port or monitor_host != host.LOOPBACK):
         raise click.UsageError("--no_monitor cannot go with --monitor_port or --monitor_host")
     local = Address(host.LOOPBACK, port)
-    running = [daemon for daemon in home.running_daemons() if daemon.address == str(local)]
+    running = [daemon for daemon in daemon_records.running_daemons() if daemon.address == str(local)]
     if any(daemon.role == "master" for daemon in running):
         raise ClusterError(
             f"port {port} is in use: your cluster already runs there. `xparl stop --port {port}` ends it"
         )
-    kept = remembered.fill_in(port, flags.state_dir, monitor_port)
+    kept = saved_flags.fill_in(port, flags.state_dir, monitor_port)
     recalled = [f"Its state is in {kept.folder}, as last time."] if kept.folder and not flags.state_dir else []
     flags, monitor_port = flags._replace(state_dir=kept.folder), kept.monitor_port
-    monitor.stop(local)  # left by a master that crashed; its pages and its history carry over to the new one
+    monitor_supervisor.stop(local)  # left by a master that crashed; its pages and its history carry over to the new one
     bound, options = "" if ip in (None, _EVERYWHERE) else str(ip), flags.options
-    listening = contextlib.nullcontext() if no_monitor else monitor.listen(monitor_host, monitor_port, port)
+    listening = contextlib.nullcontext() if no_monitor else monitor_supervisor.listen(monitor_host, monitor_port, port)
     with supervised(flags) as started, listening as listener:
         where = Address(*listener.getsockname()) if listener else None
         settings = Settings(bound, not no_encryption, worker_timeout, client_timeout, _url(where, bound))
         common = {"folder": _folder(flags, local), "foreground": flags.foreground, "debug": flags.debug}
         order = MasterOrder(port, settings, where, **common)  # type: ignore[arg-type]
-        master, outcome = daemons.start(order)
+        master, outcome = start_stop.start(order)
         started.append(master)
-        remembered.keep(port, kept)
+        saved_flags.keep(port, kept)
         lines = [f"The cluster is running at {outcome.address}.", *recalled]
-        token = home.stored_token(local).reveal()
-        launching = monitor.launch(order, token, listener) if listener else contextlib.nullcontext()
+        token = stored_tokens.stored_token(local).reveal()
+        launching = monitor_supervisor.launch(order, token, listener) if listener else contextlib.nullcontext()
         with launching as starting:  # side by side with the worker
             if any(daemon.with_master for daemon in running):
                 lines.append("The worker on this machine is still running, and rejoins.")
@@ -126,7 +128,7 @@ def start(
             if starting:
                 started.append(starting.ready()[0])
         if where:
-            moved = where.port not in (monitor_port, usual := monitor.usual_port(port))
+            moved = where.port not in (monitor_port, usual := monitor_supervisor.usual_port(port))
             remark = f" (port {usual} is not available)" if moved else ""
             lines.append(f"The monitor is at {settings.monitor_url}{remark}.")
         click.echo("\n".join([*lines, "", _how_to_join(Address.parse(outcome.address), monitored=bool(where))]))
@@ -164,20 +166,20 @@ def _how_to_join(address: Address, monitored: bool) -> str:
 @worker_flags
 def connect(address: Address | None, flags: Flags) -> None:
     """Add this machine to a cluster as a worker."""
-    access, _ = home.sign_in(find_address(address))
+    access, _ = find_master.sign_in(find_address(address))
     with supervised(flags) as started:
         click.echo("\n".join(_start_worker(access.address, access.token.reveal(), flags, started)))
 
 
 def _start_worker(address: Address, token: str, flags: Flags, started: Started, with_master: bool = False) -> list[str]:
     common = {"folder": _folder(flags, address), "foreground": flags.foreground, "debug": flags.debug}
-    process, outcome = daemons.start(WorkerOrder(str(address), token, flags.options, with_master, **common))  # type: ignore[arg-type]
+    process, outcome = start_stop.start(WorkerOrder(str(address), token, flags.options, with_master, **common))  # type: ignore[arg-type]
     started.append(process)
     return [f"Worker {outcome.worker} offers {outcome.offer} of {host.hostname()}.", *outcome.remarks]
 
 
 def _folder(flags: Flags, master: Address) -> bytes:
-    return os.fsencode(home.state_folder(master.port, flags.state_dir))
+    return os.fsencode(locations.state_folder(master.port, flags.state_dir))
 
 
 @contextlib.contextmanager
@@ -200,7 +202,7 @@ def supervised(flags: Flags) -> Iterator[Started]:
                 raise ClusterError(f"process {ended.si_pid} has failed; see its log above")
     finally:
         for process in started:
-            daemons.end(process)
+            start_stop.end(process)
 
 
 def _first_end(started: Started) -> os.waitid_result:
@@ -209,7 +211,7 @@ def _first_end(started: Started) -> os.waitid_result:
         ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
         assert ended
         process = next(process for process in started if process.pid == ended.si_pid)
-        if daemons.role_of(process) != "monitor":
+        if start_stop.role_of(process) != "monitor":
             return ended
         process.wait()
 
@@ -227,13 +229,13 @@ def stop(port: int | None) -> None:
     A master's workers, on any machine, stop with it, and its Slurm allocations are cancelled.
     """
 
-    def is_meant(daemon: home.Daemon) -> bool:
+    def is_meant(daemon: daemon_records.Daemon) -> bool:
         return port in (None, Address.parse(daemon.address).port)
 
-    running = list(filter(is_meant, home.running_daemons()))
-    daemons.stop(running)
+    running = list(filter(is_meant, daemon_records.running_daemons()))
+    start_stop.stop(running)
     stopped = sorted(f"Stopped the {daemon.role} of {daemon.address}." for daemon in running)
-    abandoned = [launch for launcher, launch in berth.abandoned() if is_meant(launcher)]
+    abandoned = [launch for launcher, launch in launch_folder.abandoned() if is_meant(launcher)]
     if stopped or not abandoned:
         click.echo("\n".join(stopped) or NO_CLUSTER)
     for launch in abandoned:

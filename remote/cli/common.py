@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import click
 import msgspec
 
-from remote import home
-from remote.batch.desk import Desk
+from remote.access import find_master
+from remote.access.master_client import Desk
 from remote.exceptions import ClusterError
-from remote.wire import messages as m
-from remote.wire.host import Address
-from remote.wire.records import printable
-from remote.wire.session import Session
+from remote.protocol import messages as m
+from remote.protocol.records import printable
+from remote.system.host import Address
+from remote.transport.session import Session
 
 NO_CLUSTER = "No active cluster is found."
 PATIENCE_S = 600.0
@@ -61,20 +61,20 @@ def jobs_argument(function: Callable[..., None]) -> Callable[..., None]:
 
 
 class Cluster(NamedTuple):
-    access: home.Access
+    access: find_master.Access
     welcome: m.Welcome
     master: Session
 
 
 def find_address(address: Address | None) -> Address:
-    if found := address or home.default_address():
+    if found := address or find_master.default_address():
         return found
     raise ClusterError(f"{NO_CLUSTER} Run `xparl start`, or name one with --address or `xparl login`")
 
 
 @contextlib.contextmanager
 def cluster_at(address: Address | None) -> Iterator[Cluster]:
-    access, welcome = home.sign_in(find_address(address))
+    access, welcome = find_master.sign_in(find_address(address))
     with Session.with_master(access.address, access.token) as master:
         yield Cluster(access, welcome, master)
 

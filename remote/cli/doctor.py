@@ -15,15 +15,15 @@ from remote._version import VERSION
 from remote.cli import unfetched
 from remote.cli.common import Cluster, address_option, cluster_at, json_option, plain, print_json
 from remote.exceptions import ClusterError
+from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
+from remote.protocol.records import WorkerSpec
 from remote.resources import GIB, UNIT, format_size
-from remote.wire import host
-from remote.wire import messages as m
-from remote.wire.errors import Refusal
-from remote.wire.host import Address
-from remote.wire.line import LineError
-from remote.wire.records import WorkerSpec
-from remote.wire.session import Session, ways_into
-from remote.wire.ways import Ways
+from remote.system import host
+from remote.system.host import Address
+from remote.transport.connection import LineError
+from remote.transport.routing import Ways
+from remote.transport.session import Session, ways_into
 
 _TIMEOUT_S = 4.0
 _EITHER_WAY_S = 8.0

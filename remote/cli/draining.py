@@ -5,9 +5,9 @@ from __future__ import annotations
 import click
 
 from remote.cli.common import TEXT, address_option, cluster_at, plain
-from remote.wire import messages as m
-from remote.wire.host import Address
-from remote.wire.status import WorkerView
+from remote.protocol import messages as m
+from remote.protocol.status import WorkerView
+from remote.system.host import Address
 
 
 @click.command()

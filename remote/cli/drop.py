@@ -10,15 +10,15 @@ from pathlib import Path
 
 import click
 
-from remote.batch.desk import Desk
+from remote.access.master_client import Desk
+from remote.batch.command_spec import Recipe
 from remote.batch.drop.layout import Layout
 from remote.batch.drop.ledger import Ledger
 from remote.batch.drop.watcher import Watcher
-from remote.batch.recipe import Recipe
 from remote.cli.common import Parsed, address_option, find_address, plain
 from remote.cli.job_flags import job_flags
 from remote.cli.worker_flags import duration
-from remote.wire.host import Address
+from remote.system.host import Address
 
 
 def _say(text: str) -> None:

@@ -10,18 +10,18 @@ from urllib.parse import quote
 
 import click
 
+from remote.access import transfer
+from remote.access.master_client import Desk
 from remote.batch import results
-from remote.batch.desk import Desk
-from remote.batch.holders import Holders
+from remote.batch.job_locator import Holders
 from remote.cli.common import TEXT, Errors, address_option, desk_at, note, plain
 from remote.exceptions import ClusterError
+from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
+from remote.protocol.records import WorkerSpec
 from remote.resources import format_size
-from remote.wire import messages as m
-from remote.wire import transfer
-from remote.wire.errors import Refusal
-from remote.wire.host import Address
-from remote.wire.records import WorkerSpec
-from remote.wire.session import Session
+from remote.system.host import Address
+from remote.transport.session import Session
 
 
 class _Folder(NamedTuple):

@@ -11,10 +11,11 @@ from typing import Any
 
 import click
 
-from remote.batch.recipe import Recipe
+from remote.batch.command_spec import Recipe
 from remote.cli.common import TEXT, Parsed, warn
-from remote.client import options, shipping
+from remote.options import actor_options
 from remote.resources import parse_duration
+from remote.shipping.files import selection
 
 COMMAND_LAST = {"allow_interspersed_args": False}
 """The `context_settings` under which all that follows the program's name is the program's, even without `--`."""
@@ -126,16 +127,16 @@ def _take_recipe(given: dict[str, Any]) -> Recipe:
     with warnings.catch_warnings(record=True) as remarks:
         warnings.simplefilter("always")
         wanted = {name: given.pop(name) for name in _CHECKED_AS_FOR_ACTORS}
-        checked = options.merge({}, options.check(wanted | {"env": dict(given.pop("env"))}))
+        checked = actor_options.merge({}, actor_options.check(wanted | {"env": dict(given.pop("env"))}))
     for remark in remarks:
         warn(f"--{remark.message}")
     patterns = given.pop("files")
-    files = shipping.named_files(patterns, Path.cwd(), "--files")
+    files = selection.named_files(patterns, Path.cwd(), "--files")
     if patterns and not files:
         raise click.UsageError("--files matches only empty folders.")
     return Recipe(
         argv=argv,
-        resources=options.resources(checked),
+        resources=actor_options.resources(checked),
         name=checked.get("name", ""),
         env=checked["env"],
         files=files,

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import click
 
+from remote.access.master_client import Desk
 from remote.batch import following, results
-from remote.batch.desk import Desk
 from remote.cli.common import (
     PATIENCE_S,
     TEXT,
@@ -24,11 +24,11 @@ from remote.cli.common import (
     print_json,
 )
 from remote.exceptions import ClusterError
+from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
+from remote.protocol.status import JobView
 from remote.resources import format_duration
-from remote.wire import messages as m
-from remote.wire.errors import Refusal
-from remote.wire.host import Address
-from remote.wire.status import JobView
+from remote.system.host import Address
 
 _CANCEL_S = 30.0
 

@@ -23,11 +23,11 @@ from remote.cli.common import (
 )
 from remote.cli.worker_flags import Flags, duration, unlisted, worker_flags
 from remote.exceptions import ClusterError
+from remote.protocol.messages import LONGEST_WAIT_S
+from remote.protocol.records import printable
 from remote.resources import as_number, format_duration, format_size
-from remote.wire import host
-from remote.wire.host import Address
-from remote.wire.invitations import LONGEST_WAIT_S
-from remote.wire.records import printable
+from remote.system import host
+from remote.system.host import Address
 
 if TYPE_CHECKING:
     from remote.launch.lan.offers import Offer

@@ -10,17 +10,20 @@ from typing import TextIO
 import click
 from msgspec.structs import replace
 
-from remote import home
+from remote.access import find_master
 from remote.cli.cluster import supervised
 from remote.cli.common import Parsed, address_option, cluster_at, find_address, note, plain
 from remote.cli.worker_flags import Flags, duration, unlisted, worker_flags
 from remote.exceptions import ClusterError
-from remote.launch import daemons, hosts_file, slurm
-from remote.launch.admission import Admission
-from remote.launch.orders import LauncherOrder, Ticket
+from remote.home import locations
+from remote.launch.daemons import start_stop
+from remote.launch.daemons.config import LauncherOrder, Ticket
+from remote.launch.slurm import commands as slurm
+from remote.launch.ssh import hosts_file
+from remote.launch.worker_access import Admission
+from remote.protocol import messages as m
 from remote.resources import UNIT, format_duration
-from remote.wire import messages as m
-from remote.wire.host import Address
+from remote.system.host import Address
 
 _WORDS = {"joined": "joined", "present": "already there", "failed": "failed"}
 
@@ -54,9 +57,9 @@ def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address
 
     The flags of `connect` apply on each host. It exits with 1 if any host failed.
     """
-    from remote.launch import ssh  # asyncio is slow to import
+    from remote.launch.ssh import launcher  # asyncio is slow to import
 
-    def report(result: ssh.Result) -> None:
+    def report(result: launcher.Result) -> None:
         counts[result.state] += 1
         click.echo(plain(f"{str(result.login).ljust(width)}  {_WORDS[result.state]}: {result.text}"))
         for remark in result.remarks:
@@ -71,7 +74,7 @@ def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address
     with cluster_at(address) as cluster:
         admission = Admission(*cluster)
         workers = cluster.master.ask(m.GetWorkers(), m.Workers).workers
-        ssh.Launch(admission, workers, _ticket(admission.address(), flags), python, timeout).run(logins, report)
+        launcher.Launch(admission, workers, _ticket(admission.address(), flags), python, timeout).run(logins, report)
     summary = ", ".join(f"{counts[state]} {words}" for state, words in _WORDS.items() if counts[state])
     if unsettled := len(logins) - counts.total():
         raise ClusterError(f"interrupted, and nothing is left on {unsettled} host(s){summary and '; '}{summary}")
@@ -127,8 +130,8 @@ def on_slurm(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     flags = flags._replace(options=replace(options, cpu=0 if options.cpu == 0 else None))
-    access, _ = home.sign_in(find_address(address))
-    folder = home.state_folder(access.address.port, flags.state_dir)
+    access, _ = find_master.sign_in(find_address(address))
+    folder = locations.state_folder(access.address.port, flags.state_dir)
     order = LauncherOrder(
         _ticket(access.address, flags, access.token.reveal()),
         workers,
@@ -143,7 +146,7 @@ def on_slurm(
     with supervised(flags) as started:
         if workers and wait:
             note(f"Submitting {workers} worker(s), and waiting up to {format_duration(wait)} for them to join.")
-        process, outcome = daemons.start(order)
+        process, outcome = start_stop.start(order)
         started.append(process)
         if not flags.foreground:
             for line in outcome.remarks:

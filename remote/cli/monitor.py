@@ -8,9 +8,9 @@ import click
 
 from remote.cli.common import TEXT, address_option, cluster_at
 from remote.exceptions import ClusterError
-from remote.wire import host
-from remote.wire import messages as m
-from remote.wire.host import Address
+from remote.protocol import messages as m
+from remote.system import host
+from remote.system.host import Address
 
 
 @click.command()

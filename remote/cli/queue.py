@@ -7,8 +7,8 @@ from collections import Counter
 
 import click
 
+from remote.access.master_client import in_pieces
 from remote.batch import following
-from remote.batch.desk import in_pieces
 from remote.cli.common import (
     PATIENCE_S,
     TEXT,
@@ -22,10 +22,10 @@ from remote.cli.common import (
     print_json,
     table,
 )
+from remote.protocol import messages as m
+from remote.protocol.status import JobView
 from remote.resources import format_duration
-from remote.wire import messages as m
-from remote.wire.host import Address
-from remote.wire.status import JobView
+from remote.system.host import Address
 
 _HEADERS = ("ID", "NAME", "ITEM", "USER", "STATE", "HOST", "CPUS", "GPUS", "TIME", "REASON")
 _WIDEST = 40

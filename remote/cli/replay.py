@@ -14,11 +14,11 @@ import click
 from remote.batch.replay import trace
 from remote.batch.replay.command import Command
 from remote.batch.replay.outcome import outcomes
-from remote.batch.replay.player import Player, Run
+from remote.batch.replay.replayer import Player, Run
 from remote.batch.replay.report import Report
 from remote.cli.common import PATIENCE_S, address_option, console, desk_at, note, print_json, table, warn
 from remote.resources import format_duration
-from remote.wire.host import Address
+from remote.system.host import Address
 
 _HEADERS = ("LINE", "NAME", "PRIORITY", "ID", "STATE", "WAIT S", "RUN S", "ITERATIONS/S")
 

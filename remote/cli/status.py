@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from remote import home
+from remote.access import find_master
 from remote.cli.common import (
     NO_CLUSTER,
     address_option,
@@ -18,10 +18,10 @@ from remote.cli.common import (
     print_json,
     table,
 )
+from remote.protocol import messages as m
+from remote.protocol.status import ClusterView, JobView, Total
 from remote.resources import format_duration, format_size
-from remote.wire import messages as m
-from remote.wire.host import Address
-from remote.wire.status import ClusterView, JobView, Total
+from remote.system.host import Address
 
 
 @click.command()
@@ -32,11 +32,11 @@ def status(address: Address | None, as_json: bool, watch: bool) -> None:
     """Show the cluster's workers, clients and jobs."""
     if watch and as_json:
         raise click.UsageError("--watch is for people and --json for programs; give only one")
-    if address is None and home.default_address() is None:
+    if address is None and find_master.default_address() is None:
         click.echo(NO_CLUSTER, err=as_json)
         raise SystemExit(1)
     if watch:
-        from remote.cli.watching import keep_showing
+        from remote.cli.status_watch import keep_showing
 
         keep_showing(find_address(address))
         return

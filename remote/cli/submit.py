@@ -13,18 +13,18 @@ from typing import Any, TextIO
 
 import click
 
+from remote.access.master_client import Desk, in_pieces
 from remote.batch import following, items, submission
-from remote.batch.desk import Desk, in_pieces
-from remote.batch.recipe import Item, Recipe
+from remote.batch.command_spec import Item, Recipe
 from remote.batch.spool import Batch, Spooler
 from remote.batch.submission import Stored
 from remote.cli.common import PATIENCE_S, Parsed, address_option, desk_at, jobs_argument, note, warn
 from remote.cli.job_flags import COMMAND_LAST, JobCommand, job_flags
+from remote.credentials import tokens
 from remote.exceptions import ClusterError
-from remote.wire import credentials
-from remote.wire import messages as m
-from remote.wire.host import Address
-from remote.wire.status import JobView
+from remote.protocol import messages as m
+from remote.protocol.status import JobView
+from remote.system.host import Address
 
 _INTERRUPTED_PATIENCE_S = 5.0
 _LINES = click.File(encoding="utf-8-sig", errors="surrogateescape")
@@ -178,7 +178,7 @@ def rerun(jobs: tuple[str, ...], failed: bool, address: Address | None) -> None:
             raise ClusterError(f"job {live.id} is still {live.state}; wait for it, cancel it, or give --failed")
         if not views:
             note("None of them has failed.")
-        pairs = [(view.id, credentials.new_id()) for view in sorted(views, key=lambda view: view.submitted_at)]
+        pairs = [(view.id, tokens.new_id()) for view in sorted(views, key=lambda view: view.submitted_at)]
         _print_ids(_copies(desk, pairs))
 
 

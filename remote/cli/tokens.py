@@ -6,11 +6,12 @@ import sys
 
 import click
 
-from remote import home
+from remote.access import find_master
 from remote.cli.common import ADDRESS, TEXT, address_option, cluster_at, console, json_option, print_json, table
-from remote.wire import messages as m
-from remote.wire.credentials import Token
-from remote.wire.host import Address
+from remote.credentials.tokens import Token
+from remote.home import stored_tokens
+from remote.protocol import messages as m
+from remote.system.host import Address
 
 
 @click.group(invoke_without_command=True)
@@ -77,6 +78,6 @@ def login(address: Address) -> None:
         text = click.prompt(f"Token for {address}", hide_input=True, err=True)
     else:
         text = sys.stdin.buffer.read(4096).decode(errors="replace")
-    access, welcome = home.sign_in(address, text)
-    home.store_login(address, access.token)
+    access, welcome = find_master.sign_in(address, text)
+    stored_tokens.store_login(address, access.token)
     click.echo(f"Logged in to {address} as {welcome.user}.")

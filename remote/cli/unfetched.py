@@ -9,11 +9,11 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from remote import home, rescue
+from remote.files import job_outputs
+from remote.home import locations, rescue
+from remote.protocol.messages import JobFolder
 from remote.resources import format_size
-from remote.wire import written
-from remote.wire.messages import JobFolder
-from remote.worker.folders import JobFolders, storage_id
+from remote.worker.disk.job_folders import JobFolders, storage_id
 
 _JOBS_SHOWN = 20
 
@@ -56,7 +56,7 @@ def in_the_home(served: Container[str]) -> Iterator[Remark]:
             f"move away what you need, then run `rm -r {shlex.quote(str(place))}`",
         )
     # With a shared home these include the folders of Slurm and SSH workers that have left.
-    for jobs in sorted(home.root().glob("hosts/*/*/jobs")):
+    for jobs in sorted(locations.root().glob("hosts/*/*/jobs")):
         hostname = unquote(jobs.parent.parent.name)
         if storage_id(hostname, jobs.parent) not in served and (found := _sizes(JobFolders(jobs))):
             largest = sorted(found, key=lambda job: -found[job])[:_JOBS_SHOWN]
@@ -73,6 +73,6 @@ def _sizes(folders: JobFolders) -> dict[str, int]:
     found = {}
     for folder in folders.root.glob("*"):
         with contextlib.suppress(OSError):
-            if not folders.is_in_use(folder.name) and (files := written.unfetched(folder)):
-                found[folder.name] = written.size_of(files)
+            if not folders.is_in_use(folder.name) and (files := job_outputs.unfetched(folder)):
+                found[folder.name] = job_outputs.size_of(files)
     return found

@@ -12,7 +12,7 @@ import click
 
 from remote.cli.common import Parsed
 from remote.resources import parse_count, parse_duration
-from remote.wire.host import Address
+from remote.system.host import Address
 from remote.worker.options import WorkerOptions
 
 

@@ -1,5 +1,5 @@
 """The user's side: connecting, the decorator, handles and futures. Only the two names below are public."""
 
-from remote.client.connection import disconnect, get_global_client
+from remote.client.connect import disconnect, get_global_client
 
 __all__ = ["disconnect", "get_global_client"]

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from remote.client import connection, identity
+from remote.client import connect, identity
 from remote.client import handle as handles
-from remote.client import options as opts
-from remote.client.blueprint import Blueprint
+from remote.client.actor_definition import Blueprint
 from remote.client.client import Lease
 from remote.client.futures import FutureObject
 from remote.exceptions import ClusterError
-from remote.wire import host
-from remote.wire import messages as m
-from remote.wire.records import Group
-from remote.wire.session import expect
+from remote.options import actor_options as opts
+from remote.protocol import messages as m
+from remote.protocol.records import Group
+from remote.system import host
+from remote.transport.session import expect
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def _lease(actor: object, function: str) -> Lease:
 
 def destroy(actor: object, force: bool = False) -> None:
     """End the actor after the calls already sent or, with `force`, at once. Returns when its resources are free."""
-    if handles.is_handle(actor) and actor.__xparl_lease__.ref.freed.is_set() and not connection.current:  # type: ignore[attr-defined]
+    if handles.is_handle(actor) and actor.__xparl_lease__.ref.freed.is_set() and not connect.current:  # type: ignore[attr-defined]
         return
     lease = _lease(actor, "destroy")
     ref = lease.ref
@@ -82,7 +82,7 @@ def get_actor(name: str) -> Any:
     """The handle of this user's live actor of that name. Raises `ValueError` if there is none."""
     if not isinstance(name, str):
         raise TypeError(f"an actor's name is text, not {name!r}")
-    client = connection.get_global_client()
+    client = connect.get_global_client()
     answer = client._ask(m.FindActor(opts.check({"name": name})["name"]))
     if isinstance(answer, m.Done):
         raise ValueError(f"you have no live actor named {name!r}")

@@ -9,17 +9,17 @@ from typing import Any
 
 import msgspec
 
+from remote.calls import stream as s
+from remote.calls.pickling.values import Payload, size_of
+from remote.calls.stream import Record
 from remote.client import handle as handles
 from remote.client.futures import FutureObject
 from remote.client.gathering import gather, wait
-from remote.client.link import NOTHING, Link
-from remote.client.waiting import wait_until
+from remote.client.io.call_queue import NOTHING, Link
+from remote.client.io.waiting import wait_until
+from remote.credentials import tokens
 from remote.resources import MIB
-from remote.wire import credentials
-from remote.wire import stream as s
-from remote.wire.segments import Segment
-from remote.wire.stream import Record
-from remote.wire.values import Payload, size_of
+from remote.system.shared_memory import Segment
 
 _SHARED_FROM_BYTES = 2 * MIB
 _PATIENCE_S = 1.0
@@ -46,7 +46,7 @@ def broadcast(actors: Iterable[object], method: str, /, *args: Any, **kwargs: An
 def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[FutureObject[Any]]:
     if len(actors) < 2 or size_of(payload) < _SHARED_FROM_BYTES:
         return [handles.submit(actor, method, payload) for actor in actors]
-    name, leases = credentials.new_id(), [handles.lease_of(actor) for actor in actors]
+    name, leases = tokens.new_id(), [handles.lease_of(actor) for actor in actors]
     by_worker: defaultdict[str, dict[Link, None]] = defaultdict(dict)
     for lease in leases:
         if (route := lease.ref.route) and method not in lease.ref.interface.generators:

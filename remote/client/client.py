@@ -12,23 +12,23 @@ from concurrent.futures import Future
 from concurrent.futures import TimeoutError as NoAnswer
 from typing import Any
 
-from remote.client.actor_ref import ActorRef
-from remote.client.control import Control
-from remote.client.creation import Creation
+from remote.access.find_master import Access
 from remote.client.creator import Trees
 from remote.client.embedded import Embedded
 from remote.client.futures import Fault
+from remote.client.io.actor_ref import ActorRef
+from remote.client.io.control import Control
+from remote.client.io.creation import Creation
+from remote.client.io.io_thread import Errands, Pump
+from remote.client.io.waiting import wait_until
 from remote.client.output import Printer, notice
-from remote.client.pump import Errands, Pump
-from remote.client.shipping import Shipment
-from remote.client.waiting import wait_until
 from remote.exceptions import ClusterError
-from remote.home import Access
+from remote.protocol import messages as m
+from remote.protocol.records import Interface, JobSpec, Route
 from remote.resources import format_duration
-from remote.wire import messages as m
-from remote.wire.records import Interface, JobSpec, Route
-from remote.wire.session import ways_into
-from remote.wire.ways import Ways
+from remote.shipping.files.selection import Shipment
+from remote.transport.routing import Ways
+from remote.transport.session import ways_into
 
 _SWEEP_S = 10.0
 _FAREWELL_S = 6.0
@@ -90,9 +90,9 @@ class Client:
 
     def disconnect(self, timeout: float | str = 10) -> None:
         """See `remote.disconnect`."""
-        from remote.client import connection
+        from remote.client import connect
 
-        connection.end(self, timeout)
+        connect.end(self, timeout)
 
     def __enter__(self) -> Client:
         return self

@@ -7,13 +7,16 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from remote.client.shipping import Shipment
-from remote.shipping import imports, project, script_imports, tree, variables
-from remote.shipping.context import Context, Identity
-from remote.shipping.tree import Entry, Tree
-from remote.shipping.variables import Variables
-from remote.wire import definitions
-from remote.wire.receipts import Stamp
+from remote.calls.pickling import definitions
+from remote.protocol.messages import Stamp
+from remote.shipping import imports, project
+from remote.shipping.code import script_imports
+from remote.shipping.environment import variables
+from remote.shipping.environment.context import Context, Identity
+from remote.shipping.environment.variables import Variables
+from remote.shipping.files import tree
+from remote.shipping.files.selection import Shipment
+from remote.shipping.files.tree import Entry, Tree
 
 
 class Trees:
@@ -39,7 +42,10 @@ class Trees:
 
 
 class Creator:
-    """The methods in `QUESTIONS` are an actor's to call, on the thread for answers. `job/arrival.py` asks most."""
+    """The methods in `QUESTIONS` are an actor's to call, on the thread for answers.
+
+    `job/actor/process_setup.py` asks most.
+    """
 
     QUESTIONS = ("is_same_folder", "changes", "look_up", "list_folder", "read")
 

@@ -16,9 +16,9 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from remote.calls.pickling import definitions, values
 from remote.client import identity
-from remote.client import options as opts
-from remote.wire import definitions, values
+from remote.options import actor_options as opts
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import msgspec
 
-from remote import home
+from remote.access import find_master
 from remote.client.output import notice
+from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
-from remote.wire.credentials import Token
-from remote.wire.host import LOOPBACK, Address
+from remote.home import subprocesses
+from remote.system.host import LOOPBACK, Address
 
-_CREDENTIALS = "XPARL_TOKEN", home.JOB_TOKEN, home.JOB_CALL_SECRET
+_CREDENTIALS = "XPARL_TOKEN", find_master.JOB_TOKEN, find_master.JOB_CALL_SECRET
 
 
 class Request(msgspec.Struct):
@@ -36,7 +37,7 @@ class Ready(msgspec.Struct):
 
 def clear_away(folder: Path, lasting: Path) -> None:
     """Remove the cluster's folder, and move the files that nobody has fetched to `lasting`."""
-    from remote import rescue
+    from remote.home import rescue
 
     if said := rescue.clear_away(folder, "jobs/*", lasting):
         notice(f"{said}.")
@@ -50,22 +51,22 @@ class Embedded:
             raise ClusterError("workers, the embedded one too, need Linux. Give connect() the address of a cluster")
         self.size = cpu, gpu_num
         self._folder = tempfile.mkdtemp(prefix="xparl-embedded-")
-        command, folder = home.own_command("remote.launch.embedded")
+        command, folder = subprocesses.own_command("remote.launch.embedded")
         request = msgspec.json.encode(Request(os.getpid(), os.fsencode(self._folder), cpu, gpu_num))
         self._process = subprocess.Popen(
             [*command, request],
             cwd=folder,
             # Its actors are forked from it, and /proc shows them the variables that it was started with.
-            env={name: value for name, value in home.own_environment().items() if name not in _CREDENTIALS},
+            env={name: value for name, value in subprocesses.own_environment().items() if name not in _CREDENTIALS},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the client alone
         )
-        from remote import rescue  # only now, while the cluster starts
+        from remote.home import rescue  # only now, while the cluster starts
 
         self._lasting = rescue.place()
 
-    def wait_until_ready(self) -> tuple[home.Access, Ready]:
+    def wait_until_ready(self) -> tuple[find_master.Access, Ready]:
         assert self._process.stdout
         with self._process.stdout as pipe:
             line = pipe.readline()
@@ -73,7 +74,7 @@ class Embedded:
         if ready.error:
             raise ClusterError(f"the embedded cluster could not start: {ready.error}")
         token = Token.parse(ready.token, "the embedded cluster's token")
-        return home.Access(Address(LOOPBACK, ready.port), token, token.secret), ready
+        return find_master.Access(Address(LOOPBACK, ready.port), token, token.secret), ready
 
     def close(self) -> None:
         self._process.terminate()

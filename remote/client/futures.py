@@ -8,16 +8,16 @@ from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
+from remote.calls import stream as s
+from remote.calls.pickling import errors, values
+from remote.calls.stream import Record
+from remote.client.io.waiting import deadline_after, wait_until
 from remote.client.output import notice
-from remote.client.waiting import deadline_after, wait_until
 from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError, _remote_error
 from remote.resources import parse_duration
-from remote.wire import failures, values
-from remote.wire import stream as s
-from remote.wire.stream import Record
 
 if TYPE_CHECKING:
-    from remote.client.link import Link
+    from remote.client.io.call_queue import Link
 
 T = TypeVar("T")
 _settlements = itertools.count()
@@ -43,11 +43,11 @@ class Fault:
 
     @classmethod
     def of_reply(cls, record: Record) -> Fault:
-        return cls(lambda: failures.load(record.body))
+        return cls(lambda: errors.load(record.body))
 
     @classmethod
     def of_loading(cls, title: str, error: Exception) -> Fault:
-        text = f"the result from {title} could not be loaded in the caller: {failures.summary(error)}"
+        text = f"the result from {title} could not be loaded in the caller: {errors.summary(error)}"
         cause = error.with_traceback(None)
         return cls(lambda: _remote_error(RemoteDeserializeError, text, cause))
 
@@ -68,7 +68,7 @@ class Unread:
         if not (self.quiet or self.fault.told):
             self.fault.told = True
             try:
-                notice(f"the result of a failed call was never read: {failures.summary(self.fault.make())}")
+                notice(f"the result of a failed call was never read: {errors.summary(self.fault.make())}")
             except Exception:  # the interpreter is being taken apart
                 pass
 

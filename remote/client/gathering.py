@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, Literal, TypeVar, overload
 
 from remote.client.futures import FutureObject
-from remote.client.waiting import deadline_after, wait_until
+from remote.client.io.waiting import deadline_after, wait_until
 from remote.exceptions import FutureObjectEmpty
 from remote.resources import parse_duration
 

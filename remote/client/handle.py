@@ -11,18 +11,20 @@ from typing import Any
 
 import msgspec
 
-from remote.client import connection, lookahead
+from remote.calls import chains
+from remote.calls import stream as s
+from remote.calls.pickling import errors, values
+from remote.calls.pickling.values import Payload
+from remote.client import connect
+from remote.client.attributes import lookahead
+from remote.client.attributes.proxy import Place
 from remote.client.client import Lease
 from remote.client.futures import CALLABLE, END, FutureObject
+from remote.client.io.call_queue import NOTHING
 from remote.client.iterators import RemoteIterator, StreamFuture
-from remote.client.link import NOTHING
-from remote.client.reaching import Place
 from remote.exceptions import RemoteSerializeError, _remote_error
-from remote.shipping.pickling import CallPickler
-from remote.wire import chains, failures, values
-from remote.wire import stream as s
-from remote.wire.records import Interface, Route
-from remote.wire.values import Payload
+from remote.protocol.records import Interface, Route
+from remote.shipping.state.pickling import CallPickler
 
 _VALUE_DUNDERS = ("__len__", "__getitem__", "__setitem__", "__delitem__", "__contains__", "__bool__")
 """Python needs their results at once, so they wait in both modes."""
@@ -77,7 +79,7 @@ def pickled(dump: Callable[..., Payload], what: str, *args: Any) -> Payload:
 
 
 def _unpicklable(what: str, error: Exception) -> Exception:
-    text = f"{what} could not be pickled in the caller: {failures.summary(error)}"
+    text = f"{what} could not be pickled in the caller: {errors.summary(error)}"
     return _remote_error(RemoteSerializeError, text, error)
 
 
@@ -128,9 +130,9 @@ def is_handle(thing: object) -> bool:
 def lease_of(handle: Handle) -> Lease:
     """The handle's lease with the present client: another one after a fork, or after connecting again."""
     lease = handle.__xparl_lease__
-    if lease.client is not connection.current:
+    if lease.client is not connect.current:
         ref = lease.ref
-        lease = connection.get_global_client()._lease(ref.job, ref.label, ref.interface, ref.route)
+        lease = connect.get_global_client()._lease(ref.job, ref.label, ref.interface, ref.route)
         object.__setattr__(handle, "__xparl_lease__", lease)
     return lease
 
@@ -142,7 +144,7 @@ def new_handle(lease: Lease, cls: type | None = None) -> Any:
 
 
 def _load_handle(description: bytes) -> Any:
-    return new_handle(connection.get_global_client()._lease(*msgspec.msgpack.decode(description, type=_Description)))
+    return new_handle(connect.get_global_client()._lease(*msgspec.msgpack.decode(description, type=_Description)))
 
 
 # Calls

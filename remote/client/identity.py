@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from remote.wire import host
+from remote.system import host
 
 hosted: tuple[str, int] | None = None
 """In an actor and its forked children: the job's id, and the pid of the actor's own process."""

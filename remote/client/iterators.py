@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, NoReturn
 
+from remote.calls import stream as s
 from remote.client.futures import END, FutureObject
-from remote.client.link import NOTHING, Link
-from remote.client.waiting import wait_until
-from remote.wire import stream as s
+from remote.client.io.call_queue import NOTHING, Link
+from remote.client.io.waiting import wait_until
 
 AHEAD = 8
 """The most items that a generator is asked for before they are wanted."""

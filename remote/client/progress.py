@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from remote.wire.startup import _xparl_steps
+from remote.job_protocol.startup import _xparl_steps
 
 
 def report_progress(n: float = 1) -> None:

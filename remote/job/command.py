@@ -18,13 +18,17 @@ from pathlib import Path
 
 import msgspec
 
-from remote.wire import bundle, host, local, ranks, steps, subreaper, written
-from remote.wire.records import UNBUFFERED, printable
-from remote.wire.startup._xparl_steps import VARIABLE
+from remote.calls import ranks
+from remote.files import bundle, job_outputs
+from remote.job_protocol import messages as job_messages
+from remote.job_protocol import steps
+from remote.job_protocol.startup._xparl_steps import VARIABLE
+from remote.protocol.records import UNBUFFERED, printable
+from remote.system import host, linux
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 """As shells have them."""
-_decode_variables = msgspec.msgpack.Decoder(local.Variables).decode
+_decode_variables = msgspec.msgpack.Decoder(job_messages.Variables).decode
 _IGNORED = [
     number
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD}
@@ -34,7 +38,7 @@ _IGNORED = [
 
 
 def run(
-    spawn: local.Spawn,
+    spawn: job_messages.Spawn,
     worker: socket.socket,
     stdout: int,
     stderr: int,
@@ -58,16 +62,17 @@ def run(
             code, why = _failure(error, argv[0], env)
             complain(f"cannot run {os.fsdecode(argv[0])!r} on {host.hostname()}: {why}")
             return code, False
-        subreaper.take_group_along(process.pid)
-        local.send(worker, local.Listening(process.pid, program.port))
+        linux.take_group_along(process.pid)
+        job_messages.send(worker, job_messages.Listening(process.pid, program.port))
         return wait(process.pid)
 
     try:
         folder = _move_in(spawn, program, held)
         env = _environment(spawn, program) | {b"PWD": folder}
     except (OSError, ValueError, msgspec.DecodeError) as error:
-        local.send(
-            worker, local.Stopping("not_started", printable(f"could not be started on {host.hostname()}: {error}"))
+        job_messages.send(
+            worker,
+            job_messages.Stopping("not_started", printable(f"could not be started on {host.hostname()}: {error}")),
         )
         return 1
     for number in _IGNORED:
@@ -84,12 +89,14 @@ def run(
             return code
     code, told_to_end = step(program.container.fill_data) if program.container.fill_data else (0, False)
     if code or told_to_end:
-        local.send(worker, local.Stopping("crashed", f"could not fill /data: its data image exited with code {code}"))
+        job_messages.send(
+            worker, job_messages.Stopping("crashed", f"could not fill /data: its data image exited with code {code}")
+        )
         return code
     return step(program.container.run)[0]
 
 
-def _move_in(spawn: local.Spawn, program: local.Program, held: contextlib.ExitStack) -> bytes:
+def _move_in(spawn: job_messages.Spawn, program: job_messages.Program, held: contextlib.ExitStack) -> bytes:
     is_free = _lock(spawn.folder, held)
     if spawn.attempt > 1 and not (program.resumes and is_free):
         _set_earlier_files_aside(spawn)
@@ -118,10 +125,10 @@ def _lock(folder: bytes, held: contextlib.ExitStack) -> bool:
     return True
 
 
-def _set_earlier_files_aside(spawn: local.Spawn) -> None:
+def _set_earlier_files_aside(spawn: job_messages.Spawn) -> None:
     """The folder is replaced, not emptied, since a stalled worker's attempt may still be in it."""
     folder = Path(os.fsdecode(spawn.folder))
-    earlier = folder.rename(folder.with_name(f"{written.EARLIER}{spawn.attempt}"))
+    earlier = folder.rename(folder.with_name(f"{job_outputs.EARLIER}{spawn.attempt}"))
     folder.mkdir()
     with contextlib.suppress(OSError):
         if spawn.bundle:
@@ -129,13 +136,13 @@ def _set_earlier_files_aside(spawn: local.Spawn) -> None:
         earlier.rmdir()
 
 
-def _environment(spawn: local.Spawn, program: local.Program) -> dict[bytes, bytes]:
+def _environment(spawn: job_messages.Spawn, program: job_messages.Program) -> dict[bytes, bytes]:
     if program.environment:
         with open(program.environment, "rb") as file:
             inherited = dict(program.threads) | ranks.of_no_task(dict(_decode_variables(file.read())))
     else:
         inherited = dict(os.environb) | dict(program.threads)
-    env = local.heritable(inherited | UNBUFFERED | dict(program.env)) | dict(spawn.env)
+    env = job_messages.heritable(inherited | UNBUFFERED | dict(program.env)) | dict(spawn.env)
     return env | {b"PYTHONPATH": steps.python_path(env)} if VARIABLE.encode() in env else env
 
 

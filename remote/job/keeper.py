@@ -14,14 +14,18 @@ from typing import NoReturn
 
 import psutil
 
-from remote.job import command, main
-from remote.wire import bundle, container, local, steps, subreaper, written
+from remote.files import bundle, job_outputs
+from remote.job import command
+from remote.job.actor import main
+from remote.job_protocol import container, steps
+from remote.job_protocol import messages as job_messages
+from remote.system import linux
 
 
 def keep(fds: list[int]) -> NoReturn:
     try:
         worker = socket.socket(fileno=fds[0])
-        if isinstance(spawn := local.receive(worker), local.Spawn):
+        if isinstance(spawn := job_messages.receive(worker), job_messages.Spawn):
             _keep(spawn, worker, fds[1:])
     except BaseException:
         traceback.print_exc()
@@ -29,9 +33,9 @@ def keep(fds: list[int]) -> NoReturn:
         os._exit(1)
 
 
-def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None:
+def _keep(spawn: job_messages.Spawn, worker: socket.socket, job_fds: list[int]) -> None:
     os.setsid()
-    subreaper.adopt_orphans()
+    linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     contained = spawn.program and spawn.program.container
     held = contextlib.ExitStack()
@@ -42,7 +46,7 @@ def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None
         )
     else:
         code, _ = _wait(_fork_actor(spawn, worker, job_fds), worker, _catch_signals(), False)
-    local.send(worker, local.Exited(code))
+    job_messages.send(worker, job_messages.Exited(code))
     if contained:
         _remove_containers(contained.path)
     _end_descendants()
@@ -52,16 +56,16 @@ def _keep(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> None
         remove_if_empty(os.path.dirname(spawn.ipc))
         with contextlib.suppress(OSError):
             os.unlink(spawn.claim)
-    local.send(worker, local.Cleared())
+    job_messages.send(worker, job_messages.Cleared())
     os._exit(0)
 
 
-def _fork_actor(spawn: local.Spawn, worker: socket.socket, job_fds: list[int]) -> int:
+def _fork_actor(spawn: job_messages.Spawn, worker: socket.socket, job_fds: list[int]) -> int:
     keeper_pid = os.getpid()
     if not (job := os.fork()):
         worker.close()
         os.setsid()
-        subreaper.die_with_parent()
+        linux.die_with_parent()
         if os.getppid() == keeper_pid:
             main.run(spawn, *job_fds)
         os._exit(1)
@@ -97,7 +101,7 @@ def _wait(job: int, worker: socket.socket, signals: int, contained: bool) -> tup
             for fd, _ in () if pid else poller.poll():
                 if fd == signals and set(os.read(signals, 256)) == {signal.SIGCHLD}:
                     continue
-                if fd == signals or not local.receive(worker):
+                if fd == signals or not job_messages.receive(worker):
                     return _kill(job) if code is None else code, True
                 terminating = True
                 if contained:
@@ -137,7 +141,7 @@ def _end_descendants() -> None:
                 os.waitpid(-1, 0)
 
 
-def _tidy(spawn: local.Spawn) -> None:
+def _tidy(spawn: job_messages.Spawn) -> None:
     """Leave only what the job wrote."""
     with contextlib.suppress(OSError):
         os.unlink(spawn.ipc)
@@ -148,7 +152,7 @@ def _tidy(spawn: local.Spawn) -> None:
         if spawn.bundle:
             bundle.remove_unchanged(Path(os.fsdecode(spawn.bundle)), Path(os.fsdecode(spawn.folder)))
     with contextlib.suppress(OSError):
-        written.prune_mirror(Path(os.fsdecode(spawn.claim)).parent, lambda: os.path.exists(spawn.claim))
+        job_outputs.prune_mirror(Path(os.fsdecode(spawn.claim)).parent, lambda: os.path.exists(spawn.claim))
 
 
 def _worker_is_dead(worker: socket.socket) -> bool:

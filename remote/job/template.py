@@ -16,7 +16,9 @@ from collections.abc import Sequence
 
 from remote._version import VERSION
 from remote.job import cuda_check, keeper
-from remote.wire import host, local, messages
+from remote.job_protocol import messages as job_messages
+from remote.protocol import messages
+from remote.system import host
 
 _SPOILED = (
     "its worker's --preload {} starts CUDA on import, as torch.cuda.is_available() does, and so no actor there "
@@ -40,28 +42,28 @@ def serve(fd: str, socket_folder: str, preloaded: Sequence[str] = ()) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.collect()
     gc.freeze()  # a collection in a job would otherwise touch, and so copy, every page
-    local.send(link, local.TemplateReady(messages.PROTOCOL, VERSION, host.PYTHON_VERSION))
+    job_messages.send(link, job_messages.TemplateReady(messages.PROTOCOL, VERSION, host.PYTHON_VERSION))
     while True:
         fds: list[int] = []
-        note = local.receive(link, fds)
-        if not isinstance(note, local.Fork):
+        note = job_messages.receive(link, fds)
+        if not isinstance(note, job_messages.Fork):
             keeper.remove_if_empty(socket_folder)
             return
         try:
             if note.cards and spoiled is None:
                 spoiled = cuda_check.is_spoiled(note.cards)
             if note.cards and spoiled:
-                answer = local.Forked(0, _SPOILED.format(",".join(users_modules)))
+                answer = job_messages.Forked(0, _SPOILED.format(",".join(users_modules)))
             elif pid := os.fork():
-                answer = local.Forked(pid)
+                answer = job_messages.Forked(pid)
             else:
                 link.close()
                 keeper.keep(fds)
         except OSError as error:
-            answer = local.Forked(0, f"fork failed: {error}")
+            answer = job_messages.Forked(0, f"fork failed: {error}")
         for passed in fds:
             os.close(passed)
-        local.send(link, answer)
+        job_messages.send(link, answer)
 
 
 if __name__ == "__main__":

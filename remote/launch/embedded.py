@@ -22,18 +22,19 @@ from pathlib import Path
 
 import msgspec
 
-from remote import rescue
 from remote._version import VERSION
+from remote.access.find_master import Access
 from remote.client.embedded import Ready, Request, clear_away
 from remote.exceptions import ClusterError
-from remote.home import Access
+from remote.home import rescue
 from remote.job import template
+from remote.protocol.messages import Welcome
+from remote.protocol.records import Settings, printable
 from remote.resources import UNIT, format_count
-from remote.wire import host, sockets, subreaper
-from remote.wire.messages import Welcome
-from remote.wire.records import Settings, printable
-from remote.worker import templates
-from remote.worker.head_start import HeadStart
+from remote.system import host, linux
+from remote.transport import sockets
+from remote.worker.jobs import templates
+from remote.worker.jobs.preforked_template import HeadStart
 from remote.worker.options import WorkerOptions
 
 
@@ -56,7 +57,7 @@ def main(request: Request) -> None:
 def _warm_up() -> None:
     template.warm_up(templates.ALWAYS_PRELOADED)
     gc.enable()
-    subreaper.trim_heap()
+    linux.trim_heap()
 
 
 def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None:
@@ -81,7 +82,7 @@ def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None
     ).start()
     offer = f"{format_count(worker.spec.cpu, 'CPU')} and {format_count(len(worker.spec.cards) * UNIT, 'GPU')}"
     remarks = worker.remarks if request.gpu_num != 0 else []
-    subreaper.trim_heap()
+    linux.trim_heap()
     worker.run(lambda: _say(Ready("", master.port, master.token.reveal(), offer, remarks)), check_template=False)
 
 

@@ -11,23 +11,23 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from remote._version import VERSION
+from remote.credentials import tokens
 from remote.exceptions import ClusterError
-from remote.master import lookup, monitor_keys, views
-from remote.master.accounts import Accounts, Caller
-from remote.master.batch_service import BatchService
-from remote.master.client_service import ClientService
-from remote.master.fair_share import FairShare, Usage
-from remote.master.job import Job
-from remote.master.jobs import Jobs
-from remote.master.journal import Journal, Sends, Writes
-from remote.master.members import Client, Worker
+from remote.master.scheduling.fair_share import FairShare, Usage
+from remote.master.services.batch_service import BatchService
+from remote.master.services.client_service import ClientService
+from remote.master.services.worker_service import WorkerService
+from remote.master.state import lookup, monitor_keys, views
+from remote.master.state.accounts import Accounts, Caller
+from remote.master.state.job import Job
+from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.journal import Journal, Sends, Writes
+from remote.master.state.members import Client, Worker
 from remote.master.worker_manager import WorkerManager
-from remote.master.worker_service import WorkerService
-from remote.wire import credentials
-from remote.wire import messages as m
-from remote.wire.errors import Refusal
-from remote.wire.listener import Peer
-from remote.wire.records import Principal, Settings, WorkerSpec, printable
+from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
+from remote.protocol.records import Principal, Settings, WorkerSpec, printable
+from remote.transport.listener import Peer
 
 _TOKEN_CHANGES = m.AddToken, m.RevokeToken, m.RevokeMonitorKey
 RECONNECT_GRACE_S = 0.5
@@ -317,7 +317,7 @@ class Cluster:
             return m.Done()
         if self.journal.trouble:
             raise Refusal("unavailable", self.journal.trouble)
-        secret = credentials.new_secret()
+        secret = tokens.new_secret()
         self.accounts.add(message.user, message.role, secret, message.until_stop)
         self._worker_service.tell_principals()
         return m.NewToken(secret)

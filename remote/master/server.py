@@ -8,20 +8,21 @@ import os
 import time
 from pathlib import Path
 
-from remote.home import private_folder
-from remote.master.accounts import owner_token
-from remote.master.blob_service import BlobService
+from remote.credentials import tokens
+from remote.files.blobs import BlobFolder
+from remote.home.locations import private_folder
 from remote.master.cluster import Cluster, Identity, Stored
-from remote.master.event_file import EventFile
-from remote.master.journal import Sends, Writes
-from remote.master.relay import Relay
-from remote.wire import credentials, host
-from remote.wire import messages as m
-from remote.wire.blobs import BlobFolder
-from remote.wire.invariants import StateGuard
-from remote.wire.listener import Listener, Peer
-from remote.wire.reactor import Reactor
-from remote.wire.records import Settings, printable
+from remote.master.services.blob_service import BlobService
+from remote.master.services.relay import Relay
+from remote.master.state.accounts import owner_token
+from remote.master.state.event_file import EventFile
+from remote.master.state.journal import Sends, Writes
+from remote.protocol import messages as m
+from remote.protocol.records import Settings, printable
+from remote.system import host
+from remote.transport.event_loop import Reactor
+from remote.transport.invariants import StateGuard
+from remote.transport.listener import Listener, Peer
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +40,10 @@ class Master:
         self._blobs = BlobFolder(private_folder(folder / "blobs"))
         self._store = None
         if durable:
-            from remote.master.store import Store  # the embedded cluster is spared SQLite
+            from remote.master.state.store import Store  # the embedded cluster is spared SQLite
 
             self._store = Store(folder / "master.db")
-        secret = self._store.secret() if self._store else credentials.new_secret()
+        secret = self._store.secret() if self._store else tokens.new_secret()
         stored = self._store.load() if self._store else Stored([], [], [])
         self.token = owner_token(secret)
         self._reactor = Reactor(on_error=lambda error: log.error("unexpected error", exc_info=error))

@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 
-from remote.master import fair_share, launchable, placement, reasons
-from remote.master.memory_pool import MemoryPool
-from remote.master.queue import Lane, Request, Reservation, WaitingQueue
-from remote.master.ranking import Ranking
-from remote.master.worker_book import Holding, WorkerBook
+from remote.master.scheduling import fair_share, launchable, placement, wait_reasons
+from remote.master.scheduling.memory_pool import MemoryPool
+from remote.master.scheduling.queue import Lane, Request, Reservation, WaitingQueue
+from remote.master.scheduling.ranking import Ranking
+from remote.master.scheduling.worker_capacity import Holding, WorkerBook
+from remote.protocol.records import CardLoad, Grant, MemoryLimit, WorkerSpec
 from remote.resources import UNIT, as_number
-from remote.wire.records import CardLoad, Grant, MemoryLimit, WorkerSpec
 
 _FIRST_PATIENCE_S = 10.0
 _ADVANCE_S = 60.0
@@ -169,9 +169,9 @@ class WorkerManager:
         with self._lock:
             return bool(placement.spread(request, chain(self._books.values(), self._launchable.books())))
 
-    def explain(self, request: Request) -> reasons.Reason:
+    def explain(self, request: Request) -> wait_reasons.Reason:
         with self._lock:
-            return reasons.explain(request, self._books.values(), self._launchable.books())
+            return wait_reasons.explain(request, self._books.values(), self._launchable.books())
 
     def lanes(self) -> list[Lane]:
         """The waiting requests. They are for reading only, on the thread that schedules."""
@@ -228,7 +228,7 @@ class WorkerManager:
 
     def explain_running(self, job: str, has_begun: bool) -> str:
         with self._lock:
-            return reasons.running(job, self._granted[job], has_begun)
+            return wait_reasons.running(job, self._granted[job], has_begun)
 
     def validate(self) -> None:
         """Recompute everything from the grants, and assert that it agrees and that nothing is overbooked."""

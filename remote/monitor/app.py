@@ -12,13 +12,13 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
 from remote.exceptions import ClusterError
-from remote.monitor.gate import PUBLIC, STATIC, Gate
-from remote.monitor.picture import Picture
+from remote.monitor.auth import PUBLIC, STATIC, Gate
+from remote.monitor.cluster_cache import Picture
+from remote.monitor.master_connection import MasterDown
 from remote.monitor.replies import failure
 from remote.monitor.routes import clients, cluster, job, jobs, metrics, queue, workers
-from remote.monitor.source import MasterDown
 from remote.monitor.tickets import Tickets
-from remote.wire.errors import ErrorCode, Refusal
+from remote.protocol.error_codes import ErrorCode, Refusal
 
 _PARTS = (cluster, workers, jobs, job, clients, queue, metrics)
 _STATUS: dict[ErrorCode, int] = {"invalid": 400, "forbidden": 403, "not_found": 404, "conflict": 409}

@@ -10,8 +10,8 @@ from statistics import fmean
 
 import msgspec
 
-from remote import home
-from remote.wire.status import CardView, ClusterView, WorkerView
+from remote.home import locations
+from remote.protocol.status import CardView, ClusterView, WorkerView
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class History:
 
     def save(self, path: Path) -> None:
         try:
-            home.write_private(path, msgspec.json.encode(_Kept(self.samples, [*self.dead, *self.left])))
+            locations.write_private(path, msgspec.json.encode(_Kept(self.samples, [*self.dead, *self.left])))
         except OSError as error:
             log.warning("the history was not saved: %s", error)
 

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from remote.protocol import messages as m
 from remote.resources import MIB
-from remote.wire import messages as m
 
 PAGE_BYTES = MIB
 PAGE_LINES = 1000

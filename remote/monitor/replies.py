@@ -9,10 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from remote.monitor.picture import Picture
-from remote.wire import privacy
-from remote.wire.records import Principal
-from remote.wire.status import ClusterView
+from remote.monitor.cluster_cache import Picture
+from remote.protocol import privacy
+from remote.protocol.records import Principal
+from remote.protocol.status import ClusterView
 
 
 def picture_of(request: Request) -> Picture:

@@ -11,15 +11,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from remote import home
+from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
+from remote.home import daemon_records
+from remote.monitor.cluster_cache import Picture
 from remote.monitor.history import STEP_S, History
-from remote.monitor.picture import Picture
-from remote.monitor.source import Source
-from remote.wire.backoff import Backoff
-from remote.wire.credentials import Token
-from remote.wire.host import Address
-from remote.wire.reactor import Reactor
+from remote.monitor.master_connection import Source
+from remote.system.host import Address
+from remote.transport.backoff import Backoff
+from remote.transport.event_loop import Reactor
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Monitor:
         self._history_file = folder / "history.json"
         self._reactor = Reactor()
         self._stopped = threading.Event()
-        self._record = home.Daemon.of_this_process("monitor", master).path
+        self._record = daemon_records.Daemon.of_this_process("monitor", master).path
         self._serving = self._web_was_heard = False
 
     def connect(self) -> None:

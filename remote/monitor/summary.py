@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from remote.wire.status import ClusterView, Event, JobView
+from remote.protocol.status import ClusterView, Event, JobView
 
 
 class Holder(msgspec.Struct):

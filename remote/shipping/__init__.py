@@ -1,5 +1,5 @@
 """What of a program travels to its actors: its code, its state, its environment and its files.
 
-`context.py` lists what a new actor is told. `views.py` says how each call finds the state that it must see.
-Importing `remote` imports `imports.py`, so that module and `project.py` use only the standard library.
+`environment/context.py` lists what a new actor is told. `state/views.py` says how each call finds the state that it
+must see. Importing `remote` imports `imports.py`, so that module and `project.py` use only the standard library.
 """

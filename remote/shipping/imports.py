@@ -61,10 +61,10 @@ class ProjectLoader(SourceFileLoader):
         return module.code
 
     def exec_module(self, module: ModuleType) -> None:
-        from remote.shipping import settings
+        from remote.shipping.state import module_changes
 
         with contextlib.ExitStack() as stack:
-            for observer in (settings.history.importing, *around_import):
+            for observer in (module_changes.history.importing, *around_import):
                 stack.enter_context(observer(module))
             super().exec_module(module)
 
@@ -109,6 +109,6 @@ def unseen_modules() -> list[str]:
 def watch() -> None:
     sys.meta_path.insert(0, _Finder())
     if unseen_modules():
-        from remote.shipping import settings
+        from remote.shipping.state import module_changes
 
-        settings.history.adopt_unseen()
+        module_changes.history.adopt_unseen()

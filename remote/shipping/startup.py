@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from remote.shipping.context import Context
-from remote.shipping.updates import Pickle, Update
-from remote.wire import values
-from remote.wire.values import Payload
+from remote.calls.pickling import values
+from remote.calls.pickling.values import Payload
+from remote.shipping.environment.context import Context
+from remote.shipping.state.updates import Pickle, Update
 
 SETTINGS, LOGGING, ENVIRONMENTS, SETUP, RECIPE = "settings", "logging", "environments", "setup", "recipe"
 

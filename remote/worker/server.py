@@ -13,33 +13,35 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from remote._version import VERSION
+from remote.access.find_master import Access
+from remote.credentials import tokens
 from remote.exceptions import ClusterError
-from remote.home import Access, private_folder
+from remote.home.locations import private_folder
+from remote.protocol import messages as m
+from remote.protocol.records import Card, Report, WorkerLoad, WorkerSpec
 from remote.resources import UNIT
-from remote.wire import credentials, host, subreaper
-from remote.wire import messages as m
-from remote.wire.backoff import Backoff
-from remote.wire.invariants import StateGuard
-from remote.wire.line import Line, LineError
-from remote.wire.listener import Listener
-from remote.wire.reactor import Reactor
-from remote.wire.records import Card, Report, WorkerLoad, WorkerSpec
-from remote.wire.session import Session, master_target
-from remote.wire.sockets import new_context
-from remote.worker import cards, hardware
-from remote.worker.census import Census
-from remote.worker.disk_watch import DiskWatch
-from remote.worker.file_service import FileService
-from remote.worker.folders import TOUCH_PERIOD_S, storage_id
-from remote.worker.head_start import HeadStart
+from remote.system import host, linux
+from remote.transport.backoff import Backoff
+from remote.transport.connection import Line, LineError
+from remote.transport.event_loop import Reactor
+from remote.transport.invariants import StateGuard
+from remote.transport.listener import Listener
+from remote.transport.session import Session, master_target
+from remote.transport.sockets import new_context
+from remote.worker.backup_heartbeat import StandIn
+from remote.worker.client_requests import Service
+from remote.worker.disk.disk_watch import DiskWatch
+from remote.worker.disk.file_service import FileService
+from remote.worker.disk.job_folders import TOUCH_PERIOD_S, storage_id
+from remote.worker.disk.socket_folder import SocketFolder
+from remote.worker.disk.unfetched_counter import Census
+from remote.worker.jobs.preforked_template import HeadStart
+from remote.worker.jobs.runner import Runner, Site
+from remote.worker.jobs.templates import Template
+from remote.worker.machine import gpu_inventory, hardware
+from remote.worker.machine.sampler import Sampler
 from remote.worker.options import WorkerOptions
-from remote.worker.runner import Runner, Site
-from remote.worker.sampler import Sampler
-from remote.worker.service import Service
-from remote.worker.socket_folder import SocketFolder
-from remote.worker.stand_in import StandIn
 from remote.worker.state import Admit, Exit, Start, Stop, WorkerState
-from remote.worker.templates import Template
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ _SWEEP_S = 60.0
 
 
 def find_cards(options: WorkerOptions) -> tuple[list[Card], list[str]]:
-    return cards.choose(options, cards.inventory(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return gpu_inventory.choose(options, gpu_inventory.inventory(), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 class Worker:
@@ -62,12 +64,12 @@ class Worker:
         self._service = service = Service(reactor)
         beside_master = welcome.machine == host.machine_id()
         bind_host = welcome.settings.host if beside_master else ""
-        secret = credentials.new_secret()
+        secret = tokens.new_secret()
         service.listener = Listener(reactor, service, secret, welcome.settings.client_timeout_s)
         cpu = hardware.usable_cpu() if options.cpu is None else options.cpu
         own_ip = bind_host or (host.outward_address() if beside_master else host.address_towards(access.address.host))
         self.spec = WorkerSpec(
-            id=f"w{credentials.new_id()[:9]}",
+            id=f"w{tokens.new_id()[:9]}",
             hostname=host.hostname(),
             cpu=cpu,
             memory=options.memory or hardware.usable_memory(),
@@ -76,7 +78,7 @@ class Worker:
             pid=os.getpid(),
             ip=options.advertise or own_ip,
             port=service.listener.bind(bind_host, options.ports),
-            key=credentials.public_key(secret),
+            key=tokens.public_key(secret),
             machine=host.machine_id(),
             beside_master=beside_master and not options.advertise,
             storage=storage_id(host.hostname(), private_folder(folder)),
@@ -117,7 +119,7 @@ class Worker:
         reactor = self._reactor
         self._on_ready = on_ready
         try:
-            subreaper.adopt_orphans()
+            linux.adopt_orphans()
             self._disk.start()
             self._on_load(self._sampler.load())
             self._sampler.start()

@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from remote.protocol import messages as m
+from remote.protocol.records import MADE_ROOM, Ending, Place, Principal, Report, Settings, WorkerLoad, WorkerSpec
 from remote.resources import format_duration
-from remote.wire import messages as m
-from remote.wire.records import MADE_ROOM, Ending, Place, Principal, Report, Settings, WorkerLoad, WorkerSpec
 
 AttemptId = tuple[str, int]
 _REMEMBERED = 2000

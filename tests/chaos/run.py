@@ -6,7 +6,7 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from tests.chaos.havoc import Havoc, is_forked
+from tests.chaos.faulty_cluster import Havoc, is_forked
 from tests.chaos.workload import HANG_S
 from tests.support.faults import until_workers
 from tests.support.hosts import Network

@@ -1,4 +1,4 @@
-"""Needs an NVIDIA card and CuPy. tests/integration/test_kmeans_example.py runs the same kernel on the CPU."""
+"""Needs an NVIDIA card and CuPy. tests/integration/examples/test_kmeans.py runs the same kernel on the CPU."""
 
 import shutil
 

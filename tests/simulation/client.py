@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from remote.protocol import messages as m
+from remote.protocol.records import Group, Interface, JobSpec
 from remote.resources import GIB, UNIT, Resources
-from remote.wire import messages as m
-from remote.wire.records import Group, Interface, JobSpec
 from tests.simulation.network import Dialler, Violation
 
 _SHAPES = [

@@ -2,14 +2,14 @@
 
 import msgspec
 
+from remote.credentials.tokens import public_key
 from remote.exceptions import ClusterError
-from remote.master.accounts import owner_token
 from remote.master.cluster import Cluster, Identity, Stored
-from remote.master.fair_share import Usage
-from remote.master.job import Job
-from remote.wire.credentials import public_key
-from remote.wire.listener import Peer
-from remote.wire.records import Principal, WorkerSpec
+from remote.master.scheduling.fair_share import Usage
+from remote.master.state.accounts import owner_token
+from remote.master.state.job import Job
+from remote.protocol.records import Principal, WorkerSpec
+from remote.transport.listener import Peer
 from tests.simulation.network import Node, Violation
 
 _TICK_S = 0.2

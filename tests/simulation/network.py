@@ -5,7 +5,7 @@ import itertools
 import random
 from collections import deque
 
-from remote.wire import messages as m
+from remote.protocol import messages as m
 
 
 class Violation(AssertionError):

@@ -3,10 +3,11 @@
 import math
 from unittest import mock
 
-from remote.master import cluster, jobs
-from remote.master.client_service import ClientService
-from remote.master.jobs import Jobs
-from remote.master.worker_service import WorkerService
+from remote.master import cluster
+from remote.master.services.client_service import ClientService
+from remote.master.services.worker_service import WorkerService
+from remote.master.state import job_lifecycle
+from remote.master.state.job_lifecycle import Jobs
 from remote.worker.state import WorkerState
 
 BUGS = {
@@ -28,7 +29,7 @@ BUGS = {
     ),
     "waiting_jobs_are_recovered_first": (
         "started too early",
-        mock.patch.object(jobs, "_order_of_recovery", lambda job: (job.state != "queued", job.order)),
+        mock.patch.object(job_lifecycle, "_order_of_recovery", lambda job: (job.state != "queued", job.order)),
     ),
     "commands_are_not_synced": ("leak", mock.patch.object(cluster.Cluster, "must_sync", False)),
     "kill_is_never_sent": ("hang", mock.patch.object(Jobs, "_send_kill", lambda *_: None)),

@@ -1,8 +1,8 @@
 """Hands in commands as `xparl submit` does, and remembers which were acknowledged: those must never be forgotten."""
 
+from remote.protocol import messages as m
+from remote.protocol.records import Command, JobSpec
 from remote.resources import UNIT, Resources
-from remote.wire import messages as m
-from remote.wire.records import Command, JobSpec
 from tests.simulation.client import Wish
 from tests.simulation.network import Dialler
 

@@ -2,8 +2,8 @@
 
 import math
 
+from remote.protocol.records import Ending, Place
 from remote.resources import UNIT
-from remote.wire.records import Ending, Place
 from remote.worker.state import Admit, Exit, Start, Stop, WorkerState
 from tests.simulation.network import Dialler, Violation
 

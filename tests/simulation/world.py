@@ -3,9 +3,9 @@
 import itertools
 import math
 
+from remote.protocol import messages as m
+from remote.protocol.records import Card, Settings, WorkerSpec
 from remote.resources import GIB, UNIT
-from remote.wire import messages as m
-from remote.wire.records import Card, Settings, WorkerSpec
 from tests.simulation.client import Client
 from tests.simulation.master import Disk, Master
 from tests.simulation.network import Clock, Violation

@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from remote.launch.berth import abandoned
-from remote.launch.orders import Ticket
-from remote.master.store import Store
-from remote.wire.values import load
+from remote.calls.pickling.values import load
+from remote.launch.daemons.config import Ticket
+from remote.launch.slurm.launch_folder import abandoned
+from remote.master.state.store import Store
 from tests.stored import release
 
 

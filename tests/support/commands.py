@@ -4,13 +4,14 @@ import os
 
 import msgspec
 
+from remote.credentials import tokens
+from remote.credentials.tokens import Token
+from remote.files import bundle
+from remote.protocol import messages as m
+from remote.protocol.records import Command, JobSpec
 from remote.resources import UNIT, Resources
-from remote.wire import bundle, credentials
-from remote.wire import messages as m
-from remote.wire.credentials import Token
-from remote.wire.host import Address
-from remote.wire.records import Command, JobSpec
-from remote.wire.session import Session
+from remote.system.host import Address
+from remote.transport.session import Session
 from tests.support.waiting import until
 
 
@@ -35,7 +36,7 @@ class Commands:
     def submit(self, *argv, cwd="", environment=None, env=(), files=(), item="", resources=(), **command):
         resources = Resources(**{"cpu": UNIT, "container": "image" in command, **dict(resources)})
         spec = JobSpec(
-            credentials.new_id(),
+            tokens.new_id(),
             "test",
             resources,
             env=_pairs(env),

@@ -2,13 +2,13 @@
 
 import itertools
 
-from remote.master.accounts import owner_token
+from remote.credentials.tokens import public_key
 from remote.master.cluster import Cluster, Identity, Stored
+from remote.master.state.accounts import owner_token
+from remote.protocol import messages as m
+from remote.protocol.records import Card, Ending, JobSpec, Place, Report, Settings, WorkerSpec
 from remote.resources import GIB, UNIT, Resources
-from remote.wire import messages as m
-from remote.wire.credentials import public_key
-from remote.wire.listener import Peer
-from remote.wire.records import Card, Ending, JobSpec, Place, Report, Settings, WorkerSpec
+from remote.transport.listener import Peer
 
 
 def worker_spec(name, cpu=8, gpus=0, card_gib=16, model="A100", slots=256, first_index=0):

@@ -22,8 +22,8 @@ from unittest import SkipTest
 
 import psutil
 
-from remote.home import write_private
-from remote.wire.subreaper import libc
+from remote.home.locations import write_private
+from remote.system.linux import libc
 from tests.support.faults import signal_all
 from tests.support.machine import CHECKOUT, Machine, monitor_flags
 from tests.support.waiting import is_running

@@ -11,13 +11,13 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
-from remote.home import Daemon
-from remote.launch import daemons
-from remote.wire import messages as m
-from remote.wire.credentials import Token
-from remote.wire.host import Address
-from remote.wire.session import Session
+from remote.home.daemon_records import Daemon
+from remote.launch.daemons import start_stop
+from remote.protocol import messages as m
+from remote.system.host import Address
+from remote.transport.session import Session
 from tests.support.ports import free_port
 from tests.support.waiting import is_running, until, until_gone
 
@@ -150,7 +150,7 @@ class Machine:
 
     def _stop(self):
         """What `xparl stop` does, without an interpreter for it."""
-        daemons.stop(self._records())
+        start_stop.stop(self._records())
 
     def close(self):
         for process in self._spawned:

@@ -5,8 +5,8 @@ import math
 import msgspec
 from msgspec import inspect
 
-from remote.wire import messages as m
-from remote.wire import stream
+from remote.calls import stream
+from remote.protocol import messages as m
 
 MESSAGE_KINDS = m.Message.__subclasses__()
 RECORD_KINDS = sorted({kind for name, kind in vars(stream).items() if name.isupper() and kind in range(1000)})

@@ -5,7 +5,7 @@ import json
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from remote.wire import messages as m
+from remote.protocol import messages as m
 
 
 class Answer(NamedTuple):

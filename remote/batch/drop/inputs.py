@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from remote.files import bundle
 from remote.resources import format_size
-from remote.wire import bundle
 
 _EMPTY_FACTOR = 10
 """Over NFS or SMB, a file that another machine is writing often stays empty until it is closed."""

@@ -16,9 +16,9 @@ from typing import TypeVar
 
 import msgspec
 
-from remote import home
 from remote.batch.drop.layout import Layout
-from remote.wire.blobs import sync
+from remote.files.blobs import sync
+from remote.home import locations
 
 FORMAT = 1
 
@@ -50,7 +50,7 @@ class Ledger:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._folder = home.private_folder(layout.root / ".xparl")
+        self._folder = locations.private_folder(layout.root / ".xparl")
         self._naming = Naming(os.fsencode(layout.extension))
         self._lock = open(self._folder / "lock", "a+", encoding="utf-8", errors="replace")  # noqa: SIM115
         try:
@@ -91,15 +91,15 @@ class Ledger:
 
     @property
     def output_folder(self) -> Path:
-        return home.private_folder(self._folder / "output")
+        return locations.private_folder(self._folder / "output")
 
     def input_of(self, entry: Entry) -> Path:
         return self._layout.root / entry.user / os.fsdecode(entry.name)
 
     def save(self, entry: Entry) -> None:
         if not (naming := self._folder / "naming.json").exists():
-            home.write_private(naming, msgspec.json.encode(self._naming))
-        home.write_private(self._path(entry), msgspec.json.encode(entry))
+            locations.write_private(naming, msgspec.json.encode(self._naming))
+        locations.write_private(self._path(entry), msgspec.json.encode(entry))
         sync(self._path(entry).parent)
         self.entries[self.input_of(entry)] = entry
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import BinaryIO
 
-from remote.batch.desk import Desk
+from remote.access.master_client import Desk
 from remote.batch.results import read_output
 from remote.batch.spool import Spooler
-from remote.wire import messages as m
-from remote.wire.line import LineError
-from remote.wire.session import Session
+from remote.protocol import messages as m
+from remote.transport.connection import LineError
+from remote.transport.session import Session
 
 
 def write_output(

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from remote.batch.desk import Desk
-from remote.wire import messages as m
+from remote.access.master_client import Desk
+from remote.protocol import messages as m
 
 
 class Reruns:

@@ -12,8 +12,8 @@ import msgspec
 
 from remote.batch.drop.layout import RESULT_SUFFIX
 from remote.batch.drop.ledger import Stored
-from remote.wire.blobs import sync
-from remote.wire.status import JobView
+from remote.files.blobs import sync
+from remote.protocol.status import JobView
 
 NO_EXIT_CODE = 125
 """The `exitstatus` of an input that did not succeed, and has neither a code nor a signal to show for it."""

@@ -15,7 +15,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from remote.batch.desk import Desk
+from remote.access import transfer
+from remote.access.master_client import Desk
+from remote.batch.command_spec import Item, Recipe
 from remote.batch.drop import inputs, result
 from remote.batch.drop.inputs import Content, Stamp, Unusable
 from remote.batch.drop.layout import Layout
@@ -24,17 +26,17 @@ from remote.batch.drop.output import write_output
 from remote.batch.drop.reruns import Reruns
 from remote.batch.drop.result import Draft, Record
 from remote.batch.following import followed
-from remote.batch.recipe import Item, Recipe
 from remote.batch.results import copy_files
 from remote.batch.spool import Spooler
 from remote.batch.submission import submit
+from remote.credentials import tokens
 from remote.exceptions import ClusterError
-from remote.wire import credentials, limits, transfer
-from remote.wire import messages as m
-from remote.wire.line import LineError
-from remote.wire.receipts import Receipt
-from remote.wire.records import printable
-from remote.wire.status import JobView
+from remote.protocol import limits
+from remote.protocol import messages as m
+from remote.protocol.messages import Receipt
+from remote.protocol.records import printable
+from remote.protocol.status import JobView
+from remote.transport.connection import LineError
 
 _PERIOD_S = 0.25
 _LONGEST_PERIOD_S = 5.0
@@ -194,7 +196,7 @@ class Watcher:
             return
         # Opening it has made NFS ask the server, so this stamp is fresher than the one that had settled.
         if inputs.stamp_of(path) == stamp:
-            entry = Entry(credentials.new_id(), path.parent.name, os.fsencode(path.name), content.digest)
+            entry = Entry(tokens.new_id(), path.parent.name, os.fsencode(path.name), content.digest)
             self._ledger.save(entry)
             self._checked[path] = stamp
             self._submit(path, entry, content)
@@ -284,7 +286,7 @@ class Watcher:
             came_to_its_end = job.state != "cancelled" and (job.exit_code is not None or job.signal)
             if lost and came_to_its_end and entry.losses < limits.LOSSES:
                 self._give_up_at.pop(entry.job, None)
-                self._ledger.replace(entry, credentials.new_id())
+                self._ledger.replace(entry, tokens.new_id())
                 self._say(path, f"runs again: the result of job {job.id} is lost, since {lost}")
                 return
             trouble = f"was run, but its output and files are lost, since {lost}" if lost else None

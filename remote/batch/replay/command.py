@@ -8,7 +8,7 @@ import string
 from collections.abc import Sequence
 
 from remote.batch import items
-from remote.batch.replay.sheet import Row, key_of
+from remote.batch.replay.csv_file import Row, key_of
 
 _BRACES = "For a brace itself, write {{ or }}"
 _THROUGH_A_SHELL = """sh -c 'train "$1" > "$1.log"' sh {model_name}"""

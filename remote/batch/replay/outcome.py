@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from remote.batch.replay.player import Run
+from remote.batch.replay.replayer import Run
 
 
 class Outcome(msgspec.Struct):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from remote.batch.replay.outcome import Outcome, outcomes
-from remote.batch.replay.player import Run
+from remote.batch.replay.replayer import Run
 
 _NAMED_ROWS = 50
 """More rows than this get thinner, and go without words."""

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
+from remote.batch.replay.csv_file import key_of
 from remote.batch.replay.outcome import Outcome, outcomes
-from remote.batch.replay.player import Run
-from remote.batch.replay.sheet import key_of
-from remote.wire.atomic import PartialFile
+from remote.batch.replay.replayer import Run
+from remote.system.atomic import PartialFile
 
 _NUMBER = re.compile(r"-[0-9.]+(?:[eE][+-]?[0-9]+)?")
 _FORMULA = re.compile(r"(?:^|(?<=[;\t\n]))(?=[\s\"]*[-=+@])")

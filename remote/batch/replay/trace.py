@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from remote.batch.items import Warn
-from remote.batch.replay import sheet
-from remote.batch.replay.sheet import Numbers, Row, key_of
+from remote.batch.replay import csv_file
+from remote.batch.replay.csv_file import Numbers, Row, key_of
 from remote.resources import parse_duration
 
 _REQUIRED = ("submit_time", "gpu_requests", "priority")
@@ -43,7 +43,7 @@ class Trace(NamedTuple):
 
 
 def read(path: Path, warn: Warn) -> Trace:
-    table = sheet.read(path, _REQUIRED, _OPTIONAL)
+    table = csv_file.read(path, _REQUIRED, _OPTIONAL)
     if not table.rows:
         raise ValueError(f"{path} has no job below its header")
     numbers = Numbers((row.cells.get(column, "") for row in table.rows for column in _NUMERIC), table.delimiter)

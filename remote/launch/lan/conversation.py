@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from remote.exceptions import ClusterError
 from remote.launch.lan.terminal import Terminal
+from remote.protocol import messages as m
+from remote.protocol.messages import Quit, Step
+from remote.protocol.records import printable
 from remote.resources import format_duration
-from remote.wire import messages as m
-from remote.wire.invitations import Quit, Step
-from remote.wire.reactor import Reactor
-from remote.wire.records import printable
+from remote.transport.event_loop import Reactor
 
 S = TypeVar("S", bound=Step)
 

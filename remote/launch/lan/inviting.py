@@ -7,20 +7,22 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from remote import home
 from remote._version import VERSION
+from remote.access import find_master
+from remote.credentials import invitations, tokens
+from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
 from remote.launch.lan.conversation import LINGER_MS, STEP_S, Conversation
 from remote.launch.lan.offers import Offer
 from remote.launch.lan.terminal import TRUST, Terminal
-from remote.wire import credentials, host, invitations, sockets
-from remote.wire import messages as m
-from remote.wire.credentials import Token
-from remote.wire.host import Address
-from remote.wire.invitations import NAME_LENGTH, Accept, Admit, Challenge, Commit, Joined, Knock, Reveal
-from remote.wire.line import Line, LineError
-from remote.wire.reactor import Reactor
-from remote.wire.session import Session
+from remote.protocol import messages as m
+from remote.protocol.messages import NAME_LENGTH, Accept, Admit, Challenge, Commit, Joined, Knock, Reveal
+from remote.system import host
+from remote.system.host import Address
+from remote.transport import sockets
+from remote.transport.connection import Line, LineError
+from remote.transport.event_loop import Reactor
+from remote.transport.session import Session
 
 _JOIN_S = 300.0
 """A worker imports its `--preload` modules before it joins."""
@@ -30,13 +32,13 @@ _ADDRESSES_TRIED = 8
 class Inviter(NamedTuple):
     """The cluster's owner. `published` is where the master says that it is."""
 
-    access: home.Access
+    access: find_master.Access
     welcome: m.Welcome
     published: Address
 
     @classmethod
     def of(cls, address: Address) -> Inviter:
-        access, welcome = home.sign_in(address)
+        access, welcome = find_master.sign_in(address)
         if welcome.role != "owner":
             raise ClusterError("only the cluster's owner invites machines, since each gets a token")
         with Session.with_master(access.address, access.token) as master:
@@ -68,16 +70,16 @@ def invite(inviter: Inviter, offer: Offer, terminal: Terminal, patience_s: float
     """Returns once the machine has joined. Without `confirm`, the caller vouches for the offer's key."""
     say, owner = terminal.say, f"the owner of {offer.name}"
     _check_versions(inviter, offer, terminal)
-    secret = credentials.new_secret()
+    secret = tokens.new_secret()
     with contextlib.ExitStack() as stack:
         reactor = stack.enter_context(contextlib.closing(Reactor()))
         conversation, knock, commit = _call(stack, reactor, inviter, offer, secret, patience_s)
         stack.enter_context(conversation.telling_why())
-        conversation.send(challenge := Challenge(credentials.new_secret()))
+        conversation.send(challenge := Challenge(tokens.new_secret()))
         reveal = conversation.expect(Reveal)
         if invitations.commitment(reveal.nonce) != commit.digest:
             raise ClusterError(f"{offer.name} tried to choose the code. Somebody may be posing as that machine")
-        code = invitations.code(offer.key, credentials.public_key(secret), knock, challenge, reveal)
+        code = invitations.code(offer.key, tokens.public_key(secret), knock, challenge, reveal)
         say(f"Inviting {offer.name} ({offer.id}) to the cluster at {knock.master}.")
         say(f"{TRUST} Invite only a machine whose owner you trust.")
         say(f"The code is {code}. Anyone can claim a name, so ask {owner} whether they see the same code.")
@@ -97,7 +99,7 @@ def invite(inviter: Inviter, offer: Offer, terminal: Terminal, patience_s: float
 
 def token_name(machine: str) -> str:
     """New for each invitation, and safe to paste into a shell."""
-    return "-".join([*re.findall(r"\w+", machine[:40], re.ASCII), credentials.new_id()[:8]])
+    return "-".join([*re.findall(r"\w+", machine[:40], re.ASCII), tokens.new_id()[:8]])
 
 
 def _check_versions(inviter: Inviter, offer: Offer, terminal: Terminal) -> None:
@@ -143,7 +145,7 @@ def _call(
 
 
 @contextlib.contextmanager
-def _new_token(access: home.Access, holder: str, terminal: Terminal) -> Iterator[Token]:
+def _new_token(access: find_master.Access, holder: str, terminal: Terminal) -> Iterator[Token]:
     """A worker's token, which is revoked unless the block ends well."""
     try:
         with Session.with_master(access.address, access.token) as master:

@@ -11,20 +11,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from remote import home, rescue
 from remote._version import VERSION
+from remote.access import find_master
 from remote.exceptions import ClusterError
+from remote.home import locations, rescue, subprocesses
 from remote.launch.lan import mdns
-from remote.launch.lan.door import Door, Guest
+from remote.launch.lan.invitation_listener import Door, Guest
 from remote.launch.lan.offers import Gpu, Offer
 from remote.launch.lan.terminal import Terminal, on_stop_signals
+from remote.protocol import messages as m
+from remote.protocol.messages import Joined
 from remote.resources import UNIT, format_count
-from remote.wire import host, sockets
-from remote.wire import messages as m
-from remote.wire.host import Address
-from remote.wire.invitations import Joined
-from remote.wire.session import Session
-from remote.worker import hardware
+from remote.system import host
+from remote.system.host import Address
+from remote.transport import sockets
+from remote.transport.session import Session
+from remote.worker.machine import hardware
 from remote.worker.options import WorkerOptions
 from remote.worker.server import Worker, find_cards
 
@@ -38,11 +40,11 @@ def offer(name: str, options: WorkerOptions, state_dir: Path | None, terminal: T
     if not terminal.can_answer():
         raise _nobody_to_ask()
     sockets.raise_descriptor_limit()
-    parent = state_dir and home.private_folder(state_dir.expanduser().absolute())
+    parent = state_dir and locations.private_folder(state_dir.expanduser().absolute())
     folder, lasting = tempfile.mkdtemp(prefix="xparl-offer-", dir=parent), rescue.place()
     try:
         # In the owner's own home, the worker would become the cluster that their commands mean by default.
-        os.environ.update(home.own_environment(), XPARL_HOME=folder)
+        os.environ.update(subprocesses.own_environment(), XPARL_HOME=folder)
         with contextlib.ExitStack() as advertising:
             _Offering(name, options, terminal, advertising).run()
     finally:
@@ -111,9 +113,9 @@ class _Offering:
             self._stopped = True
             worker.stop()
 
-        access, welcome = home.sign_in(master, token)
+        access, welcome = find_master.sign_in(master, token)
         try:
-            worker = Worker(access, welcome, self._options, home.host_folder() / str(master.port))
+            worker = Worker(access, welcome, self._options, locations.host_folder() / str(master.port))
             with on_stop_signals(stop):
                 worker.run(on_ready)
         finally:

@@ -8,9 +8,10 @@ from typing import Annotated
 
 import msgspec
 
+from remote.credentials.invitations import fingerprint
 from remote.exceptions import ClusterError
-from remote.wire.invitations import Name, fingerprint
-from remote.wire.records import Capacity, Key, Port
+from remote.protocol.messages import Name
+from remote.protocol.records import Capacity, Key, Port
 
 NOTHING_HEARD = "Run `xparl offer` on the machine. It must be on this network segment, with UDP port 5353 open"
 _MODEL_LENGTH = 48

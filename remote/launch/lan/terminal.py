@@ -8,7 +8,7 @@ import signal
 import stat
 from collections.abc import Callable
 
-from remote.wire.reactor import Reactor
+from remote.transport.event_loop import Reactor
 
 TRUST = "Jobs run as the worker's Unix user, so members and workers can run code as each other."
 _LINE_BYTES = 200

@@ -13,8 +13,8 @@ from remote.monitor import summary
 from remote.monitor.history import SPAN_S, STEP_S, sample_of
 from remote.monitor.replies import listing_of, picture_of, reply, rights_of, viewer_of
 from remote.monitor.routes.workers import worker_rows
-from remote.wire import messages as m
-from remote.wire import privacy
+from remote.protocol import messages as m
+from remote.protocol import privacy
 
 _LINES = 30
 

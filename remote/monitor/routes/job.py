@@ -11,13 +11,14 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.monitor.log_reader import PAGE_BYTES, LogReader
 from remote.monitor.replies import picture_of, reply, rights_of, viewer_of, whole_number
+from remote.protocol import messages as m
+from remote.protocol import privacy
 from remote.resources import MIB
-from remote.wire import credentials, privacy
-from remote.wire import messages as m
-from remote.wire.session import Session
+from remote.transport.session import Session
 
 _DOWNLOAD_BYTES = 8 * MIB
 _rerunning = threading.Lock()
@@ -122,7 +123,7 @@ def rerun(request: Request) -> Response:
     picture = picture_of(request)
     with _rerunning:
         job = _find_own(request).job
-        copy = job.rerun_as or credentials.new_id()
+        copy = job.rerun_as or tokens.new_id()
         missing = [] if job.rerun_as else picture.source.ask(m.Rerun([(job.id, copy)]), m.Queued).missing
     picture.listing.expire()
     return reply(id=copy, missing=missing)

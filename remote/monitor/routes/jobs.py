@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from remote.monitor import search
 from remote.monitor.replies import listing_of, reply, whole_number
-from remote.wire.status import JobView
+from remote.protocol.status import JobView
 
 _PAGE = 50
 _STATES = {"running": 0, "queued": 1}

@@ -14,11 +14,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from remote.monitor import summary
-from remote.monitor.picture import Picture
+from remote.monitor.cluster_cache import Picture
+from remote.monitor.master_connection import MasterDown
 from remote.monitor.replies import picture_of
-from remote.monitor.source import MasterDown
-from remote.wire.records import JobState
-from remote.wire.status import CardView, ClusterView
+from remote.protocol.records import JobState
+from remote.protocol.status import CardView, ClusterView
 
 
 class _Gauges(Collector):

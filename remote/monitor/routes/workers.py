@@ -15,7 +15,7 @@ from starlette.routing import Route
 from remote.monitor import search
 from remote.monitor.history import History, has_outsider
 from remote.monitor.replies import listing_of, picture_of, reply
-from remote.wire.status import CardView, ClusterView, JobView, WorkerView
+from remote.protocol.status import CardView, ClusterView, JobView, WorkerView
 
 _JOBS_NAMED = 4
 _SHOWN = ("id", "name", "item", "user", "priority")

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from remote.batch import items
+from remote.protocol import limits
 from remote.resources import MIB
-from remote.wire import limits
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The file in which a running job's output is kept."""
 
 from remote.batch.spool import _batches, _Spool, _take_over_older_files
-from remote.wire import messages as m
+from remote.protocol import messages as m
 
 
 def test_a_file_cut_short_at_any_byte_goes_on_from_its_last_whole_batch(tmp_path):

@@ -3,12 +3,12 @@ import socket
 
 import pytest
 
+from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
-from remote.launch import daemon, daemons
-from remote.launch.orders import StartError, WorkerOrder
-from remote.wire.credentials import Token
-from remote.wire.host import Address
-from remote.wire.line import LineError
+from remote.launch.daemons import main, start_stop
+from remote.launch.daemons.config import StartError, WorkerOrder
+from remote.system.host import Address
+from remote.transport.connection import LineError
 from remote.worker.options import WorkerOptions
 
 TOKEN = Token("owner", bytes(range(32)), bytes(range(32))).reveal()
@@ -27,7 +27,7 @@ def order(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("token", "unreachable"), [(TOKEN, True), ("no token", False)])
 def test_a_worker_says_in_a_field_whether_it_could_not_reach_the_master(order, token, unreachable):
     with pytest.raises(StartError) as caught:
-        daemons.start(order(token))
+        start_stop.start(order(token))
     assert caught.value.master_unreachable == unreachable
 
 
@@ -36,7 +36,7 @@ def test_a_name_that_cannot_be_resolved_counts_as_unreachable(order, monkeypatch
         raise ClusterError("no such name")
 
     monkeypatch.setattr(Address, "resolved", fail)
-    monkeypatch.setattr(daemon, "_settle_in", lambda *_: None)
+    monkeypatch.setattr(main, "_settle_in", lambda *_: None)
     with pytest.raises(LineError, match="no such name") as caught:
-        daemon._run_worker(order(TOKEN))
+        main._run_worker(order(TOKEN))
     assert caught.value.failure == "unreachable"

@@ -5,11 +5,11 @@ import pickle
 import pytest
 
 from remote.exceptions import ClusterError
-from remote.wire import limits
-from remote.wire import messages as m
-from remote.wire.errors import Refusal
-from remote.wire.records import Command, JobSpec
-from remote.wire.session import expect
+from remote.protocol import limits
+from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
+from remote.protocol.records import Command, JobSpec
+from remote.transport.session import expect
 from tests.support.decisions import Rig, needs
 
 COMMAND = JobSpec("job", "sweep", needs(cpu=1), command=Command())

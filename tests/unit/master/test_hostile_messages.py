@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from remote.master.store import Store
-from remote.wire import messages as m
-from remote.wire.records import Interface
+from remote.master.state.store import Store
+from remote.protocol import messages as m
+from remote.protocol.records import Interface
 from tests.support.decisions import Rig, needs
 from tests.support.mutation import any_message
 

@@ -134,7 +134,7 @@ const pageOf = (ip, port) => `http://${ip.startsWith("127.") ? location.hostname
 /** Python lists the main thread last. It goes first here, and the frames that only carry the call are dimmed. */
 function threads(stack) {
   const lines = stack.trim().split("\n\n").reverse().join("\n\n").split(/(?<=\n)/);
-  const carries = /\/remote\/(job|wire)\/|\/(threading|selectors)\.py|<frozen /;
+  const carries = /\/remote\/(job|job_protocol|calls|transport|protocol|system)\/|\/(threading|selectors)\.py|<frozen /;
   return h("pre.stack", { tabindex: 0 }, lines.map((line) => h(carries.test(line) ? "span.quiet" : "span", line)));
 }
 

@@ -1,0 +1,112 @@
+"""Questions about jobs, put to a master that may be restarted between one and the next."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from remote.access import find_master
+from remote.exceptions import ClusterError
+from remote.protocol import limits
+from remote.protocol import messages as m
+from remote.protocol.records import WorkerSpec
+from remote.protocol.status import JobView
+from remote.resources import format_duration
+from remote.system.host import Address
+from remote.transport.backoff import Backoff
+from remote.transport.connection import LineError
+from remote.transport.session import M, Session, ways_into
+
+T = TypeVar("T")
+
+_QUIET_ABSENCE_S = 2.0
+
+
+def in_pieces(items: Sequence[T], size: int = limits.JOBS_PER_MESSAGE) -> Iterator[list[T]]:
+    return (list(items[start : start + size]) for start in range(0, len(items), size))
+
+
+class Desk:
+    """A session that dials again for `patience_s`, and repeats the question: ask only what is harmless twice.
+
+    The master must be there at first. `note` is told of an absence that lasts. For one thread at a time.
+    """
+
+    def __init__(self, address: Address, patience_s: float = 0.0, note: Callable[[str], object] = print) -> None:
+        self.access, self.welcome = find_master.sign_in(address)
+        self.patience_s, self.note = patience_s, note
+        self.ways = ways_into(
+            address.resolved(), self.access.token, lambda text: self.note(f"Warning: {text}."), self.welcome
+        )
+        self._session: Session | None = None
+
+    def ask(self, question: m.Message, kind: type[M]) -> M:
+        return self._persist(lambda session: session.ask(question, kind))
+
+    def upload(self, digest: str, data: bytes) -> None:
+        self._persist(lambda session: session.upload(digest, data))
+
+    def _persist(self, action: Callable[[Session], T]) -> T:
+        since, noted, backoff = None, False, Backoff()
+        while True:
+            try:
+                self._session = self._session or Session.with_master(self.access.address, self.access.token)
+                return action(self._session)
+            except KeyboardInterrupt:  # it may have come in the middle of a frame
+                self.close()
+                raise
+            except LineError as error:
+                self.close()
+                since = since or time.monotonic()
+                absent_s = time.monotonic() - since
+                if error.failure == "denied" or absent_s >= self.patience_s:
+                    raise
+                if absent_s > _QUIET_ABSENCE_S and not noted:
+                    noted = True
+                    limit = f" up to {format_duration(self.patience_s)}" if self.patience_s < float("inf") else ""
+                    self.note(f"The master at {self.access.address} is away. Waiting{limit} for it to come back.")
+            time.sleep(backoff.next_delay_s())
+
+    def find(self, texts: Sequence[str], classes: bool = False) -> list[str]:
+        """The ids that these ids, starts of ids and names stand for. With `classes`, actors go by their class too."""
+        found = (job for piece in in_pieces(texts) for job in self.ask(m.FindJobs(piece, classes), m.JobIds).ids)
+        return list(dict.fromkeys(found))
+
+    def views(self, ids: Sequence[str]) -> list[JobView]:
+        """Leaves out the jobs that the master does not know, or no longer."""
+        return [view for piece in in_pieces(ids) for view in self.ask(m.GetJobs(piece), m.JobViews).jobs]
+
+    def explain(self, job: str) -> m.Explanation:
+        return self.ask(m.Explain(job), m.Explanation)
+
+    def check_access(self, job: JobView) -> None:
+        if self.welcome.role != "owner" and job.user != self.welcome.user:
+            raise ClusterError(f"job {job.id} belongs to {job.user}")
+
+    def holder(self, known: m.Explanation) -> Session:
+        """A session with the worker that has the job's log and files."""
+        return self.worker(self.holder_of(known))
+
+    def holder_of(self, known: m.Explanation) -> WorkerSpec:
+        job = known.job
+        self.check_access(job)
+        if not job.attempts:
+            raise ClusterError(f"job {job.id} has not started: it {job.reason}")
+        if known.holder is None:
+            raise ClusterError(f"the log and files of job {job.id} are on {job.hostname}, where no worker runs now")
+        return known.holder
+
+    def worker(self, worker: WorkerSpec, timeout_s: float = 20.0) -> Session:
+        return Session.with_worker(worker, self.access.address, self.access.call_secret, timeout_s, self.ways)
+
+    def close(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.close()
+
+    def __enter__(self) -> Desk:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

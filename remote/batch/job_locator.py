@@ -1,0 +1,64 @@
+"""Finding the workers that have jobs' folders, also when the master no longer knows the jobs."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from remote.access.master_client import Desk
+from remote.exceptions import ClusterError
+from remote.protocol import messages as m
+from remote.protocol.records import WorkerSpec
+from remote.transport.connection import LineError
+from remote.transport.session import Session
+
+_LEAST_PREFIX = 3
+"""As the master has it."""
+
+
+class Holders:
+    """Keeps a session with each worker that it was asked for, until it is closed."""
+
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._sessions: dict[str, Session] = {}
+        self.unreachable: dict[str, ClusterError] = {}
+        """By worker. A search goes on without them."""
+
+    def session(self, worker: WorkerSpec) -> Session:
+        if worker.id not in self._sessions:
+            self._sessions[worker.id] = self._desk.worker(worker)
+        return self._sessions[worker.id]
+
+    @cached_property
+    def _workers(self) -> list[WorkerSpec]:
+        return self._desk.ask(m.GetWorkers(), m.Workers).workers
+
+    def _search(self, prefix: str) -> list[tuple[WorkerSpec, m.JobFolder]]:
+        found, asked = [], set()
+        for worker in self._workers:
+            if worker.storage not in asked and worker.id not in self.unreachable:
+                try:
+                    folders = self.session(worker).ask(m.ListFolders(prefix), m.Folders).folders
+                except LineError as error:
+                    self.unreachable[worker.id] = error
+                else:
+                    asked.add(worker.storage)
+                    found += [(worker, folder) for folder in folders]
+        return found
+
+    def own_unfetched(self) -> list[tuple[WorkerSpec, str]]:
+        """The caller's ended jobs that have unfetched files. One that waits to run again has not ended."""
+        own = [(worker, each.job) for worker, each in self._search("") if each.user == self._desk.welcome.user]
+        live = {view.id for view in self._desk.views([job for _, job in own]) if view.is_live}
+        return [(worker, job) for worker, job in own if job not in live]
+
+    def of_job(self, prefix: str) -> list[tuple[WorkerSpec, str]]:
+        """The folders of the one job whose id starts so. Its attempts may have left one on several machines."""
+        found = [(worker, each.job) for worker, each in self._search(prefix)] if len(prefix) >= _LEAST_PREFIX else []
+        if (count := len({job for _, job in found})) > 1:
+            raise ClusterError(f"{count} job ids start with {prefix!r}")
+        return found
+
+    def close(self) -> None:
+        for session in self._sessions.values():
+            session.close()

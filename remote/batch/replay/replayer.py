@@ -1,0 +1,105 @@
+"""Submitting each job of a trace at its time, and keeping up with all until they end."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from remote.access.master_client import Desk
+from remote.batch import following, submission
+from remote.batch.command_spec import Item, Recipe
+from remote.batch.items import Warn, as_written
+from remote.batch.replay.command import Command
+from remote.batch.replay.trace import Job
+from remote.exceptions import ClusterError
+from remote.options import actor_options
+from remote.protocol import messages as m
+from remote.protocol.status import JobView
+
+_PERIOD_S = 0.2
+_REST_FACTOR = 10
+"""Asking after many jobs should take only a small part of the master's time."""
+_STOPPED_PATIENCE_S = 5.0
+_CANCEL_S = 15.0
+
+
+@dataclass
+class Run:
+    """One job of the trace, and what the master last said of it."""
+
+    job: Job
+    recipe: Recipe
+    task: m.Task
+    view: JobView | None = None
+
+    @classmethod
+    def of(cls, job: Job, command: Command, name: str) -> Run:
+        argv = command.fill(job.row)
+        try:
+            checked = actor_options.check({"n_gpu": job.n_gpu, "priority": job.priority, "env": job.env})
+            recipe = Recipe(argv, actor_options.resources(checked), name, checked["env"])
+            return cls(job, recipe, recipe.task(Item(as_written(job.title)), fill=False))
+        except ValueError as error:
+            raise ValueError(f"{job.row.source}, line {job.row.line}: {error}") from None
+
+
+class Player:
+    def __init__(self, desk: Desk, runs: list[Run], warn: Warn) -> None:
+        self._desk, self._warn = desk, warn
+        self._coming = deque(runs)
+        self._live: dict[str, Run] = {}
+        self._unfit: set[str] = set()
+        self._stopping = False
+
+    def stop(self) -> None:
+        """Safe from a signal handler. A submission under way is finished, or it could overtake its own cancellation."""
+        self._stopping, self._desk.patience_s = True, _STOPPED_PATIENCE_S
+
+    def play(self) -> Iterator[list[Run]]:
+        """Gives the runs as they end, until all have or until `stop`."""
+        began = look_at = time.monotonic()
+        while (self._coming or self._live) and not self._stopping:
+            now = time.monotonic()
+            due_at = began + self._coming[0].job.submit_s if self._coming else look_at
+            if self._coming and now >= due_at:
+                self._submit(self._coming.popleft())
+            elif now >= look_at:
+                if ended := self._look():
+                    yield ended
+                look_at = now + max(_PERIOD_S, _REST_FACTOR * (time.monotonic() - now))
+            else:
+                time.sleep(min(due_at - now, look_at - now, _PERIOD_S))
+
+    def cancel_the_rest(self) -> None:
+        self.stop()
+        ids = list(self._live)
+        try:
+            following.cancel(self._desk, ids)
+        except ClusterError as error:
+            name = self._live[ids[0]].recipe.label
+            raise ClusterError(
+                f"{len(ids)} job(s) could not be cancelled: {error}. `xparl cancel --name {name}` ends them"
+            ) from None
+        known = [view.id for view in self._desk.views(ids)]
+        for view in following.endings(self._desk, known, _CANCEL_S):
+            self._live.pop(view.id).view = view
+
+    def _submit(self, run: Run) -> None:
+        self._live[run.task.id] = run  # first, since the master may store it and then fail to answer
+        for stored in submission.submit(self._desk, run.recipe.template(), [run.task]):
+            if stored.unfit and stored.unfit not in self._unfit:
+                self._unfit.add(stored.unfit)
+                self._warn(
+                    f"no present worker could run line {run.job.row.line}, so the replay waits for one that can. "
+                    f"It {stored.unfit}."
+                )
+
+    def _look(self) -> list[Run]:
+        views = self._desk.views(list(self._live))
+        for view in views:
+            self._live[view.id].view = view
+        if unknown := self._live.keys() - {view.id for view in views}:
+            raise ClusterError(f"the master no longer remembers job {min(unknown)}")
+        return [self._live.pop(view.id) for view in views if not view.is_live]

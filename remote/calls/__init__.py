@@ -1,0 +1,1 @@
+"""How calls and their results travel between a caller and an actor."""

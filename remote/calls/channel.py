@@ -1,0 +1,160 @@
+"""The sockets that carry calls. Each moves frames in order and tells when its connection is gone; nothing more."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import zmq
+
+from remote.calls import local_socket
+from remote.calls.local_socket import Lane
+from remote.calls.stream import FRAME_BYTES
+from remote.protocol.records import Route
+from remote.system.host import Address, machine_id, worker_ip
+from remote.system.shared_memory import Segment
+from remote.transport import sockets
+from remote.transport.dead_peers import SilenceWatch
+from remote.transport.event_loop import Reactor
+from remote.transport.sockets import EVENTS, NOBLOCK, POLLIN, SEND_MORE, Socket, Target
+
+_send, _recv, _get = sockets.send, sockets.receive, zmq.Socket.get
+
+
+def actor_target(route: Route, master: Address, secret: bytes) -> Target:
+    """Choose the way to an actor: its ipc socket if we can open that, else TCP."""
+    path = os.fsdecode(route.place.ipc)
+    distant = route.worker.machine != machine_id() or os.environ.get("XPARL_TRANSPORT") in ("tcp", "relay")
+    if not distant and os.access(path, os.W_OK):
+        return Target(f"ipc://{path}", None, secret)
+    endpoint = f"tcp://{worker_ip(route.worker, master)}:{route.place.port}"
+    key = route.place.key or route.worker.key  # a place that an earlier release stored has no key
+    return Target(endpoint, key if route.place.encrypted else None, secret, route.place.silence_s)
+
+
+class CallerChannel:
+    """A connection to one actor. Call `receive` when one of `fds` is readable, and after `send` if `stirred`."""
+
+    def __init__(self, socket: Socket) -> None:
+        self._socket = socket
+        self._socket_fd = sockets.fd_of(socket)
+        self.fds: tuple[int, ...] = (self._socket_fd,)
+        self.lost = False
+        """Set by the owner when the connection is gone. Once all that came before is taken, it is `broken`."""
+        self.broken = False
+        self.stirred = True
+        """The ZeroMQ socket has been used, which may have swallowed its descriptor's signal."""
+        self.lane: Lane | None = None
+        self._offered: tuple[Lane, Segment] | None = None
+
+    def offer_lane(self, greeting: str) -> str:
+        """Before the first frame. Gives what the actor must be told, which is empty if there can be no lane."""
+        self._offered = local_socket.offer(greeting)
+        return self._offered[1].offer if self._offered else ""
+
+    def settle_lane(self, accepted: bool) -> None:
+        """While handling the actor's first frame."""
+        if self._offered:
+            (offered, segment), self._offered = self._offered, None
+            segment.close()
+            if accepted:
+                self.lane, self.fds = offered, (self._socket_fd, offered.fd)
+                offered.count_detour()
+            else:
+                offered.close()
+
+    def send(self, frame: bytes | memoryview) -> None:
+        if self.lane is not None:
+            if self.lane.send(frame):
+                return
+        elif self._offered:
+            self._offered[0].note_own_detour()
+        self.stirred = True
+        try:
+            _send(self._socket, frame, NOBLOCK)
+        except zmq.Again:  # `receive` finds the break, after the replies that came before it
+            pass
+
+    def receive(self, ready_fd: int, take: Callable[[bytes | memoryview], None]) -> None:
+        """Pass what has come to `take`, which may send. `ready_fd` is the readable descriptor, or -1 if not known."""
+        lane, socket = self.lane, self._socket
+        if lane is not None and ready_fd == lane.fd and (frame := lane.receive()):
+            take(frame)
+            if not self.stirred:
+                return
+        lost = self.lost  # read first, since another thread sets it
+        while True:
+            events: int = _get(socket, EVENTS)  # type: ignore[assignment]
+            self.stirred = False
+            if lane := self.lane:
+                while frame := lane.receive():
+                    take(frame)
+                if lane.ended:
+                    self.fds = (self._socket_fd,)
+            if events & POLLIN:
+                take(_recv(socket, NOBLOCK, False).buffer)
+                if lane:
+                    lane.count_detour()
+            elif not self.stirred:
+                self.broken = lost
+                return
+
+    def close(self) -> None:
+        self.settle_lane(accepted=False)
+        if self.lane:
+            self.lane.close()
+
+
+class ActorChannel:
+    """An actor's listener, for all its callers. While it is `stirred`, call `next_sender`."""
+
+    def __init__(self, reactor: Reactor, admits: Callable[[bytes], bool], silence_s: float) -> None:
+        self._context = sockets.new_context(16)
+        self._gate = sockets.Gate(reactor, self._context, admits)
+        self._socket = sockets.new_router(self._context, silence_s, FRAME_BYTES)
+        self.fd = sockets.fd_of(self._socket)
+        self.stirred = True
+        self._watch_link = partial(SilenceWatch, reactor, silence_s=silence_s)
+        self._newest: SilenceWatch | None = None
+
+    def bind(self, ipc: bytes, host: str, ports: tuple[int, int], secret: bytes | None) -> int:
+        sockets.secure(self._socket, None)
+        self._socket.bind(f"ipc://{os.fsdecode(ipc)}")
+        sockets.secure(self._socket, secret)
+        return sockets.bind_tcp(self._socket, host, ports)
+
+    def send(self, caller: bytes, frame: bytes | memoryview) -> bool:
+        """Returns False if the caller is gone."""
+        self.stirred = True
+        try:
+            _send(self._socket, caller, SEND_MORE)
+        except zmq.ZMQError:
+            return False
+        _send(self._socket, frame, NOBLOCK)
+        return True
+
+    def next_sender(self) -> bytes | None:
+        """Who sent the next frame. `take` must follow."""
+        self.stirred = bool(_get(self._socket, EVENTS) & POLLIN)  # type: ignore[operator]
+        return _recv(self._socket, NOBLOCK) if self.stirred else None
+
+    def take(self, with_key: bool) -> tuple[memoryview, bytes]:
+        last = frame = _recv(self._socket, NOBLOCK, False)
+        while last.more:
+            last = _recv(self._socket, NOBLOCK, False)
+        if not with_key:
+            return frame.buffer, b""
+        self._newest = self._watch_link(frame.get(zmq.SRCFD))
+        return frame.buffer, sockets.key_of(frame)
+
+    def bear_with_newest(self, silence_s: float) -> None:
+        """For the caller whose key was last taken."""
+        if self._newest:
+            self._newest.set_limit(silence_s)
+
+    def close(self, linger_ms: int) -> None:
+        """Returns once the last replies have left. The reactor must have stopped."""
+        self._socket.close(linger_ms)
+        self._gate.close()
+        self._context.term()

@@ -1,0 +1,52 @@
+"""The bodies of an EACH record and its answers: several items for one method, and their results.
+
+Each value is pickled by itself, so none shares an object with its neighbour, and a bad one fails alone. Only the last
+value may be large. It then travels in the record's buffers, and an empty body stands for it.
+
+A CANCEL record for a batch that is running is answered with the results so far. The batch's own answer then holds
+only the outcome of the item that was running.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from remote.calls.pickling.values import Payload
+from remote.calls.stream import INLINE_BYTES, Record
+
+BATCH_BYTES = 256 * 1024
+"""A batch takes no further item, or result, once it holds this much."""
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(tuple[list[bytes], bytes, float]).decode
+
+
+class Items(NamedTuple):
+    values: list[Payload]
+    extra: bytes = b""
+    """With items, a first argument for all of them. With results, the error of the item after the last result."""
+    seconds: float = 0.0
+    """How long the results took to compute."""
+
+
+def is_large(value: Payload) -> bool:
+    return bool(value[1]) or len(value[0]) >= INLINE_BYTES
+
+
+def pack(items: Items) -> Payload:
+    bodies = [body for body, _ in items.values]
+    buffers: Sequence[memoryview] = ()
+    if bodies and is_large(last := items.values[-1]):
+        bodies[-1], buffers = b"", [memoryview(last[0]), *last[1]]
+    return _encode((bodies, items.extra, items.seconds)), buffers
+
+
+def unpack(record: Record) -> Items:
+    bodies, extra, seconds = _decode(record.body)
+    values: list[Any] = [(body, ()) for body in bodies]
+    if record.buffers:
+        values[-1] = record.buffers[0], record.buffers[1:]
+    return Items(values, extra, seconds)

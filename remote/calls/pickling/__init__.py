@@ -1,0 +1,1 @@
+"""Users' values and exceptions as bytes. Start with `values.py`."""

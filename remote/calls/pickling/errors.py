@@ -1,0 +1,95 @@
+"""Exceptions on their way from an actor to its caller. The text always arrives; the exception, if it can."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import traceback
+from types import TracebackType
+from typing import Any
+
+from remote import exceptions
+from remote.calls.pickling import values
+from remote.exceptions import RemoteError, _fields, _remote_error
+
+_BARE_FRAME = re.compile(r'^  File "(.+)", line (\d+), in .+\n(?!    )', re.MULTILINE)
+
+
+def summary(error: BaseException) -> str:
+    """The type's name and the message, even if `__str__` is broken."""
+    try:
+        text = str(error)
+    except BaseException:
+        text = "<the message cannot be printed>"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def dump(kind: type[RemoteError], headline: str, error: BaseException) -> bytes:
+    """The headline need hold only the first line of the error's message."""
+    # An error that raises when it is asked for its notes would break whatever prints it in the caller.
+    getattr(error, "__notes__", None)
+    trace = "".join(traceback.format_exception(type(error), error, _users_frames(error))).rstrip()
+    if trace.startswith("Traceback"):
+        text = f"{headline}\n\nRemote t{trace[1:]}"
+    else:  # it opens with a group, or with a cause that was never raised; or there are no frames of the user's
+        text = f"{headline}\n\nRemote traceback:\n{trace}" if "\n" in trace else headline
+    attributes = {name: _attempt(value) for name, value in {**_fields(error), **vars(error)}.items()}
+    parts = _attempt(type(error)), [_attempt(arg) or _attempt(object.__repr__(arg)) for arg in error.args], attributes
+    return values.dump_whole((kind.__name__, text, _attempt(error), parts))
+
+
+def dump_text(kind: type[RemoteError], headline: str, error: BaseException) -> bytes:
+    """For an error that `dump` fails on. It runs none of the error's code, and leaves the error itself behind."""
+    lines = (
+        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+        for frame, line in traceback.walk_tb(_users_frames(error))
+    )
+    text = f"{headline}\n\nRemote traceback (most recent call last):\n{''.join(lines)}{type(error).__name__}"
+    return values.dump_whole((kind.__name__, text, None, (None, [], {})))
+
+
+def _users_frames(error: BaseException) -> TracebackType | None:
+    frames: TracebackType | None = vars(BaseException)["__traceback__"].__get__(error)
+    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith("remote.job."):
+        frames = frames.tb_next
+    return frames
+
+
+def load(body: bytes) -> RemoteError:
+    kind, text, whole, parts = values.load(body)
+    return _remote_error(getattr(exceptions, kind), _BARE_FRAME.sub(_with_source, text), _load_cause(whole, *parts))
+
+
+def _with_source(frame: re.Match[str]) -> str:
+    """The main script, or a notebook's cell, is only to be had on the caller's side."""
+    source = linecache.getline(frame[1], int(frame[2])).strip()
+    return f"{frame[0]}    {source}\n" if source else frame[0]
+
+
+def _attempt(value: Any) -> bytes | None:
+    try:
+        return values.dump_whole(value)
+    except Exception:
+        return None
+
+
+def _load_cause(whole: bytes | None, kind: bytes, args: list[bytes], attributes: dict[str, bytes | None]) -> Any:
+    """Pickle calls the constructor with `args`, which often fails or garbles the message; so check, and go by parts."""
+    try:
+        cause = values.load(whole or b"")
+    except Exception:
+        cause = None
+    if isinstance(cause, RemoteError):
+        return cause
+    try:
+        arguments = tuple(map(values.load, args))
+        if cause is None:
+            cls = values.load(kind)
+            cause = next(base for base in cls.__mro__ if base.__module__ == "builtins").__new__(cls, *arguments)
+            for name, value in attributes.items():
+                if value is not None:
+                    setattr(cause, name, values.load(value))
+        cause.args = arguments
+    except Exception:  # what was rebuilt so far is the best there is
+        pass
+    return cause if isinstance(cause, BaseException) else None

@@ -1,0 +1,1 @@
+"""Expressions on an actor's attributes, such as `learner.history.append(1)`."""

@@ -1,0 +1,208 @@
+"""Bringing home what far actors have written: after a call, and at their end. It all runs on one thread."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+import stat
+import threading
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from remote.access import transfer
+from remote.access.find_master import Access
+from remote.client.io.io_thread import Errands
+from remote.client.output import notice
+from remote.exceptions import ClusterError
+from remote.files.receipts import stamp_of
+from remote.protocol import limits
+from remote.protocol import messages as m
+from remote.protocol.messages import Receipt, Stamp
+from remote.protocol.records import WorkerSpec
+from remote.resources import format_size
+from remote.shipping import project
+from remote.system.atomic import PartialFile
+from remote.transport.connection import LineError
+from remote.transport.routing import Ways
+from remote.transport.session import Session
+
+Taken = tuple[Receipt, Stamp | None]
+"""With the stamp of the home file that the actor's copy now stands for. None says that it must fetch the file anew."""
+
+
+class Homecoming:
+    def __init__(self, access: Access, ways: Ways, errands: Errands) -> None:
+        self._access, self._ways, self.errands = access, ways, errands
+        self._sessions: dict[str, Session] = {}
+        self._written: dict[str, tuple[str, Stamp | None]] = {}
+        """For each path, the job whose version was put there last."""
+        self._appended: dict[tuple[str, str], tuple[Stamp | None, int]] = {}
+        self._told: set[object] = set()
+        self._collected = False
+
+    def collect_later(self, job: str, title: str, worker: WorkerSpec, lost: bool) -> None:
+        """From any thread, as is `wait`."""
+        self._collected = True
+        self.errands.add(self._collect, job, title, worker, lost)
+
+    def wait(self) -> None:
+        """Until the files of all actors that have ended are home."""
+        if self._collected:
+            done = threading.Event()
+            self.errands.add(done.set)
+            done.wait()
+
+    def _collect(self, job: str, title: str, worker: WorkerSpec, lost: bool) -> None:
+        if lost or ("unreachable", worker.id) in self._told:
+            self._tell_once(
+                ("lost", worker.id),
+                f"{title} was lost on {worker.hostname}, where any file that it had not closed waits. Once a worker "
+                f"runs there, `xparl doctor` lists such files, and `xparl fetch {job}` brings them",
+            )
+            return
+        try:
+            if files := transfer.list_files(self._session(worker), job).files:
+                taken, trouble = self.take(job, title, worker, files)
+                transfer.acknowledge(self._session(worker), job, [receipt for receipt, _ in taken])
+                if trouble:
+                    raise trouble
+        except (ClusterError, OSError) as error:
+            if isinstance(error, LineError):
+                self._drop_session(worker)
+                self._told.add(("unreachable", worker.id))
+            notice(f"files of {title} wait on {worker.hostname} ({error}). `xparl fetch {job}` brings them")
+
+    def take(
+        self, job: str, title: str, worker: WorkerSpec, files: list[m.FileEntry], called_at_ns: int = 0
+    ) -> tuple[list[Taken], OSError | None]:
+        """Also gives the first error. One bad file does not stop the rest, and stays on the worker.
+
+        `called_at_ns` is when the call that wrote them was made, if that is known.
+        """
+        taken, trouble, room = [], None, limits.COPIED_BYTES
+        for entry in sorted(files, key=_bytes_to_take):
+            if (room := room - _bytes_to_take(entry)) < 0:
+                self._tell_once(
+                    (job, entry.name),
+                    f"{os.fsdecode(entry.name)} ({format_size(entry.stamp[0])}) waits on {worker.hostname}, since "
+                    f"{title} wrote more than {format_size(limits.COPIED_BYTES)} at once. "
+                    f"`xparl fetch {job}` brings it",
+                )
+                continue
+            try:
+                taken.append(self._take_one(job, title, worker, entry, called_at_ns))
+            except OSError as error:
+                trouble = trouble or error
+            except LineError:
+                self._drop_session(worker)
+                raise
+            except ClusterError:  # the actor has removed or renamed it since
+                continue
+        return taken, trouble
+
+    def _take_one(self, job: str, title: str, worker: WorkerSpec, entry: m.FileEntry, called_at_ns: int) -> Taken:
+        path = project.mapping.local(os.fsdecode(entry.name))
+        if stat.S_ISDIR(entry.mode):
+            os.makedirs(path, exist_ok=True)
+            return Receipt(entry.name, entry.stamp, synced=True), None
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        path = path if entry.link else os.path.realpath(path)
+        if entry.receipt and entry.receipt.appending:
+            return self._append(job, worker, entry, path)
+        with PartialFile(os.path.dirname(path)) as partial:
+            if entry.link:
+                partial.become_symlink(entry.link.rpartition(f"/{job}/mirror".encode())[2])
+            else:
+                partial.file.writelines(self._chunks(job, worker, entry, 0))
+                # The time is kept because a program may look for its newest checkpoint.
+                partial.set_status(_mode_for(path, entry.mode), entry.stamp[1])
+            return self._put(job, title, entry, partial, path, called_at_ns)
+
+    def _put(self, job: str, title: str, entry: m.FileEntry, new: PartialFile, path: str, called_at_ns: int) -> Taken:
+        """Of two versions that were written without knowing of each other, both are kept."""
+        base, present = entry.receipt.home if entry.receipt else None, _stamp_at(path)
+        writer, written = self._written.get(path, ("", None))
+        is_unchanged = present is None or present == base or not present[0] or (writer, written) == (job, present)
+        is_link = bool(entry.link) and os.path.islink(path)
+        if not (is_unchanged or is_link or (os.path.isfile(path) and filecmp.cmp(new.path, path, shallow=False))):
+            if written != present and not (present and present[1] < called_at_ns and not os.path.isdir(path)):
+                aside = _aside(path, job)
+                new.commit(aside)
+                text = f"{path} was changed by someone else while {title} wrote it too; the actor's version is {aside}"
+                self._tell_once(aside, text)
+                return Receipt(entry.name, entry.stamp, base, synced=True), present
+            # It was written before this call, or by another of our actors. As at home, the later gets the name.
+            os.replace(path, aside := _aside(path, writer if written == present else f"before-{job}"))
+            self._tell_once(aside, f"{title} wrote over {path} without having read it; the earlier version is {aside}")
+        new.commit(path)
+        self._written[path] = job, (present := _stamp_at(path))
+        return Receipt(entry.name, entry.stamp, present, synced=True), present
+
+    def _append(self, job: str, worker: WorkerSpec, entry: m.FileEntry, path: str) -> Taken:
+        """As at home, what several processes append to one file is all in it."""
+        assert entry.receipt
+        last, end = self._appended.get((job, path), (None, 0))
+        start = entry.receipt.stamp[0] if entry.receipt.stamp else 0
+        if end and last == entry.receipt.stamp:  # the actor died before it could note what we took
+            start = end
+        is_alone = _stamp_at(path) == entry.receipt.home
+        file: BinaryIO
+        with open(path, "ab", buffering=0) as file:
+            for chunk in self._chunks(job, worker, entry, start):
+                while chunk:
+                    start += (count := file.write(chunk))
+                    chunk, self._appended[job, path] = chunk[count:], (entry.receipt.stamp, start)
+        present = _stamp_at(path) if is_alone else None
+        self._written[path] = job, present
+        return Receipt(entry.name, entry.stamp, present or entry.receipt.home, synced=True, appending=True), present
+
+    def _chunks(self, job: str, worker: WorkerSpec, entry: m.FileEntry, offset: int) -> Iterator[bytes]:
+        while offset < entry.stamp[0]:
+            data = self._session(worker).ask(m.ReadFile(job, entry.name, offset), m.FileChunk).data
+            if not data:
+                raise ClusterError(f"{os.fsdecode(entry.name)} has been cut short")
+            yield data[: entry.stamp[0] - offset]
+            offset += len(data)
+
+    def _session(self, worker: WorkerSpec) -> Session:
+        if worker.id not in self._sessions:
+            access = self._access
+            self._sessions[worker.id] = Session.with_worker(worker, access.address, access.call_secret, 60, self._ways)
+        return self._sessions[worker.id]
+
+    def _drop_session(self, worker: WorkerSpec) -> None:
+        if session := self._sessions.pop(worker.id, None):
+            session.close()
+
+    def _tell_once(self, subject: object, text: str) -> None:
+        if subject not in self._told:
+            self._told.add(subject)
+            notice(text)
+
+    def close(self) -> None:
+        while self._sessions:
+            self._sessions.popitem()[1].close()
+
+
+def _bytes_to_take(entry: m.FileEntry) -> int:
+    receipt = entry.receipt
+    return entry.stamp[0] - (receipt.stamp[0] if receipt and receipt.appending and receipt.stamp else 0)
+
+
+def _stamp_at(path: str) -> Stamp | None:
+    try:
+        return stamp_of(os.lstat(path))
+    except FileNotFoundError:
+        return None
+
+
+def _mode_for(path: str, mode: int) -> int:
+    """A file that is written anew keeps its permissions, as it would at home."""
+    if not os.path.isfile(path):
+        return mode & 0o777
+    return stat.S_IMODE(os.stat(path).st_mode) | mode & 0o111
+
+
+def _aside(path: str, job: str) -> str:
+    stem, suffix = os.path.splitext(path)
+    return f"{stem}.{job}{suffix}"

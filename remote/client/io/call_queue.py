@@ -1,0 +1,395 @@
+"""The calls from this process to one actor: in order, at most once, and each answered or failed."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from remote.calls import stream as s
+from remote.calls.channel import CallerChannel
+from remote.calls.pickling.values import Attached, Payload, size_of
+from remote.calls.stream import Outgoing, Parcel, Record, Stream
+from remote.client import identity
+from remote.client.futures import Fault, FutureObject, Unread
+from remote.client.io.interrupts import uninterrupted
+from remote.client.io.io_thread import Pump
+from remote.client.io.sending import Sender
+from remote.client.io.waiting import wait_until
+from remote.protocol import limits
+from remote.protocol.messages import BadMessage
+from remote.shipping.state.views import View
+from remote.transport.event_loop import Waker
+
+_BATCH_CALLS = 64
+_STALL_S = 0.01
+_SEE_STATE = frozenset({s.CALL, s.GET, s.SET, s.DELETE, s.REACH, s.EACH})
+"""The records that run the user's code."""
+NOTHING: Payload = b"", ()
+
+
+class Owner(Protocol):
+    """Called on the pump's thread."""
+
+    def on_wanted(self) -> None:
+        """There is something to send, and no connection."""
+
+    def on_broken(self, channel: CallerChannel, why: str) -> None:
+        """The connection is gone. Close the channel, and decide with `fail_sent` what its calls are told."""
+
+    def on_question(self, record: Record, connection: object) -> None:
+        """Unlike the others, on any thread and under the link's lock. `answer` must follow."""
+
+
+class Link:
+    """Safe from any thread. The lock is held only for work that cannot block."""
+
+    def __init__(self, pump: Pump, owner: Owner, job: str, title: str, concurrency: int) -> None:
+        self.pump, self._owner, self.title, self.concurrency = pump, owner, title, concurrency
+        self._calls_itself = concurrency == 1 and identity.is_this_process(job)
+        self._lock = threading.RLock()
+        self._numbers = itertools.count(1)
+        self.pending: dict[int, FutureObject[Any]] = {}
+        self._pending_bytes = 0
+        self.outbox: deque[Outgoing] = deque()
+        self.in_doubt: list[FutureObject[Any]] = []
+        """Calls on a connection that is gone. They may or may not have run, and are never sent again."""
+        self.fault: Fault | None = None
+        """Set once the actor is gone for good."""
+        self.fds: tuple[int, ...] = ()
+        """What to wait on; empty while there is no connection."""
+        self.waiters: dict[int, Waker] = {}
+        self.touched = False
+        self.expects_questions = False
+        """The actor may ask for a file at any time, so the link is watched even while no call is under way."""
+        self.sender = Sender.of_guest(identity.hosted is not None)
+        self._channel: CallerChannel | None = None
+        self._stream: Stream | None = None
+        self._wanted = self._stopped = False
+
+    # Callers
+
+    def call(self, kind: int, name: str, payload: Payload) -> Any:
+        """Send, wait, and give the result. Large buffers go straight from the caller's memory."""
+        if self._calls_itself:
+            self.refuse_deadlock()
+        view = self.sender.view(name, payload) if kind in _SEE_STATE else None
+        future: FutureObject[Any] = FutureObject(self, next(self._numbers))
+        item = s.pack(kind, future._seq, name, *payload)
+        try:
+            self._enqueue(future, item, view, kind, name)
+            wait_until((self,), future._is_settled)
+        except BaseException:
+            future._abandon()
+            raise
+        finally:
+            if type(item) is Parcel:
+                self.take_back(item)
+        return future._result()
+
+    def submit(
+        self, kind: int, name: str, payload: Payload, make: Callable[[Link, int], FutureObject[Any]] = FutureObject
+    ) -> FutureObject[Any]:
+        """Send without waiting for the result. On return the arguments' memory is free to change."""
+        view = self.sender.view(name, payload) if kind in _SEE_STATE else None
+        future = make(self, next(self._numbers))
+        if type(payload[1]) is Attached:
+            future._pins = payload[1].pins
+        item = s.pack(kind, future._seq, name, *payload)
+        if type(item) is bytes:
+            self._enqueue(future, item, view, kind, name)
+            self.touched = True
+            self.pump.attend(self)
+            if len(self.pending) <= self.concurrency or not len(self.outbox) % _BATCH_CALLS:
+                self.flush()
+            return future
+        assert isinstance(item, Parcel)
+        try:
+            self._enqueue(future, item, view, kind, name)
+            self._push(item)
+        finally:
+            self.take_back(item)
+            self.pump.attend(self)
+        return future
+
+    def lend(self, kind: int, name: str, payload: Payload) -> tuple[FutureObject[Any], Parcel]:
+        """Queue a large payload without copying it. `take_back` must follow before its memory may change."""
+        future: FutureObject[Any] = FutureObject(self, next(self._numbers))
+        parcel = s.pack(kind, future._seq, name, *payload)
+        assert isinstance(parcel, Parcel)
+        self._enqueue(future, parcel)
+        return future, parcel
+
+    def take_back(self, parcel: Parcel) -> None:
+        with self._lock:
+            parcel.detach()
+
+    def submit_mapped(self, method: str, name: str, payload: Payload, connection: object) -> FutureObject[Any] | None:
+        """Call with arguments that the actor has mapped under `name`. None if that was on another connection."""
+        view, size = self.sender.view(method, payload), size_of(payload)
+        future: FutureObject[Any] = FutureObject(self, next(self._numbers))
+        future._pins = getattr(payload[1], "pins", None)
+        self._make_room()
+        with self._lock:
+            if connection is None or connection is not self._channel:
+                return None
+            size += self._update(view, s.CALL, method)
+            self._add(future, s.pack(s.CALL_MAPPED, future._seq, method, name.encode()), size)
+        self.pump.attend(self)
+        self.flush()
+        return future
+
+    @property
+    def connection(self) -> object:
+        return self._channel
+
+    def answer(self, name: str, payload: Payload, connection: object) -> None:
+        with self._lock:
+            if connection is self._channel:
+                self.outbox.append(s.pack(s.ANSWER, 0, name, *payload))
+        self.service()
+        self.pump.attend(self)
+
+    def tell(self, kind: int, name: str = "") -> None:
+        """Send a record that has no answer, after the calls so far."""
+        with self._lock:
+            if self.fault is None:
+                self.outbox.append(s.pack(kind, 0, name))
+                self._want()
+                if kind == s.STOP:
+                    self._stopped = True
+                    if self._stream:
+                        self._stream.prompt = True
+        self.service()
+        self.pump.attend(self)
+
+    def cancel(self, future: FutureObject[Any]) -> None:
+        """Try to drop the call. Returns once it is known whether that worked."""
+        with self._lock:
+            if future._seq not in self.pending:
+                return
+            if self._channel is None:
+                self.outbox.remove(next(item for item in self.outbox if s.seq_of(item) == future._seq))
+                self._accept(Record(s.CANCELLED, future._seq))
+                self._wake()
+                return
+            answer: FutureObject[Any] = FutureObject(self, next(self._numbers))
+            answer._abandon()
+            self.outbox.append(s.pack(s.CANCEL, answer._seq, str(future._seq)))
+            self.pending[answer._seq] = answer
+        wait_until((self,), lambda: answer._is_settled() or future._is_settled())
+
+    def refuse_deadlock(self) -> None:
+        if self._calls_itself and threading.current_thread() is threading.main_thread():
+            raise RuntimeError(
+                f"this program's own actor {self.title} waits on a call to itself, which cannot start until the "
+                "present call ends. Call the method on `self`, do not wait for it, or raise max_concurrency"
+            )
+
+    def _enqueue(
+        self, future: FutureObject[Any], item: Outgoing, view: View | None = None, kind: int = 0, method: str = ""
+    ) -> None:
+        if self.pending:
+            self._make_room()
+        with self._lock:
+            size = 0 if view is None or view is self.sender.sent.view else self._update(view, kind, method)
+            self._add(future, item, size + len(item))
+
+    def _update(self, view: View, kind: int, method: str) -> int:
+        """Queue what the actor lacks of the view, and give its size."""
+        try:
+            record = None if self.fault else self.sender.update(view, kind, method)
+            if record is None:
+                return 0
+            self.outbox.append(record)
+        except BaseException:  # as from Ctrl-C, between noting the record as sent and queueing it
+            self.sender.sent.forget()
+            raise
+        return len(record)
+
+    def _add(self, future: FutureObject[Any], item: Outgoing, size: int) -> None:
+        if self.fault:
+            future._settle(Unread(self.fault))
+            return
+        if self._channel is None:
+            self._want()
+        future._size = size
+        if self.expects_questions:
+            future._made_at_ns = time.time_ns()
+        # In this order, an interrupt can leave a reply without a future, but no future without a reply.
+        self.outbox.append(item)
+        self.pending[future._seq] = future
+        self._pending_bytes += size
+
+    def _make_room(self) -> None:
+        if not self._has_room():
+            self.refuse_deadlock()
+            wait_until((self,), self._has_room)
+
+    def _has_room(self) -> bool:
+        count = len(self.pending)
+        return not count or (count < limits.UNANSWERED_CALLS and self._pending_bytes < limits.UNANSWERED_BYTES)
+
+    def _want(self) -> None:
+        if self._channel is None and not self._wanted:
+            self.pump.reactor.post(self._owner.on_wanted)
+            self._wanted = True
+
+    def _push(self, parcel: Parcel) -> None:
+        """Feeding the ring is no slower than copying the arguments aside, so do that while the actor keeps up."""
+        self.service()
+        while parcel.pieces and self.has_lane:
+            unsent = parcel.unsent
+            if not wait_until((self,), lambda unsent=unsent: parcel.unsent < unsent, time.monotonic() + _STALL_S):  # type: ignore[misc]
+                return
+
+    # The socket
+
+    def service(self, ready_fd: int = -1, defers: bool | None = None) -> None:
+        """Send what is waiting, and take in what has come. `ready_fd` is the descriptor that was seen readable."""
+        uninterrupted(self._service, ready_fd, defers)
+
+    def flush(self, defers: bool | None = None) -> None:
+        """Only send, if that is safe."""
+        uninterrupted(self._service, None, defers)
+
+    def _service(self, ready_fd: int | None) -> None:
+        with self._lock:
+            channel, stream = self._channel, self._stream
+            if channel is None or stream is None:
+                return
+            try:
+                if self.outbox:
+                    stream.flush()
+                if ready_fd is None and not channel.stirred:
+                    return
+                channel.receive(-1 if ready_fd is None else ready_fd, self._take)
+                self.fds = channel.fds
+                if channel.broken:
+                    self._break("the connection was lost")
+            except BadMessage as error:
+                self._break(str(error))
+            except BaseException as error:  # as from a signal's handler; what was sent or taken is now unknown
+                self._break(f"{type(error).__name__} struck in the middle of a transfer")
+                raise
+
+    def _take(self, frame: bytes | memoryview) -> None:
+        stream = self._stream
+        assert stream
+        for record in stream.feed(frame):
+            self._accept(record)
+        if stream.ack_due or self.outbox:
+            stream.flush()
+        if self.waiters:
+            self._wake()
+
+    def _accept(self, record: Record) -> None:
+        if future := self.pending.pop(record.seq, None):
+            self._pending_bytes = self._pending_bytes - future._size if self.pending else 0
+            if record.kind == s.VALUE:
+                future._settle(record)
+            elif record.kind == s.ITERATOR:  # at once, so that dropping the future closes the actor's generator
+                future._settle(future._load(record))
+            else:
+                future._settle(Unread(Fault.of_reply(record)) if record.kind == s.ERROR else record)
+        elif record.kind == s.QUESTION:
+            self._owner.on_question(record, self._channel)
+        elif record.kind == s.REJECTED:
+            raise BadMessage(record.name)
+        elif record.kind == s.WELCOME and self._channel and self._stream:
+            self._channel.settle_lane(accepted=record.name == "lane")
+            if lane := self._channel.lane:
+                self._stream.ring_in, self._stream.ring_out = lane.ring_in, lane.ring_out
+                self.fds = self._channel.fds
+                self.pump.attend(self)
+
+    def _wake(self) -> None:
+        me = threading.get_ident()
+        for thread, waker in list(self.waiters.items()):
+            if thread != me:
+                waker.wake()
+
+    def _break(self, why: str) -> None:
+        if channel := self.sever():
+            self.pump.reactor.post(self._owner.on_broken, channel, why)
+
+    # The owner
+
+    def open(self, channel: CallerChannel, greeting: str, shares_memory: bool, relayed: bool = False) -> None:
+        with self._lock:
+            self._channel, self.fds = channel, channel.fds
+            self._stream = Stream(channel.send, self.pump.recycler.allocate)
+            self._stream.outbox, self._stream.prompt = self.outbox, relayed or self._stopped
+            offer = channel.offer_lane(greeting.partition(" ")[0]) if shares_memory else ""
+            self.outbox.appendleft(s.pack(s.HELLO, 0, greeting, s.RELAYED if relayed else offer.encode()))
+            self._service(-1)
+            self._wake()
+        self.pump.attend(self)
+
+    def sever(self) -> CallerChannel | None:
+        """Stop using the connection, and give it back to be closed. Later calls wait for the next one."""
+        with self._lock:
+            channel = self._channel
+            if channel:
+                self._channel, self._stream, self.fds, self._wanted = None, None, (), False
+                self.in_doubt += self._take_pending()
+                self._wake()
+            return channel
+
+    def has_unsent(self) -> bool:
+        with self._lock:  # `on_wanted` is posted before the record is in the outbox, and can overtake it
+            return bool(self.outbox)
+
+    def ask_again(self, future: FutureObject[Any], kind: int) -> None:
+        """Put a record that is in doubt first in line for the next connection. It must be harmless to repeat."""
+        with self._lock:
+            self.in_doubt.remove(future)
+            self.outbox.appendleft(s.pack(kind, future._seq))
+            self.pending[future._seq] = future
+            self._pending_bytes += future._size
+
+    def fail_sent(self, fault: Fault) -> None:
+        with self._lock:
+            futures, self.in_doubt = self.in_doubt, []
+            self._fail(futures, fault)
+
+    def fail_unsent(self, fault: Fault, for_good: bool) -> None:
+        """Only while there is no connection."""
+        with self._lock:
+            if for_good:
+                self.fault = self.fault or fault
+            self._wanted = False
+            self._fail(self._take_pending(), self.fault or fault)
+
+    def _take_pending(self) -> list[FutureObject[Any]]:
+        futures = list(self.pending.values())
+        self.pending, self._pending_bytes, self.outbox = {}, 0, deque()
+        self.sender.sent.forget()
+        return futures
+
+    def _fail(self, futures: list[FutureObject[Any]], fault: Fault) -> None:
+        for future in futures:
+            future._settle(Unread(fault))
+        self._wake()
+
+    @property
+    def fd(self) -> int:
+        """Below zero while there is no connection."""
+        return self.fds[0] if self.fds else -1
+
+    @property
+    def has_lane(self) -> bool:
+        return len(self.fds) > 1
+
+    @property
+    def oldest_call_ns(self) -> int:
+        """When the first of the unanswered calls was made. It is known only for an actor that asks questions."""
+        with self._lock:
+            return getattr(next(iter(self.pending.values()), None), "_made_at_ns", 0)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.pending or self.in_doubt)

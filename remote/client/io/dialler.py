@@ -1,0 +1,86 @@
+"""Making and closing the connection that carries one link's calls. It runs on the pump's thread."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from remote.calls.channel import CallerChannel, actor_target
+from remote.client.io.call_queue import Link
+from remote.client.io.control import Control
+from remote.protocol.records import Route
+from remote.transport.event_loop import Timer
+from remote.transport.relay import Goal
+from remote.transport.routing import Approach
+from remote.transport.sockets import CONNECT_TIMEOUT_S, HANDSHAKE_TIMEOUT_S, Failure, Socket
+
+_REDIAL_S = 0.2
+
+
+class Dialler:
+    """`on_failure` is told why no connection can be made, in words that complete "The actor ..."."""
+
+    def __init__(self, control: Control, link: Link, job: str, on_failure: Callable[[str], None]) -> None:
+        self._control, self._link, self._job, self._on_failure = control, link, job, on_failure
+        self.channel: CallerChannel | None = None
+        """Ours to close, even after the link has found it broken."""
+        self._attempt: Approach | Timer | None = None
+
+    @property
+    def is_relayed(self) -> bool:
+        return isinstance(self._attempt, Approach) and self._attempt.relayed
+
+    def explain(self, why: str) -> str:
+        """Why the connection broke, with what the relay knows of it."""
+        if isinstance(self._attempt, Approach) and self._attempt.relayed and self._attempt.trouble:
+            return f"in the relay: {self._attempt.trouble}"
+        return why
+
+    def connect(self, route: Route) -> None:
+        if not (self.channel or self._attempt):
+            self._dial(route, 0.0)
+
+    def _dial(self, route: Route, failing_s: float) -> None:
+        control, access, began = self._control, self._control.access, time.monotonic()
+        target = actor_target(route, access.address, access.call_secret)
+
+        def opened(socket: Socket) -> None:
+            self.channel = CallerChannel(socket)
+            greeting = f"{self._job}/{route.attempt} {control.client_id}"
+            self._link.open(self.channel, greeting, target.endpoint.startswith("ipc:"), approach.relayed)
+
+        def failed(failure: Failure) -> None:
+            self._attempt, took_s = None, time.monotonic() - began
+            # A handshake that ran out of time was accepted by an actor that holds the GIL and could not check our key.
+            # Otherwise, time beyond what an attempt can take was our own stall.
+            accepted = failure == "handshake" and took_s > 0.9 * HANDSHAKE_TIMEOUT_S
+            longest_s = route.place.silence_s if approach.trouble else CONNECT_TIMEOUT_S
+            total_s = 0.0 if accepted else failing_s + min(took_s, longest_s) + _REDIAL_S
+            if failure == "denied":
+                self._on_failure("refused our token: the actor is another user's, or the token was revoked")
+            elif failing_s and total_s > route.place.silence_s:
+                where = f"{target.endpoint.partition('://')[2]} on {route.worker.hostname}"
+                relay = f" (by way of the relay: {approach.trouble})" if approach.trouble else ""
+                self._on_failure(f"is unreachable at {where}{relay}. `xparl doctor` checks the ports")
+            else:
+                self._attempt = control.pump.reactor.later(_REDIAL_S, lambda: self._dial(route, total_s))
+
+        goal = Goal(route.worker.id, self._job, route.attempt)
+        self._attempt = approach = Approach(control.finder, route.worker, goal, target, opened, failed, self._on_lost)
+
+    def _on_lost(self) -> None:
+        assert self.channel
+        self.channel.lost = True
+        self._link.service()
+
+    def hang_up(self) -> None:
+        """Take the replies that have come; the calls still unanswered are then in doubt."""
+        if channel := self.channel:
+            self.channel = None
+            self._link.service()
+            self._link.sever()
+            self._control.pump.release(self._link)
+            channel.close()
+        if self._attempt:
+            self._attempt.cancel()
+            self._attempt = None

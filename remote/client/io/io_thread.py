@@ -1,0 +1,143 @@
+"""The client's background threads. The main one talks to the cluster, and tends links that no caller is tending."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from remote.calls.buffer_pool import Recycler
+from remote.client.output import notice
+from remote.transport import sockets
+from remote.transport.event_loop import Reactor
+
+if TYPE_CHECKING:
+    from remote.client.io.call_queue import Link
+
+_TICK_S = 0.002
+_QUIET_TICKS = 2
+
+
+class Errands:
+    """A thread for work that may block, in order. It starts at once, since none can be started at exit."""
+
+    def __init__(self, name: str) -> None:
+        self._queue: SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+        self._closed = False
+
+    def add(self, action: Callable[..., object], *args: Any) -> None:
+        if self._closed:
+            _attempt(action, args)
+        else:
+            self._queue.put((action, args))
+
+    def _run(self) -> None:
+        while errand := self._queue.get():
+            _attempt(*errand)
+            del errand
+
+    def close(self, timeout_s: float) -> None:
+        self._closed = True
+        self._queue.put(None)
+        if self._thread is not threading.current_thread():
+            self._thread.join(timeout_s)
+
+
+def _attempt(action: Callable[..., object], args: tuple[Any, ...]) -> None:
+    try:
+        action(*args)
+    except BaseException:
+        notice(f"a callback raised:\n{traceback.format_exc()}")
+
+
+class Pump:
+    """A caller that waits does its link's work itself, and a second thread on the same socket would only be in its way.
+
+    So a link in use is merely looked at on a timer. It is adopted, meaning watched from here, once its callers have
+    left it alone for a whole tick, and is let go when one comes back.
+    """
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        sockets.raise_descriptor_limit()
+        self.reactor = Reactor(on_error)
+        self.context = sockets.new_context(50_000)
+        self.recycler = Recycler(self.reactor)
+        self.callbacks = Errands("xparl-callbacks")
+        self.orphaned = False
+        """True in a forked child, where none of this works."""
+        self._active: set[Link] = set()
+        self._adopted: dict[Link, tuple[int, ...]] = {}
+        self._ticking = False
+        self._quiet = 0
+        self._thread = threading.Thread(target=self.reactor.run, name="xparl-pump", daemon=True)
+        self._thread.start()
+
+    def attend(self, link: Link) -> None:
+        """See to it that the link's calls get sent and its replies taken. From any thread."""
+        if not link.fds:  # it is attended to when it opens
+            return
+        self._active.add(link)
+        if not self._ticking:
+            self._ticking = True
+            self.reactor.post(self.reactor.later, _TICK_S, self._tick)
+
+    def adopt_now(self, link: Link) -> None:
+        """For a caller that wants to be called back rather than to wait. From any thread."""
+        if link.outbox:
+            link.flush()
+        if link not in self._adopted:
+            self.reactor.post(self._adopt, link)
+
+    def release(self, link: Link) -> None:
+        for fd in self._adopted.pop(link, ()):
+            self.reactor.unwatch(fd)
+
+    def _tick(self) -> None:
+        self._quiet = 0 if self._active else self._quiet + 1
+        for link in list(self._active):
+            self._active.discard(link)
+            if link.waiters:
+                continue  # the last of them to leave will call `attend`
+            if link.touched:
+                link.touched = False
+                self._active.add(link)
+                link.service()
+            else:
+                self._adopt(link)
+        if self._quiet > _QUIET_TICKS:
+            self._ticking = False
+            if not self._active:  # one may have been added just before the line above
+                return
+            self._ticking = True
+        self.reactor.later(_TICK_S, self._tick)
+
+    def _adopt(self, link: Link) -> None:
+        link.service()
+        if self._adopted.get(link, ()) != (fds := link.fds):
+            self.release(link)
+            if fds:
+                self._adopted[link] = fds
+            for fd in fds:
+                self.reactor.watch(fd, partial(self._on_readable, link, fd))
+
+    def _on_readable(self, link: Link, fd: int) -> None:
+        if link.waiters:
+            self.release(link)
+            self.attend(link)  # in case they have just left
+            return
+        link.service(fd)
+        if self._adopted.get(link) != link.fds:
+            self._adopt(link)
+
+    def close(self) -> None:
+        """All sockets must have been closed."""
+        self.reactor.stop()
+        self._thread.join()
+        self.context.destroy()
+        self.reactor.close()
+        self.callbacks.close(timeout_s=2)

@@ -1,0 +1,60 @@
+"""Sending the program's state along with the calls of one link."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import msgspec
+
+from remote.calls import stream as s
+from remote.calls.pickling.values import Attached, Payload
+from remote.client.output import notice
+from remote.exceptions import RemoteSerializeError, _remote_error
+from remote.shipping.state.pickling import NO_NEEDS, Needs, needs_of
+from remote.shipping.state.script_globals import Unsendable
+from remote.shipping.state.updates import ALL_CALLS, Sent
+from remote.shipping.state.views import Tracker, View
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def view_for(tracker: Tracker, method: str, needs: Needs = NO_NEEDS) -> View:
+    try:
+        return tracker.view(method, needs)
+    except Unsendable as error:
+        raise _remote_error(RemoteSerializeError, str(error), error.__cause__) from error.__cause__
+
+
+def with_view(payload: Payload, view: View) -> Payload:
+    """For a call that is sent later than it is made."""
+    return payload[0], Attached(payload[1], getattr(payload[1], "pins", ()), view)
+
+
+class Sender:
+    def __init__(self, tracker: Tracker, sent: Sent, concurrent_methods: Sequence[str] = ()) -> None:
+        self.tracker, self.sent, self._concurrent_methods = tracker, sent, concurrent_methods
+
+    @classmethod
+    def of_guest(cls, is_actor: bool) -> Sender:
+        """For a handle in a process that did not make the actor. It sends only what its arguments need."""
+        return cls(Tracker(None, False, notice), Sent(not is_actor, notice, {}))
+
+    def view(self, method: str, payload: Payload) -> View:
+        if type(payload[1]) is not Attached:
+            view = self.tracker.latest
+            return view if view and view.is_exact and view.guard.holds() else view_for(self.tracker, method)
+        needs = payload[1].needs
+        return needs if type(needs) is View else view_for(self.tracker, method, needs_of(payload))
+
+    def update(self, view: View, kind: int, method: str) -> s.Outgoing | None:
+        """The record that must go before the call. Hold the link's lock."""
+        buffers: list[memoryview] = []
+        update, changed = self.sent.advance(view, buffers)
+        if not (update.values or update.variables or update.settings is not None):
+            return None
+        if kind == s.EACH:  # a pool's items do not wait for each other, so nothing can come to a standstill
+            if changed or update.variables or update.settings is not None:
+                update.waits_for = [ALL_CALLS]
+        elif changed and self._concurrent_methods:
+            update.waits_for = self.tracker.conflicts(method, self._concurrent_methods, changed)
+        return s.pack(s.UPDATE, 0, "", _encode(update), buffers)

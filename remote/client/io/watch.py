@@ -1,0 +1,142 @@
+"""What workers tell this client directly, without the master: its actors' deaths, and their output.
+
+All of it runs on the pump's thread.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from remote.exceptions import ClusterError
+from remote.protocol import messages as m
+from remote.protocol.records import Report, Route
+from remote.transport.connection import Line
+from remote.transport.session import worker_target
+
+if TYPE_CHECKING:
+    from remote.client.io.control import Control
+
+_REDIAL_S = 0.5
+
+
+class Watch:
+    """Follows one job from worker to worker. `on_change` says that its output is over, or its worker out of reach."""
+
+    def __init__(
+        self, control: Control, job: str, label: str, on_report: Callable[[Report], None], on_change: Callable[[], None]
+    ) -> None:
+        self._control, self.job, self._label = control, job, label
+        self.on_report, self.on_change = on_report, on_change
+        self.logs_shown = threading.Event()
+        self.logs_shown.set()
+        self._route: Route | None = None
+        self._line: WorkerLine | None = None
+        self._log_offsets: dict[str, int] = {}
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._line is not None and self._line.is_down
+
+    def follow(self, route: Route, with_logs: bool) -> None:
+        if self._route and self._route.attempt == route.attempt:
+            return
+        line = self._control.worker_line(route)
+        if line is not self._line:  # on the same line, the worker knows best how much of the log it has sent
+            self.close()
+        self._route, self._line = route, line
+        if with_logs and self._control.printer:
+            self.logs_shown.clear()
+        line.watch(self)
+
+    def request(self) -> m.Watch:
+        assert self._route
+        offset = None if self.logs_shown.is_set() else self._log_offsets.get(self._route.worker.storage, 0)
+        return m.Watch(self.job, self._route.attempt, self._control.client_id, offset)
+
+    def kill(self, why: str) -> None:
+        if self._line and self._route:
+            self._line.send(m.Kill(self.job, self._route.attempt, why))
+
+    def on_log(self, log: m.Log) -> None:
+        route, line = self._route, self._line
+        if not (route and line and self._control.printer):
+            return
+        errands, printer = self._control.printer
+        self._log_offsets[route.worker.storage] = log.next_offset
+
+        def shown() -> None:
+            if not log.final:
+                line.send(m.LogTaken(self.job))
+            elif self._route is route:
+                self.logs_shown.set()
+                self.on_change()
+
+        errands.add(printer.show, f"{self._label} {self.job}", log.pieces, log.final)
+        errands.add(self._control.pump.reactor.post, shown)
+
+    def close(self) -> None:
+        if self._line:
+            self._line.unwatch(self)
+        self._route = self._line = None
+
+
+class WorkerLine:
+    """The one connection to a worker. It redials while anything is watched there."""
+
+    def __init__(self, control: Control, route: Route) -> None:
+        self._control, self._peer = control, f"the worker on {route.worker.hostname}"
+        access = control.access
+        self.target = worker_target(route.worker, access.address, access.call_secret, route.place.silence_s)
+        self._way = control.finder.way_to(route.worker)
+        self.watches: dict[str, Watch] = {}
+        self._line: Line | None = None
+
+    @property
+    def is_down(self) -> bool:
+        return self._line is None
+
+    def watch(self, watch: Watch) -> None:
+        self.watches[watch.job] = watch
+        if self._line:
+            self._line.send(watch.request())
+        else:
+            self._dial()
+
+    def unwatch(self, watch: Watch) -> None:
+        if self.watches.get(watch.job) is watch:
+            del self.watches[watch.job]
+            self.send(m.Unwatch(watch.job))
+
+    def send(self, message: m.Message) -> None:
+        if self._line:
+            self._line.send(message)
+
+    def _dial(self) -> None:
+        if self._line or not self.watches:
+            return
+        pump = self._control.pump
+        self._line = Line(
+            pump.reactor, pump.context, self.target, self._peer, self._on_message, self._on_close, self._way
+        )
+        for watch in self.watches.values():
+            self._line.send(watch.request())
+
+    def _on_message(self, message: m.Message) -> None:
+        if isinstance(message, m.Reported) and (watch := self.watches.get(message.report.job)):
+            watch.on_report(message.report)
+        elif isinstance(message, m.Log) and (watch := self.watches.get(message.job)):
+            watch.on_log(message)
+
+    def _on_close(self, error: ClusterError) -> None:
+        self._line = None
+        for watch in list(self.watches.values()):
+            watch.on_change()
+        self._control.pump.reactor.later(_REDIAL_S, self._dial)
+
+    def close(self) -> None:
+        self.watches.clear()
+        if self._line:
+            self._line.close()
+            self._line = None

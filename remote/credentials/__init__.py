@@ -1,0 +1,1 @@
+"""Tokens, the keys that derive from them, and the code that confirms an invitation."""

@@ -1,0 +1,89 @@
+"""Tokens, and the keys that derive from their secrets."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import hmac
+import os
+import re
+from typing import cast, get_args
+
+import msgspec
+
+from remote.exceptions import ClusterError
+from remote.protocol.records import Role
+
+_FORMAT = "xparl1"
+_PASTED = re.compile(r"\W*(xparl\w*)-(\w+)-([^-]*?)\W*")
+"""A token, with any quotes or punctuation that editors, chat and mail have put around it."""
+
+
+def new_secret() -> bytes:
+    return os.urandom(32)
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def derive(secret: bytes, purpose: str) -> bytes:
+    """Another secret, from which the first cannot be found."""
+    return hmac.digest(secret, purpose.encode(), "sha256")
+
+
+def public_key(secret: bytes) -> bytes:
+    import zmq  # late, so that it can load while an embedded cluster starts
+    from zmq.utils import z85
+
+    return bytes(z85.decode(zmq.curve_public(z85.encode(secret))))
+
+
+def password(secret: bytes) -> bytes:
+    """What stands for the secret on a link without encryption. It does not open the master's port."""
+    return derive(secret, "password").hex().encode()
+
+
+def password_key(presented: bytes) -> bytes:
+    return hashlib.sha256(presented).digest()
+
+
+def keys_of(secret: bytes) -> tuple[bytes, bytes]:
+    """What a listener must know to admit the secret's holder, with encryption and without."""
+    return public_key(secret), password_key(password(secret))
+
+
+class Token(msgspec.Struct, frozen=True):
+    """The master's public key and one secret. The role is a hint for messages; the master decides."""
+
+    role: Role
+    master_key: bytes
+    secret: bytes
+
+    def __repr__(self) -> str:
+        return f"<{self.role} token>"
+
+    def reveal(self) -> str:
+        body = self.master_key + self.secret
+        return f"{_FORMAT}-{self.role}-{base64.b32encode(body + _checksum(body)).decode().rstrip('=').lower()}"
+
+    @classmethod
+    def parse(cls, text: str, source: str) -> Token:
+        """`source` says where the text came from. No error repeats the text."""
+        match = _PASTED.fullmatch("".join(text.split()))
+        if not match or match[2] not in get_args(Role):
+            raise ClusterError(f"wrong token: {source} is not an xparl token. `xparl token` prints one")
+        version, role, body = match.groups()
+        if version != _FORMAT:
+            raise ClusterError(f"wrong token: {source} is from a newer release of xparl")
+        try:
+            raw = base64.b32decode(body + "=" * (-len(body) % 8), casefold=True)
+        except ValueError:
+            raw = b""
+        if len(raw) != 70 or raw[64:] != _checksum(raw[:64]):
+            raise ClusterError(f"wrong token: {source} is cut short or mistyped")
+        return cls(cast(Role, role), raw[:32], raw[32:64])
+
+
+def _checksum(body: bytes) -> bytes:
+    return hashlib.sha256(body).digest()[:6]

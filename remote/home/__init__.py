@@ -1,0 +1,1 @@
+"""`XPARL_HOME`: a user's stored tokens, daemon records and rescued files."""

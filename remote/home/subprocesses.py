@@ -1,0 +1,24 @@
+"""How to start one of our modules as a process, with this installation and this home."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from remote.home.locations import root
+
+
+def own_command(module: str) -> tuple[list[str], Path]:
+    """How to run one of our modules in this very installation: the command, and the folder to start it in."""
+    return [sys.executable, "-m", module], Path(__file__).absolute().parents[2]
+
+
+def own_environment() -> dict[str, str]:
+    """Our environment, for a process that starts in another folder."""
+    env = dict(os.environ, XPARL_HOME=str(root()))
+    if env.get("PYTHONPATH"):
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))
+    if os.sep in env.get("XPARL_PYTHON", ""):
+        env["XPARL_PYTHON"] = os.path.abspath(os.path.expanduser(env["XPARL_PYTHON"]))
+    return env

@@ -1,0 +1,1 @@
+"""An actor's process. Start with `main.py`."""

@@ -1,0 +1,76 @@
+"""Taking one step of a caller's expression, such as `learner.history.append(1)`, on the actor's own objects."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from types import CoroutineType
+from typing import Any
+
+from remote.calls import chains as c
+from remote.calls import stream as s
+from remote.calls.chains import Request
+from remote.client.handle import is_handle
+from remote.job.actor import copy_policy
+
+_EXHAUSTED = object()
+_ACTIONS: dict[str, Callable[..., Any]] = {
+    c.ITEM: operator.getitem,
+    c.CALL: lambda method, /, *args, **kwargs: method(*args, **kwargs),
+    c.NEXT: lambda iterator: next(iterator, _EXHAUSTED),
+    c.SET_ATTRIBUTE: setattr,
+    c.DELETE_ATTRIBUTE: delattr,
+    c.SET_ITEM: operator.setitem,
+    c.DELETE_ITEM: operator.delitem,
+    c.ENTER: lambda context: context.__enter__(),
+    c.EXIT: lambda context, error: context.__exit__(None if error is None else type(error), error, None),
+    c.AWAIT: lambda coroutine: coroutine,
+    c.COPY: lambda value: value,
+}
+
+
+def stays_to_be_called(value: Any) -> bool:
+    return callable(value) and not (isinstance(value, type) or is_handle(value))
+
+
+def source_of(request: Request, kept: dict[str, Any]) -> Any:
+    if request.source not in kept:
+        raise RuntimeError("the object is lost, since the actor restarted or the link to it broke in mid-expression")
+    return kept.pop(request.source) if request.last_use else kept[request.source]
+
+
+def perform(request: Request, source: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    return _ACTIONS[request.action](source, *args, **kwargs)
+
+
+def answer(request: Request, path: str, value: Any, kept: dict[str, Any]) -> tuple[int, Any]:
+    """The kind of the reply to a step that gave `value`, and what it carries if it is a VALUE."""
+    following = request.rest[0].kind if request.rest else None
+    called = request.action == c.CALL
+    if called and type(value) is CoroutineType:
+        if following == c.DISCARD:
+            return s.VALUE, value  # the call loop runs it
+        kept[request.target] = value
+        return s.AWAITABLE, None
+    if following is None:
+        return (s.END, None) if value is _EXHAUSTED else (s.VALUE, value)
+    if following == c.DISCARD:
+        return s.VALUE, None
+    is_own_attribute = request.action == c.ATTRIBUTE and not request.source
+    if is_own_attribute and following not in (c.ITEM, c.STORE_ITEM) and stays_to_be_called(value):
+        return s.CALLABLE, None
+    if following == c.CHANGING_LOOP:
+        if c.gives_own_parts(path.rpartition(".")[2]) if called else copy_policy.holds_its_items(value):
+            raise c.changing_loop_error(path)
+        return s.VALUE, value
+    if following == c.CHANGING_FUNCTION:
+        if not called and copy_policy.holds_its_items(value):
+            raise TypeError(
+                f"{request.rest[0].name} would change a copy of {path}, and leave the actor's as it is. Call it in a "
+                "method of the actor, or put the copy in a variable, change that, and assign it back"
+            )
+        return s.VALUE, value
+    if not copy_policy.is_needed(value, request.rest):
+        return s.VALUE, value
+    kept[request.target] = value
+    return s.KEPT, None

@@ -1,0 +1,244 @@
+"""The actor's call loop, in its three forms: one call at a time, on threads, and on an event loop."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from remote.calls import stream as s
+from remote.calls.stream import Outgoing, Record
+from remote.client.futures import CALL_TASK
+from remote.job.actor import shutdown, stacks
+from remote.job.actor.call_server import Call, Switchboard
+from remote.job.actor.caller import Caller
+from remote.job.actor.instance import Actor, is_coroutine
+from remote.job.actor.program import decode_update
+from remote.job_protocol import messages as job_messages
+from remote.job_protocol import steps
+from remote.job_protocol.startup import _xparl_steps
+from remote.shipping.state.updates import ALL_CALLS
+from remote.system.linux import trim_heap
+
+_QUICK_S = 0.0002
+_PATIENCE_S = 10.0
+_MOURNING_S = 2.0
+"""How long an actor whose constructor failed stays to tell its callers why."""
+
+
+def serve(actor: Actor, board: Switchboard, spawn: job_messages.Spawn) -> Call | None:
+    """Build the actor and run its calls. Gives the order to stop, once the running calls have finished."""
+    if _xparl_steps.VARIABLE in os.environ:
+        _count_steps(actor)
+    creation = None if spawn.constructor else board.next_call()
+    actor.gauge.begin("__init__", monotonic())
+    if creation:
+        recipe = actor.load_constructor(creation[1].body, creation[1].buffers, creation[1].name)
+        creation[1].body, creation[1].buffers = b"", ()
+    else:
+        recipe = actor.load_constructor(Path(os.fsdecode(spawn.constructor)).read_bytes(), (), "")
+    on_loop = recipe is not None and _has_async_methods(recipe[0])
+
+    def construct() -> bool:
+        nonlocal recipe
+        if recipe:
+            actor.construct(*recipe)
+            recipe = None  # the arguments may be large
+        actor.gauge.end()
+        trim_heap()
+        if creation:
+            caller, record = creation
+            reply = actor.refusal(record) if actor.failure else actor.succeeded(caller, record, None)
+            board.reply(caller, reply, now=on_loop)
+        return not actor.failure
+
+    stop = None
+    if on_loop:
+        stop = _serve_on_loop(actor, board, spawn.concurrency, construct)
+    elif construct():
+        stop = (
+            _serve_on_threads(actor, board, spawn.concurrency)
+            if spawn.concurrency > 1
+            else _serve_in_turn(actor, board)
+        )
+    if actor.failure:
+        deadline = monotonic() + _MOURNING_S
+        while (call := board.next_call(deadline)) and call[1].kind != s.STOP:
+            board.reply(call[0], actor.refusal(call[1]))
+    return stop
+
+
+def _count_steps(actor: Actor) -> None:
+    """For a high job: its calls and optimizer steps, and those of any Python program that it starts."""
+    page = _xparl_steps.page()
+    actor.gauge.spans = None if page is None else steps.Spans(page)
+    _xparl_steps.watch_optimizers()
+    os.environb[b"PYTHONPATH"] = steps.python_path(os.environb)
+
+
+def _has_async_methods(cls: type) -> bool:
+    members = (getattr(member, "__func__", member) for base in cls.__mro__ for member in vars(base).values())
+    return any(
+        inspect.isfunction(member) and (inspect.iscoroutinefunction(member) or inspect.isasyncgenfunction(member))
+        for member in members
+    )
+
+
+def _perform(actor: Actor, caller: Caller, record: Record) -> Outgoing:
+    try:
+        result = actor.begin(caller, record)
+        if is_coroutine(result):  # from an `async def` behind a plain wrapper
+            import asyncio
+
+            result = asyncio.run(result)
+        return actor.succeeded(caller, record, result)
+    except BaseException as error:
+        return actor.failed(record, error)
+
+
+def _serve_in_turn(actor: Actor, board: Switchboard) -> Call | None:
+    gauge, quick, pid = actor.gauge, board.quick, os.getpid()
+    while (call := board.next_call()) and call[1].kind != s.STOP:
+        caller, record = call
+        if record.kind == s.UPDATE:
+            _update(actor, call)
+            continue
+        started = monotonic()
+        gauge.begin(record.name if record.kind == s.CALL else caller.method_of(record), started)
+        reply = _perform(actor, caller, record)
+        if os.getpid() != pid:  # the method forked, and its child came back here, as through sys.exit
+            os._exit(0)
+        gauge.end()
+        if record.kind == s.CALL:
+            quick[record.name] = monotonic() - started < _QUICK_S
+        board.reply(caller, reply)
+        del call, record, reply  # or the arguments and the result would live until the next call
+    return call
+
+
+def _update(actor: Actor, call: Call, await_calls: Callable[[list[str]], None] | None = None) -> None:
+    caller, record = call
+    try:
+        update = decode_update(record.body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        caller.update_failure = error
+        return
+    if update.waits_for and await_calls:
+        await_calls(update.waits_for)
+    actor.program.update(caller, update, record)
+
+
+def _feed(
+    actor: Actor, board: Switchboard, concurrency: int, start: Callable[[Call, Callable[[], None]], object]
+) -> Call | None:
+    """Start calls in order as slots come free. `start` is given the call, and what to call when it is over."""
+    running: list[str] = []
+    ended = threading.Condition()
+
+    def release(method: str) -> None:
+        with ended:
+            running.remove(method)
+            ended.notify()
+
+    def await_calls(methods: list[str]) -> None:
+        """There is one namespace, and the calls that run must go on seeing it as it was when they were made."""
+
+        def are_over() -> bool:
+            return not running if ALL_CALLS in methods else set(methods).isdisjoint(running)
+
+        with ended:
+            if not ended.wait_for(are_over, _PATIENCE_S) and ALL_CALLS not in methods:
+                actor.program.questions.say(
+                    f"holds a call back until {', '.join(sorted(set(methods) & set(running)))} returns, since both use "
+                    "a global that the script has changed in between. Pass that value as an argument instead"
+                )
+            ended.wait_for(are_over)
+
+    while True:
+        with ended:
+            ended.wait_for(lambda: len(running) < concurrency)
+        call = board.next_call()
+        if call is None or call[1].kind == s.STOP:
+            break
+        if call[1].kind == s.UPDATE:
+            _update(actor, call, await_calls)
+        else:
+            running.append(method := call[0].method_of(call[1]))
+            start(call, functools.partial(release, method))
+        del call
+    await_calls([ALL_CALLS])
+    return call
+
+
+def _serve_on_threads(actor: Actor, board: Switchboard, concurrency: int) -> Call | None:
+    work: SimpleQueue[tuple[Call, Callable[[], None]]] = SimpleQueue()
+    idle, begun = threading.Semaphore(0), threading.Semaphore(0)
+
+    def run_one() -> None:
+        (caller, record), release = work.get()
+        shown = actor.gauge.enter(caller.method_of(record))
+        begun.release()
+        board.reply(caller, _perform(actor, caller, record), now=True)
+        actor.gauge.leave(shown)
+        idle.release()
+        release()
+
+    def run() -> None:
+        while True:
+            run_one()
+
+    def start(call: Call, release: Callable[[], None]) -> None:
+        if not idle.acquire(blocking=False):
+            # The threads that a method starts take after this one, and should be waited for as at home.
+            threading.Thread(target=run, name=shutdown.CALL_THREAD, daemon=False).start()
+        work.put((call, release))
+        begun.acquire()
+
+    return _feed(actor, board, concurrency, start)
+
+
+def _serve_on_loop(actor: Actor, board: Switchboard, concurrency: int, construct: Callable[[], bool]) -> Call | None:
+    import asyncio
+
+    tasks: set[asyncio.Task[None]] = set()
+
+    async def perform(call: Call, release: Callable[[], None]) -> None:
+        caller, record = call
+        shown = actor.gauge.enter(caller.method_of(record))
+        try:
+            result: Any = actor.begin(caller, record)
+            reply = actor.succeeded(caller, record, await result if is_coroutine(result) else result)
+        except BaseException as error:
+            reply = actor.failed(record, error)
+        actor.gauge.leave(shown)
+        board.reply(caller, reply, now=True)
+        release()
+
+    async def main() -> Call | None:
+        loop = asyncio.get_running_loop()
+        stacks.include_tasks(loop)
+
+        def begin(call: Call, release: Callable[[], None]) -> None:
+            task = loop.create_task(perform(call, release), name=CALL_TASK)
+            tasks.add(task)
+            task.add_done_callback(tasks.discard)
+
+        def feed() -> None:
+            stop = _feed(actor, board, concurrency, lambda *work: loop.call_soon_threadsafe(begin, *work))
+            loop.call_soon_threadsafe(fed.set_result, stop)
+
+        fed: asyncio.Future[Call | None] = loop.create_future()
+        if not construct():
+            return None
+        threading.Thread(target=feed, name="xparl-feed", daemon=True).start()
+        return await fed
+
+    return asyncio.run(main())

@@ -1,0 +1,382 @@
+"""An actor's end of its links: it takes calls from every caller, in order, and carries the replies back.
+
+The thread that runs the calls also does the socket's work, which saves a hand-over on every call. While that thread is
+busy in a method, the reactor's thread stands in: at first on a short timer, which costs the calls nothing, and for a
+long method by watching the socket.
+"""
+
+from __future__ import annotations
+
+import math
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from remote.calls import stream as s
+from remote.calls.buffer_pool import Recycler
+from remote.calls.channel import ActorChannel
+from remote.calls.local_socket import LaneDoor
+from remote.calls.pickling.values import Payload
+from remote.calls.stream import Outgoing, Parcel, Record
+from remote.job.actor import rank
+from remote.job.actor.caller import Caller
+from remote.job_protocol import messages as job_messages
+from remote.protocol import limits
+from remote.protocol.messages import BadMessage
+from remote.transport.event_loop import Reactor, Waker
+
+_TICK_S = 0.005
+_HOLD_S = 0.001
+"""Replies wait at most about this long for others, and only behind methods that have proved quick."""
+_STALL_S = 0.02
+_SWEEP_S = 10.0
+_FAREWELL_S = 30.0
+_PROBE_S = 0.05
+
+
+_EVENTS = 32
+
+Call = tuple[Caller, Record]
+_Ready = Sequence[tuple[int, int]]
+
+
+class Switchboard:
+    def __init__(self, reactor: Reactor, spawn: job_messages.Spawn) -> None:
+        self._reactor, self._greeting = reactor, f"{spawn.job}/{spawn.attempt}"
+        self._keys, self._client_timeout_s = set(spawn.keys), spawn.settings.client_timeout_s
+        self._ports = spawn.ports
+        self._channel = ActorChannel(reactor, lambda key: key in self._keys, spawn.settings.link_timeout_s)
+        secret = spawn.listener_secret if spawn.settings.encrypted else None
+        self.port = self._channel.bind(spawn.ipc, spawn.bind_host, spawn.ports, secret)
+        self._lock = threading.RLock()
+        self._callers: dict[bytes, Caller] = {}
+        self._calls: deque[Call] = deque()
+        self._unflushed: set[Caller] = set()
+        self._backed_up: set[Caller] = set()
+        self._was_backed_up = False
+        self._flushed_at = 0.0
+        self.quick: dict[str, bool] = {}
+        self._created = bool(spawn.constructor)
+        """Calls from others can overtake the creator's constructor, and wait for it."""
+        self._waker = Waker()
+        self._door = LaneDoor(self._greeting)
+        self._lanes: dict[int, Caller] = {}
+        self._recycler = Recycler(reactor)
+        self._poller = select.epoll()
+        self._poller.register(self._channel.fd, select.EPOLLIN)
+        self._poller.register(self._waker.fd, select.EPOLLIN)
+        self._idle = False
+        self._taken = self._taken_at_tick = 0
+        self._ticking = self._watching = False
+        reactor.every(_SWEEP_S, self._sweep)
+        self._start_ticking()
+
+    def next_call(self, deadline: float = math.inf) -> Call | None:
+        """Wait for a call, for one thread at a time. None only if there is none by the deadline."""
+        calls = self._calls
+        ready: _Ready = ()
+        while True:
+            with self._lock:
+                self._idle = False
+                if ready or not calls:
+                    self._service(ready)
+                elif self._unflushed and not self._may_hold(calls[0][1]):
+                    self._service()
+                if calls and self._created and not (self._backed_up and self._is_choked()):
+                    self._taken += 1
+                    if not (self._ticking or self._watching):
+                        self._start_ticking()
+                    return calls.popleft()
+                self._idle = True
+                if self._watching:
+                    self._reactor.post(self._stop_watching)
+            if deadline < math.inf and time.monotonic() >= deadline:
+                return None
+            ready = self._poller.poll(-1 if deadline == math.inf else 0.1, _EVENTS)
+
+    def reply(self, caller: Caller, item: Outgoing, now: bool = False) -> None:
+        """Unless `now`, the reply leaves with the coming `next_call`. On return the result may be changed."""
+        with self._lock:
+            if caller.gone:
+                return
+            caller.stream.outbox.append(item)
+            self._unflushed.add(caller)
+            if type(item) is bytes:
+                if now:
+                    self._service(())
+                return
+        self._push(caller, item)  # type: ignore[arg-type]
+
+    def finish_replies(self) -> None:
+        """Waits for as long as the callers go on taking them."""
+        deadline, probed_at, progress = math.inf, 0.0, -1
+        while (now := time.monotonic()) < deadline:
+            with self._lock:
+                self._service()
+                streams = [caller.stream for caller in self._callers.values()]
+                if not (self._backed_up or any(stream.awaits_ack for stream in streams)):
+                    return
+                if progress != (progress := sum(stream.acknowledged for stream in streams)):
+                    deadline = now + _FAREWELL_S
+                if now - probed_at > _PROBE_S:
+                    probed_at = now
+                    self._probe()
+            self._pause()
+
+    def ask(self, caller: Caller, name: str, payload: Payload) -> Record | None:
+        """Put a question, and wait for the answer. None if the caller has gone."""
+        caller.answers[name] = None
+        try:
+            self.reply(caller, s.pack(s.QUESTION, 0, name, *payload), now=True)
+            self._serve_until(lambda: caller.answers[name] or caller.gone, math.inf)
+            return caller.answers[name]
+        finally:
+            del caller.answers[name]
+
+    def caller_named(self, name: str, deadline: float = 0.0) -> Caller | None:
+        def find() -> Caller | None:
+            return next((each for each in list(self._callers.values()) if each.name == name and not each.gone), None)
+
+        if not find():
+            self._serve_until(find, deadline)
+        return find()
+
+    def _serve_until(self, ready: Callable[[], object], deadline: float) -> None:
+        probed_at = time.monotonic()
+        while True:
+            with self._lock:
+                self._taken += 1  # we are at the socket ourselves
+                self._service()
+                if (now := time.monotonic()) - probed_at > 10 * _PROBE_S:
+                    probed_at = now
+                    self._probe()
+            if ready() or now >= deadline:
+                return
+            self._pause()
+
+    def admit(self, keys: list[bytes]) -> None:
+        with self._lock:
+            self._keys = set(keys)
+            for caller in [caller for caller in self._callers.values() if caller.key not in self._keys]:
+                self._reject(caller, "wrong token: it has been revoked")
+            self._service()
+
+    def close(self, linger_ms: int) -> None:
+        with self._lock:
+            self._channel.close(linger_ms)
+
+    # Sending
+
+    def _may_hold(self, following: Record) -> bool:
+        return self._ticking and self.quick.get(following.name, False) and time.monotonic() - self._flushed_at < _HOLD_S
+
+    def _push(self, caller: Caller, parcel: Parcel) -> None:
+        """Send straight from the result's memory while the caller keeps up; if it stalls, keep a copy and go on."""
+        left, deadline = math.inf, 0.0
+        while True:
+            with self._lock:
+                self._taken += 1  # we are at the socket ourselves
+                self._service()
+                if not parcel.pieces or caller.gone:
+                    return
+                if parcel.unsent < left:
+                    left, deadline = parcel.unsent, time.monotonic() + _STALL_S
+                elif time.monotonic() > deadline:
+                    parcel.detach()
+                    return
+            self._pause()
+
+    def _pause(self) -> None:
+        poller = select.poll()
+        poller.register(self._poller, select.POLLIN)
+        poller.poll(2)
+
+    def _is_choked(self) -> bool:
+        return sum(len(item) for caller in self._backed_up for item in caller.stream.outbox) > limits.UNSENT_REPLY_BYTES
+
+    def _flush(self, caller: Caller) -> None:
+        caller.stream.flush()
+        if caller.gone:
+            caller.stream.outbox.clear()  # what it sent before it went is still to be read; the sweep then drops it
+        if caller.stream.outbox:
+            self._backed_up.add(caller)
+        elif self._backed_up:
+            self._backed_up.discard(caller)
+
+    # Receiving
+
+    def _service(self, ready: _Ready | None = None) -> None:
+        """Send what is ready and take in what has come. `ready` is what a poll has just found. Hold the lock."""
+        while self._unflushed:
+            self._flush(self._unflushed.pop())
+        channel, count = self._channel, len(self._calls)
+        for fd, _ in self._poller.poll(0, _EVENTS) if ready is None else ready:
+            if caller := self._lanes.get(fd):
+                self._read_lane(caller, everything=ready is None)
+            elif fd == channel.fd:
+                channel.stirred = True
+            elif not self._idle:  # the wake-up is for the thread in `next_call`
+                self._waker.clear()
+        while channel.stirred and (address := channel.next_sender()) is not None:
+            frame, key = channel.take(with_key=address not in self._callers)
+            if key:
+                self._callers[address] = Caller(channel, address, key, self._recycler)
+            caller = self._callers[address]
+            self._read_lane(caller, everything=True)
+            self._take(caller, frame)
+            if caller.lane:
+                caller.lane.count_detour()
+        if self._calls:
+            self._flushed_at = time.monotonic()
+            if self._idle and (len(self._calls) > count or self._backed_up or self._was_backed_up):
+                self._waker.wake()
+        self._was_backed_up = bool(self._backed_up)
+
+    def _read_lane(self, caller: Caller, everything: bool) -> None:
+        while (lane := caller.lane) and not lane.ended:
+            if frame := lane.receive():
+                self._take(caller, frame)
+            elif lane.ended:
+                self._unwatch_lane(lane.fd)
+                self._reactor.post(self._reactor.later, 0.1, self._sweep)
+            if not (frame and everything):
+                return
+
+    def _unwatch_lane(self, fd: int) -> None:
+        if self._lanes.pop(fd, None):
+            self._poller.unregister(fd)
+
+    def _take(self, caller: Caller, frame: memoryview) -> None:
+        if caller.address not in self._callers:
+            return
+        stream = caller.stream
+        try:
+            for record in stream.feed(frame):
+                if s.CALL <= record.kind <= s.CLOSE and caller.name:
+                    self._calls.append((caller, record))
+                else:
+                    self._handle(caller, record)
+        except BadMessage as error:
+            self._reject(caller, str(error))
+        else:
+            if stream.ack_due or stream.outbox:
+                self._flush(caller)
+
+    def _handle(self, caller: Caller, record: Record) -> None:
+        if not caller.name:
+            self._greet(caller, record)
+        elif record.kind == s.CREATE and not self._created:
+            self._created = True
+            self._calls.appendleft((caller, record))
+        elif record.kind in (s.CREATE, s.STOP, s.EACH, s.REACH, s.UPDATE):
+            caller.stream.prompt |= record.kind == s.STOP
+            self._calls.append((caller, record))
+        elif record.kind == s.ANSWER:
+            if record.name in caller.answers:
+                caller.answers[record.name] = record
+        elif record.kind == s.CANCEL:
+            self._cancel(caller, record)
+        elif record.kind == s.CALL_MAPPED:
+            self._calls.append((caller, caller.mapped_call(record)))
+        elif record.kind in (s.SHARE, s.MAP, s.UNSHARE):
+            caller.handle_sharing(record)
+        elif record.kind == s.CLAIM_PORT and not self._created:
+            caller.stream.outbox.append(s.pack(s.END, record.seq, rank.claim_port(self._ports)))
+        elif record.kind == s.JOIN and not self._created:
+            rank.join(record.body)
+            caller.stream.outbox.append(s.pack(s.END, record.seq))
+        else:
+            raise BadMessage(f"unknown record {record.kind}")
+
+    def _greet(self, caller: Caller, record: Record) -> None:
+        greeting, _, name = record.name.partition(" ")
+        if record.kind != s.HELLO or greeting != self._greeting or not name or caller.key not in self._keys:
+            raise BadMessage("this is not the actor that was asked for")
+        for earlier in [other for other in self._callers.values() if other.name == name]:
+            # It has been told that those calls failed, and they must not run after its new ones.
+            self._drop(earlier)
+            for call in [call for call in self._calls if call[0] is earlier and call[1].kind != s.CREATE]:
+                self._calls.remove(call)
+        caller.name, lane = name, None
+        if record.body == s.RELAYED:
+            caller.stream.prompt = True
+            self._channel.bear_with_newest(self._client_timeout_s)
+        elif lane := self._door.claim(bytes(record.body).decode(errors="replace")):
+            self._lanes[lane.fd] = caller
+            self._poller.register(lane.fd, select.EPOLLIN)
+        caller.welcome(lane)
+
+    def _cancel(self, caller: Caller, record: Record) -> None:
+        if (batch := caller.batches.get(record.name)) and (so_far := batch.cut()):
+            caller.stream.outbox.append(s.pack(s.VALUE, record.seq, "", *so_far))
+            return
+        for position, (sender, waiting) in enumerate(self._calls):
+            if sender is caller and str(waiting.seq) == record.name:
+                del self._calls[position]
+                caller.stream.outbox.append(s.pack(s.CANCELLED, waiting.seq))
+                break
+        caller.stream.outbox.append(s.pack(s.END, record.seq))
+
+    def _reject(self, caller: Caller, why: str) -> None:
+        caller.stream.outbox.clear()
+        caller.stream.outbox.append(s.pack(s.REJECTED, 0, why[:1000]))
+        caller.stream.flush()
+        self._drop(caller)
+
+    def _drop(self, caller: Caller) -> None:
+        if caller.lane:
+            self._unwatch_lane(caller.lane.fd)
+        caller.close()
+        self._callers.pop(caller.address, None)
+        self._backed_up.discard(caller)
+        if self._idle:
+            self._waker.wake()
+
+    def _probe(self) -> None:
+        self._service()
+        for caller in list(self._callers.values()):
+            caller.send(s.EMPTY_FRAME)
+            if caller.gone:
+                self._read_lane(caller, everything=True)
+                self._drop(caller)
+        self._service()
+
+    def _sweep(self) -> None:
+        with self._lock:
+            self._probe()
+
+    # Standing in
+
+    def _start_ticking(self) -> None:
+        self._ticking = True
+        self._reactor.post(self._reactor.later, _TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        with self._lock:
+            if not self._idle:
+                self._service()
+            if self._taken != self._taken_at_tick:
+                self._taken_at_tick = self._taken
+                self._reactor.later(_TICK_S, self._tick)
+                return
+            self._ticking = False
+            if not self._idle:
+                self._watching = True
+                self._reactor.watch(self._poller.fileno(), self._stand_in)
+
+    def _stand_in(self) -> None:
+        with self._lock:
+            if self._idle:
+                self._stop_watching()
+            else:
+                self._service()
+
+    def _stop_watching(self) -> None:
+        with self._lock:
+            if self._watching:
+                self._watching = False
+                self._reactor.unwatch(self._poller.fileno())
+                if not self._idle:
+                    self._start_ticking()

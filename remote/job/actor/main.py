@@ -1,0 +1,147 @@
+"""An actor's process, from the fork to its exit."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import io
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+import types
+from pathlib import Path
+from typing import Any, NoReturn
+
+from remote.calls.pickling import definitions
+from remote.client import actors, broadcasting, gathering, identity, progress  # noqa: F401 - so that no job loads them
+from remote.exceptions import ClusterError
+from remote.files import bundle
+from remote.job.actor import call_loop, shutdown, stacks
+from remote.job.actor.call_server import Call, Switchboard
+from remote.job.actor.instance import Actor
+from remote.job.actor.program import Program
+from remote.job.actor.questions import Questions
+from remote.job_protocol import messages as job_messages
+from remote.protocol.records import Cause, printable
+from remote.resources import format_duration
+from remote.system import host
+from remote.system.linux import libc
+from remote.transport.event_loop import Reactor
+
+_LINE_BUFFERED = 1
+_LINGER_MS = 3000
+_LONGEST_GRACE_S = 30 * 86400.0
+
+
+def run(
+    spawn: job_messages.Spawn, stdout: int, stderr: int, control_fd: int, gauge_fd: int, stacks_fd: int
+) -> NoReturn:
+    _redirect_output(stdout, stderr)
+    for fd in (control_fd, gauge_fd, stacks_fd):
+        os.set_inheritable(fd, False)
+    control = socket.socket(fileno=control_fd)
+    faulthandler.enable()
+    stacks.write_on_signal(stacks_fd)
+    _become(spawn)
+    reactor = Reactor()
+    try:
+        board = Switchboard(reactor, spawn)
+        job_messages.send(control, job_messages.Listening(os.getpid(), board.port))
+        reactor.watch(control_fd, lambda: _hear_worker(control, reactor, board))
+        helper = threading.Thread(target=_help, args=(reactor,), name="xparl-io", daemon=True)
+        helper.start()
+        _move_in(spawn)
+    except (OSError, ValueError, ClusterError) as error:
+        _announce(control, "not_started", f"could not be started on {host.hostname()}: {error}")
+        os._exit(1)
+    questions = Questions(board)
+    actor = Actor(spawn, job_messages.Gauge(gauge_fd), Program(spawn, questions))
+    stop = call_loop.serve(actor, board, spawn)
+    board.finish_replies()
+    _end(actor, stop, control, questions)
+    reactor.stop()
+    helper.join()
+    board.close(_LINGER_MS)
+    os._exit(1 if actor.failure else 0)
+
+
+def _end(actor: Actor, stop: Call | None, control: socket.socket, questions: Questions) -> None:
+    grace_s = float(stop[1].name or shutdown.GRACE_S) if stop else shutdown.GRACE_S
+    grace_s = min(grace_s, _LONGEST_GRACE_S) if shutdown.unfinished() else 0.0
+    if grace_s:
+        questions.tell("linger", grace_s, of=stop and stop[0])
+    if actor.failure:
+        _announce(control, "crashed", f"failed in its constructor: {actor.failure}", grace_s)
+    else:
+        _announce(control, "finished", "was destroyed", grace_s)
+    actor.let_go()
+    if shutdown.unfinished() and (names := shutdown.finish_threads(grace_s)):
+        questions.say(
+            f"cuts short {', '.join(names)}, still running after a grace period of {format_duration(grace_s)}"
+        )
+    actor.finalize()
+    shutdown.run_exit_handlers()
+
+
+def _announce(control: socket.socket, cause: Cause, text: str, threads_s: float = 0.0) -> None:
+    job_messages.send(control, job_messages.Stopping(cause, printable(text), threads_s))
+
+
+def _help(reactor: Reactor) -> None:
+    try:
+        reactor.run()
+    except BaseException:  # without this thread callers would wait for ever
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _hear_worker(control: socket.socket, reactor: Reactor, board: Switchboard) -> None:
+    note = job_messages.receive(control)
+    if isinstance(note, job_messages.Keys):
+        board.admit(note.keys)
+    elif note is None:
+        reactor.unwatch(control.fileno())
+
+
+def _redirect_output(stdout: int, stderr: int) -> None:
+    for source, target in ((stdout, 1), (stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    # The old objects believe that they can seek.
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(open(fd, "wb", closefd=False), "utf-8", "backslashreplace", line_buffering=True)  # noqa: SIM115
+        for fd in (1, 2)
+    )
+    libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))
+
+
+def _become(spawn: job_messages.Spawn) -> None:
+    """Shed what a forked process would share with its siblings."""
+    for name, value in spawn.env:
+        os.environb[name] = value
+    identity.hosted = spawn.job, os.getpid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.argv = [spawn.label]
+    # Plain pickle, as in a process pool, looks a script's functions up by name in `__main__`.
+    script = types.ModuleType("__main__")
+    vars(script)["__getattr__"] = _script_object
+    sys.modules["remote.job.template"], sys.modules["__main__"] = sys.modules["__main__"], script
+
+
+def _script_object(name: str) -> Any:
+    try:
+        return definitions.script_objects[name]
+    except KeyError:
+        raise AttributeError(f"the main script is not run in an actor, and its {name!r} was not sent here") from None
+
+
+def _move_in(spawn: job_messages.Spawn) -> None:
+    folder = os.fsdecode(spawn.folder)
+    if spawn.bundle:
+        bundle.unpack(Path(os.fsdecode(spawn.bundle)), Path(folder))
+    os.chdir(os.path.expanduser(os.fsdecode(spawn.cwd)) or folder)
+    os.environ["PWD"] = os.getcwd()
+    sys.path[:0] = [folder, *([os.getcwd()] if spawn.cwd else [])]

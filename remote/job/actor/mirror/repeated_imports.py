@@ -1,0 +1,140 @@
+"""Keeping a module's import from doing to the project's files a second time what it has done once at home.
+
+A module may empty a log or an output folder as it is imported. Each actor imports it again, in the same folder. So
+during such an import, what was in the project before is not written to, removed or replaced. A file that the module
+keeps open, as a log handler does, is appended to from then on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from remote.job.actor.mirror import builtin_wrappers
+from remote.shipping import imports, project
+from remote.shipping.code import import_effects
+from remote.shipping.code.modules import Catalog
+from remote.system.linux import memory_file
+
+_REMOVES = re.compile(r"(^|[;&|(]) *(rm|mv) ")
+
+
+class RepeatedImports:
+    def __init__(self, roots: list[str]) -> None:
+        self._roots = roots
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def importing(self, module: ModuleType) -> Iterator[None]:
+        is_repeat = isinstance(imports.provider, Catalog) and module.__name__ in imports.provider.modules
+        if not (is_repeat and self._lock.acquire(blocking=False)):
+            yield
+            return
+        try:
+            shield = _Shield(self._roots)
+            try:
+                yield
+            finally:
+                shield.lift()
+        finally:
+            self._lock.release()
+
+
+class _Shield:
+    """Until it is lifted, and only for the thread that made it."""
+
+    def __init__(self, roots: list[str]) -> None:
+        self._roots, self._thread = roots, threading.get_ident()
+        self._made: list[str] = []
+        """What this import has made is its own to change."""
+        self._diverted: list[tuple[int, os.stat_result, str]] = []
+        self._os_open, self._rmdir = os.open, os.rmdir
+        functions: dict[Any, Callable[..., Any]] = {open: self._open, os.open: self._open_descriptor}
+        functions |= {os.mkdir: self._mkdir, os.rename: self._rename, os.replace: self._rename, os.system: self._system}
+        functions |= dict.fromkeys((os.remove, os.unlink, os.rmdir, os.truncate), self._remove)
+        self._restore = builtin_wrappers.replace(
+            {old: self._while_down(old, new) for old, new in functions.items()}, False
+        )
+        self._rmtree = shutil.rmtree
+        shutil.rmtree = self._while_down(shutil.rmtree, self._remove)  # type: ignore[assignment]
+
+    def _while_down(self, original: Any, guard: Callable[..., Any]) -> Callable[..., Any]:
+        """A module may keep what it imports from `os`, so a wrapper can outlast the shield."""
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            is_plain = args and isinstance(args[0], str | bytes | os.PathLike) and kwargs.get("dir_fd") is None
+            if is_plain and threading.get_ident() == self._thread:
+                return guard(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    def _protects(self, path: Any) -> bool:
+        """A path that is not protected may be about to be made, and is noted."""
+        absolute = project.mapping.home(os.path.abspath(os.fsdecode(path)))
+        root = next((root for root in self._roots if project.is_inside(absolute, root)), None)
+        if root is None or project.is_installed(absolute) or re.search(r"/\.|/__pycache__", absolute[len(root) :]):
+            return False
+        if absolute not in self._made and not os.path.lexists(path):
+            self._made.append(absolute)
+        return absolute not in self._made
+
+    def _divert(self, path: Any) -> int:
+        fd = memory_file("xparl-discarded")
+        self._diverted.append((fd, os.fstat(fd), os.path.abspath(os.fsdecode(path))))
+        return fd
+
+    def _open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if set(mode).isdisjoint("wax") or not self._protects(file) or not os.path.isfile(file):
+            return original(file, mode, *args, **kwargs)
+        return original(file, mode, *args[:5], **{**kwargs, "opener": lambda *_: self._divert(file)})
+
+    def _open_descriptor(self, original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        if flags & (os.O_TRUNC | os.O_APPEND) and flags & os.O_WRONLY and self._protects(path) and os.path.isfile(path):
+            return self._divert(path)
+        if flags & os.O_CREAT:
+            self._protects(path)
+        return original(path, flags, *args, **kwargs)
+
+    def _mkdir(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        if not (self._protects(path) and os.path.isdir(path)):
+            original(path, *args, **kwargs)
+
+    def _remove(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._protects(path):
+            original(path, *args, **kwargs)
+
+    def _rename(self, original: Any, source: Any, target: Any, **kwargs: Any) -> None:
+        if self._protects(source):
+            return
+        if self._protects(target) and os.path.isfile(source):
+            os.unlink(source)
+        else:
+            original(source, target, **kwargs)
+
+    def _system(self, original: Any, command: Any) -> Any:
+        return 0 if _REMOVES.search(os.fsdecode(command)) else original(command)
+
+    def lift(self) -> None:
+        self._thread, shutil.rmtree = 0, self._rmtree
+        self._restore()
+        for fd, status, path in self._diverted:
+            with contextlib.suppress(OSError):  # the module has closed it
+                if os.path.samestat(os.fstat(fd), status):
+                    self._reopen(fd, path)
+        for path in reversed(self._made):
+            if import_effects.is_abandoned(path):
+                with contextlib.suppress(OSError):
+                    self._rmdir(project.mapping.local(path))
+
+    def _reopen(self, fd: int, path: str) -> None:
+        real = self._os_open(path, os.O_WRONLY | os.O_APPEND)
+        os.dup2(real, fd, inheritable=not fcntl.fcntl(fd, fcntl.F_GETFD) & fcntl.FD_CLOEXEC)
+        os.close(real)

@@ -1,0 +1,156 @@
+"""Having the client take what a call has written in the mirror, before the call's result is sent."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+
+from remote.files.receipts import stamp_of
+from remote.job.actor.caller import Caller
+from remote.job.actor.mirror.local_copy import Known, Mirror
+from remote.job.actor.questions import Absent
+from remote.protocol.messages import FileEntry
+from remote.shipping.files.tree import FILE, FOLDER, GONE, Entry
+from remote.system import host
+
+
+class Delivery:
+    def __init__(self, mirror: Mirror, job: str) -> None:
+        self.mirror, self._job, self._pid = mirror, job, os.getpid()
+        self._waiting: dict[str, bool] = {}
+        """Paths that may hold news for the client, each with whether it is known to have been written."""
+        self._told: set[str] = set()
+        """The callers, and the folders, of which something has been said."""
+        with mirror.working():
+            mirror.watch.changes()
+            self._waiting = dict.fromkeys(self._beneath(os.sep), False)
+        self._is_due = True
+
+    def deliver(self, caller: Caller | None) -> None:
+        """Raises `OSError` if a file could not be written at home."""
+        mirror = self.mirror
+        if os.getpid() != self._pid:
+            return
+        with mirror.lock:
+            touched = mirror.watch.changes()
+            if touched == {} and not (self._is_due or mirror.written_here):
+                return
+            with mirror.working():
+                self._note(touched)
+                self._tell_of_strays(caller)
+                self._send(caller)
+
+    def _note(self, touched: dict[str, bool] | None) -> None:
+        mirror = self.mirror
+        if touched is None:
+            touched = {mirror.top + path: False for path in self._beneath(os.sep)}
+        for local, written in touched.items():
+            path = mirror.paths.home(local)
+            if os.path.basename(path) == "__pycache__":
+                continue
+            self._waiting[path] = written or self._waiting.get(path, False)
+            if (status := mirror.status(path)) and stat.S_ISDIR(status.st_mode):
+                self._waiting = dict.fromkeys(self._beneath(path), False) | self._waiting
+
+    def _beneath(self, folder: str) -> Iterator[str]:
+        local = (self.mirror.top + folder).rstrip(os.sep)
+        self.mirror.watch.add(local)
+        with contextlib.suppress(OSError):
+            for entry in list(os.scandir(local)):
+                path = os.path.join(folder, entry.name)
+                if entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
+                    yield path
+                    yield from self._beneath(path)
+                elif entry.is_symlink() or entry.is_file():
+                    yield path
+
+    def _send(self, caller: Caller | None) -> None:
+        mirror = self.mirror
+        news = [entry for path, written in self._waiting.items() if (entry := self._news_at(path, written))]
+        still_open = {mirror.paths.home(path) for path in _open_for_writing()} if news or mirror.appending else set()
+        files = [
+            entry
+            for entry in news
+            if entry.receipt and (entry.receipt.appending or os.fsdecode(entry.name) not in still_open)
+        ]
+        try:
+            taken, trouble = mirror.questions.ask("take", files) if files else ([], None)
+        except Absent:
+            self._is_due = True
+            self._tell_of_absence(caller)
+            return
+        self._is_due = False
+        self._waiting = {path: written for path, written in self._waiting.items() if path in still_open}
+        for receipt, home in taken:
+            path = os.fsdecode(receipt.name)
+            status = mirror.status(path)
+            is_folder = status is not None and stat.S_ISDIR(status.st_mode)
+            at_home = Entry(path, FOLDER) if is_folder else Entry(path, FILE, home or (-1, 0), 0o644)
+            known = mirror.known[path] = Known(at_home, receipt.home, receipt.stamp)
+            mirror.unconfirmed.add(path)
+            mirror.has_links |= status is not None and stat.S_ISLNK(status.st_mode)
+            if home:
+                mirror.postponed.pop(path, None)
+            if path not in still_open:
+                mirror.appending.discard(path)
+            mirror.note(path, known)
+        for path in mirror.appending - still_open - {os.fsdecode(entry.name) for entry in files}:
+            if not self._news_at(path, False):  # it was opened and closed, and nothing was added
+                mirror.appending.discard(path)
+                mirror.note(path, mirror.known.get(path))
+        if trouble:
+            raise trouble
+
+    def _news_at(self, path: str, written: bool) -> FileEntry | None:
+        mirror = self.mirror
+        status, known = mirror.status(path), mirror.known.get(path)
+        if status is None or stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
+            return None
+        stamp = stamp_of(status)
+        if stat.S_ISDIR(status.st_mode):
+            if known and known.entry.kind != FILE:
+                return None
+        elif known and known.copy == stamp and (not written or path in mirror.appending):
+            return None
+        elif known and known.copy and stamp[0] < known.copy[0]:  # whoever cut it short did more than append
+            mirror.appending.discard(path)
+        link = os.fsencode(os.readlink(mirror.top + path)) if stat.S_ISLNK(status.st_mode) else b""
+        return FileEntry(os.fsencode(path), stamp, status.st_mode, link, mirror.receipt_for(path, known))
+
+    def _tell_of_strays(self, caller: Caller | None) -> None:
+        """Both machines may have a folder of one name, outside the project, that is not the same folder."""
+        mirror = self.mirror
+        while mirror.written_here:
+            path = mirror.written_here.pop()
+            if (folder := os.path.dirname(path)) in self._told or not os.path.isfile(path):
+                continue
+            self._told.add(folder)
+            with contextlib.suppress(Absent):
+                is_there = mirror.questions.ask("look_up", path).stamp[0:1] == (os.path.getsize(path),)
+                is_ours = folder in (tempfile.gettempdir(), "/tmp") or f"{os.sep}." in path
+                if not (is_there or is_ours) and mirror.questions.ask("look_up", folder).kind != GONE:
+                    mirror.questions.say(
+                        f"wrote {path} on the disk of {host.hostname()}, where it stays. Your machine has another "
+                        "folder of that name. Use a path inside the project for files that should come home",
+                        to=caller,
+                    )
+
+    def _tell_of_absence(self, caller: Caller | None) -> None:
+        if caller and caller.name not in self._told:
+            self._told.add(caller.name)
+            self.mirror.questions.say(
+                f"has written files that wait on {host.hostname()}, since the program that made it has gone. "
+                f"`xparl fetch {self._job}` brings them",
+                to=caller,
+            )
+
+
+def _open_for_writing() -> Iterator[str]:
+    """The link of a descriptor has its access mode as permissions."""
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.lstat(link := f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR:
+                yield os.readlink(link)

@@ -1,0 +1,46 @@
+"""A pool's batch while it runs. The thread at the socket may cut it short, when one item turns out to be slow."""
+
+from __future__ import annotations
+
+import threading
+from time import monotonic
+
+from remote.calls import items
+from remote.calls.pickling.values import Payload
+from remote.calls.stream import Record
+
+
+class Batch:
+    """It is in `running` until it is closed."""
+
+    def __init__(self, record: Record, running: dict[str, Batch]) -> None:
+        self.items, self.shared, _ = items.unpack(record)
+        self._lock = threading.Lock()
+        self._results: list[Payload] = []
+        self._left, self._bytes = len(self.items), 0
+        """`_left` counts the item that is running, and those that are still to."""
+        self._began = monotonic()
+        self._running, self._name = running, str(record.seq)
+        running[self._name] = self
+
+    def add(self, result: Payload, last: bool = False) -> bool:
+        """Note an item's result, and say whether to run the next."""
+        with self._lock:
+            self._results.append(result)
+            self._bytes += len(result[0])
+            self._left = 0 if last or self._bytes >= items.BATCH_BYTES or items.is_large(result) else self._left - 1
+            return self._left > 0
+
+    def cut(self) -> Payload | None:
+        """Let no further item start, and give the results so far. None if the batch's own answer is on its way."""
+        with self._lock:
+            if not self._left:
+                return None
+            so_far, self._results, self._left = self._results, [], 1
+        return items.pack(items.Items(so_far))
+
+    def close(self, error: bytes = b"") -> Payload:
+        with self._lock:
+            self._left = 0
+        self._running.pop(self._name, None)
+        return items.pack(items.Items(self._results, error, monotonic() - self._began))

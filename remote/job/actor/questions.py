@@ -1,0 +1,51 @@
+"""An actor's questions to a caller, most of them to its creator. `client/io/answering.py` answers."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import time
+from typing import Any
+
+from remote.calls import stream as s
+from remote.calls.pickling import values
+from remote.job.actor.call_server import Switchboard
+from remote.job.actor.caller import Caller
+
+
+class Absent(Exception):
+    """The caller is not connected."""
+
+
+class Questions:
+    def __init__(self, board: Switchboard) -> None:
+        self._board, self._numbers = board, itertools.count()
+        self.creator = ""
+        """The name of its connections."""
+        self.shows_logs = True
+
+    def await_creator(self, timeout_s: float) -> bool:
+        return self._board.caller_named(self.creator, time.monotonic() + timeout_s) is not None
+
+    def ask(self, question: str, *args: Any, of: Caller | None = None) -> Any:
+        """Raises `Absent`, or the error that the caller met."""
+        caller = of or self._board.caller_named(self.creator)
+        record = self._board.ask(caller, f"{question} {next(self._numbers)}", values.dump(args)) if caller else None
+        if record is None:
+            raise Absent("the program that made this actor is not connected")
+        answer, error = values.load(record.body, record.buffers)
+        if error:
+            raise error
+        return answer
+
+    def tell(self, question: str, *args: Any, of: Caller | None = None) -> bool:
+        """Without waiting for an answer. Says whether anybody is there."""
+        if caller := of or self._board.caller_named(self.creator):
+            self._board.reply(caller, s.pack(s.QUESTION, 0, question, *values.dump(args)), now=True)
+        return caller is not None
+
+    def say(self, text: str, to: Caller | None = None) -> None:
+        """To the log, and to the user even if the log is not shown. `text` completes "The actor ..."."""
+        print(f"xparl: this actor {text}", file=sys.stderr)
+        if (to and to.name != self.creator) or not self.shows_logs:
+            self.tell("say", text, of=to)

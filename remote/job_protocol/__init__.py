@@ -1,0 +1,1 @@
+"""What a worker and its jobs' processes say to each other."""

@@ -1,0 +1,1 @@
+"""Masters, workers, monitors and launchers as background processes on this machine."""

@@ -1,0 +1,192 @@
+"""A master, monitor, worker or launcher as a process of its own. Run as `python -m`, by `daemons` or by Slurm.
+
+Its order comes on standard input, since it may hold a token. It answers with one line on standard output, once it is
+ready or has failed, and logs to a bounded file or, in the foreground, to standard error.
+"""
+
+from __future__ import annotations
+
+import gc
+import logging
+import logging.handlers
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from remote.access import find_master
+from remote.credentials.tokens import Token
+from remote.exceptions import ClusterError
+from remote.home import daemon_records, locations, stored_tokens
+from remote.launch.daemons.config import (
+    LauncherOrder,
+    MasterOrder,
+    MonitorOrder,
+    Order,
+    Outcome,
+    Ticket,
+    WorkerOrder,
+    describe_offer,
+)
+from remote.protocol.messages import Welcome
+from remote.protocol.records import printable
+from remote.resources import MIB
+from remote.system import host
+from remote.transport import sockets
+from remote.transport.connection import LineError
+
+log = logging.getLogger("remote.launch.daemons.main")
+
+_Orders = MasterOrder | MonitorOrder | WorkerOrder | LauncherOrder | Ticket
+
+
+def main() -> int:
+    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_Orders)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    sockets.raise_descriptor_limit()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        match order:
+            case MasterOrder():
+                _run_master(order)
+            case MonitorOrder():
+                _run_monitor(order)
+            case WorkerOrder():
+                _run_worker(order)
+            case Ticket():
+                _run_worker(order.order(foreground=True))
+            case LauncherOrder():
+                _run_launcher(order)
+    except (ClusterError, OSError) as error:
+        unreachable = isinstance(error, LineError) and error.failure == "unreachable"
+        if not _answer(Outcome(error=printable(str(error)), master_unreachable=unreachable)):
+            log.error("%s", error)
+        return 1
+    return 0
+
+
+def _run_master(order: MasterOrder) -> None:
+    from remote.launch.daemons import monitor_supervisor
+    from remote.master.server import Master
+
+    gc.set_threshold(50_000, 20, 100)  # by default the collector walks every waiting job again and again
+    folder = _settle_in(order, "master.log")
+    master = Master(folder, order.port, order.settings)
+    local = host.Address(host.LOOPBACK, master.port)
+    stored_tokens.store_token(local, master.token)
+
+    def serve() -> None:
+        _answer(Outcome(address=str(master.address)), order)
+        log.info("the master listens on port %d", master.port)
+        with monitor_supervisor.kept_running(order, local, master.token.reveal()):
+            master.run()
+
+    _recorded(daemon_records.Daemon.of_this_process("master", local), master.stop, serve)
+
+
+def _run_monitor(order: MonitorOrder) -> None:
+    from remote.monitor.server import Monitor
+
+    folder = _settle_in(order, "monitor.log")
+    local = host.Address(host.LOOPBACK, order.master_port)
+    monitor = Monitor(socket.socket(fileno=order.listener), local, Token.parse(order.token, "the order"), folder)
+    monitor.connect()
+
+    def serve() -> None:
+        _answer(Outcome(), order)
+        monitor.run()
+
+    _recorded(daemon_records.Daemon.of_this_process("monitor", local), monitor.stop, serve)
+
+
+def _run_worker(order: WorkerOrder) -> None:
+    from remote.launch.slurm import allocation
+    from remote.worker.server import Worker
+
+    folder = _settle_in(order, f"worker-{os.getpid()}.log")
+    address = host.Address.parse(order.address)
+    try:
+        address.resolved()
+    except ClusterError as error:
+        raise LineError(str(error), "unreachable") from None
+    access, welcome = find_master.sign_in(address, order.token)
+    options, remarks, why = order.options, list[str](), "was stopped"
+    if found := allocation.find(os.environ):
+        options, remarks = allocation.fitted(options, found, with_gpus=order.launched)
+        why = f"was stopped: Slurm job {found.job} was cancelled or ran out of time" if order.launched else why
+        if not order.foreground:
+            remarks.append(f"It ends with Slurm job {found.job}. In a job's script, add --foreground to keep both.")
+    worker = Worker(access, welcome, options, folder)
+    spec, offer = worker.spec, describe_offer(worker.spec)
+
+    def ready() -> None:
+        _answer(Outcome(worker=spec.id, offer=offer, remarks=worker.remarks + remarks), order)
+        log.info("worker %s has joined %s with %s", spec.id, address, offer)
+
+    record = daemon_records.Daemon.of_this_process("worker", _known_as(address, welcome), order.with_master)
+    _recorded(record, lambda: worker.stop(why), lambda: worker.run(ready))
+
+
+def _run_launcher(order: LauncherOrder) -> None:
+    from remote.launch.slurm.launcher import Launcher
+
+    _settle_in(order, f"launcher-{os.getpid()}.log")
+    address = host.Address.parse(order.ticket.address)
+    access, welcome = find_master.sign_in(address, order.ticket.token)
+    launcher = Launcher(order, access, welcome)
+    record = daemon_records.Daemon.of_this_process("launcher", _known_as(address, welcome))
+    _recorded(record, launcher.stop, lambda: launcher.run(record, lambda outcome: _answer(outcome, order)))
+
+
+def _known_as(master: host.Address, welcome: Welcome) -> host.Address:
+    return host.Address(host.LOOPBACK, master.port) if welcome.machine == host.machine_id() else master
+
+
+def _settle_in(order: Order, log_name: str) -> Path:
+    folder = locations.private_folder(Path(os.fsdecode(order.folder)))
+    handler: logging.Handler = logging.StreamHandler()
+    if not order.foreground:
+        logs = locations.private_folder(folder / "logs")
+        for old in sorted(logs.glob("*-*"), key=lambda path: -path.stat().st_mtime)[40:]:
+            old.unlink(missing_ok=True)
+        handler = logging.handlers.RotatingFileHandler(logs / log_name, "a", 4 * MIB, 1, "utf-8", errors="replace")
+        sys.excepthook = lambda *error: log.critical("crashed", exc_info=error) or sys.__excepthook__(*error)  # type: ignore[func-returns-value]
+    logging.raiseExceptions = False  # a full disk must not stop us
+    level = logging.DEBUG if order.debug else logging.INFO
+    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
+    return folder
+
+
+def _recorded(daemon: daemon_records.Daemon, stop: Callable[[], None], serve: Callable[[], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop())
+    daemon.record()
+    try:
+        serve()
+    finally:
+        daemon.erase()
+
+
+def _answer(outcome: Outcome, order: Order | None = None) -> bool:
+    """Tell whoever started us, then let go of their pipes. Returns False if they have been told already."""
+    if os.path.samestat(os.fstat(0), os.fstat(1)):
+        return False
+    try:
+        os.write(1, msgspec.json.encode(outcome) + b"\n")
+    except BrokenPipeError:
+        pass
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for fd in (1, 2) if order and not order.foreground else (1,):
+        os.dup2(nowhere, fd)
+    os.close(nowhere)
+    return True
+
+
+if __name__ == "__main__":
+    code = main()
+    gc.freeze()  # `xparl stop` need not wait while all that we imported is collected
+    sys.exit(code)

@@ -1,0 +1,49 @@
+"""The flags that `xparl start` keeps for each port, so that starting again gives the same cluster and the same page."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from remote.exceptions import ClusterError
+from remote.home import locations
+
+
+class Remembered(msgspec.Struct, frozen=True):
+    state_dir: bytes = b""
+    monitor_port: int | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        return Path(os.fsdecode(self.state_dir)) if self.state_dir else None
+
+
+def _path(port: int) -> Path:
+    return locations.host_folder() / "starts" / f"{port}.json"
+
+
+def fill_in(port: int, state_dir: Path | None, monitor_port: int | None) -> Remembered:
+    """The given flags, and last time's in place of those that were left out."""
+    try:
+        last = msgspec.json.decode(_path(port).read_bytes(), type=Remembered)
+    except FileNotFoundError:
+        last = Remembered()
+    except msgspec.DecodeError as error:
+        raise ClusterError(
+            f"{_path(port)} is damaged ({error}). Remove it, and give --state_dir if you use one"
+        ) from None
+    if state_dir is None and last.folder and not locations.state_folder(port, last.folder).is_dir():
+        raise ClusterError(
+            f"the cluster on port {port} last had its state in {last.folder}, where it is no longer. "
+            f"Bring it back, or start a new cluster with --state_dir DIR; "
+            f"the default is {locations.host_folder().parent}"
+        )
+    chosen = os.fsencode(state_dir.expanduser().absolute()) if state_dir else last.state_dir
+    return Remembered(chosen, monitor_port or last.monitor_port)
+
+
+def keep(port: int, flags: Remembered) -> None:
+    if flags != Remembered():
+        locations.write_private(_path(port), msgspec.json.encode(flags))

@@ -1,0 +1,95 @@
+"""The offering end of invitations: it hears strangers, one at a time, and puts their request to the owner."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from remote.credentials import invitations, tokens
+from remote.exceptions import ClusterError
+from remote.launch.lan.conversation import LINGER_MS, STEP_S, Conversation
+from remote.launch.lan.terminal import TRUST, Terminal
+from remote.protocol import messages as m
+from remote.protocol.messages import Accept, Admit, Challenge, Commit, Knock, Quit, Reveal
+from remote.system.host import Address
+from remote.transport.event_loop import Reactor
+from remote.transport.listener import Listener, Peer
+
+PAUSE_S = 2.0
+"""Between two invitations. Someone who knocks until a code suits them needs weeks, in plain view."""
+
+
+class Guest(NamedTuple):
+    peer: Peer
+    knock: Knock
+    conversation: Conversation
+
+
+class Door:
+    def __init__(self, terminal: Terminal, name: str) -> None:
+        self._terminal, self._name = terminal, name
+        self._reactor = Reactor()
+        secret = tokens.new_secret()
+        self.key = tokens.public_key(secret)
+        self.listener = Listener(self._reactor, self, secret, STEP_S)
+        self._guest: Guest | None = None
+        self._rest_until = 0.0
+        terminal.listen(self._reactor)
+
+    @contextlib.contextmanager
+    def visit(self) -> Iterator[Guest]:
+        """Wait for a guest. Others are turned away until the block ends."""
+        while not self._guest or time.monotonic() < self._rest_until:
+            if self._terminal.closed:
+                raise EOFError
+            self._reactor.step(self._rest_until - time.monotonic() if self._guest else 3600)
+        try:
+            with self._guest.conversation.telling_why():
+                yield self._guest
+        finally:
+            self._guest, self._rest_until = None, time.monotonic() + PAUSE_S
+
+    def interview(self, guest: Guest, what: str) -> tuple[Address, str]:
+        """The master and the token, once the owner has agreed to lend `what`, and the inviter has confirmed."""
+        knock, conversation, say = guest.knock, guest.conversation, self._terminal.say
+        reveal = Reveal(tokens.new_secret())
+        conversation.send(Commit(invitations.commitment(reveal.nonce)))
+        code = invitations.code(self.key, guest.peer.key, knock, conversation.expect(Challenge), reveal)
+        conversation.send(reveal)
+        say("")
+        say(f"{knock.user} on {knock.hostname} invites this machine, with {what}, to the cluster at {knock.master}.")
+        say(f"{TRUST} Every member could read and change your files.")
+        say(f"The code is {code}. Anyone can claim a name, so ask them whether they see the same code.")
+        say('To accept, type the code. To decline, type "no".')
+        conversation.confirm(self._terminal, code, knock.patience_s)
+        conversation.send(Accept())
+        say("Accepted. Waiting for the inviter to confirm.")
+        token = conversation.expect(Admit, knock.patience_s + STEP_S).token
+        return Address.parse(knock.master), token
+
+    def close(self) -> None:
+        self.listener.close(LINGER_MS)
+        self._reactor.close()
+
+    # For the listener
+
+    def admits(self, key: bytes) -> bool:
+        return True
+
+    def on_message(self, peer: Peer, ref: int, message: m.Message) -> None:
+        if self._guest and self._guest.peer == peer:
+            self._guest.conversation.hear(message)
+        elif isinstance(message, m.Invitation) and isinstance(message.step, Knock):
+            transmit = functools.partial(self.listener.send, peer)
+            conversation = Conversation(self._reactor, transmit, f"the owner of {self._name}", "the inviter")
+            if self._guest:
+                conversation.send(Quit(f"{self._name} is busy with another invitation. Try again later"))
+            else:
+                self._guest = Guest(peer, message.step, conversation)
+
+    def on_disconnect(self, peer: Peer) -> None:
+        if self._guest and self._guest.peer == peer:
+            self._guest.conversation.end(ClusterError("the connection to the inviter broke"))

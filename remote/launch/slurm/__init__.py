@@ -1,0 +1,1 @@
+"""`xparl launch slurm`: workers in Slurm allocations, as many as the queue needs."""

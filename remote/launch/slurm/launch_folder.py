@@ -1,0 +1,91 @@
+"""One Slurm launch's folder in the home, which the nodes share.
+
+    launcher.json         the process that looks after the launch
+    first.sh, added.sh    what Slurm runs. It shows scripts to its operators, so they only name the next two
+    first, added          the workers' tickets, with their token
+    JOB.log               an allocation's output
+
+The folder stands for allocations that may exist: it goes only once they are cancelled.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from remote.exceptions import ClusterError
+from remote.home import daemon_records, locations, subprocesses
+from remote.launch.daemons.config import Outcome, Ticket
+from remote.launch.slurm import commands as slurm
+
+_LOG_BYTES = 1 << 16
+
+
+class Berth:
+    def __init__(self, launch: str) -> None:
+        self.folder = _top() / launch
+        self.jobs = slurm.Jobs(f"xparl-{launch}")
+
+    def open(self, launcher: daemon_records.Daemon) -> None:
+        locations.write_private(self.folder / "launcher.json", msgspec.json.encode(launcher))
+
+    def script(self, name: str, ticket: Ticket) -> Path:
+        """It needs nothing of our environment, which `--export=NONE` would withhold."""
+        command, cwd = subprocesses.own_command("remote.launch.daemons.main")
+        root, start, order = (shlex.quote(str(path)) for path in (locations.root(), cwd, self.folder / name))
+        text = f"#!/bin/sh\nexport XPARL_HOME={root}\ncd {start} && exec {shlex.join(command)} worker < {order}\n"
+        locations.write_private(self.folder / name, msgspec.msgpack.encode(ticket))
+        locations.write_private(path := self.folder / f"{name}.sh", os.fsencode(text))
+        return path
+
+    def take_log(self, job: str) -> tuple[Outcome | None, str | None]:
+        """What the worker answered, if it got that far, and its last words. None for these if there is no log."""
+        path = self.folder / f"{job}.log"
+        try:
+            with path.open("rb") as file:
+                start = file.read(_LOG_BYTES)
+                file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+                end = file.read()
+            path.unlink()
+        except OSError:
+            return None, None
+        answer = next((line for line in start.splitlines() if line.startswith(b'{"error":')), None)
+        said = [line for line in end.decode(errors="replace").splitlines() if line.strip() and line[0] != "{"]
+        try:
+            return msgspec.json.decode(answer or b"", type=Outcome), "".join(said[-1:])
+        except msgspec.DecodeError:
+            return None, "".join(said[-1:])
+
+    def close(self) -> None:
+        try:
+            self.jobs.cancel()
+        except ClusterError as error:
+            for name in ("first", "added"):  # so that a pending allocation ends as soon as it starts
+                (self.folder / name).unlink(missing_ok=True)
+            raise ClusterError(
+                f"the Slurm jobs named {self.jobs.name} may be left: {error}. `xparl stop` tries again"
+            ) from None
+        self.remove()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def abandoned() -> Iterator[tuple[daemon_records.Daemon, Berth]]:
+    """Those whose launcher was killed, or could not reach Slurm at its end."""
+    for path in sorted(_top().glob("*/launcher.json")):
+        try:
+            launcher = msgspec.json.decode(path.read_bytes(), type=daemon_records.Daemon)
+        except (OSError, msgspec.DecodeError):
+            continue
+        if not launcher.is_running():
+            yield launcher, Berth(path.parent.name)
+
+
+def _top() -> Path:
+    return locations.host_folder() / "slurm"

@@ -1,0 +1,1 @@
+"""`xparl launch ssh`: starting workers on other machines through ssh."""

@@ -1,0 +1,269 @@
+"""Starting workers side by side, through the system's ssh. The far end is `remote.launch.ssh.remote_end`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import IO, Literal, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from remote._version import VERSION
+from remote.exceptions import ClusterError
+from remote.launch.daemons.config import Outcome, Ticket
+from remote.launch.ssh.hosts_file import Login
+from remote.launch.ssh.remote_end import KEEP, MARK, Greeting
+from remote.launch.worker_access import Admission, is_private
+from remote.protocol.records import WorkerSpec
+from remote.resources import MIB, format_duration
+from remote.system.host import PYTHON_VERSION, Address
+from remote.transport.backoff import Backoff
+
+_AT_ONCE = 32
+_RETRIES = 10
+"""How often a dropped connection is tried again."""
+_LONGEST_DELAY_S = 4.0
+_PARTING_S = 5.0
+_LAST_WORDS_BYTES = 4096
+_OPTIONS = (
+    "BatchMode=yes",
+    "RequestTTY=no",  # a terminal would echo the token
+    "RemoteCommand=none",
+    "ClearAllForwardings=yes",
+    "LogLevel=ERROR",  # no banners, and no silence about the cause
+)
+# These two pass through the user's login shell, which may be csh or fish: so one line each, with no ! or backslash.
+_FIRST_PYTHON = (
+    'code=$1; shift; for python; do case $python in "~/"*) python=$HOME/${python#??};; esac; '
+    'if command -v "$python" >/dev/null; then exec "$python" -c "$code"; fi; done; exit 127'
+)
+_PROGRAM = (
+    f'import sys; print(); print("{MARK.decode()}" + sys.executable, flush=True); '
+    f'from remote._version import VERSION; print("{MARK.decode()}" + VERSION, flush=True); '
+    "from remote.launch.ssh.remote_end import main; main()"
+)
+"""Its first two lines of output work with any release, or none."""
+_SSH_FAILED, _NOT_FOUND = 255, 127
+_SSH_CAUSES = (
+    ("HOST IDENTIFICATION HAS CHANGED", "host key: it has changed. If that is expected, mend your known_hosts"),
+    ("Host key verification failed", "host key: it is not known. Log in once with ssh to check and accept it"),
+    (r"Permission denied \(|Too many authentication", "refused login: {} It takes a key or an agent, not a password"),
+    ("connect to host|resolve hostname|Connection (closed|reset|timed)|exchange|open failed", "unreachable: {}"),
+)
+
+
+class _DroppedError(ClusterError):
+    pass
+
+
+class Result(NamedTuple):
+    login: Login
+    state: Literal["joined", "present", "failed"]
+    text: str
+    remarks: Sequence[str] = ()
+
+
+def command(login: Login, pythons: Sequence[str]) -> list[str]:
+    words = ["ssh", *(f"-o{option}" for option in _OPTIONS)]
+    words += ["-l", login.user] if login.user else []
+    words += ["-p", str(login.port)] if login.port else []
+    return [*words, "--", login.host, shlex.join(["sh", "-c", _FIRST_PYTHON, "sh", _PROGRAM, *pythons])]
+
+
+def token_name(login: Login) -> str:
+    name = "ssh-" + re.sub(r"[^\w.@-]", "_", str(login))
+    return name if len(name) <= 64 else f"{name[:55]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def diagnose(code: int, stderr: str, python: str, pythons: Sequence[str]) -> str:
+    """Why ssh ended early. `python` is the far interpreter, if one got to run."""
+    lines = [line.strip() for line in stderr.splitlines() if line.strip()] or [f"exit code {code}"]
+    if code == _SSH_FAILED:
+        for sign, cause in _SSH_CAUSES:
+            if line := next((line for line in lines if re.search(sign, line)), None):
+                return cause.format(line.removeprefix("ssh: "))
+        return f"ssh failed: {' '.join(lines[-2:])}"
+    if not python and code == _NOT_FOUND:
+        return f"xparl missing: there is no {' or '.join(pythons)}. Name the interpreter with --python"
+    if python and re.search(r"No module named 'remote(\._version)?'", lines[-1]):
+        return f"xparl missing: {python} does not have it. Install xparl {VERSION}, or name another with --python"
+    return f"{python or 'the login shell'} failed: {lines[-1]}"
+
+
+def was_dropped(code: int, stderr: str) -> bool:
+    """Whether a server hung up without a reason, as sshd does past its `MaxStartups`, by default ten logins at once.
+
+    A jump host's other failures also end in a closed connection, but name their cause first.
+    """
+    named = re.search("Permission denied|Too many auth|Host key|connect to host|resolve hostname|open failed", stderr)
+    return code == _SSH_FAILED and not named and bool(re.search("Connection (closed|reset)|MaxStartups", stderr))
+
+
+@dataclass
+class _Call:
+    """One running ssh."""
+
+    process: asyncio.subprocess.Process
+    stderr: IO[bytes]
+    pythons: Sequence[str]
+    python: str = ""
+    """The far interpreter, once it has spoken."""
+
+    def say(self, line: bytes) -> None:
+        assert self.process.stdin
+        self.process.stdin.write(line)
+
+    async def hear(self) -> str:
+        assert self.process.stdout
+        async for line in self.process.stdout:
+            if line.startswith(MARK):
+                return line.removeprefix(MARK).decode(errors="replace").strip()
+        code = await self.process.wait()
+        self.stderr.seek(max(self.stderr.tell() - _LAST_WORDS_BYTES, 0))
+        said = self.stderr.read().decode(errors="replace")
+        failure = _DroppedError if not self.python and was_dropped(code, said) else ClusterError
+        raise failure(diagnose(code, said, self.python, self.pythons))
+
+    async def hang_up(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+        try:
+            if self.python:  # the far end may have something to undo
+                await asyncio.wait([asyncio.ensure_future(self.process.wait())], timeout=_PARTING_S)
+        finally:
+            if self.process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self.process.pid, signal.SIGKILL)  # with its ProxyCommand
+                await self.process.wait()
+
+
+@contextlib.asynccontextmanager
+async def _calling(login: Login, pythons: Sequence[str]) -> AsyncIterator[_Call]:
+    """Without a terminal or a dialog, not even a jump host's ssh can ask: BatchMode is not passed on to that one."""
+    env = {name: value for name, value in os.environ.items() if name != "XPARL_TOKEN"}
+    with tempfile.TemporaryFile(buffering=0) as stderr:  # a pipe could be held open by a ControlPersist process
+        process = await asyncio.create_subprocess_exec(
+            *command(login, pythons),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=stderr,
+            env=env | {"SSH_ASKPASS_REQUIRE": "never"},
+            start_new_session=True,
+            limit=MIB,
+        )
+        call = _Call(process, stderr, pythons)
+        try:
+            yield call
+        finally:
+            await call.hang_up()
+
+
+class Launch:
+    """`ticket` lacks only each host's token and origin. `workers` are those that the cluster has now."""
+
+    def __init__(
+        self, admission: Admission, workers: list[WorkerSpec], ticket: Ticket, python: str | None, timeout_s: float
+    ) -> None:
+        self._admission, self._ticket, self._timeout_s = admission, ticket, timeout_s
+        self._pythons = [python] if python else [sys.executable, "python3"]
+        self._by_origin = {worker.origin: worker.id for worker in workers}
+        self._by_machine = {worker.machine: worker.id for worker in workers}
+        self._turns: dict[str, asyncio.Lock] = {}
+
+    def run(self, logins: list[Login], report: Callable[[Result], object]) -> None:
+        """Reports each host as it is settled. A signal undoes those that are not, and ends the run."""
+        if not shutil.which("ssh"):
+            raise ClusterError("there is no ssh on this machine's PATH. Install OpenSSH's client")
+        asyncio.run(self._run(logins, report))
+
+    async def _run(self, logins: list[Login], report: Callable[[Result], object]) -> None:
+        async def settle(login: Login) -> None:
+            if worker := self._by_origin.get(f"ssh:{login}"):
+                report(_present(login, worker))
+                return
+            async with room:
+                deadline, backoff = time.monotonic() + self._timeout_s, Backoff(_LONGEST_DELAY_S)
+                for _ in range(_RETRIES):
+                    pause_s = backoff.next_delay_s()
+                    if await attempt(login, deadline, retry_until=deadline - pause_s):
+                        return
+                    await asyncio.sleep(pause_s)
+                await attempt(login, deadline, retry_until=0.0)
+
+        async def attempt(login: Login, deadline: float, retry_until: float) -> bool:
+            """Gives whether the host is settled."""
+            async with _calling(login, self._pythons) as call:
+                try:
+                    result = await asyncio.wait_for(self._join(login, call), deadline - time.monotonic())
+                except asyncio.TimeoutError:
+                    cause = "too slow: no worker" if call.python else "unreachable: no answer"
+                    result = Result(login, "failed", f"{cause} in {format_duration(self._timeout_s)}; see --timeout")
+                except (ClusterError, ValueError) as error:
+                    if isinstance(error, _DroppedError) and time.monotonic() < retry_until:
+                        return False
+                    result = Result(login, "failed", str(error))
+                report(result)
+                return True
+
+        room = asyncio.Semaphore(_AT_ONCE)
+        everything = asyncio.gather(*map(settle, logins), return_exceptions=True)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, everything.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            for error in filter(None, await everything):
+                raise error
+
+    async def _join(self, login: Login, call: _Call) -> Result:
+        call.python = await call.hear() or "python"
+        if (version := await call.hear()) != VERSION:
+            raise ClusterError(
+                f"wrong version: {call.python} has xparl {version}, and this is {VERSION}. Install the same release"
+            )
+        greeting = msgspec.json.decode(await call.hear(), type=Greeting)
+        async with self._turns.setdefault(greeting.machine, asyncio.Lock()):  # one machine may go by several names
+            if worker := self._by_machine.get(greeting.machine):
+                return _present(login, worker)
+            outcome = await self._start_worker(login, call)
+            self._by_machine[greeting.machine] = outcome.worker
+        if greeting.python != PYTHON_VERSION:
+            outcome.remarks.append(
+                f"It has Python {greeting.python}, and this is {PYTHON_VERSION}. Actors need their client's version."
+            )
+        return Result(login, "joined", f"worker {outcome.worker} offers {outcome.offer}", outcome.remarks)
+
+    async def _start_worker(self, login: Login, call: _Call) -> Outcome:
+        options = replace(self._ticket.options, origin=f"ssh:{login}")
+        ticket = replace(self._ticket, token=self._admission.grant(token_name(login)), options=options)
+        try:
+            call.say(msgspec.json.encode(ticket) + b"\n")
+            outcome = msgspec.json.decode(await call.hear(), type=Outcome)
+            if outcome.error:
+                raise ClusterError(self._unreachable(outcome.error) if outcome.master_unreachable else outcome.error)
+        except BaseException:
+            self._admission.withdraw(token_name(login))
+            raise
+        call.say(KEEP)
+        return outcome
+
+    def _unreachable(self, error: str) -> str:
+        address = self._ticket.address
+        if is_private(Address.parse(address)):
+            return f"cannot reach the master: it listens only on {address}. Start it without --host"
+        return f"cannot reach the master: {error}. --address names another way to it"
+
+
+def _present(login: Login, worker: str) -> Result:
+    return Result(login, "present", f"worker {worker} runs there")

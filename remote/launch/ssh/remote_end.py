@@ -1,0 +1,63 @@
+"""The far end of `xparl launch ssh`. It greets, reads a ticket, starts a worker, and is told to keep it.
+
+The command that ssh runs outlives ssh. So the end of standard input, at any step, is the order to undo everything.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+
+import msgspec
+
+from remote.exceptions import ClusterError
+from remote.launch.daemons import start_stop
+from remote.launch.daemons.config import Outcome, StartError, Ticket
+from remote.protocol.records import printable
+from remote.system import host
+
+MARK = b"xparl-says "
+"""Opens each of our lines, since the login shell may print its own."""
+KEEP = b"keep\n"
+
+
+class Greeting(msgspec.Struct):
+    machine: str
+    python: str
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
+        _say(Greeting(host.machine_id(), host.PYTHON_VERSION))
+        if line := sys.stdin.buffer.readline():
+            try:
+                _start(msgspec.json.decode(line, type=Ticket))
+            except (ClusterError, OSError) as error:
+                unreachable = isinstance(error, StartError) and error.master_unreachable
+                _say(Outcome(error=printable(str(error)), master_unreachable=unreachable))
+
+
+def _start(ticket: Ticket) -> None:
+    def await_verdict() -> None:
+        if os.read(0, len(KEEP)) == KEEP:
+            kept.set()
+        else:
+            signal.pthread_kill(main_thread, signal.SIGINT)
+
+    main_thread, kept = threading.get_ident(), threading.Event()
+    threading.Thread(target=await_verdict, name="xparl-verdict", daemon=True).start()
+    process, outcome = start_stop.start(ticket.order())
+    try:
+        _say(outcome)
+        kept.wait()
+    except BaseException:
+        start_stop.end(process)
+        raise
+
+
+def _say(message: Greeting | Outcome) -> None:
+    os.write(1, MARK + msgspec.json.encode(message) + b"\n")

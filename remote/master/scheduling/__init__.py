@@ -1,0 +1,1 @@
+"""Which request gets which worker's resources, and in which order."""

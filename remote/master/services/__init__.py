@@ -1,0 +1,1 @@
+"""The master's handlers for each kind of peer and request."""

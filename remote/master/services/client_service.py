@@ -1,0 +1,127 @@
+"""Clients, as the master sees them: attaching, asking for jobs, and taking their actors along when they go."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import msgspec
+
+from remote.master.state.accounts import Accounts, Caller
+from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.journal import Journal
+from remote.master.state.members import Client
+from remote.protocol import limits
+from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
+from remote.protocol.records import Ending, JobSpec, Settings
+from remote.transport.listener import Peer
+
+
+class ClientService:
+    def __init__(
+        self, journal: Journal, settings: Settings, accounts: Accounts, jobs: Jobs, blobs: Container[str]
+    ) -> None:
+        self._journal, self._settings, self._accounts, self._jobs = journal, settings, accounts, jobs
+        self._blobs = blobs
+        self.clients: dict[str, Client] = {}
+        self.at: dict[Peer, Client] = {}
+
+    def recover(self) -> None:
+        """Expect back the clients on which live jobs depend."""
+        for job in self._jobs.live():
+            if not (job.spec.detached or job.cancelled or job.client in self.clients):
+                client = Client(m.Attach(job.client, 0), job.user, job.program, job.submitted_at, recovered=True)
+                client.deadline = self._settings.client_timeout_s
+                self.clients[job.client] = client
+
+    def attach(self, peer: Peer, caller: Caller, message: m.Attach) -> None:
+        client = self.clients.get(message.client)
+        if self.at.get(peer, client) is not client:
+            raise Refusal("conflict", "this connection is already attached as another client")
+        if client is None:
+            parent = self._jobs.get(caller.job) if caller.job else None
+            client = Client(
+                message,
+                caller.user,
+                (parent.program or parent.spec.id) if parent else message.client,
+                self._journal.wall,
+            )
+            self.clients[message.client] = client
+        elif client.user != caller.user or message.epoch < client.greeting.epoch:
+            raise Refusal("conflict", "that client is attached on another connection")
+        if client.peer:
+            del self.at[client.peer]
+        client.greeting, client.peer, client.recovered = message, peer, False
+        self.at[peer] = client
+
+    def vouch_for(self, clients: list[str]) -> None:
+        """They may be too busy to attach to a restarted master, but their connections to a worker show them alive."""
+        for client in map(self.clients.get, clients):
+            if client and client.recovered:
+                client.deadline = self._journal.now + self._settings.client_timeout_s
+
+    def disconnect(self, peer: Peer, deadline: float) -> None:
+        if client := self.at.pop(peer, None):
+            client.peer, client.deadline = None, deadline
+
+    def expire(self) -> None:
+        """A client inside a job ends with that job's credential, even if a frozen machine keeps its connection open."""
+        for client in list(self.clients.values()):
+            if not self._accounts.identify(client.peer.key) if client.peer else client.deadline <= self._journal.now:
+                self.drop(client, "was ended because its client died")
+
+    def revoke(self, user: str) -> None:
+        why = f"was ended because the token of {user} was revoked"
+        for job in self._jobs.live():
+            if job.user == user:
+                self._jobs.cancel(job, why)
+        for client in [client for client in self.clients.values() if client.user == user]:
+            self._journal.send(client.peer, m.REVOKED)
+            self.drop(client, why)
+
+    def drop(self, client: Client, why: str) -> None:
+        self._jobs.followers.forget_client(client)
+        del self.clients[client.greeting.client]
+        if client.peer:
+            del self.at[client.peer]
+        for job in list(self._jobs.by_client.get(client.greeting.client, {}).values()):
+            if not job.spec.detached:
+                self._jobs.cancel(job, why)
+
+    def submit(self, client: Client, spec: JobSpec) -> m.Message | None:
+        if known := self._jobs.get(spec.id):
+            # Listings show client ids, and that of a departed client is free for anyone to take.
+            if (known.client, known.user) != (client.greeting.client, client.user):
+                return m.Declined(spec.id, "conflict", "its id is taken")
+            self._jobs.followers.follow(known, client)
+            return None
+        if objection := self._objection(spec, client):
+            return objection
+        self._jobs.submit(spec, client)
+        return None
+
+    def follow(self, client: Client, caller: Caller, job_id: str) -> m.Message | None:
+        job = self._jobs.get(job_id)
+        if job is None:
+            return m.JobUpdate(job_id, "failed", ending=Ending("lost", "is not known to this cluster"))
+        if not caller.may_touch(job.user):
+            return m.Declined(job_id, "forbidden", f"it belongs to {job.user}")
+        self._jobs.followers.follow(job, client)
+        return None
+
+    def _objection(self, spec: JobSpec, client: Client) -> m.Message | None:
+        jobs = self._jobs
+        if spec.command:
+            return m.Declined(spec.id, "invalid", "a command cannot be submitted as an actor")
+        if spec.name is not None and (other := jobs.named(client.user, spec.name)):
+            return m.Declined(spec.id, "name_taken", f"the name {spec.name!r} is taken by actor {other.spec.id}")
+        if self._journal.trouble:
+            return m.Declined(spec.id, "unavailable", self._journal.trouble)
+        if len(jobs.queued) >= limits.QUEUED_JOBS:
+            return m.Declined(spec.id, "unavailable", f"the queue is at its limit of {limits.QUEUED_JOBS} waiting jobs")
+        if len(msgspec.msgpack.encode(spec.env)) + len(spec.cwd) + len(spec.python) > 2 * limits.ENV_BYTES:
+            return m.Declined(spec.id, "invalid", f"its environment is over the limit of {limits.ENV_BYTES} bytes")
+        if not jobs.fits_group(spec, client.user):
+            return m.Declined(spec.id, "invalid", "it does not match the other ranks of its group")
+        missing = [digest for digest in spec.blobs if digest not in jobs.blobs_in_use and digest not in self._blobs]
+        return m.NeedBlobs(spec.id, missing) if missing else None

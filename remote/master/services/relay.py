@@ -1,0 +1,183 @@
+"""The master's end of the relay, for clients that reach no port but the master's.
+
+The master's loop only decides where a pipe may lead, and hands frames over by reference. A thread of the relay's own
+moves the bytes, and is started by the first client that needs it.
+"""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import socket
+import threading
+
+from remote.master.cluster import Cluster
+from remote.master.state.accounts import Caller
+from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
+from remote.system import host
+from remote.system.host import Address
+from remote.transport import relay, sockets
+from remote.transport.dead_peers import SilenceWatch
+from remote.transport.event_loop import Reactor
+from remote.transport.listener import Listener, Peer
+from remote.transport.relay import Frame, Goal, Pipes
+
+log = logging.getLogger(__name__)
+
+_ZMTP_FIRST_BYTE = b"\xff"
+
+
+def address_of(goal: Goal, caller: Caller, cluster: Cluster) -> Address:
+    """Raises `Refusal` for anything but a present worker, or a running actor that the caller may call."""
+    if caller.role == "worker":
+        raise Refusal("forbidden", "a worker's token can only be used to join as a worker")
+    if (worker := cluster.workers.get(goal.worker)) is None:
+        raise Refusal("not_found", "its worker has left the cluster")
+    port = worker.spec.port
+    if goal.job:
+        job = cluster.jobs.get(goal.job)
+        if job and not caller.may_touch(job.user):
+            raise Refusal("forbidden", f"it belongs to {job.user}")
+        route = job and not job.spec.command and cluster.jobs.followers.route(job)
+        if not route or (route.worker.id, route.attempt) != (goal.worker, goal.attempt):
+            raise Refusal("not_found", "no such actor is running")
+        port = route.place.port
+    return Address(host.worker_ip(worker.spec, Address(host.LOOPBACK, 0)), port)
+
+
+class Relay:
+    """For the master's thread."""
+
+    def __init__(self, reactor: Reactor, listener: Listener, cluster: Cluster) -> None:
+        self._reactor, self._listener, self._cluster = reactor, listener, cluster
+        self._carrier: _Carrier | None = None
+
+    def on_frame(self, peer: Peer, raw: memoryview) -> None:
+        """Raises `BadMessage`."""
+        frame = relay.unpack(raw)
+        if (caller := self._cluster.accounts.identify(peer.key)) is None:
+            self._listener.send(peer, m.REVOKED)
+            self.on_disconnect(peer)
+        elif frame.kind == relay.PING:
+            self._listener.transmit(peer, relay.pack(relay.PING))
+        elif frame.kind == relay.OPEN:
+            self._open(peer, caller, frame)
+        elif self._carrier:
+            self._carrier.reactor.post(self._carrier.take, peer, frame)
+
+    def _open(self, peer: Peer, caller: Caller, frame: Frame) -> None:
+        try:
+            address = address_of(frame.goal, caller, self._cluster)
+        except Refusal as refusal:
+            self._listener.transmit(peer, relay.pack(relay.CLOSE, frame.pipe, data=str(refusal).encode()))
+            return
+        silence_s = self._cluster.settings.link_timeout_s
+        self._carrier = self._carrier or _Carrier(self._reactor, self._listener, silence_s)
+        self._carrier.reactor.post(self._carrier.open, peer, frame.pipe, address)
+
+    def on_disconnect(self, peer: Peer) -> None:
+        if self._carrier:
+            self._carrier.reactor.post(self._carrier.drop, peer)
+
+    def close(self) -> None:
+        if self._carrier:
+            self._carrier.close()
+
+
+class _Carrier:
+    """The thread, and what runs on it."""
+
+    def __init__(self, master: Reactor, listener: Listener, silence_s: float) -> None:
+        self._master, self._listener, self._silence_s = master, listener, silence_s
+        self.reactor = Reactor(on_error=lambda error: log.error("unexpected error in the relay", exc_info=error))
+        self._clients: dict[Peer, Pipes] = {}
+        self._thread = threading.Thread(target=self.reactor.run, name="xparl-relay", daemon=True)
+        self._thread.start()
+
+    def open(self, peer: Peer, number: int, address: Address) -> None:
+        def send(frame: bytes | memoryview) -> None:
+            self._master.post(self._listener.transmit, peer, sockets.ready_to_send(frame))
+
+        pipes = self._clients[peer] = self._clients.get(peer) or Pipes(self.reactor, send)
+        if number in pipes.open or len(pipes.open) >= relay.MOST_PIPES:
+            why = f"the relay carries at most {relay.MOST_PIPES} connections for one program"
+            send(relay.pack(relay.CLOSE, number, data=why.encode()))
+        else:
+            _Opening(self.reactor, pipes, number, address, self._silence_s)
+
+    def take(self, peer: Peer, frame: Frame) -> None:
+        if pipes := self._clients.get(peer):
+            try:
+                pipes.take(frame)
+            except m.BadMessage as error:
+                self.drop(peer, str(error))
+
+    def drop(self, peer: Peer, why: str = "") -> None:
+        if pipes := self._clients.pop(peer, None):
+            for pipe in list(pipes.open.values()):
+                pipes.close(pipe, why)
+
+    def close(self) -> None:
+        self.reactor.stop()
+        self._thread.join()
+        for peer in list(self._clients):
+            self.drop(peer)
+        self.reactor.close()
+
+
+class _Opening:
+    """Connects a pipe to its far end, which must speak first, as ZeroMQ does.
+
+    A worker names its own address. So this keeps one that names some other server from opening a way to it.
+    """
+
+    def __init__(self, reactor: Reactor, pipes: Pipes, number: int, address: Address, silence_s: float) -> None:
+        self._reactor, self._pipes, self._address = reactor, pipes, address
+        self._link: socket.socket | None = None
+        self._pipe = pipes.add(number, lambda _: self._give_up())
+        self._timer = reactor.later(sockets.CONNECT_TIMEOUT_S, self._check_connected)
+        try:
+            socket.inet_pton(socket.AF_INET, address.host)  # looking up a name would hold up every pipe
+            self._link = link = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            reactor.watch(link.fileno(), self._on_greeting)
+            SilenceWatch(reactor, link.fileno(), silence_s).set_limit(silence_s)
+            if (code := link.connect_ex(address)) not in (0, errno.EINPROGRESS):
+                raise OSError(code, os.strerror(code))
+        except OSError as error:
+            self._fail(error.strerror or str(error))
+
+    def _check_connected(self) -> None:
+        """One that is connected and silent is only stopped. The client decides how long to wait for it."""
+        assert self._link
+        try:
+            self._link.getpeername()
+        except OSError:
+            self._fail("no answer")
+
+    def _on_greeting(self) -> None:
+        assert self._link
+        try:
+            greeting = self._link.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            self._fail(error.strerror or str(error))
+            return
+        if greeting == _ZMTP_FIRST_BYTE:
+            self._pipes.attach(self._pipe, self._release(self._link))
+        else:
+            self._fail("what listens there is not xparl")
+
+    def _fail(self, why: str) -> None:
+        self._pipes.close(self._pipe, f"the master cannot reach {self._address}: {why}")
+
+    def _release(self, link: socket.socket) -> socket.socket:
+        self._link = None
+        self._timer.cancel()
+        self._reactor.unwatch(link.fileno())
+        return link
+
+    def _give_up(self) -> None:
+        self._timer.cancel()
+        if self._link:
+            self._release(self._link).close()

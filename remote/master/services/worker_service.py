@@ -1,0 +1,214 @@
+"""Workers, as the master sees them: joining, returning, falling silent and leaving."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from remote.master.state.accounts import Accounts, Caller
+from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.journal import Journal
+from remote.master.state.members import Worker
+from remote.master.worker_manager import WorkerManager
+from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
+from remote.protocol.records import Card, Settings, WorkerLoad, WorkerSpec
+from remote.resources import format_duration
+from remote.transport.listener import Peer
+
+_RECOVERY_FACTOR = 3
+"""A worker gets this many timeouts to find a restarted master, or to end the jobs that were given up on."""
+
+
+class WorkerService:
+    def __init__(
+        self,
+        journal: Journal,
+        settings: Settings,
+        manager: WorkerManager,
+        accounts: Accounts,
+        jobs: Jobs,
+        workers: dict[str, Worker],
+    ) -> None:
+        self._journal, self._settings, self._manager = journal, settings, manager
+        self._accounts, self._jobs, self._workers = accounts, jobs, workers
+        self.at: dict[Peer, Worker] = {}
+        self._card_owners: dict[tuple[str, str], Worker] = {}
+
+    def recover(self, stored: list[WorkerSpec]) -> None:
+        for spec in stored:
+            self._await_return(self._add(spec))
+
+    def register(self, peer: Peer, caller: Caller, message: m.Register) -> m.Message | None:
+        spec = message.spec
+        worker = self._workers.get(spec.id)
+        if caller.job or self.at.get(peer, worker) is not worker or (worker and worker.spec != spec):
+            raise Refusal("forbidden", "this connection cannot register that worker")
+        if worker and message.epoch <= worker.epoch:
+            return None  # overtaken by a later registration
+        if stale := self._stale_attempts(worker, message):
+            if worker:
+                self._await_return(worker)
+            return m.Purge(stale)
+        if worker is None:
+            self._claim_cards(spec)
+            worker = self._add(spec)
+            self._journal.save("workers", spec.id, spec)
+            self._journal.note("joined", spec.id, f"a worker joined from {spec.hostname}")
+        self._mark_away(worker)
+        if worker.epoch < 0:  # new to this master, so it knows best
+            worker.draining = message.draining
+        elif worker.draining != message.draining:
+            self._journal.send(peer, m.Drain(spec.id, worker.draining))
+        worker.peer, worker.epoch, worker.user, worker.used_at = peer, message.epoch, caller.user, self._journal.now
+        self.at[peer] = worker
+        self.heard(worker, message.load)
+        self._journal.send(peer, m.Registered(list(self._accounts.principals.values()), self._settings))
+        self._jobs.reconcile(worker, message.reports)
+        return None
+
+    def heard(self, worker: Worker, load: WorkerLoad | None = None) -> None:
+        worker.deadline = self._journal.now + self._settings.worker_timeout_s
+        if load:
+            worker.load = load
+            self._update(worker)
+
+    def hear_stand_in(self, caller: Caller, message: m.Heartbeat) -> None:
+        """A restarted master does not know whose token a worker has until that worker returns."""
+        worker = self._workers.get(message.stands_in_for)
+        if worker is None or caller.job or (worker.epoch >= 0 and worker.user != caller.user):
+            raise Refusal("forbidden", "this connection cannot speak for that worker")
+        deadline = worker.deadline
+        self.heard(worker, message.load if worker.peer else None)
+        worker.deadline = max(worker.deadline, deadline)
+
+    def drain(self, caller: Caller, message: m.Drain) -> m.Workers:
+        named = self._named(message.worker)
+        if foreign := next((worker for worker in named if not caller.may_touch(worker.user)), None):
+            raise Refusal(
+                "forbidden", f"only the cluster's owner, or whoever added worker {foreign.spec.id}, can do that"
+            )
+        if unheard := next((worker for worker in named if worker.epoch < 0), None):
+            raise Refusal(
+                "unavailable", f"worker {unheard.spec.id} has not yet returned to this master; try again in a moment"
+            )
+        for worker in named:
+            if worker.draining != message.draining:
+                worker.draining = message.draining
+                self._journal.send(worker.peer, m.Drain(worker.spec.id, message.draining))
+                kind, text = ("draining", "is draining") if worker.draining else ("resumed", "takes jobs again")
+                self._journal.note(kind, worker.spec.id, f"the worker on {worker.spec.hostname} {text}")
+                self._jobs.stop_waiting_for(worker.spec.id)
+                if worker.peer:
+                    self._update(worker)
+        return m.Workers([worker.spec for worker in named])
+
+    def offer(self, message: m.Launchable) -> m.Demand:
+        self._jobs.schedule()
+        shape = replace(message.shape, ends_at=None)
+        return m.Demand(
+            self._manager.offer_workers(shape, message.count, self._left_s(message.shape), self._journal.now)
+        )
+
+    def disconnect(self, peer: Peer, deadline: float) -> None:
+        if worker := self.at.get(peer):
+            self._mark_away(worker)
+            worker.deadline = min(worker.deadline, deadline)
+
+    def expire(self) -> None:
+        for worker in [worker for worker in self._workers.values() if worker.deadline <= self._journal.now]:
+            silent = f"was silent for {format_duration(self._settings.worker_timeout_s)}"
+            self.lose(worker, silent if worker.peer else "went away")
+        for worker in [worker for worker in self.at.values() if worker.spec.idle_timeout_s]:
+            if not self._manager.is_idle(worker.spec.id):
+                worker.used_at = self._journal.now
+            elif self._journal.now - worker.used_at >= worker.spec.idle_timeout_s:
+                why = f"left after {format_duration(worker.spec.idle_timeout_s)} without a job"
+                self._journal.send(worker.peer, m.Dismiss(why))
+                self.lose(worker, why, planned=True)
+
+    def tell_principals(self) -> None:
+        """After a change of tokens. A worker whose own token is gone is dropped."""
+        principals = m.Principals(list(self._accounts.principals.values()))
+        for peer, worker in list(self.at.items()):
+            if self._accounts.identify(peer.key):
+                self._journal.send(peer, principals)
+            else:
+                self._journal.send(peer, m.REVOKED)
+                self.lose(worker, "had its token revoked", planned=True)
+
+    def lose(self, worker: Worker, what_happened: str, planned: bool = False) -> None:
+        spec = worker.spec
+        self._mark_away(worker)
+        self._jobs.lose(self._manager.remove_worker(spec.id), f"its worker on {spec.hostname} {what_happened}")
+        self._jobs.stop_waiting_for(spec.id)
+        del self._workers[spec.id]
+        for key in _card_keys(spec, spec.cards):
+            if self._card_owners.get(key) is worker:
+                del self._card_owners[key]
+        self._journal.save("workers", spec.id, None)
+        self._journal.note("left" if planned else "lost", spec.id, f"the worker on {spec.hostname} {what_happened}")
+
+    def _named(self, text: str) -> list[Worker]:
+        workers = list(self._workers.values()) if text else []
+        if on_host := [worker for worker in workers if self._manager.book(worker.spec.id).is_on(text)]:
+            return on_host
+        by_id = [worker for worker in workers if worker.spec.id.startswith(text)]
+        if len(by_id) != 1:
+            problem = "starts the ids of several workers" if by_id else "is neither a worker's id nor its host"
+            raise Refusal("invalid" if by_id else "not_found", f"{text!r} {problem}. `xparl status` lists them")
+        return by_id
+
+    def _update(self, worker: Worker) -> None:
+        closed = "is draining" if worker.draining else worker.load.trouble
+        self._manager.update_worker(worker.spec.id, closed, worker.load.cards, self._left_s(worker.spec))
+        if worker.spec.ends_at is not None:
+            self._jobs.stop_waiting_for(worker.spec.id, only_in_vain=True)
+
+    def _left_s(self, spec: WorkerSpec) -> float:
+        return math.inf if spec.ends_at is None else spec.ends_at - self._journal.wall
+
+    def _stale_attempts(self, worker: Worker | None, message: m.Register) -> list[tuple[str, int]]:
+        """Those that still hold resources there, although the ledger does not show them."""
+        return [
+            (report.job, report.attempt)
+            for report in message.reports
+            if not report.gone and not (worker and self._jobs.is_current(worker, report))
+        ]
+
+    def _claim_cards(self, spec: WorkerSpec) -> None:
+        if len({card.uuid for card in spec.cards}) < len(spec.cards):
+            raise Refusal("invalid", "the worker names a GPU twice")
+        for card in spec.cards:
+            for other in map(self._card_owners.get, _card_keys(spec, [card])):
+                if other and other.peer:
+                    raise Refusal(
+                        "conflict", f"GPU {card.index} of {spec.hostname} is already offered by worker {other.spec.id}"
+                    )
+        for key in _card_keys(spec, spec.cards):
+            if other := self._card_owners.get(key):
+                self.lose(other, "was replaced by a new worker with the same cards")
+
+    def _add(self, spec: WorkerSpec) -> Worker:
+        self._workers[spec.id] = worker = Worker(spec, self._journal.now)
+        self._card_owners.update(dict.fromkeys(_card_keys(spec, spec.cards), worker))
+        self._manager.add_worker(spec)
+        return worker
+
+    def _await_return(self, worker: Worker) -> None:
+        self._mark_away(worker)
+        worker.deadline = self._journal.now + _RECOVERY_FACTOR * self._settings.worker_timeout_s
+
+    def _mark_away(self, worker: Worker) -> None:
+        if worker.peer:
+            del self.at[worker.peer]
+            worker.peer = None
+        self._manager.update_worker(worker.spec.id, "is away, and may return")
+
+
+def _card_keys(spec: WorkerSpec, cards: Iterable[Card]) -> list[tuple[str, str]]:
+    """A machine keeps its name across a reboot, and its containers have names of their own but share its boot id."""
+    boot_id = spec.machine.partition("/")[0]
+    return [(machine, card.uuid) for card in cards for machine in (spec.hostname, boot_id or spec.hostname)]

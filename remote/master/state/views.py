@@ -1,0 +1,237 @@
+"""The master's state, as listings show it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from remote._version import VERSION
+from remote.master.scheduling import memory_pool, queue_order
+from remote.master.scheduling.queue import Request
+from remote.master.scheduling.wait_reasons import Reason
+from remote.master.scheduling.worker_capacity import WorkerBook
+from remote.master.state.accounts import Caller
+from remote.master.state.job import Job
+from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.members import Client, Worker
+from remote.protocol import messages as m
+from remote.protocol import privacy
+from remote.protocol.status import CardView, ClientView, ClusterView, Event, JobView, ShareView, Total, WorkerView
+from remote.resources import UNIT, as_number
+
+if TYPE_CHECKING:
+    from remote.master.cluster import Cluster
+
+
+def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Caller) -> ClusterView:
+    jobs = cluster.jobs
+    books = _books(cluster)
+    listed = [
+        *islice(jobs.running.values(), query.running),
+        *_queue_heads(jobs, query.queued),
+        *islice(reversed(jobs.ended.values()), query.ended),
+    ]
+    cpu, gpu, memory = _totals(books)
+    first = next(queue_order.contenders(cluster.manager.lanes(), books, jobs), None)
+    view = ClusterView(
+        address=cluster.identity.address,
+        monitor_url=cluster.settings.monitor_url,
+        version=VERSION,
+        cpu=cpu,
+        gpu=gpu,
+        memory=memory,
+        workers=[_worker_view(cluster.workers[book.spec.id], book) for book in books],
+        clients=[_client_view(client, jobs) for client in cluster.clients.values()],
+        jobs=_job_views(listed, jobs),
+        job_counts={"queued": len(jobs.queued), "running": len(jobs.running), **+jobs.ended.counts},
+        events=[_event_view(event, jobs) for event in cluster.journal.events],
+        shares=_shares(jobs, first.head.user if first else None),
+        latest_rerun=next(reversed(jobs.ended.originals), None),
+    )
+    return privacy.cluster_for(view, caller.may_touch)
+
+
+def _books(cluster: Cluster) -> list[WorkerBook]:
+    return [cluster.manager.book(worker) for worker in cluster.workers]
+
+
+def _event_view(event: Event, jobs: Jobs) -> Event:
+    job = jobs.get(event.subject)
+    return replace(event, user=job.user) if job else event
+
+
+def _queue_heads(jobs: Jobs, count: int) -> list[Job]:
+    """The oldest waiting jobs, and a few of each user whose jobs are all further back, since those may go first."""
+    queued = iter(jobs.queued.values())
+    listed = list(islice(queued, count))
+    seen = {job.user for job in listed}
+    wanted = +Counter({user: min(many, count, 100) for user, many in jobs.queued_by_user.items() if user not in seen})
+    left = wanted.total()
+    for job in queued if left else ():
+        if wanted.get(job.user):
+            listed.append(job)
+            wanted[job.user] -= 1
+            if not (left := left - 1):
+                break
+    return listed
+
+
+def job_views(listed: Iterable[Job], jobs: Jobs, caller: Caller) -> list[JobView]:
+    return [privacy.job_for(job, caller.may_touch) for job in _job_views(listed, jobs)]
+
+
+def _job_views(listed: Iterable[Job], jobs: Jobs) -> list[JobView]:
+    reasons: dict[Request, Reason] = {}
+    return [_job_view(job, jobs, reasons) for job in listed]
+
+
+def _shares(jobs: Jobs, first: str | None) -> list[ShareView]:
+    running, queued = Counter(job.user for job in jobs.running.values()), +jobs.queued_by_user
+    use = {user: jobs.shares.use_of(user) for user in (*jobs.shares.users(), *queued)}
+    users, total = sorted(use, key=use.__getitem__), sum(use.values()) or 1
+    return [ShareView(user, use[user], use[user] / total, running[user], queued[user], user == first) for user in users]
+
+
+def explanation(job: Job, cluster: Cluster, caller: Caller) -> m.Explanation:
+    jobs, workers = cluster.jobs, cluster.workers
+    answer = m.Explanation(job_views([job], jobs, caller)[0])
+    if job.state == "queued":
+        answer.place = queue_order.place(
+            job, list(queue_order.contenders(cluster.manager.lanes(), _books(cluster), jobs)), jobs
+        )
+    if caller.may_touch(job.user):
+        answer.command = list(job.spec.command.argv) if job.spec.command else []
+        answer.stderr = job.ending.stderr if job.ending else ""
+        answer.log_offset = job.place.log_offset if job.place else 0
+        if job.grant:
+            alike = (worker for worker in workers.values() if worker.spec.storage == job.storage)
+            holder = workers.get(job.grant.worker) or next(alike, None)
+            answer.holder = holder.spec if holder else None
+    return answer
+
+
+def _totals(books: list[WorkerBook]) -> tuple[Total, Total, Total]:
+    ready = [book for book in books if not book.closed]
+    cpu = sum(book.spec.cpu for book in books)
+    cards = [page for book in books for page in book.gpus.books.values()]
+    usable = [page for book in ready for page in book.gpus.books.values() if not page.load.silent]
+    return (
+        Total(
+            total=as_number(cpu),
+            free=as_number(sum(book.cpus.cpu for book in ready)),
+            booked=as_number(cpu - sum(book.cpus.cpu for book in books)),
+        ),
+        Total(
+            total=len(cards),
+            free=as_number(sum(UNIT - page.gpu_booked for page in usable)),
+            booked=as_number(sum(page.gpu_booked for page in cards)),
+        ),
+        Total(
+            total=memory_pool.totals(books)[0],
+            free=memory_pool.totals(ready)[1],
+            booked=sum(book.spec.memory - book.cpus.memory for book in books),
+        ),
+    )
+
+
+def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
+    spec = worker.spec
+    cpu, gpu, memory = _totals([book])
+    cards = [
+        CardView(
+            index=page.card.index,
+            uuid=page.card.uuid,
+            model=page.card.model,
+            memory=page.card.memory,
+            booked=as_number(page.gpu_booked),
+            memory_booked=page.memory_booked,
+            memory_outside=page.load.outside,
+            memory_used=page.load.used,
+            utilisation=page.load.utilisation,
+            temperature=page.load.temperature,
+            jobs=[*page.shares, *page.lows],
+            high=[job for job in page.shares if book.holdings[job].grant.priority == "high"],
+            low=list(page.lows),
+            throttle=page.load.throttle if page.shares and page.lows else None,
+            lost=page.load.silent,
+        )
+        for page in book.gpus.books.values()
+    ]
+    state = "away" if not worker.peer else "draining" if worker.draining else "unavailable" if book.closed else "ready"
+    free_slots = max(book.idle.slots, 0)
+    return WorkerView(
+        id=spec.id,
+        hostname=spec.hostname,
+        pid=spec.pid,
+        state=state,
+        reason=book.closed,
+        ip=spec.ip,
+        port=spec.port,
+        version=spec.version,
+        python=spec.python,
+        cpu=cpu,
+        gpu=gpu,
+        memory=memory,
+        slots=Total(spec.slots, 0 if book.closed else free_slots, spec.slots - free_slots),
+        cpu_percent=worker.load.cpu_percent,
+        memory_used=worker.load.memory_used,
+        cards=cards,
+        origin=spec.origin,
+        ends_at=spec.ends_at,
+        unfetched_jobs=worker.load.unfetched_jobs,
+        unfetched_bytes=worker.load.unfetched_bytes,
+        machine_cpus=worker.load.machine_cpus,
+        machine_memory=worker.load.machine_memory,
+    )
+
+
+def _client_view(client: Client, jobs: Jobs) -> ClientView:
+    said = client.greeting
+    actors = len(jobs.by_client.get(said.client, ()))
+    return ClientView(said.client, client.user, said.hostname, said.pid, said.script, client.connected_at, actors)
+
+
+def _job_view(job: Job, jobs: Jobs, reasons: dict[Request, Reason]) -> JobView:
+    spec, wanted = job.spec, job.spec.resources
+    ending = job.ending if job.ended_attempt == job.attempt and job.state != "queued" else None
+    placed = job.grant is not None and job.state != "queued"
+    if job.state == "queued":
+        reason = jobs.why_waiting(job, reasons)
+    else:
+        reason = ending.text if ending else job.cancelled or jobs.how_running(job)
+    return JobView(
+        id=spec.id,
+        kind=job.kind,
+        name=spec.name or spec.label,
+        user=job.user,
+        state=job.state,
+        worker=job.grant.worker if job.grant and placed else None,
+        pid=job.place.pid if job.place else None,
+        reason=reason,
+        client=job.client or None,
+        hostname=job.hostname if placed else None,
+        n_cpu=as_number(wanted.cpu),
+        n_gpu=as_number(sum(share.gpu for share in job.grant.cards) if job.grant else wanted.gpu),
+        gpu_memory=wanted.gpu_memory,
+        max_memory=wanted.memory,
+        gpus=list(job.place.gpus) if job.place else [],
+        attempts=job.attempt,
+        exit_code=ending.exit_code if ending else None,
+        signal=ending.signal if ending else None,
+        submitted_at=job.submitted_at,
+        started_at=job.started_at,
+        ended_at=job.ended_at,
+        item=spec.command.item.decode(errors="backslashreplace") or None if spec.command else None,
+        time_limit=spec.command.time_limit_s or None if spec.command else None,
+        rerun_as=job.rerun_as or None,
+        priority=wanted.priority,
+        preemptions=job.preemptions,
+        first_started_at=job.first_started_at or job.started_at,
+        run_s=job.run_s,
+        rerun_of=jobs.ended.originals.get(spec.id),
+        plain_exit=bool(ending and ending.plain_exit),
+    )

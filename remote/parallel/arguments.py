@@ -1,0 +1,34 @@
+"""Checking what a pool, an executor or a group is asked to be made of."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from remote.client.actor_definition import Blueprint
+from remote.client.decorator import options_of, plain_class
+from remote.options import actor_options as opts
+
+_FOR_ONE_ACTOR = ("name", "detached", "max_restarts")
+
+
+def options_for(what: str, cls: type, given: Mapping[str, Any]) -> opts.Checked:
+    """The class's options, less those that only a lone actor can have, overridden by the given ones."""
+    if not isinstance(cls, type):
+        raise TypeError(f"{what} takes a class, not {cls!r}. Options, such as n_gpu, are given to {what} by name")
+    checked = opts.check(given)
+    for name in _FOR_ONE_ACTOR:
+        if checked.get(name):
+            raise ValueError(f"{what} starts and ends its actors itself, so it does not take the option {name}")
+    inherited = {name: value for name, value in options_of(cls).items() if name not in _FOR_ONE_ACTOR}
+    return opts.merge(inherited, checked)
+
+
+def blueprint_for(
+    cls: type, options: opts.Checked, args: object, kwargs: Mapping[str, Any] | None, keeps: bool = True
+) -> Blueprint:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=(value,)")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+    return Blueprint(plain_class(cls), options, tuple(args), dict(kwargs or {}), keeps)

@@ -1,0 +1,116 @@
+"""Actors that start together or not at all, and know how to find each other."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from remote.calls import stream as s
+from remote.calls.ranks import Membership
+from remote.client.actor_definition import Blueprint
+from remote.client.futures import FutureObject
+from remote.client.io.actor_ref import ActorRef
+from remote.client.io.call_queue import NOTHING
+from remote.client.io.waiting import wait_until
+from remote.credentials import tokens
+from remote.exceptions import ResourceError
+from remote.options import actor_options as opts
+from remote.parallel import arguments
+from remote.parallel.shutdown import end_all
+from remote.protocol.records import Group
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+_MOST_RANKS = 10_000
+
+
+def group(
+    cls: type[T],
+    size: int,
+    *,
+    per_worker: int | None = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[opts.Options],
+) -> list[T]:
+    """Start `size` actors, all at once or none, and give their handles by rank once every constructor has returned.
+
+    Each finds torchrun's variables, such as `RANK`, `LOCAL_RANK` and `MASTER_ADDR`, in its environment. With
+    `per_worker`, that many consecutive ranks share each worker. The options are `remote_class`'s, for each rank.
+    """
+    size = opts.whole_number(1)(size, "size")
+    if size > _MOST_RANKS:
+        raise ValueError(f"a group has at most {_MOST_RANKS} ranks, not {size}")
+    share = 0 if per_worker is None else opts.whole_number(1)(per_worker, "per_worker")
+    checked = arguments.options_for("remote.group", cls, options)
+    blueprint = arguments.blueprint_for(cls, checked, args, kwargs)
+    name, ranks = tokens.new_id(), []
+    try:
+        for rank in range(size):
+            # The constructors must wait for the port. To cancel no call does nothing, but shows that the rank is up.
+            first = s.CANCEL if rank else s.CLAIM_PORT, "", NOTHING
+            ranks.append(blueprint.request(checked, Group(name, size, rank, share), quiet=rank > 0, first=first))
+        _construct([rank.__xparl_lease__.ref for rank in ranks], blueprint, name)
+    except BaseException:
+        # Ctrl-C may have struck after a rank was requested, and before its handle was in the list.
+        groups = {ref: ref.creation and ref.creation.spec.group for ref in blueprint.client._refs()}
+        refs = [ref for ref, joined in groups.items() if joined and joined.id == name]
+        end_all(blueprint.client, refs, [], "was ended because its group did not start")
+        raise
+    return ranks
+
+
+def _construct(refs: list[ActorRef], blueprint: Blueprint, name: str) -> None:
+    greetings = [ref.construction for ref in refs if ref.construction]
+    _until_all_succeed(refs, greetings)
+    workers = [ref.last_route.worker for ref in refs if ref.last_route]
+    answer = greetings[0]._outcome
+    assert isinstance(answer, s.Record)
+    if not answer.name:
+        raise ResourceError(
+            f"the group of {blueprint.label} found no free port for MASTER_PORT on {workers[0].hostname}. "
+            "If that worker has a --port_range, widen it"
+        )
+    spans_hosts = len({worker.machine for worker in workers}) > 1
+    sizes, placed = Counter(worker.id for worker in workers), Counter[str]()
+    worker_ranks = {worker: place for place, worker in enumerate(sizes)}
+    constructions = []
+    for rank, (ref, worker) in enumerate(zip(refs, workers, strict=True)):
+        member = Membership(
+            rank=rank,
+            size=len(refs),
+            local_rank=placed[worker.id],
+            local_size=sizes[worker.id],
+            worker_rank=worker_ranks[worker.id],
+            worker_count=len(sizes),
+            group=name,
+            first=workers[0],
+            port=int(answer.name),
+            spans_hosts=spans_hosts,
+        )
+        placed[worker.id] += 1
+        ref.link.submit(s.JOIN, "", (msgspec.msgpack.encode(member), ()))._abandon()
+        ref.construction = ref.link.submit(*blueprint.construction())
+        ref.link.flush()
+        constructions.append(ref.construction)
+    _until_all_succeed(refs, constructions)
+
+
+def _until_all_succeed(refs: list[ActorRef], futures: list[FutureObject[Any]]) -> None:
+    """Raises the first failure in time. A rank that dies after its own part is done still leaves the others hanging."""
+
+    def is_decided() -> bool:
+        failed = any(future._fault for future in futures) or any(ref.link.fault for ref in refs)
+        return failed or all(future._is_settled() for future in futures)
+
+    wait_until([ref.link for ref in refs], is_decided)
+    failures = sorted((future for future in futures if future._fault), key=attrgetter("_order"))
+    for fault in (*(future._fault for future in failures), *(ref.link.fault for ref in refs)):
+        if fault:
+            raise fault.make()

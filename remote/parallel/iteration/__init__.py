@@ -1,0 +1,1 @@
+"""`remote.iterate`: rounds over data that stays with its actors."""

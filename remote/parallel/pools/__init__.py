@@ -1,0 +1,1 @@
+"""`remote.Pool` and `remote.Executor`, and the dispatcher that they share."""

@@ -1,0 +1,132 @@
+"""Calls to all of a pool's actors, and the record of those that an actor must have had before it may take work."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from remote.calls.pickling.values import Payload, captured
+from remote.client.broadcasting import submit_to_all
+from remote.client.futures import Fault, FutureObject
+from remote.parallel.pools.pool_actor import Member, is_death
+from remote.parallel.pools.work_queue import with_note
+
+TRIES = 3
+"""How many actors in a row may be lost to a constructor, or to a state, before that is taken for the cause."""
+
+
+class State(NamedTuple):
+    version: int
+    method: str
+    payload: Payload
+
+
+class Announcement:
+    """A `set_state`, which is `repeated` on later actors, or a `broadcast`, which is not."""
+
+    def __init__(self, method: str, payload: Payload, repeated: bool) -> None:
+        self.method, self.payload, self.repeated = method, captured(payload), repeated
+        self.sent: list[tuple[Member, FutureObject[Any]]] = []
+        self.tries = 0
+        self.answer: SimpleQueue[list[FutureObject[Any]] | Fault] = SimpleQueue()
+
+    def fail(self, fault: Fault) -> None:
+        self.answer.put(fault)
+
+
+class Announcements:
+    """One at a time, in order. For the dispatcher's thread."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[Announcement] = deque()
+        self._states: dict[str, State] = {}
+        self._version = 0
+        self.unrepeated = ""
+        """The method whose effect a new actor would lack, until the next `set_state`."""
+        self.loss: Fault | None = None
+        """The death of an actor that had had it."""
+
+    def state_after(self, version: int) -> State | None:
+        return next((state for state in self._states.values() if state.version > version), None)
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self.waiting and self.waiting[0].sent)
+
+    @property
+    def holds_work(self) -> bool:
+        """An item must not overtake a call that was made before it."""
+        return bool(self.loss or (self.waiting and not self.waiting[-1].sent))
+
+    @property
+    def refusal(self) -> Fault | None:
+        """Why no work can be done, unless a `set_state` is about to mend that."""
+        return None if any(announcement.repeated for announcement in self.waiting) else self.loss
+
+    def note_death(self, fault: Fault) -> None:
+        if self.unrepeated and not self.loss:
+            self.loss = with_note(
+                fault,
+                f"\nThe pool cannot go on, since a replacement would lack the effect of {self.unrepeated!r}, which is "
+                "never repeated. Call set_state, whose latest call of each method is repeated on new actors.",
+            )
+
+    def advance(self, members: list[Member], is_starting: Callable[[Member], bool]) -> bool:
+        """Send or conclude the first, if its time has come. Says whether anything changed."""
+        if not self.waiting:
+            return False
+        first = self.waiting[0]
+        if first.sent:
+            answered = all(future._is_settled() for _, future in first.sent)  # read first: one may fail meanwhile
+            # Behind a broken link an actor lives on, and may lack the call. With a failed step, it is replaced.
+            lost = [
+                (each, future) for each, future in first.sent if each.step is not future and is_death(future._fault)
+            ]
+            for member, future in lost:
+                member.step = future
+            return self._conclude(first) if answered else bool(lost)
+        if first.repeated:
+            targets = [member for member in members if member.working or not member.step]
+        elif self.loss:
+            self.waiting.popleft().fail(self.loss)
+            return True
+        elif not self.unrepeated and any(map(is_starting, members)):
+            return False  # they have their room, and should not miss it
+        else:
+            targets = [member for member in members if member.working]
+        if targets:
+            futures = submit_to_all([member.handle for member in targets], first.method, first.payload)
+            first.sent = [(member, member.watch(future)) for member, future in zip(targets, futures, strict=True)]
+            first.tries += 1
+            if not first.repeated:
+                self.unrepeated = first.method
+        return bool(targets)
+
+    def _conclude(self, first: Announcement) -> bool:
+        sent, first.sent = first.sent, []
+        futures = [future for _, future in sent]
+        if first.repeated:
+            survivors = [future for future in futures if not is_death(future._fault)]
+            if not survivors and first.tries < TRIES:
+                return True  # it is sent again, to their replacements
+            futures = survivors or futures
+            if not any(future._fault for future in futures):
+                self._record(first, [member for member, _ in sent])
+            elif not all(future._fault for future in futures):
+                self.unrepeated = first.method  # some have had it, and it cannot be trusted to work on others
+        self.waiting.popleft().answer.put(futures)
+        return True
+
+    def _record(self, first: Announcement, members: list[Member]) -> None:
+        self._version += 1
+        self._states.pop(first.method, None)
+        self._states[first.method] = State(self._version, first.method, first.payload)
+        self.unrepeated, self.loss = "", None
+        for member in members:
+            member.version = self._version
+
+    def fail(self, fault: Fault) -> None:
+        while self.waiting:
+            self.waiting.popleft().fail(fault)

@@ -1,0 +1,325 @@
+"""The thread behind a pool or an executor. It keeps the actors up to strength, and gives a batch to whichever is free.
+
+Only that thread touches the actors and their records. Other threads post to it and wait for an answer, so Ctrl-C
+interrupts nothing but a wait.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from queue import SimpleQueue
+
+from remote.calls import stream as s
+from remote.calls.pickling import errors
+from remote.calls.pickling.values import captured
+from remote.client.actor_definition import Blueprint
+from remote.client.futures import Fault
+from remote.client.io.call_queue import NOTHING
+from remote.client.io.waiting import own_waker, wait_until
+from remote.client.output import notice
+from remote.exceptions import ClusterError, ResourceError
+from remote.options import actor_options as opts
+from remote.parallel.pools.broadcasts import TRIES, Announcement, Announcements
+from remote.parallel.pools.executor_calls import Submissions
+from remote.parallel.pools.pool_actor import Flight, Member, is_death
+from remote.parallel.pools.work_queue import Work, with_note
+from remote.parallel.shutdown import end_all
+from remote.resources import format_duration
+from remote.transport.event_loop import Waker
+
+_VACATING_S = 2.0
+"""A replacement is asked for once the dead actor's room is free, or after this long."""
+_GLANCE_S = 0.02
+"""How often to look at what cannot wake us."""
+_MOST_WAITING = 16
+"""Requests in the master's queue at a time, or as many as there are actors. A pool's size may be far too hopeful."""
+
+
+class Dispatcher:
+    """With `calls`, it is an executor's: it asks for further actors only when items wait for them."""
+
+    def __init__(
+        self, title: str, blueprint: Blueprint, options: opts.Checked, size: int, calls: Submissions | None = None
+    ) -> None:
+        blueprint.payload = captured(blueprint.payload)
+        self.title, self._blueprint, self._options, self._client = title, blueprint, options, blueprint.client
+        self.tracker = blueprint.tracker
+        self._size, self._calls, self._concurrency = size, calls, blueprint.interface.concurrency
+        self.slots = self._concurrency * (size if calls else 1)
+        """How many items can run at once: for an executor, at its full size; for a pool, now."""
+        self._members: list[Member] = []
+        self._vacating: list[tuple[Member, float]] = []
+        self._works: deque[Work] = deque([calls] if calls else [])
+        self._announcements = Announcements()
+        self._inbox: deque[Work | Announcement] = deque()
+        self._opening: SimpleQueue[Fault | None] | None = SimpleQueue()
+        self._starved_since = math.inf
+        self._told_of_holding = False
+        self._draining = self._disconnecting = self._ended = False
+        self.fault: Fault | None = None
+        """Why it takes no more work."""
+        self._stirred = False
+        self._waker: Waker | None = None
+        self._thread = threading.Thread(target=self._run, name="xparl-pool", daemon=True)
+
+    # For any thread
+
+    def open(self) -> None:
+        """Returns once every actor for which there is room has been built, and at least one."""
+        opening = self._opening
+        assert opening
+        try:
+            self._thread.start()
+            if fault := opening.get():
+                raise fault.make()
+        except BaseException:
+            self.close()
+            raise
+
+    def check(self) -> None:
+        if self._client._pump.orphaned:
+            raise ClusterError(f"{self.title} was made before a fork, and only the parent process can use it")
+        if self.fault:
+            raise self.fault.make()
+
+    def post(self, task: Work | Announcement) -> None:
+        self.check()
+        self._inbox.append(task)
+        self.stir()
+        if self._ended:
+            self._refuse_inbox()
+
+    def stir(self, *_: object) -> None:
+        if not self._stirred:
+            self._stirred = True
+            if (waker := self._waker) and threading.get_ident() != self._thread.ident:
+                waker.wake()
+
+    def drain(self) -> None:
+        """End once the work that has been posted is done. It takes no lock, so it is safe in `__del__`."""
+        self._draining = True
+        self.stir()
+
+    def close(self) -> None:
+        self.fault = self.fault or Fault.saying(RuntimeError, f"{self.title} is closed")
+        self.stir()
+        self.join()
+
+    def join(self) -> None:
+        if self._thread.is_alive():
+            self._thread.join()
+
+    # The loop
+
+    def _run(self) -> None:
+        self._waker = own_waker()
+        try:
+            if self._calls:
+                self._calls.start()
+            self._add_member(first=True)
+            while not self.fault:
+                self._stirred = False
+                deadline = self._step(time.monotonic())
+                links = [member.link for member in self._members]
+                wait_until(links, lambda: self._stirred or any(link.fault for link in links), deadline)  # noqa: B023
+        except BaseException as error:  # whoever waits must hear of it
+            self.fault = Fault(lambda error=error: error)  # type: ignore[misc]
+        finally:
+            self._end()
+
+    def _step(self, now: float) -> float:
+        """Do all that can be done, and say by when to look again."""
+        draining = self._draining  # read first: what was posted before it is in the inbox
+        while self._inbox:
+            task = self._inbox.popleft()
+            self._works.append(task) if isinstance(task, Work) else self._announcements.waiting.append(task)
+        for member in list(self._members):
+            self._tend(member, now)
+        if self._announcements.advance(self._members, self._is_starting):
+            self.stir()
+        if refusal := self._announcements.refusal:
+            self._fail_works(refusal)
+        if not self._calls:
+            self.slots = self._concurrency * max(sum(member.working for member in self._members), 1)
+        self._works = deque(work for work in self._works if work.tidy(self.slots) or work.queue or work.out)
+        if self._disconnecting or self._client._control.failure:
+            if not any(member.flights for member in self._members):
+                why = self._client._control.failure or "this client has disconnected"
+                self._stop(Fault.saying(ClusterError, f"{self.title} cannot go on: {why}"))
+        elif draining and not (self._works or self._announcements.waiting):
+            self._stop(Fault.saying(RuntimeError, f"{self.title} is closed"))
+        elif not self.fault:
+            self._dispatch()
+            self._recruit(now)
+            return self._watch_for_room(now)
+        return math.inf
+
+    def _stop(self, fault: Fault) -> None:
+        self.fault = self.fault or fault
+        self.stir()
+
+    def _dispatch(self) -> None:
+        if self._announcements.holds_work:
+            return
+        working = [member for member in self._members if member.working]
+        for busy in range(self._concurrency):
+            for member in working:
+                if len(member.flights) == busy and not member.step and not self._load(member, len(working)):
+                    return
+
+    def _load(self, member: Member, actors: int) -> bool:
+        """Maps that run side by side take turns. Calls that run side by side in one actor each carry one item."""
+        for _ in range(len(self._works)):
+            work = self._works[0]
+            self._works.rotate(-1)
+            if batch := work.take(actors if self._concurrency == 1 else len(work.queue) + 1):
+                member.flights.append(Flight(work, batch, member))
+                return True
+        return False
+
+    # Actors
+
+    def _tend(self, member: Member, now: float) -> None:
+        fault = member.link.fault  # read first: replies come before it
+        member.flights = [flight for flight in member.flights if not flight.advance(now)]
+        busy = member.step and not member.step._is_settled()  # read first: it may fail at any moment
+        fault = (member.step and member.step._fault) or fault
+        if fault := fault or next((flight.fault for flight in member.flights if flight.fault), None):
+            self._lose(member, fault, now)
+            return
+        if busy:
+            return
+        member.step = None
+        announcements = self._announcements
+        if state := announcements.state_after(member.version):
+            member.step, member.version = member.send(s.CALL, state.method, state.payload), state.version
+        elif not (member.is_connected or member.flights):
+            member.step = member.send(s.CREATE, "", NOTHING)  # does nothing, so no item is blamed if it is dead
+        elif not (member.working or announcements.under_way):
+            if not announcements.unrepeated:
+                member.working, member.failed_starts = True, 0
+            elif not (self._told_of_holding or announcements.loss):
+                self._told_of_holding = True
+                notice(
+                    f"{self.title} has a new actor, which gets no work until the next set_state, "
+                    f"since it has missed {announcements.unrepeated!r}"
+                )
+
+    def _lose(self, member: Member, fault: Fault, now: float) -> None:
+        self._members.remove(member)
+        # The client stops an actor whose constructor has raised, and otherwise only when it disconnects.
+        self._disconnecting |= bool(self._client._control.failure or (member.ref._stopping and is_death(fault)))
+        if member.working:
+            self._announcements.note_death(fault)
+            if refusal := self._announcements.refusal:
+                self._fail_works(refusal)
+        while member.flights:
+            member.flights.pop().lose(fault, for_good=self._disconnecting)
+        if self._disconnecting:
+            return
+        self._client._post(member.ref.kill, f"was given up on by {self.title}")
+        self._vacating.append((member, now + _VACATING_S))
+        if self._opening:
+            self._stop(fault)
+        elif not (member.working or member.ref.preempted):  # to give way says nothing of whether it can start
+            member.failed_starts += 1
+            if member.failed_starts == TRIES:
+                self._give_up_place(fault)
+
+    def _give_up_place(self, fault: Fault) -> None:
+        self._size -= 1
+        if self._size:
+            why = errors.summary(fault.make()).partition("\n")[0]
+            notice(
+                f"{self.title} goes on with one actor fewer, since {TRIES} in a row failed to start. The last: {why}"
+            )
+        else:
+            self._stop(with_note(fault, f"\nNo actor is left in {self.title}: {TRIES} in a row failed to start."))
+
+    def _recruit(self, now: float) -> None:
+        for entry in [entry for entry in self._vacating if entry[0].ref.freed.is_set() or now > entry[1]]:
+            self._vacating.remove(entry)
+            if entry[0].failed_starts < TRIES:
+                self._add_member(entry[0].failed_starts)
+        wanted = self._size
+        if self._calls:
+            demand = sum(len(work.queue) for work in self._works) + sum(len(each.flights) for each in self._members)
+            wanted = min(wanted, -(-demand // self._concurrency))
+        if (missing := wanted - len(self._members) - len(self._vacating)) > 0:
+            waiting = sum(member.waits_for_room for member in self._members)
+            for _ in range(min(missing, max(_MOST_WAITING, len(self._members) - waiting) - waiting)):
+                self._add_member()
+
+    def _add_member(self, failed_starts: int = 0, first: bool = False) -> None:
+        """The first waits, warns and fails as any actor does. The rest wait for as long as it takes, in silence."""
+        options = self._options if first else self._options | {"start_timeout": math.inf}
+        self._members.append(Member(self._blueprint.request(options, quiet=not first), failed_starts, self.stir))
+
+    def _is_starting(self, member: Member) -> bool:
+        """It has room, or will know in a moment whether it has."""
+        unanswered = not member.creation.answered.done() and self._client._control.is_present
+        return not member.working and (unanswered or not member.waits_for_room)
+
+    def _watch_for_room(self, now: float) -> float:
+        members = self._members
+        deadline = min((flight.cut_at for member in members for flight in member.flights), default=math.inf)
+        if self._vacating:
+            deadline = min(deadline, now + _GLANCE_S)
+        elif self._opening or self._announcements.waiting:  # the master may go away while we wait for its answer
+            deadline = min(deadline, now + 1)
+        if self._opening:
+            if any(member.working for member in members) and not any(map(self._is_starting, members)):
+                self._opening.put(None)
+                self._opening = None
+            return deadline
+        needed = self._announcements.waiting or any(work.queue for work in self._works)
+        starved = needed and members and all(member.waits_for_room for member in members)
+        if members:
+            members[0].creation.quiet = not starved
+        self._starved_since = min(self._starved_since, now) if starved else math.inf
+        timeout_s = self._options.get("start_timeout", 300.0)
+        if starved and now >= self._starved_since + timeout_s:
+            control, waited = self._client._control, format_duration(timeout_s)
+            absent = f"got no other in {waited}: the master at {control.access.address} is absent"
+            why = f"found no room for another in {waited}" if control.is_present else absent
+            text = f"{self.title} has lost all its actors, and {why}"
+            self._fail_works(Fault.saying(ResourceError, text))
+            self._announcements.fail(Fault.saying(ResourceError, text))
+            self._starved_since = math.inf
+        return min(deadline, self._starved_since + timeout_s)
+
+    # Ends
+
+    def _fail_works(self, fault: Fault) -> None:
+        for work in self._works:
+            work.fail(fault)
+
+    def _refuse_inbox(self) -> None:
+        assert self.fault
+        while True:
+            try:
+                self._inbox.popleft().fail(self.fault)
+            except IndexError:  # two threads may be at it
+                return
+
+    def _end(self) -> None:
+        assert self.fault
+        self._ended = True
+        self._fail_works(self.fault)
+        self._announcements.fail(self.fault)
+        self._refuse_inbox()
+        members = self._members + [member for member, _ in self._vacating]
+        if not self._disconnecting:
+            unready = [member.ref for member in members if member.step or member not in self._members]
+            ready = [member.ref for member in members if member.ref not in unready]
+            end_all(self._client, unready, ready, f"was ended with {self.title}")
+        if self._opening:
+            self._opening.put(self.fault)
+        self._members, self._vacating, self._announcements = [], [], Announcements()
+        self._works.clear()
+        self._blueprint.payload, self._waker = NOTHING, None
+        if self._calls:
+            self._calls.end()

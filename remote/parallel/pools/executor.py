@@ -1,0 +1,226 @@
+"""`remote.Executor`: plain functions on the cluster, behind the standard library's interface."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import itertools
+import math
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from remote.calls.pickling import values
+from remote.client import handle as handles
+from remote.client.client import Client
+from remote.client.io.sending import view_for
+from remote.client.io.waiting import deadline_after
+from remote.exceptions import RemoteSerializeError
+from remote.options import actor_options as opts
+from remote.parallel import arguments
+from remote.parallel.pools.dispatcher import Dispatcher
+from remote.parallel.pools.executor_calls import Submissions
+from remote.parallel.pools.ordered_map import Mapping
+from remote.parallel.pools.work_queue import Item, Pace, load
+from remote.protocol import messages as m
+from remote.resources import UNIT, Resources
+from remote.shipping.state.pickling import CallPickler, needs_of
+from remote.transport.session import expect
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TITLE = "the executor"
+_unfinished: weakref.WeakKeyDictionary[Dispatcher, Submissions] = weakref.WeakKeyDictionary()
+
+
+class Tasks:
+    """The class of an executor's actors."""
+
+    def __init__(self, initializer: Callable[..., object] | None, initargs: tuple[Any, ...]) -> None:
+        if initializer:
+            initializer(*initargs)
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def map(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs functions on up to `max_workers` actors, which start as they are needed and as room appears.
+
+    By default that is as many as the cluster could hold. A call whose actor dies runs again, up to `retries` times;
+    then it fails with `ActorDiedError`, and the others go on. Each actor first runs `initializer(*initargs)`.
+    The options are `remote_class`'s, for each actor.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        retries: int = 0,
+        **options: Unpack[opts.Options],
+    ) -> None:
+        if not (initializer is None or callable(initializer)):
+            raise TypeError(f"initializer must be a function, not {initializer!r}")
+        self._retries = opts.whole_number(0)(retries, "retries")
+        checked = arguments.options_for("remote.Executor", Tasks, options)
+        blueprint = arguments.blueprint_for(Tasks, checked, (initializer, tuple(initargs)), None, keeps=False)
+        if max_workers is None:
+            max_workers = _capacity(blueprint.client, opts.resources(checked))
+        size = opts.whole_number(1)(max_workers, "max_workers")
+        self._submissions = Submissions("call", self._retries, _TITLE)
+        self._dispatcher = dispatcher = Dispatcher(_TITLE, blueprint, checked, size, self._submissions)
+        self._max_workers = dispatcher.slots
+        """Dask reads this, to know how many tasks to keep under way."""
+        self._lock = threading.RLock()
+        self._mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
+        dispatcher.open()
+        _unfinished[dispatcher] = self._submissions
+        atexit.unregister(_finish_all)
+        atexit.register(_finish_all)  # after the client's own handler, so as to run before it
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
+        """Schedule `fn(*args, **kwargs)`. The arguments are captured now."""
+        self._check()
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        what = f"{_name_of(fn)}, or an argument of it,"
+        try:
+            payload = handles.pickled(values.dump_arguments, what, (fn, args, kwargs), {}, CallPickler)
+            item = Item(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
+        except RemoteSerializeError as error:
+            future.set_exception(error)
+            return future
+        with self._lock:
+            self._check()
+            self._submissions.queue.append(item)
+            self._dispatcher.stir()
+            if fault := self._dispatcher.fault:  # it may have ended without seeing the item
+                self._dispatcher.join()
+                if not (future.running() or future.done()):
+                    raise fault.make()
+        return future
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """As the built-in `map`, with all calls scheduled at once. Quick ones are batched, whatever `chunksize` is.
+
+        With `buffersize`, only that many calls are scheduled ahead of the results that have been read, one by one.
+        """
+        self._check()
+        deadline, dispatcher = deadline_after(timeout), self._dispatcher
+        if buffersize is not None:
+            futures = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
+            ahead = deque(itertools.islice(futures, opts.whole_number(1)(buffersize, "buffersize")))
+            return _results_in_turn(ahead, futures, deadline)
+        pace = Pace(opts.whole_number(1)(chunksize, "chunksize"))
+        shared = handles.pickled(values.dump_in_band, _name_of(fn), fn, CallPickler)
+        source = zip(*iterables, strict=False)
+        work = Mapping(
+            "map", source, self._retries, dispatcher.slots, dispatcher.stir, dispatcher.tracker, shared, bounded=False
+        )
+        work.pace = pace
+        try:
+            with self._lock:
+                self._check()
+                self._mappings.add(work)
+                dispatcher.post(work)
+            work.feed()
+        except BaseException:
+            work.stop()
+            raise
+
+        def results() -> Iterator[T]:
+            try:
+                for _, outcome in work.results(ordered=True, deadline=deadline):
+                    yield load(outcome, _TITLE)
+            finally:
+                work.stop()
+
+        return results()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls, and end the actors once the earlier ones are done."""
+        with self._lock:
+            _drain(self._dispatcher, self._submissions)
+            mappings = list(self._mappings)
+        if cancel_futures:
+            for work in mappings:
+                work.cancel()
+            for item in self._submissions.queue.copy():
+                item.key.cancel()
+            self._dispatcher.stir()
+        if wait:
+            _unfinished.pop(self._dispatcher, None)  # after Ctrl-C here, the program's exit does not wait again
+            self._submissions.join()
+
+    def joblib(self) -> AbstractContextManager[Any]:
+        """In this `with` block, joblib runs its tasks here, and so does scikit-learn for `n_jobs`."""
+        from remote.parallel.pools.joblib_backend import using
+
+        return using(self, self._max_workers)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_dispatcher"):
+            _drain(self._dispatcher, self._submissions)
+
+    def _check(self) -> None:
+        if self._submissions.closed:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        self._dispatcher.check()
+
+
+def _results_in_turn(
+    ahead: deque[concurrent.futures.Future[T]], rest: Iterator[concurrent.futures.Future[T]], deadline: float
+) -> Iterator[T]:
+    try:
+        while ahead:
+            ahead[0].result(None if deadline == math.inf else deadline - time.monotonic())
+            ahead.extend(itertools.islice(rest, 1))
+            yield ahead.popleft().result()
+    finally:
+        for future in ahead:
+            future.cancel()
+
+
+def _name_of(function: object) -> str:
+    return f"the function {getattr(function, '__qualname__', type(function).__name__)}"
+
+
+def _capacity(client: Client, wanted: Resources) -> int:
+    """A rough count of the actors that the present workers could hold. One that books nothing counts as one CPU."""
+    workers = expect(client._ask(m.GetWorkers()), m.Workers).workers
+    if wanted.gpu:
+        return max(1, sum(len(worker.cards) * UNIT // wanted.gpu for worker in workers))
+    if wanted.gpu_memory:
+        return max(1, sum(card.memory // wanted.gpu_memory for worker in workers for card in worker.cards))
+    return max(1, sum(worker.cpu // (wanted.cpu or UNIT) for worker in workers))
+
+
+def _drain(dispatcher: Dispatcher, submissions: Submissions) -> None:
+    submissions.closed = True
+    dispatcher.drain()
+
+
+def _finish_all() -> None:
+    """As with the standard executors, a program does not exit before the calls that it has submitted are done."""
+    for dispatcher, submissions in list(_unfinished.items()):
+        _drain(dispatcher, submissions)
+        submissions.join()

@@ -1,0 +1,210 @@
+"""One `map` or `imap`: it pulls its input no faster than its results are read, and puts those back in order.
+
+Three threads meet here: one feeds, the dispatcher's hands out, and one reads. Each counter has a single writer, and
+the rest goes through queues, so there is no lock that Ctrl-C could leave held.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
+from concurrent.futures import TimeoutError as TimedOut
+from math import inf
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Any
+
+from remote.calls.pickling.values import Attached, Payload, size_of
+from remote.client import handle as handles
+from remote.client.futures import Fault
+from remote.client.io.sending import view_for
+from remote.exceptions import RemoteSerializeError
+from remote.parallel.pools.work_queue import Item, Outcome, Work
+from remote.resources import MIB
+from remote.shipping.state.pickling import needs_of
+from remote.shipping.state.views import Tracker
+
+_AHEAD_ITEMS = 16
+_AHEAD_BATCHES = 4
+"""For each actor, whichever is more."""
+_AHEAD_BYTES = 64 * MIB
+"""Of items, and again of results that are not yet read."""
+
+_Arrival = tuple[list[int], Sequence[Outcome]]
+
+
+class Mapping(Work):
+    """`source` gives each item's arguments. `slots` is how many items the whole pool can run at once."""
+
+    def __init__(
+        self,
+        method: str,
+        source: Iterator[tuple[Any, ...]],
+        retries: int,
+        slots: int,
+        stir: Callable[[], object],
+        tracker: Tracker,
+        shared: Payload = (b"", ()),
+        bounded: bool = True,
+    ) -> None:
+        """`shared` is a first argument for all the items, without buffers."""
+        super().__init__(method, retries, shared[0])
+        self._tracker, self._needs, self._pins = tracker, needs_of(shared), shared[1]
+        self._view = view_for(tracker, method, self._needs)
+        self._source, self._slots, self._stir, self._bounded = source, slots, stir, bounded
+        self._arrivals: SimpleQueue[_Arrival | Fault | None] = SimpleQueue()
+        self._room: SimpleQueue[None] = SimpleQueue()
+        self._feeder_waits = self._held_up = self._exhausted = self._stopped = self._cancelled = False
+        self._input_error: BaseException | None = None
+        self._pulled = self._begun = self._read = 0
+        self._bytes_pulled = self._bytes_done = 0
+        self._bytes_arrived = self._bytes_read = 0
+
+    # Feeding
+
+    def feed(self, until_results: bool = False) -> None:
+        """Pull items while there is room."""
+        queue, method = self.queue, self.method
+        while self._has_room() and not (self._stopped or (until_results and not self._arrivals.empty())):
+            if (args := next(self._source, None)) is None:
+                self._end_input()
+                return
+            try:
+                payload = handles.arguments(method, args, {})
+                if type(payload[1]) is Attached and not (needs := needs_of(payload)) <= self._needs:
+                    self._view = view_for(self._tracker, method, self._needs | needs)
+                    self._needs |= needs
+                item = Item(self._pulled, payload, self._view)
+            except RemoteSerializeError as error:
+                self._arrivals.put(([self._pulled], [Fault(lambda error=error: error)]))  # type: ignore[misc]
+            else:
+                self._bytes_pulled += item.size
+                queue.append(item)
+                if len(queue) <= self._slots:  # with more, no actor is idle for want of one
+                    self._stir()
+            self._pulled += 1
+
+    def feed_in_background(self) -> None:
+        """So that an input that blocks, perhaps until it has seen a result, holds no result back."""
+
+        def run() -> None:
+            try:
+                while not (self._exhausted or self._stopped):
+                    self.feed()
+                    self._feeder_waits = True
+                    if not (self._has_room() or self._exhausted or self._stopped):
+                        self._room.get()
+                    self._feeder_waits = False
+            except BaseException as error:
+                self._input_error = error
+                self._end_input()
+
+        threading.Thread(target=run, name="xparl-imap", daemon=True).start()
+
+    def _has_room(self) -> bool:
+        ahead, slots = self._pulled - self._read, self._slots
+        if self._exhausted or not self._bounded or ahead < 2 * slots:
+            return not self._exhausted
+        # A reader that takes only a few results should not cost its input thousands of items.
+        most = max(_AHEAD_ITEMS * slots, min(_AHEAD_BATCHES * slots * self.pace.size, self._read))
+        return ahead < most and self._bytes_pulled - self._bytes_done < _AHEAD_BYTES
+
+    def _end_input(self) -> None:
+        self._exhausted = True
+        self._arrivals.put(None)
+        self._stir()
+
+    def _make_room(self) -> None:
+        if self._feeder_waits and self._room.empty():
+            self._room.put(None)
+
+    # Handing out
+
+    def take(self, actors: int) -> list[Item]:
+        self._held_up = True  # before looking, so that a result that is read meanwhile is not missed
+        # An item that has been out before may be the very one that the reader waits for.
+        if self._is_backed_up() and self.queue and self.queue[0].key >= self._begun:
+            return []
+        self._held_up = False
+        if batch := super().take(actors):
+            self._begun = max(self._begun, batch[-1].key + 1)
+        return batch
+
+    def _is_backed_up(self) -> bool:
+        heavy = self._bytes_arrived - self._bytes_read >= _AHEAD_BYTES
+        return heavy and self._bounded and self._begun - self._read >= 2 * self._slots
+
+    def describe(self, batch: list[Item]) -> str:
+        keys = [item.key for item in batch]
+        return f"item {keys[0]}" if len(keys) == 1 else f"a batch of {len(keys)} items, {min(keys)} to {max(keys)}"
+
+    def deliver(self, batch: list[Item], outcomes: Sequence[Outcome]) -> None:
+        if not self._stopped:
+            self._bytes_arrived += sum(size_of(each) for each in outcomes if not isinstance(each, Fault))
+            self._bytes_done += sum(item.size for item in batch)
+            self._arrivals.put(([item.key for item in batch], outcomes))
+            self._make_room()
+
+    def tidy(self, slots: int) -> bool:
+        if slots != self._slots:
+            self._slots = slots
+            self._make_room()
+            self._arrivals.put(None)  # the reader may be the feeder
+        expecting = not (self._exhausted or self._stopped)  # read first: the last item comes before the end
+        if self._cancelled and self.queue:
+            batch = [self.queue.popleft() for _ in range(len(self.queue))]
+            self.deliver(batch, [Fault(CancelledError)] * len(batch))
+        if self._stopped:
+            self.queue.clear()
+        return expecting
+
+    def fail(self, fault: Fault) -> None:
+        if not self._stopped:
+            self._arrivals.put(fault)
+            self.stop()
+
+    # Reading
+
+    def results(
+        self, ordered: bool, deadline: float = inf, feeding: bool = False
+    ) -> Generator[tuple[int, Outcome], None, None]:
+        """Each item's position and outcome. With `feeding`, the input is pulled on this thread too."""
+        early: dict[int, Outcome] = {}
+        while not (self._exhausted and self._read == self._pulled):
+            if feeding:
+                self.feed(until_results=True)
+            try:
+                arrival = self._arrivals.get(timeout=None if deadline == inf else max(deadline - monotonic(), 0))
+            except Empty:
+                raise TimedOut(f"item {self._read} had no result in time") from None
+            if isinstance(arrival, Fault):
+                raise arrival.make()
+            if arrival:
+                early.update(zip(arrival[0], arrival[1], strict=True))
+                order = iter(arrival[0])
+                del arrival
+                while (key := self._read if ordered else next(order, -1)) in early:
+                    self._note_read(early[key])
+                    yield key, early.pop(key)
+        if self._input_error:
+            raise self._input_error
+
+    def _note_read(self, outcome: Outcome) -> None:
+        self._read += 1
+        if not isinstance(outcome, Fault):
+            self._bytes_read += size_of(outcome)
+        if self._held_up:
+            self._stir()
+        self._make_room()
+
+    def cancel(self) -> None:
+        """Items that have not started fail as cancelled."""
+        self._cancelled = True
+        self._stir()
+
+    def stop(self) -> None:
+        """No further result is wanted."""
+        self._stopped = True
+        self._room.put(None)
+        self._stir()

@@ -1,0 +1,145 @@
+"""`remote.Pool`: equal actors that share a stream of items."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from operator import length_hint
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from remote.client import handle as handles
+from remote.client.futures import Fault, FutureObject
+from remote.client.gathering import progress_bar
+from remote.client.io import sending
+from remote.options import actor_options as opts
+from remote.parallel import arguments
+from remote.parallel.pools import ordered_map
+from remote.parallel.pools.broadcasts import Announcement
+from remote.parallel.pools.dispatcher import Dispatcher
+from remote.parallel.pools.work_queue import load
+from remote.shipping.state.pickling import needs_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Pool:
+    """Up to `size` actors, each built as `cls(*args, **kwargs)`. An item goes to whichever is free.
+
+    It starts with the actors that fit, grows whenever room appears, and replaces those that die. The options are
+    `remote_class`'s, for each actor. Any thread may use it. As a context manager it closes at the end of the block.
+    """
+
+    def __init__(
+        self,
+        cls: type,
+        size: int,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[opts.Options],
+    ) -> None:
+        self._size = opts.whole_number(1)(size, "size")
+        checked = arguments.options_for("remote.Pool", cls, options)
+        blueprint = arguments.blueprint_for(cls, checked, args, kwargs)
+        self._label, self._generators = blueprint.label, blueprint.interface.generators
+        self._dispatcher = Dispatcher(f"the pool of {self._label}", blueprint, checked, self._size)
+        self._dispatcher.open()
+
+    def map(self, method: str, items: Iterable[Any], *, retries: int = 0, progress: bool = False) -> list[Any]:
+        """Call the method on each item, and give the results in order. It raises the first failure at once.
+
+        An item whose actor dies runs again, up to `retries` times. One that raises never does.
+        """
+        work = self._start(method, items, retries)
+        results = {}
+        try:
+            with progress_bar(length_hint(items) or None, progress) as advance:
+                for position, outcome in work.results(ordered=False, feeding=True):
+                    results[position] = load(outcome, self._label)
+                    advance()
+        finally:
+            work.stop()
+        return [results[position] for position in range(len(results))]
+
+    def imap(
+        self, method: str, items: Iterable[Any], *, ordered: bool = True, retries: int = 0, progress: bool = False
+    ) -> Generator[Any, None, None]:
+        """Like `map`, but it yields the results, and reads `items` only a little ahead, so they may be endless.
+
+        Another thread reads them. Closing or dropping the generator drops the items that have not started.
+        """
+
+        def generate() -> Generator[Any, None, None]:
+            total, work = length_hint(items) or None, self._start(method, items, retries)
+            try:
+                work.feed_in_background()
+                yield None
+                with progress_bar(total, progress) as advance, closing(work.results(ordered)) as outcomes:
+                    for _, outcome in outcomes:
+                        advance()
+                        yield load(outcome, self._label)
+            finally:
+                work.stop()
+
+        generator = generate()
+        next(generator)  # one that has not begun would not run its `finally`
+        return generator
+
+    def set_state(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        """Call the method on every actor, and wait. A later actor first gets the latest such call of each method."""
+        for future in self._announce(method, args, kwargs, repeated=True):
+            if future._fault:
+                raise future._fault.make()
+
+    def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call the method on every actor, and give the results.
+
+        It is never repeated. So until the next `set_state` a death is an error, and the pool does not grow.
+        """
+        return [future._result() for future in self._announce(method, args, kwargs, repeated=False)]
+
+    def close(self) -> None:
+        """End the actors, and withdraw the requests that still wait. Returns when their resources are free."""
+        self._dispatcher.close()
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_dispatcher"):
+            self._dispatcher.drain()
+
+    def __repr__(self) -> str:
+        return f"<Pool of up to {self._size} {self._label}{', closed' if self._dispatcher.fault else ''}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a pool cannot be sent or copied: it belongs to the process that made it")
+
+    def _check(self, method: object) -> None:
+        if not isinstance(method, str):
+            raise TypeError(f"a pool takes the method's name as text, not {method!r}. For functions, use an Executor")
+        if method in self._generators:
+            raise TypeError(f"{self._label}.{method} is a generator, which a pool cannot stream. Have it return a list")
+
+    def _start(self, method: str, items: Iterable[Any], retries: int) -> ordered_map.Mapping:
+        self._check(method)
+        retries, dispatcher = opts.whole_number(0)(retries, "retries"), self._dispatcher
+        work = ordered_map.Mapping(method, zip(items), retries, dispatcher.slots, dispatcher.stir, dispatcher.tracker)
+        dispatcher.post(work)
+        return work
+
+    def _announce(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: bool
+    ) -> list[FutureObject[Any]]:
+        self._check(method)
+        payload = handles.arguments(method, args, kwargs)
+        view = sending.view_for(self._dispatcher.tracker, method, needs_of(payload))
+        announcement = Announcement(method, sending.with_view(payload, view), repeated)
+        self._dispatcher.post(announcement)
+        answer = announcement.answer.get()
+        if isinstance(answer, Fault):
+            raise answer.make()
+        return answer

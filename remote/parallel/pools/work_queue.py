@@ -1,0 +1,132 @@
+"""Items that wait for a pool's actors: how many go in a batch, and what becomes of them after a death."""
+
+from __future__ import annotations
+
+import abc
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from remote.calls import items
+from remote.calls.pickling import values
+from remote.calls.pickling.values import Payload
+from remote.client.futures import Fault
+from remote.exceptions import RemoteError, _remote_error
+from remote.protocol.retries import for_item
+from remote.shipping.state.views import View
+
+Outcome = Payload | Fault
+
+_BATCH_S = 0.005
+"""Long enough for a round trip to count for little, and short enough for nobody to wait on it."""
+_MOST_ITEMS = 512
+_GROWTH = 4
+
+
+class Item:
+    __slots__ = ("alone", "deaths", "key", "payload", "size", "view")
+
+    def __init__(self, key: Any, payload: Payload, view: View) -> None:
+        self.view = view
+        """The program's state when it was submitted."""
+        self.key, self.payload, self.size = key, values.captured(payload), values.size_of(payload)
+        self.alone = items.is_large(payload)
+        self.deaths = 0
+
+
+def load(outcome: Outcome, label: str) -> Any:
+    if isinstance(outcome, Fault):
+        raise outcome.make()
+    try:
+        return values.load(*outcome)
+    except Exception as error:
+        raise Fault.of_loading(label, error).make() from None
+
+
+class Pace:
+    """How many items make a batch, going by how long the latest took in the actor."""
+
+    def __init__(self, size: int = 1) -> None:
+        self.size = min(size, _MOST_ITEMS)
+
+    def note(self, sent: int, done: int, seconds: float) -> None:
+        if done:
+            most = min(_GROWTH * self.size, _MOST_ITEMS) if done == sent else done
+            self.size = max(1, min(most, int(_BATCH_S * done / max(seconds, 1e-9))))
+
+    def note_slow_item(self) -> None:
+        self.size = 1
+
+
+class Work(abc.ABC):
+    """Others only append to `queue`. The methods are for the dispatcher's thread."""
+
+    def __init__(self, method: str, retries: int, shared: bytes = b"") -> None:
+        self.method, self.shared, self._policy = method, shared, for_item(retries)
+        self.queue: deque[Item] = deque()
+        self.pace = Pace()
+        self.out = 0
+        """Items that actors have."""
+
+    def take(self, actors: int) -> list[Item]:
+        """The next batch, which leaves the other actors their share."""
+        queue, size = self.queue, 0
+        batch: list[Item] = []
+        for _ in range(min(self.pace.size, -(-len(queue) // actors))):
+            if batch and (
+                queue[0].alone or batch[0].alone or size >= items.BATCH_BYTES or queue[0].view is not batch[0].view
+            ):
+                break
+            batch.append(queue.popleft())
+            size += batch[-1].size
+        self.out += len(batch)
+        return batch
+
+    def give_back(self, batch: list[Item]) -> None:
+        self.out -= len(batch)
+        self.queue.extendleft(reversed(batch))
+
+    def finish(self, batch: list[Item], outcomes: Sequence[Outcome]) -> None:
+        self.out -= len(batch)
+        self.deliver(batch, outcomes)
+
+    def lose(self, batch: list[Item], fault: Fault, preempted: bool = False) -> None:
+        """Their actor has died. In a batch nobody knows whose doing that was, so each runs again alone, blameless."""
+        first = batch[0]  # An item that has used up a retry travels alone, so the first speaks for the batch.
+        decision = self._policy.decide("preempted" if preempted else "crashed", first.deaths, in_batch=len(batch) > 1)
+        if decision == "retry":
+            first.deaths += 1
+        if decision != "stop":
+            for item in batch:
+                item.alone |= not preempted
+            self.give_back(batch)
+            return
+        tries = first.deaths + 1
+        advice = f", on all {tries} tries" if tries > 1 else ". With retries=1 or more it would have run again"
+        note = f"\nThe actor was lost while it had {self.describe(batch)}{advice}."
+        self.finish(batch, [with_note(fault, note)] * len(batch))
+
+    @abc.abstractmethod
+    def describe(self, batch: list[Item]) -> str: ...
+
+    @abc.abstractmethod
+    def deliver(self, batch: list[Item], outcomes: Sequence[Outcome]) -> None: ...
+
+    @abc.abstractmethod
+    def tidy(self, slots: int) -> bool:
+        """Note how many items can run at once, drop those that nobody wants, and say whether more may be added."""
+
+    @abc.abstractmethod
+    def fail(self, fault: Fault) -> None:
+        """No item that is still queued will run."""
+
+
+def with_note(fault: Fault, note: str) -> Fault:
+    def make() -> BaseException:
+        error = fault.make()
+        if isinstance(error, RemoteError):
+            kind, _, cause = error.__reduce__()[1]
+            return _remote_error(kind, f"{error}{note}", cause)
+        return type(error)(f"{error}{note}")
+
+    return Fault(make)

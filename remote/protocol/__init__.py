@@ -1,0 +1,1 @@
+"""What xparl's processes say to each other, and the records and limits that they share. Data only."""

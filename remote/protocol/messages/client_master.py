@@ -1,0 +1,217 @@
+"""Between a client and the master: actors, listings, tokens and blobs."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from remote.protocol.error_codes import ErrorCode
+from remote.protocol.messages.common import Message
+from remote.protocol.records import (
+    Digest,
+    Ending,
+    Id,
+    Interface,
+    JobSpec,
+    JobState,
+    Label,
+    Principal,
+    Route,
+    WorkerSpec,
+)
+from remote.protocol.status import ClusterView, JobView
+from remote.resources import Amount
+
+
+class Attach(Message):
+    """Join as a client, or come back after a lost connection. `epoch` rises with each connection."""
+
+    client: Id
+    epoch: Amount
+    hostname: Label = ""
+    pid: int = 0
+    script: Label = ""
+
+
+class Detach(Message):
+    pass
+
+
+class Submit(Message):
+    spec: JobSpec
+
+
+class NeedBlobs(Message):
+    """Upload these, then submit the job again."""
+
+    job: Id
+    digests: list[Digest]
+
+
+class Declined(Message):
+    job: Id
+    code: ErrorCode
+    text: str
+
+
+class Follow(Message):
+    """Ask for a `JobUpdate` now, and whenever the job gets a route, loses it, or ends."""
+
+    job: Id
+
+
+class JobUpdate(Message):
+    """`ending` belongs to attempt `ended_attempt`, which is an earlier one if the job was started again."""
+
+    job: Id
+    state: JobState
+    route: Route | None = None
+    ending: Ending | None = None
+    ended_attempt: int = 0
+
+
+class Cancel(Message):
+    job: Label
+    why: Label = ""
+
+
+class FindActor(Message):
+    name: Label
+
+
+class Actor(Message):
+    job: Id
+    label: str
+    interface: Interface
+    route: Route | None = None
+
+
+class Explain(Message):
+    """`job` may be the start of an id, or a name."""
+
+    job: Label
+
+
+class Explanation(Message):
+    job: JobView
+    stderr: str = ""
+    holder: WorkerSpec | None = None
+    """A live worker that has the job's log and files."""
+    log_offset: int = 0
+    command: list[bytes] = []
+    """Like the fields above, only for the job's user and the owner."""
+    place: str = ""
+    """Of a waiting job, completing "It ..."."""
+
+
+class GetStatus(Message):
+    """How many jobs to list: the first of the queued, the latest of the ended, and by default all that run."""
+
+    queued: Amount = 1000
+    ended: Amount = 100
+    running: Amount | None = None
+
+
+FULL_STATUS = GetStatus(queued=5000, ended=1000)
+"""What `xparl status --json` and the monitor's `/api/v1/cluster` ask."""
+
+
+class Status(Message):
+    cluster: ClusterView
+
+
+class GetWorkers(Message):
+    pass
+
+
+class Workers(Message):
+    workers: list[WorkerSpec]
+
+
+class Drain(Message):
+    """`worker` is an id, the start of one, or a host's name. Answered by `Workers`, and passed on to each of them."""
+
+    worker: Label
+    draining: bool
+
+
+class Launchable(Message):
+    """Up to `count` more workers like this could join, those on their way included. Answered by `Demand`.
+
+    For a while the master counts them when it judges whether a request could ever fit. A card with no model is any.
+    """
+
+    shape: WorkerSpec
+    count: Amount
+
+
+class Demand(Message):
+    """How many of those workers the waiting requests would use."""
+
+    workers: int
+
+
+class AddToken(Message):
+    user: Annotated[str, msgspec.Meta(max_length=64)]
+    role: Literal["user", "worker"] = "user"
+    until_stop: bool = False
+
+
+class RevokeToken(Message):
+    user: Label
+
+
+class ListTokens(Message):
+    pass
+
+
+class NewToken(Message):
+    secret: bytes
+
+
+class Tokens(Message):
+    holders: list[Principal]
+
+
+class GetMonitorKey(Message):
+    pass
+
+
+class MonitorKey(Message):
+    """Opens the monitor, and nothing else, as the user who asked."""
+
+    key: str
+
+
+class RevokeMonitorKey(Message):
+    """The caller's own key, unless the owner names a user. That user's next key is another."""
+
+    user: Label = ""
+
+
+class GetViewers(Message):
+    pass
+
+
+class Viewers(Message):
+    """Who may open the monitor, by the `password_key` of their monitor key."""
+
+    by_digest: dict[bytes, Principal]
+
+
+class PutBlob(Message):
+    """Answered by `Done` once the master has the whole blob, else by `BlobChunk` with no data."""
+
+    digest: Digest
+    size: Amount
+    offset: Amount = 0
+    data: bytes = b""
+
+
+class GetBlob(Message):
+    digest: Digest
+    offset: Amount = 0
+
+
+class BlobChunk(Message):
+    size: int
+    data: bytes = b""

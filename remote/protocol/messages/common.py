@@ -1,0 +1,46 @@
+"""The base of all messages, and those that any two peers may exchange."""
+
+import msgspec
+
+from remote.protocol.error_codes import ErrorCode
+from remote.protocol.records import Role, Settings
+
+
+class Message(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Done(Message):
+    pass
+
+
+class Refused(Message):
+    """The request was not carried out."""
+
+    code: ErrorCode
+    text: str
+
+    @property
+    def fatal(self) -> bool:
+        """Whether every later request with this token will be refused too."""
+        return self.code == "revoked"
+
+
+REVOKED = Refused("revoked", "wrong token: it has been revoked")
+
+
+class Hello(Message):
+    """Ask who is there, without joining as a client."""
+
+
+class Welcome(Message):
+    user: str
+    role: Role
+    settings: Settings
+    machine: str
+    version: str
+    time: float
+
+
+class Closing(Message):
+    """The cluster is being stopped for good."""

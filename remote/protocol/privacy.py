@@ -1,0 +1,38 @@
+"""What listings leave out of other users' jobs.
+
+The master applies this for whoever asks it. The monitor asks as the owner, and applies it again for each viewer.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from remote.protocol.status import ClusterView, Event, JobView
+
+MayTouch = Callable[[str], bool]
+"""Whether the viewer may see all of a job that belongs to this user."""
+
+_ERROR = re.compile(r"(failed in its constructor|could not be started[^:]*): .*", re.DOTALL)
+"""The endings that quote an error, which can hold a job's arguments, paths or secrets."""
+
+
+def without_error(text: str) -> str:
+    found = _ERROR.search(text)
+    return text[: found.end(1)] if found else text
+
+
+def job_for(job: JobView, may_touch: MayTouch) -> JobView:
+    """An item of any kind is left out, since it is part of the command's arguments."""
+    return job if may_touch(job.user) else replace(job, item=None, reason=without_error(job.reason))
+
+
+def cluster_for(view: ClusterView, may_touch: MayTouch) -> ClusterView:
+    jobs = [job_for(job, may_touch) for job in view.jobs]
+    return replace(view, jobs=jobs, events=[_event_for(event, may_touch) for event in view.events])
+
+
+def _event_for(event: Event, may_touch: MayTouch) -> Event:
+    return event if may_touch(event.user) else replace(event, text=without_error(event.text))

@@ -1,0 +1,1 @@
+"""The program's modules, and what importing them does."""

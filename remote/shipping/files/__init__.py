@@ -1,0 +1,1 @@
+"""Which of the program's files its actors get."""

@@ -1,0 +1,249 @@
+"""Which of the program's files follow its actors."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from remote.files import bundle
+from remote.files.receipts import stamp_of
+from remote.protocol import limits
+from remote.protocol.messages import Stamp
+from remote.resources import format_size
+from remote.shipping import project
+from remote.shipping.files import gitignore
+from remote.shipping.files.tree import CONFIG_SUFFIXES, SMALL_BYTES
+
+_TICK_NS = 50_000_000
+"""A file that was written this recently may be written again without its time changing."""
+_CONFIG_DEPTH = 3
+_CONFIG_ENTRIES = 20_000
+"""A script may sit in a home folder or beside a data set; the search for its configuration looks no further."""
+_OWN_PACKAGE = __name__.partition(".")[0]
+
+Files = dict[str, Path]
+Patterns = Iterable[str | os.PathLike[str]]
+
+
+class Shipment:
+    """The files that follow this program's actors, and its `setup` function.
+
+    An actor in a private folder gets a bundle of all that it may need. One that follows its client gets only the
+    named files that way, and asks for the rest if its worker turns out to be far (`shipping/files/tree.py`).
+    """
+
+    def __init__(
+        self,
+        distributed_files: Patterns | None = (),
+        setup: Callable[[], object] | None = None,
+        earlier: Shipment | None = None,
+    ) -> None:
+        """What it is not given it keeps from `earlier`, since any module may connect again."""
+        self._lock = threading.Lock()
+        self.setup: Callable[[], object] | None = setup or (earlier.setup if earlier else None)
+        self.patterns: list[str] = [os.fspath(pattern) for pattern in _listed(distributed_files or ())]
+        self._places = Path(project.working_folder()), Path(project.project_root())
+        if not self.patterns and earlier:
+            self.patterns, self._places = earlier.patterns, earlier._places
+        self._private: tuple[object, Packed] = None, Packed()
+        self._named: Packed | None = None
+        self.inherited: str | None = None
+        """In an actor with a private folder, that folder's bundle, which its own actors get too."""
+        if distributed_files:
+            check_size(packed_sizes(named_files(self.patterns, self._places[1])))
+
+    def named(self) -> Files:
+        """The files that the patterns match now."""
+        found: Files = {}
+        for pattern in self.patterns:
+            with contextlib.suppress(ValueError):  # it matched at first, and the program has removed the files since
+                found |= named_files([pattern], self._places[1], cwd=self._places[0])
+        return found
+
+    def named_bundle(self) -> Packed:
+        """By their absolute paths. It is packed once: a file that changes later is sent by itself."""
+        with self._lock:
+            if self._named is None:
+                self._named = _packed({project.mapping.home(str(path))[1:]: path for path in self.named().values()})
+            return self._named
+
+    def private_bundle(self) -> Packed:
+        """As the files are now."""
+        if self.inherited:
+            return Packed(self.inherited)
+        with self._lock:
+            named = self.named()
+            files = _module_files(dict(sys.modules), named.values()) | _project_files(self._places[1]) | named
+            files = {name: path for name, path in files.items() if os.access(path, os.R_OK)}
+            stamps = {name: stamp_of(path.stat()) for name, path in files.items()}
+            if stamps != self._private[0]:
+                settled = all(stamp[1] < time.time_ns() - _TICK_NS for stamp in stamps.values())
+                self._private = stamps if settled else None, _packed(files)
+            return self._private[1]
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+
+class Packed(NamedTuple):
+    digest: str | None = None
+    data: bytes = b""
+    stamps: Mapping[str, Stamp] = {}
+
+
+def _packed(files: Files) -> Packed:
+    if not files:
+        return Packed()
+    stamps = {name: stamp_of(path.stat()) for name, path in files.items()}
+    data = pack(files)
+    return Packed(bundle.digest_of(data), data, stamps)
+
+
+def _listed(patterns: Patterns) -> Patterns:
+    return [patterns] if isinstance(patterns, str | os.PathLike) else patterns
+
+
+def _project_files(root: Path) -> Files:
+    paths = [*_config_files(root)]
+    for entry in _entries(root):
+        path = Path(entry.path)
+        if entry.name.endswith(".py") and entry.is_file():
+            paths.append(path)
+        elif entry.name != _OWN_PACKAGE and entry.name.isidentifier() and os.path.isfile(path / "__init__.py"):
+            paths += _sources(path)
+    return {str(path.relative_to(root)): path for path in paths}
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted((entry for entry in entries if entry.name[0] != "."), key=lambda entry: entry.name)
+    except OSError:
+        return []
+
+
+def _walk(folder: Path, importable: bool, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+    """The files below a folder, through links but not round their loops."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for entry in _entries(folder):
+        if entry.is_file():
+            yield Path(entry.path)
+        elif entry.is_dir() and entry.name != "__pycache__" and (not importable or _could_be_package(entry)):
+            yield from _walk(Path(entry.path), importable, above | {real})
+
+
+def _could_be_package(folder: os.DirEntry[str]) -> bool:
+    return folder.name.isidentifier() and not os.path.exists(f"{folder.path}/pyvenv.cfg")
+
+
+def _sources(package: Path) -> list[Path]:
+    """None, if the package has compiled modules: a copy without them would hide an installed one that works."""
+    files = list(_walk(package, importable=True))
+    return [] if any(path.suffix == ".so" for path in files) else [path for path in files if path.suffix == ".py"]
+
+
+def _module_files(modules: dict[str, Any], named: Collection[Path]) -> Files:
+    """The imported modules that are not installed, with the rest of their top-level packages."""
+    tops = set()
+    files: Files = {}
+    for name, module in modules.items():
+        file = project.namespace_of(module).get("__file__")
+        parts = name.split(".")
+        if not isinstance(file, str) or not file.endswith(".py") or project.is_installed(file):
+            continue
+        path = Path(file).absolute()
+        place = path.parent if path.name == "__init__.py" else path.with_suffix("")
+        if parts[0] != _OWN_PACKAGE and list(place.parts[-len(parts) :]) == parts and path.is_file():
+            tops.add(place.parents[len(parts) - 2] if len(parts) > 1 else path.parent if place == path.parent else path)
+    for top in tops:
+        paths = _package_files(top, named) if top.is_dir() else [top]
+        files |= {str(path.relative_to(top.parent)): path for path in paths}
+    return files
+
+
+def _package_files(package: Path, named: Collection[Path]) -> list[Path]:
+    """A package from `src/` moves to the top. The data that it finds by `__file__` must move with it."""
+    sources, inside = _sources(package), os.path.join(os.path.abspath(package), "")
+    data = (package / str(path).removeprefix(inside) for path in named if str(path).startswith(inside))
+    return sources and [*sources, *_config_files(package), *data]
+
+
+def _config_files(root: Path) -> Iterator[Path]:
+    folders, budget = [(root, 0, gitignore.rules_above(root))], _CONFIG_ENTRIES
+    for folder, depth, outer in folders:
+        entries = _entries(folder)
+        if depth and any(entry.name in ("pyvenv.cfg", "conda-meta") for entry in entries):
+            continue
+        rules = outer + gitignore.rules_in(folder)
+        for entry in entries[:budget]:
+            path = Path(entry.path)
+            if entry.is_dir(follow_symlinks=False):
+                if (
+                    depth < _CONFIG_DEPTH
+                    and entry.name != "node_modules"
+                    and not gitignore.is_ignored(path, "/", rules)
+                ):
+                    folders.append((path, depth + 1, rules))
+            elif _is_config(entry) and not gitignore.is_ignored(path, "", rules):
+                yield path
+        if (budget := budget - len(entries)) <= 0:
+            return
+
+
+def _is_config(entry: os.DirEntry[str]) -> bool:
+    return entry.name.endswith(CONFIG_SUFFIXES) and entry.is_file() and entry.stat().st_size <= SMALL_BYTES
+
+
+def named_files(patterns: Patterns, root: Path, what: str = "distributed_files", cwd: Path | None = None) -> Files:
+    """A relative pattern is tried from the working folder, then from the script's, and its path is kept."""
+    files: Files = {}
+    cwd = cwd or Path.cwd()
+    for given in _listed(patterns):
+        pattern = os.path.expanduser(given)
+        for base in (cwd, root):
+            exact = pattern and (base / pattern).exists()
+            if matches := [pattern] if exact else glob.glob(pattern, root_dir=base, recursive=True):
+                break
+        else:
+            places = " or ".join(dict.fromkeys(map(str, (cwd, root))))
+            raise ValueError(f"{what}: nothing matches {pattern!r} in {places}")
+        for match in matches:
+            found = Path(os.path.abspath(base / match))
+            anchor = next((top for top in (base, root) if found.is_relative_to(top)), found.parent)
+            if os.path.isabs(match) and found.is_relative_to(root):
+                anchor = root
+            for path in _walk(found, importable=False) if found.is_dir() else [found]:
+                name = str(path.relative_to(anchor))
+                if not os.access(path, os.R_OK) or not path.is_file():
+                    raise ValueError(f"{what}: {path} is not a readable file")
+                if files.setdefault(name, path) != path:
+                    raise ValueError(f"{what}: {files[name]} and {path} would both be shipped as {name}")
+    return files
+
+
+def pack(files: Files) -> bytes:
+    """A bundle of just these."""
+    check_size(packed_sizes(files))
+    return bundle.pack(files)
+
+
+def packed_sizes(files: Mapping[str, Path]) -> Counter[str]:
+    return Counter({name: path.stat().st_size + 100 + 4 * len(name) for name, path in files.items()})
+
+
+def check_size(sizes: Counter[str]) -> None:
+    if sizes.total() > limits.BUNDLE_BYTES:
+        largest = ", ".join(f"{name} ({format_size(size)})" for name, size in sizes.most_common(5))
+        raise ValueError(
+            f"the {len(sizes)} files to ship come to {format_size(sizes.total())}, over the limit of "
+            f"{format_size(limits.BUNDLE_BYTES)}. The largest are {largest}. Put big data where the workers can read it"
+        )

@@ -1,0 +1,230 @@
+"""The client's project folders, as a far actor is told of them. For one thread.
+
+The first folders are walked and then watched, so that an actor can ask what has changed since it last asked. The walk
+is bounded. Whatever lies beyond it is looked up path by path, when an actor comes to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import stat
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from remote.files.receipts import stamp_of
+from remote.protocol.messages import Stamp
+from remote.resources import MIB
+from remote.shipping import project
+from remote.shipping.files import gitignore
+from remote.system.folder_watch import FolderWatch
+
+FILE, FOLDER, UNLISTED, GONE = "file", "folder", "unlisted", "gone"
+"""All that is in a FOLDER has an entry too. An UNLISTED folder was not walked."""
+STAYS, LINK, SHIPPED, NAMED, PACKED = range(5)
+"""How a file gets there: when it is read; as a link; with its entry; as soon as it is heard of; or in the bundle."""
+CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg")
+SMALL_BYTES = MIB
+WALKED_ENTRIES = 10_000
+LISTED_ENTRIES = 200_000
+
+_FOLDER_ENTRIES = 2_000
+_SHIPPED_BYTES = 32 * MIB
+_CHUNK_BYTES = 4 * MIB
+_TRUSTED_S = 1.0
+"""A new actor gets a fresh walk after this long, since a watch misses what other machines write to a shared disk."""
+_NOT_THE_PROJECT = ("pyvenv.cfg", "conda-meta")
+
+
+class Entry(NamedTuple):
+    path: str
+    kind: str
+    stamp: Stamp = (0, 0)
+    mode: int = 0
+    way: int = STAYS
+    content: bytes | None = None
+
+
+def entry_at(path: str) -> Entry:
+    """Links are followed. What is neither a file nor a folder counts as absent."""
+    try:
+        status = os.stat(project.mapping.local(path))
+    except (OSError, ValueError):
+        return Entry(path, GONE)
+    kind = FILE if stat.S_ISREG(status.st_mode) else UNLISTED if stat.S_ISDIR(status.st_mode) else GONE
+    return Entry(path, kind, stamp_of(status), stat.S_IMODE(status.st_mode))
+
+
+def names_in(folder: str, most: int) -> list[str] | None:
+    """None if there are more, or if it cannot be read."""
+    try:
+        with os.scandir(project.mapping.local(folder)) as entries:
+            names = [entry.name for entry in itertools.islice(entries, most + 1)]
+    except OSError:
+        return None
+    return None if len(names) > most else sorted(name for name in names if _is_shown(name))
+
+
+def _is_shown(name: str) -> bool:
+    return name != "__pycache__" and not name.startswith(".xparl-")
+
+
+class Tree:
+    """`named` gives the paths that `distributed_files` matches now, and `packed` the versions in its bundle."""
+
+    def __init__(self, roots: Iterable[str], named: Callable[[], Iterable[str]], packed: Mapping[str, Stamp]) -> None:
+        self._roots, self._find_named, self._packed = list(roots), named, packed
+        self._watch = FolderWatch(wanted=not project.mapping.is_mirrored)  # a mirror learns of changes only by asking
+        self._entries: dict[str, Entry] = {}
+        self._changed: dict[str, int] = {}
+        """When each path last changed, the latest last."""
+        self._generation = 0
+        self._walked_at = -_TRUSTED_S
+        self._rules: dict[str, gitignore.Rules] = {}
+        self._tracked: set[str] = set()
+        self._named: set[str] = set()
+
+    def changes(self, since: int, also: Iterable[str] = ()) -> tuple[int, list[Entry]]:
+        """The entries that changed after generation `since`, with the present generation. A new actor says 0.
+
+        Those of the paths in `also` that are gone are added.
+        """
+        self._refresh(thorough=not since and time.monotonic() - self._walked_at >= _TRUSTED_S)
+        paths = list(itertools.takewhile(lambda path: self._changed[path] > since, reversed(self._changed)))
+        paths += (
+            path for path in also if path not in self._entries and not os.path.lexists(project.mapping.local(path))
+        )
+        entries, room = [], _SHIPPED_BYTES
+        for path in sorted(paths, key=lambda path: (path.count(os.sep), path)):
+            entry = self._entries.get(path) or entry_at(path)
+            if entry.way == SHIPPED and entry.stamp[0] <= room:
+                room -= entry.stamp[0]
+                entry = _with_content(entry)
+            if since or entry.kind != GONE:
+                entries.append(entry)
+        return self._generation, entries
+
+    def read(self, path: str, offset: int) -> tuple[Stamp, bytes] | None:
+        """None for a hidden file, which stays home unless it is named."""
+        if path not in self._named and self._is_hidden(path):
+            return None
+        with open(project.mapping.local(path), "rb") as file:
+            status = os.fstat(file.fileno())
+            return stamp_of(status), os.pread(file.fileno(), min(_CHUNK_BYTES, max(status.st_size - offset, 0)), offset)
+
+    def close(self) -> None:
+        self._watch.close()
+
+    def _is_hidden(self, path: str) -> bool:
+        """The project itself may lie in a hidden folder."""
+        shared = max((os.path.commonpath([root, path]) for root in self._roots), key=len)
+        return any(part.startswith(".") for part in path[len(shared) :].split(os.sep))
+
+    def _refresh(self, thorough: bool) -> None:
+        touched = self._watch.changes()
+        self._generation += 1
+        if touched is not None and not thorough:
+            found = {path: self._entry_at(path) for path in touched if _is_shown(os.path.basename(path))}
+            kinds = {entry.kind for path in found for entry in (found[path], self._entries.get(path)) if entry}
+            if kinds <= {FILE, GONE} and len(self._entries) + len(found) <= 2 * WALKED_ENTRIES + len(self._named):
+                if any(path not in self._entries for path in found):
+                    self._named = set(self._find_named())
+                for path, entry in found.items():
+                    if entry.kind == FILE or path in self._entries:
+                        self._note(self._with_way(entry))
+                return
+        walked = self._walk()
+        for path in self._entries.keys() - walked.keys():
+            self._note(Entry(path, GONE))  # or now beyond the walk: `changes` looks at it again
+        for path, entry in walked.items():
+            if entry != self._entries.get(path) or path in (touched or ()):
+                self._note(entry)
+
+    def _note(self, entry: Entry) -> None:
+        if entry.kind == GONE:
+            self._entries.pop(entry.path, None)
+        else:
+            self._entries[entry.path] = entry
+        self._changed.pop(entry.path, None)
+        self._changed[entry.path] = self._generation
+
+    def _walk(self) -> dict[str, Entry]:
+        """Near folders first, and ignored ones last."""
+        self._walked_at, self._named = time.monotonic(), set(self._find_named())
+        self._tracked = {path for root in self._roots for path in _tracked(root)}
+        found = {root: entry_at(root) for root in self._roots}
+        waiting = deque((root, gitignore.rules_above(Path(root))) for root in self._roots)
+        ignored: deque[tuple[str, gitignore.Rules]] = deque()
+        while (waiting or ignored) and len(found) < WALKED_ENTRIES:
+            queue = waiting or ignored
+            folder, rules = queue.popleft()
+            self._watch.add(folder)  # first, so that nothing falls between the look and the watch
+            names = None if found[folder].kind != UNLISTED else names_in(folder, _FOLDER_ENTRIES)
+            if names is None or (folder not in self._roots and any(name in names for name in _NOT_THE_PROJECT)):
+                continue
+            found[folder] = found[folder]._replace(kind=FOLDER)
+            self._rules[folder] = rules = rules + (gitignore.rules_in(Path(folder)) if ".gitignore" in names else [])
+            for name in names:
+                entry = self._entry_at(path := os.path.join(folder, name))
+                if entry.kind != GONE and path not in found:
+                    found[path] = entry
+                    if (
+                        entry.kind == UNLISTED
+                        and name[0] != "."
+                        and name != "node_modules"
+                        and not os.path.islink(path)
+                    ):
+                        is_ignored = queue is ignored or gitignore.is_ignored(Path(path), "/", rules)
+                        (ignored if is_ignored else waiting).append((path, rules))
+        for path in {*itertools.islice(sorted(self._tracked), WALKED_ENTRIES), *self._named} - found.keys():
+            if (entry := self._with_way(self._entry_at(path))).way != STAYS:
+                found[path] = entry
+                self._watch.add(os.path.dirname(path))
+        return {path: self._with_way(entry) for path, entry in found.items()}
+
+    def _entry_at(self, path: str) -> Entry:
+        """A link within the project stays a link. One that leads out of it stands for what it leads to."""
+        if os.path.islink(path) and not project.mapping.is_mirrored:
+            with contextlib.suppress(OSError):
+                target = os.path.realpath(path)
+                is_within = any(project.is_inside(target, root) for root in self._roots) and not self._is_hidden(target)
+                if is_within and not any(project.is_inside(named, path) for named in self._named):
+                    return Entry(path, FILE, stamp_of(os.lstat(path)), 0o777, LINK, os.fsencode(os.readlink(path)))
+        return entry_at(path)
+
+    def _with_way(self, entry: Entry) -> Entry:
+        path = entry.path
+        if entry.kind != FILE or entry.way == LINK:
+            return entry._replace(stamp=(0, 0)) if entry.kind == FOLDER else entry
+        if path in self._named:
+            return entry._replace(way=PACKED if self._packed.get(path[1:]) == entry.stamp else NAMED)
+        wanted = path in self._tracked or (
+            path.endswith((*CONFIG_SUFFIXES, ".py"))
+            and not gitignore.is_ignored(Path(path), "", self._rules.get(os.path.dirname(path), []))
+        )
+        small = wanted and entry.stamp[0] <= SMALL_BYTES and not self._is_hidden(path)
+        return entry._replace(way=SHIPPED) if small else entry
+
+
+def _with_content(entry: Entry) -> Entry:
+    try:
+        with open(project.mapping.local(entry.path), "rb") as file:
+            return entry._replace(stamp=stamp_of(os.fstat(file.fileno())), content=file.read())
+    except OSError:  # the actor is told why if it reads the file
+        return entry
+
+
+def _tracked(root: str) -> list[str]:
+    if project.mapping.is_mirrored or not any((folder / ".git").exists() for folder in Path(root, "file").parents):
+        return []
+    try:
+        command = "git", "ls-files", "-z", "--recurse-submodules"
+        listed = subprocess.run(command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):  # without git, a file is still fetched when it is read
+        return []
+    return [os.path.join(root, os.fsdecode(name)) for name in listed.split(b"\0") if name]

@@ -1,0 +1,124 @@
+"""The check, before each call, that the modules which the actor's code can reach are as they were."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from remote.calls.pickling import definitions
+from remote.shipping import imports, project
+from remote.shipping.state import mutability, snapshots
+from remote.shipping.state.change_check import Guard
+from remote.shipping.state.module_changes import history
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> frozenset[str]:
+    """Of globals, attributes and imports."""
+    return frozenset(name for part in definitions.codes_in(code) for name in part.co_names)
+
+
+class ModuleWatch:
+    """`names` are those in the script's code that the actor has."""
+
+    def __init__(self, modules: frozenset[str], names: frozenset[str]) -> None:
+        self.roots, self.guard = (modules, names), Guard()
+        self.guard.watch_place(imports.counts, "imports")
+        self.opaque: list[tuple[Any, snapshots.Fingerprint]] = []
+        self.large: list[tuple[str, str]] = []
+        """The globals, each with its module, that `History.check_large` compares."""
+        self._watched: set[int] = set()
+        self._version = history.version
+        used = set(names)
+        reached = _reachable([*modules, *_imported_by(names, "")])
+        for module in reached:
+            if code := imports.running[module].code:
+                used.update(*(names_in(part) for part in code.co_consts if type(part) is types.CodeType))
+        for module in reached:
+            self._watch(project.namespace_of(sys.modules[module]), module, used)
+            snapshot = history.snapshots.get(module)
+            for (_, name), node in ((snapshot and snapshot.parts) or {}).items():
+                if (name in used or issubclass(node.kind, type)) and snapshots.large_bytes(node):
+                    self.large.append((module, name))
+        if isinstance(cells := project.namespace_of(sys.modules.get("__main__")).get("_ih"), list):
+            self.guard.watch_size(cells)  # before a notebook runs a cell, it may give functions new code
+        if not used.isdisjoint(("environ", "environb", "getenv", "expandvars")):
+            self.guard.watch_copy(os.environ._data)  # type: ignore[attr-defined]
+
+    def _watch(self, members: Any, module: str, used: set[str]) -> None:
+        """A library may read a class's attributes, and `getattr` any name. Otherwise only those in the code matter."""
+        is_class = type(members) is types.MappingProxyType
+        everything = is_class or not used.isdisjoint(("getattr", "vars", "globals"))
+        self.guard.watch_size(members)
+        for name, value in dict(members).items():
+            if issubclass(type(value), type) and value.__module__ == module and id(value) not in self._watched:
+                self._watched.add(id(value))
+                self._watch(vars(value), module, used)
+            is_code = mutability.is_definition(value) and (
+                is_class or name not in used or type(value) is not types.FunctionType
+            )
+            if is_code or not (everything or name in used) or not snapshots.is_setting(name, value, module):
+                continue
+            self.guard.watch_place(members, name)
+            for kind, key in snapshots.function_state(value) if type(value) is types.FunctionType else ():
+                if kind == snapshots.CELL:
+                    self.guard.watch_cell(value.__closure__[key])
+                else:
+                    self.guard.watch_place(vars(value), key)
+            if id(value) not in self._watched and not mutability.is_definition(value):
+                self._watched.add(id(value))
+                if not self._is_large(module, name):
+                    self._watch_opaque(self.guard.watch_inside(value))
+
+    def _is_large(self, module: str, name: str) -> bool:
+        snapshot = history.snapshots.get(module)
+        node = snapshot and snapshot.parts and snapshot.parts.get((snapshots.ATTRIBUTE, name))
+        return bool(node and type(node.content) is snapshots.Fingerprint and node.content.size > snapshots.LARGE_BYTES)
+
+    def _watch_opaque(self, parts: list[Any]) -> None:
+        for part in parts:
+            found = None if mutability.is_random_generator(part) else snapshots.fingerprint(part)
+            if found and found.size <= snapshots.LARGE_BYTES:
+                self.opaque.append((part, found))
+
+    def has_same_content(self) -> bool:
+        if self.large:
+            history.check_large(self.large)
+            if history.version != self._version:
+                return False
+        return all(snapshots.fingerprint(part) == fingerprint for part, fingerprint in self.opaque)
+
+
+def _reachable(roots: Iterable[str]) -> list[str]:
+    found: dict[str, None] = {}
+    waiting = list(roots)
+    while waiting:
+        module = waiting.pop()
+        if module in found or module not in imports.running or module not in sys.modules:
+            continue
+        found[module], namespace = None, project.namespace_of(sys.modules[module])
+        for value in list(namespace.values()):
+            kind = value if issubclass(type(value), type | types.FunctionType) else type(value)
+            waiting.append(
+                project.namespace_of(value).get("__name__", "") if kind is types.ModuleType else kind.__module__
+            )
+        if code := imports.running[module].code:
+            waiting += _imported_by(names_in(code), namespace.get("__package__") or "")
+    return list(found)
+
+
+def _imported_by(names: frozenset[str], package: str) -> Iterator[str]:
+    """The program's modules that code with these names may import."""
+    parents = [""]
+    while package:
+        parents.append(f"{package}.")
+        package = package.rpartition(".")[0]
+    for parent in parents:
+        for module in imports.running.keys() & {parent + name for name in names}:
+            if f"{module}." not in parents:
+                parents.append(f"{module}.")
+            yield module

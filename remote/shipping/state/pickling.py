@@ -1,0 +1,133 @@
+"""Pickling for a call. What belongs to the script is named, not copied, and noted as a need of the call.
+
+A need is a `Key` of a global or of a class, the key of one of the program's modules, or a function's code.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Container
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from remote.calls.pickling import definitions, values
+from remote.calls.pickling.values import Payload
+from remote.shipping import imports, project
+from remote.shipping.state import mutability, namespaces
+from remote.shipping.state.namespaces import SHELL, Key
+
+MODULE = "module"
+"""In place of a token, in the key of a module."""
+Need = Key | CodeType
+Needs = frozenset[Need]
+NO_NEEDS: Needs = frozenset()
+
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_LOOKS_UP_BY_NAME = ("globals", "eval", "__main__", "__subclasses__")
+_SET_BY_THE_ACTOR = ("__file__", "__name__", "__builtins__", "__spec__", "__loader__")
+
+
+class Reference:
+    """Loads as `find(*arguments)`."""
+
+    def __init__(self, find: Any, *arguments: Any) -> None:
+        self._reduction = find, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduction
+
+
+class CallPickler(values.Pickler):
+    refers_to_files = True
+    names_functions = True
+
+    def need(self, *needs: Need) -> None:
+        if self.needs is None:
+            self.needs = set()
+        self.needs.update(needs)
+
+    def note_importable(self, module: str) -> None:
+        if module in imports.running:
+            self.need((MODULE, module))
+
+    def reduce_callable(self, function: Any) -> Any:
+        main = project.namespace_of(sys.modules["__main__"])
+        name = getattr(function, "__qualname__", "")
+        if self.names_functions and main.get(name) is function and (token := namespaces.token_of(main)):
+            self.need((token, name))
+            return namespaces.find_global, (token, name)
+        return super().reduce_callable(function)
+
+    def reduce_function(self, function: FunctionType) -> Any:
+        own, used = function.__globals__, definitions.global_names(function.__code__)
+        if token := namespaces.token_of(own):
+            names = {*used, *definitions.annotated_names(definitions.annotations_of(function))}
+            attributes = {name for code in definitions.codes_in(function.__code__) for name in code.co_names}
+            if not attributes.isdisjoint(_LOOKS_UP_BY_NAME) or {"modules", "__name__"} <= attributes:
+                names.update(name for name, value in own.copy().items() if _may_be_looked_up(name, value))
+            self.need(function.__code__, *((token, name) for name in names if name not in _SET_BY_THE_ACTOR))
+            return definitions.reduce_function(function, Reference(namespaces.find_namespace, token))
+        module = own.get("__name__", "")
+        is_modules = module in imports.running and project.namespace_of(sys.modules.get(module)) is own
+        if is_modules and any(not _is_borrowed(own[name], module) for name in used if name in own):
+            self.need(function.__code__, (MODULE, module))
+            return definitions.reduce_function(function, Reference(namespaces.find_module_globals, module))
+        return super().reduce_function(function)
+
+    def reduce_class(self, cls: type) -> Any:
+        token = definitions.token_of(cls)
+        self.need((token, SHELL))
+        return namespaces.find_class, (token,)
+
+
+class StoredPickler(CallPickler):
+    """For what must load without this process's help."""
+
+    refers_to_files = False
+
+
+class StatePickler(CallPickler):
+    """For a global or a setting. A lock in one stands for a new lock."""
+
+    names_functions = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
+        return super().reducer_override(value)
+
+
+class ResultPickler(values.Pickler):
+    """Only names the classes that came from the caller, whose globals here need not be fit to travel."""
+
+    def __init__(self, callers_classes: Container[str], shares: bool, *args: Any) -> None:
+        super().__init__(*args)
+        self._callers_classes, self.shares = callers_classes, shares
+
+    def reducer_override(self, value: Any) -> Any:
+        if project.mapping.is_mirrored and isinstance(value, PurePath):  # whole, so that the mirror shows in it
+            return type(value), (str(value),)
+        return super().reducer_override(value)
+
+    def reduce_class(self, cls: type) -> Any:
+        token = definitions.token_of(cls)
+        return (namespaces.find_class, (token,)) if token in self._callers_classes else super().reduce_class(cls)
+
+
+def _may_be_looked_up(name: str, value: Any) -> bool:
+    """By a name that is computed, as in `globals()[args.model]`."""
+    is_own = isinstance(value, type | FunctionType) and value.__module__ in ("__main__", *imports.running)
+    return name[0] != "_" and (is_own or type(value) in mutability.ATOMS)
+
+
+def _is_borrowed(value: Any, module: str) -> bool:
+    """Whether a module's global is another's module, function or class, which is as good from its source."""
+    is_definition = isinstance(value, type | FunctionType) and value.__module__ != module
+    return isinstance(value, ModuleType) or (is_definition and definitions.is_importable(value))
+
+
+def needs_of(payload: Payload) -> Needs:
+    needs = getattr(payload[1], "needs", None)
+    return frozenset(needs) if needs else NO_NEEDS

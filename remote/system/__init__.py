@@ -1,0 +1,1 @@
+"""What xparl asks of Linux: processes, addresses, ports, shared memory and files."""

@@ -1,0 +1,141 @@
+"""Which file lies behind some memory, and how another process opens that very file.
+
+`posix` stands in for `os` here, because a far worker wraps the functions of `os` to show files that stayed home.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import posix
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from remote.system import host
+
+Stamp = tuple[int, int]
+"""A file's size and the time of its last change."""
+
+_FILE_PAGE = 1 << 61
+
+
+class File(NamedTuple):
+    boot_id: str
+    device: int
+    inode: int
+    path: str
+    pid: int
+    """A process that holds it open, which is the only way to a file that has lost its name."""
+    descriptor: int
+
+    @classmethod
+    def at(cls, path: str, descriptor: int = -1) -> File:
+        status = posix.stat(path if descriptor < 0 else descriptor)
+        return cls(host.boot_id(), status.st_dev, status.st_ino, path, os.getpid(), descriptor)
+
+    @property
+    def key(self) -> tuple[str, int, int]:
+        return self.boot_id, self.device, self.inode
+
+    def stamp(self) -> Stamp | None:
+        """None if the path no longer leads to it."""
+        status = _status(self.path)
+        return (status.st_size, status.st_mtime_ns) if status and self._matches(status, None) else None
+
+    def open(self, flags: int, stamp: Stamp | None = None) -> int | None:
+        """A descriptor, or None if it is out of reach. With a stamp, a network disk on another machine counts too."""
+        for path in self._ways():
+            if (status := _status(path)) and self._matches(status, stamp):
+                try:
+                    descriptor = posix.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
+                except OSError:
+                    continue
+                if self._matches(posix.fstat(descriptor), stamp):  # it may have been replaced since the look
+                    return descriptor
+                posix.close(descriptor)
+        return None
+
+    def _ways(self) -> Iterator[str]:
+        yield self.path
+        if self.boot_id == host.boot_id():
+            yield f"/proc/{self.pid}/fd/{self.descriptor}"
+            yield from _descriptors(self.pid)
+            yield from _descriptors(os.getpid())
+
+    def _matches(self, status: os.stat_result, stamp: Stamp | None) -> bool:
+        if (host.boot_id(), status.st_dev, status.st_ino) == self.key:
+            return True
+        return status.st_ino == self.inode and (status.st_size, status.st_mtime_ns) == stamp
+
+
+class Mapped(NamedTuple):
+    """Memory that shows a file, so that a change to either is a change to both."""
+
+    file: File
+    origin: int
+    """The address at which the file's first byte would lie."""
+    is_writable: bool
+
+
+UNKNOWN = File("unknown", 0, 0, "", 0, -1)
+"""Stands for a file that no other process can open."""
+
+
+def mapped_at(address: int) -> Mapped | None:
+    """None for private or anonymous memory. Raises `OSError` where there is no /proc."""
+    with open(posix.open("/proc/self/maps", os.O_RDONLY), "rb") as lines:
+        for line in lines:
+            if b"s " not in line[:40]:
+                continue
+            span, rights, offset, _, inode, *name = line.rstrip(b"\n").split(None, 5)
+            start, end = (int(bound, 16) for bound in span.split(b"-"))
+            if start <= address < end and rights.endswith(b"s"):
+                path = os.fsdecode(name[0]) if name else ""
+                if not path.startswith("/") or path == "/dev/zero (deleted)":
+                    return None
+                return Mapped(_file_named(path, int(inode)), start - int(offset, 16), b"w" in rights)
+    return None
+
+
+def may_be_mapped(address: int) -> bool:
+    """Rules out ordinary memory at a hundredth of the cost of `mapped_at`. The address must be readable."""
+    import ctypes
+
+    ctypes.string_at(address, 1)  # the kernel describes only the pages that are present
+    try:
+        descriptor = posix.open("/proc/self/pagemap", os.O_RDONLY)
+        try:
+            entry = posix.pread(descriptor, 8, address // mmap.PAGESIZE * 8)
+        finally:
+            posix.close(descriptor)
+    except OSError:
+        return False
+    return bool(int.from_bytes(entry, sys.byteorder) & _FILE_PAGE)
+
+
+def _file_named(path: str, inode: int) -> File:
+    """The device in /proc/self/maps is not the one that `stat` gives on btrfs and overlayfs, so look the file up."""
+    try:
+        if not path.endswith(" (deleted)"):
+            return File.at(path)
+        for link in _descriptors(os.getpid()):
+            if (status := _status(link)) and status.st_ino == inode and posix.readlink(link) == path:
+                return File.at(path, int(link.rpartition("/")[2]))
+    except OSError:
+        pass
+    return UNKNOWN
+
+
+def _descriptors(pid: int) -> list[str]:
+    try:
+        return [f"/proc/{pid}/fd/{number}" for number in posix.listdir(f"/proc/{pid}/fd")]
+    except OSError:
+        return []
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return posix.stat(path)
+    except OSError:
+        return None

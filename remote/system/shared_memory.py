@@ -1,0 +1,84 @@
+"""Shared memory that another process of this user opens through /proc. It is a memfd, which no crash can leak."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+_OFFER = re.compile(r"(\d{1,10}):(\d{1,10}):(xparl-[0-9a-f]{32})")
+_ALIGNMENT = 64
+
+
+class Segment:
+    """`offer` tells another process where it is, until `close`. Mappings outlive that. Raises `OSError`."""
+
+    def __init__(self, size: int) -> None:
+        from remote.system.linux import memory_file  # only for Linux
+
+        name = f"xparl-{os.urandom(16).hex()}"
+        self._file = open(memory_file(name), "r+b", buffering=0)  # noqa: SIM115
+        self._file.truncate(size)
+        self.offer = f"{os.getpid()}:{self._file.fileno()}:{name}"
+
+    @classmethod
+    def holding(cls, buffers: Sequence[Any]) -> Segment:
+        """A segment for `private_views`. It is never written again."""
+        offsets = _offsets([len(buffer) for buffer in buffers])
+        segment = cls(offsets[-1])
+        for offset, buffer in zip(offsets, buffers, strict=False):
+            view = memoryview(buffer)
+            while view:
+                written = os.pwrite(segment._file.fileno(), view, offset)
+                view, offset = view[written:], offset + written
+        return segment
+
+    def map(self) -> mmap.mmap:
+        return mmap.mmap(self._file.fileno(), 0)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def map_offered(offer: str, size: int, private: bool = False) -> mmap.mmap | None:
+    """None if the segment is out of reach, as for another Unix user or in a container."""
+    if not (match := _OFFER.fullmatch(offer)):
+        return None
+    pid, number, name = match.groups()
+    path, expected = f"/proc/{pid}/fd/{number}", f"/memfd:{name} (deleted)"
+    try:
+        if os.readlink(path) != expected:
+            return None
+        fd = os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
+    except OSError:
+        return None
+    try:
+        if os.readlink(f"/proc/self/fd/{fd}") != expected:  # the number was reused between the look and the opening
+            return None
+        return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
+    except (OSError, ValueError, OverflowError):
+        return None
+    finally:
+        os.close(fd)
+
+
+def private_views(offer: str, sizes: Sequence[int]) -> list[Any] | None:
+    """The buffers of a `holding` segment, writable and private: the kernel copies a page when it is first written."""
+    offsets = _offsets(sizes)
+    mapping = map_offered(offer, offsets[-1], private=True)
+    if mapping is None:
+        return None
+    views = [memoryview(mapping)[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
+    # Each must be an object of its own, not a view of the whole: see `arrays._writable`.
+    frombuffer = getattr(sys.modules.get("numpy"), "frombuffer", None)
+    return [frombuffer(view, "u1") if frombuffer and view else bytearray(view) for view in views]
+
+
+def _offsets(sizes: Sequence[int]) -> list[int]:
+    offsets = [0]
+    for size in sizes:
+        offsets.append(offsets[-1] + size + -size % _ALIGNMENT)
+    return offsets

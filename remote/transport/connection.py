@@ -1,0 +1,172 @@
+"""The dialling end of a control connection."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import zmq
+
+from remote.exceptions import ClusterError
+from remote.protocol import limits, messages
+from remote.protocol.messages import Message
+from remote.transport import sockets
+from remote.transport.event_loop import Reactor
+from remote.transport.relay import MARK
+from remote.transport.sockets import NOBLOCK, Context, Dial, Failure, Socket, Target, fd_of
+
+log = logging.getLogger(__name__)
+
+_BATCH = 256
+_WHY = {
+    "unreachable": "{} is unreachable: nothing answers there. Check the address and the firewall",
+    "denied": "wrong token: {} does not know it. It may have been revoked",
+    "handshake": (
+        "wrong token: {} broke off the handshake. The token is for another cluster, or this is not xparl, "
+        "or it is a tunnel with no master at its other end"
+    ),
+    "closed": "the connection to {} broke",
+}
+
+
+class LineError(ClusterError):
+    """A control connection could not be made, or ended."""
+
+    def __init__(self, text: str, failure: Failure = "closed") -> None:
+        super().__init__(text)
+        self.failure = failure
+
+
+Answer = Callable[[Message | ClusterError], object]
+
+
+class Attempt(Protocol):
+    trouble: str
+
+    def cancel(self, linger_ms: int = 0) -> None: ...
+
+
+Way = Callable[[Target, Callable[[Socket], None], Callable[[Failure], None], Callable[[], None]], Attempt]
+"""Stands in for `Dial`, less its reactor and context."""
+
+
+class Line:
+    """One connection, on a reactor. It does not reconnect: its owner makes a new line, and says everything anew."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        context: Context,
+        target: Target,
+        peer: str,
+        on_message: Callable[[Message], object],
+        on_close: Callable[[ClusterError], object],
+        way: Way | None = None,
+    ) -> None:
+        self._reactor, self._peer = reactor, peer
+        self._on_message, self._on_close = on_message, on_close
+        self._socket: Socket | None = None
+        self._unsent: list[bytes] = []
+        self._answers: dict[int, Answer] = {}
+        self._refs = itertools.count(1)
+        self._drain_due = False
+        self.closed = self._lost = False
+        self.on_relayed: Callable[[bytes], None] | None = None
+        """Takes the frames of the relay."""
+        self._dial = (way or partial(Dial, reactor, context))(target, self._opened, self._failed, self._on_lost)
+
+    def send(self, message: Message, on_answer: Answer | None = None) -> None:
+        """`on_answer` gets the answer, or the error that ended the line."""
+        ref = next(self._refs) if on_answer else 0
+        frame = messages.encode(message, ref)
+        if len(frame) > limits.CONTROL_MESSAGE_BYTES:
+            raise ClusterError(f"a message of {len(frame)} bytes is over the limit of {limits.CONTROL_MESSAGE_BYTES}")
+        if not self.closed:
+            if on_answer:
+                self._answers[ref] = on_answer
+            self.transmit(frame)
+        elif on_answer:
+            on_answer(LineError(_WHY["closed"].format(self._peer)))
+
+    def transmit(self, frame: bytes) -> None:
+        if self._socket is None:
+            self._unsent.append(frame)
+            return
+        try:
+            sockets.send(self._socket, frame, NOBLOCK)
+        except zmq.Again:  # the connection is gone, as the drain will find
+            pass
+        self._drain_soon()
+
+    def _opened(self, socket: Socket) -> None:
+        self._socket = socket
+        self._reactor.watch(fd_of(socket), self._drain)
+        for frame in self._unsent:
+            self.transmit(frame)
+        self._unsent.clear()
+        self._drain_soon()
+
+    def _on_lost(self) -> None:
+        self._lost = True
+        self._drain_soon()
+
+    def _drain_soon(self) -> None:
+        if not self._drain_due:
+            self._drain_due = True
+            self._reactor.soon(self._drain)
+
+    def _drain(self) -> None:
+        self._drain_due = True  # what handlers send meanwhile needs no drain of its own
+        socket = self._socket
+        assert socket is not None
+        for _ in range(_BATCH):
+            if self.closed:
+                return
+            try:
+                frame = socket.recv(NOBLOCK)
+            except zmq.Again:
+                self._drain_due = False
+                if self._lost:
+                    self._failed("closed")
+                return
+            try:
+                if self.on_relayed and frame.startswith(MARK):
+                    self.on_relayed(frame)
+                elif frame:  # an empty one is the listener's probe
+                    self._dispatch(frame)
+            except BaseException:
+                self._reactor.soon(self._drain)
+                raise
+        self._reactor.soon(self._drain)
+
+    def _dispatch(self, frame: bytes) -> None:
+        try:
+            ref, message = messages.decode(frame)
+        except messages.VersionMismatch as error:
+            self._end(messages.VersionMismatch(f"{self._peer}: {error}"))
+        except messages.BadMessage as error:
+            log.warning("ignored a bad message from %s: %s", self._peer, error)
+        else:
+            self._answers.pop(ref, self._on_message)(message)
+
+    def _failed(self, failure: Failure) -> None:
+        relay = f". By way of the relay: {self._dial.trouble}" if self._dial.trouble else ""
+        self._end(LineError(_WHY[failure].format(self._peer) + relay, failure))
+
+    def _end(self, error: ClusterError) -> None:
+        if not self.closed:
+            self.close(error=error)
+            self._on_close(error)
+
+    def close(self, linger_ms: int = 0, error: ClusterError | None = None) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        if self._socket is not None:
+            self._reactor.unwatch(fd_of(self._socket))
+        self._dial.cancel(0 if self._socket is None or self._lost else linger_ms)
+        while self._answers:
+            self._answers.popitem()[1](error or LineError(_WHY["closed"].format(self._peer)))

@@ -1,0 +1,171 @@
+"""The listening end of control connections."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import zmq
+
+from remote.protocol import limits, messages
+from remote.protocol.messages import Message
+from remote.transport import sockets
+from remote.transport.dead_peers import SilenceWatch
+from remote.transport.event_loop import Reactor
+from remote.transport.relay import MARK
+from remote.transport.sockets import NOBLOCK, SEND_MORE, fd_of
+
+log = logging.getLogger(__name__)
+
+_BATCH = 1000
+_PROBE_DELAYS_S = (0.005, 0.05, 0.25, 2.0)
+_SWEEP_S = 30.0
+
+
+class Peer(NamedTuple):
+    """One connection, and the key that it was admitted with. The routing id alone is the peer's own choice."""
+
+    routing_id: bytes
+    key: bytes
+
+
+class Handler(Protocol):
+    def admits(self, key: bytes) -> bool: ...
+
+    def on_message(self, peer: Peer, ref: int, message: Message) -> None: ...
+
+    def on_disconnect(self, peer: Peer) -> None: ...
+
+
+class Listener:
+    """Accepts encrypted connections from known keys, and says when one ends.
+
+    A ROUTER socket names no peer when a connection ends, only a descriptor, which may already have been reused. So the
+    descriptor only picks whom to probe; the proof is a send that finds no route.
+    """
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        handler: Handler,
+        secret: bytes,
+        silence_s: float,
+        after_batch: Callable[[int], object] = lambda _: None,
+    ) -> None:
+        self._reactor, self._handler, self._after_batch = reactor, handler, after_batch
+        self._silence_s = silence_s
+        self._context = sockets.new_context()
+        self._gate = sockets.Gate(reactor, self._context, handler.admits)
+        self._socket = sockets.new_router(self._context, silence_s, limits.CONTROL_MESSAGE_BYTES)
+        self._socket.set(zmq.RCVHWM, 256)  # a peer that floods us is held back by TCP
+        sockets.secure(self._socket, secret)
+        self._monitor = sockets.Monitor(reactor, self._socket, zmq.EVENT_DISCONNECTED, self._on_event)
+        self._fds: dict[Peer, int] = {}
+        self._peers: dict[int, set[Peer]] = {}
+        self._drain_due = False
+        self._paused = False
+        self.on_relayed: Callable[[Peer, memoryview], None] | None = None
+        """Takes the frames of the relay, uncopied."""
+        reactor.watch(fd_of(self._socket), self._drain)
+        reactor.every(_SWEEP_S, lambda: self._probe(list(self._fds)))
+
+    def bind(self, host: str, ports: tuple[int, int]) -> int:
+        self._drain_soon()
+        return sockets.bind_tcp(self._socket, host, ports)
+
+    def send(self, peer: Peer, message: Message, ref: int = 0) -> None:
+        """A message for a peer that is gone is dropped, and the handler hears of the disconnect."""
+        self.transmit(peer, messages.encode(message, ref))
+
+    def pause(self, duration_s: float) -> None:
+        """Let messages gather for a moment: reading many at once costs far less than waking for each."""
+
+        def resume() -> None:
+            self._paused = False
+            if not self._socket.closed:
+                self._reactor.watch(fd_of(self._socket), self._drain)
+                self._drain()
+
+        if not self._paused:
+            self._paused = True
+            self._reactor.unwatch(fd_of(self._socket))
+            self._reactor.later(duration_s, resume)
+
+    def transmit(self, peer: Peer, frame: bytes | zmq.Frame) -> None:
+        if peer not in self._fds or self._socket.closed:
+            return
+        try:
+            sockets.send(self._socket, peer.routing_id, SEND_MORE)
+            sockets.send(self._socket, frame, NOBLOCK)
+        except zmq.Again:  # the connection is closing; a probe will find it gone
+            self._reactor.later(0.05, lambda: self._probe([peer]))
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            fd = self._fds.pop(peer)
+            self._peers[fd].discard(peer)
+            self._reactor.soon(self._handler.on_disconnect, peer)
+        self._drain_soon()
+
+    def _on_event(self, _: int, fd: int) -> None:
+        suspects = list(self._peers.get(fd, ()))
+        for delay_s in _PROBE_DELAYS_S if suspects else ():
+            self._reactor.later(delay_s, lambda: self._probe(suspects))
+
+    def _probe(self, peers: list[Peer]) -> None:
+        for peer in peers:
+            self.transmit(peer, b"")
+
+    def _drain_soon(self) -> None:
+        if not self._drain_due:
+            self._drain_due = True
+            self._reactor.soon(self._drain)
+
+    def _drain(self) -> None:
+        self._drain_due = False
+        socket, count = self._socket, 0
+        while not socket.closed:
+            if count == _BATCH:
+                self._drain_soon()
+                break
+            try:  # asking first whether there is a message would cost two system calls for each
+                routing_id = socket.recv(NOBLOCK)
+            except zmq.Again:
+                break
+            count += 1
+            last = frame = socket.recv(NOBLOCK, copy=False)
+            while last.more:
+                last = socket.recv(NOBLOCK, copy=False)
+            peer = Peer(routing_id, sockets.key_of(frame))
+            if peer not in self._fds:
+                self._fds[peer] = fd = frame.get(zmq.SRCFD)
+                self._peers.setdefault(fd, set()).add(peer)
+                SilenceWatch(self._reactor, fd, self._silence_s)
+            self._dispatch(peer, frame.buffer)
+        if count:
+            self._after_batch(count)
+
+    def _dispatch(self, peer: Peer, frame: memoryview) -> None:
+        ref = 0
+        try:
+            if self.on_relayed and frame[: len(MARK)] == MARK:
+                self.on_relayed(peer, frame)
+                return
+            ref, message = messages.decode(bytes(frame))
+            self._handler.on_message(peer, ref, message)
+        except messages.VersionMismatch:
+            self.transmit(peer, messages.VERSION_FRAME)
+        except messages.BadMessage as error:
+            self.send(peer, messages.Refused("invalid", f"a message was not understood: {str(error)[:200]}"))
+        except Exception as error:
+            log.exception("failed to handle a message")
+            self.send(peer, messages.Refused("internal", f"the request failed: {error!r}"), ref)
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._monitor.close()
+        if not self._paused:
+            self._reactor.unwatch(fd_of(self._socket))
+        self._socket.close(linger_ms)
+        self._gate.close()
+        self._context.term()

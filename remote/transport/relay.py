@@ -1,0 +1,231 @@
+"""TCP connections carried inside one connection to the master. Both ends of the relay are a `Pipes`.
+
+The bytes are not looked at. The client shakes hands with the worker or the actor through them, so the far end checks
+the token as it always does, and what is encrypted stays so on the master.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from remote.protocol.messages import PROTOCOL, BadMessage
+from remote.resources import MIB
+from remote.transport.event_loop import Reactor, Timer
+
+MARK = bytes([PROTOCOL, 0xC1])
+"""How a frame of the relay starts. No control message can, since MessagePack leaves that byte unused."""
+
+# OPEN names a `Goal`. ACK counts bytes that have left the receiver's memory. CLOSE follows the last byte, and may give
+# a reason. PING is sent back as it is.
+OPEN, DATA, ACK, CLOSE, PING = range(5)
+
+PIECE_BYTES = 128 * 1024
+PIPE_WINDOW_BYTES = 2 * MIB
+SHARED_WINDOW_BYTES = 4 * MIB
+"""What may be under way in each direction, for one pipe and for all. Each may always have one piece under way."""
+MOST_PIPES = 4096
+
+_HEADER = struct.Struct(">2sBII")
+_MOST_HELD_BYTES = SHARED_WINDOW_BYTES + MOST_PIPES * PIECE_BYTES
+_LINGER_S = 30.0
+
+
+class Goal(NamedTuple):
+    """A worker or, with `job`, an attempt of an actor there. The master finds its address."""
+
+    worker: str
+    job: str = ""
+    attempt: int = 0
+
+    def encode(self) -> bytes:
+        return f"{self.worker}/{self.job}".encode()
+
+
+class Frame(NamedTuple):
+    kind: int
+    pipe: int
+    number: int
+    data: memoryview
+
+    @property
+    def text(self) -> str:
+        return bytes(self.data[:1000]).decode(errors="replace")
+
+    @property
+    def goal(self) -> Goal:
+        worker, _, job = self.text.partition("/")
+        return Goal(worker, job, self.number)
+
+
+def pack(kind: int, pipe: int = 0, number: int = 0, data: bytes = b"") -> bytes:
+    return _HEADER.pack(MARK, kind, pipe, number) + data
+
+
+def unpack(frame: bytes | memoryview) -> Frame:
+    if not _HEADER.size <= len(frame) <= _HEADER.size + PIECE_BYTES:
+        raise BadMessage("a frame of the relay has an impossible size")
+    _, kind, pipe, number = _HEADER.unpack_from(frame)
+    return Frame(kind, pipe, number, memoryview(frame)[_HEADER.size :])
+
+
+class Pipe:
+    """This end of one connection. What comes before it has a socket waits for one."""
+
+    def __init__(self, number: int, on_close: Callable[[str], object]) -> None:
+        self.number, self.on_close = number, on_close
+        self.socket: socket.socket | None = None
+        self.backlog: deque[memoryview] = deque()
+        self.held = self.unacked = 0
+        self.ending = False
+        """The other end has closed. What it sent before is still delivered."""
+        self.interest = False, False
+        self.linger: Timer | None = None
+
+
+class Pipes:
+    """All the pipes of one connection to the master. `send` must be done with its frame when it returns."""
+
+    def __init__(self, reactor: Reactor, send: Callable[[bytes | memoryview], object]) -> None:
+        self._reactor, self._send = reactor, send
+        self.open: dict[int, Pipe] = {}
+        self._held = self._unacked = 0
+        self._buffer = memoryview(bytearray(_HEADER.size + PIECE_BYTES))
+
+    def add(self, number: int, on_close: Callable[[str], object]) -> Pipe:
+        """`on_close` is called once, when the pipe has ended or the other end has said so, with the reason if any."""
+        self.open[number] = pipe = Pipe(number, on_close)
+        return pipe
+
+    def attach(self, pipe: Pipe, link: socket.socket) -> None:
+        link.setblocking(False)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        pipe.socket = link
+        self._write(pipe)
+
+    def take(self, frame: Frame) -> None:
+        """Raises `BadMessage`."""
+        if frame.kind not in (DATA, ACK, CLOSE):
+            raise BadMessage("a frame of the relay is of no known kind")
+        pipe = self.open.get(frame.pipe)
+        if pipe is None or pipe.ending:  # it crossed our CLOSE
+            return
+        if frame.kind == DATA:
+            if pipe.held >= PIPE_WINDOW_BYTES or self._held >= _MOST_HELD_BYTES or not frame.data:
+                raise BadMessage("the relay was sent more than it has room for")
+            pipe.backlog.append(frame.data)
+            pipe.held += len(frame.data)
+            self._held += len(frame.data)
+            self._write(pipe)
+        elif frame.kind == ACK:
+            self._count_sent(pipe, -min(frame.number, pipe.unacked))
+            self._watch(pipe)
+        else:
+            self._end(pipe, frame.text)
+
+    def close(self, pipe: Pipe, why: str = "") -> None:
+        if self.open.pop(pipe.number, None) is None:
+            return
+        self._count_sent(pipe, -pipe.unacked)
+        self._held -= pipe.held
+        pipe.backlog.clear()
+        if pipe.linger:
+            pipe.linger.cancel()
+        if pipe.socket:
+            self._set_interest(pipe, (False, False))
+            with contextlib.suppress(OSError):  # a forked child may have the socket open too
+                pipe.socket.shutdown(socket.SHUT_RDWR)
+            pipe.socket.close()
+        if not pipe.ending:
+            self._send(pack(CLOSE, pipe.number, data=why.encode()))
+            pipe.on_close(why)
+
+    def end_all(self, why: str) -> None:
+        """The connection to the other end is gone."""
+        for pipe in list(self.open.values()):
+            if not pipe.ending:
+                self._end(pipe, why)
+
+    def _end(self, pipe: Pipe, why: str) -> None:
+        pipe.ending = True
+        self._count_sent(pipe, -pipe.unacked)
+        if pipe.socket:
+            self._write(pipe)
+        else:
+            self.close(pipe)
+        pipe.on_close(why)
+
+    def _count_sent(self, pipe: Pipe, size: int) -> None:
+        pipe.unacked += size
+        self._unacked += size
+
+    def _has_credit(self, pipe: Pipe) -> bool:
+        """A pipe without credit is owed an ACK of its own, so it never waits on another, stalled or not."""
+        return not pipe.unacked or (pipe.unacked < PIPE_WINDOW_BYTES and self._unacked < SHARED_WINDOW_BYTES)
+
+    def _on_ready(self, pipe: Pipe) -> None:
+        if pipe.backlog:
+            self._write(pipe)
+        if self._has_credit(pipe):
+            self._read(pipe)
+        if pipe.number in self.open:
+            self._watch(pipe)
+
+    def _read(self, pipe: Pipe) -> None:
+        assert pipe.socket
+        try:
+            size = pipe.socket.recv_into(self._buffer[_HEADER.size :])
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self.close(pipe, error.strerror or "")
+            return
+        if not size:
+            self.close(pipe)
+        elif not pipe.ending:
+            self._count_sent(pipe, size)
+            _HEADER.pack_into(self._buffer, 0, MARK, DATA, pipe.number, 0)
+            self._send(self._buffer[: _HEADER.size + size])
+
+    def _write(self, pipe: Pipe) -> None:
+        if pipe.socket is None:
+            return
+        backlog, done = pipe.backlog, 0
+        while backlog:
+            try:
+                size = pipe.socket.send(backlog[0])
+            except BlockingIOError:
+                break
+            except OSError:  # reading finds the break, after what came before it
+                size = len(backlog[0])
+            done += size
+            backlog[0] = backlog[0][size:]
+            if not backlog[0]:
+                backlog.popleft()
+        pipe.held -= done
+        self._held -= done
+        if done and not pipe.ending:
+            self._send(pack(ACK, pipe.number, done))
+        if pipe.ending and not (backlog or pipe.linger):
+            # Closing a socket with unread input would reset it, and lose what is still on its way out.
+            with contextlib.suppress(OSError):
+                pipe.socket.shutdown(socket.SHUT_WR)
+            pipe.linger = self._reactor.later(_LINGER_S, lambda: self.close(pipe))
+        self._watch(pipe)
+
+    def _watch(self, pipe: Pipe) -> None:
+        if pipe.socket:
+            self._set_interest(pipe, (self._has_credit(pipe), bool(pipe.backlog)))
+
+    def _set_interest(self, pipe: Pipe, interest: tuple[bool, bool]) -> None:
+        assert pipe.socket
+        if interest != pipe.interest:
+            if any(pipe.interest):
+                self._reactor.unwatch(pipe.socket.fileno())
+            if any(interest):
+                self._reactor.watch(pipe.socket.fileno(), lambda: self._on_ready(pipe), *interest)
+            pipe.interest = interest

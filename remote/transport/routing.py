@@ -1,0 +1,237 @@
+"""Choosing the way to a worker or an actor: direct if that works, else through the master's relay.
+
+Only a completed handshake counts, since on a laptop's network a worker's address may be somebody else's. Nothing is
+sent on a way before it has been chosen, so trying both cannot repeat a call.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+from remote.protocol.messages import Welcome
+from remote.protocol.records import Settings, WorkerSpec
+from remote.system import host
+from remote.system.host import Address
+from remote.transport.connection import Way
+from remote.transport.event_loop import Reactor, Timer
+from remote.transport.relay import Goal, Pipe
+from remote.transport.sockets import Context, Dial, Failure, Socket, Target
+from remote.transport.tunnel import Tunnel
+
+_HEAD_START_S = 1.25
+"""For a direct way that gives no answer. It allows for one lost packet."""
+_SHORT_HEAD_START_S = 0.1
+"""Once another worker has needed the relay."""
+_GRACE_S = 0.5
+"""For a direct way that is connected, once the relay has shown that the far end answers. It may only have been busy."""
+_MEMORY_S = 60.0
+"""After this long the direct way is tried again, for new connections."""
+_MOST_TELLING_FIRST = "denied", "handshake", "unreachable"
+
+
+class Ways:
+    """What one process has learnt of the ways into one cluster. It holds no socket, so a forked child may keep it."""
+
+    def __init__(self, address: Address, master: Target, warn: Callable[[str], object]) -> None:
+        self._address, self._warn = address, warn
+        self.master = master._replace(silence_s=Settings().link_timeout_s)
+        self.beside_master = False
+        self.proven: set[str] = set()
+        """Workers that have shown their key, or the key of one of their actors, at their own address."""
+        self._relayed_at: dict[str, float] = {}
+        self._forwarded = False
+        """The master looks like loopback and is another machine, as behind `ssh -L`."""
+
+    def learn(self, welcome: Welcome) -> None:
+        self.master = self.master._replace(silence_s=welcome.settings.link_timeout_s)
+        self.beside_master = welcome.machine == host.machine_id()
+        self._forwarded = host.is_loopback(self._address.host) and not self.beside_master
+
+    def order(self, worker: WorkerSpec) -> tuple[bool, ...]:
+        """The ways to try, each as whether it is the relay."""
+        if os.environ.get("XPARL_TRANSPORT") == "relay":
+            return (True,)
+        if self.beside_master or worker.machine == host.machine_id():  # the master could do no better
+            return (False,)
+        if self._forwarded and worker.id not in self.proven:
+            return (True,) if worker.id in self._relayed_at else (True, False)
+        recent = worker.id in self._relayed_at and time.monotonic() - self._relayed_at[worker.id] < _MEMORY_S
+        return recent, not recent
+
+    @property
+    def head_start_s(self) -> float:
+        return _SHORT_HEAD_START_S if self._relayed_at else _HEAD_START_S
+
+    def is_relayed(self, worker: WorkerSpec) -> bool:
+        return worker.id in self._relayed_at
+
+    def note_direct(self, worker: WorkerSpec) -> None:
+        self.proven.add(worker.id)
+
+    def note_relayed(self, worker: WorkerSpec, compared: bool) -> None:
+        """`compared` says that the direct way was tried too."""
+        first = not self._relayed_at
+        if compared or worker.id not in self._relayed_at:
+            self._relayed_at[worker.id] = time.monotonic()
+        if first:
+            why = f"{worker.hostname} is not reached directly" if compared else "there is no direct way to the workers"
+            self._warn(
+                f"{why}, so traffic is relayed by the master at {self._address}. That is slower, and needs it up"
+            )
+
+
+class Finder:
+    """Dials workers and actors for one reactor. `close` must come before that of the context."""
+
+    def __init__(self, reactor: Reactor, context: Context, ways: Ways) -> None:
+        self.reactor, self.context, self.ways = reactor, context, ways
+        self._tunnel: Tunnel | None = None
+
+    @property
+    def tunnel(self) -> Tunnel:
+        self._tunnel = self._tunnel or Tunnel(self.reactor, self.context, self.ways.master)
+        return self._tunnel
+
+    def way_to(self, worker: WorkerSpec) -> Way:
+        return partial(Approach, self, worker, Goal(worker.id))
+
+    def close(self) -> None:
+        if self._tunnel:
+            self._tunnel.close()
+
+
+class Approach:
+    """Like a `Dial` of `target`, by whichever way works. A far end that neither way reaches teaches us nothing."""
+
+    def __init__(
+        self,
+        finder: Finder,
+        worker: WorkerSpec,
+        goal: Goal,
+        target: Target,
+        on_open: Callable[[Socket], None],
+        on_failure: Callable[[Failure], None],
+        on_lost: Callable[[], None],
+    ) -> None:
+        self._finder, self._worker, self._goal, self._target = finder, worker, goal, target
+        self._on_open, self._on_failure, self._on_lost = on_open, on_failure, on_lost
+        self._untried = list(finder.ways.order(worker))
+        self._direct: Dial | None = None
+        self._relay: Dial | None = None
+        self._pipe: Pipe | None = None
+        self._timer: Timer | None = None
+        self._failures: list[Failure] = []
+        self._compared = False
+        self.relayed = False
+        self.trouble = ""
+        """What the relay said when it failed or broke."""
+        self._try_next()
+
+    def _try_next(self) -> None:
+        self._set_timer()
+        if self._untried.pop(0):
+            self._dial_relay()
+            return
+        self._compared = True
+        if self._untried:
+            self._set_timer(self._finder.ways.head_start_s, self._try_next)
+        worker, target = self._worker, self._target
+        if target.server_key or worker.id in self._finder.ways.proven or worker.machine == host.machine_id():
+            self._dial_direct(target, self._direct_opened)
+        else:  # a stranger at that address would be shown our password, so the worker must first show its key there
+            endpoint = f"{target.endpoint.rpartition(':')[0]}:{worker.port}"
+            self._dial_direct(target._replace(endpoint=endpoint, server_key=worker.key), self._worker_proven)
+
+    def _set_timer(self, delay_s: float = 0.0, action: Callable[[], None] | None = None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._finder.reactor.later(delay_s, action) if action else None
+
+    # The direct way
+
+    def _dial_direct(self, target: Target, on_open: Callable[[Socket], None]) -> None:
+        finder = self._finder
+        self._direct = Dial(finder.reactor, finder.context, target, on_open, self._direct_failed, self._on_lost)
+
+    def _worker_proven(self, _: Socket) -> None:
+        self._finder.ways.note_direct(self._worker)
+        self._drop_direct()
+        self._dial_direct(self._target, self._direct_opened)
+
+    def _direct_opened(self, socket: Socket) -> None:
+        self._set_timer()
+        self._drop_relay()
+        self._finder.ways.note_direct(self._worker)
+        self._on_open(socket)
+
+    def _direct_failed(self, failure: Failure) -> None:
+        self._direct = None
+        self._go_on(failure)
+
+    def _drop_direct(self) -> None:
+        if self._direct:
+            self._direct.cancel()
+            self._direct = None
+
+    # The relay
+
+    def _dial_relay(self) -> None:
+        finder = self._finder
+        try:
+            endpoint, self._pipe = finder.tunnel.open(self._goal, self._pipe_closed)
+        except OSError as error:
+            self.trouble = str(error)
+            self._set_timer(0, lambda: self._relay_failed("unreachable"))
+            return
+        # The tunnel watches for silence. On loopback the kernel could only mistake a slow link for a dead one.
+        target = self._target._replace(endpoint=endpoint, silence_s=86_400)
+        self._relay = Dial(finder.reactor, finder.context, target, self._relay_opened, self._relay_failed, self._lost)
+
+    def _relay_opened(self, socket: Socket) -> None:
+        def choose() -> None:
+            self._finder.ways.note_relayed(self._worker, self._compared)
+            self._drop_direct()
+            self.relayed = True
+            self._on_open(socket)
+
+        if self._direct and self._direct.connected:
+            self._set_timer(_GRACE_S, choose)
+        else:
+            choose()
+
+    def _lost(self) -> None:
+        if self.relayed:
+            self._on_lost()
+        else:
+            self._set_timer()
+            self._relay_failed("unreachable")
+
+    def _pipe_closed(self, why: str) -> None:
+        self.trouble = why
+
+    def _relay_failed(self, failure: Failure) -> None:
+        self._drop_relay()
+        self._go_on("unreachable" if self.trouble else failure)
+
+    def _drop_relay(self) -> None:
+        if self._relay:
+            self._relay.cancel()
+        if self._pipe:
+            self._finder.tunnel.close_pipe(self._pipe)
+        self._relay = self._pipe = None
+
+    def _go_on(self, failure: Failure) -> None:
+        self._failures.append(failure)
+        if failure == "denied" or not (self._untried or self._direct or self._relay):
+            self.cancel()
+            self._on_failure(min(self._failures, key=_MOST_TELLING_FIRST.index))
+        elif self._untried:
+            self._try_next()
+
+    def cancel(self, linger_ms: int = 0) -> None:
+        self._set_timer()
+        self._drop_direct()
+        self._drop_relay()

@@ -1,0 +1,120 @@
+"""Blocking questions and answers over a control connection, for commands and for transfers."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from remote.credentials.tokens import Token
+from remote.exceptions import ClusterError
+from remote.protocol import limits
+from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
+from remote.protocol.records import WorkerSpec
+from remote.system.host import Address, worker_ip
+from remote.transport.connection import Line, LineError
+from remote.transport.event_loop import Reactor
+from remote.transport.routing import Finder, Ways
+from remote.transport.sockets import Target, new_context
+
+M = TypeVar("M", bound=m.Message)
+
+
+def master_target(address: Address, token: Token, silence_s: float = 60.0) -> Target:
+    return Target(f"tcp://{address}", token.master_key, token.secret, silence_s)
+
+
+def worker_target(worker: WorkerSpec, master: Address, secret: bytes, silence_s: float = 60.0) -> Target:
+    return Target(f"tcp://{worker_ip(worker, master)}:{worker.port}", worker.key, secret, silence_s)
+
+
+def ways_into(address: Address, token: Token, warn: Callable[[str], object], welcome: m.Welcome | None = None) -> Ways:
+    ways = Ways(address, master_target(address, token), warn)
+    if welcome:
+        ways.learn(welcome)
+    return ways
+
+
+def expect(answer: m.Message | ClusterError, kind: type[M]) -> M:
+    if isinstance(answer, kind):
+        return answer
+    if isinstance(answer, ClusterError):
+        raise answer
+    if isinstance(answer, m.Refused):
+        raise Refusal(answer.code, answer.text)
+    raise ClusterError(f"unexpected answer {type(answer).__name__}")
+
+
+class Session:
+    """For one thread at a time. Use it as a context manager."""
+
+    def __init__(
+        self, target: Target, peer: str, timeout_s: float = 20.0, to: tuple[WorkerSpec, Ways] | None = None
+    ) -> None:
+        self._peer, self._timeout_s = peer, timeout_s
+        self._context = new_context()
+        self._reactor = Reactor()
+        self._finder = way = None
+        if to:
+            self._finder = Finder(self._reactor, self._context, to[1])
+            way = self._finder.way_to(to[0])
+        self._line = Line(self._reactor, self._context, target, peer, lambda _: None, lambda _: None, way)
+
+    @classmethod
+    def with_master(cls, address: Address, token: Token, timeout_s: float = 20.0) -> Session:
+        return cls(master_target(address.resolved(), token), f"the master at {address}", timeout_s)
+
+    @classmethod
+    def with_worker(
+        cls, worker: WorkerSpec, master: Address, secret: bytes, timeout_s: float = 20.0, ways: Ways | None = None
+    ) -> Session:
+        """With `ways`, through the master's relay if need be."""
+        target = worker_target(worker, master.resolved(), secret)
+        peer = f"the worker on {worker.hostname} ({target.endpoint.removeprefix('tcp://')})"
+        return cls(target, peer, timeout_s, (worker, ways) if ways else None)
+
+    def ask(self, question: m.Message, kind: type[M]) -> M:
+        """Raises `Refusal` if the peer refuses, and another `ClusterError` for any other answer not of `kind`."""
+        answers: list[m.Message | ClusterError] = []
+        self._line.send(question, answers.append)
+        left_s = self._timeout_s
+        while not answers:
+            if left_s <= 0:
+                raise LineError(f"{self._peer} is unreachable: no answer in {self._timeout_s:g} s", "unreachable")
+            before = time.monotonic()
+            self._reactor.step(min(left_s, 0.5))
+            left_s -= min(time.monotonic() - before, 1.0)  # a stall of our own is not the peer's silence
+        return expect(answers[0], kind)
+
+    def upload(self, digest: str, data: bytes) -> None:
+        answer = self.ask(m.PutBlob(digest, len(data)), m.Message)
+        for offset in range(0, len(data), limits.CHUNK_BYTES):
+            if not isinstance(answer, m.BlobChunk):
+                break
+            answer = self.ask(
+                m.PutBlob(digest, len(data), offset, data[offset : offset + limits.CHUNK_BYTES]), m.Message
+            )
+        expect(answer, m.Done)
+
+    def download(self, digest: str) -> Iterator[bytes]:
+        offset = 0
+        while True:
+            chunk = self.ask(m.GetBlob(digest, offset), m.BlobChunk)
+            yield chunk.data
+            offset += len(chunk.data)
+            if offset >= chunk.size or not chunk.data:
+                return
+
+    def close(self) -> None:
+        self._line.close()
+        if self._finder:
+            self._finder.close()
+        self._reactor.close()
+        self._context.term()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,1 +1,0 @@
-"""What the master, the workers, the jobs and the clients share: messages, transport, credentials and values."""

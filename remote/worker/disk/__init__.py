@@ -1,0 +1,1 @@
+"""What a worker keeps on disk: jobs' folders, bundles and sockets."""

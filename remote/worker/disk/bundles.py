@@ -1,0 +1,78 @@
+"""The worker's cache of bundles. Each is pulled from the master once, on a connection apart from the heartbeats."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from remote.access.find_master import Access
+from remote.files.blobs import BlobFolder, BlobWriter
+from remote.protocol.records import printable
+from remote.system.host import hostname
+from remote.transport.backoff import Backoff
+from remote.transport.connection import LineError
+from remote.transport.event_loop import Reactor
+from remote.transport.session import Session
+
+
+class Bundles:
+    def __init__(self, reactor: Reactor, blobs: BlobFolder, access: Access, is_wanted: Callable[[str], bool]) -> None:
+        self._reactor, self.blobs, self._access, self._is_wanted = reactor, blobs, access, is_wanted
+        self._waiting: dict[str, list[Callable[[str], None]]] = {}
+        self._threads = ThreadPoolExecutor(2, "xparl-bundles")
+        self.received = 0
+        """Rises whenever a download gets on."""
+
+    def require(self, digests: list[str], then: Callable[[str], None]) -> None:
+        """Call back once all are here, with an empty text, or with what went wrong."""
+        for digest in digests:
+            try:
+                os.utime(self.blobs.folder / digest)
+            except OSError:  # the download will tell what is wrong, if it is more than absence
+                if digest not in self._waiting:
+                    self._threads.submit(self._fetch, digest)
+                self._waiting.setdefault(digest, []).append(
+                    lambda error: then(error) if error else self.require(digests, then)
+                )
+                return
+        then("")
+
+    def _fetch(self, digest: str) -> None:
+        error, backoff = "", Backoff()
+        while True:
+            try:
+                self._download(digest)
+            except LineError:  # the master may be restarting
+                if self._is_wanted(digest):
+                    time.sleep(backoff.next_delay_s())
+                    continue
+            except Exception as failure:  # the pool would swallow it, and the jobs wait for ever
+                error = printable(f"its shipped files could not be stored on {hostname()}: {failure}")
+            break
+        self._reactor.post(self._fetched, digest, error)
+
+    def _download(self, digest: str) -> None:
+        with (
+            Session.with_master(self._access.address, self._access.token) as session,
+            closing(BlobWriter(self.blobs.folder, digest)) as writer,
+        ):
+            for data in session.download(digest):
+                writer.write(data)
+                self.received += len(data)
+            writer.finish()
+
+    def _fetched(self, digest: str, error: str) -> None:
+        if not error and not self._is_wanted(digest):
+            error = "it was withdrawn"
+        for then in self._waiting.pop(digest):
+            then(error)
+
+    def trim(self, in_use: set[str]) -> None:
+        """The cache is listed on a thread. Blobs are dropped on the loop, so that none goes just as a job takes it."""
+        self._threads.submit(lambda: self._reactor.post(self.blobs.drop, self.blobs.surplus(in_use)))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,50 @@
+"""Watches the disk of a worker's state folder, on a thread of its own, since a network disk can block for any time."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import threading
+import time
+from pathlib import Path
+
+from remote.protocol.records import printable
+from remote.resources import MIB, format_size
+
+_PERIOD_S = 1.0
+_SLOW_S = 3.0
+_LEAST_BYTES = 16 * MIB
+
+
+class DiskWatch:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._full = ""
+        self._asked_at: float | None = None
+        self._stopped = threading.Event()
+
+    @property
+    def trouble(self) -> str:
+        """Why the worker should take no job now."""
+        if (asked_at := self._asked_at) is not None and time.monotonic() - asked_at > _SLOW_S:
+            return printable(f"has a disk that does not answer ({self._folder})")
+        return printable(self._full)
+
+    def start(self) -> None:
+        self._look()
+        threading.Thread(target=self._run, name="xparl-disk", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_PERIOD_S):
+            self._look()
+
+    def _look(self) -> None:
+        self._asked_at = time.monotonic()
+        with contextlib.suppress(OSError):  # a job that cannot get its folder says why
+            usage = shutil.disk_usage(self._folder)
+            is_full = usage.free < min(_LEAST_BYTES, usage.total // 16)
+            self._full = f"has a full disk ({format_size(usage.free)} free in {self._folder})" if is_full else ""
+        self._asked_at = None

@@ -1,0 +1,163 @@
+"""Jobs' folders on this machine. They outlive the job and the worker: for `--keep`, and until their files are fetched.
+
+ID/user       whose job it is
+ID/claim.N    is there while attempt N runs; the folder's own time is when the job last ran or was fetched
+ID/log.*      see `log`
+ID/files/     the job's private working folder
+ID/mirror/    a far actor's copy of its client's folders, by their absolute paths
+ID/cwd        that client's working folder
+ID/receipts   see `files.receipts`
+ID/discarded  is there once the files were removed on request
+
+All else there is the job's work; see `files.job_outputs`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+import threading
+import time
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+from remote.files import job_outputs, receipts
+from remote.protocol import limits
+from remote.protocol import messages as m
+from remote.protocol.messages import FileEntry
+from remote.worker.jobs.log import JobLog
+
+TOUCH_PERIOD_S = 600.0
+"""Workers on one machine share these folders, and tell by a fresh time that a job is another's and running."""
+
+_TREES = ("mirror", "files")
+_NOTES = ("user", "cwd", receipts.FILE)
+
+
+def storage_id(hostname: str, state_folder: Path) -> str:
+    """Workers with the same value see the same job folders."""
+    return hashlib.sha256(os.fsencode(f"{hostname}:{state_folder}")).hexdigest()[:16]
+
+
+class JobFolders:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._making = threading.Lock()
+        """Keeps a bare folder from being removed just as the job's next attempt moves in."""
+
+    def claim(self, job: str, attempt: int) -> Path:
+        return self.root / job / f"claim.{attempt}"
+
+    def create(self, job: str, attempt: int, user: str) -> Path:
+        """Take the folder over. An earlier attempt may still run under a stalled worker, and must not tidy it up."""
+        folder = self.root / job
+        with self._making:
+            (folder / "files").mkdir(parents=True, exist_ok=True)
+            self._drop_claims(job)
+            self.claim(job, attempt).touch()
+        if self.user_of(job) != user:
+            (folder / "user").write_text(user, encoding="utf-8")
+        return folder
+
+    def close(self, job: str, attempt: int) -> None:
+        """Start the time for keeping. A job that left no log and no file leaves no folder."""
+        with contextlib.suppress(OSError):  # it was never made, the job removed it, or a later attempt has it
+            self.claim(job, attempt).unlink()
+            self._remove_if_bare(job)
+
+    def _remove_if_bare(self, job: str) -> None:
+        """Raises `OSError` if there are files. Removing the trees first is the proof that they are empty."""
+        folder = self.root / job
+        with self._making:
+            names = os.listdir(folder)
+            if set(names) <= {*_TREES, *_NOTES}:
+                for name in filter(names.__contains__, (*_TREES, *_NOTES)):
+                    (os.rmdir if name in _TREES else os.unlink)(folder / name)
+                folder.rmdir()
+
+    def user_of(self, job: str) -> str | None:
+        try:
+            return (self.root / job / "user").read_text(encoding="utf-8", errors="replace")
+        except OSError:
+            return None
+
+    def is_in_use(self, job: str) -> bool:
+        """By any worker of this machine. A claim that nobody has kept fresh is left from a crash."""
+        return self._is_claimed(job) and self._age_s(job) < 2 * TOUCH_PERIOD_S
+
+    def _is_claimed(self, job: str) -> bool:
+        try:
+            return any(name.startswith("claim.") for name in os.listdir(self.root / job))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _age_s(self, job: str) -> float:
+        return time.time() - (self.root / job).stat().st_mtime
+
+    def files(self, job: str, shipped: Container[bytes] = (), beside: bool = False) -> Iterator[FileEntry]:
+        return job_outputs.entries(self.root / job, shipped, beside)
+
+    def read(self, job: str, name: bytes, offset: int) -> bytes:
+        fd = os.open(job_outputs.real_path(self.root / job, name), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.pread(fd, limits.CHUNK_BYTES, offset)
+        finally:
+            os.close(fd)
+
+    def note_fetched(self, job: str, fetched: list[m.Receipt]) -> None:
+        """The time for keeping starts again, so that a copy which is lost at once can be fetched anew."""
+        with contextlib.suppress(FileNotFoundError):  # the job has left no folder
+            receipts.add(self.root / job, fetched)
+            if not self._is_claimed(job):
+                os.utime(self.root / job)
+
+    def tidy(self, job: str) -> None:
+        """Unless the job runs, remove from its mirror what the client has."""
+        with contextlib.suppress(OSError):
+            if (self.root / job / "mirror").is_dir():
+                job_outputs.prune_mirror(self.root / job, lambda: not self.is_in_use(job))
+                self._remove_if_bare(job)
+
+    def discard(self, job: str) -> None:
+        """Remove the files. The mark keeps the job from passing for one that wrote none."""
+        folder = self.root / job
+        self._drop_claims(job)
+        for name in (*_TREES, *map(os.fsdecode, job_outputs.beside(folder)), receipts.FILE):
+            job_outputs.remove_tree(folder / name)
+        (folder / "discarded").touch()
+
+    def was_discarded(self, job: str) -> bool:
+        return (self.root / job / "discarded").exists()
+
+    def has_expired(self, job: str, keep_s: float) -> bool:
+        age_s = self._age_s(job)
+        return age_s > keep_s and (age_s > keep_s + 2 * TOUCH_PERIOD_S or not self._is_claimed(job))
+
+    def expire(self, job: str) -> None:
+        """Remove all but the files that nobody has fetched."""
+        folder = self.root / job
+        files = list(job_outputs.entries(folder))
+        if all(map(job_outputs.is_fetched, files)):
+            job_outputs.remove_tree(folder)
+            return
+        before = folder.stat()
+        self._drop_claims(job)
+        paths = [(job_outputs.path_of(folder, entry.name), job_outputs.is_fetched(entry)) for entry in files]
+        linked = {os.path.realpath(path) for path, is_fetched in paths if not is_fetched and path.is_symlink()}
+        for path, is_fetched in paths:
+            if is_fetched and os.path.realpath(path) not in linked:
+                with contextlib.suppress(OSError):
+                    (os.rmdir if stat.S_ISDIR(path.lstat().st_mode) else os.unlink)(path)
+                    os.removedirs(path.parent)  # in a mirror, an empty folder would pass for the job's work
+        # An empty last piece keeps the log's length, so its readers are told that it was cut.
+        if end := JobLog(folder).end:
+            for piece in list(folder.glob("log.[0-9]*")):
+                piece.unlink()
+            (folder / f"log.{end}").touch()
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def _drop_claims(self, job: str) -> None:
+        for claim in list((self.root / job).glob("claim.*")):
+            claim.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Starting jobs' processes, watching them, and keeping their output."""

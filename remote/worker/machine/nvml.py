@@ -1,0 +1,103 @@
+"""The one place that talks to NVIDIA's management library. Any query can fail on its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import psutil
+import pynvml
+
+from remote.protocol.records import Card
+from remote.worker.machine.gpu_inventory import Inventory, Reading
+
+_FAILURES = pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError
+"""The second comes from a driver that is older than pynvml, and the third from the names that WSL gives."""
+
+
+def _query(name: str, *args: Any) -> Any:
+    """Functions go by name, since each release of pynvml lacks some."""
+    function = getattr(pynvml, f"nvmlDevice{name}", None)
+    try:
+        return function(*args) if function else None
+    except _FAILURES:
+        return None
+
+
+def _memory(handle: Any) -> Any:
+    """None if the card has no memory of its own, and uses the machine's. Raises if the card does not answer."""
+    # Version 2, from driver 510 on, tells apart what the driver reserves for itself.
+    if memory := _query("GetMemoryInfo", handle, pynvml.nvmlMemory_v2):
+        return memory
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError_NotSupported:
+        return None
+
+
+def inventory() -> Inventory:
+    try:
+        pynvml.nvmlInit()
+    except _FAILURES as error:
+        return Inventory([], {}, f"NVML says: {error}")
+    return _list_cards()
+
+
+def _list_cards() -> Inventory:
+    try:
+        count = pynvml.nvmlDeviceGetCount()
+    except _FAILURES as error:
+        return Inventory([], {}, f"NVML says: {error}")
+    found = Inventory([], {})
+    for index in range(count):
+        try:
+            card, objection = _describe(index)
+        except _FAILURES as error:
+            card, objection = Card(index, "", "", 1), f"cannot be read: {error}"
+        found.cards.append(card)
+        if objection:
+            found.unusable[index] = objection
+    return found
+
+
+def _describe(index: int) -> tuple[Card, str]:
+    """The card, and why it cannot be offered if it cannot."""
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    uuid, model = pynvml.nvmlDeviceGetUUID(handle), _query("GetName", handle) or "unknown model"
+    mig, mode = _query("GetMigMode", handle), _query("GetComputeMode", handle)
+    if mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+        return Card(index, uuid, model, 1), "is in MIG mode, which xparl does not schedule"
+    if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+        return Card(index, uuid, model, 1), "is in the compute mode Prohibited"
+    memory = _memory(handle)
+    size = memory.total - getattr(memory, "reserved", 0) if memory and memory.total else psutil.virtual_memory().total
+    return Card(index, uuid, model, size, exclusive=mode not in (None, pynvml.NVML_COMPUTEMODE_DEFAULT)), ""
+
+
+def indices_may_differ() -> bool:
+    """CUDA's numbering skips a card that is hidden, has failed or is in MIG mode, whether or not we offer that one."""
+    found = _list_cards()
+    return bool(found.fault or found.unusable)
+
+
+def read(card: Card) -> Reading | None:
+    """None if the card no longer answers."""
+    handle = _query("GetHandleByIndex", card.index)
+    if handle is None:
+        return None
+    rates = _query("GetUtilizationRates", handle)
+    processes = {
+        process.pid: process.usedGpuMemory
+        for kind in ("Compute", "Graphics")
+        for process in _query(f"Get{kind}RunningProcesses", handle) or ()
+    }
+    try:
+        memory = _memory(handle)
+        used = memory.used if memory else None if None in processes.values() else sum(processes.values())
+    except _FAILURES:
+        if rates is None:  # NVML may still give out the handle of a card that has fallen off the bus
+            return None
+        used = None
+    temperature = _query("GetTemperatureV", handle, pynvml.NVML_TEMPERATURE_GPU)
+    if temperature is None:  # older drivers have only this one, which CUDA 14 removes
+        temperature = _query("GetTemperature", handle, pynvml.NVML_TEMPERATURE_GPU)
+    return Reading(used, rates.gpu if rates else None, temperature, processes)

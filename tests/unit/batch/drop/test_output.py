@@ -1,0 +1,30 @@
+import contextlib
+import io
+from types import SimpleNamespace as Fake
+
+from remote.batch.drop.output import write_output
+from remote.protocol import messages as m
+from remote.protocol.records import Settings
+from remote.transport.connection import LineError
+
+
+def test_output_comes_from_every_machine_that_the_job_ran_on_and_a_silent_one_is_passed_over():
+    logs = {"first": b"1a 1b ", "idle": b"", "last": b"3a 3b"}
+
+    def session(name):
+        if name not in logs:
+            raise LineError("no answer")
+        return Fake(ask=lambda read, _: m.Log("job", [(1, logs[name][read.offset :])], len(logs[name]), final=True))
+
+    workers = [Fake(id=name, storage=name) for name in ("last", "silent", "idle", "first")]
+    desk = Fake(
+        ask=lambda *_: Fake(workers=workers),
+        worker=lambda worker, _: contextlib.nullcontext(session(worker.id)),
+        welcome=Fake(settings=Settings()),
+    )
+    stored = [
+        (name, m.Log("job", [(1, data)], 3)) for name, data in (("first", b"1a "), ("gone", b"2a "), ("last", b"3a "))
+    ]
+    known, output, unreachable = Fake(job=Fake(id="job", attempts=3), holder=workers[0]), io.BytesIO(), set()
+    assert write_output(desk, Fake(stored=lambda _: stored), known, session("last"), output, unreachable)
+    assert (output.getvalue(), unreachable) == (b"1a 1b 2a 3a 3b", {"silent"})

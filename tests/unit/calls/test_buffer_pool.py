@@ -1,0 +1,38 @@
+import weakref
+
+import numpy
+import pyarrow
+import pytest
+
+from remote.calls.buffer_pool import Recycler
+from remote.transport.event_loop import Reactor
+from tests.support.waiting import until
+
+SIZE = 1 << 20
+
+
+@pytest.fixture
+def reactor():
+    yield (made := Reactor())
+    made.close()
+
+
+@pytest.mark.parametrize(
+    "view", [memoryview, pyarrow.py_buffer, lambda buffer: numpy.ndarray(SIZE // 8, float, buffer)[5:9].reshape(2, 2)]
+)
+def test_a_buffer_is_handed_out_again_only_when_no_view_of_it_is_left(reactor, view):
+    recycler = Recycler(reactor)
+    buffer = recycler.allocate(SIZE)
+    first, kept = weakref.ref(buffer), view(buffer)
+    del buffer
+    second = recycler.allocate(SIZE)
+    assert second is not first()
+    del kept
+    assert recycler.allocate(SIZE) is first()
+
+
+def test_unused_buffers_are_let_go(reactor):
+    recycler = Recycler(reactor)
+    buffer = weakref.ref(recycler.allocate(SIZE))
+    assert buffer() is not None
+    until(lambda: reactor.step(0.05) or buffer() is None)

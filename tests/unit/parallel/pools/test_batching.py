@@ -1,0 +1,106 @@
+"""A pool's decisions about items, with no process: how they are batched, blamed, and held back."""
+
+import itertools
+
+import pytest
+
+from remote.calls import items
+from remote.calls import stream as s
+from remote.calls.pickling import values
+from remote.client.futures import Fault
+from remote.exceptions import ActorDiedError
+from remote.job.actor.pool_batch import Batch
+from remote.parallel.pools.ordered_map import Mapping
+from remote.parallel.pools.work_queue import Pace, load
+from remote.resources import MIB
+from remote.shipping.state.views import Tracker
+
+DEATH = Fault.saying(ActorDiedError, "it died")
+
+
+def fed(source, retries=0, batch=1):
+    work = Mapping("run", zip(source), retries, slots=2, stir=lambda: None, tracker=Tracker(None, False, print))
+    work.pace = Pace(batch)
+    work.feed()
+    return work
+
+
+def keys(batch):
+    return [item.key for item in batch]
+
+
+def as_record(payload):
+    return s.Record(s.EACH, 1, "run", payload[0], (), payload[1])
+
+
+@pytest.mark.parametrize(("item_s", "settled"), [(1e-6, 512), (1e-3, 5), (0.1, 1)])
+def test_batches_start_at_one_item_and_settle_at_a_few_milliseconds(item_s, settled):
+    pace, sizes = Pace(), []
+    for _ in range(8):
+        sizes.append(pace.size)
+        pace.note(pace.size, pace.size, pace.size * item_s)
+    assert sizes[0] == 1 and sizes[-1] == max(sizes) == settled
+
+
+def test_a_batch_leaves_the_other_actors_their_share_and_a_large_item_goes_alone():
+    assert keys(fed(range(8), batch=100).take(4)) == [0, 1]
+    work = fed([0, 1, bytes(MIB), 3, 4], batch=100)
+    assert [keys(work.take(1)) for _ in range(3)] == [[0, 1], [2], [3, 4]]
+
+
+def test_a_death_in_a_batch_is_held_against_no_item():
+    work = fed(range(3), retries=1, batch=3)
+    work.lose(work.take(1), DEATH)
+    for key, deaths in enumerate([1, 0, 2]):
+        for _ in range(deaths):
+            batch = work.take(1)
+            assert keys(batch) == [key]
+            work.lose(batch, DEATH)
+        if deaths < 2:
+            work.finish(work.take(1), [values.dump(key)])
+    first, second, third = (outcome for _, outcome in work.results(ordered=True))
+    assert [load(first, ""), load(second, "")] == [0, 1] and "item 2, on all 2 tries" in str(third.make())
+
+
+def test_without_retries_nothing_that_may_have_run_is_sent_again():
+    work = fed(range(3), batch=3)
+    work.lose(work.take(1), DEATH)
+    assert not work.queue and not work.out
+    assert "a batch of 3 items, 0 to 2" in str(next(work.results(ordered=True))[1].make())
+
+
+def test_few_large_items_are_read_ahead():
+    assert len(fed(itertools.repeat(0)).queue) == 32
+    assert len(fed(itertools.repeat(bytes(20 * MIB))).queue) == 4
+
+
+def test_unread_results_hold_back_new_items_but_not_the_one_that_the_reader_waits_for():
+    work, large = fed(itertools.count(), retries=1), (b"", [memoryview(bytes(20 * MIB))])
+    awaited, finished = work.take(1), 0
+    while batch := work.take(1):
+        work.finish(batch, [large])
+        finished += 1
+    assert finished == 4
+    work.lose(awaited, DEATH)
+    batch = work.take(1)
+    assert keys(batch) == [0] and not work.take(1)
+    work.finish(batch, [large])
+    assert [key for key, _ in itertools.islice(work.results(ordered=True), 2)] == [0, 1]
+    assert keys(work.take(1)) == [5]
+
+
+def test_a_batch_that_is_cut_gives_each_result_once_and_starts_no_more():
+    running, (a, b, c) = {}, map(values.dump, "abc")
+    batch = Batch(as_record(items.pack(items.Items([a, b, c]))), running)
+    assert batch.add(a) and items.unpack(as_record(running["1"].cut())).values == [a]
+    assert not batch.add(b) and batch.cut() is None
+    assert items.unpack(as_record(batch.close())).values == [b] and not running
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_preempted_item_uses_no_retry_and_without_retries_never_runs_twice(retries):
+    work = fed([0], retries)
+    for _ in range(3):
+        if batch := work.take(1):
+            work.lose(batch, DEATH, preempted=True)
+    assert [item.deaths for item in work.queue] == [0] * retries

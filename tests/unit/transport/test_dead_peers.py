@@ -1,0 +1,75 @@
+"""Which TCP connections count as dead. tests/integration/transport/test_partitions.py has really dead ones."""
+
+import contextlib
+import socket
+
+import pytest
+import zmq
+
+from remote.transport import sockets
+from remote.transport.dead_peers import SilenceWatch, Traffic, keepalive
+from remote.transport.event_loop import Reactor
+from tests.support.waiting import until
+
+SILENCE_S = 0.1
+
+
+@pytest.fixture
+def reactor():
+    with contextlib.closing(Reactor()) as reactor:
+        yield reactor
+
+
+def test_a_peer_that_does_not_read_for_a_while_loses_nothing(reactor):
+    size, context = 16 << 20, sockets.new_context()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as door,
+        context,
+        sockets.new_socket(context, zmq.STREAM, SILENCE_S) as ours,
+    ):
+        ours.connect("tcp://{}:{}".format(*door.getsockname()))
+        with door.accept()[0] as theirs, theirs.makefile("rb") as stream:
+            peer, _ = ours.recv_multipart()
+            theirs.sendall(b"!")
+            SilenceWatch(reactor, ours.recv_multipart(copy=False)[1].get(zmq.SRCFD), SILENCE_S)
+            ours.send_multipart([peer, bytes(size)])
+            reactor.later(10 * SILENCE_S, reactor.stop)
+            reactor.run()
+            assert len(stream.read(size)) == size
+
+
+def test_a_watch_ends_with_its_connection_though_the_descriptor_is_used_again(reactor):
+    with socket.socket() as first:
+        SilenceWatch(reactor, fd := first.fileno(), SILENCE_S)
+        reactor.step(0)
+        assert reactor._timers
+    with socket.socket() as second:
+        assert second.fileno() == fd
+        until(lambda: reactor.step(0) or not reactor._timers, "the watch to end")
+
+
+@pytest.mark.parametrize(
+    ("traffic", "awaits"),
+    [
+        (Traffic(1, 0, 3, 200, 9000), True),
+        (Traffic(1, 2, 0, 9000, 9000), True),
+        (Traffic(1, 1, 0, 90_000, 60_000), False),
+        (Traffic(1, 0, 3, 20_001, 20_000), False),
+        (Traffic(2, 0, 1, 90_000, 90_000), False),
+    ],
+    ids=[
+        "unanswered data",
+        "unanswered probes",
+        "one lost probe",
+        "data that was answered, but not taken",
+        "connecting",
+    ],
+)
+def test_what_counts_as_unanswered(traffic, awaits):
+    assert traffic.awaits_answer == awaits
+
+
+@pytest.mark.parametrize("silence_s", [2, 4, 9, 60, 3600])
+def test_keepalive_gives_up_soon_after_the_limit(silence_s):
+    probe_s, count = keepalive(silence_s)
+    assert silence_s <= probe_s * (1 + count) < silence_s + probe_s

@@ -1,0 +1,54 @@
+import pytest
+
+from remote.protocol.records import CardShare
+from remote.resources import GIB, UNIT
+from remote.worker.gpu_sharing.preemption import Tenant, Usage, who_gives_way
+
+
+def tenant(job, gib, stated=True):
+    return Tenant(job, CardShare("card", UNIT // 4 if stated else UNIT, gib * GIB, gib * GIB), stated)
+
+
+STATED = [tenant("high", 8)], [tenant("low", 4)]
+WHOLE_CARDS = [tenant("high", 10, stated=False)], [tenant("low", 5, stated=False)]
+
+
+@pytest.mark.parametrize(
+    ("jobs", "held", "used", "next_booking"),
+    [
+        (STATED, {"high": 8, "low": 4}, 12, None),
+        (STATED, {"high": 1, "low": 5}, 6, 5.5),
+        (STATED, {"high": 15, "low": 4}, 19, None),
+        (STATED, {"high": 17, "low": 3.5}, 20, 4),
+        (STATED, {}, 12, None),
+        (STATED, {}, 13, 6),
+        (WHOLE_CARDS, {"high": 2, "low": 10}, 12, None),
+        (WHOLE_CARDS, {"high": 2, "low": 11}, 13, 12.1),
+        (WHOLE_CARDS, {"high": 16.5, "low": 3}, 19.5, 5),
+        (WHOLE_CARDS, {"low": 17}, 17, 18),
+        (WHOLE_CARDS, {"low": 19}, 19, 19),
+        (WHOLE_CARDS, {}, 18.5, None),
+        (WHOLE_CARDS, {}, 19.5, 7.5),
+        (([tenant("high", 1)], [tenant("low", 18)]), {}, 19.5, 19.5),
+        (([], STATED[1]), {"low": 19}, 19, None),
+    ],
+)
+def test_a_low_job_gives_way_before_the_high_one_lacks_memory(jobs, held, used, next_booking):
+    usage = Usage(20 * GIB, int(used * GIB), 0, {job: int(gib * GIB) for job, gib in held.items()})
+    verdict = who_gives_way(usage, *jobs)
+    assert (verdict and round(verdict[1].gpu_memory / GIB, 1)) == next_booking
+
+
+def test_the_one_that_outgrew_its_booking_goes_and_not_the_latest():
+    usage = Usage(20 * GIB, 9 * GIB, 0, {"greedy": 5 * GIB, "modest": 4 * GIB})
+    job, ending = who_gives_way(usage, STATED[0], [tenant("greedy", 2), tenant("modest", 4)])
+    assert (job, ending.text) == (
+        "greedy",
+        "gave way to a high job, since it held 5 GiB of GPU memory and had booked 2 GiB",
+    )
+
+
+@pytest.mark.parametrize(("outside", "gives_way"), [(8, False), (9, True)])
+def test_a_low_job_gives_way_when_an_outsider_has_taken_what_the_high_one_booked(outside, gives_way):
+    usage = Usage(20 * GIB, (outside + 5) * GIB, outside * GIB, {"high": GIB, "low": 4 * GIB})
+    assert bool(who_gives_way(usage, *STATED)) == gives_way

@@ -1,0 +1,158 @@
+"""Starts that do not get on, with a real runner and real templates, and ticks that the test gives."""
+
+import errno
+import os
+from contextlib import closing
+
+import psutil
+import pytest
+
+from remote.access.find_master import Access
+from remote.credentials.tokens import Token
+from remote.job_protocol import messages as job_messages
+from remote.protocol import messages as m
+from remote.protocol.records import MADE_ROOM, Command, Grant, JobSpec, Settings
+from remote.resources import UNIT, Resources
+from remote.system.host import Address
+from remote.transport.event_loop import Reactor
+from remote.worker.disk.socket_folder import SocketFolder
+from remote.worker.jobs.log import JobLog
+from remote.worker.jobs.runner import Runner, Site
+from remote.worker.jobs.start_deadlines import ROOM_S, STEP_S
+from remote.worker.options import WorkerOptions
+from remote.worker.state import Start, WorkerState
+from tests.support.decisions import worker_spec
+from tests.support.faults import frozen
+from tests.support.waiting import until
+
+
+class Rig:
+    def __init__(self, folder, sockets):
+        self.reactor, self.state = Reactor(), WorkerState(worker_spec("w"), Settings())
+        self.state.phase = "registered"
+        access = Access(Address("127.0.0.1", 1), Token("worker", bytes(32), bytes(32)), b"")
+        site = Site(access, WorkerOptions(), folder, sockets, "127.0.0.1")
+        self.runner = Runner(self.reactor, site, self.state, lambda _: None, lambda _: None)
+        self.runner.end_strays = lambda: False  # this process's other children belong to other tests
+        self.runner.bundles._fetch = lambda _: None  # a download that never ends
+
+    def start(self, job, *argv, displaces=(), **fields):
+        spec = JobSpec(job, job, Resources(UNIT), command=Command(argv or (b"true",)), **fields)
+        self.state.handle(m.Launch(spec, 1, "ann", Grant("w"), bytes(32), displaces=list(displaces)))
+        (start,) = (action for action in self.state.take() if isinstance(action, Start))
+        self.runner.start(start.launch)
+
+    def report(self, job):
+        return self.state.reports[job, 1]
+
+    def until(self, condition):
+        return until(lambda: self.reactor.step(0.01) or condition())
+
+    def ending(self, job):
+        self.until(lambda: self.report(job).gone)
+        return self.report(job).ending
+
+    def template(self):
+        self.start("first")
+        assert self.ending("first").cause == "finished"
+        (pid,) = self.runner.templates.pids()
+        return psutil.Process(pid)
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with closing(SocketFolder()) as sockets:
+        rig = Rig(tmp_path, sockets.path)
+        yield rig
+        for process in list(rig.runner.processes.values()):
+            process.kill(MADE_ROOM)
+        rig.until(lambda: not rig.runner.processes)
+        rig.runner.templates.close()
+        rig.runner.bundles.close()
+        rig.reactor.close()
+
+
+def test_a_download_has_a_deadline_only_while_it_stands_still_and_the_master_is_there(rig):
+    rig.start("job", bundle="0" * 64)
+    rig.runner.bundles.received += 1
+    rig.runner.tick(STEP_S)
+    rig.state.phase = "offline"
+    rig.runner.tick(STEP_S)
+    rig.state.phase = "registered"
+    rig.runner.tick(STEP_S - 1)
+    assert not rig.report("job").ending
+    rig.runner.tick(1)
+    ending = rig.ending("job")
+    assert ending.cause == "not_started" and "on w for its shipped files" in ending.text
+
+
+@pytest.mark.parametrize("what", ["its interpreter", "its process"])
+def test_a_template_that_hangs_fails_its_job_and_is_replaced(rig, what):
+    if what == "its process":
+        rig.template().suspend()
+    rig.start("job")
+    hung = rig.runner.templates.pids()
+    rig.runner.tick(STEP_S)
+    assert f"for {what}" in rig.ending("job").text and not any(map(psutil.pid_exists, hung))
+    rig.start("next")
+    assert rig.ending("next").cause == "finished"
+
+
+def test_a_keeper_that_hangs_is_reported_at_once_and_then_killed(rig, monkeypatch):
+    monkeypatch.setattr("remote.worker.jobs.process._KEEPER_GRACE_S", 0)
+    os.mkfifo(rig.runner.bundles.blobs.folder / ("0" * 64))  # opening it blocks
+    rig.start("job", bundle="0" * 64)
+    rig.until(lambda: rig.runner.processes["job"].keeper_pid)
+    rig.runner._remove_shipped_files = lambda _: None
+    rig.runner.tick(STEP_S)
+    assert "for its process to start" in rig.report("job").ending.text
+    assert rig.ending("job").cause == "not_started"
+
+
+@pytest.mark.parametrize(("kind", "count"), [(job_messages.Spawn, 2), (job_messages.Fork, 1), (job_messages.Fork, 2)])
+def test_a_send_that_fails_ends_one_job_and_holds_up_no_other(rig, monkeypatch, kind, count):
+    def send(link, note, fds=(), real=job_messages.send):
+        sent.append(type(note))
+        if type(note) is kind and sent.count(kind) == count:
+            raise OSError(errno.ENOBUFS, "No buffer space")
+        real(link, note, fds)
+
+    sent = []
+    monkeypatch.setattr(job_messages, "send", send)
+    for job in "abc":
+        rig.start(job)
+    assert ["No buffer space" in rig.ending(job).text for job in "abc"] == [count == 1, count == 2, False]
+    assert rig.ending("c").cause == "finished"
+
+
+@pytest.mark.parametrize("dies_in_time", [True, False])
+def test_a_low_job_that_does_not_die_is_named_and_closes_the_worker_until_it_is_gone(rig, dies_in_time):
+    rig.start("low", b"sleep", b"1000")
+    rig.until(lambda: rig.report("low").place)
+    rig.runner.tick(STEP_S)
+    assert not rig.report("low").ending
+    with frozen(psutil.Process(rig.runner.processes["low"].keeper_pid)):
+        rig.runner.stop(("low", 1), MADE_ROOM)
+        rig.start("high", displaces=["low"])
+        rig.runner.tick(ROOM_S - 1)
+        assert not rig.runner.starts.trouble
+        rig.runner.tick(1)
+        assert b"for the end of low job low" in JobLog(rig.runner.folders.root / "high").read(0)[0][0][1]
+        if not dies_in_time:
+            rig.runner.tick(STEP_S)
+            assert "for the end of low job low" in rig.ending("high").text
+        assert rig.runner.starts.trouble == "cannot end low job low"
+    assert rig.ending("low").cause == "preempted" and not rig.runner.starts.trouble
+    assert rig.ending("high").cause == ("finished" if dies_in_time else "lost")
+
+
+def test_a_template_is_told_nothing_about_the_jobs_that_it_forks(rig, monkeypatch):
+    def send(link, note, fds=(), real=job_messages.send):
+        sent.append((link, note))
+        real(link, note, fds)
+
+    sent = []
+    monkeypatch.setattr(job_messages, "send", send)
+    rig.template()
+    (template,) = rig.runner.templates._templates.values()
+    assert [note for link, note in sent if link is template._link] == [job_messages.Fork()]
