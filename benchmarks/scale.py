@@ -19,8 +19,8 @@ from remote.protocol.records import Ending, JobSpec, Place, WorkerLoad, WorkerSp
 from remote.resources import UNIT, Resources
 from remote.system.host import Address
 from remote.transport import sockets
-from remote.transport.connection import Line
-from remote.transport.event_loop import Reactor
+from remote.transport.connection import Connection
+from remote.transport.event_loop import EventLoop
 from remote.transport.session import master_target
 from remote.worker.state import Start, WorkerState
 
@@ -47,7 +47,7 @@ class Fleet:
     def __init__(self, count):
         sockets.raise_descriptor_limit()
         gc.disable()  # the fleet shares the cores with the master, and should take as little of them as it can
-        self.reactor, self.context = Reactor(), sockets.new_context(50_000)
+        self.reactor, self.context = EventLoop(), sockets.new_context(50_000)
         access, self.welcome = find_master.sign_in(ADDRESS)
         self.target = master_target(ADDRESS, access.token)
         self.holding, self.launched = True, 0
@@ -55,7 +55,7 @@ class Fleet:
         self.workers = [SimulatedWorker(self, number) for number in range(count)]
 
     def line(self, on_message, on_close):
-        return Line(self.reactor, self.context, self.target, "the master", on_message, on_close)
+        return Connection(self.reactor, self.context, self.target, "the master", on_message, on_close)
 
     def run_until(self, condition):
         deadline = time.monotonic() + 120

@@ -76,34 +76,34 @@ def sign_in(address: Address, token: str | None = None, timeout_s: float = 10.0)
     """Find the token that the master accepts: the given one, `XPARL_TOKEN`, or a stored one."""
     # These are imported late, so that they can load while an embedded cluster starts.
     from remote.protocol.messages import Hello, Welcome
-    from remote.transport.connection import LineError
+    from remote.transport.connection import TransportError
     from remote.transport.session import Session
 
-    failure: LineError | None = None
+    failure: TransportError | None = None
     for access in _candidates(address, token):
         try:
             with Session.with_master(address, access.token, timeout_s) as session:
                 return access, session.ask(Hello(), Welcome)
-        except LineError as error:
+        except TransportError as error:
             if error.failure not in ("denied", "handshake"):
                 raise
             failure = failure or error
     if failure is None:
         raise _no_token(address)
     if token is None and os.environ.get("XPARL_TOKEN"):
-        raise LineError(f"{failure}. It came from XPARL_TOKEN", failure.failure)
+        raise TransportError(f"{failure}. It came from XPARL_TOKEN", failure.failure)
     if token is None and not job_access():
-        raise LineError(f"{failure}. To store another, run `xparl login {address}`", failure.failure)
+        raise TransportError(f"{failure}. To store another, run `xparl login {address}`", failure.failure)
     raise failure
 
 
 def _no_token(address: Address) -> ClusterError:
-    from remote.transport.connection import LineError
+    from remote.transport.connection import TransportError
 
     try:
         socket.create_connection(address.resolved(), timeout=4).close()
     except OSError as error:
-        return LineError(f"the master at {address} is unreachable: {error.strerror or error}", "unreachable")
+        return TransportError(f"the master at {address} is unreachable: {error.strerror or error}", "unreachable")
     return ClusterError(
         f"no token for the cluster at {address}. Get one from its owner (`xparl token` or `xparl token add NAME`), "
         f"then run `xparl login {address}` or set XPARL_TOKEN"

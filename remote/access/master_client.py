@@ -15,7 +15,7 @@ from remote.protocol.status import JobView
 from remote.resources import format_duration
 from remote.system.host import Address
 from remote.transport.backoff import Backoff
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 from remote.transport.session import M, Session, ways_into
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ def in_pieces(items: Sequence[T], size: int = limits.JOBS_PER_MESSAGE) -> Iterat
     return (list(items[start : start + size]) for start in range(0, len(items), size))
 
 
-class Desk:
+class MasterClient:
     """A session that dials again for `patience_s`, and repeats the question: ask only what is harmless twice.
 
     The master must be there at first. `note` is told of an absence that lasts. For one thread at a time.
@@ -56,7 +56,7 @@ class Desk:
             except KeyboardInterrupt:  # it may have come in the middle of a frame
                 self.close()
                 raise
-            except LineError as error:
+            except TransportError as error:
                 self.close()
                 since = since or time.monotonic()
                 absent_s = time.monotonic() - since
@@ -105,7 +105,7 @@ class Desk:
         if session:
             session.close()
 
-    def __enter__(self) -> Desk:
+    def __enter__(self) -> MasterClient:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -22,7 +22,7 @@ from remote.shipping.files import selection
 PLACEHOLDER = "{}"
 
 
-class Item(NamedTuple):
+class CommandItem(NamedTuple):
     """What sets one job apart from its fellows. `text` is what `{}` and `XPARL_ITEM` give."""
 
     text: str
@@ -31,7 +31,7 @@ class Item(NamedTuple):
     """Appended to a command that has no `{}`."""
 
 
-class Template(NamedTuple):
+class JobTemplate(NamedTuple):
     """What some jobs have in common, and the blobs that it names, by digest."""
 
     spec: JobSpec
@@ -40,7 +40,7 @@ class Template(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CommandSpec:
     argv: tuple[str, ...]
     resources: Resources
     name: str = ""
@@ -62,7 +62,7 @@ class Recipe:
     def has_placeholder(self) -> bool:
         return any(PLACEHOLDER in word for word in self.argv)
 
-    def task(self, item: Item | None = None, job: str | None = None, fill: bool = True) -> m.Task:
+    def task(self, item: CommandItem | None = None, job: str | None = None, fill: bool = True) -> m.Task:
         """One job's own part. Without an item or `fill`, `{}` is left alone: `find` and Python have uses for it."""
         words = self.argv
         if item and fill and self.has_placeholder:
@@ -78,7 +78,7 @@ class Recipe:
             raise ValueError(f"the command{which} is over the limit of {format_size(limits.COMMAND_BYTES)}")
         return task
 
-    def template(self, inputs: Mapping[str, Path] | None = None, after: Sequence[str] = ()) -> Template:
+    def template(self, inputs: Mapping[str, Path] | None = None, after: Sequence[str] = ()) -> JobTemplate:
         """Reads the files. With `files` or `inputs` the jobs run in a private folder, else here, with our variables.
 
         `after` are the whole ids that `self.after` stands for.
@@ -105,7 +105,7 @@ class Recipe:
             bundle=digest if files else None,
             command=command,
         )
-        return Template(spec, {digest: data}, own.secrets if own else ())
+        return JobTemplate(spec, {digest: data}, own.secrets if own else ())
 
 
 def size_of(task: m.Task) -> int:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from remote.access.master_client import Desk, in_pieces
+from remote.access.master_client import MasterClient, in_pieces
 from remote.batch.results import Write
 from remote.batch.spool import Batch
 from remote.exceptions import ClusterError
@@ -18,10 +18,10 @@ from remote.protocol import messages as m
 from remote.protocol.records import WorkerSpec
 from remote.protocol.status import JobView
 from remote.transport.backoff import Backoff
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 
 if TYPE_CHECKING:
-    from remote.batch.command_spec import Template  # which loads the client
+    from remote.batch.command_spec import JobTemplate  # which loads the client
 
 _SHORTEST_PAUSE_S = 0.005
 _LONGEST_PAUSE_S = 0.25
@@ -33,7 +33,7 @@ def _pause(since: float) -> None:
     time.sleep(min(max((time.monotonic() - since) / 10, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
 
 
-def endings(desk: Desk, ids: Sequence[str], timeout_s: float = math.inf) -> Iterator[JobView]:
+def endings(desk: MasterClient, ids: Sequence[str], timeout_s: float = math.inf) -> Iterator[JobView]:
     """Each job once it has ended. At the timeout the rest come as they are."""
     since = time.monotonic()
     for waiting in in_pieces(ids):
@@ -49,13 +49,13 @@ def endings(desk: Desk, ids: Sequence[str], timeout_s: float = math.inf) -> Iter
                 _pause(since)
 
 
-def cancel(desk: Desk, ids: Sequence[str]) -> None:
+def cancel(desk: MasterClient, ids: Sequence[str]) -> None:
     """The latest first, or each would be started in the room that an earlier one leaves."""
     for piece in in_pieces(ids[::-1]):
         desk.ask(m.CancelJobs(piece), m.Done)
 
 
-def followed(template: Template) -> Template:
+def followed(template: JobTemplate) -> JobTemplate:
     """Its jobs wait, rather than outrun their logs, for a `Follower` with `hold` or for a `Spooler`."""
     assert template.spec.command
     return template._replace(spec=replace(template.spec, command=replace(template.spec.command, followed=True)))
@@ -67,7 +67,9 @@ class Follower:
     `spooled` is the start of that output, if it has been read already.
     """
 
-    def __init__(self, desk: Desk, job: str, write: Write, hold: bool = False, spooled: Iterable[Batch] = ()) -> None:
+    def __init__(
+        self, desk: MasterClient, job: str, write: Write, hold: bool = False, spooled: Iterable[Batch] = ()
+    ) -> None:
         self._desk, self._job, self._write = desk, job, write
         self._hold, self._spooled = hold, iter(spooled)
         self._offsets: dict[str, int] = {}
@@ -118,7 +120,7 @@ class Follower:
     def _read(self, holder: WorkerSpec, follow: bool) -> bool:
         """Returns whether the worker answered. The master is not needed meanwhile."""
         since, timeout_s = time.monotonic(), self._desk.welcome.settings.link_timeout_s
-        with contextlib.suppress(LineError), self._desk.worker(holder, timeout_s) as worker:
+        with contextlib.suppress(TransportError), self._desk.worker(holder, timeout_s) as worker:
             while True:
                 log = worker.ask(m.ReadLog(self._job, self._offsets.get(holder.storage, 0), hold=self._hold), m.Log)
                 self._pass_on(holder.storage, log)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from remote.batch.command_spec import Item
+from remote.batch.command_spec import CommandItem
 from remote.protocol import limits
 from remote.resources import MIB
 from remote.shipping.files import selection
@@ -27,14 +27,14 @@ _LOT_FILES = 32
 _LOT_BYTES = MIB
 
 
-class Lot(NamedTuple):
+class ItemGroup(NamedTuple):
     """Items whose jobs get the same files: `inputs`, besides those of `--files`."""
 
-    items: Sequence[Item | None]
+    items: Sequence[CommandItem | None]
     inputs: Mapping[str, Path] = {}
 
 
-def array(text: str) -> list[Item]:
+def array(text: str) -> list[CommandItem]:
     """Read `0-99`, `1,3,5-7` or `0-99:10`. A range whose start has leading zeros keeps that width."""
     if "%" in text:
         raise ValueError(f"{text!r}: a cap on how many run at once (%N) is not supported; fair share decides that")
@@ -49,10 +49,10 @@ def array(text: str) -> list[Item]:
         if len(numbers) + len(span) > limits.QUEUED_JOBS:
             raise ValueError(f"{text!r} is over the limit of {limits.QUEUED_JOBS} waiting jobs")
         numbers.update(dict.fromkeys(str(number).zfill(len(first)) for number in span))
-    return list(map(Item, numbers))
+    return list(map(CommandItem, numbers))
 
 
-def argument_lines(lines: Iterable[str], source: str, warn: Warn) -> list[Item]:
+def argument_lines(lines: Iterable[str], source: str, warn: Warn) -> list[CommandItem]:
     """One item for each line that has arguments. They are quoted as in a shell, but nothing is expanded."""
     items, foreign = [], 0
     for number, line in enumerate(lines, 1):
@@ -61,7 +61,7 @@ def argument_lines(lines: Iterable[str], source: str, warn: Warn) -> list[Item]:
         except ValueError as error:
             raise ValueError(f"{source}, line {number}: {error}") from None
         if item:
-            items.append(Item(as_written(item.text), arguments=tuple(map(as_written, item.arguments))))
+            items.append(CommandItem(as_written(item.text), arguments=tuple(map(as_written, item.arguments))))
             foreign = foreign or (number if _NOT_UTF8.search(item.text) else 0)
     if not items:
         raise ValueError(f"{source} has no line with arguments")
@@ -80,7 +80,7 @@ def outside_quotes(line: str) -> str:
     return _QUOTED.sub(lambda quoted: "q" * len(quoted[0]), line)
 
 
-def argument_line(line: str) -> Item | None:
+def argument_line(line: str) -> CommandItem | None:
     if "\0" in line:
         raise ValueError("it has a NUL byte, which no argument can hold. Save the file as UTF-8")
     bare = outside_quotes(line)
@@ -97,17 +97,17 @@ def argument_line(line: str) -> Item | None:
     if odd := invisible or _LOOK_ALIKE.findall(bare):
         raise ValueError(f"{odd[0]!a} is not a plain space, quote or dash. Retype it or, if it is meant, quote it")
     words = text.split() if text == bare else shlex.split(text)
-    return Item(words[0] if len(words) == 1 else text, arguments=tuple(words)) if words else None
+    return CommandItem(words[0] if len(words) == 1 else text, arguments=tuple(words)) if words else None
 
 
-def each_file(given: Iterable[str], shipped: Mapping[str, Path], warn: Warn) -> list[Lot]:
+def each_file(given: Iterable[str], shipped: Mapping[str, Path], warn: Warn) -> list[ItemGroup]:
     """If any files are shipped, the jobs cannot see ours, so each item is shipped too and goes by its name there."""
     paths = list(dict.fromkeys(path for text in given for path in _matches(text)))
     if shipped:
         return list(_lots(paths, shipped))
     if missing := [path for path in paths if not os.path.lexists(path)]:  # an earlier job may yet make them
         warn(f"{len(missing)} file(s) of --each do not exist now, first {missing[0]!r}.")
-    return [Lot([Item(path, is_file=True) for path in paths])]
+    return [ItemGroup([CommandItem(path, is_file=True) for path in paths])]
 
 
 def _matches(text: str) -> list[str]:
@@ -118,7 +118,7 @@ def _matches(text: str) -> list[str]:
     raise ValueError(f"--each: nothing matches {text!r} in {Path.cwd()}")
 
 
-def _lots(paths: list[str], shipped: Mapping[str, Path]) -> Iterator[Lot]:
+def _lots(paths: list[str], shipped: Mapping[str, Path]) -> Iterator[ItemGroup]:
     """One bundle for all would have every job unpack every input; one each would send `shipped` again and again.
 
     So a lot closes once its inputs are about as much as `shipped`, which at most doubles either cost.
@@ -127,7 +127,7 @@ def _lots(paths: list[str], shipped: Mapping[str, Path]) -> Iterator[Lot]:
     most_files = max(len(shipped), _LOT_FILES)
     most_bytes = min(max(common, _LOT_BYTES), limits.BUNDLE_BYTES - common)
     taken, size = dict(shipped), 0
-    items: list[Item] = []
+    items: list[CommandItem] = []
     inputs: dict[str, Path] = {}
     for path in paths:
         found = Path(os.path.abspath(path))
@@ -140,9 +140,11 @@ def _lots(paths: list[str], shipped: Mapping[str, Path]) -> Iterator[Lot]:
             selection.check_size(selection.packed_sizes({**shipped, **own}))
         crowded = len(inputs) >= most_files and size >= common - _LOT_BYTES
         if own and items and (crowded or size + more > most_bytes):
-            yield Lot(items, inputs)
+            yield ItemGroup(items, inputs)
             items, inputs, size = [], {}, 0
-        items.append(Item(str(found.relative_to(here)) if found.is_relative_to(here) else found.name, is_file=True))
+        items.append(
+            CommandItem(str(found.relative_to(here)) if found.is_relative_to(here) else found.name, is_file=True)
+        )
         inputs |= own
         size += more
-    yield Lot(items, inputs)
+    yield ItemGroup(items, inputs)

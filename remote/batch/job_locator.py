@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from remote.access.master_client import Desk
+from remote.access.master_client import MasterClient
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.records import WorkerSpec
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
 _LEAST_PREFIX = 3
 """As the master has it."""
 
 
-class Holders:
+class JobLocator:
     """Keeps a session with each worker that it was asked for, until it is closed."""
 
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: MasterClient) -> None:
         self._desk = desk
         self._sessions: dict[str, Session] = {}
         self.unreachable: dict[str, ClusterError] = {}
@@ -39,7 +39,7 @@ class Holders:
             if worker.storage not in asked and worker.id not in self.unreachable:
                 try:
                     folders = self.session(worker).ask(m.ListFolders(prefix), m.Folders).folders
-                except LineError as error:
+                except TransportError as error:
                     self.unreachable[worker.id] = error
                 else:
                     asked.add(worker.storage)

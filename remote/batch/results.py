@@ -13,7 +13,7 @@ from remote.files import job_outputs
 from remote.protocol import messages as m
 from remote.protocol.messages import Receipt
 from remote.system.atomic import PartialFile
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
 Write = Callable[[int, bytes], object]
@@ -50,7 +50,7 @@ def copy_files(worker: Session, job: str, listing: m.Files, folder: Path) -> Cop
         try:
             size += _copy(worker, job, entry, _inside(folder, place))
             receipts.append(Receipt(entry.name, entry.stamp, entry.receipt.home if entry.receipt else None))
-        except LineError:
+        except TransportError:
             raise
         except (ClusterError, OSError) as error:  # a running job may have removed it since it was listed
             missed.append(f"{os.fsdecode(entry.name)} ({error})")

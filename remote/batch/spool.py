@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from remote.access.master_client import Desk
+from remote.access.master_client import MasterClient
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
 _PERIOD_S = 0.5
@@ -63,7 +63,7 @@ class Spooler:
     What cannot be stored is left on the worker.
     """
 
-    def __init__(self, desk: Desk, folder: Path) -> None:
+    def __init__(self, desk: MasterClient, folder: Path) -> None:
         self._desk, self._folder = desk, folder
         _take_over_older_files(folder)
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -113,7 +113,7 @@ class Spooler:
         """Returns whether some job has more to give."""
         try:
             self._find_running()
-        except LineError:  # the jobs that we know of go on without the master
+        except TransportError:  # the jobs that we know of go on without the master
             if self._master:
                 self._master.close()
             self._master = None
@@ -124,7 +124,7 @@ class Spooler:
                 try:
                     reached.add(known.holder.id)
                     behind |= self._read(known, spool)
-                except LineError:
+                except TransportError:
                     unreachable.add(known.holder.id)
                 except (ClusterError, OSError):
                     continue

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from remote.access.master_client import Desk
-from remote.batch.command_spec import Template, size_of
+from remote.access.master_client import MasterClient
+from remote.batch.command_spec import JobTemplate, size_of
 from remote.protocol import limits
 from remote.protocol import messages as m
 from remote.transport.session import expect
@@ -14,14 +14,14 @@ from remote.transport.session import expect
 _PIECE_BYTES = limits.CHUNK_BYTES
 
 
-class Stored(NamedTuple):
+class Submitted(NamedTuple):
     """Jobs that will now survive any crash. If no present worker could ever run them, `unfit` completes "It ..."."""
 
     ids: list[str]
     unfit: str
 
 
-def submit(desk: Desk, template: Template, tasks: Iterable[m.Task], user: str = "") -> Iterator[Stored]:
+def submit(desk: MasterClient, template: JobTemplate, tasks: Iterable[m.Task], user: str = "") -> Iterator[Submitted]:
     """Submits as it is iterated. A task whose id the master knows is passed over, so repeating this is harmless."""
     assert template.spec.command
     most = min(limits.JOBS_PER_MESSAGE, limits.PREREQUISITES // (len(template.spec.command.after) or 1))
@@ -30,7 +30,7 @@ def submit(desk: Desk, template: Template, tasks: Iterable[m.Task], user: str = 
         while isinstance(answer := desk.ask(question, m.Message), m.NeedBlobs):
             for digest in answer.digests:
                 desk.upload(digest, template.blobs[digest])
-        yield Stored([task.id for task in piece], expect(answer, m.Queued).unfit)
+        yield Submitted([task.id for task in piece], expect(answer, m.Queued).unfit)
 
 
 def _pieces(tasks: Iterable[m.Task], most: int) -> Iterator[list[m.Task]]:

@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from remote.resources import MIB
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 
 _LEAST_BYTES = MIB // 4
 _KEPT_BYTES = 256 * MIB
@@ -24,14 +24,14 @@ def allocate(size: int) -> Any:
     return empty(size, "u1") if size and empty else bytearray(size)
 
 
-class Recycler:
+class BufferPool:
     """Hands a large buffer out again once nothing else refers to it, since fresh pages cost as much as the copy.
 
     Every view of a buffer, by NumPy, torch, Arrow or `memoryview`, holds a reference to it, so the count tells.
     Safe from any thread.
     """
 
-    def __init__(self, reactor: Reactor) -> None:
+    def __init__(self, reactor: EventLoop) -> None:
         self._reactor = reactor
         self._lock = threading.RLock()
         self._recent: list[Any] = []

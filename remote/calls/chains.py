@@ -38,7 +38,7 @@ class Step(NamedTuple):
 Chain = tuple[Step, ...]
 
 
-class Request(NamedTuple):
+class ChainRequest(NamedTuple):
     """One action in the actor. The caller chooses the keys, so that it can release what it never heard back about."""
 
     action: str

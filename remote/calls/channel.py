@@ -9,14 +9,14 @@ from functools import partial
 import zmq
 
 from remote.calls import local_socket
-from remote.calls.local_socket import Lane
+from remote.calls.local_socket import LocalSocket
 from remote.calls.stream import FRAME_BYTES
 from remote.protocol.records import Route
 from remote.system.host import Address, machine_id, worker_ip
 from remote.system.shared_memory import Segment
 from remote.transport import sockets
-from remote.transport.dead_peers import SilenceWatch
-from remote.transport.event_loop import Reactor
+from remote.transport.dead_peers import DeadPeerWatch
+from remote.transport.event_loop import EventLoop
 from remote.transport.sockets import EVENTS, NOBLOCK, POLLIN, SEND_MORE, Socket, Target
 
 _send, _recv, _get = sockets.send, sockets.receive, zmq.Socket.get
@@ -45,8 +45,8 @@ class CallerChannel:
         self.broken = False
         self.stirred = True
         """The ZeroMQ socket has been used, which may have swallowed its descriptor's signal."""
-        self.lane: Lane | None = None
-        self._offered: tuple[Lane, Segment] | None = None
+        self.lane: LocalSocket | None = None
+        self._offered: tuple[LocalSocket, Segment] | None = None
 
     def offer_lane(self, greeting: str) -> str:
         """Before the first frame. Gives what the actor must be told, which is empty if there can be no lane."""
@@ -109,14 +109,14 @@ class CallerChannel:
 class ActorChannel:
     """An actor's listener, for all its callers. While it is `stirred`, call `next_sender`."""
 
-    def __init__(self, reactor: Reactor, admits: Callable[[bytes], bool], silence_s: float) -> None:
+    def __init__(self, reactor: EventLoop, admits: Callable[[bytes], bool], silence_s: float) -> None:
         self._context = sockets.new_context(16)
-        self._gate = sockets.Gate(reactor, self._context, admits)
+        self._gate = sockets.Authenticator(reactor, self._context, admits)
         self._socket = sockets.new_router(self._context, silence_s, FRAME_BYTES)
         self.fd = sockets.fd_of(self._socket)
         self.stirred = True
-        self._watch_link = partial(SilenceWatch, reactor, silence_s=silence_s)
-        self._newest: SilenceWatch | None = None
+        self._watch_link = partial(DeadPeerWatch, reactor, silence_s=silence_s)
+        self._newest: DeadPeerWatch | None = None
 
     def bind(self, ipc: bytes, host: str, ports: tuple[int, int], secret: bytes | None) -> int:
         sockets.secure(self._socket, None)

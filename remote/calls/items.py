@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from remote.calls.pickling.values import Payload
-from remote.calls.stream import INLINE_BYTES, Record
+from remote.calls.stream import INLINE_BYTES, CallRecord
 
 BATCH_BYTES = 256 * 1024
 """A batch takes no further item, or result, once it holds this much."""
@@ -44,7 +44,7 @@ def pack(items: Items) -> Payload:
     return _encode((bodies, items.extra, items.seconds)), buffers
 
 
-def unpack(record: Record) -> Items:
+def unpack(record: CallRecord) -> Items:
     bodies, extra, seconds = _decode(record.body)
     values: list[Any] = [(body, ()) for body in bodies]
     if record.buffers:

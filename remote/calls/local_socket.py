@@ -30,7 +30,7 @@ def _address(greeting: str) -> str:
     return f"\0xparl-{greeting}"
 
 
-class Lane:
+class LocalSocket:
     def __init__(self, link: socket.socket, mapping: mmap.mmap, side: int) -> None:
         self._socket, self.fd = link, link.fileno()
         memory = memoryview(mapping)
@@ -76,7 +76,7 @@ class Lane:
         self._socket.close()
 
 
-def offer(greeting: str) -> tuple[Lane, Segment] | None:
+def offer(greeting: str) -> tuple[LocalSocket, Segment] | None:
     """The caller's half. It may be used once the actor has said, over ZeroMQ, that the other end is its own."""
     link = segment = None
     try:
@@ -86,7 +86,7 @@ def offer(greeting: str) -> tuple[Lane, Segment] | None:
         if struct.unpack("3I", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.geteuid():
             raise PermissionError("another Unix user listens there")
         link.send(segment.offer.encode(), _NO_SIGPIPE)
-        return Lane(link, segment.map(), side=0), segment
+        return LocalSocket(link, segment.map(), side=0), segment
     except OSError:
         for made in (link, segment):
             if made:
@@ -94,7 +94,7 @@ def offer(greeting: str) -> tuple[Lane, Segment] | None:
         return None
 
 
-class LaneDoor:
+class LocalSocketListener:
     """The actor's half. It reads nothing from a connection but an offer, and uses none that ZeroMQ does not repeat."""
 
     def __init__(self, greeting: str) -> None:
@@ -106,10 +106,10 @@ class LaneDoor:
         except OSError:
             self._socket.close()
 
-    def claim(self, offered: str) -> Lane | None:
+    def claim(self, offered: str) -> LocalSocket | None:
         link = self._find(offered.encode()) if offered else None
         if link and (mapping := map_offered(offered, _SEGMENT_BYTES)):
-            return Lane(link, mapping, side=1)
+            return LocalSocket(link, mapping, side=1)
         if link:
             link.close()
         return None

@@ -51,7 +51,7 @@ _SOCKET_CHUNK_BYTES = MIB
 _ACK_BYTES = RING_BYTES // 4
 
 
-class Record(msgspec.Struct, array_like=True, gc=False):
+class CallRecord(msgspec.Struct, array_like=True, gc=False):
     kind: int
     seq: Amount
     name: str = ""
@@ -62,10 +62,10 @@ class Record(msgspec.Struct, array_like=True, gc=False):
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[Record]).decode
+_decode = msgspec.msgpack.Decoder(list[CallRecord]).decode
 
 
-class Parcel:
+class OutgoingRecord:
     """A record with large buffers, on its way out. Until `detach`, the buffers are their owner's own memory."""
 
     __slots__ = ("borrowed", "head", "pieces", "size", "unsent")
@@ -93,7 +93,7 @@ def copy_of(piece: memoryview) -> memoryview:
     return copy
 
 
-Outgoing = bytes | Parcel
+Outgoing = bytes | OutgoingRecord
 
 
 def pack(kind: int, seq: int, name: str = "", body: bytes = b"", buffers: Sequence[memoryview] = ()) -> Outgoing:
@@ -103,12 +103,12 @@ def pack(kind: int, seq: int, name: str = "", body: bytes = b"", buffers: Sequen
     pieces = [memoryview(b"" if inline else body), *buffers]
     sizes = [len(piece) for piece in pieces]
     head = _encode((kind, seq, name, body if inline else b"", sizes))
-    return Parcel(head, [piece for piece in pieces if piece], sum(sizes))
+    return OutgoingRecord(head, [piece for piece in pieces if piece], sum(sizes))
 
 
 def seq_of(item: Outgoing) -> int:
     """Of a record that has not begun to be sent."""
-    return msgspec.msgpack.decode(item if isinstance(item, bytes) else item.head, type=Record).seq
+    return msgspec.msgpack.decode(item if isinstance(item, bytes) else item.head, type=CallRecord).seq
 
 
 class Stream:
@@ -129,7 +129,7 @@ class Stream:
         self._unacked = 0
         self._position = 0
         self._taken = 0
-        self._filling: Record | None = None
+        self._filling: CallRecord | None = None
         self._targets: deque[memoryview] = deque()
 
     @property
@@ -166,7 +166,7 @@ class Stream:
         self._send(b"\xdd" + len(batch).to_bytes(4, "big") + b"".join(batch))  # MessagePack's "array 32"
         batch.clear()
 
-    def _flush_parcel(self, parcel: Parcel, batch: list[bytes]) -> bool:
+    def _flush_parcel(self, parcel: OutgoingRecord, batch: list[bytes]) -> bool:
         if parcel.head:
             batch.append(parcel.head)
             parcel.head = b""
@@ -197,7 +197,7 @@ class Stream:
             self._send_batch(batch)
         return True
 
-    def feed(self, frame: bytes | memoryview) -> list[Record]:
+    def feed(self, frame: bytes | memoryview) -> list[CallRecord]:
         """Take one frame, and give the records that are now whole. Raises `BadMessage`."""
         if self.raw_bytes:
             if len(frame) != self.raw_bytes:
@@ -208,7 +208,7 @@ class Stream:
             records = _decode(frame)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise BadMessage(str(error)) from None
-        whole: list[Record] = []
+        whole: list[CallRecord] = []
         for record in records:
             if record.kind > ACK:
                 if self._filling is not None:
@@ -228,7 +228,7 @@ class Stream:
                 raise BadMessage("a chunk lies outside the ring")
         return whole
 
-    def _begin(self, record: Record) -> None:
+    def _begin(self, record: CallRecord) -> None:
         if not 0 < sum(record.sizes) <= limits.VALUE_BYTES:
             raise BadMessage("a record has an impossible size")
         try:
@@ -238,7 +238,7 @@ class Stream:
         self._targets = deque(memoryview(buffer) for buffer in record.buffers if len(buffer))
         self._filling = record
 
-    def _fill(self, chunk: memoryview) -> list[Record]:
+    def _fill(self, chunk: memoryview) -> list[CallRecord]:
         record, targets, done = self._filling, self._targets, 0
         while done < len(chunk) and targets:
             target = _take(targets, len(chunk) - done)

@@ -16,7 +16,7 @@ from remote.cli.worker_flags import Flags, duration, ip_address, worker_flags
 from remote.exceptions import ClusterError
 from remote.home import daemon_records, locations, stored_tokens
 from remote.launch.daemons import monitor_supervisor, saved_flags, start_stop
-from remote.launch.daemons.config import MasterOrder, WorkerOrder
+from remote.launch.daemons.config import MasterConfig, WorkerConfig
 from remote.launch.slurm import launch_folder
 from remote.protocol.records import Settings
 from remote.system import host
@@ -109,7 +109,7 @@ def start(
         where = Address(*listener.getsockname()) if listener else None
         settings = Settings(bound, not no_encryption, worker_timeout, client_timeout, _url(where, bound))
         common = {"folder": _folder(flags, local), "foreground": flags.foreground, "debug": flags.debug}
-        order = MasterOrder(port, settings, where, **common)  # type: ignore[arg-type]
+        order = MasterConfig(port, settings, where, **common)  # type: ignore[arg-type]
         master, outcome = start_stop.start(order)
         started.append(master)
         saved_flags.keep(port, kept)
@@ -173,7 +173,7 @@ def connect(address: Address | None, flags: Flags) -> None:
 
 def _start_worker(address: Address, token: str, flags: Flags, started: Started, with_master: bool = False) -> list[str]:
     common = {"folder": _folder(flags, address), "foreground": flags.foreground, "debug": flags.debug}
-    process, outcome = start_stop.start(WorkerOrder(str(address), token, flags.options, with_master, **common))  # type: ignore[arg-type]
+    process, outcome = start_stop.start(WorkerConfig(str(address), token, flags.options, with_master, **common))  # type: ignore[arg-type]
     started.append(process)
     return [f"Worker {outcome.worker} offers {outcome.offer} of {host.hostname()}.", *outcome.remarks]
 

@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from remote.access import find_master
-from remote.access.master_client import Desk
+from remote.access.master_client import MasterClient
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.records import printable
@@ -60,7 +60,7 @@ def jobs_argument(function: Callable[..., None]) -> Callable[..., None]:
     return with_jobs
 
 
-class Cluster(NamedTuple):
+class ClusterSession(NamedTuple):
     access: find_master.Access
     welcome: m.Welcome
     master: Session
@@ -73,14 +73,14 @@ def find_address(address: Address | None) -> Address:
 
 
 @contextlib.contextmanager
-def cluster_at(address: Address | None) -> Iterator[Cluster]:
+def cluster_at(address: Address | None) -> Iterator[ClusterSession]:
     access, welcome = find_master.sign_in(find_address(address))
     with Session.with_master(access.address, access.token) as master:
-        yield Cluster(access, welcome, master)
+        yield ClusterSession(access, welcome, master)
 
 
-def desk_at(address: Address | None, patience_s: float = 0.0) -> Desk:
-    return Desk(find_address(address), patience_s, note)
+def desk_at(address: Address | None, patience_s: float = 0.0) -> MasterClient:
+    return MasterClient(find_address(address), patience_s, note)
 
 
 def print_json(value: object) -> None:

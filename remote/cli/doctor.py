@@ -13,7 +13,7 @@ import msgspec
 
 from remote._version import VERSION
 from remote.cli import unfetched
-from remote.cli.common import Cluster, address_option, cluster_at, json_option, plain, print_json
+from remote.cli.common import ClusterSession, address_option, cluster_at, json_option, plain, print_json
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
@@ -21,8 +21,8 @@ from remote.protocol.records import WorkerSpec
 from remote.resources import GIB, UNIT, format_size
 from remote.system import host
 from remote.system.host import Address
-from remote.transport.connection import LineError
-from remote.transport.routing import Ways
+from remote.transport.connection import TransportError
+from remote.transport.routing import Routing
 from remote.transport.session import Session, ways_into
 
 _TIMEOUT_S = 4.0
@@ -81,14 +81,14 @@ def doctor(address: Address | None, as_json: bool) -> None:
 def _fix_for(error: ClusterError, unreachable: str) -> str:
     if isinstance(error, m.VersionMismatch):
         return _SAME_RELEASE
-    if isinstance(error, LineError) and error.failure in ("unreachable", "closed"):
+    if isinstance(error, TransportError) and error.failure in ("unreachable", "closed"):
         return unreachable
     if isinstance(error, Refusal) and error.code not in ("revoked", "forbidden"):
         return "mend what the error names on that machine; the address and the token are right"
     return "check the address, and run `xparl login HOST:PORT` with a user's token from the cluster's owner"
 
 
-def _check_master(cluster: Cluster) -> Iterator[Finding]:
+def _check_master(cluster: ClusterSession) -> Iterator[Finding]:
     asked = time.time()
     welcome = cluster.master.ask(m.Hello(), m.Welcome)
     yield Finding("ok", "master", f"reached at {cluster.access.address} as {welcome.user}")
@@ -104,7 +104,7 @@ def _check_agreement(subject: str, version: str, clock: float, asked: float) -> 
 
 
 def _check_worker(
-    cluster: Cluster, ways: Ways, worker: WorkerSpec, folders: dict[str, tuple[str, list[m.JobFolder]]]
+    cluster: ClusterSession, ways: Routing, worker: WorkerSpec, folders: dict[str, tuple[str, list[m.JobFolder]]]
 ) -> list[Finding]:
     """Enters its host and its unfetched jobs in `folders`, by storage, which workers may share."""
     subject, ip = f"worker {worker.id} on {worker.hostname}", host.worker_ip(worker, cluster.access.address.resolved())

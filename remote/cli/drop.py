@@ -10,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from remote.access.master_client import Desk
-from remote.batch.command_spec import Recipe
+from remote.access.master_client import MasterClient
+from remote.batch.command_spec import CommandSpec
 from remote.batch.drop.layout import Layout
 from remote.batch.drop.ledger import Ledger
 from remote.batch.drop.watcher import Watcher
@@ -37,7 +37,7 @@ def _say(text: str) -> None:
 )
 @address_option
 @job_flags
-def watch(folder: Path, pattern: str, settle: float, address: Address | None, recipe: Recipe) -> None:
+def watch(folder: Path, pattern: str, settle: float, address: Address | None, recipe: CommandSpec) -> None:
     """Run each file dropped in DIR/<user>/, charged to that user, with the result in <name>.out/ beside it.
 
     {} in the command stands for the file. This goes on until Ctrl-C; the jobs go on beyond, and the next watcher of DIR
@@ -47,7 +47,7 @@ def watch(folder: Path, pattern: str, settle: float, address: Address | None, re
     if not recipe.has_placeholder:
         _say("The command has no {}, so it learns its input's name only from XPARL_ITEM.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with Desk(find_address(address), math.inf, _say) as desk, contextlib.closing(Ledger(layout)) as ledger:
+    with MasterClient(find_address(address), math.inf, _say) as desk, contextlib.closing(Ledger(layout)) as ledger:
         watcher = Watcher(
             desk, layout, ledger, recipe, settle, lambda path, text: _say(f"{path.relative_to(layout.root)} {text}.")
         )

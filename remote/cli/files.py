@@ -11,9 +11,9 @@ from urllib.parse import quote
 import click
 
 from remote.access import transfer
-from remote.access.master_client import Desk
+from remote.access.master_client import MasterClient
 from remote.batch import results
-from remote.batch.job_locator import Holders
+from remote.batch.job_locator import JobLocator
 from remote.cli.common import TEXT, Errors, address_option, desk_at, note, plain
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
@@ -102,7 +102,7 @@ def _for_each(texts: Sequence[str], every: bool, address: Address | None, action
     if bool(texts) == every:
         raise click.UsageError("Give the ids of jobs or --name, or else --all.")
     errors = Errors()
-    with desk_at(address) as desk, contextlib.closing(Holders(desk)) as holders:
+    with desk_at(address) as desk, contextlib.closing(JobLocator(desk)) as holders:
         visit = _Visit(desk, holders, errors, action)
         if every:
             visit.all_unfetched()
@@ -118,7 +118,7 @@ def _for_each(texts: Sequence[str], every: bool, address: Address | None, action
 class _Visit:
     """Takes the action to each folder of the chosen jobs, once."""
 
-    def __init__(self, desk: Desk, holders: Holders, errors: Errors, action: _Action) -> None:
+    def __init__(self, desk: MasterClient, holders: JobLocator, errors: Errors, action: _Action) -> None:
         self._desk, self._holders, self._errors, self._action = desk, holders, errors, action
         self._seen: set[str] = set()
 

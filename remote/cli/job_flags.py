@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from remote.batch.command_spec import Recipe
+from remote.batch.command_spec import CommandSpec
 from remote.cli.common import TEXT, Parsed, warn
 from remote.options import actor_options
 from remote.resources import parse_duration
@@ -116,7 +116,7 @@ def job_flags(function: Callable[..., None]) -> Callable[..., None]:
     return with_recipe
 
 
-def _take_recipe(given: dict[str, Any]) -> Recipe:
+def _take_recipe(given: dict[str, Any]) -> CommandSpec:
     argv, image, data_image = given.pop("command"), given.pop("image"), given.pop("data_image")
     if not argv or not argv[0]:
         raise click.UsageError("There is no command to run. Give it last, after `--`.")
@@ -134,7 +134,7 @@ def _take_recipe(given: dict[str, Any]) -> Recipe:
     files = selection.named_files(patterns, Path.cwd(), "--files")
     if patterns and not files:
         raise click.UsageError("--files matches only empty folders.")
-    return Recipe(
+    return CommandSpec(
         argv=argv,
         resources=actor_options.resources(checked),
         name=checked.get("name", ""),

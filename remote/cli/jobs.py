@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import click
 
-from remote.access.master_client import Desk
+from remote.access.master_client import MasterClient
 from remote.batch import following, results
 from remote.cli.common import (
     PATIENCE_S,
@@ -35,7 +35,7 @@ _CANCEL_S = 30.0
 job_argument = click.argument("job", metavar="ID", type=TEXT)
 
 
-def _find(desk: Desk, texts: Sequence[str], errors: Errors) -> list[str]:
+def _find(desk: MasterClient, texts: Sequence[str], errors: Errors) -> list[str]:
     with contextlib.suppress(Refusal):
         return desk.find(texts)
     found = []

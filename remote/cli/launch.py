@@ -17,10 +17,10 @@ from remote.cli.worker_flags import Flags, duration, unlisted, worker_flags
 from remote.exceptions import ClusterError
 from remote.home import locations
 from remote.launch.daemons import start_stop
-from remote.launch.daemons.config import LauncherOrder, Ticket
+from remote.launch.daemons.config import LauncherConfig, Ticket
 from remote.launch.slurm import commands as slurm
 from remote.launch.ssh import hosts_file
-from remote.launch.worker_access import Admission
+from remote.launch.worker_access import WorkerAccess
 from remote.protocol import messages as m
 from remote.resources import UNIT, format_duration
 from remote.system.host import Address
@@ -59,7 +59,7 @@ def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address
     """
     from remote.launch.ssh import launcher  # asyncio is slow to import
 
-    def report(result: launcher.Result) -> None:
+    def report(result: launcher.HostResult) -> None:
         counts[result.state] += 1
         click.echo(plain(f"{str(result.login).ljust(width)}  {_WORDS[result.state]}: {result.text}"))
         for remark in result.remarks:
@@ -72,9 +72,11 @@ def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address
         raise click.UsageError(f"--advertise is one host's address, and {hosts.name} names {len(logins)}.")
     counts, width = Counter[str](), max(len(str(login)) for login in logins)
     with cluster_at(address) as cluster:
-        admission = Admission(*cluster)
+        admission = WorkerAccess(*cluster)
         workers = cluster.master.ask(m.GetWorkers(), m.Workers).workers
-        launcher.Launch(admission, workers, _ticket(admission.address(), flags), python, timeout).run(logins, report)
+        launcher.SshLauncher(admission, workers, _ticket(admission.address(), flags), python, timeout).run(
+            logins, report
+        )
     summary = ", ".join(f"{counts[state]} {words}" for state, words in _WORDS.items() if counts[state])
     if unsettled := len(logins) - counts.total():
         raise ClusterError(f"interrupted, and nothing is left on {unsettled} host(s){summary and '; '}{summary}")
@@ -132,7 +134,7 @@ def on_slurm(
     flags = flags._replace(options=replace(options, cpu=0 if options.cpu == 0 else None))
     access, _ = find_master.sign_in(find_address(address))
     folder = locations.state_folder(access.address.port, flags.state_dir)
-    order = LauncherOrder(
+    order = LauncherConfig(
         _ticket(access.address, flags, access.token.reveal()),
         workers,
         max_workers or 0,

@@ -12,10 +12,10 @@ from pathlib import Path
 import click
 
 from remote.batch.replay import trace
-from remote.batch.replay.command import Command
+from remote.batch.replay.command import ReplayCommand
 from remote.batch.replay.outcome import outcomes
-from remote.batch.replay.replayer import Player, Run
-from remote.batch.replay.report import Report
+from remote.batch.replay.replayer import ReplayedJob, Replayer
+from remote.batch.replay.report import ReplayReport
 from remote.cli.common import PATIENCE_S, address_option, console, desk_at, note, print_json, table, warn
 from remote.resources import format_duration
 from remote.system.host import Address
@@ -41,19 +41,19 @@ def replay(path: Path, template: str, output: Path | None, dry_run: bool, addres
     far. The exit code is 0 only if all succeeded.
     """
     columns, jobs = trace.read(path, warn)
-    command, name = Command(template, columns, warn), re.sub(r"[^\w.-]+", "_", f"replay-{path.stem}")[:200]
-    runs = [Run.of(job, command, name) for job in jobs]
+    command, name = ReplayCommand(template, columns, warn), re.sub(r"[^\w.-]+", "_", f"replay-{path.stem}")[:200]
+    runs = [ReplayedJob.of(job, command, name) for job in jobs]
     if dry_run:
         print_json([_as_json(run) for run in runs])
         return
-    report = Report(output or Path(f"{path.stem}-results.csv"), bool(importlib.util.find_spec("matplotlib")))
+    report = ReplayReport(output or Path(f"{path.stem}-results.csv"), bool(importlib.util.find_spec("matplotlib")))
     report.check(path)
     if not report.plot_path:
         warn("there will be no plot, since matplotlib is not installed. `pip install matplotlib` brings it.")
     if "iterations" not in columns:
         warn("there will be no throughput, since the trace has no column `iterations`.")
     with desk_at(address, PATIENCE_S) as desk:
-        player = Player(desk, runs, warn)
+        player = Replayer(desk, runs, warn)
         signals = _stop_on_signals(player)
         note(f"Replaying {len(runs)} job(s) as {name}, the last after {format_duration(jobs[-1].submit_s)}.")
         with contextlib.ExitStack() as afterwards:  # each of these is done, last first, whatever fails before it
@@ -68,7 +68,7 @@ def replay(path: Path, template: str, output: Path | None, dry_run: bool, addres
     sys.exit(128 + signals[0] if signals else int(not all(run.view and run.view.state == "succeeded" for run in runs)))
 
 
-def _as_json(run: Run) -> dict[str, object]:
+def _as_json(run: ReplayedJob) -> dict[str, object]:
     job = run.job
     return {
         "submit_time": job.submit_s,
@@ -80,7 +80,7 @@ def _as_json(run: Run) -> dict[str, object]:
     }
 
 
-def _stop_on_signals(player: Player) -> list[int]:
+def _stop_on_signals(player: Replayer) -> list[int]:
     """The list fills with those that come."""
     received: list[int] = []
 
@@ -95,7 +95,7 @@ def _stop_on_signals(player: Player) -> list[int]:
     return received
 
 
-def _save(report: Report, runs: list[Run]) -> None:
+def _save(report: ReplayReport, runs: list[ReplayedJob]) -> None:
     """If no job got to the master, an earlier replay's files are worth more."""
     if any(run.view for run in runs):
         report.write_results(runs)
@@ -103,7 +103,7 @@ def _save(report: Report, runs: list[Run]) -> None:
         note(f"Wrote {' and '.join(map(str, filter(None, (report.path, report.plot_path))))}.")
 
 
-def _show(runs: list[Run]) -> None:
+def _show(runs: list[ReplayedJob]) -> None:
     rows = [
         (job.row.line, job.title, job.row.cells["priority"], it.job, it.state, it.wait_s, it.run_s, it.iterations_per_s)
         for job, it in zip((run.job for run in runs), outcomes(runs), strict=True)

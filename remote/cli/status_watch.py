@@ -15,14 +15,14 @@ from remote.access import find_master
 from remote.cli.common import console, plain, table
 from remote.monitor import summary
 from remote.monitor.cluster_cache import QUEUED_LISTED
-from remote.monitor.history import History, Level, has_outsider, sample_of
-from remote.monitor.master_connection import Rationed
+from remote.monitor.history import Level, UsageHistory, has_outsider, sample_of
+from remote.monitor.master_connection import CachedAnswer
 from remote.protocol import messages as m
 from remote.protocol.status import ClusterView
 from remote.resources import format_duration, format_size
 from remote.system.host import Address
 from remote.transport.backoff import Backoff
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
 _PERIOD_S = 1.0
@@ -45,25 +45,25 @@ def keep_showing(address: Address) -> None:
 
 
 def _frames(access: find_master.Access) -> Generator[RenderableType, None, None]:
-    query, history, backoff = m.GetStatus(queued=QUEUED_LISTED, ended=0), History(), Backoff()
+    query, history, backoff = m.GetStatus(queued=QUEUED_LISTED, ended=0), UsageHistory(), Backoff()
     while True:
         try:
             with Session.with_master(access.address, access.token, timeout_s=5) as master:
-                status = Rationed(functools.partial(master.ask, query, m.Status))
+                status = CachedAnswer(functools.partial(master.ask, query, m.Status))
                 while True:
                     view, now = status.get().cluster, time.time()
                     backoff.reset()
                     history.observe(view, now)
                     yield overview(view, history, now)
                     time.sleep(_PERIOD_S)
-        except LineError as error:
+        except TransportError as error:
             if error.failure == "denied":
                 raise
             yield Text(f"The master at {access.address} is down. Running actors go on. Trying again...", "bold red")
             time.sleep(backoff.next_delay_s())
 
 
-def overview(view: ClusterView, history: History, now: float) -> RenderableType:
+def overview(view: ClusterView, history: UsageHistory, now: float) -> RenderableType:
     sample, counts = sample_of(view, now), view.job_counts
     holders = [
         (holder.user, f"{holder.cpu:g}", f"{holder.gpu:g}", format_size(holder.memory), holder.running, holder.queued)
@@ -101,7 +101,7 @@ def overview(view: ClusterView, history: History, now: float) -> RenderableType:
     return Group(*parts)
 
 
-def _troubles(view: ClusterView, history: History, now: float) -> Iterator[tuple[str, str]]:
+def _troubles(view: ClusterView, history: UsageHistory, now: float) -> Iterator[tuple[str, str]]:
     yield from ((dead.worker.hostname, f"dead: {dead.cause}") for dead in history.dead)
     yield from ((worker.hostname, worker.reason) for worker in view.workers if worker.reason)
     for worker in view.workers:

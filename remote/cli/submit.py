@@ -13,11 +13,11 @@ from typing import Any, TextIO
 
 import click
 
-from remote.access.master_client import Desk, in_pieces
+from remote.access.master_client import MasterClient, in_pieces
 from remote.batch import following, items, submission
-from remote.batch.command_spec import Item, Recipe
+from remote.batch.command_spec import CommandItem, CommandSpec
 from remote.batch.spool import Batch, Spooler
-from remote.batch.submission import Stored
+from remote.batch.submission import Submitted
 from remote.cli.common import PATIENCE_S, Parsed, address_option, desk_at, jobs_argument, note, warn
 from remote.cli.job_flags import COMMAND_LAST, JobCommand, job_flags
 from remote.credentials import tokens
@@ -29,7 +29,7 @@ from remote.system.host import Address
 _INTERRUPTED_PATIENCE_S = 5.0
 _LINES = click.File(encoding="utf-8-sig", errors="surrogateescape")
 
-Plan = list[tuple[items.Lot, list[m.Task]]]
+Plan = list[tuple[items.ItemGroup, list[m.Task]]]
 
 
 def _submitting(function: Callable[..., None]) -> click.Command:
@@ -44,22 +44,24 @@ def _submitting(function: Callable[..., None]) -> click.Command:
     return click.command(cls=JobCommand, context_settings=COMMAND_LAST)(function)
 
 
-def _plan(recipe: Recipe, each: tuple[str, ...], array: list[Item] | None, args_from: TextIO | None) -> Plan:
+def _plan(
+    recipe: CommandSpec, each: tuple[str, ...], array: list[CommandItem] | None, args_from: TextIO | None
+) -> Plan:
     """Every job is made before any is submitted, so that one bad item leaves nothing half done."""
     if sum(map(bool, (each, array, args_from))) > 1:
         raise click.UsageError("Give only one of --each, --array and --args_from.")
     if each:
         lots = items.each_file(each, recipe.files, warn)
     elif args_from:
-        lots = [items.Lot(items.argument_lines(args_from, args_from.name, warn))]
+        lots = [items.ItemGroup(items.argument_lines(args_from, args_from.name, warn))]
     else:
-        lots = [items.Lot(array or [None])]
+        lots = [items.ItemGroup(array or [None])]
     if each and not recipe.has_placeholder and not any("XPARL_ITEM" in word for word in recipe.argv):
         warn("the command has no {}, so a job learns of its file only from the variable XPARL_ITEM.")
     return [(lot, [recipe.task(item) for item in lot.items]) for lot in lots]
 
 
-def _hand_in(desk: Desk, recipe: Recipe, plan: Plan, followed: bool = False) -> Iterator[Stored]:
+def _hand_in(desk: MasterClient, recipe: CommandSpec, plan: Plan, followed: bool = False) -> Iterator[Submitted]:
     after = desk.find(recipe.after)
     for lot, tasks in plan:
         template = recipe.template(lot.inputs, after)
@@ -67,7 +69,7 @@ def _hand_in(desk: Desk, recipe: Recipe, plan: Plan, followed: bool = False) -> 
 
 
 @contextlib.contextmanager
-def _spooling(desk: Desk, ids: list[str]) -> Iterator[Callable[[str], Iterable[Batch]]]:
+def _spooling(desk: MasterClient, ids: list[str]) -> Iterator[Callable[[str], Iterable[Batch]]]:
     """Jobs' output is shown one job after another, while they run side by side. Gives what takes a job's back."""
     if not ids:
         yield lambda _: ()
@@ -80,7 +82,7 @@ def _spooling(desk: Desk, ids: list[str]) -> Iterator[Callable[[str], Iterable[B
         yield spooler.hand_over
 
 
-def _stored_ids(pieces: Iterable[Stored]) -> Iterator[list[str]]:
+def _stored_ids(pieces: Iterable[Submitted]) -> Iterator[list[str]]:
     warned = False
     for piece in pieces:
         if piece.unfit and not warned:
@@ -89,7 +91,7 @@ def _stored_ids(pieces: Iterable[Stored]) -> Iterator[list[str]]:
         yield piece.ids
 
 
-def _print_ids(pieces: Iterable[Stored]) -> None:
+def _print_ids(pieces: Iterable[Submitted]) -> None:
     for ids in _stored_ids(pieces):
         with contextlib.suppress(BrokenPipeError):  # `| head -1` must not cut a sweep short
             _write(1, "".join(f"{job}\n" for job in ids).encode())
@@ -101,7 +103,7 @@ def _write(fd: int, data: bytes) -> None:
 
 
 @_submitting
-def submit(recipe: Recipe, address: Address | None, **sources: Any) -> None:
+def submit(recipe: CommandSpec, address: Address | None, **sources: Any) -> None:
     """Queue a command, and print its id once it is stored.
 
     It runs in this folder with your variables, unless --files is given. `{}` stands for the item of --each or --array.
@@ -115,7 +117,7 @@ def submit(recipe: Recipe, address: Address | None, **sources: Any) -> None:
 
 
 @_submitting
-def run(recipe: Recipe, address: Address | None, **sources: Any) -> None:
+def run(recipe: CommandSpec, address: Address | None, **sources: Any) -> None:
     """Queue a command, pass on its output, and exit with its code. Ctrl-C cancels it."""
     plan = _plan(recipe, **sources)
     ids = [task.id for _, tasks in plan for task in tasks]
@@ -144,7 +146,7 @@ def _interrupt(number: int, _: object) -> None:
     raise KeyboardInterrupt(number)
 
 
-def _abandon(desk: Desk, ids: list[str], follower: following.Follower | None) -> None:
+def _abandon(desk: MasterClient, ids: list[str], follower: following.Follower | None) -> None:
     desk.patience_s = _INTERRUPTED_PATIENCE_S
     try:
         following.cancel(desk, ids)
@@ -182,14 +184,14 @@ def rerun(jobs: tuple[str, ...], failed: bool, address: Address | None) -> None:
         _print_ids(_copies(desk, pairs))
 
 
-def _copies(desk: Desk, pairs: list[tuple[str, str]]) -> Iterator[Stored]:
+def _copies(desk: MasterClient, pairs: list[tuple[str, str]]) -> Iterator[Submitted]:
     missing: set[str] = set()
     for piece in in_pieces(pairs):
         names = desk.ask(m.GetSecretNames([old for old, _ in piece]), m.SecretNames).names
         secrets = tuple((name, os.environb[name]) for name in names if name in os.environb)
         queued = desk.ask(m.Rerun(piece, secrets), m.Queued)
         missing.update(queued.missing)
-        yield Stored([new for _, new in piece], queued.unfit)
+        yield Submitted([new for _, new in piece], queued.unfit)
     if missing:
         warn(
             f"the rerun goes without {', '.join(sorted(missing))}. Variables that look like secrets are not kept "

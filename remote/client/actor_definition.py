@@ -34,7 +34,7 @@ from remote.shipping.state.updates import Pickle, Sent
 from remote.shipping.state.views import Tracker
 
 
-class Blueprint:
+class ActorDefinition:
     """Without `keeps`, as for an executor, the object holds on to nothing that its calls are given."""
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from remote.client import connect, identity
 from remote.client import handle as handles
-from remote.client.actor_definition import Blueprint
+from remote.client.actor_definition import ActorDefinition
 from remote.client.client import Lease
 from remote.client.futures import FutureObject
 from remote.exceptions import ClusterError
@@ -50,7 +50,7 @@ def request(
     cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any], group: Group | None = None
 ) -> Any:
     """Ask for an actor and give its handle, without waiting for anything."""
-    return Blueprint(cls, options, args, kwargs).request(options, group)
+    return ActorDefinition(cls, options, args, kwargs).request(options, group)
 
 
 def _lease(actor: object, function: str) -> Lease:

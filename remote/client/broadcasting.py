@@ -11,11 +11,11 @@ import msgspec
 
 from remote.calls import stream as s
 from remote.calls.pickling.values import Payload, size_of
-from remote.calls.stream import Record
+from remote.calls.stream import CallRecord
 from remote.client import handle as handles
 from remote.client.futures import FutureObject
 from remote.client.gathering import gather, wait
-from remote.client.io.call_queue import NOTHING, Link
+from remote.client.io.call_queue import NOTHING, CallQueue
 from remote.client.io.waiting import wait_until
 from remote.credentials import tokens
 from remote.resources import MIB
@@ -47,7 +47,7 @@ def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[Futu
     if len(actors) < 2 or size_of(payload) < _SHARED_FROM_BYTES:
         return [handles.submit(actor, method, payload) for actor in actors]
     name, leases = tokens.new_id(), [handles.lease_of(actor) for actor in actors]
-    by_worker: defaultdict[str, dict[Link, None]] = defaultdict(dict)
+    by_worker: defaultdict[str, dict[CallQueue, None]] = defaultdict(dict)
     for lease in leases:
         if (route := lease.ref.route) and method not in lease.ref.interface.generators:
             by_worker[route.worker.id][lease.link] = None
@@ -65,7 +65,7 @@ def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[Futu
             link.flush()
 
 
-def _share(groups: list[list[Link]], name: str, payload: Payload) -> dict[Link, object]:
+def _share(groups: list[list[CallQueue]], name: str, payload: Payload) -> dict[CallQueue, object]:
     """Have each group's actors map the payload. Gives those that did, with the connection that they did it on."""
     pieces = [memoryview(payload[0]), *payload[1]]
     near = [links for links in groups if any(link.has_lane for link in links)]
@@ -92,7 +92,7 @@ def _share(groups: list[list[Link]], name: str, payload: Payload) -> dict[Link, 
             segment.close()
 
 
-def _store(links: list[Link], name: str, payload: Payload) -> list[str]:
+def _store(links: list[CallQueue], name: str, payload: Payload) -> list[str]:
     """Send the payload to one actor on each worker, side by side. Gives where each has put it, or an empty text."""
     lent = [link.lend(s.SHARE, name, payload) for link in links]
     try:
@@ -110,11 +110,11 @@ def _store(links: list[Link], name: str, payload: Payload) -> list[str]:
     return [_answer(future) for future, _ in lent]
 
 
-def _ask(link: Link, kind: int, name: str, payload: Payload) -> FutureObject[Any]:
+def _ask(link: CallQueue, kind: int, name: str, payload: Payload) -> FutureObject[Any]:
     future = link.submit(kind, name, payload)
     future._abandon()
     return future
 
 
 def _answer(future: FutureObject[Any]) -> str:
-    return future._outcome.name if type(future._outcome) is Record else ""
+    return future._outcome.name if type(future._outcome) is CallRecord else ""

@@ -14,20 +14,20 @@ from typing import Any
 
 from remote.access.find_master import Access
 from remote.client.creator import Trees
-from remote.client.embedded import Embedded
-from remote.client.futures import Fault
+from remote.client.embedded import EmbeddedCluster
+from remote.client.futures import ErrorFactory
 from remote.client.io.actor_ref import ActorRef
 from remote.client.io.control import Control
 from remote.client.io.creation import Creation
-from remote.client.io.io_thread import Errands, Pump
+from remote.client.io.io_thread import IoThread, TaskThread
 from remote.client.io.waiting import wait_until
 from remote.client.output import Printer, notice
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.records import Interface, JobSpec, Route
 from remote.resources import format_duration
-from remote.shipping.files.selection import Shipment
-from remote.transport.routing import Ways
+from remote.shipping.files.selection import FileSelection
+from remote.transport.routing import Routing
 from remote.transport.session import ways_into
 
 _SWEEP_S = 10.0
@@ -55,17 +55,17 @@ class Client:
     def __init__(
         self,
         access: Access,
-        shipment: Shipment,
+        shipment: FileSelection,
         show_logs: bool,
-        embedded: Embedded | None = None,
-        ways: Ways | None = None,
+        embedded: EmbeddedCluster | None = None,
+        ways: Routing | None = None,
     ) -> None:
         self._access = access._replace(address=access.address.resolved())
         self._shipment, self._show_logs, self._embedded = shipment, show_logs, embedded
         self._lock = threading.RLock()
         self._trees = Trees()
         self._closed = False
-        self._pump = Pump(self._on_internal_error)
+        self._pump = IoThread(self._on_internal_error)
         self._ways = ways or ways_into(self._access.address, access.token, lambda text: notice(f"warning: {text}"))
         self._control = Control(self._pump, self._access, self._ways, show_logs, restartable=embedded is None)
         self._monitor_url: str | None = None
@@ -105,13 +105,13 @@ class Client:
 
     # For the rest of the package
 
-    def _renew(self, shipment: Callable[[Shipment | None], Shipment], show_logs: bool) -> Client:
+    def _renew(self, shipment: Callable[[FileSelection | None], FileSelection], show_logs: bool) -> Client:
         """The program has connected again."""
         self._shipment, self._show_logs = shipment(self._shipment), show_logs
         if self._control.printer:
             self._control.printer[1].muted = not show_logs
         elif show_logs:
-            self._control.printer = Errands("xparl-output"), Printer()
+            self._control.printer = TaskThread("xparl-output"), Printer()
         return self
 
     def _post(self, action: Callable[..., object], *args: Any) -> None:
@@ -183,7 +183,7 @@ class Client:
             self._trees.close()
             for ref in refs:
                 ref.construction = None
-                ref.link.fault = ref.link.fault or Fault(
+                ref.link.fault = ref.link.fault or ErrorFactory(
                     lambda: ClusterError("not connected: the client has disconnected")
                 )
             if self._control.printer:

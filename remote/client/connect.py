@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 from remote.access import find_master
 from remote.client import identity
-from remote.client.embedded import Embedded
+from remote.client.embedded import EmbeddedCluster
 from remote.client.output import notice
 from remote.exceptions import ClusterError
 from remote.resources import UNIT, parse_count, parse_duration
-from remote.shipping.files.selection import Patterns, Shipment
+from remote.shipping.files.selection import FileSelection, Patterns
 from remote.system.host import Address
 
 if TYPE_CHECKING:
     from remote.client.client import Client
 
-_MakeShipment = Callable[[Shipment | None], Shipment]
+_MakeShipment = Callable[[FileSelection | None], FileSelection]
 """Given the one that the program had until now, if any."""
 
 current: Client | None = None
@@ -52,7 +52,7 @@ def connect(
     global current
     if not (setup is None or callable(setup)):
         raise TypeError(f"setup must be a function, not {setup!r}")
-    shipment = functools.partial(Shipment, distributed_files, setup)
+    shipment = functools.partial(FileSelection, distributed_files, setup)
     size = None if cpu_num is None else parse_count(cpu_num, "cpu_num"), _gpu_count(gpu_num)
     sized = size != (None, None)
     if sized and master_address is not None:
@@ -112,7 +112,7 @@ def _join(
 
 
 def _embed(size: tuple[int | None, int | None], make_shipment: _MakeShipment, show_logs: bool) -> Client:
-    embedded = Embedded(*size)
+    embedded = EmbeddedCluster(*size)
     try:
         shipment = make_shipment(None)
         importlib.import_module("remote.client.actors")  # most of the client, while we would only wait
@@ -147,8 +147,8 @@ def get_global_client() -> Client:
         return current
 
 
-def _inherited_shipment() -> Shipment:
-    shipment = Shipment(setup=identity.setup)
+def _inherited_shipment() -> FileSelection:
+    shipment = FileSelection(setup=identity.setup)
     shipment.patterns, shipment.inherited = identity.patterns, os.environ["XPARL_JOB_BUNDLE"] or None
     return shipment
 

@@ -15,8 +15,8 @@ from remote.shipping.environment import variables
 from remote.shipping.environment.context import Context, Identity
 from remote.shipping.environment.variables import Variables
 from remote.shipping.files import tree
-from remote.shipping.files.selection import Shipment
-from remote.shipping.files.tree import Entry, Tree
+from remote.shipping.files.selection import FileSelection
+from remote.shipping.files.tree import Tree, TreeEntry
 
 
 class Trees:
@@ -28,7 +28,7 @@ class Trees:
         """Whether one of our folders is the one that a worker knows by another identity."""
         self._trees: dict[tuple[Any, ...], Tree] = {}
 
-    def of(self, roots: list[str], shipment: Shipment) -> Tree:
+    def of(self, roots: list[str], shipment: FileSelection) -> Tree:
         key = *roots, shipment
         if key not in self._trees:
             named = lambda: (project.mapping.home(str(path)) for path in shipment.named().values())  # noqa: E731
@@ -49,7 +49,7 @@ class Creator:
 
     QUESTIONS = ("is_same_folder", "changes", "look_up", "list_folder", "read")
 
-    def __init__(self, trees: Trees, shipment: Shipment, told: Context) -> None:
+    def __init__(self, trees: Trees, shipment: FileSelection, told: Context) -> None:
         self._trees, self._shipment, self._told = trees, shipment, told
         self.near_variables = variables.for_near()
         self._far_variables: tuple[Variables, list[bytes]] | None = None
@@ -90,14 +90,14 @@ class Creator:
         suffixes = (".py", ".sh", *tree.CONFIG_SUFFIXES)
         yield from (entry.content for entry in entries if entry.content and entry.path.endswith(suffixes))
 
-    def changes(self, roots: list[str], since: int, also: Iterable[str] = ()) -> tuple[int, list[Entry]]:
+    def changes(self, roots: list[str], since: int, also: Iterable[str] = ()) -> tuple[int, list[TreeEntry]]:
         with self._trees.lock:
             return self._trees.of(roots, self._shipment).changes(since, also)
 
-    def look_up(self, path: str) -> Entry:
+    def look_up(self, path: str) -> TreeEntry:
         return tree.entry_at(path)
 
-    def list_folder(self, folder: str, most: int, known: Stamp | None) -> tuple[Stamp, list[Entry] | None]:
+    def list_folder(self, folder: str, most: int, known: Stamp | None) -> tuple[Stamp, list[TreeEntry] | None]:
         """No entries if it is as `known`, or has more than `most`."""
         stamp = tree.entry_at(folder).stamp
         names = None if stamp == known else tree.names_in(folder, most)

@@ -28,7 +28,7 @@ _BEHIND = "__xparl_behind__"
 _JOINED_FOR = "__xparl_joined_for__"
 
 
-class _Behind:
+class _ProxyTarget:
     """What a stand-in stands for."""
 
     def __init__(self, stand_in: type, written: type, options: opts.Checked, joins: bool, earlier: tuple[type, ...]):
@@ -65,7 +65,7 @@ class _Inert(type):
     """A stand-in's metaclass while it serves as a base, so that the subclass does not inherit its ways."""
 
 
-class _Kin(type):
+class _SubclassCheck(type):
     """Makes `issubclass(stand_in, Base)` true, without the hooks that deriving from `Base` would run."""
 
     def mro(cls) -> list[type]:
@@ -78,7 +78,7 @@ def _is_laid_out_plainly(cls: type) -> bool:
         return True
     fields = (member for base in cls.__mro__[:-1] for member in vars(base).values())
     has_slots = any(type(member) is types.MemberDescriptorType for member in fields)
-    return not (has_slots or cls.__itemsize__) and cls.__basicsize__ <= _Behind.__basicsize__
+    return not (has_slots or cls.__itemsize__) and cls.__basicsize__ <= _ProxyTarget.__basicsize__
 
 
 @functools.cache
@@ -86,16 +86,16 @@ def _inert_metaclass(meta: type) -> Any:
     return meta if issubclass(meta, _Inert) else _Inert if meta is type else type(meta.__name__, (meta, _Inert), {})
 
 
-def _behind(stand_in: Any) -> _Behind:
-    behind: _Behind = type.__getattribute__(stand_in, "__dict__")[_BEHIND]
+def _behind(stand_in: Any) -> _ProxyTarget:
+    behind: _ProxyTarget = type.__getattribute__(stand_in, "__dict__")[_BEHIND]
     return behind
 
 
 def _stand_in(written: type, options: opts.Checked, joins: bool, earlier: tuple[type, ...] = ()) -> Any:
     namespace = {"__slots__": (), "__module__": written.__module__, "__qualname__": written.__qualname__}
     stand_in = _Inert(written.__name__, (), {**namespace, "__doc__": written.__doc__})
-    setattr(stand_in, _BEHIND, _Behind(stand_in, written, options, joins, earlier))
-    stand_in.__class__ = _Kin  # type: ignore[assignment]
+    setattr(stand_in, _BEHIND, _ProxyTarget(stand_in, written, options, joins, earlier))
+    stand_in.__class__ = _SubclassCheck  # type: ignore[assignment]
     with contextlib.suppress(TypeError):  # a base from C can have fields that do not show
         stand_in.__bases__ = (object,)  # has Python ask for the order anew
     stand_in.__class__ = RemoteClass  # type: ignore[assignment]

@@ -20,14 +20,14 @@ from remote.system.host import LOOPBACK, Address
 _CREDENTIALS = "XPARL_TOKEN", find_master.JOB_TOKEN, find_master.JOB_CALL_SECRET
 
 
-class Request(msgspec.Struct):
+class EmbeddedRequest(msgspec.Struct):
     parent_pid: int
     folder: bytes
     cpu: int | None
     gpu_num: int | None
 
 
-class Ready(msgspec.Struct):
+class EmbeddedReady(msgspec.Struct):
     error: str = ""
     port: int = 0
     token: str = ""
@@ -43,7 +43,7 @@ def clear_away(folder: Path, lasting: Path) -> None:
         notice(f"{said}.")
 
 
-class Embedded:
+class EmbeddedCluster:
     """Starts the cluster without waiting for it. The cluster ends when this process does, however that happens."""
 
     def __init__(self, cpu: int | None, gpu_num: int | None) -> None:
@@ -52,7 +52,7 @@ class Embedded:
         self.size = cpu, gpu_num
         self._folder = tempfile.mkdtemp(prefix="xparl-embedded-")
         command, folder = subprocesses.own_command("remote.launch.embedded")
-        request = msgspec.json.encode(Request(os.getpid(), os.fsencode(self._folder), cpu, gpu_num))
+        request = msgspec.json.encode(EmbeddedRequest(os.getpid(), os.fsencode(self._folder), cpu, gpu_num))
         self._process = subprocess.Popen(
             [*command, request],
             cwd=folder,
@@ -66,11 +66,15 @@ class Embedded:
 
         self._lasting = rescue.place()
 
-    def wait_until_ready(self) -> tuple[find_master.Access, Ready]:
+    def wait_until_ready(self) -> tuple[find_master.Access, EmbeddedReady]:
         assert self._process.stdout
         with self._process.stdout as pipe:
             line = pipe.readline()
-        ready = msgspec.json.decode(line, type=Ready) if line else Ready("its process ended; see the error above")
+        ready = (
+            msgspec.json.decode(line, type=EmbeddedReady)
+            if line
+            else EmbeddedReady("its process ended; see the error above")
+        )
         if ready.error:
             raise ClusterError(f"the embedded cluster could not start: {ready.error}")
         token = Token.parse(ready.token, "the embedded cluster's token")

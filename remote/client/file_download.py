@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from remote.access import transfer
 from remote.access.find_master import Access
-from remote.client.io.io_thread import Errands
+from remote.client.io.io_thread import TaskThread
 from remote.client.output import notice
 from remote.exceptions import ClusterError
 from remote.files.receipts import stamp_of
@@ -22,16 +22,16 @@ from remote.protocol.records import WorkerSpec
 from remote.resources import format_size
 from remote.shipping import project
 from remote.system.atomic import PartialFile
-from remote.transport.connection import LineError
-from remote.transport.routing import Ways
+from remote.transport.connection import TransportError
+from remote.transport.routing import Routing
 from remote.transport.session import Session
 
 Taken = tuple[Receipt, Stamp | None]
 """With the stamp of the home file that the actor's copy now stands for. None says that it must fetch the file anew."""
 
 
-class Homecoming:
-    def __init__(self, access: Access, ways: Ways, errands: Errands) -> None:
+class FileDownloader:
+    def __init__(self, access: Access, ways: Routing, errands: TaskThread) -> None:
         self._access, self._ways, self.errands = access, ways, errands
         self._sessions: dict[str, Session] = {}
         self._written: dict[str, tuple[str, Stamp | None]] = {}
@@ -67,7 +67,7 @@ class Homecoming:
                 if trouble:
                     raise trouble
         except (ClusterError, OSError) as error:
-            if isinstance(error, LineError):
+            if isinstance(error, TransportError):
                 self._drop_session(worker)
                 self._told.add(("unreachable", worker.id))
             notice(f"files of {title} wait on {worker.hostname} ({error}). `xparl fetch {job}` brings them")
@@ -93,7 +93,7 @@ class Homecoming:
                 taken.append(self._take_one(job, title, worker, entry, called_at_ns))
             except OSError as error:
                 trouble = trouble or error
-            except LineError:
+            except TransportError:
                 self._drop_session(worker)
                 raise
             except ClusterError:  # the actor has removed or renamed it since

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from remote.calls import stream as s
 from remote.calls.pickling import errors, values
-from remote.calls.stream import Record
+from remote.calls.stream import CallRecord
 from remote.client.io.waiting import deadline_after, wait_until
 from remote.client.output import notice
 from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError, _remote_error
 from remote.resources import parse_duration
 
 if TYPE_CHECKING:
-    from remote.client.io.call_queue import Link
+    from remote.client.io.call_queue import CallQueue
 
 T = TypeVar("T")
 _settlements = itertools.count()
@@ -33,7 +33,7 @@ KEPT, AWAITABLE = object(), object()
 _MARKS = {s.END: END, s.KEPT: KEPT, s.AWAITABLE: AWAITABLE}
 
 
-class Fault:
+class ErrorFactory:
     """Why one call, or many, failed. Each reader gets an exception of its own, with its own traceback."""
 
     __slots__ = ("make", "told")
@@ -42,26 +42,26 @@ class Fault:
         self.make, self.told = make, told
 
     @classmethod
-    def of_reply(cls, record: Record) -> Fault:
+    def of_reply(cls, record: CallRecord) -> ErrorFactory:
         return cls(lambda: errors.load(record.body))
 
     @classmethod
-    def of_loading(cls, title: str, error: Exception) -> Fault:
+    def of_loading(cls, title: str, error: Exception) -> ErrorFactory:
         text = f"the result from {title} could not be loaded in the caller: {errors.summary(error)}"
         cause = error.with_traceback(None)
         return cls(lambda: _remote_error(RemoteDeserializeError, text, cause))
 
     @classmethod
-    def saying(cls, kind: type[BaseException], text: str) -> Fault:
+    def saying(cls, kind: type[BaseException], text: str) -> ErrorFactory:
         return cls(lambda: kind(text))
 
 
-class Unread:
+class UnreadError:
     """A future's hold on a fault. If it is dropped and nobody has been told, the error is printed."""
 
     __slots__ = ("fault", "quiet")
 
-    def __init__(self, fault: Fault) -> None:
+    def __init__(self, fault: ErrorFactory) -> None:
         self.fault, self.quiet = fault, False
 
     def __del__(self) -> None:
@@ -78,13 +78,13 @@ class FutureObject(Generic[T]):
 
     __slots__ = ("__weakref__", "_link", "_listeners", "_made_at_ns", "_order", "_outcome", "_pins", "_seq", "_size")
 
-    def __init__(self, link: Link, seq: int) -> None:
+    def __init__(self, link: CallQueue, seq: int) -> None:
         self._link, self._seq = link, seq
         self._size = 0
         self._made_at_ns: int
         self._pins: object
         """Shared memory among the arguments, which must last until the actor has opened it."""
-        self._outcome: Record | Unread | tuple[T] | None = None
+        self._outcome: CallRecord | UnreadError | tuple[T] | None = None
         """A reply is loaded by the first reader, on the reader's thread, and then held as a 1-tuple."""
         self._listeners: list[Callable[[FutureObject[T]], object]] = []
 
@@ -119,7 +119,7 @@ class FutureObject(Generic[T]):
         """Drop the call if it has not started, and say whether it was dropped."""
         if self._outcome is None:
             self._link.cancel(self)
-        return type(self._outcome) is Record and self._outcome.kind == s.CANCELLED
+        return type(self._outcome) is CallRecord and self._outcome.kind == s.CANCELLED
 
     def add_done_callback(self, callback: Callable[[FutureObject[T]], object]) -> None:
         """Call `callback(future)` once it is done: on a background thread, or here and now if it is done already."""
@@ -159,7 +159,7 @@ class FutureObject(Generic[T]):
     def _is_settled(self) -> bool:
         return self._outcome is not None
 
-    def _settle(self, outcome: Record | Unread | tuple[T]) -> None:
+    def _settle(self, outcome: CallRecord | UnreadError | tuple[T]) -> None:
         self._order = next(_settlements)
         self._outcome = outcome
         if self._listeners:
@@ -184,25 +184,25 @@ class FutureObject(Generic[T]):
         self._listen(_hush)
 
     @property
-    def _fault(self) -> Fault | None:
-        return self._outcome.fault if type(self._outcome) is Unread else None
+    def _fault(self) -> ErrorFactory | None:
+        return self._outcome.fault if type(self._outcome) is UnreadError else None
 
     def _result(self) -> T:
         outcome = self._outcome
-        if type(outcome) is Record:
+        if type(outcome) is CallRecord:
             self._outcome = outcome = self._load(outcome)
         if type(outcome) is tuple:
             return outcome[0]
-        assert isinstance(outcome, Unread)
+        assert isinstance(outcome, UnreadError)
         outcome.fault.told = True
         raise outcome.fault.make()
 
-    def _load(self, record: Record) -> tuple[Any] | Unread:
+    def _load(self, record: CallRecord) -> tuple[Any] | UnreadError:
         if record.kind == s.VALUE:
             try:
                 return (values.load(record.body, record.buffers),)
             except Exception as error:
-                return Unread(Fault.of_loading(self._link.title, error))
+                return UnreadError(ErrorFactory.of_loading(self._link.title, error))
         if record.kind == s.CANCELLED:
             raise CancelledError(f"the call to {self._link.title} was cancelled")
         if record.kind == s.ITERATOR:
@@ -213,5 +213,5 @@ class FutureObject(Generic[T]):
 
 
 def _hush(future: FutureObject[Any]) -> None:
-    if type(future._outcome) is Unread:
+    if type(future._outcome) is UnreadError:
         future._outcome.quiet = True

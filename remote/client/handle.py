@@ -17,7 +17,7 @@ from remote.calls.pickling import errors, values
 from remote.calls.pickling.values import Payload
 from remote.client import connect
 from remote.client.attributes import lookahead
-from remote.client.attributes.proxy import Place
+from remote.client.attributes.proxy import AttributePath
 from remote.client.client import Lease
 from remote.client.futures import CALLABLE, END, FutureObject
 from remote.client.io.call_queue import NOTHING
@@ -198,8 +198,8 @@ def _read_item(handle: Handle, index: Any, reader: FrameType | None) -> Any:
     return _call(handle, "__getitem__", arguments("__getitem__", (index,), {}))
 
 
-def _own_object(handle: Handle) -> Place:
-    return Place(handle, lease_of(handle).link, arguments)
+def _own_object(handle: Handle) -> AttributePath:
+    return AttributePath(handle, lease_of(handle).link, arguments)
 
 
 class RemoteCallable:

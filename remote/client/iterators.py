@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from remote.calls import stream as s
 from remote.client.futures import END, FutureObject
-from remote.client.io.call_queue import NOTHING, Link
+from remote.client.io.call_queue import NOTHING, CallQueue
 from remote.client.io.waiting import wait_until
 
 AHEAD = 8
@@ -18,7 +18,7 @@ AHEAD = 8
 class RemoteIterator:
     """Use it with `for` or `async for`, from one thread. Dropping it closes the generator in the actor."""
 
-    def __init__(self, link: Link, seq: int) -> None:
+    def __init__(self, link: CallQueue, seq: int) -> None:
         self._link, self._name = link, str(seq)
         self._steps: deque[FutureObject[Any]] = deque()
         self._closed = False
@@ -83,7 +83,7 @@ class RemoteIterator:
         raise TypeError("a stream from an actor cannot be sent on: pass the actor's handle, or list(stream)")
 
 
-def _close(link: Link, name: str, steps: deque[FutureObject[Any]], handle: object) -> None:
+def _close(link: CallQueue, name: str, steps: deque[FutureObject[Any]], handle: object) -> None:
     while steps:
         steps.pop()._abandon()
     if link.fd >= 0:

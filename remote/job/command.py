@@ -96,7 +96,7 @@ def run(
     return step(program.container.run)[0]
 
 
-def _move_in(spawn: job_messages.Spawn, program: job_messages.Program, held: contextlib.ExitStack) -> bytes:
+def _move_in(spawn: job_messages.Spawn, program: job_messages.CommandProgram, held: contextlib.ExitStack) -> bytes:
     is_free = _lock(spawn.folder, held)
     if spawn.attempt > 1 and not (program.resumes and is_free):
         _set_earlier_files_aside(spawn)
@@ -136,7 +136,7 @@ def _set_earlier_files_aside(spawn: job_messages.Spawn) -> None:
         earlier.rmdir()
 
 
-def _environment(spawn: job_messages.Spawn, program: job_messages.Program) -> dict[bytes, bytes]:
+def _environment(spawn: job_messages.Spawn, program: job_messages.CommandProgram) -> dict[bytes, bytes]:
     if program.environment:
         with open(program.environment, "rb") as file:
             inherited = dict(program.threads) | ranks.of_no_task(dict(_decode_variables(file.read())))

@@ -46,7 +46,7 @@ class TemplateReady(Note):
     python_version: str
 
 
-class Program(msgspec.Struct):
+class CommandProgram(msgspec.Struct):
     """What a command runs."""
 
     argv: tuple[bytes, ...]
@@ -89,7 +89,7 @@ class Spawn(Note):
     """Made for this attempt alone. A command has none."""
     keys: list[bytes]
     settings: Settings
-    program: Program | None = None
+    program: CommandProgram | None = None
     code: bytes = b""
     """The file of the client's modules."""
     named_files: bytes = b""

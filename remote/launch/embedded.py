@@ -24,7 +24,7 @@ import msgspec
 
 from remote._version import VERSION
 from remote.access.find_master import Access
-from remote.client.embedded import Ready, Request, clear_away
+from remote.client.embedded import EmbeddedReady, EmbeddedRequest, clear_away
 from remote.exceptions import ClusterError
 from remote.home import rescue
 from remote.job import template
@@ -34,21 +34,21 @@ from remote.resources import UNIT, format_count
 from remote.system import host, linux
 from remote.transport import sockets
 from remote.worker.jobs import templates
-from remote.worker.jobs.preforked_template import HeadStart
+from remote.worker.jobs.preforked_template import PreforkedTemplate
 from remote.worker.options import WorkerOptions
 
 
-def main(request: Request) -> None:
+def main(request: EmbeddedRequest) -> None:
     folder = Path(os.fsdecode(request.folder))
     sockets.raise_descriptor_limit()
     flavour, head_start = templates.default_flavour(), None
     if flavour.python == sys.executable:
-        head_start = HeadStart(templates.environment(flavour), _warm_up, template.serve)
+        head_start = PreforkedTemplate(templates.environment(flavour), _warm_up, template.serve)
     logging.basicConfig(level=logging.ERROR, format="xparl embedded cluster: %(message)s")
     try:
         _serve(request, folder, head_start)
     except (ClusterError, OSError) as error:
-        _say(Ready(error=printable(str(error))))
+        _say(EmbeddedReady(error=printable(str(error))))
     finally:
         clear_away(folder, rescue.place())
     os._exit(0)
@@ -60,7 +60,7 @@ def _warm_up() -> None:
     linux.trim_heap()
 
 
-def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None:
+def _serve(request: EmbeddedRequest, folder: Path, head_start: PreforkedTemplate | None) -> None:
     # Only now, so that the template neither waits for these nor carries them.
     from remote.master.server import Master
     from remote.worker.server import Worker
@@ -83,7 +83,9 @@ def _serve(request: Request, folder: Path, head_start: HeadStart | None) -> None
     offer = f"{format_count(worker.spec.cpu, 'CPU')} and {format_count(len(worker.spec.cards) * UNIT, 'GPU')}"
     remarks = worker.remarks if request.gpu_num != 0 else []
     linux.trim_heap()
-    worker.run(lambda: _say(Ready("", master.port, master.token.reveal(), offer, remarks)), check_template=False)
+    worker.run(
+        lambda: _say(EmbeddedReady("", master.port, master.token.reveal(), offer, remarks)), check_template=False
+    )
 
 
 def _run_master(run: Callable[[], None], broken: threading.Event) -> None:
@@ -102,7 +104,7 @@ def _outlive(parent_pid: int, broken: threading.Event, stop: Callable[[], None])
     stop()
 
 
-def _say(ready: Ready) -> None:
+def _say(ready: EmbeddedReady) -> None:
     try:
         os.write(1, msgspec.json.encode(ready) + b"\n")
     except BrokenPipeError:  # the parent has heard from us already, or is gone
@@ -110,4 +112,4 @@ def _say(ready: Ready) -> None:
 
 
 if __name__ == "__main__":
-    main(msgspec.json.decode(sys.argv[1], type=Request))
+    main(msgspec.json.decode(sys.argv[1], type=EmbeddedRequest))

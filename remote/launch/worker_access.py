@@ -17,7 +17,7 @@ def is_private(address: Address) -> bool:
     return address.host == "localhost" or address.host.startswith("127.")
 
 
-class Admission:
+class WorkerAccess:
     """Only the owner can make tokens. Any other member's workers get that member's own."""
 
     def __init__(self, access: Access, welcome: m.Welcome, master: Session) -> None:

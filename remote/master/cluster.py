@@ -13,16 +13,16 @@ from typing import NamedTuple
 from remote._version import VERSION
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
-from remote.master.scheduling.fair_share import FairShare, Usage
+from remote.master.scheduling.fair_share import FairShare, UserUsage
 from remote.master.services.batch_service import BatchService
 from remote.master.services.client_service import ClientService
 from remote.master.services.worker_service import WorkerService
 from remote.master.state import lookup, monitor_keys, views
-from remote.master.state.accounts import Accounts, Caller
+from remote.master.state.accounts import Accounts, Requester
 from remote.master.state.job import Job
-from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.job_lifecycle import JobLifecycle
 from remote.master.state.journal import Journal, Sends, Writes
-from remote.master.state.members import Client, Worker
+from remote.master.state.members import ClientEntry, WorkerEntry
 from remote.master.worker_manager import WorkerManager
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
@@ -45,23 +45,23 @@ class Identity(NamedTuple):
     machine: str = ""
 
 
-class Stored(NamedTuple):
+class StoredState(NamedTuple):
     principals: list[Principal]
     workers: list[WorkerSpec]
     jobs: list[Job]
-    usage: Sequence[Usage] = ()
+    usage: Sequence[UserUsage] = ()
 
 
 class Cluster:
     def __init__(
-        self, identity: Identity, settings: Settings, stored: Stored, blobs: Container[str], wall: float
+        self, identity: Identity, settings: Settings, stored: StoredState, blobs: Container[str], wall: float
     ) -> None:
         self.identity, self.settings = identity, settings
         self.journal = journal = Journal(wall)
         self.manager = WorkerManager()
         self.accounts = Accounts(identity.secret, identity.owner, stored.principals, journal)
-        self.workers: dict[str, Worker] = {}
-        self.jobs = Jobs(journal, self.manager, self.accounts, self.workers, FairShare(journal, stored.usage))
+        self.workers: dict[str, WorkerEntry] = {}
+        self.jobs = JobLifecycle(journal, self.manager, self.accounts, self.workers, FairShare(journal, stored.usage))
         self._batch_service = BatchService(journal, self.manager, self.jobs, blobs)
         self._worker_service = WorkerService(journal, settings, self.manager, self.accounts, self.jobs, self.workers)
         self._client_service = ClientService(journal, settings, self.accounts, self.jobs, blobs)
@@ -155,7 +155,7 @@ class Cluster:
 
     def _give_time(self, allowance_s: float) -> None:
         self._lenient_until = max(self._lenient_until, self.journal.now + allowance_s)
-        members: list[Worker | Client] = [*self.workers.values(), *self.clients.values()]
+        members: list[WorkerEntry | ClientEntry] = [*self.workers.values(), *self.clients.values()]
         for member in members:
             member.deadline = max(member.deadline, self._lenient_until)
 
@@ -187,7 +187,7 @@ class Cluster:
 
     # Messages
 
-    def _dispatch(self, peer: Peer, caller: Caller, message: m.Message) -> m.Message | None:
+    def _dispatch(self, peer: Peer, caller: Requester, message: m.Message) -> m.Message | None:
         match message:
             case m.Heartbeat() if message.stands_in_for:
                 self._worker_service.hear_stand_in(caller, message)
@@ -252,7 +252,7 @@ class Cluster:
                 self._worker_service.lose(worker, message.why, planned=not message.failed)
         return None
 
-    def _from_client(self, peer: Peer, caller: Caller, message: m.Submit | m.Follow | m.Detach) -> m.Message | None:
+    def _from_client(self, peer: Peer, caller: Requester, message: m.Submit | m.Follow | m.Detach) -> m.Message | None:
         client = self._client_service.at.get(peer)
         if client is None:
             raise Refusal("conflict", "this connection is not attached as a client")
@@ -264,7 +264,7 @@ class Cluster:
         self._client_service.drop(client, "was ended because its client disconnected")
         return None
 
-    def _answer_query(self, peer: Peer, caller: Caller, message: m.Message) -> m.Message | None:
+    def _answer_query(self, peer: Peer, caller: Requester, message: m.Message) -> m.Message | None:
         match message:
             case m.FindActor():
                 job = self.jobs.named(caller.user, message.name)
@@ -298,16 +298,16 @@ class Cluster:
                 return monitor_keys.list_viewers(self, peer, caller, message)
         raise Refusal("invalid", f"the master takes no {type(message).__name__} message")
 
-    def _welcome(self, caller: Caller) -> m.Welcome:
+    def _welcome(self, caller: Requester) -> m.Welcome:
         return m.Welcome(caller.user, caller.role, self.settings, self.identity.machine, VERSION, self.journal.wall)
 
-    def _cancel(self, caller: Caller, jobs: list[Job], why: str = "") -> None:
+    def _cancel(self, caller: Requester, jobs: list[Job], why: str = "") -> None:
         if foreign := next((job for job in jobs if not caller.may_touch(job.user)), None):
             raise Refusal("forbidden", f"job {foreign.spec.id} belongs to {foreign.user}")
         for job in jobs:
             self.jobs.cancel(job, why or f"was cancelled by {caller.user}")
 
-    def _manage_tokens(self, caller: Caller, message: m.AddToken | m.RevokeToken | m.ListTokens) -> m.Message:
+    def _manage_tokens(self, caller: Requester, message: m.AddToken | m.RevokeToken | m.ListTokens) -> m.Message:
         if caller.role != "owner" or caller.job:
             raise Refusal("forbidden", "only the cluster's owner manages tokens")
         if isinstance(message, m.ListTokens):

@@ -11,7 +11,7 @@ from pathlib import Path
 from remote.credentials import tokens
 from remote.files.blobs import BlobFolder
 from remote.home.locations import private_folder
-from remote.master.cluster import Cluster, Identity, Stored
+from remote.master.cluster import Cluster, Identity, StoredState
 from remote.master.services.blob_service import BlobService
 from remote.master.services.relay import Relay
 from remote.master.state.accounts import owner_token
@@ -20,7 +20,7 @@ from remote.master.state.journal import Sends, Writes
 from remote.protocol import messages as m
 from remote.protocol.records import Settings, printable
 from remote.system import host
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 from remote.transport.invariants import StateGuard
 from remote.transport.listener import Listener, Peer
 
@@ -44,9 +44,9 @@ class Master:
 
             self._store = Store(folder / "master.db")
         secret = self._store.secret() if self._store else tokens.new_secret()
-        stored = self._store.load() if self._store else Stored([], [], [])
+        stored = self._store.load() if self._store else StoredState([], [], [])
         self.token = owner_token(secret)
-        self._reactor = Reactor(on_error=lambda error: log.error("unexpected error", exc_info=error))
+        self._reactor = EventLoop(on_error=lambda error: log.error("unexpected error", exc_info=error))
         self._guard = StateGuard(self._reactor, "master")
         self._listener = Listener(self._reactor, self, secret, settings.client_timeout_s, self._after_batch)
         try:

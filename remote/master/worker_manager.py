@@ -11,10 +11,10 @@ from itertools import chain
 
 from remote.master.scheduling import fair_share, launchable, placement, wait_reasons
 from remote.master.scheduling.memory_pool import MemoryPool
-from remote.master.scheduling.queue import Lane, Request, Reservation, WaitingQueue
+from remote.master.scheduling.queue import Bucket, Reservation, ResourceRequest, WaitingQueue
 from remote.master.scheduling.ranking import Ranking
-from remote.master.scheduling.worker_capacity import Holding, WorkerBook
-from remote.protocol.records import CardLoad, Grant, MemoryLimit, WorkerSpec
+from remote.master.scheduling.worker_capacity import Holding, WorkerCapacity
+from remote.protocol.records import GpuLoad, Grant, MemoryLimit, WorkerSpec
 from remote.resources import UNIT, as_number
 
 _FIRST_PATIENCE_S = 10.0
@@ -27,22 +27,22 @@ class WorkerManager:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._books: dict[str, WorkerBook] = {}
+        self._books: dict[str, WorkerCapacity] = {}
         self._pools: dict[MemoryLimit, MemoryPool] = {}
         self._ranking = Ranking()
         self._queue = WaitingQueue()
-        self._granted: dict[str, WorkerBook] = {}
+        self._granted: dict[str, WorkerCapacity] = {}
         self._order = 0
         self._changed: set[str] = set()
         """Workers that may now fit a request that they did not fit at the last pass."""
         self._pass_due = False
         self._grants_of: Counter[str] = Counter()
         """By program."""
-        self._reserving: set[Lane] = set()
+        self._reserving: set[Bucket] = set()
         self._low_num = 0
         self._crowding: dict[str, dict[str, Grant]] = {}
         """By worker: the new grants that low jobs there may be in the way of."""
-        self._launchable = launchable.Launchable()
+        self._launchable = launchable.LaunchableWorkers()
 
     # Workers
 
@@ -50,7 +50,7 @@ class WorkerManager:
         with self._lock:
             if spec.id in self._books:
                 raise ValueError(f"worker {spec.id} is already known")
-            self._books[spec.id] = book = WorkerBook(spec)
+            self._books[spec.id] = book = WorkerCapacity(spec)
             for limit in dict.fromkeys(spec.memory_limits):
                 book.pools.append(self._pools.setdefault(limit, MemoryPool(limit.size)))
                 book.pools[-1].books[spec.id] = book
@@ -77,7 +77,7 @@ class WorkerManager:
             return list(book.holdings)
 
     def update_worker(
-        self, worker: str, closed: str = "", cards: Iterable[CardLoad] = (), left_s: float = math.inf
+        self, worker: str, closed: str = "", cards: Iterable[GpuLoad] = (), left_s: float = math.inf
     ) -> None:
         """Note why the worker takes no new job if it takes none, the cards' load, and how long it will stay."""
         with self._lock:
@@ -104,7 +104,7 @@ class WorkerManager:
 
     # Jobs
 
-    def request_job(self, request: Request) -> None:
+    def request_job(self, request: ResourceRequest) -> None:
         with self._lock:
             if any(job in self._queue or job in self._granted for job in request.jobs):
                 raise ValueError(f"{request.jobs} is already requested")
@@ -165,15 +165,15 @@ class WorkerManager:
             lanes = [lane for lane in lanes if not (in_vain and self._books[worker].suits(lane.head))]
             return [job for lane in lanes for job in lane.requests]
 
-    def could_ever_fit(self, request: Request) -> bool:
+    def could_ever_fit(self, request: ResourceRequest) -> bool:
         with self._lock:
             return bool(placement.spread(request, chain(self._books.values(), self._launchable.books())))
 
-    def explain(self, request: Request) -> wait_reasons.Reason:
+    def explain(self, request: ResourceRequest) -> wait_reasons.Reason:
         with self._lock:
             return wait_reasons.explain(request, self._books.values(), self._launchable.books())
 
-    def lanes(self) -> list[Lane]:
+    def lanes(self) -> list[Bucket]:
         """The waiting requests. They are for reading only, on the thread that schedules."""
         with self._lock:
             return list(self._queue.lanes.values())
@@ -212,7 +212,7 @@ class WorkerManager:
         with self._lock:
             return as_number(sum(book.gpus.free for book in self._books.values()))
 
-    def book(self, worker: str) -> WorkerBook:
+    def book(self, worker: str) -> WorkerCapacity:
         """A worker's totals (`spec`), vacant amounts (`cpus`, `gpus`) and grants (`holdings`), as a copy."""
         with self._lock:
             return self._books[worker].copy()
@@ -250,7 +250,7 @@ class WorkerManager:
 
     def _pass(
         self,
-        changed: list[WorkerBook],
+        changed: list[WorkerCapacity],
         now: float,
         use_of: Callable[[str], float] | None,
         grants: list[tuple[str, Grant]],
@@ -262,14 +262,14 @@ class WorkerManager:
             if not lane.is_low:
                 oldest[lane.head.user] = min(lane.arrival, oldest.get(lane.head.user, lane.arrival))
 
-        def rank(lane: Lane) -> tuple[bool, float, int, bool, int, Lane]:
+        def rank(lane: Bucket) -> tuple[bool, float, int, bool, int, Bucket]:
             """A high request takes the turn of its user's oldest one, and so overtakes nobody else's."""
             user, high = lane.head.user, lane.head.resources.priority == "high"
             return lane.is_low, use[user], oldest[user] if high else lane.arrival, not high, lane.arrival, lane
 
         lanes = [rank(lane) for lane in self._queue.lanes.values()]
         heapq.heapify(lanes)
-        ahead: list[Lane] = []
+        ahead: list[Bucket] = []
         any_held_back = False
         while lanes:
             low, ranked_at, _, _, _, lane = heapq.heappop(lanes)
@@ -295,7 +295,7 @@ class WorkerManager:
             if lane.requests:
                 heapq.heappush(lanes, rank(lane))
 
-    def _place(self, lane: Lane, ahead: list[Lane], now: float) -> list[tuple[str, Grant]] | None:
+    def _place(self, lane: Bucket, ahead: list[Bucket], now: float) -> list[tuple[str, Grant]] | None:
         """Grant all of the head's jobs, or none."""
         request = lane.head
         holds_any = request.program in self._grants_of
@@ -321,7 +321,9 @@ class WorkerManager:
                 cards.setdefault(book.spec.id, set()).update(share.uuid for share in grant.cards)
         return placed if len(cards) == 1 or request.per_worker else self._side_by_side(placed, request, now)
 
-    def _side_by_side(self, placed: list[tuple[str, Grant]], request: Request, now: float) -> list[tuple[str, Grant]]:
+    def _side_by_side(
+        self, placed: list[tuple[str, Grant]], request: ResourceRequest, now: float
+    ) -> list[tuple[str, Grant]]:
         """Reorder a group's grants so that each worker has consecutive ranks, as programs for torchrun expect."""
         places = {worker: place for place, worker in enumerate(dict.fromkeys(grant.worker for _, grant in placed))}
         grants = sorted((grant for _, grant in placed), key=lambda grant: places[grant.worker])
@@ -331,7 +333,7 @@ class WorkerManager:
             self._take(job, grant, request.program or job, now + request.time_limit_s)
         return list(zip(request.jobs, grants, strict=True))
 
-    def _candidates(self, request: Request, cards: dict[str, set[str]]) -> Iterator[WorkerBook]:
+    def _candidates(self, request: ResourceRequest, cards: dict[str, set[str]]) -> Iterator[WorkerCapacity]:
         """Best first. Those where high or normal jobs would meet low ones come last."""
         wanted = request.resources
         if self._low_num or wanted.priority == "low":
@@ -344,11 +346,11 @@ class WorkerManager:
     def _try(
         self,
         jobs: tuple[str, ...],
-        lane: Lane,
+        lane: Bucket,
         holds_any: bool,
-        book: WorkerBook,
+        book: WorkerCapacity,
         peers_cards: Collection[str],
-        ahead: list[Lane],
+        ahead: list[Bucket],
         now: float,
     ) -> list[Grant] | None:
         """The grants that `jobs` would get on one worker, if all fit. It leaves the book as it was."""
@@ -370,7 +372,7 @@ class WorkerManager:
             book.give_back(job)
         return grants if len(grants) == len(jobs) else None
 
-    def _holds_back(self, earlier: Lane, grant: Grant, request: Request, holds_any: bool, now: float) -> bool:
+    def _holds_back(self, earlier: Bucket, grant: Grant, request: ResourceRequest, holds_any: bool, now: float) -> bool:
         """Whether a request that is ahead forbids this grant."""
         # Reserving only once somebody is about to overtake keeps a queue of equal requests cheap.
         reservation = earlier.reservation or self._reserve(earlier, now)
@@ -412,7 +414,7 @@ class WorkerManager:
         if not self._grants_of[program]:
             del self._grants_of[program]
 
-    def _reserve(self, lane: Lane, now: float) -> Reservation:
+    def _reserve(self, lane: Bucket, now: float) -> Reservation:
         """Reserve, or reserve afresh, which lets through programs that have come to hold the worker meanwhile.
 
         That ends any deadlock. Patience doubles each time, so it outgrows the jobs in the way and nobody starves.
@@ -425,7 +427,7 @@ class WorkerManager:
         self._reserving.add(lane)
         return lane.reservation
 
-    def _unreserve(self, lane: Lane) -> None:
+    def _unreserve(self, lane: Bucket) -> None:
         if lane.reservation:
             self._pass_due = True
             self._reserving.remove(lane)
@@ -435,6 +437,6 @@ class WorkerManager:
         for lane in [lane for lane in self._reserving if lane.reservation and worker in lane.reservation.workers]:
             self._unreserve(lane)
 
-    def _note_change(self, book: WorkerBook) -> None:
+    def _note_change(self, book: WorkerCapacity) -> None:
         self._ranking.update(book)
         self._changed.add(book.spec.id)

@@ -12,8 +12,8 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
 from remote.exceptions import ClusterError
-from remote.monitor.auth import PUBLIC, STATIC, Gate
-from remote.monitor.cluster_cache import Picture
+from remote.monitor.auth import PUBLIC, STATIC, AuthMiddleware
+from remote.monitor.cluster_cache import ClusterCache
 from remote.monitor.master_connection import MasterDown
 from remote.monitor.replies import failure
 from remote.monitor.routes import clients, cluster, job, jobs, metrics, queue, workers
@@ -25,12 +25,12 @@ _STATUS: dict[ErrorCode, int] = {"invalid": 400, "forbidden": 403, "not_found": 
 """Any other refusal is no fault of the viewer's. It gets 502, since the pages take 503 for a master that is down."""
 
 
-def make_app(picture: Picture) -> Starlette:
+def make_app(picture: ClusterCache) -> Starlette:
     pages, tickets = Mount(PUBLIC, StaticFiles(directory=STATIC)), Tickets()
     app = Starlette(
         routes=[*(route for part in _PARTS for route in part.ROUTES), pages],
         middleware=[
-            Middleware(Gate, source=picture.source, tickets=tickets),
+            Middleware(AuthMiddleware, source=picture.source, tickets=tickets),
             Middleware(GZipMiddleware, minimum_size=4096, compresslevel=1),
         ],
         exception_handlers={HTTPException: _failed, ClusterError: _failed},

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from remote.monitor.master_connection import MasterDown, Source
+from remote.monitor.master_connection import MasterConnection, MasterDown
 from remote.monitor.replies import failure
 from remote.monitor.tickets import Tickets
 
@@ -31,8 +31,8 @@ _HEADERS = {
 }
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, source: Source, tickets: Tickets) -> None:
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, source: MasterConnection, tickets: Tickets) -> None:
         self._app, self._source, self._tickets = app, source, tickets
         # Through tunnels, several clusters can take turns at one address, so the page keeps a key for each.
         self._page = (STATIC / "index.html").read_text().replace("{cluster}", source.cluster_id)

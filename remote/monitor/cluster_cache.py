@@ -8,8 +8,8 @@ from itertools import islice
 
 import msgspec
 
-from remote.monitor.history import History
-from remote.monitor.master_connection import Rationed, Source
+from remote.monitor.history import UsageHistory
+from remote.monitor.master_connection import CachedAnswer, MasterConnection
 from remote.protocol import messages as m
 from remote.protocol.status import ClusterView, JobView
 
@@ -18,12 +18,12 @@ ENDED_LISTED = 10_000
 _FIRST_LOOK = 50
 
 
-class Picture:
-    def __init__(self, source: Source, history: History) -> None:
+class ClusterCache:
+    def __init__(self, source: MasterConnection, history: UsageHistory) -> None:
         self.source, self.history = source, history
-        self.listing = Rationed(self._listing)
+        self.listing = CachedAnswer(self._listing)
         """With every running job, the head of the queue, and the latest jobs that ended."""
-        self.status = Rationed(lambda: self._ask(m.FULL_STATUS))
+        self.status = CachedAnswer(lambda: self._ask(m.FULL_STATUS))
         self._ended: dict[str, JobView] = {}
         """Newest first."""
         self._latest_rerun: str | None = None

@@ -11,7 +11,7 @@ from statistics import fmean
 import msgspec
 
 from remote.home import locations
-from remote.protocol.status import CardView, ClusterView, WorkerView
+from remote.protocol.status import ClusterView, GpuView, WorkerView
 
 log = logging.getLogger(__name__)
 
@@ -81,11 +81,11 @@ def sample_of(view: ClusterView, now: float) -> Sample:
     )
 
 
-def has_outsider(card: CardView) -> bool:
+def has_outsider(card: GpuView) -> bool:
     return card.memory_outside >= _OUTSIDER_BYTES
 
 
-class History:
+class UsageHistory:
     """Any thread may read the lists: they are replaced, never changed."""
 
     def __init__(self) -> None:
@@ -131,7 +131,7 @@ class History:
                 and card.utilisation <= _IDLE_PERCENT
             }
 
-    def idle_s(self, worker: WorkerView, card: CardView, now: float) -> float:
+    def idle_s(self, worker: WorkerView, card: GpuView, now: float) -> float:
         """How long the card has been booked but idle, or 0."""
         quiet_s = now - self._quiet_since.get((worker.id, card.index), now)
         return quiet_s if quiet_s >= _IDLE_S else 0

@@ -13,7 +13,7 @@ from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.records import Principal, WorkerSpec
 from remote.system.host import Address
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class MasterDown(ClusterError):
     pass
 
 
-class Source:
+class MasterConnection:
     """Once the master is down, questions fail at once. Only `reconnect` waits for it, so requests never pile up."""
 
     def __init__(self, address: Address, token: Token) -> None:
@@ -58,7 +58,7 @@ class Source:
             if self._session:
                 try:
                     return self._session.ask(question, kind)
-                except LineError:
+                except TransportError:
                     self._session.close()
                     self._session = None
         raise self._down()
@@ -84,7 +84,7 @@ class Source:
         return MasterDown(f"the master on port {self.address.port} does not answer")
 
 
-class Rationed(Generic[T]):
+class CachedAnswer(Generic[T]):
     """A costly answer, reused for a multiple of the time that it took: a small cluster's is as good as new."""
 
     def __init__(self, fetch: Callable[[], T], clock: Callable[[], float] = time.monotonic) -> None:

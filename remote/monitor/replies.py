@@ -9,14 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from remote.monitor.cluster_cache import Picture
+from remote.monitor.cluster_cache import ClusterCache
 from remote.protocol import privacy
 from remote.protocol.records import Principal
 from remote.protocol.status import ClusterView
 
 
-def picture_of(request: Request) -> Picture:
-    picture: Picture = request.app.state.picture
+def picture_of(request: Request) -> ClusterCache:
+    picture: ClusterCache = request.app.state.picture
     return picture
 
 

@@ -15,14 +15,14 @@ _NUMBER = re.compile(r"[\d.]+")
 _BETWEEN = r"[^\w\n]+"
 
 
-class Entry(NamedTuple):
+class SearchEntry(NamedTuple):
     id: str
     facts: Sequence[str | None]
     prose: str = ""
     """It is full of counts and codes, so a number is found there only after the word that the query has before it."""
 
 
-def find(query: str, rows: list[T], entry_of: Callable[[T], Entry]) -> list[T]:
+def find(query: str, rows: list[T], entry_of: Callable[[T], SearchEntry]) -> list[T]:
     """The rows that have every word. If some have the words side by side, as in "seed 3", only those."""
     words = query.casefold().split()[:_MOST_WORDS]
     if not words:

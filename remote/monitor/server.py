@@ -14,12 +14,12 @@ from pathlib import Path
 from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
 from remote.home import daemon_records
-from remote.monitor.cluster_cache import Picture
-from remote.monitor.history import STEP_S, History
-from remote.monitor.master_connection import Source
+from remote.monitor.cluster_cache import ClusterCache
+from remote.monitor.history import STEP_S, UsageHistory
+from remote.monitor.master_connection import MasterConnection
 from remote.system.host import Address
 from remote.transport.backoff import Backoff
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,9 @@ class Monitor:
 
     def __init__(self, listener: socket.socket, master: Address, token: Token, folder: Path) -> None:
         self._listener = listener
-        self._picture = Picture(Source(master, token), History())
+        self._picture = ClusterCache(MasterConnection(master, token), UsageHistory())
         self._history_file = folder / "history.json"
-        self._reactor = Reactor()
+        self._reactor = EventLoop()
         self._stopped = threading.Event()
         self._record = daemon_records.Daemon.of_this_process("monitor", master).path
         self._serving = self._web_was_heard = False

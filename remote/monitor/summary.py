@@ -9,7 +9,7 @@ import msgspec
 from remote.protocol.status import ClusterView, Event, JobView
 
 
-class Holder(msgspec.Struct):
+class UserSummary(msgspec.Struct):
     user: str
     running: int = 0
     queued: int = 0
@@ -25,20 +25,20 @@ class Waiting(msgspec.Struct):
     count: int = 1
 
 
-class Happening(msgspec.Struct):
+class EventSummary(msgspec.Struct):
     """The latest of a run of events with one cause."""
 
     event: Event
     count: int = 1
 
 
-def holders(view: ClusterView) -> list[Holder]:
+def holders(view: ClusterView) -> list[UserSummary]:
     """The largest first."""
     # A listing has only the head of a long queue, but the shares count all of it.
-    found = {share.user: Holder(share.user, queued=share.queued) for share in view.shares if share.queued}
+    found = {share.user: UserSummary(share.user, queued=share.queued) for share in view.shares if share.queued}
     for job in view.jobs:
         if job.state == "running":
-            holder = found.get(job.user) or found.setdefault(job.user, Holder(job.user))
+            holder = found.get(job.user) or found.setdefault(job.user, UserSummary(job.user))
             holder.running += 1
             holder.cpu += job.n_cpu
             holder.gpu += job.n_gpu
@@ -60,14 +60,14 @@ def waiting(jobs: Iterable[JobView], by_name: bool = False) -> list[Waiting]:
     return list(groups.values())
 
 
-def happenings(events: list[Event]) -> list[Happening]:
+def happenings(events: list[Event]) -> list[EventSummary]:
     """The latest first. A program that ends a hundred actors takes one line, and does not bury a death."""
-    runs: list[Happening] = []
+    runs: list[EventSummary] = []
     for event in reversed(events):
         if runs and _cause(event) == _cause(runs[-1].event):
             runs[-1].count += event.count
         else:
-            runs.append(Happening(event, event.count))
+            runs.append(EventSummary(event, event.count))
     return runs
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from remote.client.actor_definition import Blueprint
+from remote.client.actor_definition import ActorDefinition
 from remote.client.decorator import options_of, plain_class
 from remote.options import actor_options as opts
 
@@ -26,9 +26,9 @@ def options_for(what: str, cls: type, given: Mapping[str, Any]) -> opts.Checked:
 
 def blueprint_for(
     cls: type, options: opts.Checked, args: object, kwargs: Mapping[str, Any] | None, keeps: bool = True
-) -> Blueprint:
+) -> ActorDefinition:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=(value,)")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    return Blueprint(plain_class(cls), options, tuple(args), dict(kwargs or {}), keeps)
+    return ActorDefinition(plain_class(cls), options, tuple(args), dict(kwargs or {}), keeps)

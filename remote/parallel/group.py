@@ -11,7 +11,7 @@ import msgspec
 
 from remote.calls import stream as s
 from remote.calls.ranks import Membership
-from remote.client.actor_definition import Blueprint
+from remote.client.actor_definition import ActorDefinition
 from remote.client.futures import FutureObject
 from remote.client.io.actor_ref import ActorRef
 from remote.client.io.call_queue import NOTHING
@@ -66,12 +66,12 @@ def group(
     return ranks
 
 
-def _construct(refs: list[ActorRef], blueprint: Blueprint, name: str) -> None:
+def _construct(refs: list[ActorRef], blueprint: ActorDefinition, name: str) -> None:
     greetings = [ref.construction for ref in refs if ref.construction]
     _until_all_succeed(refs, greetings)
     workers = [ref.last_route.worker for ref in refs if ref.last_route]
     answer = greetings[0]._outcome
-    assert isinstance(answer, s.Record)
+    assert isinstance(answer, s.CallRecord)
     if not answer.name:
         raise ResourceError(
             f"the group of {blueprint.label} found no free port for MASTER_PORT on {workers[0].hostname}. "

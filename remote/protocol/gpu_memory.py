@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from remote.protocol.records import CardShare
+from remote.protocol.records import GpuShare
 from remote.resources import UNIT, Resources
 
 
@@ -30,7 +30,7 @@ def headroom(size: int) -> int:
     return size // 20
 
 
-def claim(share: CardShare, held: int, size: int) -> int:
+def claim(share: GpuShare, held: int, size: int) -> int:
     """The bytes that low jobs must leave to a high one. With a whole card it may go on growing."""
     return max(share.expected, held + (headroom(size) if share.gpu == UNIT else 0))
 

@@ -69,7 +69,7 @@ class Principal(Record, frozen=True):
     """How often this user's key to the monitor has been revoked."""
 
 
-class Card(Record, frozen=True):
+class Gpu(Record, frozen=True):
     index: Amount
     uuid: Label
     model: Label
@@ -93,7 +93,7 @@ class WorkerSpec(Record, frozen=True):
     cpu: Capacity
     memory: Capacity
     slots: Capacity
-    cards: tuple[Card, ...] = ()
+    cards: tuple[Gpu, ...] = ()
     pid: int = 0
     ip: Label = "127.0.0.1"
     port: Port = 0
@@ -129,7 +129,7 @@ class Throttle(Record, frozen=True, omit_defaults=False):
     """Completes "The low job ..."."""
 
 
-class CardLoad(Record, frozen=True):
+class GpuLoad(Record, frozen=True):
     uuid: Label
     outside: Amount = 0
     """Bytes held by processes that are not the cluster's."""
@@ -148,7 +148,7 @@ class CardLoad(Record, frozen=True):
 class WorkerLoad(Record, frozen=True):
     cpu_percent: float = 0.0
     memory_used: Amount = 0
-    cards: tuple[CardLoad, ...] = ()
+    cards: tuple[GpuLoad, ...] = ()
     trouble: Label = ""
     """Why the worker can take no job now, such as a full disk."""
     unfetched_jobs: Amount = 0
@@ -158,7 +158,7 @@ class WorkerLoad(Record, frozen=True):
     """What `cpu_percent` and `memory_used` are parts of."""
 
 
-class CardShare(Record, frozen=True):
+class GpuShare(Record, frozen=True):
     uuid: str
     gpu: int
     memory: int
@@ -170,7 +170,7 @@ class Grant(Record, frozen=True):
     worker: str
     cpu: int = 0
     memory: int = 0
-    cards: tuple[CardShare, ...] = ()
+    cards: tuple[GpuShare, ...] = ()
     priority: Priority = "normal"
 
 

@@ -15,7 +15,7 @@ class Total(msgspec.Struct):
     booked: int | float = 0
 
 
-class CardView(msgspec.Struct):
+class GpuView(msgspec.Struct):
     index: int
     uuid: str
     model: str
@@ -51,7 +51,7 @@ class WorkerView(msgspec.Struct):
     slots: Total
     cpu_percent: float
     memory_used: int
-    cards: list[CardView]
+    cards: list[GpuView]
     origin: str = ""
     ends_at: float | None = None
     unfetched_jobs: int = 0

@@ -36,7 +36,7 @@ class Provider(Protocol):
 running: dict[str, Imported] = {}
 """The program's own modules, by name."""
 counts = {"imports": 0}
-"""In a dict, so that a `Guard` can watch it."""
+"""In a dict, so that a `ChangeCheck` can watch it."""
 around_import: list[Callable[[ModuleType], contextlib.AbstractContextManager[object]]] = []
 """Entered while one of the program's modules is executed, the first outermost."""
 provider: Provider | None = None
@@ -69,7 +69,7 @@ class ProjectLoader(SourceFileLoader):
             super().exec_module(module)
 
 
-class _Finder:
+class _ImportFinder:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         def search() -> ModuleSpec | None:
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
@@ -107,7 +107,7 @@ def unseen_modules() -> list[str]:
 
 
 def watch() -> None:
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _ImportFinder())
     if unseen_modules():
         from remote.shipping.state import module_changes
 

@@ -11,7 +11,7 @@ from typing import Any
 _OWN_PACKAGE = __name__.partition(".")[0]
 
 
-class Mapping:
+class PathMapping:
     """Between the paths of the first client and those of this process. They differ in an actor that has a mirror."""
 
     is_mirrored = False
@@ -25,7 +25,7 @@ class Mapping:
         return path
 
 
-mapping = Mapping()
+mapping = PathMapping()
 
 
 @functools.cache

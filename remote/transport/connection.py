@@ -14,9 +14,9 @@ from remote.exceptions import ClusterError
 from remote.protocol import limits, messages
 from remote.protocol.messages import Message
 from remote.transport import sockets
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 from remote.transport.relay import MARK
-from remote.transport.sockets import NOBLOCK, Context, Dial, Failure, Socket, Target, fd_of
+from remote.transport.sockets import NOBLOCK, Context, Dial, ErrorKind, Socket, Target, fd_of
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +32,10 @@ _WHY = {
 }
 
 
-class LineError(ClusterError):
+class TransportError(ClusterError):
     """A control connection could not be made, or ended."""
 
-    def __init__(self, text: str, failure: Failure = "closed") -> None:
+    def __init__(self, text: str, failure: ErrorKind = "closed") -> None:
         super().__init__(text)
         self.failure = failure
 
@@ -49,22 +49,22 @@ class Attempt(Protocol):
     def cancel(self, linger_ms: int = 0) -> None: ...
 
 
-Way = Callable[[Target, Callable[[Socket], None], Callable[[Failure], None], Callable[[], None]], Attempt]
+DialFunction = Callable[[Target, Callable[[Socket], None], Callable[[ErrorKind], None], Callable[[], None]], Attempt]
 """Stands in for `Dial`, less its reactor and context."""
 
 
-class Line:
+class Connection:
     """One connection, on a reactor. It does not reconnect: its owner makes a new line, and says everything anew."""
 
     def __init__(
         self,
-        reactor: Reactor,
+        reactor: EventLoop,
         context: Context,
         target: Target,
         peer: str,
         on_message: Callable[[Message], object],
         on_close: Callable[[ClusterError], object],
-        way: Way | None = None,
+        way: DialFunction | None = None,
     ) -> None:
         self._reactor, self._peer = reactor, peer
         self._on_message, self._on_close = on_message, on_close
@@ -89,7 +89,7 @@ class Line:
                 self._answers[ref] = on_answer
             self.transmit(frame)
         elif on_answer:
-            on_answer(LineError(_WHY["closed"].format(self._peer)))
+            on_answer(TransportError(_WHY["closed"].format(self._peer)))
 
     def transmit(self, frame: bytes) -> None:
         if self._socket is None:
@@ -152,9 +152,9 @@ class Line:
         else:
             self._answers.pop(ref, self._on_message)(message)
 
-    def _failed(self, failure: Failure) -> None:
+    def _failed(self, failure: ErrorKind) -> None:
         relay = f". By way of the relay: {self._dial.trouble}" if self._dial.trouble else ""
-        self._end(LineError(_WHY[failure].format(self._peer) + relay, failure))
+        self._end(TransportError(_WHY[failure].format(self._peer) + relay, failure))
 
     def _end(self, error: ClusterError) -> None:
         if not self.closed:
@@ -169,4 +169,4 @@ class Line:
             self._reactor.unwatch(fd_of(self._socket))
         self._dial.cancel(0 if self._socket is None or self._lost else linger_ms)
         while self._answers:
-            self._answers.popitem()[1](error or LineError(_WHY["closed"].format(self._peer)))
+            self._answers.popitem()[1](error or TransportError(_WHY["closed"].format(self._peer)))

@@ -15,7 +15,7 @@ import struct
 import sys
 from typing import NamedTuple
 
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 
 _CHECKS = 8
 """Within one period of silence."""
@@ -53,10 +53,10 @@ def borrowed(fd: int) -> socket.socket:
     return socket.socket(type=socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0), fileno=fd)
 
 
-class SilenceWatch:
+class DeadPeerWatch:
     """Watches one connection until it is closed. It may be made on any thread, and acts only on TCP, on Linux."""
 
-    def __init__(self, reactor: Reactor, fd: int, silence_s: float) -> None:
+    def __init__(self, reactor: EventLoop, fd: int, silence_s: float) -> None:
         self._reactor, self._fd, self._silence_s = reactor, fd, silence_s
         self._awaited = False
         self._inode = 0

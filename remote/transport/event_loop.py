@@ -50,7 +50,7 @@ class Timer:
         self.action = None
 
 
-class Reactor:
+class EventLoop:
     """Only `post` and `stop` may be called from outside the thread that runs it.
 
     An exception from a callback goes to `on_error`, or out of `run` if there is none.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ParamSpec
 
 from remote.exceptions import ClusterError
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ P = ParamSpec("P")
 
 
 class StateGuard:
-    def __init__(self, reactor: Reactor, role: str) -> None:
+    def __init__(self, reactor: EventLoop, role: str) -> None:
         self._reactor, self._role = reactor, role
         self.fault: Exception | None = None
 

@@ -11,8 +11,8 @@ import zmq
 from remote.protocol import limits, messages
 from remote.protocol.messages import Message
 from remote.transport import sockets
-from remote.transport.dead_peers import SilenceWatch
-from remote.transport.event_loop import Reactor
+from remote.transport.dead_peers import DeadPeerWatch
+from remote.transport.event_loop import EventLoop
 from remote.transport.relay import MARK
 from remote.transport.sockets import NOBLOCK, SEND_MORE, fd_of
 
@@ -47,7 +47,7 @@ class Listener:
 
     def __init__(
         self,
-        reactor: Reactor,
+        reactor: EventLoop,
         handler: Handler,
         secret: bytes,
         silence_s: float,
@@ -56,11 +56,11 @@ class Listener:
         self._reactor, self._handler, self._after_batch = reactor, handler, after_batch
         self._silence_s = silence_s
         self._context = sockets.new_context()
-        self._gate = sockets.Gate(reactor, self._context, handler.admits)
+        self._gate = sockets.Authenticator(reactor, self._context, handler.admits)
         self._socket = sockets.new_router(self._context, silence_s, limits.CONTROL_MESSAGE_BYTES)
         self._socket.set(zmq.RCVHWM, 256)  # a peer that floods us is held back by TCP
         sockets.secure(self._socket, secret)
-        self._monitor = sockets.Monitor(reactor, self._socket, zmq.EVENT_DISCONNECTED, self._on_event)
+        self._monitor = sockets.SocketMonitor(reactor, self._socket, zmq.EVENT_DISCONNECTED, self._on_event)
         self._fds: dict[Peer, int] = {}
         self._peers: dict[int, set[Peer]] = {}
         self._drain_due = False
@@ -141,7 +141,7 @@ class Listener:
             if peer not in self._fds:
                 self._fds[peer] = fd = frame.get(zmq.SRCFD)
                 self._peers.setdefault(fd, set()).add(peer)
-                SilenceWatch(self._reactor, fd, self._silence_s)
+                DeadPeerWatch(self._reactor, fd, self._silence_s)
             self._dispatch(peer, frame.buffer)
         if count:
             self._after_batch(count)

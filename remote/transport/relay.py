@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from remote.protocol.messages import PROTOCOL, BadMessage
 from remote.resources import MIB
-from remote.transport.event_loop import Reactor, Timer
+from remote.transport.event_loop import EventLoop, Timer
 
 MARK = bytes([PROTOCOL, 0xC1])
 """How a frame of the relay starts. No control message can, since MessagePack leaves that byte unused."""
@@ -90,7 +90,7 @@ class Pipe:
 class Pipes:
     """All the pipes of one connection to the master. `send` must be done with its frame when it returns."""
 
-    def __init__(self, reactor: Reactor, send: Callable[[bytes | memoryview], object]) -> None:
+    def __init__(self, reactor: EventLoop, send: Callable[[bytes | memoryview], object]) -> None:
         self._reactor, self._send = reactor, send
         self.open: dict[int, Pipe] = {}
         self._held = self._unacked = 0

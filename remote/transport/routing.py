@@ -15,10 +15,10 @@ from remote.protocol.messages import Welcome
 from remote.protocol.records import Settings, WorkerSpec
 from remote.system import host
 from remote.system.host import Address
-from remote.transport.connection import Way
-from remote.transport.event_loop import Reactor, Timer
+from remote.transport.connection import DialFunction
+from remote.transport.event_loop import EventLoop, Timer
 from remote.transport.relay import Goal, Pipe
-from remote.transport.sockets import Context, Dial, Failure, Socket, Target
+from remote.transport.sockets import Context, Dial, ErrorKind, Socket, Target
 from remote.transport.tunnel import Tunnel
 
 _HEAD_START_S = 1.25
@@ -32,7 +32,7 @@ _MEMORY_S = 60.0
 _MOST_TELLING_FIRST = "denied", "handshake", "unreachable"
 
 
-class Ways:
+class Routing:
     """What one process has learnt of the ways into one cluster. It holds no socket, so a forked child may keep it."""
 
     def __init__(self, address: Address, master: Target, warn: Callable[[str], object]) -> None:
@@ -83,10 +83,10 @@ class Ways:
             )
 
 
-class Finder:
+class Router:
     """Dials workers and actors for one reactor. `close` must come before that of the context."""
 
-    def __init__(self, reactor: Reactor, context: Context, ways: Ways) -> None:
+    def __init__(self, reactor: EventLoop, context: Context, ways: Routing) -> None:
         self.reactor, self.context, self.ways = reactor, context, ways
         self._tunnel: Tunnel | None = None
 
@@ -95,25 +95,25 @@ class Finder:
         self._tunnel = self._tunnel or Tunnel(self.reactor, self.context, self.ways.master)
         return self._tunnel
 
-    def way_to(self, worker: WorkerSpec) -> Way:
-        return partial(Approach, self, worker, Goal(worker.id))
+    def way_to(self, worker: WorkerSpec) -> DialFunction:
+        return partial(RoutedDial, self, worker, Goal(worker.id))
 
     def close(self) -> None:
         if self._tunnel:
             self._tunnel.close()
 
 
-class Approach:
+class RoutedDial:
     """Like a `Dial` of `target`, by whichever way works. A far end that neither way reaches teaches us nothing."""
 
     def __init__(
         self,
-        finder: Finder,
+        finder: Router,
         worker: WorkerSpec,
         goal: Goal,
         target: Target,
         on_open: Callable[[Socket], None],
-        on_failure: Callable[[Failure], None],
+        on_failure: Callable[[ErrorKind], None],
         on_lost: Callable[[], None],
     ) -> None:
         self._finder, self._worker, self._goal, self._target = finder, worker, goal, target
@@ -123,7 +123,7 @@ class Approach:
         self._relay: Dial | None = None
         self._pipe: Pipe | None = None
         self._timer: Timer | None = None
-        self._failures: list[Failure] = []
+        self._failures: list[ErrorKind] = []
         self._compared = False
         self.relayed = False
         self.trouble = ""
@@ -167,7 +167,7 @@ class Approach:
         self._finder.ways.note_direct(self._worker)
         self._on_open(socket)
 
-    def _direct_failed(self, failure: Failure) -> None:
+    def _direct_failed(self, failure: ErrorKind) -> None:
         self._direct = None
         self._go_on(failure)
 
@@ -212,7 +212,7 @@ class Approach:
     def _pipe_closed(self, why: str) -> None:
         self.trouble = why
 
-    def _relay_failed(self, failure: Failure) -> None:
+    def _relay_failed(self, failure: ErrorKind) -> None:
         self._drop_relay()
         self._go_on("unreachable" if self.trouble else failure)
 
@@ -223,7 +223,7 @@ class Approach:
             self._finder.tunnel.close_pipe(self._pipe)
         self._relay = self._pipe = None
 
-    def _go_on(self, failure: Failure) -> None:
+    def _go_on(self, failure: ErrorKind) -> None:
         self._failures.append(failure)
         if failure == "denied" or not (self._untried or self._direct or self._relay):
             self.cancel()

@@ -13,9 +13,9 @@ from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
 from remote.protocol.records import WorkerSpec
 from remote.system.host import Address, worker_ip
-from remote.transport.connection import Line, LineError
-from remote.transport.event_loop import Reactor
-from remote.transport.routing import Finder, Ways
+from remote.transport.connection import Connection, TransportError
+from remote.transport.event_loop import EventLoop
+from remote.transport.routing import Router, Routing
 from remote.transport.sockets import Target, new_context
 
 M = TypeVar("M", bound=m.Message)
@@ -29,8 +29,10 @@ def worker_target(worker: WorkerSpec, master: Address, secret: bytes, silence_s:
     return Target(f"tcp://{worker_ip(worker, master)}:{worker.port}", worker.key, secret, silence_s)
 
 
-def ways_into(address: Address, token: Token, warn: Callable[[str], object], welcome: m.Welcome | None = None) -> Ways:
-    ways = Ways(address, master_target(address, token), warn)
+def ways_into(
+    address: Address, token: Token, warn: Callable[[str], object], welcome: m.Welcome | None = None
+) -> Routing:
+    ways = Routing(address, master_target(address, token), warn)
     if welcome:
         ways.learn(welcome)
     return ways
@@ -50,16 +52,16 @@ class Session:
     """For one thread at a time. Use it as a context manager."""
 
     def __init__(
-        self, target: Target, peer: str, timeout_s: float = 20.0, to: tuple[WorkerSpec, Ways] | None = None
+        self, target: Target, peer: str, timeout_s: float = 20.0, to: tuple[WorkerSpec, Routing] | None = None
     ) -> None:
         self._peer, self._timeout_s = peer, timeout_s
         self._context = new_context()
-        self._reactor = Reactor()
+        self._reactor = EventLoop()
         self._finder = way = None
         if to:
-            self._finder = Finder(self._reactor, self._context, to[1])
+            self._finder = Router(self._reactor, self._context, to[1])
             way = self._finder.way_to(to[0])
-        self._line = Line(self._reactor, self._context, target, peer, lambda _: None, lambda _: None, way)
+        self._line = Connection(self._reactor, self._context, target, peer, lambda _: None, lambda _: None, way)
 
     @classmethod
     def with_master(cls, address: Address, token: Token, timeout_s: float = 20.0) -> Session:
@@ -67,7 +69,7 @@ class Session:
 
     @classmethod
     def with_worker(
-        cls, worker: WorkerSpec, master: Address, secret: bytes, timeout_s: float = 20.0, ways: Ways | None = None
+        cls, worker: WorkerSpec, master: Address, secret: bytes, timeout_s: float = 20.0, ways: Routing | None = None
     ) -> Session:
         """With `ways`, through the master's relay if need be."""
         target = worker_target(worker, master.resolved(), secret)
@@ -81,7 +83,7 @@ class Session:
         left_s = self._timeout_s
         while not answers:
             if left_s <= 0:
-                raise LineError(f"{self._peer} is unreachable: no answer in {self._timeout_s:g} s", "unreachable")
+                raise TransportError(f"{self._peer} is unreachable: no answer in {self._timeout_s:g} s", "unreachable")
             before = time.monotonic()
             self._reactor.step(min(left_s, 0.5))
             left_s -= min(time.monotonic() - before, 1.0)  # a stall of our own is not the peer's silence

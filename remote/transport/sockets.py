@@ -19,12 +19,12 @@ from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.system.host import LOOPBACK, is_loopback
 from remote.system.ports import candidates, is_promised
-from remote.transport.dead_peers import SilenceWatch, borrowed, keepalive
-from remote.transport.event_loop import Reactor, Timer
+from remote.transport.dead_peers import DeadPeerWatch, borrowed, keepalive
+from remote.transport.event_loop import EventLoop, Timer
 
 Context = zmq.Context[zmq.Socket[bytes]]
 Socket = zmq.Socket[bytes]
-Failure = Literal["unreachable", "denied", "handshake", "closed"]
+ErrorKind = Literal["unreachable", "denied", "handshake", "closed"]
 
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they go to.
 EVENTS, POLLIN, POLLOUT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
@@ -66,7 +66,7 @@ def new_context(max_sockets: int = 1023) -> Context:
 def new_socket(context: Context, kind: int, silence_s: float | None = None) -> Socket:
     """A socket that never drops or blocks on a send; our own credits bound what is queued.
 
-    The kernel breaks its idle TCP connections after `silence_s` without an answer; busy ones need a `SilenceWatch`.
+    The kernel breaks its idle TCP connections after `silence_s` without an answer; busy ones need a `DeadPeerWatch`.
     Unlike a heartbeat from Python, neither mistakes a process that holds the GIL, or is stopped, for a dead one.
     """
     socket = context.socket(kind)
@@ -116,10 +116,10 @@ def events_of(socket: Socket) -> int:
     return socket.get(EVENTS)  # type: ignore[return-value]
 
 
-class Monitor:
+class SocketMonitor:
     """Passes a socket's connection events to `on_event(event, value)`."""
 
-    def __init__(self, reactor: Reactor, socket: Socket, events: int, on_event: Callable[[int, int], None]) -> None:
+    def __init__(self, reactor: EventLoop, socket: Socket, events: int, on_event: Callable[[int, int], None]) -> None:
         self._reactor, self._socket, self._on_event = reactor, socket, on_event
         endpoint = f"inproc://monitor-{next(_monitor_ids)}"
         socket.monitor(endpoint, events)
@@ -149,7 +149,7 @@ class Dial:
     trouble = ""
     """What a relay had to say. There is none on this way."""
 
-    _FAILURES: dict[int, Failure] = {
+    _FAILURES: dict[int, ErrorKind] = {
         zmq.EVENT_CONNECT_RETRIED: "unreachable",
         zmq.EVENT_HANDSHAKE_FAILED_AUTH: "denied",
         zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "handshake",
@@ -159,11 +159,11 @@ class Dial:
 
     def __init__(
         self,
-        reactor: Reactor,
+        reactor: EventLoop,
         context: Context,
         target: Target,
         on_open: Callable[[Socket], None],
-        on_failure: Callable[[Failure], None],
+        on_failure: Callable[[ErrorKind], None],
         on_lost: Callable[[], None],
     ) -> None:
         self._on_open, self._on_failure, self._on_lost = on_open, on_failure, on_lost
@@ -182,7 +182,7 @@ class Dial:
             socket.set(zmq.CURVE_SERVERKEY, target.server_key)
             socket.set(zmq.CURVE_PUBLICKEY, tokens.public_key(target.secret))
             socket.set(zmq.CURVE_SECRETKEY, target.secret)
-        self._monitor = Monitor(reactor, socket, self._EVENTS, self._on_event)
+        self._monitor = SocketMonitor(reactor, socket, self._EVENTS, self._on_event)
         try:
             socket.connect(target.endpoint)
         except zmq.ZMQError:
@@ -194,7 +194,7 @@ class Dial:
             self._on_lost()
         elif event == zmq.EVENT_CONNECTED:
             self.connected = True
-            SilenceWatch(self._reactor, fd, self._silence_s)
+            DeadPeerWatch(self._reactor, fd, self._silence_s)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._opened = True
             self._on_open(self._socket)
@@ -209,10 +209,10 @@ class Dial:
         self._socket.close(linger_ms)
 
 
-class Gate:
+class Authenticator:
     """Answers ZeroMQ's question, at each handshake in a context, whether the peer's key is known."""
 
-    def __init__(self, reactor: Reactor, context: Context, admits: Callable[[bytes], bool]) -> None:
+    def __init__(self, reactor: EventLoop, context: Context, admits: Callable[[bytes], bool]) -> None:
         self._reactor, self._admits = reactor, admits
         self._socket = new_socket(context, zmq.ROUTER)
         self._socket.bind("inproc://zeromq.zap.01")

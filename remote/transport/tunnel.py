@@ -10,8 +10,8 @@ from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.system.host import LOOPBACK
 from remote.transport import relay
-from remote.transport.connection import Line, LineError
-from remote.transport.event_loop import Reactor, Timer
+from remote.transport.connection import Connection, TransportError
+from remote.transport.event_loop import EventLoop, Timer
 from remote.transport.relay import Goal, Pipe, Pipes
 from remote.transport.sockets import Context, Target
 
@@ -27,11 +27,11 @@ class Tunnel:
     is given up after the target's `silence_s`.
     """
 
-    def __init__(self, reactor: Reactor, context: Context, master: Target) -> None:
+    def __init__(self, reactor: EventLoop, context: Context, master: Target) -> None:
         self._reactor, self._context, self._master = reactor, context, master
         self._pipes = Pipes(reactor, self._send)
         self._numbers = itertools.count(1)
-        self._line: Line | None = None
+        self._line: Connection | None = None
         self._timer: Timer | None = None
         self._silent_s = self._idle_s = 0.0
 
@@ -70,7 +70,9 @@ class Tunnel:
 
     def _connect(self) -> None:
         if self._line is None:
-            self._line = Line(self._reactor, self._context, self._master, "the master", self._refused, self._broken)
+            self._line = Connection(
+                self._reactor, self._context, self._master, "the master", self._refused, self._broken
+            )
             self._line.on_relayed = self._take
             self._silent_s = self._idle_s = 0.0
             self._timer = self._reactor.later(_STEP_S, self._step)
@@ -103,7 +105,7 @@ class Tunnel:
 
     def _broken(self, error: ClusterError) -> None:
         """A tunnel to a master that is down breaks off the handshake, which must not be blamed on the token."""
-        is_down = isinstance(error, LineError) and error.failure in ("unreachable", "handshake")
+        is_down = isinstance(error, TransportError) and error.failure in ("unreachable", "handshake")
         self._hang_up("the master is unreachable" if is_down else str(error))
 
     def _hang_up(self, why: str) -> None:

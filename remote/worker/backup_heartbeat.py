@@ -22,7 +22,7 @@ TIMEOUTS = 40
 _LATE_BEATS = 1.5
 
 
-class StandIn:
+class BackupHeartbeat:
     """`on_sent` is called on its thread."""
 
     def __init__(self, worker: str, connect: Callable[[float], Session], on_sent: Callable[[], object]) -> None:

@@ -19,13 +19,13 @@ from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
 from remote.protocol.records import Ending, Principal, Report, printable
 from remote.system import host
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 from remote.transport.listener import Listener, Peer
 from remote.worker.disk.file_service import FileService
 from remote.worker.jobs.actor_process import ActorProcess
 from remote.worker.jobs.command_process import CommandProcess
 from remote.worker.jobs.log import JobLog
-from remote.worker.jobs.log_backpressure import Holds
+from remote.worker.jobs.log_backpressure import LogBackpressure
 from remote.worker.jobs.runner import Runner
 from remote.worker.machine import sampler
 from remote.worker.state import WorkerState
@@ -62,7 +62,7 @@ class _Watch:
     log_in_flight: bool = False
 
 
-class Service:
+class ClientRequests:
     """The handler of the worker's listener. The attributes below are set before the first message."""
 
     listener: Listener
@@ -71,11 +71,11 @@ class Service:
     sampler: sampler.Sampler
     files: FileService
 
-    def __init__(self, reactor: Reactor) -> None:
+    def __init__(self, reactor: EventLoop) -> None:
         self._reactor = reactor
         self._principals: dict[bytes, Principal] = {}
         self._watches: dict[str, dict[Peer, _Watch]] = {}
-        self._holds = Holds(reactor, lambda: self.state.settings)
+        self._holds = LogBackpressure(reactor, lambda: self.state.settings)
 
     def admit(self, principals: list[Principal]) -> None:
         self._principals = {key: who for who in principals if who.role != "worker" for key in who.keys}

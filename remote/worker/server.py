@@ -18,37 +18,37 @@ from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.home.locations import private_folder
 from remote.protocol import messages as m
-from remote.protocol.records import Card, Report, WorkerLoad, WorkerSpec
+from remote.protocol.records import Gpu, Report, WorkerLoad, WorkerSpec
 from remote.resources import UNIT
 from remote.system import host, linux
 from remote.transport.backoff import Backoff
-from remote.transport.connection import Line, LineError
-from remote.transport.event_loop import Reactor
+from remote.transport.connection import Connection, TransportError
+from remote.transport.event_loop import EventLoop
 from remote.transport.invariants import StateGuard
 from remote.transport.listener import Listener
 from remote.transport.session import Session, master_target
 from remote.transport.sockets import new_context
-from remote.worker.backup_heartbeat import StandIn
-from remote.worker.client_requests import Service
+from remote.worker.backup_heartbeat import BackupHeartbeat
+from remote.worker.client_requests import ClientRequests
 from remote.worker.disk.disk_watch import DiskWatch
 from remote.worker.disk.file_service import FileService
 from remote.worker.disk.job_folders import TOUCH_PERIOD_S, storage_id
 from remote.worker.disk.socket_folder import SocketFolder
-from remote.worker.disk.unfetched_counter import Census
-from remote.worker.jobs.preforked_template import HeadStart
+from remote.worker.disk.unfetched_counter import UnfetchedCounter
+from remote.worker.jobs.preforked_template import PreforkedTemplate
 from remote.worker.jobs.runner import Runner, Site
 from remote.worker.jobs.templates import Template
 from remote.worker.machine import gpu_inventory, hardware
 from remote.worker.machine.sampler import Sampler
 from remote.worker.options import WorkerOptions
-from remote.worker.state import Admit, Exit, Start, Stop, WorkerState
+from remote.worker.state import AdmitKeys, Exit, Start, Stop, WorkerState
 
 log = logging.getLogger(__name__)
 
 _SWEEP_S = 60.0
 
 
-def find_cards(options: WorkerOptions) -> tuple[list[Card], list[str]]:
+def find_cards(options: WorkerOptions) -> tuple[list[Gpu], list[str]]:
     return gpu_inventory.choose(options, gpu_inventory.inventory(), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
@@ -59,9 +59,9 @@ class Worker:
         offered, self.remarks = find_cards(options)
         self._access = access = access._replace(address=access.address.resolved())
         self._options = options
-        self._reactor = reactor = Reactor(on_error=lambda error: log.error("unexpected error", exc_info=error))
+        self._reactor = reactor = EventLoop(on_error=lambda error: log.error("unexpected error", exc_info=error))
         self._guard = StateGuard(reactor, "worker")
-        self._service = service = Service(reactor)
+        self._service = service = ClientRequests(reactor)
         beside_master = welcome.machine == host.machine_id()
         bind_host = welcome.settings.host if beside_master else ""
         secret = tokens.new_secret()
@@ -93,7 +93,7 @@ class Worker:
         self._socket_folder = SocketFolder()
         site = Site(access, options, folder, self._socket_folder.path, bind_host)
         service.runner = self._runner = Runner(reactor, site, self._state, self._on_report, service.on_log)
-        self._census = Census(
+        self._census = UnfetchedCounter(
             self._runner.folders, self._runner.processes, lambda: reactor.post(lambda: self._on_load(self._sample))
         )
         service.files = FileService(self._runner, self._census)
@@ -101,11 +101,11 @@ class Worker:
         self._disk = DiskWatch(folder)
         self._sample = WorkerLoad()
         # Once the loop is back it says so at once, since the master sends no job to a worker that is held up.
-        self._stand_in = StandIn(
+        self._stand_in = BackupHeartbeat(
             self.spec.id, partial(Session.with_master, access.address, access.token), lambda: reactor.post(self._beat)
         )
         self._context = new_context()
-        self._line: Line | None = None
+        self._line: Connection | None = None
         self._backoff = Backoff()
         self._on_ready: Callable[[], None] | None = None
         self._exit = Exit("was stopped", False)
@@ -179,7 +179,7 @@ class Worker:
         self._context.term()
         self._reactor.close()
 
-    def adopt(self, head_start: HeadStart) -> None:
+    def adopt(self, head_start: PreforkedTemplate) -> None:
         """Before `run`."""
         self._runner.templates.adopt(head_start)
 
@@ -188,7 +188,7 @@ class Worker:
     def _dial(self) -> None:
         address, settings = self._access.address, self._state.settings
         target = master_target(address, self._access.token, 2 * settings.worker_timeout_s)
-        self._line = Line(
+        self._line = Connection(
             self._reactor,
             self._context,
             target,
@@ -204,7 +204,7 @@ class Worker:
             # A restarted master waits one worker timeout for us, so no delay may be longer than a heartbeat's.
             self._backoff = Backoff(self._state.settings.heartbeat_s)
         self._state.disconnected()
-        if self._on_ready or not isinstance(error, LineError) or error.failure == "denied":
+        if self._on_ready or not isinstance(error, TransportError) or error.failure == "denied":
             self._state.leave(f"cannot join: {error}", failed=True)
             self._act()
         else:
@@ -263,13 +263,13 @@ class Worker:
         finally:
             self._acting = False
 
-    def _carry_out(self, action: m.Message | Start | Stop | Admit | Exit) -> None:
+    def _carry_out(self, action: m.Message | Start | Stop | AdmitKeys | Exit) -> None:
         match action:
             case Start(launch):
                 self._runner.start(launch)
             case Stop(attempt, ending):
                 self._runner.stop(attempt, ending)
-            case Admit(principals):
+            case AdmitKeys(principals):
                 self._service.admit(principals)
                 self._runner.admit(principals)
                 if self._on_ready:

@@ -28,7 +28,7 @@ class Stop(NamedTuple):
     ending: Ending
 
 
-class Admit(NamedTuple):
+class AdmitKeys(NamedTuple):
     """We are registered, and these are the keys to honour."""
 
     principals: list[Principal]
@@ -39,7 +39,7 @@ class Exit(NamedTuple):
     failed: bool
 
 
-Action = m.Message | Start | Stop | Admit | Exit
+Action = m.Message | Start | Stop | AdmitKeys | Exit
 
 
 class WorkerState:
@@ -94,7 +94,7 @@ class WorkerState:
         match message:
             case m.Registered() if self.phase == "registering":
                 self.phase, self.settings = "registered", message.settings
-                self._actions.append(Admit(message.principals))
+                self._actions.append(AdmitKeys(message.principals))
                 told, self._told = self._told, {}
                 self._actions += [m.Reported(report) for key, report in self.reports.items() if told.get(key) != report]
             case m.Purge() if self.phase == "registering":
@@ -117,7 +117,7 @@ class WorkerState:
             case m.Forget():
                 self._forget((message.job, message.attempt))
             case m.Principals():
-                self._actions.append(Admit(message.principals))
+                self._actions.append(AdmitKeys(message.principals))
             case m.Closing():
                 self.leave(
                     "was stopped with its cluster", Ending("cancelled", "was ended because the cluster was stopped")

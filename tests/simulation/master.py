@@ -4,8 +4,8 @@ import msgspec
 
 from remote.credentials.tokens import public_key
 from remote.exceptions import ClusterError
-from remote.master.cluster import Cluster, Identity, Stored
-from remote.master.scheduling.fair_share import Usage
+from remote.master.cluster import Cluster, Identity, StoredState
+from remote.master.scheduling.fair_share import UserUsage
 from remote.master.state.accounts import owner_token
 from remote.master.state.job import Job
 from remote.protocol.records import Principal, WorkerSpec
@@ -15,7 +15,7 @@ from tests.simulation.network import Node, Violation
 _TICK_S = 0.2
 _IDENTITY = Identity(bytes(range(32)), "owner")
 _KEY = public_key(owner_token(_IDENTITY.secret).secret)
-_KINDS = {"principals": Principal, "workers": WorkerSpec, "jobs": Job, "usage": Usage}
+_KINDS = {"principals": Principal, "workers": WorkerSpec, "jobs": Job, "usage": UserUsage}
 
 
 class Disk:
@@ -44,7 +44,7 @@ class Disk:
         for (table, _), record in rows.items():
             if record:
                 tables[table].append(msgspec.msgpack.decode(record, type=_KINDS[table]))
-        return Stored(**tables)
+        return StoredState(**tables)
 
 
 class Master(Node):

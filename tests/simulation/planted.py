@@ -7,7 +7,7 @@ from remote.master import cluster
 from remote.master.services.client_service import ClientService
 from remote.master.services.worker_service import WorkerService
 from remote.master.state import job_lifecycle
-from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.job_lifecycle import JobLifecycle
 from remote.worker.state import WorkerState
 
 BUGS = {
@@ -25,13 +25,13 @@ BUGS = {
     ),
     "unstored_grant_is_launched": (
         "healthy actor lost",
-        mock.patch.object(Jobs, "fail_just_started", lambda *_: set()),
+        mock.patch.object(JobLifecycle, "fail_just_started", lambda *_: set()),
     ),
     "waiting_jobs_are_recovered_first": (
         "started too early",
         mock.patch.object(job_lifecycle, "_order_of_recovery", lambda job: (job.state != "queued", job.order)),
     ),
     "commands_are_not_synced": ("leak", mock.patch.object(cluster.Cluster, "must_sync", False)),
-    "kill_is_never_sent": ("hang", mock.patch.object(Jobs, "_send_kill", lambda *_: None)),
+    "kill_is_never_sent": ("hang", mock.patch.object(JobLifecycle, "_send_kill", lambda *_: None)),
     "dead_client_is_never_dropped": ("leak", mock.patch.object(ClientService, "expire", lambda *_: None)),
 }

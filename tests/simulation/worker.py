@@ -4,7 +4,7 @@ import math
 
 from remote.protocol.records import Ending, Place
 from remote.resources import UNIT
-from remote.worker.state import Admit, Exit, Start, Stop, WorkerState
+from remote.worker.state import AdmitKeys, Exit, Start, Stop, WorkerState
 from tests.simulation.network import Dialler, Violation
 
 
@@ -50,7 +50,7 @@ class Worker(Dialler):
                     self._stop(attempt, ending)
                 case Exit():
                     self.world.end_worker(self)
-                case Admit():
+                case AdmitKeys():
                     pass
                 case _:
                     self.send(action)

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from remote.protocol import messages as m
-from remote.protocol.records import Card, Settings, WorkerSpec
+from remote.protocol.records import Gpu, Settings, WorkerSpec
 from remote.resources import GIB, UNIT
 from tests.simulation.client import Client
 from tests.simulation.master import Disk, Master
@@ -116,7 +116,7 @@ class World:
 
     def _start_worker(self, machine):
         cpus, gpus = self._machines[machine]
-        cards = tuple(Card(n, f"{machine}-{n}", "Model", 16 * GIB) for n in range(gpus))
+        cards = tuple(Gpu(n, f"{machine}-{n}", "Model", 16 * GIB) for n in range(gpus))
         idle_s = self.random.choice([0, 0, 1.0]) if self._stormy else 0
         spec = WorkerSpec(f"w{next(self._names)}", machine, cpus * UNIT, 8 * GIB, 4, cards, idle_timeout_s=idle_s)
         self.workers[machine] = Worker(self, spec)

@@ -3,16 +3,16 @@
 import itertools
 
 from remote.credentials.tokens import public_key
-from remote.master.cluster import Cluster, Identity, Stored
+from remote.master.cluster import Cluster, Identity, StoredState
 from remote.master.state.accounts import owner_token
 from remote.protocol import messages as m
-from remote.protocol.records import Card, Ending, JobSpec, Place, Report, Settings, WorkerSpec
+from remote.protocol.records import Ending, Gpu, JobSpec, Place, Report, Settings, WorkerSpec
 from remote.resources import GIB, UNIT, Resources
 from remote.transport.listener import Peer
 
 
 def worker_spec(name, cpu=8, gpus=0, card_gib=16, model="A100", slots=256, first_index=0):
-    cards = tuple(Card(n, f"{name}/{n}", model, card_gib * GIB) for n in range(first_index, first_index + gpus))
+    cards = tuple(Gpu(n, f"{name}/{n}", model, card_gib * GIB) for n in range(first_index, first_index + gpus))
     return WorkerSpec(name, name, cpu * UNIT, 64 * GIB, slots, cards)
 
 
@@ -25,7 +25,7 @@ class Rig:
 
     def __init__(self, store=None, blobs=()):
         secret = store.secret() if store else bytes(32)
-        stored = store.load() if store else Stored([], [], [])
+        stored = store.load() if store else StoredState([], [], [])
         self.wall = 1000.0
         self.cluster = Cluster(Identity(secret, "root"), Settings(), stored, blobs, self.wall)
         self.commit = store.commit if store else lambda writes: None

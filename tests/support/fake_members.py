@@ -5,11 +5,11 @@ import threading
 
 from remote.credentials.tokens import Token, new_id
 from remote.protocol import messages as m
-from remote.protocol.records import MADE_ROOM, Card, CardLoad, Ending, JobSpec, Place, Report, WorkerLoad, WorkerSpec
+from remote.protocol.records import MADE_ROOM, Ending, Gpu, GpuLoad, JobSpec, Place, Report, WorkerLoad, WorkerSpec
 from remote.resources import GIB, UNIT, Resources
 from remote.system.host import Address
-from remote.transport.connection import Line
-from remote.transport.event_loop import Reactor
+from remote.transport.connection import Connection
+from remote.transport.event_loop import EventLoop
 from remote.transport.session import master_target
 from remote.transport.sockets import new_context
 
@@ -19,7 +19,7 @@ class Crowd:
 
     def __init__(self, address, token):
         self._address, self._token = Address.parse(address), token
-        self._reactor, self._context, self._random = Reactor(), new_context(), random.Random(1)
+        self._reactor, self._context, self._random = EventLoop(), new_context(), random.Random(1)
         self._thread = threading.Thread(target=self._reactor.run)
         self._lines, self._workers, self._held = [], {}, {}
         self.cards = {}
@@ -41,7 +41,7 @@ class Crowd:
         self._context.term()
 
     def add_worker(self, hostname, cpus=64, gpus=0, model="NVIDIA H100 80GB HBM3", card_gib=80, **more):
-        cards = tuple(Card(index, f"{hostname}/{index}", model, card_gib * GIB) for index in range(gpus))
+        cards = tuple(Gpu(index, f"{hostname}/{index}", model, card_gib * GIB) for index in range(gpus))
         more = {"pid": 1, "port": 1, "key": bytes(32), **more}
         spec = WorkerSpec(new_id(), hostname, cpus * UNIT, 8 * cpus * GIB, 256, cards, **more)
 
@@ -74,7 +74,9 @@ class Crowd:
 
     def _dial(self, token, on_message):
         target = master_target(self._address, Token.parse(token, "the token"))
-        self._lines.append(Line(self._reactor, self._context, target, "the master", on_message, lambda error: None))
+        self._lines.append(
+            Connection(self._reactor, self._context, target, "the master", on_message, lambda error: None)
+        )
         return self._lines[-1]
 
     def _obey(self, hostname, line, message):
@@ -99,5 +101,5 @@ class Crowd:
     def _load(self, card, booked):
         between = self._random.randint
         if booked:
-            return CardLoad(card.uuid, 0, card.memory * between(40, 90) // 100, between(70, 100), between(58, 79))
-        return CardLoad(card.uuid, 0, 0, 0, between(29, 35))
+            return GpuLoad(card.uuid, 0, card.memory * between(40, 90) // 100, between(70, 100), between(58, 79))
+        return GpuLoad(card.uuid, 0, 0, 0, between(29, 35))

@@ -53,7 +53,7 @@ def simulate(phases, seed=0, queued_s=0.0, duty=None):
     chance, outcome = random.Random(seed), Outcome()
     now = worked_s = stepped_at = host_s = card_s = idle_s = queue_s = swing = 0.0
     steps, neighbour = 0, False
-    state = controller.begin(controller.Reading(0.0, 0.0, 0, 0.0))
+    state = controller.begin(controller.StepReading(0.0, 0.0, 0, 0.0))
     for duration_s, job in phases:
         for tick in range(round(duration_s / TICK_S)):
             if host_s <= 0 and card_s <= 0:
@@ -65,7 +65,7 @@ def simulate(phases, seed=0, queued_s=0.0, duty=None):
             busy = idle_s <= 0
             if duty is None:
                 if tick % _TICKS_PER_READING == 0 or (state.phase == "running" and worked_s >= state.until):
-                    state = controller.advance(state, controller.Reading(now, worked_s, steps, stepped_at))
+                    state = controller.advance(state, controller.StepReading(now, worked_s, steps, stepped_at))
                 allowed = state.phase == "running" and (state.way == "always" or not busy)
             else:
                 allowed = now % 1.0 < duty

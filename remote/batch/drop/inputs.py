@@ -17,11 +17,11 @@ _EMPTY_FACTOR = 10
 """Over NFS or SMB, a file that another machine is writing often stays empty until it is closed."""
 
 
-class Unusable(ValueError):
+class UnusableInput(ValueError):
     """The text completes "The file ..."."""
 
 
-class Stamp(NamedTuple):
+class InputStamp(NamedTuple):
     """Differs after any write, even by a program that puts the modification time back."""
 
     inode: int
@@ -29,19 +29,19 @@ class Stamp(NamedTuple):
     changed_ns: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> Stamp:
+    def of(cls, status: os.stat_result) -> InputStamp:
         return cls(status.st_ino, status.st_size, status.st_ctime_ns)
 
 
-def stamp_of(path: Path) -> Stamp | None:
+def stamp_of(path: Path) -> InputStamp | None:
     """None if there is no such file. A link that leads nowhere has a stamp of its own."""
     try:
-        return Stamp.of(os.stat(path, follow_symlinks=os.path.exists(path)))
+        return InputStamp.of(os.stat(path, follow_symlinks=os.path.exists(path)))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-class Content(NamedTuple):
+class InputContent(NamedTuple):
     data: bytes
     executable: bool
 
@@ -50,21 +50,23 @@ class Content(NamedTuple):
         return bundle.digest_of(self.data)
 
 
-def read(path: Path, limit_bytes: int) -> Content:
+def read(path: Path, limit_bytes: int) -> InputContent:
     """The watcher may be able to read more than the user can, so a link must stay within the user's folder."""
     real = Path(os.path.realpath(path))
     if not real.is_relative_to(path.parent):
-        raise Unusable("is a link that leads out of its user's folder")
+        raise UnusableInput("is a link that leads out of its user's folder")
     try:
         with open(real, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
-                raise Unusable("is not a regular file")
+                raise UnusableInput("is not a regular file")
             if status.st_size > limit_bytes:
-                raise Unusable(f"has {format_size(status.st_size)}, and only {format_size(limit_bytes)} can be shipped")
-            return Content(file.read(status.st_size), bool(status.st_mode & stat.S_IXUSR))
+                raise UnusableInput(
+                    f"has {format_size(status.st_size)}, and only {format_size(limit_bytes)} can be shipped"
+                )
+            return InputContent(file.read(status.st_size), bool(status.st_mode & stat.S_IXUSR))
     except OSError as error:
-        raise Unusable(f"cannot be read by the watcher: {error.strerror}") from None
+        raise UnusableInput(f"cannot be read by the watcher: {error.strerror}") from None
 
 
 class Settling:
@@ -72,9 +74,9 @@ class Settling:
 
     def __init__(self, settle_s: float) -> None:
         self._settle_s = settle_s
-        self._seen: dict[Path, tuple[Stamp, float]] = {}
+        self._seen: dict[Path, tuple[InputStamp, float]] = {}
 
-    def ready(self, files: Iterable[tuple[Path, Stamp]], now: float) -> dict[Path, Stamp]:
+    def ready(self, files: Iterable[tuple[Path, InputStamp]], now: float) -> dict[Path, InputStamp]:
         before, self._seen, quiet = self._seen, {}, {}
         for path, stamp in files:
             last, since = before.get(path, (None, now))

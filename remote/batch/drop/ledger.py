@@ -23,15 +23,15 @@ from remote.home import locations
 FORMAT = 1
 
 
-class Stored(msgspec.Struct, frozen=True, kw_only=True):
+class LedgerRecord(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
 
 
-class Naming(Stored, frozen=True):
+class Naming(LedgerRecord, frozen=True):
     extension: bytes
 
 
-class Entry(Stored, frozen=True):
+class LedgerEntry(LedgerRecord, frozen=True):
     job: str
     user: str
     name: bytes
@@ -42,7 +42,7 @@ class Entry(Stored, frozen=True):
     """The result was whole, and about to be moved to its place."""
 
 
-S = TypeVar("S", bound=Stored)
+S = TypeVar("S", bound=LedgerRecord)
 
 
 class Ledger:
@@ -56,7 +56,7 @@ class Ledger:
         try:
             self._take_lock()
             self._check_naming()
-            stored = (_load(path, Entry) for path in sorted(self._folder.glob("jobs/*.json")))
+            stored = (_load(path, LedgerEntry) for path in sorted(self._folder.glob("jobs/*.json")))
             self.entries = {self.input_of(entry): entry for entry in stored}
         except BaseException:
             self.close()
@@ -93,27 +93,27 @@ class Ledger:
     def output_folder(self) -> Path:
         return locations.private_folder(self._folder / "output")
 
-    def input_of(self, entry: Entry) -> Path:
+    def input_of(self, entry: LedgerEntry) -> Path:
         return self._layout.root / entry.user / os.fsdecode(entry.name)
 
-    def save(self, entry: Entry) -> None:
+    def save(self, entry: LedgerEntry) -> None:
         if not (naming := self._folder / "naming.json").exists():
             locations.write_private(naming, msgspec.json.encode(self._naming))
         locations.write_private(self._path(entry), msgspec.json.encode(entry))
         sync(self._path(entry).parent)
         self.entries[self.input_of(entry)] = entry
 
-    def replace(self, entry: Entry, job: str) -> Entry:
+    def replace(self, entry: LedgerEntry, job: str) -> LedgerEntry:
         """Give an input whose result was lost a new job. The old entry goes first, so that there are never two."""
         self.remove(entry)
         self.save(entry := msgspec.structs.replace(entry, job=job, losses=entry.losses + 1))
         return entry
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: LedgerEntry) -> None:
         self._path(entry).unlink(missing_ok=True)
         del self.entries[self.input_of(entry)]
 
-    def _path(self, entry: Entry) -> Path:
+    def _path(self, entry: LedgerEntry) -> Path:
         return self._folder / "jobs" / f"{entry.job}.json"
 
     def close(self) -> None:
@@ -123,7 +123,7 @@ class Ledger:
 def _load(path: Path, kind: type[S]) -> S:
     data = path.read_bytes()
     try:
-        if (found := msgspec.json.decode(data, type=Stored).format) != FORMAT:
+        if (found := msgspec.json.decode(data, type=LedgerRecord).format) != FORMAT:
             raise ValueError(f"{path} has format {found}, and this release of xparl reads format {FORMAT}")
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:

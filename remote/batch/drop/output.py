@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import BinaryIO
 
-from remote.access.master_client import Desk
+from remote.access.master_client import MasterClient
 from remote.batch.results import read_output
 from remote.batch.spool import Spooler
 from remote.protocol import messages as m
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
 
 def write_output(
-    desk: Desk, spooler: Spooler, known: m.Explanation, holder: Session, output: BinaryIO, unreachable: set[str]
+    desk: MasterClient, spooler: Spooler, known: m.Explanation, holder: Session, output: BinaryIO, unreachable: set[str]
 ) -> bool:
     """One machine's log after another, with the last attempt's at the end. Returns whether that log has ended.
 
@@ -42,6 +42,6 @@ def write_output(
                 try:
                     with desk.worker(worker, desk.welcome.settings.link_timeout_s) as session:
                         read_output(session, job, offset, write)
-                except LineError:
+                except TransportError:
                     unreachable.add(worker.id)
     return read_output(holder, job, write_stored(last), write).final

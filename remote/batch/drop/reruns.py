@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from remote.access.master_client import Desk
+from remote.access.master_client import MasterClient
 from remote.protocol import messages as m
 
 
-class Reruns:
+class RerunSeries:
     """A job, its reruns and theirs make a series, which goes by the id of its first job."""
 
-    def __init__(self, desk: Desk, root: Path) -> None:
+    def __init__(self, desk: MasterClient, root: Path) -> None:
         self._desk, self._root = desk, root
         self._heard_up_to = 0
         self._first_runs: dict[str, str] = {}

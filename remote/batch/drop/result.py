@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from remote.batch.drop.layout import RESULT_SUFFIX
-from remote.batch.drop.ledger import Stored
+from remote.batch.drop.ledger import LedgerRecord
 from remote.files.blobs import sync
 from remote.protocol.status import JobView
 
@@ -22,7 +22,7 @@ _RECORD, _OUTDATED, _OUTPUT = "job.json", "outdated", "stdout.txt"
 _OURS = (_OUTPUT, "host", "start", "duration", "exitstatus", _RECORD, _OUTDATED)
 
 
-class Record(Stored, frozen=True):
+class ResultRecord(LedgerRecord, frozen=True):
     """`job.json`. These field names are public."""
 
     input: str
@@ -32,7 +32,7 @@ class Record(Stored, frozen=True):
     job: JobView | None
 
 
-class Draft:
+class ResultDraft:
     """It lies in the user's folder, so as to be on the same file system and to inherit the same group and ACL."""
 
     def __init__(self, user_folder: Path) -> None:
@@ -46,7 +46,7 @@ class Draft:
         self.files.mkdir()
         self.output.touch()
 
-    def finish(self, path: Path, record: Record) -> None:
+    def finish(self, path: Path, record: ResultRecord) -> None:
         """Add our files to the job's own, which have been put in `files`."""
         self._unwrap(self.files / (path.stem + RESULT_SUFFIX))
         for name in _OURS:
@@ -105,7 +105,7 @@ class Draft:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def exit_status(record: Record) -> int:
+def exit_status(record: ResultRecord) -> int:
     """0 only for a success whose files have all come."""
     job = record.job
     if job is None:
@@ -115,7 +115,7 @@ def exit_status(record: Record) -> int:
     return job.exit_code or (128 + job.signal if job.signal else NO_EXIT_CODE)
 
 
-def record_before(result: Path, changed_ns: int) -> Record | None:
+def record_before(result: Path, changed_ns: int) -> ResultRecord | None:
     """The result's record, if it is one of ours, older than that time, and not yet marked as outdated."""
     try:
         is_older = (result / _RECORD).lstat().st_mtime_ns <= changed_ns and not (result / _OUTDATED).exists()
@@ -124,11 +124,11 @@ def record_before(result: Path, changed_ns: int) -> Record | None:
     return record_of(result) if is_older else None
 
 
-def record_of(result: Path) -> Record | None:
+def record_of(result: Path) -> ResultRecord | None:
     """None if there is no result, or it is not one of ours."""
     try:
         if stat.S_ISREG((result / _RECORD).lstat().st_mode):
-            return msgspec.json.decode((result / _RECORD).read_bytes(), type=Record)
+            return msgspec.json.decode((result / _RECORD).read_bytes(), type=ResultRecord)
     except (OSError, msgspec.DecodeError):
         pass
     return None

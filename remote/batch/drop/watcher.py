@@ -16,15 +16,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from remote.access import transfer
-from remote.access.master_client import Desk
-from remote.batch.command_spec import Item, Recipe
+from remote.access.master_client import MasterClient
+from remote.batch.command_spec import CommandItem, CommandSpec
 from remote.batch.drop import inputs, result
-from remote.batch.drop.inputs import Content, Stamp, Unusable
+from remote.batch.drop.inputs import InputContent, InputStamp, UnusableInput
 from remote.batch.drop.layout import Layout
-from remote.batch.drop.ledger import Entry, Ledger
+from remote.batch.drop.ledger import Ledger, LedgerEntry
 from remote.batch.drop.output import write_output
-from remote.batch.drop.reruns import Reruns
-from remote.batch.drop.result import Draft, Record
+from remote.batch.drop.reruns import RerunSeries
+from remote.batch.drop.result import ResultDraft, ResultRecord
 from remote.batch.following import followed
 from remote.batch.results import copy_files
 from remote.batch.spool import Spooler
@@ -36,7 +36,7 @@ from remote.protocol import messages as m
 from remote.protocol.messages import Receipt
 from remote.protocol.records import printable
 from remote.protocol.status import JobView
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 
 _PERIOD_S = 0.25
 _LONGEST_PERIOD_S = 5.0
@@ -58,10 +58,10 @@ class Watcher:
 
     def __init__(
         self,
-        desk: Desk,
+        desk: MasterClient,
         layout: Layout,
         ledger: Ledger,
-        recipe: Recipe,
+        recipe: CommandSpec,
         settle_s: float,
         say: Callable[[Path, str], object],
     ) -> None:
@@ -70,13 +70,13 @@ class Watcher:
         self._after = desk.find(recipe.after)
         shipped = sum(path.stat().st_size + _ZIP_ROOM_BYTES for path in recipe.files.values())
         self._limit_bytes = limits.BUNDLE_BYTES - shipped - _ZIP_ROOM_BYTES
-        self._checked: dict[Path, Stamp] = {}
+        self._checked: dict[Path, InputStamp] = {}
         """How each input was when it was last compared with what its job was given."""
         self._complaints: dict[Path, str] = {}
         self._retry_at: dict[Path, float] = {}
         self._give_up_at: dict[str, float] = {}
         self._unreachable: set[str] = set()
-        self._reruns = Reruns(desk, layout.root)
+        self._reruns = RerunSeries(desk, layout.root)
         self._spooler: Spooler
 
     def run(self) -> None:
@@ -90,12 +90,12 @@ class Watcher:
     def _recover(self) -> None:
         """A result that got to its place has done its part, even if it has since been removed."""
         for path, entry in list(self._ledger.entries.items()):
-            if entry.publishing and not Draft(path.parent).files.exists():
+            if entry.publishing and not ResultDraft(path.parent).files.exists():
                 self._ledger.remove(entry)
             elif entry.publishing:
                 self._ledger.save(replace(entry, publishing=False))
         for scratch in self._layout.root.iterdir():
-            Draft(scratch).discard()
+            ResultDraft(scratch).discard()
 
     def _step(self) -> float:
         """Returns how long to rest. Only looking counts towards that, not submitting and fetching."""
@@ -141,7 +141,7 @@ class Watcher:
 
     # New files
 
-    def _new_files(self) -> list[tuple[Path, Stamp]]:
+    def _new_files(self) -> list[tuple[Path, InputStamp]]:
         new, present = [], set()
         for path in self._layout.inputs(self._complain):
             present.add(path)
@@ -168,7 +168,7 @@ class Watcher:
             raise FileExistsError(f"{place.name} is in the way of its result, and is not a folder")
         return True
 
-    def _check_finished(self, path: Path, stamp: Stamp) -> None:
+    def _check_finished(self, path: Path, stamp: InputStamp) -> None:
         if self._checked.get(path) != stamp:
             self._checked[path], place = stamp, self._layout.result_of(path)
             record = result.record_before(place, stamp.changed_ns)
@@ -179,35 +179,35 @@ class Watcher:
     def _digest_of(self, path: Path) -> str | None:
         try:
             return inputs.read(path, self._limit_bytes).digest
-        except Unusable:
+        except UnusableInput:
             return None
 
-    def _take(self, path: Path, stamp: Stamp) -> None:
+    def _take(self, path: Path, stamp: InputStamp) -> None:
         try:
             if any(Path(name).parts[0] == path.name for name in self._recipe.files):
-                raise Unusable("has the name of something that --files ships with every input")
+                raise UnusableInput("has the name of something that --files ships with every input")
             content = inputs.read(path, self._limit_bytes)
-        except Unusable as why:
+        except UnusableInput as why:
             if inputs.stamp_of(path) == stamp:
                 with self._draft(path) as draft:
-                    draft.finish(path, Record(printable(path.name), None, str(why), None))
+                    draft.finish(path, ResultRecord(printable(path.name), None, str(why), None))
                     draft.publish(self._layout.result_of(path))
                 self._say(path, f"is not run: it {why}")
             return
         # Opening it has made NFS ask the server, so this stamp is fresher than the one that had settled.
         if inputs.stamp_of(path) == stamp:
-            entry = Entry(tokens.new_id(), path.parent.name, os.fsencode(path.name), content.digest)
+            entry = LedgerEntry(tokens.new_id(), path.parent.name, os.fsencode(path.name), content.digest)
             self._ledger.save(entry)
             self._checked[path] = stamp
             self._submit(path, entry, content)
 
-    def _submit(self, path: Path, entry: Entry, content: Content) -> None:
+    def _submit(self, path: Path, entry: LedgerEntry, content: InputContent) -> None:
         with tempfile.TemporaryDirectory(prefix="xparl-") as folder:  # the original may change at any moment
             copy = Path(folder, "input")
             copy.write_bytes(content.data)
             copy.chmod(0o700 if content.executable else 0o600)
             template = followed(self._recipe.template({path.name: copy}, self._after))
-        task = self._recipe.task(Item(path.name, is_file=True), entry.job)
+        task = self._recipe.task(CommandItem(path.name, is_file=True), entry.job)
         for stored in submit(self._desk, template, [task], entry.user):
             self._complaints.pop(path, None)
             self._say(path, f"is queued as job {entry.job}" + (f", which {stored.unfit}" if stored.unfit else ""))
@@ -238,12 +238,12 @@ class Watcher:
             self._say(path, f"has changed, so the files of its rerun, job {job}, come only with `xparl fetch`")
             return
         earlier = place.rename(place.with_name(f"{place.name}.{record.job.id}"))
-        self._ledger.save(Entry(job, path.parent.name, os.fsencode(path.name), record.sha256))
+        self._ledger.save(LedgerEntry(job, path.parent.name, os.fsencode(path.name), record.sha256))
         self._say(path, f"is rerun as job {job}; its last result is now {earlier.name}")
 
     # Files that have a job
 
-    def _follow(self, path: Path, entry: Entry, view: JobView | None) -> None:
+    def _follow(self, path: Path, entry: LedgerEntry, view: JobView | None) -> None:
         if why := self._why_unwanted(path, entry):
             self._withdraw(path, entry, why)
         elif view is None:  # it never got to the master, or this is another cluster
@@ -253,7 +253,7 @@ class Watcher:
         elif not view.is_live:
             self._collect(path, entry, self._desk.explain(entry.job))
 
-    def _why_unwanted(self, path: Path, entry: Entry) -> str:
+    def _why_unwanted(self, path: Path, entry: LedgerEntry) -> str:
         """Completes "Its input ..."."""
         if not (stamp := inputs.stamp_of(path)):
             return "was removed"
@@ -264,19 +264,19 @@ class Watcher:
         self._checked[path] = stamp
         return ""
 
-    def _withdraw(self, path: Path, entry: Entry, why: str) -> None:
+    def _withdraw(self, path: Path, entry: LedgerEntry, why: str) -> None:
         self._ledger.check_held()
         if self._desk.views([entry.job]):
             self._desk.ask(m.Cancel(entry.job, f"was cancelled, since its input {why}"), m.Done)
         self._forget(path, entry)
         self._say(path, f"{why}, so job {entry.job} is withdrawn")
 
-    def _forget(self, path: Path, entry: Entry) -> None:
+    def _forget(self, path: Path, entry: LedgerEntry) -> None:
         self._ledger.remove(entry)
         self._give_up_at.pop(entry.job, None)
         self._complaints.pop(path, None)
 
-    def _collect(self, path: Path, entry: Entry, known: m.Explanation) -> None:
+    def _collect(self, path: Path, entry: LedgerEntry, known: m.Explanation) -> None:
         job = known.job
         gone = bool(job.attempts) and known.holder is None
         if gone and not self._has_waited_for(job):
@@ -290,7 +290,7 @@ class Watcher:
                 self._say(path, f"runs again: the result of job {job.id} is lost, since {lost}")
                 return
             trouble = f"was run, but its output and files are lost, since {lost}" if lost else None
-            record = Record(printable(path.name), entry.sha256, trouble, job)
+            record = ResultRecord(printable(path.name), entry.sha256, trouble, job)
             draft.finish(path, record)
             self._checked.pop(path, None)
             if why := self._why_unwanted(path, entry):  # a large result takes long to fetch
@@ -320,7 +320,7 @@ class Watcher:
         grace_s = _GRACE_TIMEOUTS * self._desk.welcome.settings.worker_timeout_s
         return time.monotonic() >= self._give_up_at.setdefault(job.id, time.monotonic() + grace_s)
 
-    def _fetch(self, known: m.Explanation, draft: Draft) -> tuple[str, list[Receipt]]:
+    def _fetch(self, known: m.Explanation, draft: ResultDraft) -> tuple[str, list[Receipt]]:
         """Returns why there is nothing to be had, if that is so, and the receipts for what has come."""
         job, holder = known.job, known.holder
         self._give_up_at.pop(job.id, None)
@@ -337,7 +337,7 @@ class Watcher:
                     raise ClusterError(f"job {job.id} is still ending on {holder.hostname}")
                 # A job that wrote nothing looks like one whose folder has been swept away, but for its age.
                 keep_s = None if listing.files or output.tell() else listing.keep_s
-        except LineError:
+        except TransportError:
             self._unreachable.add(holder.id)
             raise
         if listing.discarded:
@@ -347,8 +347,8 @@ class Watcher:
         return "", copies.receipts
 
     @contextlib.contextmanager
-    def _draft(self, path: Path) -> Iterator[Draft]:
-        draft = Draft(path.parent)
+    def _draft(self, path: Path) -> Iterator[ResultDraft]:
+        draft = ResultDraft(path.parent)
         try:
             draft.begin()
             yield draft

@@ -22,7 +22,7 @@ Word = list[tuple[str, str | None]]
 """Pieces of text, each followed by a column's value or by nothing."""
 
 
-class Command:
+class ReplayCommand:
     def __init__(self, template: str, columns: Sequence[str], warn: items.Warn) -> None:
         self._warn = warn
         self._doubted: set[str] = set()

@@ -32,7 +32,7 @@ class Row(NamedTuple):
         return ValueError(f"{self.source}, line {self.line}, column {column}: {cause}")
 
 
-class Sheet(NamedTuple):
+class CsvFile(NamedTuple):
     columns: list[str]
     rows: list[Row]
     delimiter: str
@@ -43,7 +43,7 @@ def key_of(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def read(path: Path, required: Sequence[str], optional: Sequence[str]) -> Sheet:
+def read(path: Path, required: Sequence[str], optional: Sequence[str]) -> CsvFile:
     """The header is the first line with two of these columns. Any other column is named in lower_case."""
     lines, known = _lines_of(path), {key_of(name): name for name in (*required, *optional)}
     for start, line in enumerate(lines):
@@ -52,7 +52,7 @@ def read(path: Path, required: Sequence[str], optional: Sequence[str]) -> Sheet:
                 records = _records(str(path), lines, start, delimiter)
                 header = _header(f"{path}, line {start + 1}", next(records)[1], known, required)
                 rows = [_row(str(path), number, cells, header) for number, cells in records if _is_data(cells, header)]
-                return Sheet(list(filter(None, header)), rows, delimiter)
+                return CsvFile(list(filter(None, header)), rows, delimiter)
     raise ValueError(f"{path} has no header: a line such as {','.join(required)}")
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from remote.batch.replay.replayer import Run
+from remote.batch.replay.replayer import ReplayedJob
 
 
-class Outcome(msgspec.Struct):
+class JobOutcome(msgspec.Struct):
     """These are the columns of the results, and public. The moments count from the replay's start."""
 
     job: str | None = None
@@ -29,21 +29,21 @@ class Outcome(msgspec.Struct):
     reason: str | None = None
 
 
-def outcomes(runs: Sequence[Run]) -> list[Outcome]:
+def outcomes(runs: Sequence[ReplayedJob]) -> list[JobOutcome]:
     """All times are the master's, so our own clock may differ. The promptest submission shows when the replay began."""
     began_at = min((run.view.submitted_at - run.job.submit_s for run in runs if run.view), default=0.0)
     return [_outcome(run, began_at) for run in runs]
 
 
-def _outcome(run: Run, began_at: float) -> Outcome:
+def _outcome(run: ReplayedJob, began_at: float) -> JobOutcome:
     job, view = run.job, run.view
     if view is None:
-        return Outcome()
+        return JobOutcome()
     submitted_s, started_s, ended_s = (
         None if moment is None else round(moment - began_at, 3)
         for moment in (view.submitted_at, view.first_started_at, view.ended_at)
     )
-    outcome = Outcome(
+    outcome = JobOutcome(
         job=view.id,
         state=view.state,
         submitted_s=submitted_s,

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from remote.batch.replay.outcome import Outcome, outcomes
-from remote.batch.replay.replayer import Run
+from remote.batch.replay.outcome import JobOutcome, outcomes
+from remote.batch.replay.replayer import ReplayedJob
 
 _NAMED_ROWS = 50
 """More rows than this get thinner, and go without words."""
@@ -17,7 +17,7 @@ _COLOURS = {"high": "#3b74e6", "low": "#0c8f82", "normal": "#7d3cc8"}
 _WAITING, _UNFINISHED, _IN_TURNS = "waiting", "did not succeed", "requeued: ran and waited in turns"
 
 
-def as_png(runs: Sequence[Run]) -> bytes:
+def as_png(runs: Sequence[ReplayedJob]) -> bytes:
     image = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # such a letter is drawn as a box
@@ -25,7 +25,7 @@ def as_png(runs: Sequence[Run]) -> bytes:
     return image.getvalue()
 
 
-def draw(runs: Sequence[Run]) -> Figure:
+def draw(runs: Sequence[ReplayedJob]) -> Figure:
     figure = Figure(figsize=(10, 1.6 + 0.3 * min(len(runs), _NAMED_ROWS)), layout="constrained")
     timeline, speeds = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
     fared = outcomes(runs)
@@ -55,7 +55,7 @@ def draw(runs: Sequence[Run]) -> Figure:
     return figure
 
 
-def _spans(run: Run, outcome: Outcome) -> list[tuple[str, str, float, float]]:
+def _spans(run: ReplayedJob, outcome: JobOutcome) -> list[tuple[str, str, float, float]]:
     """Each with its label and colour. The master keeps only the sum of a job's attempts, so they are drawn as one."""
     submitted_s, started_s, ended_s = outcome.submitted_s, outcome.started_s, outcome.ended_s
     if submitted_s is None or ended_s is None:

@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from remote.access.master_client import Desk
+from remote.access.master_client import MasterClient
 from remote.batch import following, submission
-from remote.batch.command_spec import Item, Recipe
+from remote.batch.command_spec import CommandItem, CommandSpec
 from remote.batch.items import Warn, as_written
-from remote.batch.replay.command import Command
-from remote.batch.replay.trace import Job
+from remote.batch.replay.command import ReplayCommand
+from remote.batch.replay.trace import TraceJob
 from remote.exceptions import ClusterError
 from remote.options import actor_options
 from remote.protocol import messages as m
@@ -26,30 +26,30 @@ _CANCEL_S = 15.0
 
 
 @dataclass
-class Run:
+class ReplayedJob:
     """One job of the trace, and what the master last said of it."""
 
-    job: Job
-    recipe: Recipe
+    job: TraceJob
+    recipe: CommandSpec
     task: m.Task
     view: JobView | None = None
 
     @classmethod
-    def of(cls, job: Job, command: Command, name: str) -> Run:
+    def of(cls, job: TraceJob, command: ReplayCommand, name: str) -> ReplayedJob:
         argv = command.fill(job.row)
         try:
             checked = actor_options.check({"n_gpu": job.n_gpu, "priority": job.priority, "env": job.env})
-            recipe = Recipe(argv, actor_options.resources(checked), name, checked["env"])
-            return cls(job, recipe, recipe.task(Item(as_written(job.title)), fill=False))
+            recipe = CommandSpec(argv, actor_options.resources(checked), name, checked["env"])
+            return cls(job, recipe, recipe.task(CommandItem(as_written(job.title)), fill=False))
         except ValueError as error:
             raise ValueError(f"{job.row.source}, line {job.row.line}: {error}") from None
 
 
-class Player:
-    def __init__(self, desk: Desk, runs: list[Run], warn: Warn) -> None:
+class Replayer:
+    def __init__(self, desk: MasterClient, runs: list[ReplayedJob], warn: Warn) -> None:
         self._desk, self._warn = desk, warn
         self._coming = deque(runs)
-        self._live: dict[str, Run] = {}
+        self._live: dict[str, ReplayedJob] = {}
         self._unfit: set[str] = set()
         self._stopping = False
 
@@ -57,7 +57,7 @@ class Player:
         """Safe from a signal handler. A submission under way is finished, or it could overtake its own cancellation."""
         self._stopping, self._desk.patience_s = True, _STOPPED_PATIENCE_S
 
-    def play(self) -> Iterator[list[Run]]:
+    def play(self) -> Iterator[list[ReplayedJob]]:
         """Gives the runs as they end, until all have or until `stop`."""
         began = look_at = time.monotonic()
         while (self._coming or self._live) and not self._stopping:
@@ -86,7 +86,7 @@ class Player:
         for view in following.endings(self._desk, known, _CANCEL_S):
             self._live.pop(view.id).view = view
 
-    def _submit(self, run: Run) -> None:
+    def _submit(self, run: ReplayedJob) -> None:
         self._live[run.task.id] = run  # first, since the master may store it and then fail to answer
         for stored in submission.submit(self._desk, run.recipe.template(), [run.task]):
             if stored.unfit and stored.unfit not in self._unfit:
@@ -96,7 +96,7 @@ class Player:
                     f"It {stored.unfit}."
                 )
 
-    def _look(self) -> list[Run]:
+    def _look(self) -> list[ReplayedJob]:
         views = self._desk.views(list(self._live))
         for view in views:
             self._live[view.id].view = view

@@ -13,8 +13,8 @@ from pathlib import Path
 from msgspec.structs import astuple
 
 from remote.batch.replay.csv_file import key_of
-from remote.batch.replay.outcome import Outcome, outcomes
-from remote.batch.replay.replayer import Run
+from remote.batch.replay.outcome import JobOutcome, outcomes
+from remote.batch.replay.replayer import ReplayedJob
 from remote.system.atomic import PartialFile
 
 _NUMBER = re.compile(r"-[0-9.]+(?:[eE][+-]?[0-9]+)?")
@@ -22,7 +22,7 @@ _FORMULA = re.compile(r"(?:^|(?<=[;\t\n]))(?=[\s\"]*[-=+@])")
 """Where one would start. A spreadsheet that expects semicolons or tabs starts a cell after those, too."""
 
 
-class Report:
+class ReplayReport:
     def __init__(self, path: Path, with_plot: bool) -> None:
         self.path = path
         self.plot_path = path.parent / f"{path.stem}.png" if with_plot else None
@@ -43,24 +43,24 @@ class Report:
             except OSError as error:
                 raise _unwritable(path, error) from None
 
-    def write_results(self, runs: Sequence[Run]) -> None:
+    def write_results(self, runs: Sequence[ReplayedJob]) -> None:
         # Without the byte order mark, Excel takes UTF-8 for a legacy encoding.
         _replace(self.path, as_csv(runs).encode("utf-8-sig"))
 
-    def write_plot(self, runs: Sequence[Run]) -> None:
+    def write_plot(self, runs: Sequence[ReplayedJob]) -> None:
         if self.plot_path:
             from remote.batch.replay import plot
 
             _replace(self.plot_path, plot.as_png(runs))
 
 
-def as_csv(runs: Sequence[Run]) -> str:
+def as_csv(runs: Sequence[ReplayedJob]) -> str:
     """Results can be replayed as a trace. Their old figures then give way to the new."""
-    ours = set(map(key_of, ("line", *Outcome.__struct_fields__)))
+    ours = set(map(key_of, ("line", *JobOutcome.__struct_fields__)))
     columns = [column for column in runs[0].job.row.cells if key_of(column) not in ours]
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(("line", *columns, *Outcome.__struct_fields__))
+    writer.writerow(("line", *columns, *JobOutcome.__struct_fields__))
     for run, outcome in zip(runs, outcomes(runs), strict=True):
         row = run.job.row
         writer.writerow(map(_inert, (row.line, *map(row.cells.get, columns), *astuple(outcome))))

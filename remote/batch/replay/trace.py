@@ -21,7 +21,7 @@ _LATEST_S = 366 * 86_400
 _MOST_GPUS = 10_000
 
 
-class Job(NamedTuple):
+class TraceJob(NamedTuple):
     row: Row
     """Its numbers and priority are spelled in one way, however the file had them."""
     submit_s: float
@@ -38,7 +38,7 @@ class Job(NamedTuple):
 
 class Trace(NamedTuple):
     columns: list[str]
-    jobs: list[Job]
+    jobs: list[TraceJob]
     """In the order of submission."""
 
 
@@ -53,7 +53,7 @@ def read(path: Path, warn: Warn) -> Trace:
     return Trace(table.columns, sorted(jobs, key=lambda job: job.submit_s))
 
 
-def _job(row: Row, numbers: Numbers) -> Job:
+def _job(row: Row, numbers: Numbers) -> TraceJob:
     values: dict[str, float] = {}
     for column, parse in _NUMERIC.items():
         try:
@@ -65,7 +65,7 @@ def _job(row: Row, numbers: Numbers) -> Job:
             raise row.fault(column, str(error)) from None
     word = _priority(row)
     row = row._replace(cells=row.cells | {name: f"{value:.15g}" for name, value in values.items()} | {"priority": word})
-    return Job(
+    return TraceJob(
         row,
         submit_s=values["submit_time"],
         priority=word if word in ("high", "low") else "normal",

@@ -41,7 +41,7 @@ class Instruction(NamedTuple):
     arg: int
     value: Any
     effect: int
-    """On the height of the stack, along the way that `Listing.user_of` takes."""
+    """On the height of the stack, along the way that `Disassembly.user_of` takes."""
     target: int | None = None
     """The offset that it jumps to."""
 
@@ -52,7 +52,7 @@ class Use(NamedTuple):
     """How many values lie on the stack above the one that is used."""
 
 
-class Listing:
+class Disassembly:
     def __init__(self, code: CodeType) -> None:
         self.instructions: list[Instruction] = []
         self._starts: list[int] = []

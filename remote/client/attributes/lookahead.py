@@ -15,8 +15,8 @@ from remote.client.attributes.bytecode import (
     ATTRIBUTE_LOADS,
     VARIABLE_LOADS,
     VARIABLE_STORES,
+    Disassembly,
     Instruction,
-    Listing,
     Use,
 )
 
@@ -49,7 +49,7 @@ _NO_READ = Step("")
 
 class _Reader:
     def __init__(self, frame: FrameType) -> None:
-        self._listing = Listing(frame.f_code)
+        self._listing = Disassembly(frame.f_code)
         self._instructions = self._listing.instructions
         # A program's own function of such a name must never be handed a stand-in.
         shadowed = {*frame.f_globals, *(each.value for each in self._instructions if each.name in VARIABLE_STORES)}

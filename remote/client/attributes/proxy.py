@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from remote.calls import chains as c
 from remote.calls import stream as s
-from remote.calls.chains import Chain, Request
+from remote.calls.chains import Chain, ChainRequest
 from remote.calls.pickling import values
 from remote.client.futures import AWAITABLE, END, KEPT
-from remote.client.io.call_queue import NOTHING, Link
+from remote.client.io.call_queue import NOTHING, CallQueue
 from remote.client.iterators import RemoteIterator
 from remote.exceptions import RemoteSerializeError
 
@@ -27,12 +27,12 @@ _keys = itertools.count()
 _FILES = (io.IOBase, tempfile._TemporaryFileWrapper, tempfile.SpooledTemporaryFile)
 
 
-class Place:
+class AttributePath:
     """An object in an actor, and the steps that the program has yet to take from it."""
 
     __slots__ = ("chain", "handle", "held", "key", "link", "path", "pickler")
 
-    def __init__(self, handle: object, link: Link, pickler: Pickler, chain: Chain = (), path: str = "") -> None:
+    def __init__(self, handle: object, link: CallQueue, pickler: Pickler, chain: Chain = (), path: str = "") -> None:
         """Until it has a key, it is the actor's own object. `handle` keeps the actor alive."""
         self.handle, self.link, self.pickler, self.chain, self.path = handle, link, pickler, chain, path
         self.key = ""
@@ -90,23 +90,23 @@ class Place:
         following = self._following(path or self.path, rest)
         return self._send(self._payload(action, following, last_use, args, {}), following, last_use)
 
-    def _following(self, path: str, rest: Chain) -> Place:
-        place = Place(self.handle, self.link, self.pickler, rest, path)
+    def _following(self, path: str, rest: Chain) -> AttributePath:
+        place = AttributePath(self.handle, self.link, self.pickler, rest, path)
         place.key = f"kept {next(_keys)}"
         return place
 
     def _payload(
-        self, action: str, following: Place, last_use: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, action: str, following: AttributePath, last_use: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Payload:
-        request = Request(action, self.key, last_use, following.key, following.chain)
+        request = ChainRequest(action, self.key, last_use, following.key, following.chain)
         return self.pickler(following.path, (request, *args), kwargs)
 
-    def _send(self, payload: Payload, following: Place, last_use: bool) -> Any:
+    def _send(self, payload: Payload, following: AttributePath, last_use: bool) -> Any:
         following.held = True
         result = self.link.call(s.REACH, following.path, payload)
         self.held = self.held and not last_use
         if result is KEPT:
-            return StandIn(following)
+            return AttributeProxy(following)
         if result is AWAITABLE:
             return following.awaited()
         following.held = False
@@ -130,17 +130,17 @@ def _target_in_caller(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     return "an array or list" if any(hasattr(type(each), "__setitem__") for each in targets) else ""
 
 
-def _release(link: Link, key: str, handle: object) -> None:
+def _release(link: CallQueue, key: str, handle: object) -> None:
     if link.fd >= 0:
         link.submit(s.CLOSE, key, NOTHING)._abandon()
 
 
-class StandIn:
+class AttributeProxy:
     """It has no names of its own, so that even `__dict__` and `__class__` are the object's."""
 
     __slots__ = ("place",)
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: AttributePath) -> None:
         object.__setattr__(self, "place", place)
 
     def __getattribute__(self, name: str) -> Any:
@@ -176,6 +176,6 @@ class StandIn:
         return _place(self).act(c.EXIT, (error,))
 
 
-def _place(stand_in: StandIn) -> Place:
-    place: Place = object.__getattribute__(stand_in, "place")
+def _place(stand_in: AttributeProxy) -> AttributePath:
+    place: AttributePath = object.__getattribute__(stand_in, "place")
     return place

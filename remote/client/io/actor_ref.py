@@ -13,13 +13,13 @@ from typing import Any
 
 from remote.calls import stream as s
 from remote.calls.channel import CallerChannel
-from remote.client.futures import Fault, FutureObject, Unread
+from remote.client.futures import ErrorFactory, FutureObject, UnreadError
 from remote.client.io.answering import Answering
-from remote.client.io.call_queue import Link
+from remote.client.io.call_queue import CallQueue
 from remote.client.io.control import Control
 from remote.client.io.creation import Creation
 from remote.client.io.dialler import Dialler
-from remote.client.io.watch import Watch
+from remote.client.io.watch import JobWatch
 from remote.exceptions import ActorDiedError, ClusterError, ResourceError
 from remote.protocol import messages as m
 from remote.protocol.records import Cause, Ending, Interface, Report, Route, printable
@@ -52,7 +52,7 @@ class ActorRef:
     ) -> None:
         self._control, self.job, self.label, self.interface = control, job, label, interface
         self._reactor = control.pump.reactor
-        self.link = Link(control.pump, self, job, f"{label} ({job})", interface.concurrency)
+        self.link = CallQueue(control.pump, self, job, f"{label} ({job})", interface.concurrency)
         self.route = self.last_route = route
         self.creation = creation
         self.construction: FutureObject[Any] | None = None
@@ -62,7 +62,7 @@ class ActorRef:
         self.freed = threading.Event()
         """The job has ended and its resources are free, or we shall never hear of it again."""
         self._dialler = Dialler(control, self.link, job, lambda text: self._lose_calls(text, sent=False))
-        self._watch = Watch(control, job, label, self._on_report, self._retire_if_over)
+        self._watch = JobWatch(control, job, label, self._on_report, self._retire_if_over)
         self.answering = Answering(control, self)
         self.on_question = self.answering.on_question
         self.logs_shown = self._watch.logs_shown
@@ -79,7 +79,7 @@ class ActorRef:
         self._cancel_why = ""
         self._ended_attempt = 0
         self._greeted_attempt = 1
-        self._death: tuple[Fault, bool] | None = None
+        self._death: tuple[ErrorFactory, bool] | None = None
         """Word of an end that calls have not yet been told, and whether it is for good."""
         self._timer: Timer | None = None
         self._patience_s = creation.spec.start_timeout_s if creation else _PATIENCE_S
@@ -303,12 +303,12 @@ class ActorRef:
             self.link.fail_sent(fault)
             self._proceed()
 
-    def _end_now(self, fault: Fault) -> None:
+    def _end_now(self, fault: ErrorFactory) -> None:
         """Fail every call, now and from now on."""
         self._hang_up()
         self._death = None
         outcome = self.construction and self.construction._outcome
-        fault = self.link.fault or (outcome.fault if type(outcome) is Unread else fault)
+        fault = self.link.fault or (outcome.fault if type(outcome) is UnreadError else fault)
         self.link.fail_unsent(fault, for_good=True)
         self.link.fail_sent(fault)
         self._located.set()
@@ -316,9 +316,9 @@ class ActorRef:
             self.creation.end()
         self._retire_if_over()
 
-    def _fault(self, kind: type[Exception], text: str) -> Fault:
+    def _fault(self, kind: type[Exception], text: str) -> ErrorFactory:
         message = f"actor {self.link.title} {text}"
-        return Fault(lambda: kind(message))
+        return ErrorFactory(lambda: kind(message))
 
     def _fail(self, kind: type[Exception], text: str) -> None:
         """Give up on an actor that may well be alive."""
@@ -326,7 +326,7 @@ class ActorRef:
         self._cancel(printable(f"was given up on by its client: it {text}"))
 
     def _on_constructed(self) -> None:
-        if self.construction and type(self.construction._outcome) is Unread and not self.link.fault:
+        if self.construction and type(self.construction._outcome) is UnreadError and not self.link.fault:
             if self.interface.max_restarts:
                 self._cancel("failed in its constructor")
             else:

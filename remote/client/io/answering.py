@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from remote.calls.pickling import errors, shared_files, values
-from remote.calls.stream import Record
+from remote.calls.stream import CallRecord
 from remote.client.output import notice
 from remote.protocol.records import Ending, Route
 
@@ -23,12 +23,12 @@ class Answering:
         self.mirrored: Route | None = None
         """The attempt that runs in a mirror, until its last files have been asked for."""
 
-    def on_question(self, record: Record, connection: object) -> None:
+    def on_question(self, record: CallRecord, connection: object) -> None:
         """From any thread. A transfer may take long, and must not hold up other actors' small questions."""
         errands = self._control.homecoming.errands if record.name.startswith("take ") else self._control.answers
         errands.add(self._answer, record, connection)
 
-    def _answer(self, record: Record, connection: object) -> None:
+    def _answer(self, record: CallRecord, connection: object) -> None:
         answer: tuple[Any, Exception | None]
         try:
             answer = self._find(record.name.partition(" ")[0], values.load(record.body, record.buffers)), None

@@ -12,11 +12,11 @@ from typing import Any, Protocol
 from remote.calls import stream as s
 from remote.calls.channel import CallerChannel
 from remote.calls.pickling.values import Attached, Payload, size_of
-from remote.calls.stream import Outgoing, Parcel, Record, Stream
+from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord, Stream
 from remote.client import identity
-from remote.client.futures import Fault, FutureObject, Unread
+from remote.client.futures import ErrorFactory, FutureObject, UnreadError
 from remote.client.io.interrupts import uninterrupted
-from remote.client.io.io_thread import Pump
+from remote.client.io.io_thread import IoThread
 from remote.client.io.sending import Sender
 from remote.client.io.waiting import wait_until
 from remote.protocol import limits
@@ -31,7 +31,7 @@ _SEE_STATE = frozenset({s.CALL, s.GET, s.SET, s.DELETE, s.REACH, s.EACH})
 NOTHING: Payload = b"", ()
 
 
-class Owner(Protocol):
+class CallQueueOwner(Protocol):
     """Called on the pump's thread."""
 
     def on_wanted(self) -> None:
@@ -40,14 +40,14 @@ class Owner(Protocol):
     def on_broken(self, channel: CallerChannel, why: str) -> None:
         """The connection is gone. Close the channel, and decide with `fail_sent` what its calls are told."""
 
-    def on_question(self, record: Record, connection: object) -> None:
+    def on_question(self, record: CallRecord, connection: object) -> None:
         """Unlike the others, on any thread and under the link's lock. `answer` must follow."""
 
 
-class Link:
+class CallQueue:
     """Safe from any thread. The lock is held only for work that cannot block."""
 
-    def __init__(self, pump: Pump, owner: Owner, job: str, title: str, concurrency: int) -> None:
+    def __init__(self, pump: IoThread, owner: CallQueueOwner, job: str, title: str, concurrency: int) -> None:
         self.pump, self._owner, self.title, self.concurrency = pump, owner, title, concurrency
         self._calls_itself = concurrency == 1 and identity.is_this_process(job)
         self._lock = threading.RLock()
@@ -57,7 +57,7 @@ class Link:
         self.outbox: deque[Outgoing] = deque()
         self.in_doubt: list[FutureObject[Any]] = []
         """Calls on a connection that is gone. They may or may not have run, and are never sent again."""
-        self.fault: Fault | None = None
+        self.fault: ErrorFactory | None = None
         """Set once the actor is gone for good."""
         self.fds: tuple[int, ...] = ()
         """What to wait on; empty while there is no connection."""
@@ -86,12 +86,12 @@ class Link:
             future._abandon()
             raise
         finally:
-            if type(item) is Parcel:
+            if type(item) is OutgoingRecord:
                 self.take_back(item)
         return future._result()
 
     def submit(
-        self, kind: int, name: str, payload: Payload, make: Callable[[Link, int], FutureObject[Any]] = FutureObject
+        self, kind: int, name: str, payload: Payload, make: Callable[[CallQueue, int], FutureObject[Any]] = FutureObject
     ) -> FutureObject[Any]:
         """Send without waiting for the result. On return the arguments' memory is free to change."""
         view = self.sender.view(name, payload) if kind in _SEE_STATE else None
@@ -106,7 +106,7 @@ class Link:
             if len(self.pending) <= self.concurrency or not len(self.outbox) % _BATCH_CALLS:
                 self.flush()
             return future
-        assert isinstance(item, Parcel)
+        assert isinstance(item, OutgoingRecord)
         try:
             self._enqueue(future, item, view, kind, name)
             self._push(item)
@@ -115,15 +115,15 @@ class Link:
             self.pump.attend(self)
         return future
 
-    def lend(self, kind: int, name: str, payload: Payload) -> tuple[FutureObject[Any], Parcel]:
+    def lend(self, kind: int, name: str, payload: Payload) -> tuple[FutureObject[Any], OutgoingRecord]:
         """Queue a large payload without copying it. `take_back` must follow before its memory may change."""
         future: FutureObject[Any] = FutureObject(self, next(self._numbers))
         parcel = s.pack(kind, future._seq, name, *payload)
-        assert isinstance(parcel, Parcel)
+        assert isinstance(parcel, OutgoingRecord)
         self._enqueue(future, parcel)
         return future, parcel
 
-    def take_back(self, parcel: Parcel) -> None:
+    def take_back(self, parcel: OutgoingRecord) -> None:
         with self._lock:
             parcel.detach()
 
@@ -173,7 +173,7 @@ class Link:
                 return
             if self._channel is None:
                 self.outbox.remove(next(item for item in self.outbox if s.seq_of(item) == future._seq))
-                self._accept(Record(s.CANCELLED, future._seq))
+                self._accept(CallRecord(s.CANCELLED, future._seq))
                 self._wake()
                 return
             answer: FutureObject[Any] = FutureObject(self, next(self._numbers))
@@ -212,7 +212,7 @@ class Link:
 
     def _add(self, future: FutureObject[Any], item: Outgoing, size: int) -> None:
         if self.fault:
-            future._settle(Unread(self.fault))
+            future._settle(UnreadError(self.fault))
             return
         if self._channel is None:
             self._want()
@@ -238,7 +238,7 @@ class Link:
             self.pump.reactor.post(self._owner.on_wanted)
             self._wanted = True
 
-    def _push(self, parcel: Parcel) -> None:
+    def _push(self, parcel: OutgoingRecord) -> None:
         """Feeding the ring is no slower than copying the arguments aside, so do that while the actor keeps up."""
         self.service()
         while parcel.pieces and self.has_lane:
@@ -286,7 +286,7 @@ class Link:
         if self.waiters:
             self._wake()
 
-    def _accept(self, record: Record) -> None:
+    def _accept(self, record: CallRecord) -> None:
         if future := self.pending.pop(record.seq, None):
             self._pending_bytes = self._pending_bytes - future._size if self.pending else 0
             if record.kind == s.VALUE:
@@ -294,7 +294,7 @@ class Link:
             elif record.kind == s.ITERATOR:  # at once, so that dropping the future closes the actor's generator
                 future._settle(future._load(record))
             else:
-                future._settle(Unread(Fault.of_reply(record)) if record.kind == s.ERROR else record)
+                future._settle(UnreadError(ErrorFactory.of_reply(record)) if record.kind == s.ERROR else record)
         elif record.kind == s.QUESTION:
             self._owner.on_question(record, self._channel)
         elif record.kind == s.REJECTED:
@@ -351,12 +351,12 @@ class Link:
             self.pending[future._seq] = future
             self._pending_bytes += future._size
 
-    def fail_sent(self, fault: Fault) -> None:
+    def fail_sent(self, fault: ErrorFactory) -> None:
         with self._lock:
             futures, self.in_doubt = self.in_doubt, []
             self._fail(futures, fault)
 
-    def fail_unsent(self, fault: Fault, for_good: bool) -> None:
+    def fail_unsent(self, fault: ErrorFactory, for_good: bool) -> None:
         """Only while there is no connection."""
         with self._lock:
             if for_good:
@@ -370,9 +370,9 @@ class Link:
         self.sender.sent.forget()
         return futures
 
-    def _fail(self, futures: list[FutureObject[Any]], fault: Fault) -> None:
+    def _fail(self, futures: list[FutureObject[Any]], fault: ErrorFactory) -> None:
         for future in futures:
-            future._settle(Unread(fault))
+            future._settle(UnreadError(fault))
         self._wake()
 
     @property

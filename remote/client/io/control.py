@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 
 from remote.access.find_master import Access
 from remote.calls.pickling import errors
-from remote.client.file_download import Homecoming
-from remote.client.io.io_thread import Errands, Pump
-from remote.client.io.watch import WorkerLine
+from remote.client.file_download import FileDownloader
+from remote.client.io.io_thread import IoThread, TaskThread
+from remote.client.io.watch import WorkerConnection
 from remote.client.output import Printer
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
@@ -24,9 +24,9 @@ from remote.protocol import messages as m
 from remote.protocol.records import Route, Settings, printable
 from remote.system import host
 from remote.transport import sockets
-from remote.transport.connection import Answer, Line, LineError
+from remote.transport.connection import Answer, Connection, TransportError
 from remote.transport.event_loop import Timer
-from remote.transport.routing import Finder, Ways
+from remote.transport.routing import Router, Routing
 from remote.transport.session import Session, master_target
 
 if TYPE_CHECKING:
@@ -40,9 +40,9 @@ _ASK_S, _STALLED_S = 1.0, 4.0
 
 
 class Control:
-    def __init__(self, pump: Pump, access: Access, ways: Ways, show_logs: bool, restartable: bool) -> None:
+    def __init__(self, pump: IoThread, access: Access, ways: Routing, show_logs: bool, restartable: bool) -> None:
         self.pump, self.access, self._restartable = pump, access, restartable
-        self.finder = Finder(pump.reactor, pump.context, ways)
+        self.finder = Router(pump.reactor, pump.context, ways)
         self.client_id = f"c{tokens.new_id()}"
         self.actors: dict[str, ActorRef] = {}
         self.attached = False
@@ -51,7 +51,7 @@ class Control:
         """Why this client can never reach its master again."""
         self.warned_at = -math.inf
         """When it last told the user why an actor waits."""
-        self._master: Line | None = None
+        self._master: Connection | None = None
         self._epoch = 0
         self._settings = Settings()
         self._absence: Timer | None = None
@@ -59,11 +59,11 @@ class Control:
         self._asked = False
         self._cancels: dict[str, tuple[str, Callable[[str], None]]] = {}
         """Those that the master has not confirmed. They outlast the actors' own records here."""
-        self._workers: dict[str, WorkerLine] = {}
-        self.printer = (Errands("xparl-output"), Printer()) if show_logs else None
-        self._uploads = Errands("xparl-uploads")
-        self.answers = Errands("xparl-answers")
-        self.homecoming = Homecoming(access, ways, self._uploads)
+        self._workers: dict[str, WorkerConnection] = {}
+        self.printer = (TaskThread("xparl-output"), Printer()) if show_logs else None
+        self._uploads = TaskThread("xparl-uploads")
+        self.answers = TaskThread("xparl-answers")
+        self.homecoming = FileDownloader(access, ways, self._uploads)
         self._uploading: dict[str, list[Callable[[ClusterError | None], None]]] = {}
         pump.reactor.post(self._dial)
 
@@ -103,7 +103,7 @@ class Control:
         # We must not be the first to give up: the master takes the end of a connection for the death of its client.
         target = master_target(address, self.access.token, 1.25 * self._settings.client_timeout_s + 2)
         peer = f"the master at {address}"
-        self._master = Line(self.pump.reactor, self.pump.context, target, peer, self._on_message, self._on_close)
+        self._master = Connection(self.pump.reactor, self.pump.context, target, peer, self._on_message, self._on_close)
         self._epoch += 1
         script = printable(sys.argv[0] if getattr(sys, "argv", None) else "")
         self._master.send(m.Attach(self.client_id, self._epoch, host.hostname(), os.getpid(), script), self._on_welcome)
@@ -137,7 +137,7 @@ class Control:
         self.attached = False
         if not self._restartable:
             self._give_up("the embedded cluster has died")
-        elif not isinstance(error, LineError) or error.failure == "denied":
+        elif not isinstance(error, TransportError) or error.failure == "denied":
             self._give_up(str(error))
         else:
             self.pump.reactor.later(_jitter.uniform(0.05, 0.25), self._dial)
@@ -197,9 +197,9 @@ class Control:
 
     # Workers
 
-    def worker_line(self, route: Route) -> WorkerLine:
+    def worker_line(self, route: Route) -> WorkerConnection:
         if route.worker.id not in self._workers:
-            self._workers[route.worker.id] = WorkerLine(self, route)
+            self._workers[route.worker.id] = WorkerConnection(self, route)
         return self._workers[route.worker.id]
 
     def sweep(self) -> None:

@@ -14,7 +14,7 @@ from remote.exceptions import ClusterError, ResourceError
 from remote.protocol import messages as m
 from remote.protocol.records import JobSpec
 from remote.resources import format_duration
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 from remote.transport.event_loop import Timer
 
 _FIRST_WARNING_S = 3.0
@@ -60,7 +60,7 @@ class Creation:
     def _uploaded(self, error: ClusterError | None) -> None:
         if error is None:
             self.submit()
-        elif isinstance(error, LineError):
+        elif isinstance(error, TransportError):
             self._control.pump.reactor.later(0.5, self.submit)
         else:
             self.fail(ClusterError, f"cannot start: {error}")

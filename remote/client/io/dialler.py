@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 
 from remote.calls.channel import CallerChannel, actor_target
-from remote.client.io.call_queue import Link
+from remote.client.io.call_queue import CallQueue
 from remote.client.io.control import Control
 from remote.protocol.records import Route
 from remote.transport.event_loop import Timer
 from remote.transport.relay import Goal
-from remote.transport.routing import Approach
-from remote.transport.sockets import CONNECT_TIMEOUT_S, HANDSHAKE_TIMEOUT_S, Failure, Socket
+from remote.transport.routing import RoutedDial
+from remote.transport.sockets import CONNECT_TIMEOUT_S, HANDSHAKE_TIMEOUT_S, ErrorKind, Socket
 
 _REDIAL_S = 0.2
 
@@ -20,19 +20,19 @@ _REDIAL_S = 0.2
 class Dialler:
     """`on_failure` is told why no connection can be made, in words that complete "The actor ..."."""
 
-    def __init__(self, control: Control, link: Link, job: str, on_failure: Callable[[str], None]) -> None:
+    def __init__(self, control: Control, link: CallQueue, job: str, on_failure: Callable[[str], None]) -> None:
         self._control, self._link, self._job, self._on_failure = control, link, job, on_failure
         self.channel: CallerChannel | None = None
         """Ours to close, even after the link has found it broken."""
-        self._attempt: Approach | Timer | None = None
+        self._attempt: RoutedDial | Timer | None = None
 
     @property
     def is_relayed(self) -> bool:
-        return isinstance(self._attempt, Approach) and self._attempt.relayed
+        return isinstance(self._attempt, RoutedDial) and self._attempt.relayed
 
     def explain(self, why: str) -> str:
         """Why the connection broke, with what the relay knows of it."""
-        if isinstance(self._attempt, Approach) and self._attempt.relayed and self._attempt.trouble:
+        if isinstance(self._attempt, RoutedDial) and self._attempt.relayed and self._attempt.trouble:
             return f"in the relay: {self._attempt.trouble}"
         return why
 
@@ -49,7 +49,7 @@ class Dialler:
             greeting = f"{self._job}/{route.attempt} {control.client_id}"
             self._link.open(self.channel, greeting, target.endpoint.startswith("ipc:"), approach.relayed)
 
-        def failed(failure: Failure) -> None:
+        def failed(failure: ErrorKind) -> None:
             self._attempt, took_s = None, time.monotonic() - began
             # A handshake that ran out of time was accepted by an actor that holds the GIL and could not check our key.
             # Otherwise, time beyond what an attempt can take was our own stall.
@@ -66,7 +66,7 @@ class Dialler:
                 self._attempt = control.pump.reactor.later(_REDIAL_S, lambda: self._dial(route, total_s))
 
         goal = Goal(route.worker.id, self._job, route.attempt)
-        self._attempt = approach = Approach(control.finder, route.worker, goal, target, opened, failed, self._on_lost)
+        self._attempt = approach = RoutedDial(control.finder, route.worker, goal, target, opened, failed, self._on_lost)
 
     def _on_lost(self) -> None:
         assert self.channel

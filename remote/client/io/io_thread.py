@@ -9,19 +9,19 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from remote.calls.buffer_pool import Recycler
+from remote.calls.buffer_pool import BufferPool
 from remote.client.output import notice
 from remote.transport import sockets
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 
 if TYPE_CHECKING:
-    from remote.client.io.call_queue import Link
+    from remote.client.io.call_queue import CallQueue
 
 _TICK_S = 0.002
 _QUIET_TICKS = 2
 
 
-class Errands:
+class TaskThread:
     """A thread for work that may block, in order. It starts at once, since none can be started at exit."""
 
     def __init__(self, name: str) -> None:
@@ -55,7 +55,7 @@ def _attempt(action: Callable[..., object], args: tuple[Any, ...]) -> None:
         notice(f"a callback raised:\n{traceback.format_exc()}")
 
 
-class Pump:
+class IoThread:
     """A caller that waits does its link's work itself, and a second thread on the same socket would only be in its way.
 
     So a link in use is merely looked at on a timer. It is adopted, meaning watched from here, once its callers have
@@ -64,20 +64,20 @@ class Pump:
 
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
         sockets.raise_descriptor_limit()
-        self.reactor = Reactor(on_error)
+        self.reactor = EventLoop(on_error)
         self.context = sockets.new_context(50_000)
-        self.recycler = Recycler(self.reactor)
-        self.callbacks = Errands("xparl-callbacks")
+        self.recycler = BufferPool(self.reactor)
+        self.callbacks = TaskThread("xparl-callbacks")
         self.orphaned = False
         """True in a forked child, where none of this works."""
-        self._active: set[Link] = set()
-        self._adopted: dict[Link, tuple[int, ...]] = {}
+        self._active: set[CallQueue] = set()
+        self._adopted: dict[CallQueue, tuple[int, ...]] = {}
         self._ticking = False
         self._quiet = 0
         self._thread = threading.Thread(target=self.reactor.run, name="xparl-pump", daemon=True)
         self._thread.start()
 
-    def attend(self, link: Link) -> None:
+    def attend(self, link: CallQueue) -> None:
         """See to it that the link's calls get sent and its replies taken. From any thread."""
         if not link.fds:  # it is attended to when it opens
             return
@@ -86,14 +86,14 @@ class Pump:
             self._ticking = True
             self.reactor.post(self.reactor.later, _TICK_S, self._tick)
 
-    def adopt_now(self, link: Link) -> None:
+    def adopt_now(self, link: CallQueue) -> None:
         """For a caller that wants to be called back rather than to wait. From any thread."""
         if link.outbox:
             link.flush()
         if link not in self._adopted:
             self.reactor.post(self._adopt, link)
 
-    def release(self, link: Link) -> None:
+    def release(self, link: CallQueue) -> None:
         for fd in self._adopted.pop(link, ()):
             self.reactor.unwatch(fd)
 
@@ -116,7 +116,7 @@ class Pump:
             self._ticking = True
         self.reactor.later(_TICK_S, self._tick)
 
-    def _adopt(self, link: Link) -> None:
+    def _adopt(self, link: CallQueue) -> None:
         link.service()
         if self._adopted.get(link, ()) != (fds := link.fds):
             self.release(link)
@@ -125,7 +125,7 @@ class Pump:
             for fd in fds:
                 self.reactor.watch(fd, partial(self._on_readable, link, fd))
 
-    def _on_readable(self, link: Link, fd: int) -> None:
+    def _on_readable(self, link: CallQueue, fd: int) -> None:
         if link.waiters:
             self.release(link)
             self.attend(link)  # in case they have just left

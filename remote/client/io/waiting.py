@@ -15,7 +15,7 @@ from remote.exceptions import ClusterError
 from remote.transport.event_loop import Waker
 
 if TYPE_CHECKING:
-    from remote.client.io.call_queue import Link
+    from remote.client.io.call_queue import CallQueue
 
 _local = threading.local()
 os.register_at_fork(after_in_child=lambda: vars(_local).clear())
@@ -33,7 +33,7 @@ def deadline_after(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
 
 
-def wait_until(links: Collection[Link], ready: Callable[[], object], deadline: float = math.inf) -> bool:
+def wait_until(links: Collection[CallQueue], ready: Callable[[], object], deadline: float = math.inf) -> bool:
     """Tend the links until `ready()` is true, or return False at the deadline. Ctrl-C interrupts it."""
     waker, thread = own_waker(), threading.get_ident()
     defers = can_defer()

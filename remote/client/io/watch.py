@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.records import Report, Route
-from remote.transport.connection import Line
+from remote.transport.connection import Connection
 from remote.transport.session import worker_target
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _REDIAL_S = 0.5
 
 
-class Watch:
+class JobWatch:
     """Follows one job from worker to worker. `on_change` says that its output is over, or its worker out of reach."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Watch:
         self.logs_shown = threading.Event()
         self.logs_shown.set()
         self._route: Route | None = None
-        self._line: WorkerLine | None = None
+        self._line: WorkerConnection | None = None
         self._log_offsets: dict[str, int] = {}
 
     @property
@@ -82,7 +82,7 @@ class Watch:
         self._route = self._line = None
 
 
-class WorkerLine:
+class WorkerConnection:
     """The one connection to a worker. It redials while anything is watched there."""
 
     def __init__(self, control: Control, route: Route) -> None:
@@ -90,21 +90,21 @@ class WorkerLine:
         access = control.access
         self.target = worker_target(route.worker, access.address, access.call_secret, route.place.silence_s)
         self._way = control.finder.way_to(route.worker)
-        self.watches: dict[str, Watch] = {}
-        self._line: Line | None = None
+        self.watches: dict[str, JobWatch] = {}
+        self._line: Connection | None = None
 
     @property
     def is_down(self) -> bool:
         return self._line is None
 
-    def watch(self, watch: Watch) -> None:
+    def watch(self, watch: JobWatch) -> None:
         self.watches[watch.job] = watch
         if self._line:
             self._line.send(watch.request())
         else:
             self._dial()
 
-    def unwatch(self, watch: Watch) -> None:
+    def unwatch(self, watch: JobWatch) -> None:
         if self.watches.get(watch.job) is watch:
             del self.watches[watch.job]
             self.send(m.Unwatch(watch.job))
@@ -117,7 +117,7 @@ class WorkerLine:
         if self._line or not self.watches:
             return
         pump = self._control.pump
-        self._line = Line(
+        self._line = Connection(
             pump.reactor, pump.context, self.target, self._peer, self._on_message, self._on_close, self._way
         )
         for watch in self.watches.values():

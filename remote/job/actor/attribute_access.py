@@ -9,7 +9,7 @@ from typing import Any
 
 from remote.calls import chains as c
 from remote.calls import stream as s
-from remote.calls.chains import Request
+from remote.calls.chains import ChainRequest
 from remote.client.handle import is_handle
 from remote.job.actor import copy_policy
 
@@ -33,17 +33,17 @@ def stays_to_be_called(value: Any) -> bool:
     return callable(value) and not (isinstance(value, type) or is_handle(value))
 
 
-def source_of(request: Request, kept: dict[str, Any]) -> Any:
+def source_of(request: ChainRequest, kept: dict[str, Any]) -> Any:
     if request.source not in kept:
         raise RuntimeError("the object is lost, since the actor restarted or the link to it broke in mid-expression")
     return kept.pop(request.source) if request.last_use else kept[request.source]
 
 
-def perform(request: Request, source: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def perform(request: ChainRequest, source: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return _ACTIONS[request.action](source, *args, **kwargs)
 
 
-def answer(request: Request, path: str, value: Any, kept: dict[str, Any]) -> tuple[int, Any]:
+def answer(request: ChainRequest, path: str, value: Any, kept: dict[str, Any]) -> tuple[int, Any]:
     """The kind of the reply to a step that gave `value`, and what it carries if it is a VALUE."""
     following = request.rest[0].kind if request.rest else None
     called = request.action == c.CALL

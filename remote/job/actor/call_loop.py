@@ -15,12 +15,12 @@ from typing import Any
 import msgspec
 
 from remote.calls import stream as s
-from remote.calls.stream import Outgoing, Record
+from remote.calls.stream import CallRecord, Outgoing
 from remote.client.futures import CALL_TASK
 from remote.job.actor import shutdown, stacks
-from remote.job.actor.call_server import Call, Switchboard
+from remote.job.actor.call_server import Call, CallServer
 from remote.job.actor.caller import Caller
-from remote.job.actor.instance import Actor, is_coroutine
+from remote.job.actor.instance import ActorInstance, is_coroutine
 from remote.job.actor.program import decode_update
 from remote.job_protocol import messages as job_messages
 from remote.job_protocol import steps
@@ -34,7 +34,7 @@ _MOURNING_S = 2.0
 """How long an actor whose constructor failed stays to tell its callers why."""
 
 
-def serve(actor: Actor, board: Switchboard, spawn: job_messages.Spawn) -> Call | None:
+def serve(actor: ActorInstance, board: CallServer, spawn: job_messages.Spawn) -> Call | None:
     """Build the actor and run its calls. Gives the order to stop, once the running calls have finished."""
     if _xparl_steps.VARIABLE in os.environ:
         _count_steps(actor)
@@ -76,7 +76,7 @@ def serve(actor: Actor, board: Switchboard, spawn: job_messages.Spawn) -> Call |
     return stop
 
 
-def _count_steps(actor: Actor) -> None:
+def _count_steps(actor: ActorInstance) -> None:
     """For a high job: its calls and optimizer steps, and those of any Python program that it starts."""
     page = _xparl_steps.page()
     actor.gauge.spans = None if page is None else steps.Spans(page)
@@ -92,7 +92,7 @@ def _has_async_methods(cls: type) -> bool:
     )
 
 
-def _perform(actor: Actor, caller: Caller, record: Record) -> Outgoing:
+def _perform(actor: ActorInstance, caller: Caller, record: CallRecord) -> Outgoing:
     try:
         result = actor.begin(caller, record)
         if is_coroutine(result):  # from an `async def` behind a plain wrapper
@@ -104,7 +104,7 @@ def _perform(actor: Actor, caller: Caller, record: Record) -> Outgoing:
         return actor.failed(record, error)
 
 
-def _serve_in_turn(actor: Actor, board: Switchboard) -> Call | None:
+def _serve_in_turn(actor: ActorInstance, board: CallServer) -> Call | None:
     gauge, quick, pid = actor.gauge, board.quick, os.getpid()
     while (call := board.next_call()) and call[1].kind != s.STOP:
         caller, record = call
@@ -124,7 +124,7 @@ def _serve_in_turn(actor: Actor, board: Switchboard) -> Call | None:
     return call
 
 
-def _update(actor: Actor, call: Call, await_calls: Callable[[list[str]], None] | None = None) -> None:
+def _update(actor: ActorInstance, call: Call, await_calls: Callable[[list[str]], None] | None = None) -> None:
     caller, record = call
     try:
         update = decode_update(record.body)
@@ -137,7 +137,7 @@ def _update(actor: Actor, call: Call, await_calls: Callable[[list[str]], None] |
 
 
 def _feed(
-    actor: Actor, board: Switchboard, concurrency: int, start: Callable[[Call, Callable[[], None]], object]
+    actor: ActorInstance, board: CallServer, concurrency: int, start: Callable[[Call, Callable[[], None]], object]
 ) -> Call | None:
     """Start calls in order as slots come free. `start` is given the call, and what to call when it is over."""
     running: list[str] = []
@@ -178,7 +178,7 @@ def _feed(
     return call
 
 
-def _serve_on_threads(actor: Actor, board: Switchboard, concurrency: int) -> Call | None:
+def _serve_on_threads(actor: ActorInstance, board: CallServer, concurrency: int) -> Call | None:
     work: SimpleQueue[tuple[Call, Callable[[], None]]] = SimpleQueue()
     idle, begun = threading.Semaphore(0), threading.Semaphore(0)
 
@@ -205,7 +205,9 @@ def _serve_on_threads(actor: Actor, board: Switchboard, concurrency: int) -> Cal
     return _feed(actor, board, concurrency, start)
 
 
-def _serve_on_loop(actor: Actor, board: Switchboard, concurrency: int, construct: Callable[[], bool]) -> Call | None:
+def _serve_on_loop(
+    actor: ActorInstance, board: CallServer, concurrency: int, construct: Callable[[], bool]
+) -> Call | None:
     import asyncio
 
     tasks: set[asyncio.Task[None]] = set()

@@ -15,17 +15,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from remote.calls import stream as s
-from remote.calls.buffer_pool import Recycler
+from remote.calls.buffer_pool import BufferPool
 from remote.calls.channel import ActorChannel
-from remote.calls.local_socket import LaneDoor
+from remote.calls.local_socket import LocalSocketListener
 from remote.calls.pickling.values import Payload
-from remote.calls.stream import Outgoing, Parcel, Record
+from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord
 from remote.job.actor import rank
 from remote.job.actor.caller import Caller
 from remote.job_protocol import messages as job_messages
 from remote.protocol import limits
 from remote.protocol.messages import BadMessage
-from remote.transport.event_loop import Reactor, Waker
+from remote.transport.event_loop import EventLoop, Waker
 
 _TICK_S = 0.005
 _HOLD_S = 0.001
@@ -38,12 +38,12 @@ _PROBE_S = 0.05
 
 _EVENTS = 32
 
-Call = tuple[Caller, Record]
+Call = tuple[Caller, CallRecord]
 _Ready = Sequence[tuple[int, int]]
 
 
-class Switchboard:
-    def __init__(self, reactor: Reactor, spawn: job_messages.Spawn) -> None:
+class CallServer:
+    def __init__(self, reactor: EventLoop, spawn: job_messages.Spawn) -> None:
         self._reactor, self._greeting = reactor, f"{spawn.job}/{spawn.attempt}"
         self._keys, self._client_timeout_s = set(spawn.keys), spawn.settings.client_timeout_s
         self._ports = spawn.ports
@@ -61,9 +61,9 @@ class Switchboard:
         self._created = bool(spawn.constructor)
         """Calls from others can overtake the creator's constructor, and wait for it."""
         self._waker = Waker()
-        self._door = LaneDoor(self._greeting)
+        self._door = LocalSocketListener(self._greeting)
         self._lanes: dict[int, Caller] = {}
-        self._recycler = Recycler(reactor)
+        self._recycler = BufferPool(reactor)
         self._poller = select.epoll()
         self._poller.register(self._channel.fd, select.EPOLLIN)
         self._poller.register(self._waker.fd, select.EPOLLIN)
@@ -125,7 +125,7 @@ class Switchboard:
                     self._probe()
             self._pause()
 
-    def ask(self, caller: Caller, name: str, payload: Payload) -> Record | None:
+    def ask(self, caller: Caller, name: str, payload: Payload) -> CallRecord | None:
         """Put a question, and wait for the answer. None if the caller has gone."""
         caller.answers[name] = None
         try:
@@ -169,10 +169,10 @@ class Switchboard:
 
     # Sending
 
-    def _may_hold(self, following: Record) -> bool:
+    def _may_hold(self, following: CallRecord) -> bool:
         return self._ticking and self.quick.get(following.name, False) and time.monotonic() - self._flushed_at < _HOLD_S
 
-    def _push(self, caller: Caller, parcel: Parcel) -> None:
+    def _push(self, caller: Caller, parcel: OutgoingRecord) -> None:
         """Send straight from the result's memory while the caller keeps up; if it stalls, keep a copy and go on."""
         left, deadline = math.inf, 0.0
         while True:
@@ -264,7 +264,7 @@ class Switchboard:
             if stream.ack_due or stream.outbox:
                 self._flush(caller)
 
-    def _handle(self, caller: Caller, record: Record) -> None:
+    def _handle(self, caller: Caller, record: CallRecord) -> None:
         if not caller.name:
             self._greet(caller, record)
         elif record.kind == s.CREATE and not self._created:
@@ -290,7 +290,7 @@ class Switchboard:
         else:
             raise BadMessage(f"unknown record {record.kind}")
 
-    def _greet(self, caller: Caller, record: Record) -> None:
+    def _greet(self, caller: Caller, record: CallRecord) -> None:
         greeting, _, name = record.name.partition(" ")
         if record.kind != s.HELLO or greeting != self._greeting or not name or caller.key not in self._keys:
             raise BadMessage("this is not the actor that was asked for")
@@ -308,7 +308,7 @@ class Switchboard:
             self._poller.register(lane.fd, select.EPOLLIN)
         caller.welcome(lane)
 
-    def _cancel(self, caller: Caller, record: Record) -> None:
+    def _cancel(self, caller: Caller, record: CallRecord) -> None:
         if (batch := caller.batches.get(record.name)) and (so_far := batch.cut()):
             caller.stream.outbox.append(s.pack(s.VALUE, record.seq, "", *so_far))
             return

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from remote.calls import stream as s
-from remote.calls.buffer_pool import Recycler
+from remote.calls.buffer_pool import BufferPool
 from remote.calls.channel import ActorChannel
-from remote.calls.local_socket import Lane
-from remote.calls.stream import Record, Stream
+from remote.calls.local_socket import LocalSocket
+from remote.calls.stream import CallRecord, Stream
 from remote.job.actor.pool_batch import Batch
 from remote.protocol.messages import BadMessage
 from remote.resources import Amount
@@ -19,12 +19,12 @@ from remote.system import shared_memory
 
 
 class Caller:
-    def __init__(self, channel: ActorChannel, address: bytes, key: bytes, recycler: Recycler) -> None:
+    def __init__(self, channel: ActorChannel, address: bytes, key: bytes, recycler: BufferPool) -> None:
         self._channel, self.address, self.key = channel, address, key
         self.name = ""
         """Empty until its HELLO. It is the same across one process's connections."""
         self.stream = Stream(self.send, recycler.allocate)
-        self.lane: Lane | None = None
+        self.lane: LocalSocket | None = None
         self.iterators: dict[str, Any] = {}
         self.iterator_methods: dict[str, str] = {}
         """The method that gave each of them."""
@@ -32,7 +32,7 @@ class Caller:
         """The objects that its expressions are in the middle of."""
         self.batches: dict[str, Batch] = {}
         """Those that are running, by their records' numbers."""
-        self.answers: dict[str, Record | None] = {}
+        self.answers: dict[str, CallRecord | None] = {}
         """To the questions that are open."""
         self.read_mapped: Callable[[bytes], Any] | None = None
         self.update_failure: Exception | None = None
@@ -41,11 +41,11 @@ class Caller:
         self._shared: dict[str, shared_memory.Segment] = {}
         self._mapped: dict[str, list[Any]] = {}
 
-    def method_of(self, record: Record) -> str:
+    def method_of(self, record: CallRecord) -> str:
         """A generator's step runs the method that made it."""
         return self.iterator_methods.get(record.name, "") if record.kind in (s.NEXT, s.CLOSE) else record.name
 
-    def welcome(self, lane: Lane | None) -> None:
+    def welcome(self, lane: LocalSocket | None) -> None:
         self.stream.outbox.append(s.pack(s.WELCOME, 0, "lane" if lane else ""))
         self.stream.flush()
         if lane:
@@ -66,7 +66,7 @@ class Caller:
 
     # A broadcast's records are named by the caller's id for it.
 
-    def handle_sharing(self, record: Record) -> None:
+    def handle_sharing(self, record: CallRecord) -> None:
         answer = ""
         if record.kind == s.SHARE:
             try:
@@ -87,8 +87,8 @@ class Caller:
                 self._shared.pop(record.name).close()
         self.stream.outbox.append(s.pack(s.END, record.seq, answer))
 
-    def mapped_call(self, record: Record) -> Record:
+    def mapped_call(self, record: CallRecord) -> CallRecord:
         views = self._mapped.pop(bytes(record.body).decode(errors="replace"), None)
         if views is None:
             raise BadMessage("a call names arguments that were never mapped")
-        return Record(s.CALL, record.seq, record.name, views[0], (), views[1:])
+        return CallRecord(s.CALL, record.seq, record.name, views[0], (), views[1:])

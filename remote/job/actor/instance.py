@@ -15,13 +15,13 @@ from remote.calls import chains
 from remote.calls import stream as s
 from remote.calls.pickling import errors, renaming, values
 from remote.calls.pickling.values import Payload
-from remote.calls.stream import Outgoing, Record
+from remote.calls.stream import CallRecord, Outgoing
 from remote.client.decorator import let_pickle_find
 from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, RemoteError, RemoteSerializeError
 from remote.job.actor import attribute_access, error_hints
 from remote.job.actor.caller import Caller
 from remote.job.actor.pool_batch import Batch
-from remote.job.actor.program import Program, Recipe
+from remote.job.actor.program import ClientProgram, Constructor
 from remote.job_protocol import messages as job_messages
 from remote.shipping import project
 from remote.system import host
@@ -40,15 +40,15 @@ class Special:
         self.kind, self.payload = kind, payload
 
 
-class _Fault(Exception):
+class _CallFailed(Exception):
     """A call failed, through `error`, before the user's code ran or after it."""
 
     def __init__(self, kind: type[RemoteError], what: str, error: BaseException) -> None:
         self.kind, self.what, self.error = kind, what, error
 
 
-class Actor:
-    def __init__(self, spawn: job_messages.Spawn, gauge: job_messages.Gauge, program: Program) -> None:
+class ActorInstance:
+    def __init__(self, spawn: job_messages.Spawn, gauge: job_messages.Gauge, program: ClientProgram) -> None:
         self._label, self._job, self.gauge, self.program = spawn.label, spawn.job, gauge, program
         self._instance: Any = None
         self._remains: Callable[[], Any] = lambda: None
@@ -56,21 +56,21 @@ class Actor:
         """What the constructor raised, if it did. Every call is then answered with that error."""
         self._failure_body = b""
 
-    def load_constructor(self, body: bytes, buffers: Any, number: str) -> Recipe | None:
+    def load_constructor(self, body: bytes, buffers: Any, number: str) -> Constructor | None:
         """The class and its arguments, or None after a failure."""
 
         def run_setup(setup: Callable[[], object]) -> None:
             try:
                 setup()
             except BaseException as error:
-                raise _Fault(RemoteError, "did not run, since the setup function raised", error) from None
+                raise _CallFailed(RemoteError, "did not run, since the setup function raised", error) from None
 
         try:
             return self.program.load(body, buffers, number, run_setup)
-        except _Fault as fault:
+        except _CallFailed as fault:
             self._fail(fault)
         except BaseException as error:
-            self._fail(_Fault(RemoteDeserializeError, "could not load its class or arguments", error))
+            self._fail(_CallFailed(RemoteDeserializeError, "could not load its class or arguments", error))
         return None
 
     def construct(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -82,15 +82,15 @@ class Actor:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        self.failure = errors.summary(error.error if type(error) is _Fault else error)
+        self.failure = errors.summary(error.error if type(error) is _CallFailed else error)
         self._failure_body = self._describe("__init__", error)
 
-    def begin(self, caller: Caller, record: Record) -> Any:
+    def begin(self, caller: Caller, record: CallRecord) -> Any:
         """Run the call. The result may be a coroutine, which is still to be awaited."""
         kind, name, program = record.kind, record.name, self.program
         if failure := caller.update_failure or program.replay.failure:
             caller.update_failure = None
-            raise _Fault(RemoteDeserializeError, "could not load the program's state in the actor", failure)
+            raise _CallFailed(RemoteDeserializeError, "could not load the program's state in the actor", failure)
         if program.delivery:
             program.delivery.mirror.expire()
         if len(record.body) > _BARE_BYTES:
@@ -127,7 +127,7 @@ class Actor:
             return iterator.close() if type(iterator) is GeneratorType else None
         return None  # CREATE, for an actor that is built
 
-    def _reach(self, caller: Caller, record: Record) -> Any:
+    def _reach(self, caller: Caller, record: CallRecord) -> Any:
         (request, *args), kwargs = self._load(record.body, record.buffers)
         source = attribute_access.source_of(request, caller.kept) if request.source else self._instance
         if request.action == chains.ATTRIBUTE:
@@ -164,12 +164,12 @@ class Actor:
             return Special(s.VALUE, batch.close(self._describe(name, error)))
         return Special(s.VALUE, batch.close())
 
-    def succeeded(self, caller: Caller, record: Record, result: Any) -> Outgoing:
+    def succeeded(self, caller: Caller, record: CallRecord, result: Any) -> Outgoing:
         kind = type(result)
         if self.program.delivery:
             try:
                 self._deliver(caller)
-            except _Fault as fault:
+            except _CallFailed as fault:
                 return self.failed(record, fault)
         if kind is Special:
             return s.pack(result.kind, record.seq, "", *result.payload)
@@ -181,14 +181,14 @@ class Actor:
                 return s.pack(s.VALUE, record.seq, "", *values.dump(result))
             pickler = self.program.pickler_for(caller, shares=record.kind != s.GET)  # an attribute is read as a copy
             return s.pack(s.VALUE, record.seq, "", *_dump(result, pickler))
-        except _Fault as fault:
+        except _CallFailed as fault:
             return self.failed(record, fault)
 
-    def failed(self, record: Record, error: BaseException) -> Outgoing:
+    def failed(self, record: CallRecord, error: BaseException) -> Outgoing:
         name = record.name if record.kind != s.NEXT else "<generator>"
         return s.pack(s.ERROR, record.seq, "", self._describe(name, error))
 
-    def refusal(self, record: Record) -> Outgoing:
+    def refusal(self, record: CallRecord) -> Outgoing:
         return s.pack(s.ERROR, record.seq, "", self._failure_body)
 
     def _deliver(self, caller: Caller | None) -> None:
@@ -197,7 +197,7 @@ class Actor:
                 self.program.delivery.deliver(caller)
         except Exception as error:
             what = f"wrote files that could not be brought home (`xparl fetch {self._job}` still has them)"
-            raise _Fault(RemoteError, what, error) from None
+            raise _CallFailed(RemoteError, what, error) from None
 
     def _find(self, path: str) -> Any:
         return _attribute(self._instance, path)
@@ -206,12 +206,12 @@ class Actor:
         try:
             return values.load(body, buffers)
         except BaseException as error:
-            raise _Fault(RemoteDeserializeError, "could not load its arguments in the actor", error) from None
+            raise _CallFailed(RemoteDeserializeError, "could not load its arguments in the actor", error) from None
 
     def _describe(self, name: str, error: BaseException) -> bytes:
-        with contextlib.suppress(_Fault):  # a call that fails may have saved its work first
+        with contextlib.suppress(_CallFailed):  # a call that fails may have saved its work first
             self._deliver(None)
-        fault = error if type(error) is _Fault else _Fault(RemoteError, "raised", error)
+        fault = error if type(error) is _CallFailed else _CallFailed(RemoteError, "raised", error)
         joint = " " if fault.what.endswith("raised") else ": "
         where = f"(actor {self._job} on {host.hostname()})"
         gist = errors.summary(fault.error).partition("\n")[0]
@@ -251,7 +251,7 @@ def _attribute(found: Any, path: str) -> Any:
         for name in path.split("."):
             found = getattr(found, name)
     except AttributeError as error:
-        raise _Fault(RemoteAttributeError, "could not be found", error) from None
+        raise _CallFailed(RemoteAttributeError, "could not be found", error) from None
     return found
 
 
@@ -262,7 +262,7 @@ def _dump(result: Any, pickler: Callable[..., values.Pickler]) -> Payload:
             body = renaming.replace_in_strings(body, project.mapping.top, "")
         return body, buffers
     except BaseException as error:
-        raise _Fault(RemoteSerializeError, "could not pickle its result in the actor", error) from None
+        raise _CallFailed(RemoteSerializeError, "could not pickle its result in the actor", error) from None
 
 
 def _step(advance: Any) -> Any:

@@ -20,16 +20,16 @@ from remote.client import actors, broadcasting, gathering, identity, progress  #
 from remote.exceptions import ClusterError
 from remote.files import bundle
 from remote.job.actor import call_loop, shutdown, stacks
-from remote.job.actor.call_server import Call, Switchboard
-from remote.job.actor.instance import Actor
-from remote.job.actor.program import Program
+from remote.job.actor.call_server import Call, CallServer
+from remote.job.actor.instance import ActorInstance
+from remote.job.actor.program import ClientProgram
 from remote.job.actor.questions import Questions
 from remote.job_protocol import messages as job_messages
 from remote.protocol.records import Cause, printable
 from remote.resources import format_duration
 from remote.system import host
 from remote.system.linux import libc
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 
 _LINE_BUFFERED = 1
 _LINGER_MS = 3000
@@ -46,9 +46,9 @@ def run(
     faulthandler.enable()
     stacks.write_on_signal(stacks_fd)
     _become(spawn)
-    reactor = Reactor()
+    reactor = EventLoop()
     try:
-        board = Switchboard(reactor, spawn)
+        board = CallServer(reactor, spawn)
         job_messages.send(control, job_messages.Listening(os.getpid(), board.port))
         reactor.watch(control_fd, lambda: _hear_worker(control, reactor, board))
         helper = threading.Thread(target=_help, args=(reactor,), name="xparl-io", daemon=True)
@@ -58,7 +58,7 @@ def run(
         _announce(control, "not_started", f"could not be started on {host.hostname()}: {error}")
         os._exit(1)
     questions = Questions(board)
-    actor = Actor(spawn, job_messages.Gauge(gauge_fd), Program(spawn, questions))
+    actor = ActorInstance(spawn, job_messages.Gauge(gauge_fd), ClientProgram(spawn, questions))
     stop = call_loop.serve(actor, board, spawn)
     board.finish_replies()
     _end(actor, stop, control, questions)
@@ -68,7 +68,7 @@ def run(
     os._exit(1 if actor.failure else 0)
 
 
-def _end(actor: Actor, stop: Call | None, control: socket.socket, questions: Questions) -> None:
+def _end(actor: ActorInstance, stop: Call | None, control: socket.socket, questions: Questions) -> None:
     grace_s = float(stop[1].name or shutdown.GRACE_S) if stop else shutdown.GRACE_S
     grace_s = min(grace_s, _LONGEST_GRACE_S) if shutdown.unfinished() else 0.0
     if grace_s:
@@ -90,7 +90,7 @@ def _announce(control: socket.socket, cause: Cause, text: str, threads_s: float 
     job_messages.send(control, job_messages.Stopping(cause, printable(text), threads_s))
 
 
-def _help(reactor: Reactor) -> None:
+def _help(reactor: EventLoop) -> None:
     try:
         reactor.run()
     except BaseException:  # without this thread callers would wait for ever
@@ -98,7 +98,7 @@ def _help(reactor: Reactor) -> None:
         os._exit(1)
 
 
-def _hear_worker(control: socket.socket, reactor: Reactor, board: Switchboard) -> None:
+def _hear_worker(control: socket.socket, reactor: EventLoop, board: CallServer) -> None:
     note = job_messages.receive(control)
     if isinstance(note, job_messages.Keys):
         board.admit(note.keys)

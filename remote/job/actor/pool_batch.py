@@ -7,13 +7,13 @@ from time import monotonic
 
 from remote.calls import items
 from remote.calls.pickling.values import Payload
-from remote.calls.stream import Record
+from remote.calls.stream import CallRecord
 
 
 class Batch:
     """It is in `running` until it is closed."""
 
-    def __init__(self, record: Record, running: dict[str, Batch]) -> None:
+    def __init__(self, record: CallRecord, running: dict[str, Batch]) -> None:
         self.items, self.shared, _ = items.unpack(record)
         self._lock = threading.Lock()
         self._results: list[Payload] = []

@@ -25,19 +25,19 @@ from remote.shipping.code.modules import Catalog
 from remote.shipping.environment import context as contexts
 from remote.shipping.environment import libraries, logging_setup, variables
 from remote.shipping.environment.context import Context, Identity
-from remote.shipping.files.tree import Entry
+from remote.shipping.files.tree import TreeEntry
 from remote.shipping.state import namespaces
 
 if TYPE_CHECKING:
     from remote.job.actor.mirror.local_copy import Mirror
-    from remote.job.actor.mirror.write_back import Delivery
+    from remote.job.actor.mirror.write_back import WriteBack
 
 _DETACHED_PATIENCE_S = 1.0
 """For a creator that may have gone long ago."""
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "wekafs", "panfs")
 
 
-def move_in(told: Context, spawn: job_messages.Spawn, questions: Questions) -> Delivery | None:
+def move_in(told: Context, spawn: job_messages.Spawn, questions: Questions) -> WriteBack | None:
     """Gives what sends the files home, if the actor has a mirror."""
     questions.creator, questions.shows_logs = told.client, told.shows_logs
     os.umask(told.umask)
@@ -60,7 +60,7 @@ def move_in(told: Context, spawn: job_messages.Spawn, questions: Questions) -> D
         if told.unaided is None:
             raise
         _set_variables(told, *told.unaided[:2])
-        entries = (Entry(*entry) for entry in told.unaided[3])
+        entries = (TreeEntry(*entry) for entry in told.unaided[3])
         first = (
             0,
             [
@@ -120,7 +120,7 @@ def _set_variables(told: Context, given: variables.Variables, withheld: list[byt
     variables.note_start(told.own_variables)
 
 
-def _enter(told: Context, spawn: job_messages.Spawn, mirror: Mirror | None) -> Delivery | None:
+def _enter(told: Context, spawn: job_messages.Spawn, mirror: Mirror | None) -> WriteBack | None:
     locate = mirror.paths.locate if mirror else str
     is_built_here = told.follows and not mirror
     imports.provider = Catalog(spawn.code, locate if told.follows else None, [] if is_built_here else told.compiled)
@@ -137,7 +137,7 @@ def _enter(told: Context, spawn: job_messages.Spawn, mirror: Mirror | None) -> D
 
     project.mapping = mirror.paths
     file_hooks.install(mirror)
-    return write_back.Delivery(mirror, spawn.job)
+    return write_back.WriteBack(mirror, spawn.job)
 
 
 def _pose_as_script(told: Context, file: str | None) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from remote.calls.pickling import shared_files, values
-from remote.calls.stream import Record
+from remote.calls.stream import CallRecord
 from remote.client import identity
 from remote.job.actor import process_setup
 from remote.job.actor.caller import Caller
@@ -25,22 +25,22 @@ from remote.shipping.state.receiver import Receiver
 from remote.shipping.state.updates import Update
 
 if TYPE_CHECKING:
-    from remote.job.actor.mirror.write_back import Delivery
+    from remote.job.actor.mirror.write_back import WriteBack
 
-Recipe = tuple[type, tuple[Any, ...], dict[str, Any]]
+Constructor = tuple[type, tuple[Any, ...], dict[str, Any]]
 decode_update = msgspec.msgpack.Decoder(Update).decode
 
 
-class Program:
+class ClientProgram:
     def __init__(self, spawn: job_messages.Spawn, questions: Questions) -> None:
         self._spawn, self.questions = spawn, questions
         self._receiver = Receiver()
         self.replay = self._receiver.replay
-        self.delivery: Delivery | None = None
+        self.delivery: WriteBack | None = None
         self._classes: defaultdict[str, set[str]] = defaultdict(set)
         """For each caller, the tokens of the classes that it has sent."""
 
-    def load(self, body: bytes, buffers: Sequence[Any], number: str, run_setup: Callable[[Any], None]) -> Recipe:
+    def load(self, body: bytes, buffers: Sequence[Any], number: str, run_setup: Callable[[Any], None]) -> Constructor:
         """`number` tells this actor from the others that are made of the same body."""
         if startup.is_bare_recipe(body):
             libraries.Streams({}, "")
@@ -71,10 +71,10 @@ class Program:
                 run_setup(identity.setup)
             else:
                 load(stage)
-        recipe: Recipe = load(last)
+        recipe: Constructor = load(last)
         return recipe
 
-    def update(self, caller: Caller, update: Update, record: Record) -> None:
+    def update(self, caller: Caller, update: Update, record: CallRecord) -> None:
         """A failure is kept for the call that follows."""
         self.serve(caller)
         try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from remote.calls import stream as s
 from remote.calls.pickling import values
-from remote.job.actor.call_server import Switchboard
+from remote.job.actor.call_server import CallServer
 from remote.job.actor.caller import Caller
 
 
@@ -18,7 +18,7 @@ class Absent(Exception):
 
 
 class Questions:
-    def __init__(self, board: Switchboard) -> None:
+    def __init__(self, board: CallServer) -> None:
         self._board, self._numbers = board, itertools.count()
         self.creator = ""
         """The name of its connections."""

@@ -15,31 +15,31 @@ from remote.system.host import Address
 from remote.worker.options import WorkerOptions
 
 
-class Order(msgspec.Struct, tag=True, kw_only=True):
+class DaemonConfig(msgspec.Struct, tag=True, kw_only=True):
     folder: bytes
     foreground: bool = False
     debug: bool = False
 
     @property
     def role(self) -> str:
-        return type(self).__name__.removesuffix("Order").lower()
+        return type(self).__name__.removesuffix("Config").lower()
 
 
-class MasterOrder(Order):
+class MasterConfig(DaemonConfig):
     port: int
     settings: Settings
     monitor: tuple[str, int] | None
     """Where the monitor listens, for when it has to be started again."""
 
 
-class MonitorOrder(Order):
+class MonitorConfig(DaemonConfig):
     master_port: int
     token: str
     listener: int
     """The descriptor of a listening socket, which the daemon inherits."""
 
 
-class WorkerOrder(Order):
+class WorkerConfig(DaemonConfig):
     address: str
     token: str
     options: WorkerOptions
@@ -58,10 +58,10 @@ class Ticket(msgspec.Struct, tag=True):
     state_dir: bytes = b""
     debug: bool = False
 
-    def order(self, foreground: bool = False) -> WorkerOrder:
+    def order(self, foreground: bool = False) -> WorkerConfig:
         top = Path(os.fsdecode(self.state_dir)) if self.state_dir else None
         folder = os.fsencode(locations.state_folder(Address.parse(self.address).port, top))
-        return WorkerOrder(
+        return WorkerConfig(
             self.address,
             self.token,
             self.options,
@@ -72,7 +72,7 @@ class Ticket(msgspec.Struct, tag=True):
         )
 
 
-class LauncherOrder(Order):
+class LauncherConfig(DaemonConfig):
     ticket: Ticket
     """With the launcher's own address and token, which it replaces for the workers."""
     workers: int
@@ -83,7 +83,7 @@ class LauncherOrder(Order):
     wait_s: float
 
 
-class Outcome(msgspec.Struct):
+class StartOutcome(msgspec.Struct):
     error: str = ""
     master_unreachable: bool = False
     address: str = ""

@@ -23,13 +23,13 @@ from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
 from remote.home import daemon_records, locations, stored_tokens
 from remote.launch.daemons.config import (
-    LauncherOrder,
-    MasterOrder,
-    MonitorOrder,
-    Order,
-    Outcome,
+    DaemonConfig,
+    LauncherConfig,
+    MasterConfig,
+    MonitorConfig,
+    StartOutcome,
     Ticket,
-    WorkerOrder,
+    WorkerConfig,
     describe_offer,
 )
 from remote.protocol.messages import Welcome
@@ -37,39 +37,39 @@ from remote.protocol.records import printable
 from remote.resources import MIB
 from remote.system import host
 from remote.transport import sockets
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 
 log = logging.getLogger("remote.launch.daemons.main")
 
-_Orders = MasterOrder | MonitorOrder | WorkerOrder | LauncherOrder | Ticket
+_AnyConfig = MasterConfig | MonitorConfig | WorkerConfig | LauncherConfig | Ticket
 
 
 def main() -> int:
-    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_Orders)
+    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_AnyConfig)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sockets.raise_descriptor_limit()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         match order:
-            case MasterOrder():
+            case MasterConfig():
                 _run_master(order)
-            case MonitorOrder():
+            case MonitorConfig():
                 _run_monitor(order)
-            case WorkerOrder():
+            case WorkerConfig():
                 _run_worker(order)
             case Ticket():
                 _run_worker(order.order(foreground=True))
-            case LauncherOrder():
+            case LauncherConfig():
                 _run_launcher(order)
     except (ClusterError, OSError) as error:
-        unreachable = isinstance(error, LineError) and error.failure == "unreachable"
-        if not _answer(Outcome(error=printable(str(error)), master_unreachable=unreachable)):
+        unreachable = isinstance(error, TransportError) and error.failure == "unreachable"
+        if not _answer(StartOutcome(error=printable(str(error)), master_unreachable=unreachable)):
             log.error("%s", error)
         return 1
     return 0
 
 
-def _run_master(order: MasterOrder) -> None:
+def _run_master(order: MasterConfig) -> None:
     from remote.launch.daemons import monitor_supervisor
     from remote.master.server import Master
 
@@ -80,7 +80,7 @@ def _run_master(order: MasterOrder) -> None:
     stored_tokens.store_token(local, master.token)
 
     def serve() -> None:
-        _answer(Outcome(address=str(master.address)), order)
+        _answer(StartOutcome(address=str(master.address)), order)
         log.info("the master listens on port %d", master.port)
         with monitor_supervisor.kept_running(order, local, master.token.reveal()):
             master.run()
@@ -88,7 +88,7 @@ def _run_master(order: MasterOrder) -> None:
     _recorded(daemon_records.Daemon.of_this_process("master", local), master.stop, serve)
 
 
-def _run_monitor(order: MonitorOrder) -> None:
+def _run_monitor(order: MonitorConfig) -> None:
     from remote.monitor.server import Monitor
 
     folder = _settle_in(order, "monitor.log")
@@ -97,13 +97,13 @@ def _run_monitor(order: MonitorOrder) -> None:
     monitor.connect()
 
     def serve() -> None:
-        _answer(Outcome(), order)
+        _answer(StartOutcome(), order)
         monitor.run()
 
     _recorded(daemon_records.Daemon.of_this_process("monitor", local), monitor.stop, serve)
 
 
-def _run_worker(order: WorkerOrder) -> None:
+def _run_worker(order: WorkerConfig) -> None:
     from remote.launch.slurm import allocation
     from remote.worker.server import Worker
 
@@ -112,7 +112,7 @@ def _run_worker(order: WorkerOrder) -> None:
     try:
         address.resolved()
     except ClusterError as error:
-        raise LineError(str(error), "unreachable") from None
+        raise TransportError(str(error), "unreachable") from None
     access, welcome = find_master.sign_in(address, order.token)
     options, remarks, why = order.options, list[str](), "was stopped"
     if found := allocation.find(os.environ):
@@ -124,20 +124,20 @@ def _run_worker(order: WorkerOrder) -> None:
     spec, offer = worker.spec, describe_offer(worker.spec)
 
     def ready() -> None:
-        _answer(Outcome(worker=spec.id, offer=offer, remarks=worker.remarks + remarks), order)
+        _answer(StartOutcome(worker=spec.id, offer=offer, remarks=worker.remarks + remarks), order)
         log.info("worker %s has joined %s with %s", spec.id, address, offer)
 
     record = daemon_records.Daemon.of_this_process("worker", _known_as(address, welcome), order.with_master)
     _recorded(record, lambda: worker.stop(why), lambda: worker.run(ready))
 
 
-def _run_launcher(order: LauncherOrder) -> None:
-    from remote.launch.slurm.launcher import Launcher
+def _run_launcher(order: LauncherConfig) -> None:
+    from remote.launch.slurm.launcher import SlurmLauncher
 
     _settle_in(order, f"launcher-{os.getpid()}.log")
     address = host.Address.parse(order.ticket.address)
     access, welcome = find_master.sign_in(address, order.ticket.token)
-    launcher = Launcher(order, access, welcome)
+    launcher = SlurmLauncher(order, access, welcome)
     record = daemon_records.Daemon.of_this_process("launcher", _known_as(address, welcome))
     _recorded(record, launcher.stop, lambda: launcher.run(record, lambda outcome: _answer(outcome, order)))
 
@@ -146,7 +146,7 @@ def _known_as(master: host.Address, welcome: Welcome) -> host.Address:
     return host.Address(host.LOOPBACK, master.port) if welcome.machine == host.machine_id() else master
 
 
-def _settle_in(order: Order, log_name: str) -> Path:
+def _settle_in(order: DaemonConfig, log_name: str) -> Path:
     folder = locations.private_folder(Path(os.fsdecode(order.folder)))
     handler: logging.Handler = logging.StreamHandler()
     if not order.foreground:
@@ -171,7 +171,7 @@ def _recorded(daemon: daemon_records.Daemon, stop: Callable[[], None], serve: Ca
         daemon.erase()
 
 
-def _answer(outcome: Outcome, order: Order | None = None) -> bool:
+def _answer(outcome: StartOutcome, order: DaemonConfig | None = None) -> bool:
     """Tell whoever started us, then let go of their pipes. Returns False if they have been told already."""
     if os.path.samestat(os.fstat(0), os.fstat(1)):
         return False

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from remote.exceptions import ClusterError
 from remote.home import daemon_records
 from remote.launch.daemons import start_stop
-from remote.launch.daemons.config import MasterOrder, MonitorOrder
+from remote.launch.daemons.config import MasterConfig, MonitorConfig
 from remote.system.host import Address
 
 log = logging.getLogger(__name__)
@@ -51,9 +51,9 @@ def listen(ip: str, port: int | None, master_port: int) -> socket.socket:
     raise ClusterError(f"the monitor cannot listen on {ip}:{candidate}: {why}. See --monitor_host and --monitor_port")
 
 
-def launch(master: MasterOrder, token: str, listener: socket.socket) -> start_stop.Starting:
+def launch(master: MasterConfig, token: str, listener: socket.socket) -> start_stop.Starting:
     common = {"folder": master.folder, "foreground": master.foreground, "debug": master.debug}
-    return start_stop.launch(MonitorOrder(master.port, token, listener.fileno(), **common))  # type: ignore[arg-type]
+    return start_stop.launch(MonitorConfig(master.port, token, listener.fileno(), **common))  # type: ignore[arg-type]
 
 
 def _monitors_of(master: Address) -> Iterator[daemon_records.Daemon]:
@@ -65,7 +65,7 @@ def stop(master: Address) -> None:
 
 
 @contextlib.contextmanager
-def kept_running(order: MasterOrder, master: Address, token: str) -> Iterator[None]:
+def kept_running(order: MasterConfig, master: Address, token: str) -> Iterator[None]:
     """For the master's process. A master that stops takes its monitor along; one that is killed leaves it to say so."""
     if order.monitor is None:
         yield
@@ -101,7 +101,7 @@ class _Watchdog:
                 os.kill(self._monitor.pid, signal.SIGKILL)
 
 
-def _revive(order: MasterOrder, master: Address, token: str, done: threading.Event) -> None:
+def _revive(order: MasterConfig, master: Address, token: str, done: threading.Event) -> None:
     """The port is the sign of life: it is free only when no monitor runs, and none is being started."""
     assert order.monitor
     child: subprocess.Popen[bytes] | None = None

@@ -11,7 +11,7 @@ from remote.exceptions import ClusterError
 from remote.home import locations
 
 
-class Remembered(msgspec.Struct, frozen=True):
+class SavedFlags(msgspec.Struct, frozen=True):
     state_dir: bytes = b""
     monitor_port: int | None = None
 
@@ -24,12 +24,12 @@ def _path(port: int) -> Path:
     return locations.host_folder() / "starts" / f"{port}.json"
 
 
-def fill_in(port: int, state_dir: Path | None, monitor_port: int | None) -> Remembered:
+def fill_in(port: int, state_dir: Path | None, monitor_port: int | None) -> SavedFlags:
     """The given flags, and last time's in place of those that were left out."""
     try:
-        last = msgspec.json.decode(_path(port).read_bytes(), type=Remembered)
+        last = msgspec.json.decode(_path(port).read_bytes(), type=SavedFlags)
     except FileNotFoundError:
-        last = Remembered()
+        last = SavedFlags()
     except msgspec.DecodeError as error:
         raise ClusterError(
             f"{_path(port)} is damaged ({error}). Remove it, and give --state_dir if you use one"
@@ -41,9 +41,9 @@ def fill_in(port: int, state_dir: Path | None, monitor_port: int | None) -> Reme
             f"the default is {locations.host_folder().parent}"
         )
     chosen = os.fsencode(state_dir.expanduser().absolute()) if state_dir else last.state_dir
-    return Remembered(chosen, monitor_port or last.monitor_port)
+    return SavedFlags(chosen, monitor_port or last.monitor_port)
 
 
-def keep(port: int, flags: Remembered) -> None:
-    if flags != Remembered():
+def keep(port: int, flags: SavedFlags) -> None:
+    if flags != SavedFlags():
         locations.write_private(_path(port), msgspec.json.encode(flags))

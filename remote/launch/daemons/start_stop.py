@@ -15,7 +15,7 @@ import msgspec
 
 from remote.exceptions import ClusterError
 from remote.home import daemon_records, subprocesses
-from remote.launch.daemons.config import MonitorOrder, Order, Outcome, StartError
+from remote.launch.daemons.config import DaemonConfig, MonitorConfig, StartError, StartOutcome
 
 _STOP_S = 20.0
 
@@ -23,7 +23,7 @@ _STOP_S = 20.0
 class Starting:
     """A daemon on its way up. Use it as a context manager: unless it gets `ready`, it is not left running."""
 
-    def __init__(self, order: Order, process: subprocess.Popen[bytes]) -> None:
+    def __init__(self, order: DaemonConfig, process: subprocess.Popen[bytes]) -> None:
         self._order, self._process, self._ready = order, process, False
 
     def __enter__(self) -> Starting:
@@ -32,7 +32,7 @@ class Starting:
             self._process.stdin.write(msgspec.msgpack.encode(self._order))
         return self
 
-    def ready(self) -> tuple[subprocess.Popen[bytes], Outcome]:
+    def ready(self) -> tuple[subprocess.Popen[bytes], StartOutcome]:
         process = self._process
         assert process.stdout
         line = process.stdout.readline()
@@ -42,7 +42,7 @@ class Starting:
             code = process.wait()
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             raise ClusterError(f"the {self._order.role} {how} while starting" + (f": {said}" if said else ""))
-        outcome = msgspec.json.decode(line, type=Outcome)
+        outcome = msgspec.json.decode(line, type=StartOutcome)
         if outcome.error:
             raise StartError(outcome.error, outcome.master_unreachable)
         self._ready = True
@@ -56,7 +56,7 @@ class Starting:
                 pipe.close()
 
 
-def launch(order: Order) -> Starting:
+def launch(order: DaemonConfig) -> Starting:
     command, folder = subprocesses.own_command("remote.launch.daemons.main")
     env = {name: value for name, value in subprocesses.own_environment().items() if name != "XPARL_TOKEN"}
     process = subprocess.Popen(
@@ -67,12 +67,12 @@ def launch(order: Order) -> Starting:
         stdout=subprocess.PIPE,
         stderr=None if order.foreground else subprocess.PIPE,
         start_new_session=True,
-        pass_fds=[order.listener] if isinstance(order, MonitorOrder) else [],
+        pass_fds=[order.listener] if isinstance(order, MonitorConfig) else [],
     )
     return Starting(order, process)
 
 
-def start(order: Order) -> tuple[subprocess.Popen[bytes], Outcome]:
+def start(order: DaemonConfig) -> tuple[subprocess.Popen[bytes], StartOutcome]:
     """Returns once the daemon is ready. If it fails, or we are interrupted, it is not left running."""
     if sys.platform != "linux":
         raise ClusterError(f"a {order.role} needs Linux. From this machine you can use a cluster that runs elsewhere")

@@ -14,7 +14,7 @@ from remote.protocol import messages as m
 from remote.protocol.messages import Quit, Step
 from remote.protocol.records import printable
 from remote.resources import format_duration
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 
 S = TypeVar("S", bound=Step)
 
@@ -28,7 +28,7 @@ _UNREAD = 4
 class Conversation:
     """Whatever ends it early is a `ClusterError`, in words that are true on both sides."""
 
-    def __init__(self, reactor: Reactor, transmit: Callable[[m.Message], None], us: str, them: str) -> None:
+    def __init__(self, reactor: EventLoop, transmit: Callable[[m.Message], None], us: str, them: str) -> None:
         self._reactor, self._transmit, self._us, self._them = reactor, transmit, us, them
         self._unread: deque[Step] = deque()
         self._ending: ClusterError | None = None

@@ -15,32 +15,32 @@ from remote.launch.lan.terminal import TRUST, Terminal
 from remote.protocol import messages as m
 from remote.protocol.messages import Accept, Admit, Challenge, Commit, Knock, Quit, Reveal
 from remote.system.host import Address
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 from remote.transport.listener import Listener, Peer
 
 PAUSE_S = 2.0
 """Between two invitations. Someone who knocks until a code suits them needs weeks, in plain view."""
 
 
-class Guest(NamedTuple):
+class PendingInvitation(NamedTuple):
     peer: Peer
     knock: Knock
     conversation: Conversation
 
 
-class Door:
+class InvitationListener:
     def __init__(self, terminal: Terminal, name: str) -> None:
         self._terminal, self._name = terminal, name
-        self._reactor = Reactor()
+        self._reactor = EventLoop()
         secret = tokens.new_secret()
         self.key = tokens.public_key(secret)
         self.listener = Listener(self._reactor, self, secret, STEP_S)
-        self._guest: Guest | None = None
+        self._guest: PendingInvitation | None = None
         self._rest_until = 0.0
         terminal.listen(self._reactor)
 
     @contextlib.contextmanager
-    def visit(self) -> Iterator[Guest]:
+    def visit(self) -> Iterator[PendingInvitation]:
         """Wait for a guest. Others are turned away until the block ends."""
         while not self._guest or time.monotonic() < self._rest_until:
             if self._terminal.closed:
@@ -52,7 +52,7 @@ class Door:
         finally:
             self._guest, self._rest_until = None, time.monotonic() + PAUSE_S
 
-    def interview(self, guest: Guest, what: str) -> tuple[Address, str]:
+    def interview(self, guest: PendingInvitation, what: str) -> tuple[Address, str]:
         """The master and the token, once the owner has agreed to lend `what`, and the inviter has confirmed."""
         knock, conversation, say = guest.knock, guest.conversation, self._terminal.say
         reveal = Reveal(tokens.new_secret())
@@ -88,7 +88,7 @@ class Door:
             if self._guest:
                 conversation.send(Quit(f"{self._name} is busy with another invitation. Try again later"))
             else:
-                self._guest = Guest(peer, message.step, conversation)
+                self._guest = PendingInvitation(peer, message.step, conversation)
 
     def on_disconnect(self, peer: Peer) -> None:
         if self._guest and self._guest.peer == peer:

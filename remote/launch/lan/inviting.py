@@ -20,8 +20,8 @@ from remote.protocol.messages import NAME_LENGTH, Accept, Admit, Challenge, Comm
 from remote.system import host
 from remote.system.host import Address
 from remote.transport import sockets
-from remote.transport.connection import Line, LineError
-from remote.transport.event_loop import Reactor
+from remote.transport.connection import Connection, TransportError
+from remote.transport.event_loop import EventLoop
 from remote.transport.session import Session
 
 _JOIN_S = 300.0
@@ -60,7 +60,7 @@ class Inviter(NamedTuple):
         return self.published if host.is_loopback(dialled.host) else dialled  # loopback is a tunnel's near end
 
 
-class _Call(NamedTuple):
+class _Invitation(NamedTuple):
     conversation: Conversation
     knock: Knock
     commit: Commit
@@ -72,7 +72,7 @@ def invite(inviter: Inviter, offer: Offer, terminal: Terminal, patience_s: float
     _check_versions(inviter, offer, terminal)
     secret = tokens.new_secret()
     with contextlib.ExitStack() as stack:
-        reactor = stack.enter_context(contextlib.closing(Reactor()))
+        reactor = stack.enter_context(contextlib.closing(EventLoop()))
         conversation, knock, commit = _call(stack, reactor, inviter, offer, secret, patience_s)
         stack.enter_context(conversation.telling_why())
         conversation.send(challenge := Challenge(tokens.new_secret()))
@@ -118,25 +118,25 @@ def _check_versions(inviter: Inviter, offer: Offer, terminal: Terminal) -> None:
 
 
 def _call(
-    stack: contextlib.ExitStack, reactor: Reactor, inviter: Inviter, offer: Offer, secret: bytes, patience_s: float
-) -> _Call:
+    stack: contextlib.ExitStack, reactor: EventLoop, inviter: Inviter, offer: Offer, secret: bytes, patience_s: float
+) -> _Invitation:
     """Knock at each address in turn. Only the holder of the announced key can answer."""
     context = sockets.new_context()
     stack.callback(context.term)
     user, hostname = inviter.welcome.user[:NAME_LENGTH], host.hostname()[:NAME_LENGTH]
 
-    def knock_at(ip: str) -> _Call:
+    def knock_at(ip: str) -> _Invitation:
         knock = Knock(user, hostname, str(inviter.master_for(ip)), patience_s)
         conversation = Conversation(reactor, lambda step: line.send(step), "the inviter", f"the owner of {offer.name}")
         target = sockets.Target(f"tcp://{ip}:{offer.port}", offer.key, secret, STEP_S)
-        line: Line = Line(reactor, context, target, offer.name, conversation.hear, conversation.end)
+        line: Connection = Connection(reactor, context, target, offer.name, conversation.hear, conversation.end)
         stack.callback(line.close, LINGER_MS)
         conversation.send(knock)
-        return _Call(conversation, knock, conversation.expect(Commit))
+        return _Invitation(conversation, knock, conversation.expect(Commit))
 
     tried = offer.addresses[:_ADDRESSES_TRIED]
     for ip in tried:
-        with contextlib.suppress(LineError, OSError):
+        with contextlib.suppress(TransportError, OSError):
             return knock_at(ip)
     raise ClusterError(
         f"{offer.name} does not answer on port {offer.port} of {' or '.join(tried)}. The offer has ended, "

@@ -16,8 +16,8 @@ from remote.access import find_master
 from remote.exceptions import ClusterError
 from remote.home import locations, rescue, subprocesses
 from remote.launch.lan import mdns
-from remote.launch.lan.invitation_listener import Door, Guest
-from remote.launch.lan.offers import Gpu, Offer
+from remote.launch.lan.invitation_listener import InvitationListener, PendingInvitation
+from remote.launch.lan.offers import Offer, OfferedGpu
 from remote.launch.lan.terminal import Terminal, on_stop_signals
 from remote.protocol import messages as m
 from remote.protocol.messages import Joined
@@ -65,7 +65,7 @@ class _Offering:
         self._joined = self._stopped = False
 
     def run(self) -> None:
-        door = self._stack.enter_context(contextlib.closing(Door(self._terminal, self._name)))
+        door = self._stack.enter_context(contextlib.closing(InvitationListener(self._terminal, self._name)))
         what = self._announce(door)
         while not self._joined:
             try:
@@ -78,7 +78,7 @@ class _Offering:
                     raise
                 self._terminal.say(f"The invitation came to nothing: {error}. This machine is still on offer.")
 
-    def _announce(self, door: Door) -> str:
+    def _announce(self, door: InvitationListener) -> str:
         options, say = self._options, self._terminal.say
         cards, remarks = find_cards(options)
         cpu = hardware.usable_cpu() if options.cpu is None else options.cpu
@@ -93,7 +93,7 @@ class _Offering:
             python=host.PYTHON_VERSION,
             cpu=cpu,
             memory=options.memory or hardware.usable_memory(),
-            gpus=tuple(Gpu(card.model, card.memory) for card in cards),
+            gpus=tuple(OfferedGpu(card.model, card.memory) for card in cards),
         )
         self._stack.enter_context(mdns.announced(offer, [options.advertise] if options.advertise in own else own))
         what = f"{format_count(cpu, 'CPU')} and {format_count(len(cards) * UNIT, 'GPU')}"
@@ -102,7 +102,7 @@ class _Offering:
             say(line)
         return what
 
-    def _work(self, guest: Guest, master: Address, token: str) -> None:
+    def _work(self, guest: PendingInvitation, master: Address, token: str) -> None:
         def on_ready() -> None:
             self._joined = True
             guest.conversation.send(Joined(worker.spec.id))

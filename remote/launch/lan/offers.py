@@ -18,7 +18,7 @@ _MODEL_LENGTH = 48
 """An entry of a text record holds 255 bytes."""
 
 
-class Gpu(msgspec.Struct, frozen=True):
+class OfferedGpu(msgspec.Struct, frozen=True):
     model: str
     memory: Capacity
 
@@ -35,7 +35,7 @@ class Offer(msgspec.Struct, frozen=True):
     python: str
     cpu: Capacity
     memory: Capacity
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[OfferedGpu, ...] = ()
 
     @property
     def id(self) -> str:

@@ -8,7 +8,7 @@ import signal
 import stat
 from collections.abc import Callable
 
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 
 TRUST = "Jobs run as the worker's Unix user, so members and workers can run code as each other."
 _LINE_BYTES = 200
@@ -37,10 +37,10 @@ class Terminal:
         mode = os.fstat(self._fd).st_mode
         return os.isatty(self._fd) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
-    def listen(self, reactor: Reactor) -> None:
+    def listen(self, reactor: EventLoop) -> None:
         reactor.watch(self._fd, lambda: self._read(reactor))
 
-    def _read(self, reactor: Reactor) -> None:
+    def _read(self, reactor: EventLoop) -> None:
         data = os.read(self._fd, 4096)
         if not data:
             self.closed, data = True, b"\n" if self._partial else b""

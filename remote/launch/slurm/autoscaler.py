@@ -10,11 +10,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from remote.launch.slurm.allocation import origin
-from remote.launch.slurm.commands import Standing
-from remote.protocol.records import Card, WorkerSpec
+from remote.launch.slurm.commands import SlurmJobState
+from remote.protocol.records import Gpu, WorkerSpec
 from remote.resources import UNIT
 
-FORGOTTEN = Standing("FORGOTTEN")
+FORGOTTEN = SlurmJobState("FORGOTTEN")
 ENDINGS = {
     "BOOT_FAIL": "got a node that did not boot",
     "CANCELLED": "was cancelled",
@@ -42,20 +42,20 @@ ANY_SHAPE = WorkerSpec(
     cpu=4096 * UNIT,
     memory=_PLENTY,
     slots=4096,
-    cards=tuple(Card(index, f"launchable-{index}", "", _PLENTY) for index in range(16)),
+    cards=tuple(Gpu(index, f"launchable-{index}", "", _PLENTY) for index in range(16)),
     engine="any",
 )
 """Only Slurm knows what its arguments come to, so until a first worker has joined, it might fit any request."""
 
 
 @dataclass
-class Member:
+class TrackedAllocation:
     """One allocation."""
 
     job: str
     added: bool
     """It was submitted for waiting requests, not at the start."""
-    standing: Standing = Standing("PENDING")  # noqa: RUF009 - immutable
+    standing: SlurmJobState = SlurmJobState("PENDING")  # noqa: RUF009 - immutable
     running_since: float = math.inf
     joined: bool = False
     present: bool = False
@@ -63,18 +63,18 @@ class Member:
     """We cancelled it while it was pending."""
 
 
-class Plan(NamedTuple):
+class ScalingPlan(NamedTuple):
     submit: int
     unwanted: list[str]
     """To cancel, unless they have started by now."""
     stuck: list[str]
 
 
-class Fleet:
+class Autoscaler:
     """`most` is 0 for a fleet that does not grow. Pending allocations are kept for `idle_s` after demand has gone."""
 
     def __init__(self, most: int, idle_s: float) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, TrackedAllocation] = {}
         self._most, self._idle_s = most, idle_s
         self._shape, self._lasts_s = ANY_SHAPE, math.inf
         self._look_at, self._look_gap_s = 0.0, _FIRST_LOOK_S
@@ -86,11 +86,11 @@ class Fleet:
         return bool(self._most) and self._failed_rounds < TRIES
 
     @property
-    def coming(self) -> list[Member]:
+    def coming(self) -> list[TrackedAllocation]:
         return [member for member in self.members.values() if not (member.joined or member.dismissed)]
 
     def submitted(self, job: str, added: bool, now: float) -> None:
-        self.members[job] = Member(job, added)
+        self.members[job] = TrackedAllocation(job, added)
         self._look_soon(now)
 
     def rejected(self, now: float) -> None:
@@ -126,7 +126,7 @@ class Fleet:
         self._look_at = now + self._look_gap_s
         return True
 
-    def saw_queue(self, standings: Mapping[str, Standing], now: float) -> list[Member]:
+    def saw_queue(self, standings: Mapping[str, SlurmJobState], now: float) -> list[TrackedAllocation]:
         """Gives those that have ended, and forgets them."""
         for member in self.members.values():
             member.standing = standings.get(member.job, FORGOTTEN)
@@ -146,7 +146,7 @@ class Fleet:
         ends_at = wall + self._lasts_s - min(self._lasts_s / 10, 60) if self._lasts_s < math.inf else None
         return replace(self._shape, id=ANY_SHAPE.id, hostname="", ends_at=ends_at), count
 
-    def plan(self, demand: int, now: float) -> Plan:
+    def plan(self, demand: int, now: float) -> ScalingPlan:
         """`demand` is how many of the `launchable` workers the waiting requests would use."""
         coming = self.coming
         spare = [one for one in coming[demand:] if one.added and one.standing.state == "PENDING"]
@@ -162,7 +162,7 @@ class Fleet:
             self._look_soon(now)
         pace = 0 if now < self._paused_until else _AT_ONCE if not self._failed_rounds else 1 - len(coming)
         submit = max(min(demand - len(coming), self._room, pace), 0)
-        return Plan(submit, [member.job for member in unwanted], [member.job for member in stuck])
+        return ScalingPlan(submit, [member.job for member in unwanted], [member.job for member in stuck])
 
     @property
     def _room(self) -> int:

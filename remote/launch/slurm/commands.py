@@ -30,7 +30,7 @@ _REFUSED = {
 _GPU_RESOURCE = re.compile(r"(^|,)(gres[:/])?(gpu|mps|shard)([:=,]|$)")
 
 
-class Standing(NamedTuple):
+class SlurmJobState(NamedTuple):
     state: str
     reason: str = ""
 
@@ -76,7 +76,7 @@ def seconds_left(job: str) -> float | None:
     return parse_duration(text if text.count(":") == 2 else f"0:{text:0>5}", "the time that squeue gave")
 
 
-class Jobs:
+class SlurmJobs:
     """This user's jobs of one name. Going by the name finds even one whose id we never got to hear."""
 
     def __init__(self, name: str) -> None:
@@ -95,11 +95,11 @@ class Jobs:
             raise ClusterError(f"sbatch gave no job id, but {said.strip()!r}")
         return match[1]
 
-    def standings(self) -> dict[str, Standing]:
+    def standings(self) -> dict[str, SlurmJobState]:
         """Slurm lists a job for some minutes after its end."""
         said = _run(["squeue", "--noheader", "--all", "--states=all", "--format=%i|%T|%r", *self._ours])
         rows = (line.split("|", 2) for line in said.splitlines() if line.count("|") >= 2)
-        return {job: Standing(state, "" if reason == "None" else reason) for job, state, reason in rows}
+        return {job: SlurmJobState(state, "" if reason == "None" else reason) for job, state, reason in rows}
 
     def cancel(self, jobs: Sequence[str] = (), only_pending: bool = False) -> None:
         """By default all."""

@@ -20,16 +20,16 @@ import msgspec
 
 from remote.exceptions import ClusterError
 from remote.home import daemon_records, locations, subprocesses
-from remote.launch.daemons.config import Outcome, Ticket
+from remote.launch.daemons.config import StartOutcome, Ticket
 from remote.launch.slurm import commands as slurm
 
 _LOG_BYTES = 1 << 16
 
 
-class Berth:
+class LaunchFolder:
     def __init__(self, launch: str) -> None:
         self.folder = _top() / launch
-        self.jobs = slurm.Jobs(f"xparl-{launch}")
+        self.jobs = slurm.SlurmJobs(f"xparl-{launch}")
 
     def open(self, launcher: daemon_records.Daemon) -> None:
         locations.write_private(self.folder / "launcher.json", msgspec.json.encode(launcher))
@@ -43,7 +43,7 @@ class Berth:
         locations.write_private(path := self.folder / f"{name}.sh", os.fsencode(text))
         return path
 
-    def take_log(self, job: str) -> tuple[Outcome | None, str | None]:
+    def take_log(self, job: str) -> tuple[StartOutcome | None, str | None]:
         """What the worker answered, if it got that far, and its last words. None for these if there is no log."""
         path = self.folder / f"{job}.log"
         try:
@@ -57,7 +57,7 @@ class Berth:
         answer = next((line for line in start.splitlines() if line.startswith(b'{"error":')), None)
         said = [line for line in end.decode(errors="replace").splitlines() if line.strip() and line[0] != "{"]
         try:
-            return msgspec.json.decode(answer or b"", type=Outcome), "".join(said[-1:])
+            return msgspec.json.decode(answer or b"", type=StartOutcome), "".join(said[-1:])
         except msgspec.DecodeError:
             return None, "".join(said[-1:])
 
@@ -76,7 +76,7 @@ class Berth:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def abandoned() -> Iterator[tuple[daemon_records.Daemon, Berth]]:
+def abandoned() -> Iterator[tuple[daemon_records.Daemon, LaunchFolder]]:
     """Those whose launcher was killed, or could not reach Slurm at its end."""
     for path in sorted(_top().glob("*/launcher.json")):
         try:
@@ -84,7 +84,7 @@ def abandoned() -> Iterator[tuple[daemon_records.Daemon, Berth]]:
         except (OSError, msgspec.DecodeError):
             continue
         if not launcher.is_running():
-            yield launcher, Berth(path.parent.name)
+            yield launcher, LaunchFolder(path.parent.name)
 
 
 def _top() -> Path:

@@ -15,16 +15,16 @@ from remote.access import find_master
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.home import daemon_records, locations
-from remote.launch.daemons.config import LauncherOrder, Outcome, describe_offer
-from remote.launch.slurm.autoscaler import ANY_SHAPE, ENDINGS, START_S, TRIES, Fleet, Member
-from remote.launch.slurm.launch_folder import Berth
-from remote.launch.worker_access import Admission
+from remote.launch.daemons.config import LauncherConfig, StartOutcome, describe_offer
+from remote.launch.slurm.autoscaler import ANY_SHAPE, ENDINGS, START_S, TRIES, Autoscaler, TrackedAllocation
+from remote.launch.slurm.launch_folder import LaunchFolder
+from remote.launch.worker_access import WorkerAccess
 from remote.protocol import messages as m
 from remote.resources import format_duration
 from remote.system import host
 from remote.transport.backoff import Backoff
-from remote.transport.connection import Line
-from remote.transport.event_loop import Reactor
+from remote.transport.connection import Connection
+from remote.transport.event_loop import EventLoop
 from remote.transport.session import Session, master_target
 from remote.transport.sockets import new_context
 
@@ -39,19 +39,19 @@ _ABSENCE_S = 600.0
 _IDLE_S = 300.0
 
 
-class Launcher:
+class SlurmLauncher:
     """Serves in `run` until it or its cluster is stopped, or it has nothing left to look after."""
 
-    def __init__(self, order: LauncherOrder, access: find_master.Access, welcome: m.Welcome) -> None:
+    def __init__(self, order: LauncherConfig, access: find_master.Access, welcome: m.Welcome) -> None:
         self._order, self._access, self._welcome = order, access, welcome
         self._id = tokens.new_id()
-        self._berth = Berth(self._id)
+        self._berth = LaunchFolder(self._id)
         self._arguments = list(map(os.fsdecode, order.arguments))
         self._idle_s = order.ticket.options.idle_timeout_s or _IDLE_S
-        self._fleet = Fleet(order.most, self._idle_s)
-        self._reactor, self._context = Reactor(), new_context()
+        self._fleet = Autoscaler(order.most, self._idle_s)
+        self._reactor, self._context = EventLoop(), new_context()
         self._session: Session | None = None
-        self._line: Line | None = None
+        self._line: Connection | None = None
         self._backoff = Backoff()
         self._epoch = 0
         self._offered = ANY_SHAPE
@@ -61,7 +61,7 @@ class Launcher:
         """What the user, who still waits, is going to be told."""
         self._failures = 0
 
-    def run(self, record: daemon_records.Daemon, on_ready: Callable[[Outcome], object]) -> None:
+    def run(self, record: daemon_records.Daemon, on_ready: Callable[[StartOutcome], object]) -> None:
         try:
             self._berth.open(record)
             self._submit_first()
@@ -120,7 +120,7 @@ class Launcher:
         self._fleet.submitted(job, added, time.monotonic())
         log.info("submitted Slurm job %s", job)
 
-    def _first_outcome(self) -> Outcome:
+    def _first_outcome(self) -> StartOutcome:
         news, self._news = self._news or [], None
         if self._stopping:
             raise ClusterError("the launch was stopped")
@@ -130,7 +130,7 @@ class Launcher:
             state, reason = member.standing
             standing = state.lower() + (f" ({reason})" if reason else "")
             news.append(f"Slurm job {member.job} is {standing}; its worker joins later.")
-        return Outcome(remarks=news, failures=self._failures)
+        return StartOutcome(remarks=news, failures=self._failures)
 
     def _turn(self) -> None:
         demand = self._ask_master()
@@ -155,7 +155,7 @@ class Launcher:
             if not self._stopping:
                 self._submit(self._added_script, added=True)
 
-    def _on_end(self, member: Member) -> None:
+    def _on_end(self, member: TrackedAllocation) -> None:
         outcome, last_words = self._berth.take_log(member.job)
         state = member.standing.state
         what = f"Slurm job {member.job} {ENDINGS[state]}"
@@ -185,8 +185,8 @@ class Launcher:
         self._session = self._session or Session.with_master(self._access.address, self._access.token, _ASK_S)
         return self._session
 
-    def _admission(self) -> Admission:
-        return Admission(self._access, self._welcome, self._master())
+    def _admission(self) -> WorkerAccess:
+        return WorkerAccess(self._access, self._welcome, self._master())
 
     def _ask_master(self) -> int | None:
         """Gives the demand, or None while the master is away."""
@@ -217,7 +217,9 @@ class Launcher:
         """Only a client is told that the cluster is being stopped, which silence cannot tell from a crash."""
         if self._line is None or self._line.closed:
             target = master_target(self._access.address.resolved(), self._access.token)
-            self._line = Line(self._reactor, self._context, target, "the master", self._on_message, lambda _: None)
+            self._line = Connection(
+                self._reactor, self._context, target, "the master", self._on_message, lambda _: None
+            )
             self._epoch += 1
             self._line.send(m.Attach(self._id, self._epoch, host.hostname(), os.getpid(), "xparl launch slurm"))
 

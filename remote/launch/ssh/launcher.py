@@ -22,10 +22,10 @@ from msgspec.structs import replace
 
 from remote._version import VERSION
 from remote.exceptions import ClusterError
-from remote.launch.daemons.config import Outcome, Ticket
+from remote.launch.daemons.config import StartOutcome, Ticket
 from remote.launch.ssh.hosts_file import Login
 from remote.launch.ssh.remote_end import KEEP, MARK, Greeting
-from remote.launch.worker_access import Admission, is_private
+from remote.launch.worker_access import WorkerAccess, is_private
 from remote.protocol.records import WorkerSpec
 from remote.resources import MIB, format_duration
 from remote.system.host import PYTHON_VERSION, Address
@@ -68,7 +68,7 @@ class _DroppedError(ClusterError):
     pass
 
 
-class Result(NamedTuple):
+class HostResult(NamedTuple):
     login: Login
     state: Literal["joined", "present", "failed"]
     text: str
@@ -112,7 +112,7 @@ def was_dropped(code: int, stderr: str) -> bool:
 
 
 @dataclass
-class _Call:
+class _SshProcess:
     """One running ssh."""
 
     process: asyncio.subprocess.Process
@@ -150,7 +150,7 @@ class _Call:
 
 
 @contextlib.asynccontextmanager
-async def _calling(login: Login, pythons: Sequence[str]) -> AsyncIterator[_Call]:
+async def _calling(login: Login, pythons: Sequence[str]) -> AsyncIterator[_SshProcess]:
     """Without a terminal or a dialog, not even a jump host's ssh can ask: BatchMode is not passed on to that one."""
     env = {name: value for name, value in os.environ.items() if name != "XPARL_TOKEN"}
     with tempfile.TemporaryFile(buffering=0) as stderr:  # a pipe could be held open by a ControlPersist process
@@ -163,18 +163,18 @@ async def _calling(login: Login, pythons: Sequence[str]) -> AsyncIterator[_Call]
             start_new_session=True,
             limit=MIB,
         )
-        call = _Call(process, stderr, pythons)
+        call = _SshProcess(process, stderr, pythons)
         try:
             yield call
         finally:
             await call.hang_up()
 
 
-class Launch:
+class SshLauncher:
     """`ticket` lacks only each host's token and origin. `workers` are those that the cluster has now."""
 
     def __init__(
-        self, admission: Admission, workers: list[WorkerSpec], ticket: Ticket, python: str | None, timeout_s: float
+        self, admission: WorkerAccess, workers: list[WorkerSpec], ticket: Ticket, python: str | None, timeout_s: float
     ) -> None:
         self._admission, self._ticket, self._timeout_s = admission, ticket, timeout_s
         self._pythons = [python] if python else [sys.executable, "python3"]
@@ -182,13 +182,13 @@ class Launch:
         self._by_machine = {worker.machine: worker.id for worker in workers}
         self._turns: dict[str, asyncio.Lock] = {}
 
-    def run(self, logins: list[Login], report: Callable[[Result], object]) -> None:
+    def run(self, logins: list[Login], report: Callable[[HostResult], object]) -> None:
         """Reports each host as it is settled. A signal undoes those that are not, and ends the run."""
         if not shutil.which("ssh"):
             raise ClusterError("there is no ssh on this machine's PATH. Install OpenSSH's client")
         asyncio.run(self._run(logins, report))
 
-    async def _run(self, logins: list[Login], report: Callable[[Result], object]) -> None:
+    async def _run(self, logins: list[Login], report: Callable[[HostResult], object]) -> None:
         async def settle(login: Login) -> None:
             if worker := self._by_origin.get(f"ssh:{login}"):
                 report(_present(login, worker))
@@ -209,11 +209,13 @@ class Launch:
                     result = await asyncio.wait_for(self._join(login, call), deadline - time.monotonic())
                 except asyncio.TimeoutError:
                     cause = "too slow: no worker" if call.python else "unreachable: no answer"
-                    result = Result(login, "failed", f"{cause} in {format_duration(self._timeout_s)}; see --timeout")
+                    result = HostResult(
+                        login, "failed", f"{cause} in {format_duration(self._timeout_s)}; see --timeout"
+                    )
                 except (ClusterError, ValueError) as error:
                     if isinstance(error, _DroppedError) and time.monotonic() < retry_until:
                         return False
-                    result = Result(login, "failed", str(error))
+                    result = HostResult(login, "failed", str(error))
                 report(result)
                 return True
 
@@ -226,7 +228,7 @@ class Launch:
             for error in filter(None, await everything):
                 raise error
 
-    async def _join(self, login: Login, call: _Call) -> Result:
+    async def _join(self, login: Login, call: _SshProcess) -> HostResult:
         call.python = await call.hear() or "python"
         if (version := await call.hear()) != VERSION:
             raise ClusterError(
@@ -242,14 +244,14 @@ class Launch:
             outcome.remarks.append(
                 f"It has Python {greeting.python}, and this is {PYTHON_VERSION}. Actors need their client's version."
             )
-        return Result(login, "joined", f"worker {outcome.worker} offers {outcome.offer}", outcome.remarks)
+        return HostResult(login, "joined", f"worker {outcome.worker} offers {outcome.offer}", outcome.remarks)
 
-    async def _start_worker(self, login: Login, call: _Call) -> Outcome:
+    async def _start_worker(self, login: Login, call: _SshProcess) -> StartOutcome:
         options = replace(self._ticket.options, origin=f"ssh:{login}")
         ticket = replace(self._ticket, token=self._admission.grant(token_name(login)), options=options)
         try:
             call.say(msgspec.json.encode(ticket) + b"\n")
-            outcome = msgspec.json.decode(await call.hear(), type=Outcome)
+            outcome = msgspec.json.decode(await call.hear(), type=StartOutcome)
             if outcome.error:
                 raise ClusterError(self._unreachable(outcome.error) if outcome.master_unreachable else outcome.error)
         except BaseException:
@@ -265,5 +267,5 @@ class Launch:
         return f"cannot reach the master: {error}. --address names another way to it"
 
 
-def _present(login: Login, worker: str) -> Result:
-    return Result(login, "present", f"worker {worker} runs there")
+def _present(login: Login, worker: str) -> HostResult:
+    return HostResult(login, "present", f"worker {worker} runs there")

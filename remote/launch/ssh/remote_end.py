@@ -15,7 +15,7 @@ import msgspec
 
 from remote.exceptions import ClusterError
 from remote.launch.daemons import start_stop
-from remote.launch.daemons.config import Outcome, StartError, Ticket
+from remote.launch.daemons.config import StartError, StartOutcome, Ticket
 from remote.protocol.records import printable
 from remote.system import host
 
@@ -38,7 +38,7 @@ def main() -> None:
                 _start(msgspec.json.decode(line, type=Ticket))
             except (ClusterError, OSError) as error:
                 unreachable = isinstance(error, StartError) and error.master_unreachable
-                _say(Outcome(error=printable(str(error)), master_unreachable=unreachable))
+                _say(StartOutcome(error=printable(str(error)), master_unreachable=unreachable))
 
 
 def _start(ticket: Ticket) -> None:
@@ -59,5 +59,5 @@ def _start(ticket: Ticket) -> None:
         raise
 
 
-def _say(message: Greeting | Outcome) -> None:
+def _say(message: Greeting | StartOutcome) -> None:
     os.write(1, MARK + msgspec.json.encode(message) + b"\n")

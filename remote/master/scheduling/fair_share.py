@@ -28,7 +28,7 @@ def weight(grant: Grant) -> int:
     return max(full // _LOW_DISCOUNT if grant.priority == "low" else full, _LEAST_WEIGHT)
 
 
-class Usage(msgspec.Struct):
+class UserUsage(msgspec.Struct):
     """Stored. `cpu_s` is the use as it stood at the Unix time `at`."""
 
     user: str
@@ -37,7 +37,7 @@ class Usage(msgspec.Struct):
 
 
 class FairShare:
-    def __init__(self, journal: Journal, stored: Iterable[Usage] = ()) -> None:
+    def __init__(self, journal: Journal, stored: Iterable[UserUsage] = ()) -> None:
         self._journal = journal
         self._usage = {usage.user: usage for usage in stored}
         self._weights: dict[str, int] = {}
@@ -60,7 +60,7 @@ class FairShare:
 
     def resume(self, user: str, grant: Grant) -> None:
         """For a job that ran while the master was down. That time is charged too."""
-        self._usage.setdefault(user, Usage(user, 0.0, self._journal.wall))
+        self._usage.setdefault(user, UserUsage(user, 0.0, self._journal.wall))
         self._weights[user] = self._weights.get(user, 0) + weight(grant)
 
     def end(self, user: str, grant: Grant) -> None:
@@ -80,5 +80,5 @@ class FairShare:
     def _bring_up_to_date(self, user: str) -> None:
         if (known := self._usage.get(user)) and known.at == self._journal.wall:
             return
-        self._usage[user] = usage = Usage(user, self.use_of(user), self._journal.wall)
+        self._usage[user] = usage = UserUsage(user, self.use_of(user), self._journal.wall)
         self._journal.save("usage", user, usage)

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Container
 
 from remote.protocol import gpu_memory
-from remote.protocol.records import Card, CardLoad, CardShare, Grant, WorkerSpec
+from remote.protocol.records import Gpu, GpuLoad, GpuShare, Grant, WorkerSpec
 from remote.resources import UNIT, Resources
 
 
-class CardBook:
+class GpuCapacity:
     __slots__ = ("card", "gpu_booked", "load", "lows", "memory_booked", "shares")
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Gpu) -> None:
         self.card = card
-        self.load = CardLoad(card.uuid)
-        self.shares: dict[str, CardShare] = {}
-        self.lows: dict[str, CardShare] = {}
+        self.load = GpuLoad(card.uuid)
+        self.shares: dict[str, GpuShare] = {}
+        self.lows: dict[str, GpuShare] = {}
         self.gpu_booked = 0
         self.memory_booked = 0
 
@@ -37,7 +37,7 @@ class CardBook:
         """The model of a card that is yet to be launched may be unknown."""
         return not self.card.model or wanted.gpu_model.casefold() in self.card.model.casefold()
 
-    def share_for(self, wanted: Resources) -> CardShare | None:
+    def share_for(self, wanted: Resources) -> GpuShare | None:
         """What the request would book here, if there is room."""
         if self.load.silent or not self.matches(wanted):
             return None
@@ -51,19 +51,19 @@ class CardBook:
             return None
         expected = gpu_memory.booking(wanted, size) if wanted.priority == "high" and not wanted.container else 0
         if wanted.gpu >= UNIT:
-            return None if self.shares or self.has_outsider else CardShare(self.card.uuid, UNIT, size, expected)
+            return None if self.shares or self.has_outsider else GpuShare(self.card.uuid, UNIT, size, expected)
         memory = max(wanted.gpu_memory, wanted.gpu * size // UNIT)
         room = size - self.memory_booked - (outside if self.has_outsider else 0)
         fits = memory <= room and gpu <= UNIT - self.gpu_booked
-        return CardShare(self.card.uuid, gpu, memory, expected) if fits else None
+        return GpuShare(self.card.uuid, gpu, memory, expected) if fits else None
 
-    def _sole_share(self, wanted: Resources) -> CardShare | None:
+    def _sole_share(self, wanted: Resources) -> GpuShare | None:
         """The driver would refuse a second process, so even a small request books the whole card."""
         taken = self.shares or self.has_outsider or (self.lows and wanted.priority == "low")
         fits = wanted.gpu_memory <= self.card.memory - self.load.outside
-        return CardShare(self.card.uuid, UNIT, self.card.memory) if fits and not taken else None
+        return GpuShare(self.card.uuid, UNIT, self.card.memory) if fits and not taken else None
 
-    def _low_share(self, wanted: Resources, gpu: int) -> CardShare | None:
+    def _low_share(self, wanted: Resources, gpu: int) -> GpuShare | None:
         throttled = gpu_memory.can_be_throttled(wanted)
         if not self.admits_low or (self.shares and not throttled) or (wanted.gpu >= UNIT and self.has_outsider):
             return None
@@ -71,9 +71,9 @@ class CardBook:
             return None
         memory = gpu_memory.booking(wanted, self.card.memory)
         room = self.room_beside(self.lows) - (0 if self.has_outsider or not wanted.gpu_memory else self.load.outside)
-        return CardShare(self.card.uuid, gpu, memory, memory if throttled else 0) if memory <= room else None
+        return GpuShare(self.card.uuid, gpu, memory, memory if throttled else 0) if memory <= room else None
 
-    def room_beside(self, lows: dict[str, CardShare]) -> int:
+    def room_beside(self, lows: dict[str, GpuShare]) -> int:
         """The bytes that would be left with only these of the low jobs here. Below zero, they are too many."""
         held, size = dict(self.load.held), self.card.memory
         taken = sum(gpu_memory.claim(share, held.get(job, 0), size) for job, share in self.shares.items())
@@ -82,7 +82,7 @@ class CardBook:
             taken = max(taken, (self.load.used or 0) - self.load.outside)
         return size - taken - (self.load.outside if self.has_outsider else 0)
 
-    def in_the_way(self, staying: dict[str, CardShare]) -> list[str]:
+    def in_the_way(self, staying: dict[str, GpuShare]) -> list[str]:
         """Those of the low jobs that must go for the sake of the others on the card: the latest first."""
         if not self.shares:
             return []
@@ -102,7 +102,7 @@ class GpuResource:
     __slots__ = ("books", "free")
 
     def __init__(self, spec: WorkerSpec) -> None:
-        self.books = {card.uuid: CardBook(card) for card in spec.cards}
+        self.books = {card.uuid: GpuCapacity(card) for card in spec.cards}
         self.free = len(self.books) * UNIT
 
     def copy_from(self, other: GpuResource) -> None:
@@ -111,7 +111,7 @@ class GpuResource:
             page.load, page.shares, page.lows = source.load, dict(source.shares), dict(source.lows)
             page.gpu_booked, page.memory_booked = source.gpu_booked, source.memory_booked
 
-    def pick(self, wanted: Resources, avoid: Container[str] = ()) -> tuple[CardShare, ...] | None:
+    def pick(self, wanted: Resources, avoid: Container[str] = ()) -> tuple[GpuShare, ...] | None:
         """Choose cards: the fullest that has room and then the smallest, so that whole and big ones stay free.
 
         One with a job of the other layer comes last.
@@ -140,15 +140,15 @@ class GpuResource:
             else:
                 self._count(book, book.shares.pop(job), -1)
 
-    def _count(self, book: CardBook, share: CardShare, sign: int) -> None:
+    def _count(self, book: GpuCapacity, share: GpuShare, sign: int) -> None:
         book.gpu_booked += sign * share.gpu
         book.memory_booked += sign * share.memory
         self.free -= sign * share.gpu
 
 
-def _order(book: CardBook) -> tuple[int, ...]:
+def _order(book: GpuCapacity) -> tuple[int, ...]:
     return bool(book.lows) and not book.shares, -book.gpu_booked, book.card.memory, book.card.index
 
 
-def _order_for_low(book: CardBook) -> tuple[int, ...]:
+def _order_for_low(book: GpuCapacity) -> tuple[int, ...]:
     return bool(book.shares), -book.low_gpu, book.card.memory, book.card.index

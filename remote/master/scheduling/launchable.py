@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from remote.master.scheduling.queue import Lane
-from remote.master.scheduling.worker_capacity import WorkerBook
+from remote.master.scheduling.queue import Bucket
+from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.protocol.records import WorkerSpec
 
 _VALID_S = 30.0
@@ -17,11 +17,11 @@ _MOST_JOBS = 10_000
 """These bound the work of one question. A launcher asks again."""
 
 
-class Launchable:
+class LaunchableWorkers:
     def __init__(self) -> None:
-        self._offers: dict[WorkerSpec, tuple[list[WorkerBook], float]] = {}
+        self._offers: dict[WorkerSpec, tuple[list[WorkerCapacity], float]] = {}
 
-    def books(self) -> list[WorkerBook]:
+    def books(self) -> list[WorkerCapacity]:
         return [book for books, _ in self._offers.values() for book in books]
 
     def offer(self, shape: WorkerSpec, count: int, left_s: float, now: float) -> None:
@@ -35,7 +35,7 @@ class Launchable:
             del self._offers[shape]
 
 
-def demand(lanes: Iterable[Lane], shape: WorkerSpec, count: int, left_s: float) -> int:
+def demand(lanes: Iterable[Bucket], shape: WorkerSpec, count: int, left_s: float) -> int:
     """How many such workers, up to `count`, the waiting requests would use."""
     books, budget = _empty_books(shape, count, left_s), _MOST_JOBS
     for lane in lanes:
@@ -53,8 +53,8 @@ def demand(lanes: Iterable[Lane], shape: WorkerSpec, count: int, left_s: float) 
     return sum(bool(book.holdings) for book in books)
 
 
-def _empty_books(shape: WorkerSpec, count: int, left_s: float) -> list[WorkerBook]:
-    books = [WorkerBook(replace(shape, id=f"launchable-{number}")) for number in range(min(count, _MOST_WORKERS))]
+def _empty_books(shape: WorkerSpec, count: int, left_s: float) -> list[WorkerCapacity]:
+    books = [WorkerCapacity(replace(shape, id=f"launchable-{number}")) for number in range(min(count, _MOST_WORKERS))]
     for book in books:
         book.left_s = left_s
     return books

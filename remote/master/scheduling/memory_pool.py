@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from remote.protocol.records import MemoryLimit
 
 if TYPE_CHECKING:
-    from remote.master.scheduling.worker_capacity import WorkerBook
+    from remote.master.scheduling.worker_capacity import WorkerCapacity
 
 
 class MemoryPool:
@@ -17,19 +17,19 @@ class MemoryPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.books: dict[str, WorkerBook] = {}
+        self.books: dict[str, WorkerCapacity] = {}
         self.booked = 0
         """By the jobs of all its workers, low ones included."""
 
-    def admits(self, memory: int, book: WorkerBook) -> bool:
+    def admits(self, memory: int, book: WorkerCapacity) -> bool:
         """While no other worker holds any, the worker's own book decides, and may count on low jobs to make room."""
         return self.booked == book.memory_booked or self.booked + memory <= self.size
 
 
-def totals(books: Iterable[WorkerBook], depth: int = 0) -> tuple[int, int]:
+def totals(books: Iterable[WorkerCapacity], depth: int = 0) -> tuple[int, int]:
     """The workers' memory and how much of it is free, with what they share counted once."""
     total = free = 0
-    sharing: defaultdict[MemoryLimit, list[WorkerBook]] = defaultdict(list)
+    sharing: defaultdict[MemoryLimit, list[WorkerCapacity]] = defaultdict(list)
     for book in books:
         if depth < len(book.spec.memory_limits):
             sharing[book.spec.memory_limits[depth]].append(book)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
-from remote.master.scheduling.queue import Request, Reservation
-from remote.master.scheduling.worker_capacity import WorkerBook
+from remote.master.scheduling.queue import Reservation, ResourceRequest
+from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.protocol.records import Grant
 from remote.resources import Resources
 
 _UNKNOWN_WAIT_S = 600.0
 
 
-def spread(request: Request, books: Iterable[WorkerBook], outsiders: bool = False) -> dict[str, int]:
+def spread(request: ResourceRequest, books: Iterable[WorkerCapacity], outsiders: bool = False) -> dict[str, int]:
     """How many of the request's jobs each worker would take if all were idle, earlier ones first. Empty if too few."""
     missing, shares = len(request.jobs), {}
     step = min(request.per_worker, missing)
@@ -30,17 +30,17 @@ def spread(request: Request, books: Iterable[WorkerBook], outsiders: bool = Fals
     return {}
 
 
-def workers_to_reserve(request: Request, books: Iterable[WorkerBook]) -> dict[str, int]:
+def workers_to_reserve(request: ResourceRequest, books: Iterable[WorkerCapacity]) -> dict[str, int]:
     """The workers that would fit the request with the fewest jobs out of the way; none if that would not help."""
     wanted = request.resources
 
-    def distance(book: WorkerBook) -> tuple[int, int, int]:
+    def distance(book: WorkerCapacity) -> tuple[int, int, int]:
         return max(wanted.gpu - book.gpus.free, 0), max(wanted.cpu - book.cpus.cpu, 0), len(book.holdings)
 
     return spread(request, sorted((book for book in books if not book.closed), key=distance), outsiders=True)
 
 
-def would_delay(grant: Grant, book: WorkerBook, needed: Resources, count: int) -> bool:
+def would_delay(grant: Grant, book: WorkerCapacity, needed: Resources, count: int) -> bool:
     """Whether making the grant would delay `count` jobs for which the worker is reserved."""
     if needed.wants_gpu:
         pages = [book.gpus.books[share.uuid] for share in grant.cards]
@@ -56,7 +56,9 @@ def would_delay(grant: Grant, book: WorkerBook, needed: Resources, count: int) -
     )
 
 
-def would_take_shared_memory(grant: Grant, book: WorkerBook, needed: Resources, reserved: Mapping[str, int]) -> bool:
+def would_take_shared_memory(
+    grant: Grant, book: WorkerCapacity, needed: Resources, reserved: Mapping[str, int]
+) -> bool:
     """Whether the grant would take memory that its worker shares with a reserved one, and that is needed there."""
     for pool in book.pools if grant.memory and needed.memory else ():
         count = sum(reserved.get(worker, 0) for worker in pool.books)
@@ -65,7 +67,7 @@ def would_take_shared_memory(grant: Grant, book: WorkerBook, needed: Resources, 
     return False
 
 
-def programs_awaited(needed: Resources, reservation: Reservation, books: Mapping[str, WorkerBook]) -> set[str]:
+def programs_awaited(needed: Resources, reservation: Reservation, books: Mapping[str, WorkerCapacity]) -> set[str]:
     """The programs that were there first, on each reserved worker where their jobs alone leave too little room."""
     programs: set[str] = set()
     for worker, count in reservation.workers.items():
@@ -83,7 +85,7 @@ def programs_awaited(needed: Resources, reservation: Reservation, books: Mapping
     return programs - {""}
 
 
-def ends_in_time(ends_by: float, now: float, book: WorkerBook, needed: Resources, count: int) -> bool:
+def ends_in_time(ends_by: float, now: float, book: WorkerCapacity, needed: Resources, count: int) -> bool:
     """Whether a job fills a gap: by the time limits of those in the way, the reserved jobs cannot count on less.
 
     A job in the way that has no limit is taken to need ten more minutes, so that is the most that filling can cost.

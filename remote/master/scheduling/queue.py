@@ -12,7 +12,7 @@ from remote.resources import Resources
 _HEAD_START = 1 << 60
 
 
-class Request(NamedTuple):
+class ResourceRequest(NamedTuple):
     """Room for one job, or for several equal ones that must start together."""
 
     jobs: tuple[str, ...]
@@ -39,9 +39,9 @@ class Reservation:
 
 
 @dataclass(eq=False)
-class Lane:
+class Bucket:
     key: tuple[object, ...]
-    requests: OrderedDict[str, tuple[int, Request]] = field(default_factory=OrderedDict)
+    requests: OrderedDict[str, tuple[int, ResourceRequest]] = field(default_factory=OrderedDict)
     blocked: bool = False
     """The head did not fit when last tried, so only workers that have changed since can take it."""
     held_back: bool = False
@@ -49,7 +49,7 @@ class Lane:
     reservation: Reservation | None = None
 
     @property
-    def head(self) -> Request:
+    def head(self) -> ResourceRequest:
         return next(iter(self.requests.values()))[1]
 
     @property
@@ -63,8 +63,8 @@ class Lane:
 
 class WaitingQueue:
     def __init__(self) -> None:
-        self.lanes: dict[tuple[object, ...], Lane] = {}
-        self._places: dict[str, tuple[Lane, Request]] = {}
+        self.lanes: dict[tuple[object, ...], Bucket] = {}
+        self._places: dict[str, tuple[Bucket, ResourceRequest]] = {}
         self._arrivals = 0
 
     def __len__(self) -> int:
@@ -73,10 +73,10 @@ class WaitingQueue:
     def __contains__(self, job: object) -> bool:
         return job in self._places
 
-    def find(self, job: str) -> tuple[Lane, Request]:
+    def find(self, job: str) -> tuple[Bucket, ResourceRequest]:
         return self._places[job]
 
-    def add(self, request: Request) -> Lane:
+    def add(self, request: ResourceRequest) -> Bucket:
         key = (
             request.user,
             request.program,
@@ -86,7 +86,7 @@ class WaitingQueue:
             request.time_limit_s,
             request.worker,
         )
-        lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key))
+        lane = self.lanes.get(key) or self.lanes.setdefault(key, Bucket(key))
         self._arrivals += 1
         # A job that goes on from its checkpoint has had its turn, and takes the room back before later jobs do.
         lane.requests[request.jobs[0]] = self._arrivals - (_HEAD_START if request.worker else 0), request

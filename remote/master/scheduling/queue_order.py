@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from remote.master.scheduling.placement import spread
-from remote.master.scheduling.queue import Lane, Request
-from remote.master.scheduling.worker_capacity import WorkerBook
+from remote.master.scheduling.queue import Bucket, ResourceRequest
+from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.master.state.job import Job
-from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.job_lifecycle import JobLifecycle
 
 _PRIORITIES = "high", "normal", "low"
 
 
-def contenders(lanes: Collection[Lane], books: Collection[WorkerBook], jobs: Jobs) -> Iterator[Lane]:
+def contenders(lanes: Collection[Bucket], books: Collection[WorkerCapacity], jobs: JobLifecycle) -> Iterator[Bucket]:
     """The lanes that wait only for room, in the order of their users' turns, and the low ones last.
 
     A job that waits for another job, or for the rest of its group, is in no lane.
     """
     ready = [book for book in books if not book.closed]
     use = {user: jobs.shares.use_of(user) for user in {lane.head.user for lane in lanes}}
-    fits: dict[Request, bool] = {}
+    fits: dict[ResourceRequest, bool] = {}
     for lane in sorted(lanes, key=lambda lane: (lane.is_low, use[lane.head.user], lane.arrival)):
         shape = lane.head._replace(jobs=("",) * len(lane.head.jobs), user="", program="")
         if shape not in fits:
@@ -29,7 +29,7 @@ def contenders(lanes: Collection[Lane], books: Collection[WorkerBook], jobs: Job
             yield lane
 
 
-def place(job: Job, lanes: list[Lane], jobs: Jobs) -> str:
+def place(job: Job, lanes: list[Bucket], jobs: JobLifecycle) -> str:
     """Of a waiting job, completing "It ...". `lanes` are the contenders."""
     user = job.user
     own = [lane for lane in lanes if lane.head.user == user]

@@ -9,38 +9,38 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
 
-from remote.master.scheduling.worker_capacity import WorkerBook
+from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.resources import UNIT, Resources
 
 _Entry = tuple[int, int, str]
-_Measure = Callable[[WorkerBook], int]
+_Measure = Callable[[WorkerCapacity], int]
 
 
-def _free_cpu(book: WorkerBook) -> int:
+def _free_cpu(book: WorkerCapacity) -> int:
     return book.cpus.cpu
 
 
-def _spare_cpu(book: WorkerBook) -> int:
+def _spare_cpu(book: WorkerCapacity) -> int:
     return book.spare.cpu
 
 
-def _idle_cpu(book: WorkerBook) -> int:
+def _idle_cpu(book: WorkerCapacity) -> int:
     return book.idle.cpu
 
 
-def _free_gpu(book: WorkerBook) -> int:
+def _free_gpu(book: WorkerCapacity) -> int:
     return book.gpus.free
 
 
-def _free_gpu_apart(book: WorkerBook) -> int:
+def _free_gpu_apart(book: WorkerCapacity) -> int:
     return sum(UNIT - page.gpu_booked for page in book.gpus.books.values() if page.lows.keys() <= book.evicted)
 
 
-def _low_gpu(book: WorkerBook) -> int:
+def _low_gpu(book: WorkerCapacity) -> int:
     return sum(UNIT - page.low_gpu for page in book.gpus.books.values() if page.admits_low)
 
 
-def _low_gpu_apart(book: WorkerBook) -> int:
+def _low_gpu_apart(book: WorkerCapacity) -> int:
     return sum(UNIT - page.low_gpu for page in book.gpus.books.values() if not page.shares)
 
 
@@ -53,16 +53,16 @@ def _measure_for(wanted: Resources, apart: bool) -> _Measure:
 
 
 class _Order:
-    def __init__(self, measure: _Measure, packs: bool, books: Iterable[WorkerBook]) -> None:
+    def __init__(self, measure: _Measure, packs: bool, books: Iterable[WorkerCapacity]) -> None:
         self.measure, self.packs = measure, packs
         self._entry_of = {book.spec.id: self._entry(book) for book in books}
         self.entries = sorted(self._entry_of.values())
 
-    def _entry(self, book: WorkerBook) -> _Entry:
+    def _entry(self, book: WorkerCapacity) -> _Entry:
         room = self.measure(book)
         return (room, -book.cpus.cpu, book.spec.id) if self.packs else (-room, len(book.holdings), book.spec.id)
 
-    def add(self, book: WorkerBook) -> None:
+    def add(self, book: WorkerCapacity) -> None:
         self._entry_of[book.spec.id] = entry = self._entry(book)
         insort(self.entries, entry)
 
@@ -72,11 +72,11 @@ class _Order:
 
 class Ranking:
     def __init__(self) -> None:
-        self._books: dict[str, WorkerBook] = {}
+        self._books: dict[str, WorkerCapacity] = {}
         self._orders: dict[_Measure, _Order] = {}
         """Each is made when first needed, so a cluster pays only for the kinds of job that it runs."""
 
-    def update(self, book: WorkerBook) -> None:
+    def update(self, book: WorkerCapacity) -> None:
         self.remove(book.spec.id)
         if _is_open(book):
             self._books[book.spec.id] = book
@@ -88,7 +88,7 @@ class Ranking:
             for order in self._orders.values():
                 order.remove(worker)
 
-    def candidates(self, wanted: Resources, apart: bool = False) -> Iterator[WorkerBook]:
+    def candidates(self, wanted: Resources, apart: bool = False) -> Iterator[WorkerCapacity]:
         """Workers that may have room, best first. Stop iterating before any update.
 
         With `apart`, only room in which low jobs would not meet others counts.
@@ -103,7 +103,7 @@ class Ranking:
             positions = range(bisect_left(entries, (1 - wanted.cpu,)))
         return (self._books[entries[position][2]] for position in positions)
 
-    def matches(self, books: Iterable[WorkerBook]) -> bool:
+    def matches(self, books: Iterable[WorkerCapacity]) -> bool:
         fresh = {book.spec.id: book for book in books if _is_open(book)}
         return fresh == self._books and all(
             order.entries == _Order(order.measure, order.packs, fresh.values()).entries
@@ -111,5 +111,5 @@ class Ranking:
         )
 
 
-def _is_open(book: WorkerBook) -> bool:
+def _is_open(book: WorkerCapacity) -> bool:
     return not book.closed and book.cpus.slots > 0

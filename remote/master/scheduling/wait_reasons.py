@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from remote.master.scheduling.gpu_resource import CardBook
+from remote.master.scheduling.gpu_resource import GpuCapacity
 from remote.master.scheduling.placement import spread
-from remote.master.scheduling.queue import Request
-from remote.master.scheduling.worker_capacity import WorkerBook
+from remote.master.scheduling.queue import ResourceRequest
+from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.master.state.job import Job
 from remote.protocol import gpu_memory
 from remote.resources import UNIT, Resources, format_count, format_duration, format_size
@@ -25,7 +25,9 @@ class Reason(NamedTuple):
     """Jobs that hold what is short, on workers that could take the request without them."""
 
 
-def explain(request: Request, books: Collection[WorkerBook], launchable: Collection[WorkerBook] = ()) -> Reason:
+def explain(
+    request: ResourceRequest, books: Collection[WorkerCapacity], launchable: Collection[WorkerCapacity] = ()
+) -> Reason:
     wanted, count = request.resources, len(request.jobs)
     low = wanted.priority == "low"
     needs = f"needs {wanted} at low priority" if low else f"needs {wanted}"
@@ -63,7 +65,7 @@ def explain(request: Request, books: Collection[WorkerBook], launchable: Collect
     return Reason("busy", f"{needs}, and {_shortage(wanted, ready)}", holders)
 
 
-def _in_the_way(request: Request, book: WorkerBook) -> list[str]:
+def _in_the_way(request: ResourceRequest, book: WorkerCapacity) -> list[str]:
     wanted = request.resources
     low = wanted.priority == "low"
     count = book.capacity(wanted, request.per_worker or len(request.jobs), outsiders=True)
@@ -83,7 +85,7 @@ def _in_the_way(request: Request, book: WorkerBook) -> list[str]:
     ]
 
 
-def _cards_in_the_way(wanted: Resources, count: int, book: WorkerBook) -> set[str]:
+def _cards_in_the_way(wanted: Resources, count: int, book: WorkerCapacity) -> set[str]:
     """If the worker's cards lack room for `count` such jobs, those that would do if they were empty."""
     if not wanted.wants_gpu:
         return set()
@@ -95,13 +97,13 @@ def _cards_in_the_way(wanted: Resources, count: int, book: WorkerBook) -> set[st
     return set() if has_room else {uuid for uuid, page in book.gpus.books.items() if _would_do(wanted, page)}
 
 
-def _would_do(wanted: Resources, page: CardBook) -> bool:
-    empty = CardBook(page.card)
+def _would_do(wanted: Resources, page: GpuCapacity) -> bool:
+    empty = GpuCapacity(page.card)
     empty.load = page.load
     return empty.share_for(wanted) is not None
 
 
-def running(job: str, book: WorkerBook, has_begun: bool) -> str:
+def running(job: str, book: WorkerCapacity, has_begun: bool) -> str:
     """What holds up a job that has its grant, if anything."""
     grant = book.holdings[job].grant
     if job in book.evicted:
@@ -121,7 +123,7 @@ def who_holds(holders: list[Job], program: str) -> str:
     return f"; in use by {', '.join(named)}{rest}" if named else ""
 
 
-def _lack(wanted: Resources, books: Collection[WorkerBook]) -> str:
+def _lack(wanted: Resources, books: Collection[WorkerCapacity]) -> str:
     named = [book for book in books if book.is_on(wanted.host)]
     if not named:
         return f"no worker is on that host (there are: {_some({book.spec.hostname for book in books})})"
@@ -148,7 +150,7 @@ def _lack(wanted: Resources, books: Collection[WorkerBook]) -> str:
     return "no single worker has all of that"
 
 
-def _card_trouble(wanted: Resources, books: list[WorkerBook]) -> str:
+def _card_trouble(wanted: Resources, books: list[WorkerCapacity]) -> str:
     for book in books:
         for page in book.gpus.books.values():
             if not page.matches(wanted) or page.card.memory < wanted.gpu_memory:
@@ -161,7 +163,7 @@ def _card_trouble(wanted: Resources, books: list[WorkerBook]) -> str:
     return ""
 
 
-def _shortage_for_low(wanted: Resources, count: int, books: list[WorkerBook]) -> str:
+def _shortage_for_low(wanted: Resources, count: int, books: list[WorkerCapacity]) -> str:
     if count > 1:
         return "too little is idle for all of them"
     if not wanted.wants_gpu:
@@ -172,7 +174,7 @@ def _shortage_for_low(wanted: Resources, count: int, books: list[WorkerBook]) ->
     return _card_trouble(wanted, books) or lack + " or has room beside a high job" * gpu_memory.can_be_throttled(wanted)
 
 
-def _shortage(wanted: Resources, books: list[WorkerBook]) -> str:
+def _shortage(wanted: Resources, books: list[WorkerCapacity]) -> str:
     if wanted.wants_gpu and not any(book.gpus.pick(wanted) for book in books):
         if trouble := _card_trouble(wanted, books):
             return trouble

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from remote.master.scheduling.cpu_resource import CpuResource
 from remote.master.scheduling.gpu_resource import GpuResource
 from remote.master.scheduling.memory_pool import MemoryPool
-from remote.master.scheduling.queue import Request
+from remote.master.scheduling.queue import ResourceRequest
 from remote.protocol.records import Grant, WorkerSpec
 from remote.resources import UNIT, Resources
 
@@ -22,7 +22,7 @@ class Holding(NamedTuple):
     ends_by: float = math.inf
 
 
-class WorkerBook:
+class WorkerCapacity:
     __slots__ = ("closed", "cpus", "evicted", "gpus", "holdings", "idle", "left_s", "lows", "pools", "spare", "spec")
 
     def __init__(self, spec: WorkerSpec) -> None:
@@ -45,8 +45,8 @@ class WorkerBook:
         self.pools: list[MemoryPool] = []
         """What it may share with other workers. A copy has none."""
 
-    def copy(self) -> WorkerBook:
-        book = WorkerBook(self.spec)
+    def copy(self) -> WorkerCapacity:
+        book = WorkerCapacity(self.spec)
         book.cpus.copy_from(self.cpus)
         book.idle.copy_from(self.idle)
         book.spare.copy_from(self.spare)
@@ -59,7 +59,7 @@ class WorkerBook:
     def memory_booked(self) -> int:
         return self.spec.memory - self.idle.memory
 
-    def neighbours(self) -> dict[str, WorkerBook]:
+    def neighbours(self) -> dict[str, WorkerCapacity]:
         """The other workers that draw on the same memory."""
         return {worker: book for pool in self.pools for worker, book in pool.books.items() if book is not self}
 
@@ -67,7 +67,7 @@ class WorkerBook:
         name = self.spec.hostname.casefold()
         return host.casefold() in ("", name, name.partition(".")[0])
 
-    def suits(self, request: Request) -> bool:
+    def suits(self, request: ResourceRequest) -> bool:
         """Whether the request may come here, however much room there is."""
         return request.worker in ("", self.spec.id) and not self.left_s < request.time_limit_s < math.inf
 
@@ -115,7 +115,7 @@ class WorkerBook:
         self, wanted: Resources, limit: int, outsiders: bool = False, beside: dict[str, Holding] | None = None
     ) -> int:
         """How many such jobs, up to `limit`, the worker would hold if all its jobs had ended but those `beside`."""
-        trial = WorkerBook(self.spec)
+        trial = WorkerCapacity(self.spec)
         if outsiders:
             for uuid, book in self.gpus.books.items():
                 trial.gpus.books[uuid].load = book.load

@@ -9,9 +9,9 @@ from graphlib import CycleError, TopologicalSorter
 from msgspec.structs import replace
 
 from remote.master.state import job_secrets
-from remote.master.state.accounts import Caller
+from remote.master.state.accounts import Requester
 from remote.master.state.job import Job
-from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.job_lifecycle import JobLifecycle
 from remote.master.state.journal import Journal
 from remote.master.state.rerun_list import RerunList
 from remote.master.worker_manager import WorkerManager
@@ -22,13 +22,13 @@ from remote.protocol.records import Interface, JobSpec, Variables
 
 
 class BatchService:
-    def __init__(self, journal: Journal, manager: WorkerManager, jobs: Jobs, blobs: Container[str]) -> None:
+    def __init__(self, journal: Journal, manager: WorkerManager, jobs: JobLifecycle, blobs: Container[str]) -> None:
         self._journal, self._manager, self._jobs, self._blobs = journal, manager, jobs, blobs
         self.reruns = RerunList()
         self.unstored: list[str] = []
         """Jobs whose submitters must not hear that they are queued, unless the coming commit succeeds."""
 
-    def submit(self, caller: Caller, message: m.SubmitCommands) -> m.Message:
+    def submit(self, caller: Requester, message: m.SubmitCommands) -> m.Message:
         """Tasks that are known already are passed over, so that a submitter may repeat itself."""
         user, template = message.user or caller.user, message.spec
         if user != caller.user and caller.role != "owner":
@@ -58,7 +58,7 @@ class BatchService:
             self._jobs.replace_failures(job)
         return self._enter(jobs)
 
-    def rerun(self, caller: Caller, message: m.Rerun) -> m.Message:
+    def rerun(self, caller: Requester, message: m.Rerun) -> m.Message:
         """A job that waited for another waits for that one's rerun, if it has one that is not over."""
         renamed = dict(message.jobs)
         if not len(message.jobs) == len(renamed) == len(set(renamed.values())):
@@ -94,14 +94,14 @@ class BatchService:
         queued.missing = sorted(name.decode(errors="backslashreplace") for name in missing)
         return queued
 
-    def secret_names(self, caller: Caller, message: m.GetSecretNames) -> m.Message:
+    def secret_names(self, caller: Requester, message: m.GetSecretNames) -> m.Message:
         return m.SecretNames(sorted({name for job in self._own(caller, message.ids) for name in job.secret_names}))
 
-    def note_reported(self, caller: Caller, message: m.NoteReported) -> None:
+    def note_reported(self, caller: Requester, message: m.NoteReported) -> None:
         for job in self._own(caller, message.ids):
             self._jobs.note_reported(job)
 
-    def _own(self, caller: Caller, ids: list[str]) -> list[Job]:
+    def _own(self, caller: Requester, ids: list[str]) -> list[Job]:
         return [job for job in map(self._jobs.get, ids) if job and job.user == caller.user]
 
     def _successor(self, job_id: str, renamed: dict[str, str]) -> str | None:
@@ -112,7 +112,7 @@ class BatchService:
             return None
         return job.spec.id if job.is_live else renamed.get(job.spec.id)
 
-    def _ended_command(self, job_id: str, caller: Caller) -> Job:
+    def _ended_command(self, job_id: str, caller: Requester) -> Job:
         job = self._jobs.get(job_id)
         if job is None:
             raise Refusal("not_found", f"there is no job {job_id!r}")

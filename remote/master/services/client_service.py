@@ -6,10 +6,10 @@ from collections.abc import Container
 
 import msgspec
 
-from remote.master.state.accounts import Accounts, Caller
-from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.accounts import Accounts, Requester
+from remote.master.state.job_lifecycle import JobLifecycle
 from remote.master.state.journal import Journal
-from remote.master.state.members import Client
+from remote.master.state.members import ClientEntry
 from remote.protocol import limits
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
@@ -19,28 +19,28 @@ from remote.transport.listener import Peer
 
 class ClientService:
     def __init__(
-        self, journal: Journal, settings: Settings, accounts: Accounts, jobs: Jobs, blobs: Container[str]
+        self, journal: Journal, settings: Settings, accounts: Accounts, jobs: JobLifecycle, blobs: Container[str]
     ) -> None:
         self._journal, self._settings, self._accounts, self._jobs = journal, settings, accounts, jobs
         self._blobs = blobs
-        self.clients: dict[str, Client] = {}
-        self.at: dict[Peer, Client] = {}
+        self.clients: dict[str, ClientEntry] = {}
+        self.at: dict[Peer, ClientEntry] = {}
 
     def recover(self) -> None:
         """Expect back the clients on which live jobs depend."""
         for job in self._jobs.live():
             if not (job.spec.detached or job.cancelled or job.client in self.clients):
-                client = Client(m.Attach(job.client, 0), job.user, job.program, job.submitted_at, recovered=True)
+                client = ClientEntry(m.Attach(job.client, 0), job.user, job.program, job.submitted_at, recovered=True)
                 client.deadline = self._settings.client_timeout_s
                 self.clients[job.client] = client
 
-    def attach(self, peer: Peer, caller: Caller, message: m.Attach) -> None:
+    def attach(self, peer: Peer, caller: Requester, message: m.Attach) -> None:
         client = self.clients.get(message.client)
         if self.at.get(peer, client) is not client:
             raise Refusal("conflict", "this connection is already attached as another client")
         if client is None:
             parent = self._jobs.get(caller.job) if caller.job else None
-            client = Client(
+            client = ClientEntry(
                 message,
                 caller.user,
                 (parent.program or parent.spec.id) if parent else message.client,
@@ -79,7 +79,7 @@ class ClientService:
             self._journal.send(client.peer, m.REVOKED)
             self.drop(client, why)
 
-    def drop(self, client: Client, why: str) -> None:
+    def drop(self, client: ClientEntry, why: str) -> None:
         self._jobs.followers.forget_client(client)
         del self.clients[client.greeting.client]
         if client.peer:
@@ -88,7 +88,7 @@ class ClientService:
             if not job.spec.detached:
                 self._jobs.cancel(job, why)
 
-    def submit(self, client: Client, spec: JobSpec) -> m.Message | None:
+    def submit(self, client: ClientEntry, spec: JobSpec) -> m.Message | None:
         if known := self._jobs.get(spec.id):
             # Listings show client ids, and that of a departed client is free for anyone to take.
             if (known.client, known.user) != (client.greeting.client, client.user):
@@ -100,7 +100,7 @@ class ClientService:
         self._jobs.submit(spec, client)
         return None
 
-    def follow(self, client: Client, caller: Caller, job_id: str) -> m.Message | None:
+    def follow(self, client: ClientEntry, caller: Requester, job_id: str) -> m.Message | None:
         job = self._jobs.get(job_id)
         if job is None:
             return m.JobUpdate(job_id, "failed", ending=Ending("lost", "is not known to this cluster"))
@@ -109,7 +109,7 @@ class ClientService:
         self._jobs.followers.follow(job, client)
         return None
 
-    def _objection(self, spec: JobSpec, client: Client) -> m.Message | None:
+    def _objection(self, spec: JobSpec, client: ClientEntry) -> m.Message | None:
         jobs = self._jobs
         if spec.command:
             return m.Declined(spec.id, "invalid", "a command cannot be submitted as an actor")

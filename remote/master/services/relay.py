@@ -13,14 +13,14 @@ import socket
 import threading
 
 from remote.master.cluster import Cluster
-from remote.master.state.accounts import Caller
+from remote.master.state.accounts import Requester
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
 from remote.system import host
 from remote.system.host import Address
 from remote.transport import relay, sockets
-from remote.transport.dead_peers import SilenceWatch
-from remote.transport.event_loop import Reactor
+from remote.transport.dead_peers import DeadPeerWatch
+from remote.transport.event_loop import EventLoop
 from remote.transport.listener import Listener, Peer
 from remote.transport.relay import Frame, Goal, Pipes
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _ZMTP_FIRST_BYTE = b"\xff"
 
 
-def address_of(goal: Goal, caller: Caller, cluster: Cluster) -> Address:
+def address_of(goal: Goal, caller: Requester, cluster: Cluster) -> Address:
     """Raises `Refusal` for anything but a present worker, or a running actor that the caller may call."""
     if caller.role == "worker":
         raise Refusal("forbidden", "a worker's token can only be used to join as a worker")
@@ -50,7 +50,7 @@ def address_of(goal: Goal, caller: Caller, cluster: Cluster) -> Address:
 class Relay:
     """For the master's thread."""
 
-    def __init__(self, reactor: Reactor, listener: Listener, cluster: Cluster) -> None:
+    def __init__(self, reactor: EventLoop, listener: Listener, cluster: Cluster) -> None:
         self._reactor, self._listener, self._cluster = reactor, listener, cluster
         self._carrier: _Carrier | None = None
 
@@ -67,7 +67,7 @@ class Relay:
         elif self._carrier:
             self._carrier.reactor.post(self._carrier.take, peer, frame)
 
-    def _open(self, peer: Peer, caller: Caller, frame: Frame) -> None:
+    def _open(self, peer: Peer, caller: Requester, frame: Frame) -> None:
         try:
             address = address_of(frame.goal, caller, self._cluster)
         except Refusal as refusal:
@@ -89,9 +89,9 @@ class Relay:
 class _Carrier:
     """The thread, and what runs on it."""
 
-    def __init__(self, master: Reactor, listener: Listener, silence_s: float) -> None:
+    def __init__(self, master: EventLoop, listener: Listener, silence_s: float) -> None:
         self._master, self._listener, self._silence_s = master, listener, silence_s
-        self.reactor = Reactor(on_error=lambda error: log.error("unexpected error in the relay", exc_info=error))
+        self.reactor = EventLoop(on_error=lambda error: log.error("unexpected error in the relay", exc_info=error))
         self._clients: dict[Peer, Pipes] = {}
         self._thread = threading.Thread(target=self.reactor.run, name="xparl-relay", daemon=True)
         self._thread.start()
@@ -133,7 +133,7 @@ class _Opening:
     A worker names its own address. So this keeps one that names some other server from opening a way to it.
     """
 
-    def __init__(self, reactor: Reactor, pipes: Pipes, number: int, address: Address, silence_s: float) -> None:
+    def __init__(self, reactor: EventLoop, pipes: Pipes, number: int, address: Address, silence_s: float) -> None:
         self._reactor, self._pipes, self._address = reactor, pipes, address
         self._link: socket.socket | None = None
         self._pipe = pipes.add(number, lambda _: self._give_up())
@@ -142,7 +142,7 @@ class _Opening:
             socket.inet_pton(socket.AF_INET, address.host)  # looking up a name would hold up every pipe
             self._link = link = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             reactor.watch(link.fileno(), self._on_greeting)
-            SilenceWatch(reactor, link.fileno(), silence_s).set_limit(silence_s)
+            DeadPeerWatch(reactor, link.fileno(), silence_s).set_limit(silence_s)
             if (code := link.connect_ex(address)) not in (0, errno.EINPROGRESS):
                 raise OSError(code, os.strerror(code))
         except OSError as error:

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from remote.master.state.accounts import Accounts, Caller
-from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.accounts import Accounts, Requester
+from remote.master.state.job_lifecycle import JobLifecycle
 from remote.master.state.journal import Journal
-from remote.master.state.members import Worker
+from remote.master.state.members import WorkerEntry
 from remote.master.worker_manager import WorkerManager
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
-from remote.protocol.records import Card, Settings, WorkerLoad, WorkerSpec
+from remote.protocol.records import Gpu, Settings, WorkerLoad, WorkerSpec
 from remote.resources import format_duration
 from remote.transport.listener import Peer
 
@@ -29,19 +29,19 @@ class WorkerService:
         settings: Settings,
         manager: WorkerManager,
         accounts: Accounts,
-        jobs: Jobs,
-        workers: dict[str, Worker],
+        jobs: JobLifecycle,
+        workers: dict[str, WorkerEntry],
     ) -> None:
         self._journal, self._settings, self._manager = journal, settings, manager
         self._accounts, self._jobs, self._workers = accounts, jobs, workers
-        self.at: dict[Peer, Worker] = {}
-        self._card_owners: dict[tuple[str, str], Worker] = {}
+        self.at: dict[Peer, WorkerEntry] = {}
+        self._card_owners: dict[tuple[str, str], WorkerEntry] = {}
 
     def recover(self, stored: list[WorkerSpec]) -> None:
         for spec in stored:
             self._await_return(self._add(spec))
 
-    def register(self, peer: Peer, caller: Caller, message: m.Register) -> m.Message | None:
+    def register(self, peer: Peer, caller: Requester, message: m.Register) -> m.Message | None:
         spec = message.spec
         worker = self._workers.get(spec.id)
         if caller.job or self.at.get(peer, worker) is not worker or (worker and worker.spec != spec):
@@ -69,13 +69,13 @@ class WorkerService:
         self._jobs.reconcile(worker, message.reports)
         return None
 
-    def heard(self, worker: Worker, load: WorkerLoad | None = None) -> None:
+    def heard(self, worker: WorkerEntry, load: WorkerLoad | None = None) -> None:
         worker.deadline = self._journal.now + self._settings.worker_timeout_s
         if load:
             worker.load = load
             self._update(worker)
 
-    def hear_stand_in(self, caller: Caller, message: m.Heartbeat) -> None:
+    def hear_stand_in(self, caller: Requester, message: m.Heartbeat) -> None:
         """A restarted master does not know whose token a worker has until that worker returns."""
         worker = self._workers.get(message.stands_in_for)
         if worker is None or caller.job or (worker.epoch >= 0 and worker.user != caller.user):
@@ -84,7 +84,7 @@ class WorkerService:
         self.heard(worker, message.load if worker.peer else None)
         worker.deadline = max(worker.deadline, deadline)
 
-    def drain(self, caller: Caller, message: m.Drain) -> m.Workers:
+    def drain(self, caller: Requester, message: m.Drain) -> m.Workers:
         named = self._named(message.worker)
         if foreign := next((worker for worker in named if not caller.may_touch(worker.user)), None):
             raise Refusal(
@@ -139,7 +139,7 @@ class WorkerService:
                 self._journal.send(peer, m.REVOKED)
                 self.lose(worker, "had its token revoked", planned=True)
 
-    def lose(self, worker: Worker, what_happened: str, planned: bool = False) -> None:
+    def lose(self, worker: WorkerEntry, what_happened: str, planned: bool = False) -> None:
         spec = worker.spec
         self._mark_away(worker)
         self._jobs.lose(self._manager.remove_worker(spec.id), f"its worker on {spec.hostname} {what_happened}")
@@ -151,7 +151,7 @@ class WorkerService:
         self._journal.save("workers", spec.id, None)
         self._journal.note("left" if planned else "lost", spec.id, f"the worker on {spec.hostname} {what_happened}")
 
-    def _named(self, text: str) -> list[Worker]:
+    def _named(self, text: str) -> list[WorkerEntry]:
         workers = list(self._workers.values()) if text else []
         if on_host := [worker for worker in workers if self._manager.book(worker.spec.id).is_on(text)]:
             return on_host
@@ -161,7 +161,7 @@ class WorkerService:
             raise Refusal("invalid" if by_id else "not_found", f"{text!r} {problem}. `xparl status` lists them")
         return by_id
 
-    def _update(self, worker: Worker) -> None:
+    def _update(self, worker: WorkerEntry) -> None:
         closed = "is draining" if worker.draining else worker.load.trouble
         self._manager.update_worker(worker.spec.id, closed, worker.load.cards, self._left_s(worker.spec))
         if worker.spec.ends_at is not None:
@@ -170,7 +170,7 @@ class WorkerService:
     def _left_s(self, spec: WorkerSpec) -> float:
         return math.inf if spec.ends_at is None else spec.ends_at - self._journal.wall
 
-    def _stale_attempts(self, worker: Worker | None, message: m.Register) -> list[tuple[str, int]]:
+    def _stale_attempts(self, worker: WorkerEntry | None, message: m.Register) -> list[tuple[str, int]]:
         """Those that still hold resources there, although the ledger does not show them."""
         return [
             (report.job, report.attempt)
@@ -191,24 +191,24 @@ class WorkerService:
             if other := self._card_owners.get(key):
                 self.lose(other, "was replaced by a new worker with the same cards")
 
-    def _add(self, spec: WorkerSpec) -> Worker:
-        self._workers[spec.id] = worker = Worker(spec, self._journal.now)
+    def _add(self, spec: WorkerSpec) -> WorkerEntry:
+        self._workers[spec.id] = worker = WorkerEntry(spec, self._journal.now)
         self._card_owners.update(dict.fromkeys(_card_keys(spec, spec.cards), worker))
         self._manager.add_worker(spec)
         return worker
 
-    def _await_return(self, worker: Worker) -> None:
+    def _await_return(self, worker: WorkerEntry) -> None:
         self._mark_away(worker)
         worker.deadline = self._journal.now + _RECOVERY_FACTOR * self._settings.worker_timeout_s
 
-    def _mark_away(self, worker: Worker) -> None:
+    def _mark_away(self, worker: WorkerEntry) -> None:
         if worker.peer:
             del self.at[worker.peer]
             worker.peer = None
         self._manager.update_worker(worker.spec.id, "is away, and may return")
 
 
-def _card_keys(spec: WorkerSpec, cards: Iterable[Card]) -> list[tuple[str, str]]:
+def _card_keys(spec: WorkerSpec, cards: Iterable[Gpu]) -> list[tuple[str, str]]:
     """A machine keeps its name across a reboot, and its containers have names of their own but share its boot id."""
     boot_id = spec.machine.partition("/")[0]
     return [(machine, card.uuid) for card in cards for machine in (spec.hostname, boot_id or spec.hostname)]

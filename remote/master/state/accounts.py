@@ -15,7 +15,7 @@ from remote.protocol.records import Principal, Role
 _NAME = re.compile(r"\w[\w.@-]*")
 
 
-class Caller(NamedTuple):
+class Requester(NamedTuple):
     user: str
     role: Role
     job: str | None = None
@@ -33,9 +33,9 @@ class Accounts:
     def __init__(self, secret: bytes, owner: str, stored: list[Principal], journal: Journal) -> None:
         self._secret, self._journal = secret, journal
         self.principals: dict[str, Principal] = {}
-        self._callers: dict[bytes, Caller] = {}
+        self._callers: dict[bytes, Requester] = {}
         self._job_keys: dict[str, bytes] = {}
-        self._unkeyed: dict[str, tuple[bytes, Caller]] = {}
+        self._unkeyed: dict[str, tuple[bytes, Requester]] = {}
         """Jobs whose public keys are not worked out yet. That is a tenth of a grant's cost, and few jobs connect."""
         self._call_secrets: dict[bytes, bytes] = {}
         for principal in stored:  # an earlier release stored the keys of another call secret
@@ -44,7 +44,7 @@ class Accounts:
         if not stored:
             self._add(owner, "owner", owner_token(secret).secret)
 
-    def identify(self, key: bytes) -> Caller | None:
+    def identify(self, key: bytes) -> Requester | None:
         while key not in self._callers and self._unkeyed:
             job, (secret, caller) = self._unkeyed.popitem()
             self._job_keys[job] = tokens.public_key(secret)
@@ -94,7 +94,7 @@ class Accounts:
         """Honour a new credential, acting as `user`, until `dismiss_job`."""
         secret = tokens.derive(self._secret, f"job/{job}/{attempt}")
         if principal := self.principals.get(user):
-            self._unkeyed[job] = secret, Caller(user, principal.role, job)
+            self._unkeyed[job] = secret, Requester(user, principal.role, job)
         return secret
 
     def dismiss_job(self, job: str) -> None:
@@ -114,4 +114,4 @@ class Accounts:
 
     def _admit(self, principal: Principal) -> None:
         self.principals[principal.user] = principal
-        self._callers[principal.keys[0]] = Caller(principal.user, principal.role)
+        self._callers[principal.keys[0]] = Requester(principal.user, principal.role)

@@ -8,7 +8,7 @@ from remote.master.state.job import Job
 from remote.protocol import limits
 
 
-class History(OrderedDict[str, Job]):
+class EndedJobs(OrderedDict[str, Job]):
     """By id, oldest end first. Add only through `remember`."""
 
     def __init__(self) -> None:

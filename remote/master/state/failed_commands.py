@@ -9,7 +9,7 @@ from remote.master.state.job import Job
 _REPORTED = "reported"
 
 
-class Failures:
+class FailedCommands:
     def __init__(self) -> None:
         self._groups: dict[Hashable, dict[str, Job]] = {}
 

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from remote.master.state.job import Job
 from remote.master.state.journal import Journal
-from remote.master.state.members import Client, Worker
+from remote.master.state.members import ClientEntry, WorkerEntry
 from remote.protocol import messages as m
 from remote.protocol.records import Route
 
 
 class Followers:
-    def __init__(self, journal: Journal, workers: dict[str, Worker]) -> None:
+    def __init__(self, journal: Journal, workers: dict[str, WorkerEntry]) -> None:
         self._journal, self._workers = journal, workers
-        self.by_job: dict[str, dict[Client, None]] = {}
+        self.by_job: dict[str, dict[ClientEntry, None]] = {}
 
-    def add(self, job: Job, client: Client) -> None:
+    def add(self, job: Job, client: ClientEntry) -> None:
         self.by_job.setdefault(job.spec.id, {})[client] = None
         client.follows.add(job.spec.id)
 
-    def follow(self, job: Job, client: Client) -> None:
+    def follow(self, job: Job, client: ClientEntry) -> None:
         """Tell the client how things stand, and of any change from now on."""
         if job.is_live:
             self.add(job, client)
@@ -30,7 +30,7 @@ class Followers:
             for client in clients:
                 self._journal.send(client.peer, update)
 
-    def forget_client(self, client: Client) -> None:
+    def forget_client(self, client: ClientEntry) -> None:
         for job in client.follows:
             del self.by_job[job][client]
         client.follows.clear()

@@ -16,16 +16,16 @@ from msgspec.structs import replace
 
 from remote.master.scheduling.fair_share import FairShare
 from remote.master.scheduling.prerequisites import Prerequisites
-from remote.master.scheduling.queue import Request
+from remote.master.scheduling.queue import ResourceRequest
 from remote.master.scheduling.wait_reasons import Reason, who_holds
 from remote.master.state import job_secrets
 from remote.master.state.accounts import Accounts
-from remote.master.state.ended_jobs import History
-from remote.master.state.failed_commands import Failures
+from remote.master.state.ended_jobs import EndedJobs
+from remote.master.state.failed_commands import FailedCommands
 from remote.master.state.followers import Followers
 from remote.master.state.job import Job
 from remote.master.state.journal import Journal
-from remote.master.state.members import Client, Worker
+from remote.master.state.members import ClientEntry, WorkerEntry
 from remote.master.worker_manager import WorkerManager
 from remote.protocol import messages as m
 from remote.protocol.records import MADE_ROOM, Cause, Ending, Grant, Interface, JobSpec, JobState, Report
@@ -37,24 +37,24 @@ _LEAST_RETRY_WAIT_S = 60.0
 """A retry waits for the worker with its files as long as it has run so far, since starting afresh costs that much."""
 
 
-class Jobs:
+class JobLifecycle:
     def __init__(
         self,
         journal: Journal,
         manager: WorkerManager,
         accounts: Accounts,
-        workers: dict[str, Worker],
+        workers: dict[str, WorkerEntry],
         shares: FairShare,
     ) -> None:
         self._journal, self._manager, self._accounts, self._workers = journal, manager, accounts, workers
         self.shares = shares
         self.queued_by_user: Counter[str] = Counter()
         self._prerequisites = Prerequisites()
-        self._failures = Failures()
+        self._failures = FailedCommands()
         self._submitted = 0
         self.queued: OrderedDict[str, Job] = OrderedDict()
         self.running: dict[str, Job] = {}
-        self.ended = History()
+        self.ended = EndedJobs()
         self.by_client: dict[str, dict[str, Job]] = {}
         self.blobs_in_use: Counter[str] = Counter()
         self._named: dict[tuple[str, str], Job] = {}
@@ -77,7 +77,7 @@ class Jobs:
 
     # What clients ask
 
-    def submit(self, spec: JobSpec, client: Client) -> None:
+    def submit(self, spec: JobSpec, client: ClientEntry) -> None:
         spec, secrets = job_secrets.set_apart(spec)
         job = Job(spec, client.user, client.greeting.client, client.program, self._journal.wall, secrets=secrets)
         self._admit(job)
@@ -140,11 +140,11 @@ class Jobs:
 
     # What workers say
 
-    def is_current(self, worker: Worker, report: Report) -> bool:
+    def is_current(self, worker: WorkerEntry, report: Report) -> bool:
         job = self.running.get(report.job)
         return bool(job and job.grant and (job.attempt, job.grant.worker) == (report.attempt, worker.spec.id))
 
-    def apply(self, worker: Worker, report: Report) -> None:
+    def apply(self, worker: WorkerEntry, report: Report) -> None:
         """Take in a report. One that is late or repeated changes nothing."""
         if report.gone:
             self._journal.send(worker.peer, m.Forget(report.job, report.attempt))
@@ -160,7 +160,7 @@ class Jobs:
         self._save(job)
         self.followers.notify(job)
 
-    def reconcile(self, worker: Worker, reports: list[Report]) -> None:
+    def reconcile(self, worker: WorkerEntry, reports: list[Report]) -> None:
         """Bring the ledger and a returning worker into line: either may have missed the other's last words."""
         reported = {report.job for report in reports if self.is_current(worker, report)}
         for report in reports:
@@ -215,7 +215,7 @@ class Jobs:
 
     def expire(self) -> None:
         self.schedule()  # a job does not run out of time while there is room for it
-        known: dict[Request, Reason] = {}
+        known: dict[ResourceRequest, Reason] = {}
         while self._deadlines and self._deadlines[0][0] <= self._journal.now:
             _, job_id, attempt = heapq.heappop(self._deadlines)
             if not (job := self.queued.get(job_id)) or job.attempt != attempt:
@@ -228,7 +228,7 @@ class Jobs:
         if len(self._deadlines) > 2 * len(self.queued) + 1000:
             self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self.queued)
 
-    def why_waiting(self, job: Job, known: dict[Request, Reason]) -> str:
+    def why_waiting(self, job: Job, known: dict[ResourceRequest, Reason]) -> str:
         """`known` lets the caller explain many equal requests at the cost of one."""
         if self._journal.trouble:
             return f"cannot start while {self._journal.trouble}"
@@ -302,14 +302,14 @@ class Jobs:
 
     # Transitions
 
-    def request_of(self, job: Job) -> Request:
+    def request_of(self, job: Job) -> ResourceRequest:
         """A group's request has the right size here, but not its members' ids."""
         spec = job.spec
         if spec.group and not job.attempt:
             wanted = replace(spec.resources, has_peers=spec.group.size > 1)
-            return Request((spec.id,) * spec.group.size, wanted, job.user, job.program, spec.group.per_worker)
+            return ResourceRequest((spec.id,) * spec.group.size, wanted, job.user, job.program, spec.group.per_worker)
         time_limit_s = (spec.command and spec.command.time_limit_s) or math.inf
-        return Request((spec.id,), job.resources, job.user, job.program, 0, time_limit_s, job.resume_on)
+        return ResourceRequest((spec.id,), job.resources, job.user, job.program, 0, time_limit_s, job.resume_on)
 
     def _admit(self, job: Job) -> None:
         job.order = self._submitted = self._submitted + 1

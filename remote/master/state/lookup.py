@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from remote.master.state.accounts import Caller
+from remote.master.state.accounts import Requester
 from remote.master.state.job import Job
-from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.job_lifecycle import JobLifecycle
 from remote.protocol.error_codes import Refusal
 
 
-def find_all(jobs: Jobs, text: str, caller: Caller, classes: bool = False) -> list[Job]:
+def find_all(jobs: JobLifecycle, text: str, caller: Requester, classes: bool = False) -> list[Job]:
     """A name means the caller's latest actor of that name, or else all their commands that still bear it.
 
     With `classes` it may, failing those, mean all their actors of that class.
@@ -31,7 +31,7 @@ def find_all(jobs: Jobs, text: str, caller: Caller, classes: bool = False) -> li
     raise Refusal("not_found", f"there is no job {text!r}")
 
 
-def find_one(jobs: Jobs, text: str, caller: Caller) -> Job:
+def find_one(jobs: JobLifecycle, text: str, caller: Requester) -> Job:
     found = find_all(jobs, text, caller)
     if len(found) > 1:
         raise Refusal(

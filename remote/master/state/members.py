@@ -10,7 +10,7 @@ from remote.transport.listener import Peer
 
 
 @dataclass(eq=False)
-class Worker:
+class WorkerEntry:
     spec: WorkerSpec
     deadline: float
     """When it is given up on, unless heard from."""
@@ -26,7 +26,7 @@ class Worker:
 
 
 @dataclass(eq=False)
-class Client:
+class ClientEntry:
     greeting: Attach
     user: str
     program: str

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from remote.credentials import tokens
-from remote.master.state.accounts import Accounts, Caller
+from remote.master.state.accounts import Accounts, Requester
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
 from remote.protocol.records import Principal
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from remote.master.cluster import Cluster
 
 
-def give_key(cluster: Cluster, peer: Peer, caller: Caller, message: m.GetMonitorKey) -> m.Message:
+def give_key(cluster: Cluster, peer: Peer, caller: Requester, message: m.GetMonitorKey) -> m.Message:
     if caller.job:
         raise Refusal("forbidden", "a job gets no key to the monitor, since the key would outlast it")
     return m.MonitorKey(_key_of(caller.user, cluster.accounts))
 
 
-def revoke_key(accounts: Accounts, caller: Caller, message: m.RevokeMonitorKey) -> m.Message:
+def revoke_key(accounts: Accounts, caller: Requester, message: m.RevokeMonitorKey) -> m.Message:
     user = message.user or caller.user
     if caller.job:
         raise Refusal("forbidden", "a job cannot revoke a key to the monitor")
@@ -35,7 +35,7 @@ def revoke_key(accounts: Accounts, caller: Caller, message: m.RevokeMonitorKey) 
     return m.Done()
 
 
-def list_viewers(cluster: Cluster, peer: Peer, caller: Caller, message: m.GetViewers) -> m.Message:
+def list_viewers(cluster: Cluster, peer: Peer, caller: Requester, message: m.GetViewers) -> m.Message:
     if caller.role != "owner" or caller.job:
         raise Refusal("forbidden", "only the cluster's owner runs its monitor")
     accounts = cluster.accounts

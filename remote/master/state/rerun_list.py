@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import takewhile
 
-from remote.master.state.accounts import Caller
+from remote.master.state.accounts import Requester
 from remote.master.state.job import Job
 from remote.protocol import limits
 from remote.protocol import messages as m
@@ -22,7 +22,7 @@ class RerunList:
             if job.spec.bundle and job.spec.command and (item := job.spec.command.item):
                 self._copies.append((job.order, m.Copy(job.spec.id, job.first_run, job.user, item[:256])))
 
-    def since(self, caller: Caller, order: int) -> m.Reruns:
+    def since(self, caller: Requester, order: int) -> m.Reruns:
         newer = list(takewhile(lambda entry: entry[0] > order, reversed(self._copies)))
         piece = [entry for entry in reversed(newer) if caller.may_touch(entry[1].user)][: limits.JOBS_PER_MESSAGE]
         last = piece or self._copies

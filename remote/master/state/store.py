@@ -22,8 +22,8 @@ import msgspec
 
 from remote.credentials.tokens import new_secret
 from remote.exceptions import ClusterError
-from remote.master.cluster import Stored
-from remote.master.scheduling.fair_share import Usage
+from remote.master.cluster import StoredState
+from remote.master.scheduling.fair_share import UserUsage
 from remote.master.state.job import Job
 from remote.master.state.journal import Table, Writes
 from remote.master.state.secret_files import SecretFiles
@@ -95,13 +95,13 @@ class Store:
             _require(row, "the master's key is missing")
             return _unseal(row[0])
 
-    def load(self) -> Stored:
+    def load(self) -> StoredState:
         with self._reading():
-            stored = Stored(
+            stored = StoredState(
                 self._read("principals", Principal),
                 self._read("workers", WorkerSpec),
                 self._read("jobs", Job),
-                self._read("usage", Usage),
+                self._read("usage", UserUsage),
             )
             _check_references(stored)
         self._secrets.restore(stored.jobs)
@@ -161,7 +161,7 @@ def _require(sound: object, fault: str) -> None:
         raise sqlite3.DatabaseError(fault)
 
 
-def _check_references(stored: Stored) -> None:
+def _check_references(stored: StoredState) -> None:
     """A checksum does not show that a whole record is missing."""
     users = {principal.user for principal in stored.principals}
     workers = {worker.id for worker in stored.workers}

@@ -11,23 +11,23 @@ from msgspec.structs import replace
 
 from remote._version import VERSION
 from remote.master.scheduling import memory_pool, queue_order
-from remote.master.scheduling.queue import Request
+from remote.master.scheduling.queue import ResourceRequest
 from remote.master.scheduling.wait_reasons import Reason
-from remote.master.scheduling.worker_capacity import WorkerBook
-from remote.master.state.accounts import Caller
+from remote.master.scheduling.worker_capacity import WorkerCapacity
+from remote.master.state.accounts import Requester
 from remote.master.state.job import Job
-from remote.master.state.job_lifecycle import Jobs
-from remote.master.state.members import Client, Worker
+from remote.master.state.job_lifecycle import JobLifecycle
+from remote.master.state.members import ClientEntry, WorkerEntry
 from remote.protocol import messages as m
 from remote.protocol import privacy
-from remote.protocol.status import CardView, ClientView, ClusterView, Event, JobView, ShareView, Total, WorkerView
+from remote.protocol.status import ClientView, ClusterView, Event, GpuView, JobView, ShareView, Total, WorkerView
 from remote.resources import UNIT, as_number
 
 if TYPE_CHECKING:
     from remote.master.cluster import Cluster
 
 
-def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Caller) -> ClusterView:
+def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Requester) -> ClusterView:
     jobs = cluster.jobs
     books = _books(cluster)
     listed = [
@@ -55,16 +55,16 @@ def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Caller) -> Cluste
     return privacy.cluster_for(view, caller.may_touch)
 
 
-def _books(cluster: Cluster) -> list[WorkerBook]:
+def _books(cluster: Cluster) -> list[WorkerCapacity]:
     return [cluster.manager.book(worker) for worker in cluster.workers]
 
 
-def _event_view(event: Event, jobs: Jobs) -> Event:
+def _event_view(event: Event, jobs: JobLifecycle) -> Event:
     job = jobs.get(event.subject)
     return replace(event, user=job.user) if job else event
 
 
-def _queue_heads(jobs: Jobs, count: int) -> list[Job]:
+def _queue_heads(jobs: JobLifecycle, count: int) -> list[Job]:
     """The oldest waiting jobs, and a few of each user whose jobs are all further back, since those may go first."""
     queued = iter(jobs.queued.values())
     listed = list(islice(queued, count))
@@ -80,23 +80,23 @@ def _queue_heads(jobs: Jobs, count: int) -> list[Job]:
     return listed
 
 
-def job_views(listed: Iterable[Job], jobs: Jobs, caller: Caller) -> list[JobView]:
+def job_views(listed: Iterable[Job], jobs: JobLifecycle, caller: Requester) -> list[JobView]:
     return [privacy.job_for(job, caller.may_touch) for job in _job_views(listed, jobs)]
 
 
-def _job_views(listed: Iterable[Job], jobs: Jobs) -> list[JobView]:
-    reasons: dict[Request, Reason] = {}
+def _job_views(listed: Iterable[Job], jobs: JobLifecycle) -> list[JobView]:
+    reasons: dict[ResourceRequest, Reason] = {}
     return [_job_view(job, jobs, reasons) for job in listed]
 
 
-def _shares(jobs: Jobs, first: str | None) -> list[ShareView]:
+def _shares(jobs: JobLifecycle, first: str | None) -> list[ShareView]:
     running, queued = Counter(job.user for job in jobs.running.values()), +jobs.queued_by_user
     use = {user: jobs.shares.use_of(user) for user in (*jobs.shares.users(), *queued)}
     users, total = sorted(use, key=use.__getitem__), sum(use.values()) or 1
     return [ShareView(user, use[user], use[user] / total, running[user], queued[user], user == first) for user in users]
 
 
-def explanation(job: Job, cluster: Cluster, caller: Caller) -> m.Explanation:
+def explanation(job: Job, cluster: Cluster, caller: Requester) -> m.Explanation:
     jobs, workers = cluster.jobs, cluster.workers
     answer = m.Explanation(job_views([job], jobs, caller)[0])
     if job.state == "queued":
@@ -114,7 +114,7 @@ def explanation(job: Job, cluster: Cluster, caller: Caller) -> m.Explanation:
     return answer
 
 
-def _totals(books: list[WorkerBook]) -> tuple[Total, Total, Total]:
+def _totals(books: list[WorkerCapacity]) -> tuple[Total, Total, Total]:
     ready = [book for book in books if not book.closed]
     cpu = sum(book.spec.cpu for book in books)
     cards = [page for book in books for page in book.gpus.books.values()]
@@ -138,11 +138,11 @@ def _totals(books: list[WorkerBook]) -> tuple[Total, Total, Total]:
     )
 
 
-def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
+def _worker_view(worker: WorkerEntry, book: WorkerCapacity) -> WorkerView:
     spec = worker.spec
     cpu, gpu, memory = _totals([book])
     cards = [
-        CardView(
+        GpuView(
             index=page.card.index,
             uuid=page.card.uuid,
             model=page.card.model,
@@ -189,13 +189,13 @@ def _worker_view(worker: Worker, book: WorkerBook) -> WorkerView:
     )
 
 
-def _client_view(client: Client, jobs: Jobs) -> ClientView:
+def _client_view(client: ClientEntry, jobs: JobLifecycle) -> ClientView:
     said = client.greeting
     actors = len(jobs.by_client.get(said.client, ()))
     return ClientView(said.client, client.user, said.hostname, said.pid, said.script, client.connected_at, actors)
 
 
-def _job_view(job: Job, jobs: Jobs, reasons: dict[Request, Reason]) -> JobView:
+def _job_view(job: Job, jobs: JobLifecycle, reasons: dict[ResourceRequest, Reason]) -> JobView:
     spec, wanted = job.spec, job.spec.resources
     ending = job.ending if job.ended_attempt == job.attempt and job.state != "queued" else None
     placed = job.grant is not None and job.state != "queued"

@@ -60,9 +60,9 @@ def jobs(request: Request) -> Response:
     )
 
 
-def _entry(job: JobView) -> search.Entry:
+def _entry(job: JobView) -> search.SearchEntry:
     marks = job.priority.replace("normal", ""), "rerun" if job.rerun_as or job.rerun_of else ""
-    return search.Entry(job.id, (job.name, job.item, job.user, job.hostname, job.state, *marks), job.reason)
+    return search.SearchEntry(job.id, (job.name, job.item, job.user, job.hostname, job.state, *marks), job.reason)
 
 
 ROUTES = [Route("/ui/jobs", jobs)]

@@ -14,15 +14,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from remote.monitor import summary
-from remote.monitor.cluster_cache import Picture
+from remote.monitor.cluster_cache import ClusterCache
 from remote.monitor.master_connection import MasterDown
 from remote.monitor.replies import picture_of
 from remote.protocol.records import JobState
-from remote.protocol.status import CardView, ClusterView
+from remote.protocol.status import ClusterView, GpuView
 
 
 class _Gauges(Collector):
-    def __init__(self, picture: Picture) -> None:
+    def __init__(self, picture: ClusterCache) -> None:
         self._picture = picture
 
     def collect(self) -> Iterator[Metric]:
@@ -91,7 +91,7 @@ def _of_workers(view: ClusterView) -> Iterator[Metric]:
     yield from _of_sharing(cards)
 
 
-def _of_sharing(cards: list[tuple[dict[str, str], CardView]]) -> Iterator[Metric]:
+def _of_sharing(cards: list[tuple[dict[str, str], GpuView]]) -> Iterator[Metric]:
     """Jobs are counted, not named: each id as a label would be a time series of its own."""
     counts = [
         (at | {"priority": priority}, count)

@@ -13,19 +13,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from remote.monitor import search
-from remote.monitor.history import History, has_outsider
+from remote.monitor.history import UsageHistory, has_outsider
 from remote.monitor.replies import listing_of, picture_of, reply
-from remote.protocol.status import CardView, ClusterView, JobView, WorkerView
+from remote.protocol.status import ClusterView, GpuView, JobView, WorkerView
 
 _JOBS_NAMED = 4
 _SHOWN = ("id", "name", "item", "user", "priority")
 
 
-def worker_rows(view: ClusterView, history: History) -> list[dict[str, Any]]:
+def worker_rows(view: ClusterView, history: UsageHistory) -> list[dict[str, Any]]:
     """Every worker, gone or not, with what the monitor knows of its cards."""
     now, on_cards = time.time(), {job.id: job for job in view.jobs if job.state == "running" and job.n_gpu}
 
-    def card_row(worker: WorkerView, card: CardView) -> dict[str, Any]:
+    def card_row(worker: WorkerView, card: GpuView) -> dict[str, Any]:
         first = list(dict.fromkeys((*card.high[:1], *card.low[:1], *card.jobs)))[:_JOBS_NAMED]
         named = [on_cards[job] for job in card.jobs if job in first and job in on_cards]
         return asdict(card) | {
@@ -54,11 +54,11 @@ def workers(request: Request) -> Response:
         if job.state == "running":
             running.setdefault(job.worker, []).append(job)
 
-    def entry(row: dict[str, Any]) -> search.Entry:
+    def entry(row: dict[str, Any]) -> search.SearchEntry:
         jobs = running.get(row["id"], ())
         of_jobs = {fact for job in jobs for fact in (job.user, job.name, job.item, job.priority.replace("normal", ""))}
         of_cards = (fact for card in row["cards"] for fact in (card["model"], "lost" if card["lost"] else ""))
-        return search.Entry(row["id"], (row["hostname"], row["state"], row["origin"], *of_cards, *of_jobs))
+        return search.SearchEntry(row["id"], (row["hostname"], row["state"], row["origin"], *of_cards, *of_jobs))
 
     rows = worker_rows(view, picture_of(request).history)
     found = search.find(request.query_params.get("q", ""), rows, entry)

@@ -22,7 +22,7 @@ from remote.client.gathering import as_completed, wait
 from remote.client.output import notice
 from remote.exceptions import ActorDiedError, ClusterError
 from remote.options import actor_options as opts
-from remote.parallel.iteration.shard_actor import Holder
+from remote.parallel.iteration.shard_actor import ShardActor
 from remote.parallel.iteration.shards import PIECE_BYTES, Piece
 from remote.parallel.shutdown import end_all
 from remote.protocol import messages as m
@@ -34,28 +34,28 @@ _MASTER_S = 10.0
 """How long to wait for word of room. A run that still has an actor can go on without the master."""
 
 
-class _Member:
+class _ActorRecord:
     def __init__(self, handle: Any) -> None:
         self.handle, self.lease = handle, handles.lease_of(handle)
         self.shards: list[int] = []
         self.loss: Exception | None = None
 
 
-class Crew:
+class Coordinator:
     """A context manager. However its block ends, the actors have ended by then."""
 
     parts: Callable[[int], Iterator[Piece]]
     """Gives a shard's part. It is set before the first step."""
 
     def __init__(self, shard_class: type, options: opts.Checked, shards: int) -> None:
-        self._class = type(shard_class.__name__, (Holder,), {"shard_class": staticmethod(shard_class)})
+        self._class = type(shard_class.__name__, (ShardActor,), {"shard_class": staticmethod(shard_class)})
         self._policy = Policy(options.get("max_restarts", _RESTARTS))
         self._options = options | {"wait": False, "max_restarts": 0, "max_concurrency": 1}
         self._count = shards
         self._homeless = list(range(shards))
-        self._members: list[_Member] = []
+        self._members: list[_ActorRecord] = []
 
-    def __enter__(self) -> Crew:
+    def __enter__(self) -> Coordinator:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -117,7 +117,7 @@ class Crew:
     def _hire(self) -> None:
         """Add an actor for each shard that has none, as far as there is room."""
         while sum(not member.shards for member in self._members) < len(self._homeless):
-            member = _Member(actors.request(self._class, self._options, (), {}))
+            member = _ActorRecord(actors.request(self._class, self._options, (), {}))
             self._members.append(member)
             construction = member.lease.ref.construction
             assert construction
@@ -134,7 +134,7 @@ class Crew:
 
     def _load(self) -> None:
         """Build the shards that have no actor, side by side, with few pieces under way: each may be a copy."""
-        given: dict[_Member, list[int]] = {}
+        given: dict[_ActorRecord, list[int]] = {}
         for shard in self._homeless:
             member = min(self._members, key=lambda member: len(member.shards))
             member.shards.append(shard)
@@ -144,7 +144,7 @@ class Crew:
             room = "1 actor" if len(self._members) == 1 else f"{len(self._members)} actors"
             notice(f"iterate found room for {room}, so its {self._count} shards take turns")
         ready = deque((member, self._calls(shards)) for member, shards in given.items())
-        under_way: dict[FutureObject[Any], tuple[_Member, Iterator[tuple[str, Payload]], int]] = {}
+        under_way: dict[FutureObject[Any], tuple[_ActorRecord, Iterator[tuple[str, Payload]], int]] = {}
         try:
             while ready or under_way:
                 while ready and sum(size for _, _, size in under_way.values()) < _UNDER_WAY_BYTES:
@@ -168,7 +168,7 @@ class Crew:
             yield "build", handles.arguments("build", (shard,), {})
 
 
-def _dismiss(members: list[_Member], force: bool) -> None:
+def _dismiss(members: list[_ActorRecord], force: bool) -> None:
     if members:
         refs = [member.lease.ref for member in members]
         killed, stopped = (refs, []) if force else ([], refs)
@@ -181,7 +181,7 @@ def _finishing(futures: list[FutureObject[Any]]) -> Iterator[FutureObject[Any]]:
     return as_completed(futures)
 
 
-def _succeeded(member: _Member, future: FutureObject[Any]) -> bool:
+def _succeeded(member: _ActorRecord, future: FutureObject[Any]) -> bool:
     """Notes the actor's loss, and raises any other failure. An actor that is cut off is as good as dead."""
     try:
         future.get()
@@ -193,7 +193,7 @@ def _succeeded(member: _Member, future: FutureObject[Any]) -> bool:
     return True
 
 
-def _is_granted(member: _Member) -> bool:
+def _is_granted(member: _ActorRecord) -> bool:
     client, ref = member.lease.client, member.lease.ref
     assert ref.creation
     with contextlib.suppress(NoAnswer, ClusterError):  # without a master there is no room to be had

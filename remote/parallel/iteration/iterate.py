@@ -13,7 +13,7 @@ from remote.client.output import notice
 from remote.options import actor_options as opts
 from remote.parallel.iteration import parquet
 from remote.parallel.iteration.checkpoint import Checkpoint, Result
-from remote.parallel.iteration.coordinator import Crew
+from remote.parallel.iteration.coordinator import Coordinator
 from remote.parallel.iteration.fingerprint import fingerprint
 from remote.parallel.iteration.shards import Cutter, cutter_of, divide
 
@@ -62,7 +62,7 @@ def iterate(
     if store:
         store.open()
 
-    with Crew(plain_class(shard_class), merged, shards) as crew:
+    with Coordinator(plain_class(shard_class), merged, shards) as crew:
         rows, cut, identify = _source(data, crew, home=os.getcwd() if merged.get("private_folder") else "")
         spans = divide(range(rows), shards)
         crew.parts = lambda shard: cut(spans[shard])
@@ -88,7 +88,7 @@ def iterate(
                 return result
 
 
-def _source(data: Any, crew: Crew, home: str) -> tuple[int, Cutter, Callable[[], str]]:
+def _source(data: Any, crew: Coordinator, home: str) -> tuple[int, Cutter, Callable[[], str]]:
     """The number of rows, how to send some of them, and how to get the data's fingerprint."""
     paths = parquet.paths_in(data)
     if paths is None:

@@ -17,7 +17,7 @@ _SUFFIXES = (".parquet", ".parq", ".pq")
 _MAGIC = b"PAR1"
 
 
-class File(NamedTuple):
+class ParquetFile(NamedTuple):
     name: str
     """As the user would write it. A relative one is looked for on each worker."""
     rows: int
@@ -27,8 +27,8 @@ class File(NamedTuple):
     """The columns that its folders' names give, as in `year=2024/`."""
 
 
-class Listing(NamedTuple):
-    files: list[File]
+class ParquetListing(NamedTuple):
+    files: list[ParquetFile]
     schema: Any
     home: str
 
@@ -79,10 +79,10 @@ def _overlap(rows: range, first: int, count: int) -> range:
 # The rest runs in an actor. `home` is the client's folder: a relative path is looked for there, then in the actor's.
 
 
-def survey(paths: list[str], home: str) -> Listing:
+def survey(paths: list[str], home: str) -> ParquetListing:
     import pyarrow
 
-    files: list[File] = []
+    files: list[ParquetFile] = []
     seen: set[str] = set()
     schema: Any = None
     keys: dict[str, Any] = {}
@@ -96,10 +96,10 @@ def survey(paths: list[str], home: str) -> Listing:
                 seen.add(real)
                 with _opened(member, home) as (reader, footer):
                     own = reader.schema_arrow
-                    files.append(File(member, reader.metadata.num_rows, footer, partitions.get(member, {})))
+                    files.append(ParquetFile(member, reader.metadata.num_rows, footer, partitions.get(member, {})))
                 schema = own if schema is None else _unified(schema, own, files[0].name, member)
     added = [field for name, field in keys.items() if name not in schema.names]
-    return Listing(files, pyarrow.schema([*schema, *added], schema.metadata), home)
+    return ParquetListing(files, pyarrow.schema([*schema, *added], schema.metadata), home)
 
 
 def _locate(name: str, home: str) -> str:
@@ -218,7 +218,7 @@ def digest(name: str, home: str) -> bytes:
     return hasher.digest()
 
 
-def _read(_: None, spans: list[tuple[File, range]], schema: Any, home: str) -> Any:
+def _read(_: None, spans: list[tuple[ParquetFile, range]], schema: Any, home: str) -> Any:
     import pyarrow
 
     tables = []

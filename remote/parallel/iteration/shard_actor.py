@@ -15,7 +15,7 @@ class _LocalPickler(values.CopyingPickler):
         return definitions.known, (definitions.token_of(cls),)
 
 
-class Holder:
+class ShardActor:
     """Each run has a subclass, named after the user's class so that listings and errors show that name."""
 
     shard_class: Any

@@ -9,46 +9,46 @@ from typing import Any, NamedTuple
 
 from remote.calls.pickling.values import Payload, captured
 from remote.client.broadcasting import submit_to_all
-from remote.client.futures import Fault, FutureObject
-from remote.parallel.pools.pool_actor import Member, is_death
+from remote.client.futures import ErrorFactory, FutureObject
+from remote.parallel.pools.pool_actor import PoolActor, is_death
 from remote.parallel.pools.work_queue import with_note
 
 TRIES = 3
 """How many actors in a row may be lost to a constructor, or to a state, before that is taken for the cause."""
 
 
-class State(NamedTuple):
+class PoolState(NamedTuple):
     version: int
     method: str
     payload: Payload
 
 
-class Announcement:
+class Broadcast:
     """A `set_state`, which is `repeated` on later actors, or a `broadcast`, which is not."""
 
     def __init__(self, method: str, payload: Payload, repeated: bool) -> None:
         self.method, self.payload, self.repeated = method, captured(payload), repeated
-        self.sent: list[tuple[Member, FutureObject[Any]]] = []
+        self.sent: list[tuple[PoolActor, FutureObject[Any]]] = []
         self.tries = 0
-        self.answer: SimpleQueue[list[FutureObject[Any]] | Fault] = SimpleQueue()
+        self.answer: SimpleQueue[list[FutureObject[Any]] | ErrorFactory] = SimpleQueue()
 
-    def fail(self, fault: Fault) -> None:
+    def fail(self, fault: ErrorFactory) -> None:
         self.answer.put(fault)
 
 
-class Announcements:
+class Broadcasts:
     """One at a time, in order. For the dispatcher's thread."""
 
     def __init__(self) -> None:
-        self.waiting: deque[Announcement] = deque()
-        self._states: dict[str, State] = {}
+        self.waiting: deque[Broadcast] = deque()
+        self._states: dict[str, PoolState] = {}
         self._version = 0
         self.unrepeated = ""
         """The method whose effect a new actor would lack, until the next `set_state`."""
-        self.loss: Fault | None = None
+        self.loss: ErrorFactory | None = None
         """The death of an actor that had had it."""
 
-    def state_after(self, version: int) -> State | None:
+    def state_after(self, version: int) -> PoolState | None:
         return next((state for state in self._states.values() if state.version > version), None)
 
     @property
@@ -61,11 +61,11 @@ class Announcements:
         return bool(self.loss or (self.waiting and not self.waiting[-1].sent))
 
     @property
-    def refusal(self) -> Fault | None:
+    def refusal(self) -> ErrorFactory | None:
         """Why no work can be done, unless a `set_state` is about to mend that."""
         return None if any(announcement.repeated for announcement in self.waiting) else self.loss
 
-    def note_death(self, fault: Fault) -> None:
+    def note_death(self, fault: ErrorFactory) -> None:
         if self.unrepeated and not self.loss:
             self.loss = with_note(
                 fault,
@@ -73,7 +73,7 @@ class Announcements:
                 "never repeated. Call set_state, whose latest call of each method is repeated on new actors.",
             )
 
-    def advance(self, members: list[Member], is_starting: Callable[[Member], bool]) -> bool:
+    def advance(self, members: list[PoolActor], is_starting: Callable[[PoolActor], bool]) -> bool:
         """Send or conclude the first, if its time has come. Says whether anything changed."""
         if not self.waiting:
             return False
@@ -104,7 +104,7 @@ class Announcements:
                 self.unrepeated = first.method
         return bool(targets)
 
-    def _conclude(self, first: Announcement) -> bool:
+    def _conclude(self, first: Broadcast) -> bool:
         sent, first.sent = first.sent, []
         futures = [future for _, future in sent]
         if first.repeated:
@@ -119,14 +119,14 @@ class Announcements:
         self.waiting.popleft().answer.put(futures)
         return True
 
-    def _record(self, first: Announcement, members: list[Member]) -> None:
+    def _record(self, first: Broadcast, members: list[PoolActor]) -> None:
         self._version += 1
         self._states.pop(first.method, None)
-        self._states[first.method] = State(self._version, first.method, first.payload)
+        self._states[first.method] = PoolState(self._version, first.method, first.payload)
         self.unrepeated, self.loss = "", None
         for member in members:
             member.version = self._version
 
-    def fail(self, fault: Fault) -> None:
+    def fail(self, fault: ErrorFactory) -> None:
         while self.waiting:
             self.waiting.popleft().fail(fault)

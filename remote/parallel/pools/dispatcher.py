@@ -15,17 +15,17 @@ from queue import SimpleQueue
 from remote.calls import stream as s
 from remote.calls.pickling import errors
 from remote.calls.pickling.values import captured
-from remote.client.actor_definition import Blueprint
-from remote.client.futures import Fault
+from remote.client.actor_definition import ActorDefinition
+from remote.client.futures import ErrorFactory
 from remote.client.io.call_queue import NOTHING
 from remote.client.io.waiting import own_waker, wait_until
 from remote.client.output import notice
 from remote.exceptions import ClusterError, ResourceError
 from remote.options import actor_options as opts
-from remote.parallel.pools.broadcasts import TRIES, Announcement, Announcements
-from remote.parallel.pools.executor_calls import Submissions
-from remote.parallel.pools.pool_actor import Flight, Member, is_death
-from remote.parallel.pools.work_queue import Work, with_note
+from remote.parallel.pools.broadcasts import TRIES, Broadcast, Broadcasts
+from remote.parallel.pools.executor_calls import ExecutorCalls
+from remote.parallel.pools.pool_actor import PoolActor, SentBatch, is_death
+from remote.parallel.pools.work_queue import WorkQueue, with_note
 from remote.parallel.shutdown import end_all
 from remote.resources import format_duration
 from remote.transport.event_loop import Waker
@@ -42,7 +42,12 @@ class Dispatcher:
     """With `calls`, it is an executor's: it asks for further actors only when items wait for them."""
 
     def __init__(
-        self, title: str, blueprint: Blueprint, options: opts.Checked, size: int, calls: Submissions | None = None
+        self,
+        title: str,
+        blueprint: ActorDefinition,
+        options: opts.Checked,
+        size: int,
+        calls: ExecutorCalls | None = None,
     ) -> None:
         blueprint.payload = captured(blueprint.payload)
         self.title, self._blueprint, self._options, self._client = title, blueprint, options, blueprint.client
@@ -50,16 +55,16 @@ class Dispatcher:
         self._size, self._calls, self._concurrency = size, calls, blueprint.interface.concurrency
         self.slots = self._concurrency * (size if calls else 1)
         """How many items can run at once: for an executor, at its full size; for a pool, now."""
-        self._members: list[Member] = []
-        self._vacating: list[tuple[Member, float]] = []
-        self._works: deque[Work] = deque([calls] if calls else [])
-        self._announcements = Announcements()
-        self._inbox: deque[Work | Announcement] = deque()
-        self._opening: SimpleQueue[Fault | None] | None = SimpleQueue()
+        self._members: list[PoolActor] = []
+        self._vacating: list[tuple[PoolActor, float]] = []
+        self._works: deque[WorkQueue] = deque([calls] if calls else [])
+        self._announcements = Broadcasts()
+        self._inbox: deque[WorkQueue | Broadcast] = deque()
+        self._opening: SimpleQueue[ErrorFactory | None] | None = SimpleQueue()
         self._starved_since = math.inf
         self._told_of_holding = False
         self._draining = self._disconnecting = self._ended = False
-        self.fault: Fault | None = None
+        self.fault: ErrorFactory | None = None
         """Why it takes no more work."""
         self._stirred = False
         self._waker: Waker | None = None
@@ -85,7 +90,7 @@ class Dispatcher:
         if self.fault:
             raise self.fault.make()
 
-    def post(self, task: Work | Announcement) -> None:
+    def post(self, task: WorkQueue | Broadcast) -> None:
         self.check()
         self._inbox.append(task)
         self.stir()
@@ -104,7 +109,7 @@ class Dispatcher:
         self.stir()
 
     def close(self) -> None:
-        self.fault = self.fault or Fault.saying(RuntimeError, f"{self.title} is closed")
+        self.fault = self.fault or ErrorFactory.saying(RuntimeError, f"{self.title} is closed")
         self.stir()
         self.join()
 
@@ -126,7 +131,7 @@ class Dispatcher:
                 links = [member.link for member in self._members]
                 wait_until(links, lambda: self._stirred or any(link.fault for link in links), deadline)  # noqa: B023
         except BaseException as error:  # whoever waits must hear of it
-            self.fault = Fault(lambda error=error: error)  # type: ignore[misc]
+            self.fault = ErrorFactory(lambda error=error: error)  # type: ignore[misc]
         finally:
             self._end()
 
@@ -135,7 +140,7 @@ class Dispatcher:
         draining = self._draining  # read first: what was posted before it is in the inbox
         while self._inbox:
             task = self._inbox.popleft()
-            self._works.append(task) if isinstance(task, Work) else self._announcements.waiting.append(task)
+            self._works.append(task) if isinstance(task, WorkQueue) else self._announcements.waiting.append(task)
         for member in list(self._members):
             self._tend(member, now)
         if self._announcements.advance(self._members, self._is_starting):
@@ -148,16 +153,16 @@ class Dispatcher:
         if self._disconnecting or self._client._control.failure:
             if not any(member.flights for member in self._members):
                 why = self._client._control.failure or "this client has disconnected"
-                self._stop(Fault.saying(ClusterError, f"{self.title} cannot go on: {why}"))
+                self._stop(ErrorFactory.saying(ClusterError, f"{self.title} cannot go on: {why}"))
         elif draining and not (self._works or self._announcements.waiting):
-            self._stop(Fault.saying(RuntimeError, f"{self.title} is closed"))
+            self._stop(ErrorFactory.saying(RuntimeError, f"{self.title} is closed"))
         elif not self.fault:
             self._dispatch()
             self._recruit(now)
             return self._watch_for_room(now)
         return math.inf
 
-    def _stop(self, fault: Fault) -> None:
+    def _stop(self, fault: ErrorFactory) -> None:
         self.fault = self.fault or fault
         self.stir()
 
@@ -170,19 +175,19 @@ class Dispatcher:
                 if len(member.flights) == busy and not member.step and not self._load(member, len(working)):
                     return
 
-    def _load(self, member: Member, actors: int) -> bool:
+    def _load(self, member: PoolActor, actors: int) -> bool:
         """Maps that run side by side take turns. Calls that run side by side in one actor each carry one item."""
         for _ in range(len(self._works)):
             work = self._works[0]
             self._works.rotate(-1)
             if batch := work.take(actors if self._concurrency == 1 else len(work.queue) + 1):
-                member.flights.append(Flight(work, batch, member))
+                member.flights.append(SentBatch(work, batch, member))
                 return True
         return False
 
     # Actors
 
-    def _tend(self, member: Member, now: float) -> None:
+    def _tend(self, member: PoolActor, now: float) -> None:
         fault = member.link.fault  # read first: replies come before it
         member.flights = [flight for flight in member.flights if not flight.advance(now)]
         busy = member.step and not member.step._is_settled()  # read first: it may fail at any moment
@@ -208,7 +213,7 @@ class Dispatcher:
                     f"since it has missed {announcements.unrepeated!r}"
                 )
 
-    def _lose(self, member: Member, fault: Fault, now: float) -> None:
+    def _lose(self, member: PoolActor, fault: ErrorFactory, now: float) -> None:
         self._members.remove(member)
         # The client stops an actor whose constructor has raised, and otherwise only when it disconnects.
         self._disconnecting |= bool(self._client._control.failure or (member.ref._stopping and is_death(fault)))
@@ -229,7 +234,7 @@ class Dispatcher:
             if member.failed_starts == TRIES:
                 self._give_up_place(fault)
 
-    def _give_up_place(self, fault: Fault) -> None:
+    def _give_up_place(self, fault: ErrorFactory) -> None:
         self._size -= 1
         if self._size:
             why = errors.summary(fault.make()).partition("\n")[0]
@@ -256,9 +261,9 @@ class Dispatcher:
     def _add_member(self, failed_starts: int = 0, first: bool = False) -> None:
         """The first waits, warns and fails as any actor does. The rest wait for as long as it takes, in silence."""
         options = self._options if first else self._options | {"start_timeout": math.inf}
-        self._members.append(Member(self._blueprint.request(options, quiet=not first), failed_starts, self.stir))
+        self._members.append(PoolActor(self._blueprint.request(options, quiet=not first), failed_starts, self.stir))
 
-    def _is_starting(self, member: Member) -> bool:
+    def _is_starting(self, member: PoolActor) -> bool:
         """It has room, or will know in a moment whether it has."""
         unanswered = not member.creation.answered.done() and self._client._control.is_present
         return not member.working and (unanswered or not member.waits_for_room)
@@ -286,14 +291,14 @@ class Dispatcher:
             absent = f"got no other in {waited}: the master at {control.access.address} is absent"
             why = f"found no room for another in {waited}" if control.is_present else absent
             text = f"{self.title} has lost all its actors, and {why}"
-            self._fail_works(Fault.saying(ResourceError, text))
-            self._announcements.fail(Fault.saying(ResourceError, text))
+            self._fail_works(ErrorFactory.saying(ResourceError, text))
+            self._announcements.fail(ErrorFactory.saying(ResourceError, text))
             self._starved_since = math.inf
         return min(deadline, self._starved_since + timeout_s)
 
     # Ends
 
-    def _fail_works(self, fault: Fault) -> None:
+    def _fail_works(self, fault: ErrorFactory) -> None:
         for work in self._works:
             work.fail(fault)
 
@@ -318,7 +323,7 @@ class Dispatcher:
             end_all(self._client, unready, ready, f"was ended with {self.title}")
         if self._opening:
             self._opening.put(self.fault)
-        self._members, self._vacating, self._announcements = [], [], Announcements()
+        self._members, self._vacating, self._announcements = [], [], Broadcasts()
         self._works.clear()
         self._blueprint.payload, self._waker = NOTHING, None
         if self._calls:

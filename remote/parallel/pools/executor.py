@@ -23,9 +23,9 @@ from remote.exceptions import RemoteSerializeError
 from remote.options import actor_options as opts
 from remote.parallel import arguments
 from remote.parallel.pools.dispatcher import Dispatcher
-from remote.parallel.pools.executor_calls import Submissions
-from remote.parallel.pools.ordered_map import Mapping
-from remote.parallel.pools.work_queue import Item, Pace, load
+from remote.parallel.pools.executor_calls import ExecutorCalls
+from remote.parallel.pools.ordered_map import OrderedMap
+from remote.parallel.pools.work_queue import BatchSizer, WorkItem, load
 from remote.protocol import messages as m
 from remote.resources import UNIT, Resources
 from remote.shipping.state.pickling import CallPickler, needs_of
@@ -38,7 +38,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _TITLE = "the executor"
-_unfinished: weakref.WeakKeyDictionary[Dispatcher, Submissions] = weakref.WeakKeyDictionary()
+_unfinished: weakref.WeakKeyDictionary[Dispatcher, ExecutorCalls] = weakref.WeakKeyDictionary()
 
 
 class Tasks:
@@ -80,12 +80,12 @@ class Executor(concurrent.futures.Executor):
         if max_workers is None:
             max_workers = _capacity(blueprint.client, opts.resources(checked))
         size = opts.whole_number(1)(max_workers, "max_workers")
-        self._submissions = Submissions("call", self._retries, _TITLE)
+        self._submissions = ExecutorCalls("call", self._retries, _TITLE)
         self._dispatcher = dispatcher = Dispatcher(_TITLE, blueprint, checked, size, self._submissions)
         self._max_workers = dispatcher.slots
         """Dask reads this, to know how many tasks to keep under way."""
         self._lock = threading.RLock()
-        self._mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
+        self._mappings: weakref.WeakSet[OrderedMap] = weakref.WeakSet()
         dispatcher.open()
         _unfinished[dispatcher] = self._submissions
         atexit.unregister(_finish_all)
@@ -98,7 +98,7 @@ class Executor(concurrent.futures.Executor):
         what = f"{_name_of(fn)}, or an argument of it,"
         try:
             payload = handles.pickled(values.dump_arguments, what, (fn, args, kwargs), {}, CallPickler)
-            item = Item(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
+            item = WorkItem(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
         except RemoteSerializeError as error:
             future.set_exception(error)
             return future
@@ -130,10 +130,10 @@ class Executor(concurrent.futures.Executor):
             futures = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
             ahead = deque(itertools.islice(futures, opts.whole_number(1)(buffersize, "buffersize")))
             return _results_in_turn(ahead, futures, deadline)
-        pace = Pace(opts.whole_number(1)(chunksize, "chunksize"))
+        pace = BatchSizer(opts.whole_number(1)(chunksize, "chunksize"))
         shared = handles.pickled(values.dump_in_band, _name_of(fn), fn, CallPickler)
         source = zip(*iterables, strict=False)
-        work = Mapping(
+        work = OrderedMap(
             "map", source, self._retries, dispatcher.slots, dispatcher.stir, dispatcher.tracker, shared, bounded=False
         )
         work.pace = pace
@@ -214,7 +214,7 @@ def _capacity(client: Client, wanted: Resources) -> int:
     return max(1, sum(worker.cpu // (wanted.cpu or UNIT) for worker in workers))
 
 
-def _drain(dispatcher: Dispatcher, submissions: Submissions) -> None:
+def _drain(dispatcher: Dispatcher, submissions: ExecutorCalls) -> None:
     submissions.closed = True
     dispatcher.drain()
 

@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-from remote.client.futures import Fault
-from remote.parallel.pools.work_queue import Item, Outcome, Work, load
+from remote.client.futures import ErrorFactory
+from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue, load
 
 
-class Submissions(Work):
+class ExecutorCalls(WorkQueue):
     """An item's key is its future. A thread of its own settles them, since their callbacks may take any time."""
 
     def __init__(self, method: str, retries: int, label: str) -> None:
@@ -27,7 +27,7 @@ class Submissions(Work):
     def start(self) -> None:
         self._thread.start()
 
-    def take(self, actors: int) -> list[Item]:
+    def take(self, actors: int) -> list[WorkItem]:
         while self.queue:
             item = self.queue.popleft()
             if item.key in self._running or item.key.set_running_or_notify_cancel():
@@ -36,10 +36,10 @@ class Submissions(Work):
                 return [item]
         return []
 
-    def describe(self, batch: list[Item]) -> str:
+    def describe(self, batch: list[WorkItem]) -> str:
         return "this call"
 
-    def deliver(self, batch: list[Item], outcomes: Sequence[Outcome]) -> None:
+    def deliver(self, batch: list[WorkItem], outcomes: Sequence[Outcome]) -> None:
         for item, outcome in zip(batch, outcomes, strict=True):
             if item.key in self._running:
                 self._running.remove(item.key)
@@ -51,7 +51,7 @@ class Submissions(Work):
             self.queue.popleft().key.set_running_or_notify_cancel()
         return expecting
 
-    def fail(self, fault: Fault) -> None:
+    def fail(self, fault: ErrorFactory) -> None:
         while self.take(1):
             self.out -= 1
         while self._running:

@@ -17,10 +17,10 @@ from typing import Any
 
 from remote.calls.pickling.values import Attached, Payload, size_of
 from remote.client import handle as handles
-from remote.client.futures import Fault
+from remote.client.futures import ErrorFactory
 from remote.client.io.sending import view_for
 from remote.exceptions import RemoteSerializeError
-from remote.parallel.pools.work_queue import Item, Outcome, Work
+from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue
 from remote.resources import MIB
 from remote.shipping.state.pickling import needs_of
 from remote.shipping.state.views import Tracker
@@ -31,10 +31,10 @@ _AHEAD_BATCHES = 4
 _AHEAD_BYTES = 64 * MIB
 """Of items, and again of results that are not yet read."""
 
-_Arrival = tuple[list[int], Sequence[Outcome]]
+_Finished = tuple[list[int], Sequence[Outcome]]
 
 
-class Mapping(Work):
+class OrderedMap(WorkQueue):
     """`source` gives each item's arguments. `slots` is how many items the whole pool can run at once."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Mapping(Work):
         self._tracker, self._needs, self._pins = tracker, needs_of(shared), shared[1]
         self._view = view_for(tracker, method, self._needs)
         self._source, self._slots, self._stir, self._bounded = source, slots, stir, bounded
-        self._arrivals: SimpleQueue[_Arrival | Fault | None] = SimpleQueue()
+        self._arrivals: SimpleQueue[_Finished | ErrorFactory | None] = SimpleQueue()
         self._room: SimpleQueue[None] = SimpleQueue()
         self._feeder_waits = self._held_up = self._exhausted = self._stopped = self._cancelled = False
         self._input_error: BaseException | None = None
@@ -75,9 +75,9 @@ class Mapping(Work):
                 if type(payload[1]) is Attached and not (needs := needs_of(payload)) <= self._needs:
                     self._view = view_for(self._tracker, method, self._needs | needs)
                     self._needs |= needs
-                item = Item(self._pulled, payload, self._view)
+                item = WorkItem(self._pulled, payload, self._view)
             except RemoteSerializeError as error:
-                self._arrivals.put(([self._pulled], [Fault(lambda error=error: error)]))  # type: ignore[misc]
+                self._arrivals.put(([self._pulled], [ErrorFactory(lambda error=error: error)]))  # type: ignore[misc]
             else:
                 self._bytes_pulled += item.size
                 queue.append(item)
@@ -121,7 +121,7 @@ class Mapping(Work):
 
     # Handing out
 
-    def take(self, actors: int) -> list[Item]:
+    def take(self, actors: int) -> list[WorkItem]:
         self._held_up = True  # before looking, so that a result that is read meanwhile is not missed
         # An item that has been out before may be the very one that the reader waits for.
         if self._is_backed_up() and self.queue and self.queue[0].key >= self._begun:
@@ -135,13 +135,13 @@ class Mapping(Work):
         heavy = self._bytes_arrived - self._bytes_read >= _AHEAD_BYTES
         return heavy and self._bounded and self._begun - self._read >= 2 * self._slots
 
-    def describe(self, batch: list[Item]) -> str:
+    def describe(self, batch: list[WorkItem]) -> str:
         keys = [item.key for item in batch]
         return f"item {keys[0]}" if len(keys) == 1 else f"a batch of {len(keys)} items, {min(keys)} to {max(keys)}"
 
-    def deliver(self, batch: list[Item], outcomes: Sequence[Outcome]) -> None:
+    def deliver(self, batch: list[WorkItem], outcomes: Sequence[Outcome]) -> None:
         if not self._stopped:
-            self._bytes_arrived += sum(size_of(each) for each in outcomes if not isinstance(each, Fault))
+            self._bytes_arrived += sum(size_of(each) for each in outcomes if not isinstance(each, ErrorFactory))
             self._bytes_done += sum(item.size for item in batch)
             self._arrivals.put(([item.key for item in batch], outcomes))
             self._make_room()
@@ -154,12 +154,12 @@ class Mapping(Work):
         expecting = not (self._exhausted or self._stopped)  # read first: the last item comes before the end
         if self._cancelled and self.queue:
             batch = [self.queue.popleft() for _ in range(len(self.queue))]
-            self.deliver(batch, [Fault(CancelledError)] * len(batch))
+            self.deliver(batch, [ErrorFactory(CancelledError)] * len(batch))
         if self._stopped:
             self.queue.clear()
         return expecting
 
-    def fail(self, fault: Fault) -> None:
+    def fail(self, fault: ErrorFactory) -> None:
         if not self._stopped:
             self._arrivals.put(fault)
             self.stop()
@@ -178,7 +178,7 @@ class Mapping(Work):
                 arrival = self._arrivals.get(timeout=None if deadline == inf else max(deadline - monotonic(), 0))
             except Empty:
                 raise TimedOut(f"item {self._read} had no result in time") from None
-            if isinstance(arrival, Fault):
+            if isinstance(arrival, ErrorFactory):
                 raise arrival.make()
             if arrival:
                 early.update(zip(arrival[0], arrival[1], strict=True))
@@ -192,7 +192,7 @@ class Mapping(Work):
 
     def _note_read(self, outcome: Outcome) -> None:
         self._read += 1
-        if not isinstance(outcome, Fault):
+        if not isinstance(outcome, ErrorFactory):
             self._bytes_read += size_of(outcome)
         if self._held_up:
             self._stir()

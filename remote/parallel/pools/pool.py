@@ -8,13 +8,13 @@ from operator import length_hint
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from remote.client import handle as handles
-from remote.client.futures import Fault, FutureObject
+from remote.client.futures import ErrorFactory, FutureObject
 from remote.client.gathering import progress_bar
 from remote.client.io import sending
 from remote.options import actor_options as opts
 from remote.parallel import arguments
 from remote.parallel.pools import ordered_map
-from remote.parallel.pools.broadcasts import Announcement
+from remote.parallel.pools.broadcasts import Broadcast
 from remote.parallel.pools.dispatcher import Dispatcher
 from remote.parallel.pools.work_queue import load
 from remote.shipping.state.pickling import needs_of
@@ -124,10 +124,12 @@ class Pool:
         if method in self._generators:
             raise TypeError(f"{self._label}.{method} is a generator, which a pool cannot stream. Have it return a list")
 
-    def _start(self, method: str, items: Iterable[Any], retries: int) -> ordered_map.Mapping:
+    def _start(self, method: str, items: Iterable[Any], retries: int) -> ordered_map.OrderedMap:
         self._check(method)
         retries, dispatcher = opts.whole_number(0)(retries, "retries"), self._dispatcher
-        work = ordered_map.Mapping(method, zip(items), retries, dispatcher.slots, dispatcher.stir, dispatcher.tracker)
+        work = ordered_map.OrderedMap(
+            method, zip(items), retries, dispatcher.slots, dispatcher.stir, dispatcher.tracker
+        )
         dispatcher.post(work)
         return work
 
@@ -137,9 +139,9 @@ class Pool:
         self._check(method)
         payload = handles.arguments(method, args, kwargs)
         view = sending.view_for(self._dispatcher.tracker, method, needs_of(payload))
-        announcement = Announcement(method, sending.with_view(payload, view), repeated)
+        announcement = Broadcast(method, sending.with_view(payload, view), repeated)
         self._dispatcher.post(announcement)
         answer = announcement.answer.get()
-        if isinstance(answer, Fault):
+        if isinstance(answer, ErrorFactory):
             raise answer.make()
         return answer

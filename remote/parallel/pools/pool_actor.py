@@ -10,22 +10,22 @@ from typing import Any
 from remote.calls import items
 from remote.calls import stream as s
 from remote.calls.pickling.values import Payload
-from remote.calls.stream import Record
-from remote.client.futures import Fault, FutureObject
+from remote.calls.stream import CallRecord
+from remote.client.futures import ErrorFactory, FutureObject
 from remote.client.io.actor_ref import ActorRef
-from remote.client.io.call_queue import NOTHING, Link
+from remote.client.io.call_queue import NOTHING, CallQueue
 from remote.client.io.sending import with_view
 from remote.exceptions import ActorDiedError, ClusterError
-from remote.parallel.pools.work_queue import Item, Work
+from remote.parallel.pools.work_queue import WorkItem, WorkQueue
 
 _PATIENCE_S = 0.02
 """A batch that takes longer is cut short, so that its other items need not wait behind a slow one."""
 
 
-class Flight:
+class SentBatch:
     """A batch on its way. Each of its items goes back to its work exactly once: finished, unstarted or lost."""
 
-    def __init__(self, work: Work, batch: list[Item], member: Member) -> None:
+    def __init__(self, work: WorkQueue, batch: list[WorkItem], member: PoolActor) -> None:
         self.work, self._batch, self._member = work, batch, member
         payload = items.pack(items.Items([item.payload for item in batch], work.shared))
         self._answer = member.send(s.EACH, work.method, with_view(payload, batch[0].view))
@@ -36,20 +36,20 @@ class Flight:
         self.cut_at = time.monotonic() + _PATIENCE_S if len(self._batch) > 1 else math.inf
 
     @property
-    def fault(self) -> Fault | None:
+    def fault(self) -> ErrorFactory | None:
         """An item's own error is part of the answer, so this means that the actor is lost."""
         return self._answer._fault
 
     def advance(self, now: float) -> bool:
         """Pass on what has been heard, and say whether the batch is over."""
         answer = self._answer._outcome  # read first: the answer to a cut comes before it
-        if self._cut and isinstance(so_far := self._cut._outcome, Record):
+        if self._cut and isinstance(so_far := self._cut._outcome, CallRecord):
             self._cut = None
             if so_far.kind == s.VALUE:
                 self.work.pace.note_slow_item()
                 self._hand_over(items.unpack(so_far), running=1)
             self._plan_cut()
-        if isinstance(answer, Record):
+        if isinstance(answer, CallRecord):
             results = items.unpack(answer) if answer.kind == s.VALUE else items.Items([])
             self.work.pace.note(len(self._batch), len(results.values), results.seconds)
             self._hand_over(results, running=0)
@@ -60,16 +60,16 @@ class Flight:
         return False
 
     def _hand_over(self, results: items.Items, running: int) -> None:
-        outcomes: list[Payload | Fault] = [*results.values]
+        outcomes: list[Payload | ErrorFactory] = [*results.values]
         if results.extra:
-            outcomes.append(Fault.of_reply(Record(s.ERROR, 0, body=results.extra)))
+            outcomes.append(ErrorFactory.of_reply(CallRecord(s.ERROR, 0, body=results.extra)))
         batch, done = self._batch, len(outcomes)
         self._batch = batch[done : done + running]
         self.work.give_back(batch[done + running :])
         if done:
             self.work.finish(batch[:done], outcomes)
 
-    def lose(self, fault: Fault, for_good: bool) -> None:
+    def lose(self, fault: ErrorFactory, for_good: bool) -> None:
         """`for_good` says that no other actor can be had either."""
         if for_good:  # they wait with the rest, to be told of the cluster's end and not of one actor's
             self.work.give_back(self._batch)
@@ -77,11 +77,11 @@ class Flight:
             self.work.lose(self._batch, fault, self._member.ref.preempted)
 
 
-class Member:
+class PoolActor:
     def __init__(self, handle: Any, failed_starts: int, stir: Callable[..., object]) -> None:
         self.handle, self._stir = handle, stir
         self.ref: ActorRef = handle.__xparl_lease__.ref
-        self.link: Link = self.ref.link
+        self.link: CallQueue = self.ref.link
         assert self.ref.creation and self.ref.construction
         self.creation = self.ref.creation
         self.creation.answered.add_done_callback(stir)
@@ -93,7 +93,7 @@ class Member:
         """It has been let in, having had all that the others have had."""
         self.failed_starts = failed_starts
         """How many in a row have failed to start in its place."""
-        self.flights: list[Flight] = []
+        self.flights: list[SentBatch] = []
 
     def watch(self, future: FutureObject[Any]) -> FutureObject[Any]:
         future._abandon()
@@ -112,6 +112,6 @@ class Member:
         return bool(self.link.fds and self.ref.route)
 
 
-def is_death(fault: Fault | None) -> bool:
+def is_death(fault: ErrorFactory | None) -> bool:
     """As against an error that the user's code raised."""
     return fault is not None and isinstance(fault.make(), ActorDiedError | ClusterError)

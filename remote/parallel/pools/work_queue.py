@@ -10,12 +10,12 @@ from typing import Any
 from remote.calls import items
 from remote.calls.pickling import values
 from remote.calls.pickling.values import Payload
-from remote.client.futures import Fault
+from remote.client.futures import ErrorFactory
 from remote.exceptions import RemoteError, _remote_error
 from remote.protocol.retries import for_item
 from remote.shipping.state.views import View
 
-Outcome = Payload | Fault
+Outcome = Payload | ErrorFactory
 
 _BATCH_S = 0.005
 """Long enough for a round trip to count for little, and short enough for nobody to wait on it."""
@@ -23,7 +23,7 @@ _MOST_ITEMS = 512
 _GROWTH = 4
 
 
-class Item:
+class WorkItem:
     __slots__ = ("alone", "deaths", "key", "payload", "size", "view")
 
     def __init__(self, key: Any, payload: Payload, view: View) -> None:
@@ -35,15 +35,15 @@ class Item:
 
 
 def load(outcome: Outcome, label: str) -> Any:
-    if isinstance(outcome, Fault):
+    if isinstance(outcome, ErrorFactory):
         raise outcome.make()
     try:
         return values.load(*outcome)
     except Exception as error:
-        raise Fault.of_loading(label, error).make() from None
+        raise ErrorFactory.of_loading(label, error).make() from None
 
 
-class Pace:
+class BatchSizer:
     """How many items make a batch, going by how long the latest took in the actor."""
 
     def __init__(self, size: int = 1) -> None:
@@ -58,20 +58,20 @@ class Pace:
         self.size = 1
 
 
-class Work(abc.ABC):
+class WorkQueue(abc.ABC):
     """Others only append to `queue`. The methods are for the dispatcher's thread."""
 
     def __init__(self, method: str, retries: int, shared: bytes = b"") -> None:
         self.method, self.shared, self._policy = method, shared, for_item(retries)
-        self.queue: deque[Item] = deque()
-        self.pace = Pace()
+        self.queue: deque[WorkItem] = deque()
+        self.pace = BatchSizer()
         self.out = 0
         """Items that actors have."""
 
-    def take(self, actors: int) -> list[Item]:
+    def take(self, actors: int) -> list[WorkItem]:
         """The next batch, which leaves the other actors their share."""
         queue, size = self.queue, 0
-        batch: list[Item] = []
+        batch: list[WorkItem] = []
         for _ in range(min(self.pace.size, -(-len(queue) // actors))):
             if batch and (
                 queue[0].alone or batch[0].alone or size >= items.BATCH_BYTES or queue[0].view is not batch[0].view
@@ -82,15 +82,15 @@ class Work(abc.ABC):
         self.out += len(batch)
         return batch
 
-    def give_back(self, batch: list[Item]) -> None:
+    def give_back(self, batch: list[WorkItem]) -> None:
         self.out -= len(batch)
         self.queue.extendleft(reversed(batch))
 
-    def finish(self, batch: list[Item], outcomes: Sequence[Outcome]) -> None:
+    def finish(self, batch: list[WorkItem], outcomes: Sequence[Outcome]) -> None:
         self.out -= len(batch)
         self.deliver(batch, outcomes)
 
-    def lose(self, batch: list[Item], fault: Fault, preempted: bool = False) -> None:
+    def lose(self, batch: list[WorkItem], fault: ErrorFactory, preempted: bool = False) -> None:
         """Their actor has died. In a batch nobody knows whose doing that was, so each runs again alone, blameless."""
         first = batch[0]  # An item that has used up a retry travels alone, so the first speaks for the batch.
         decision = self._policy.decide("preempted" if preempted else "crashed", first.deaths, in_batch=len(batch) > 1)
@@ -107,21 +107,21 @@ class Work(abc.ABC):
         self.finish(batch, [with_note(fault, note)] * len(batch))
 
     @abc.abstractmethod
-    def describe(self, batch: list[Item]) -> str: ...
+    def describe(self, batch: list[WorkItem]) -> str: ...
 
     @abc.abstractmethod
-    def deliver(self, batch: list[Item], outcomes: Sequence[Outcome]) -> None: ...
+    def deliver(self, batch: list[WorkItem], outcomes: Sequence[Outcome]) -> None: ...
 
     @abc.abstractmethod
     def tidy(self, slots: int) -> bool:
         """Note how many items can run at once, drop those that nobody wants, and say whether more may be added."""
 
     @abc.abstractmethod
-    def fail(self, fault: Fault) -> None:
+    def fail(self, fault: ErrorFactory) -> None:
         """No item that is still queued will run."""
 
 
-def with_note(fault: Fault, note: str) -> Fault:
+def with_note(fault: ErrorFactory, note: str) -> ErrorFactory:
     def make() -> BaseException:
         error = fault.make()
         if isinstance(error, RemoteError):
@@ -129,4 +129,4 @@ def with_note(fault: Fault, note: str) -> Fault:
             return _remote_error(kind, f"{error}{note}", cause)
         return type(error)(f"{error}{note}")
 
-    return Fault(make)
+    return ErrorFactory(make)

@@ -33,7 +33,7 @@ Files = dict[str, Path]
 Patterns = Iterable[str | os.PathLike[str]]
 
 
-class Shipment:
+class FileSelection:
     """The files that follow this program's actors, and its `setup` function.
 
     An actor in a private folder gets a bundle of all that it may need. One that follows its client gets only the
@@ -44,7 +44,7 @@ class Shipment:
         self,
         distributed_files: Patterns | None = (),
         setup: Callable[[], object] | None = None,
-        earlier: Shipment | None = None,
+        earlier: FileSelection | None = None,
     ) -> None:
         """What it is not given it keeps from `earlier`, since any module may connect again."""
         self._lock = threading.Lock()

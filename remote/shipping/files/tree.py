@@ -41,7 +41,7 @@ _TRUSTED_S = 1.0
 _NOT_THE_PROJECT = ("pyvenv.cfg", "conda-meta")
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     path: str
     kind: str
     stamp: Stamp = (0, 0)
@@ -50,14 +50,14 @@ class Entry(NamedTuple):
     content: bytes | None = None
 
 
-def entry_at(path: str) -> Entry:
+def entry_at(path: str) -> TreeEntry:
     """Links are followed. What is neither a file nor a folder counts as absent."""
     try:
         status = os.stat(project.mapping.local(path))
     except (OSError, ValueError):
-        return Entry(path, GONE)
+        return TreeEntry(path, GONE)
     kind = FILE if stat.S_ISREG(status.st_mode) else UNLISTED if stat.S_ISDIR(status.st_mode) else GONE
-    return Entry(path, kind, stamp_of(status), stat.S_IMODE(status.st_mode))
+    return TreeEntry(path, kind, stamp_of(status), stat.S_IMODE(status.st_mode))
 
 
 def names_in(folder: str, most: int) -> list[str] | None:
@@ -80,7 +80,7 @@ class Tree:
     def __init__(self, roots: Iterable[str], named: Callable[[], Iterable[str]], packed: Mapping[str, Stamp]) -> None:
         self._roots, self._find_named, self._packed = list(roots), named, packed
         self._watch = FolderWatch(wanted=not project.mapping.is_mirrored)  # a mirror learns of changes only by asking
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, TreeEntry] = {}
         self._changed: dict[str, int] = {}
         """When each path last changed, the latest last."""
         self._generation = 0
@@ -89,7 +89,7 @@ class Tree:
         self._tracked: set[str] = set()
         self._named: set[str] = set()
 
-    def changes(self, since: int, also: Iterable[str] = ()) -> tuple[int, list[Entry]]:
+    def changes(self, since: int, also: Iterable[str] = ()) -> tuple[int, list[TreeEntry]]:
         """The entries that changed after generation `since`, with the present generation. A new actor says 0.
 
         Those of the paths in `also` that are gone are added.
@@ -140,12 +140,12 @@ class Tree:
                 return
         walked = self._walk()
         for path in self._entries.keys() - walked.keys():
-            self._note(Entry(path, GONE))  # or now beyond the walk: `changes` looks at it again
+            self._note(TreeEntry(path, GONE))  # or now beyond the walk: `changes` looks at it again
         for path, entry in walked.items():
             if entry != self._entries.get(path) or path in (touched or ()):
                 self._note(entry)
 
-    def _note(self, entry: Entry) -> None:
+    def _note(self, entry: TreeEntry) -> None:
         if entry.kind == GONE:
             self._entries.pop(entry.path, None)
         else:
@@ -153,7 +153,7 @@ class Tree:
         self._changed.pop(entry.path, None)
         self._changed[entry.path] = self._generation
 
-    def _walk(self) -> dict[str, Entry]:
+    def _walk(self) -> dict[str, TreeEntry]:
         """Near folders first, and ignored ones last."""
         self._walked_at, self._named = time.monotonic(), set(self._find_named())
         self._tracked = {path for root in self._roots for path in _tracked(root)}
@@ -187,17 +187,17 @@ class Tree:
                 self._watch.add(os.path.dirname(path))
         return {path: self._with_way(entry) for path, entry in found.items()}
 
-    def _entry_at(self, path: str) -> Entry:
+    def _entry_at(self, path: str) -> TreeEntry:
         """A link within the project stays a link. One that leads out of it stands for what it leads to."""
         if os.path.islink(path) and not project.mapping.is_mirrored:
             with contextlib.suppress(OSError):
                 target = os.path.realpath(path)
                 is_within = any(project.is_inside(target, root) for root in self._roots) and not self._is_hidden(target)
                 if is_within and not any(project.is_inside(named, path) for named in self._named):
-                    return Entry(path, FILE, stamp_of(os.lstat(path)), 0o777, LINK, os.fsencode(os.readlink(path)))
+                    return TreeEntry(path, FILE, stamp_of(os.lstat(path)), 0o777, LINK, os.fsencode(os.readlink(path)))
         return entry_at(path)
 
-    def _with_way(self, entry: Entry) -> Entry:
+    def _with_way(self, entry: TreeEntry) -> TreeEntry:
         path = entry.path
         if entry.kind != FILE or entry.way == LINK:
             return entry._replace(stamp=(0, 0)) if entry.kind == FOLDER else entry
@@ -211,7 +211,7 @@ class Tree:
         return entry._replace(way=SHIPPED) if small else entry
 
 
-def _with_content(entry: Entry) -> Entry:
+def _with_content(entry: TreeEntry) -> TreeEntry:
     try:
         with open(project.mapping.local(entry.path), "rb") as file:
             return entry._replace(stamp=stamp_of(os.fstat(file.fileno())), content=file.read())

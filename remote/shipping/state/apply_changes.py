@@ -110,7 +110,7 @@ def _refill(target: Any, source: Any) -> Any:
     return before
 
 
-class Replay:
+class ChangeApplier:
     def __init__(self) -> None:
         self.changes: list[PackedChange] = []
         self.epochs: dict[str, int] = {}

@@ -34,7 +34,7 @@ _WRAPPERS = (
 )
 
 
-class Guard:
+class ChangeCheck:
     """Holds as long as each watched place has the very object that it had, and each container its length."""
 
     def __init__(self) -> None:
@@ -110,7 +110,7 @@ class Guard:
 
     def watch_inside(self, value: Any) -> list[Any]:
         """Watch what is plain in the value, and give the parts that only a pickle can compare."""
-        inner, opaque, seen, waiting = Guard(), [], {id(value)}, [value]
+        inner, opaque, seen, waiting = ChangeCheck(), [], {id(value)}, [value]
         while waiting:
             current = waiting.pop()
             parts = () if mutability.is_constant(current) else inner._watch_one(current)
@@ -161,7 +161,7 @@ class Guard:
         self._cells += [(closure[position], contents) for position, contents in cells.items()]
         return [*cells.values(), function.__defaults__, function.__kwdefaults__, function.__dict__ or None]
 
-    def extend(self, other: Guard) -> None:
+    def extend(self, other: ChangeCheck) -> None:
         self._containers += other._containers
         self._keys += other._keys
         self._objects += other._objects

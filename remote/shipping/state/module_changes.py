@@ -35,7 +35,7 @@ class Change:
         """Left to `packing.py`, which pickles it when an actor first needs it."""
 
 
-class History:
+class ChangeHistory:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.changes: list[Change] = []
@@ -231,5 +231,5 @@ def _is_plain(node: Node) -> bool:
     return all(map(_is_plain, node.parts.values()))
 
 
-history = History()
+history = ChangeHistory()
 os.register_at_fork(after_in_child=history.after_fork)

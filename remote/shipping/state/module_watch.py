@@ -12,7 +12,7 @@ from typing import Any
 from remote.calls.pickling import definitions
 from remote.shipping import imports, project
 from remote.shipping.state import mutability, snapshots
-from remote.shipping.state.change_check import Guard
+from remote.shipping.state.change_check import ChangeCheck
 from remote.shipping.state.module_changes import history
 
 
@@ -26,7 +26,7 @@ class ModuleWatch:
     """`names` are those in the script's code that the actor has."""
 
     def __init__(self, modules: frozenset[str], names: frozenset[str]) -> None:
-        self.roots, self.guard = (modules, names), Guard()
+        self.roots, self.guard = (modules, names), ChangeCheck()
         self.guard.watch_place(imports.counts, "imports")
         self.opaque: list[tuple[Any, snapshots.Fingerprint]] = []
         self.large: list[tuple[str, str]] = []

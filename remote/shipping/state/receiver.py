@@ -11,7 +11,7 @@ from remote.shipping import imports
 from remote.shipping.code.modules import Catalog
 from remote.shipping.environment import variables
 from remote.shipping.state import namespaces, packing
-from remote.shipping.state.apply_changes import Replay
+from remote.shipping.state.apply_changes import ChangeApplier
 from remote.shipping.state.module_changes import history
 from remote.shipping.state.namespaces import SHELL, Key
 from remote.shipping.state.packing import PackedChange
@@ -20,7 +20,7 @@ from remote.shipping.state.updates import Update, Values
 
 class Receiver:
     def __init__(self) -> None:
-        self.replay = Replay()
+        self.replay = ChangeApplier()
         imports.around_import.append(self.replay.importing)
         self._versions: dict[Key, str] = {}
         self._classes: list[type] = []

@@ -19,7 +19,7 @@ from remote.calls.pickling.values import Payload
 from remote.shipping import project
 from remote.shipping.code import script_imports
 from remote.shipping.state import module_changes, mutability, namespaces, snapshots
-from remote.shipping.state.change_check import Guard
+from remote.shipping.state.change_check import ChangeCheck
 from remote.shipping.state.namespaces import SHELL, Key
 from remote.shipping.state.pickling import MODULE, Need, Reference, StatePickler, needs_of
 
@@ -37,7 +37,7 @@ class Unsendable(Exception):
 
 class Slot:
     def __init__(self, key: Key, previous: Slot | None) -> None:
-        self.key, self.guard = key, Guard()
+        self.key, self.guard = key, ChangeCheck()
         self.needs: set[Need] = set()
         self.receivers = 0
         self._owner = namespaces.by_token.get(key[0])
@@ -186,14 +186,14 @@ def _is_equal(kept: Payload, fresh: Payload) -> bool:
     return all(len(old) == len(new) and old.obj.startswith(new) for old, new in pairs)  # type: ignore[attr-defined]
 
 
-class Parcel(NamedTuple):
+class SlotGroup(NamedTuple):
     """Slots that share objects, in one pickle."""
 
     slots: list[Slot]
     payload: Payload
 
 
-def parcels_of(slots: Mapping[Key, Slot], earlier: Iterable[Parcel] = ()) -> list[Parcel]:
+def parcels_of(slots: Mapping[Key, Slot], earlier: Iterable[SlotGroup] = ()) -> list[SlotGroup]:
     """In the order of loading. `earlier` ones are used again where they still hold."""
     groups: dict[Key, list[Slot]] = {key: [slot] for key, slot in slots.items()}
     holders: dict[int, Key] = {}
@@ -207,7 +207,7 @@ def parcels_of(slots: Mapping[Key, Slot], earlier: Iterable[Parcel] = ()) -> lis
     parcels = []
     for group in {id(group): group for group in groups.values()}.values():
         parcel = reusable.get(frozenset(map(id, group)))
-        parcels.append(parcel or Parcel(group, pickle_together(group)[0] if group[1:] else group[0].payload))
+        parcels.append(parcel or SlotGroup(group, pickle_together(group)[0] if group[1:] else group[0].payload))
     tokens = {token for token, _ in slots} & namespaces.by_token.keys()
     defined = {(token, name): n for token in tokens for n, name in enumerate(list(namespaces.by_token[token]))}
     return sorted(parcels, key=lambda parcel: max((slot.rank, defined.get(slot.key, 0)) for slot in parcel.slots))

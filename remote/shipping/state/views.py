@@ -16,12 +16,12 @@ from remote.calls.pickling import definitions
 from remote.shipping import imports
 from remote.shipping.environment import variables
 from remote.shipping.state import mutability, packing, script_globals
-from remote.shipping.state.change_check import Guard
+from remote.shipping.state.change_check import ChangeCheck
 from remote.shipping.state.module_changes import history
 from remote.shipping.state.module_watch import ModuleWatch, names_in
 from remote.shipping.state.namespaces import SHELL, Key
 from remote.shipping.state.pickling import MODULE, NO_NEEDS, Need, Needs, needs_of
-from remote.shipping.state.script_globals import Parcel, Slot
+from remote.shipping.state.script_globals import Slot, SlotGroup
 
 _KEPT_VIEWS = 64
 _NOTICEABLE_S = 2.0
@@ -35,7 +35,7 @@ class View:
         self.slots: dict[Key, Slot] = {}
         self._reached: set[Need] = set()
         self._add(needs, skips)
-        self.guard = Guard()
+        self.guard = ChangeCheck()
         self.modules: ModuleWatch | None = None
         if whole:
             self.modules = self._watch_modules(earlier.modules if earlier else None)
@@ -47,7 +47,7 @@ class View:
             self.guard.extend(slot.guard)
         self.inexact = [slot for slot in self.slots.values() if not slot.is_exact]
         self.is_exact = not (self.inexact or (self.modules and (self.modules.opaque or self.modules.large)))
-        self.parcels: list[Parcel] = script_globals.parcels_of(self.slots, earlier.parcels if earlier else ())
+        self.parcels: list[SlotGroup] = script_globals.parcels_of(self.slots, earlier.parcels if earlier else ())
 
     def _add(self, needs: Iterable[Need], skips: Callable[[Key], bool]) -> None:
         waiting = list(needs)

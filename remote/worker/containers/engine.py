@@ -15,7 +15,7 @@ from remote.job_protocol import container
 from remote.job_protocol import messages as job_messages
 from remote.protocol.records import printable
 from remote.system.linux import memory_file
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 from remote.worker.containers import engine_abilities
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _RETRY_S = 2.0
 class Engine:
     """Each container has a record in `folder`, locked by its worker, so that any later worker can tell an orphan."""
 
-    def __init__(self, reactor: Reactor, folder: Path) -> None:
+    def __init__(self, reactor: EventLoop, folder: Path) -> None:
         self._reactor, self._folder = reactor, folder
         self.name = ""
         self.abilities = engine_abilities.Abilities()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from remote.job_protocol import container
-from remote.protocol.records import UNBUFFERED, Card, Command, Grant
+from remote.protocol.records import UNBUFFERED, Command, Gpu, Grant
 from remote.resources import UNIT
 from remote.system import host
 from remote.worker.containers.engine_abilities import Abilities
@@ -30,7 +30,7 @@ done"""
 """Podman's own images, aliases and registries come first. A name that they leave open means what it does to Docker."""
 
 
-class Plan(NamedTuple):
+class RunArguments(NamedTuple):
     container: container.Container
     env_file: bytes
     passed: dict[bytes, bytes]
@@ -42,11 +42,11 @@ def plan(
     abilities: Abilities,
     command: Command,
     grant: Grant,
-    cards: Sequence[Card],
+    cards: Sequence[Gpu],
     env: Mapping[bytes, bytes],
     folder: str,
     mounted_at: str,
-) -> Plan:
+) -> RunArguments:
     """No variable's value becomes an argument, where every user of the machine could read it."""
     images = list(filter(None, (command.image, command.data_image)))
     for image in images:
@@ -85,7 +85,7 @@ def plan(
     short = [image for image in images if engine == "podman" and not _WITH_REGISTRY.fullmatch(image)]
     fetch = ["/bin/sh", "-c", _FETCH, "sh", *short] if short else []
     steps = container.Container(os.fsencode(record), argv, list(map(os.fsencode, fill)), list(map(os.fsencode, fetch)))
-    return Plan(steps, lines, passed)
+    return RunArguments(steps, lines, passed)
 
 
 def _user_variables(uid: int) -> dict[bytes, bytes]:
@@ -121,13 +121,13 @@ def _limits(grant: Grant, abilities: Abilities) -> list[str]:
     return flags
 
 
-def _gpu_flags(engine: str, cards: Sequence[Card]) -> list[str]:
+def _gpu_flags(engine: str, cards: Sequence[Gpu]) -> list[str]:
     if engine == "podman":
         return [f"--device=nvidia.com/gpu={_cdi_name(card)}" for card in cards]
     return ["--gpus=" + _csv_field("device=" + ",".join(card.uuid for card in cards))] if cards else []
 
 
-def _cdi_name(card: Card) -> str:
+def _cdi_name(card: Gpu) -> str:
     """A specification numbers all of the machine's cards, and the worker only those that it can see.
 
     So the index is only for the specifications of older toolkits, which have no other names.
@@ -140,7 +140,7 @@ def _cdi_name(card: Card) -> str:
     return str(card.index)
 
 
-def _gpu_variables(engine: str, cards: Sequence[Card]) -> dict[bytes, bytes]:
+def _gpu_variables(engine: str, cards: Sequence[Gpu]) -> dict[bytes, bytes]:
     """Inside, the cards count from 0. CUDA images ask NVIDIA's runtime for all of them, unless that is overridden."""
     wanted = ",".join(card.uuid for card in cards) if cards and engine == "docker" else "void"
     return {

@@ -13,13 +13,13 @@ from remote.files.blobs import BlobFolder, BlobWriter
 from remote.protocol.records import printable
 from remote.system.host import hostname
 from remote.transport.backoff import Backoff
-from remote.transport.connection import LineError
-from remote.transport.event_loop import Reactor
+from remote.transport.connection import TransportError
+from remote.transport.event_loop import EventLoop
 from remote.transport.session import Session
 
 
 class Bundles:
-    def __init__(self, reactor: Reactor, blobs: BlobFolder, access: Access, is_wanted: Callable[[str], bool]) -> None:
+    def __init__(self, reactor: EventLoop, blobs: BlobFolder, access: Access, is_wanted: Callable[[str], bool]) -> None:
         self._reactor, self.blobs, self._access, self._is_wanted = reactor, blobs, access, is_wanted
         self._waiting: dict[str, list[Callable[[str], None]]] = {}
         self._threads = ThreadPoolExecutor(2, "xparl-bundles")
@@ -45,7 +45,7 @@ class Bundles:
         while True:
             try:
                 self._download(digest)
-            except LineError:  # the master may be restarting
+            except TransportError:  # the master may be restarting
                 if self._is_wanted(digest):
                     time.sleep(backoff.next_delay_s())
                     continue

@@ -8,7 +8,7 @@ from itertools import islice
 from remote.files import bundle, job_outputs
 from remote.protocol import messages as m
 from remote.protocol.records import Principal
-from remote.worker.disk.unfetched_counter import Census
+from remote.worker.disk.unfetched_counter import UnfetchedCounter
 from remote.worker.jobs.runner import Runner
 
 _FILES_PER_MESSAGE = 20_000
@@ -17,7 +17,7 @@ _RECOUNT_S = 1.0
 
 
 class FileService:
-    def __init__(self, runner: Runner, census: Census) -> None:
+    def __init__(self, runner: Runner, census: UnfetchedCounter) -> None:
         self._runner, self._folders, self._census = runner, runner.folders, census
 
     def list_files(self, message: m.ListFiles) -> m.Files:

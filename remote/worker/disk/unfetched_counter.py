@@ -31,7 +31,7 @@ class _Count(NamedTuple):
     folder: JobFolder
 
 
-class Census:
+class UnfetchedCounter:
     """Safe from any thread. `on_change` says that `totals` has changed, on whichever thread found it out."""
 
     def __init__(self, folders: JobFolders, running: Container[str], on_change: Callable[[], object]) -> None:

@@ -32,10 +32,10 @@ _OWN_PAUSE_S = 0.4
 """A job that takes no step for this long after the low ones were stopped has paused by itself."""
 _RETRY_S = 60.0
 
-Way = Literal["always", "between_calls"]
+Mode = Literal["always", "between_calls"]
 
 
-class Reading(NamedTuple):
+class StepReading(NamedTuple):
     now: float
     worked_s: float
     """The high job's own clock."""
@@ -67,20 +67,20 @@ class Cost(NamedTuple):
         return max(self.lost_s / self.ran_s, 0.0)
 
 
-_UNKNOWN: dict[Way, Cost] = {"always": Cost(1e-3, 1e-3, 0.1), "between_calls": Cost(0.0, 1e-3, 2.0)}
+_UNKNOWN: dict[Mode, Cost] = {"always": Cost(1e-3, 1e-3, 0.1), "between_calls": Cost(0.0, 1e-3, 2.0)}
 
 
-class State(NamedTuple):
-    last: Reading
-    began: Reading
+class ControllerState(NamedTuple):
+    last: StepReading
+    began: StepReading
     """At the start of the latest run."""
     phase: Literal["running", "settling", "measuring"] = "settling"
     until: float = 0.0
     """The end of a run on the job's clock, and the earliest end of the other phases on the wall clock."""
-    way: Way = "always"
-    stopped: Reading | None = None
-    settled: Reading | None = None
-    window: Reading | None = None
+    way: Mode = "always"
+    stopped: StepReading | None = None
+    settled: StepReading | None = None
+    window: StepReading | None = None
     """Where the measurement starts. It is later than `settled` if the first try was in doubt."""
     alone: Pace | None = None
     credit_s: float = 0.0
@@ -88,7 +88,7 @@ class State(NamedTuple):
     slack_s: float = 0.0
     """What the present run may still cost."""
     gained_s: float = 0.0
-    costs: dict[Way, Cost] = _UNKNOWN
+    costs: dict[Mode, Cost] = _UNKNOWN
     measuring_s: float = _SHORTEST_MEASURING_S
     paused_s: float = 0.0
     """For how long the job stood still by itself, as between epochs, before the latest run had settled."""
@@ -98,11 +98,11 @@ class State(NamedTuple):
     """Of late, as a part of the speed alone."""
 
 
-def begin(reading: Reading) -> State:
-    return State(reading, reading, until=reading.now + _SHORTEST_SETTLING_S)
+def begin(reading: StepReading) -> ControllerState:
+    return ControllerState(reading, reading, until=reading.now + _SHORTEST_SETTLING_S)
 
 
-def advance(state: State, reading: Reading) -> State:
+def advance(state: ControllerState, reading: StepReading) -> ControllerState:
     if state.phase == "running":
         state = _run(state, reading)
     elif reading.steps > state.last.steps:
@@ -110,11 +110,11 @@ def advance(state: State, reading: Reading) -> State:
     return state._replace(last=reading)
 
 
-def _lost_s(since: Reading, until: Reading, pace: Pace) -> float:
+def _lost_s(since: StepReading, until: StepReading, pace: Pace) -> float:
     return until.stepped_at - since.stepped_at - (until.steps - since.steps) * pace.step_s
 
 
-def _run(state: State, reading: Reading) -> State:
+def _run(state: ControllerState, reading: StepReading) -> ControllerState:
     assert state.alone
     step_s, last = state.alone.step_s, state.last
     worked_s, lost_s = reading.worked_s - last.worked_s, _lost_s(last, reading, state.alone)
@@ -131,7 +131,7 @@ def _run(state: State, reading: Reading) -> State:
     return state._replace(phase="settling", stopped=reading, until=reading.now + settling_s)
 
 
-def _settle(state: State, reading: Reading) -> State:
+def _settle(state: ControllerState, reading: StepReading) -> ControllerState:
     if state.stopped and state.alone:
         since = max(state.last.stepped_at, state.stopped.worked_s)
         if reading.stepped_at - since > _OWN_PAUSE_S + 3 * state.alone.step_s:
@@ -141,7 +141,7 @@ def _settle(state: State, reading: Reading) -> State:
     return state._replace(phase="measuring", settled=reading, window=reading, until=reading.now + state.measuring_s)
 
 
-def _measure(state: State, reading: Reading) -> State:
+def _measure(state: ControllerState, reading: StepReading) -> ControllerState:
     assert state.window
     pace = Pace(reading.steps - state.window.steps, reading.stepped_at - state.window.stepped_at)
     if reading.now < state.until or pace.steps < _LEAST_STEPS or pace.seconds <= 0:
@@ -157,7 +157,7 @@ def _measure(state: State, reading: Reading) -> State:
     return _plan(judged, reading) or state._replace(until=reading.now + min(shortfall_s / ALLOWANCE, 2.0))
 
 
-def _judge(state: State, reading: Reading, after: Pace) -> State:
+def _judge(state: ControllerState, reading: StepReading, after: Pace) -> ControllerState:
     """Charge the latest run."""
     assert state.alone and state.stopped and state.settled
     alone = Pace(state.alone.steps / 2 + after.steps, state.alone.seconds / 2 + after.seconds)
@@ -181,7 +181,7 @@ def _judge(state: State, reading: Reading, after: Pace) -> State:
     )
 
 
-def _start_over(state: State, pace: Pace) -> State:
+def _start_over(state: ControllerState, pace: Pace) -> ControllerState:
     """The job has just begun, is in a new phase, or is too uneven for so short a measurement."""
     return state._replace(
         alone=pace,
@@ -191,7 +191,7 @@ def _start_over(state: State, pace: Pace) -> State:
     )
 
 
-def _plan(state: State, reading: Reading) -> State | None:
+def _plan(state: ControllerState, reading: StepReading) -> ControllerState | None:
     """Begin the next run, unless there is not yet enough credit."""
     assert state.alone and state.window
     way = _best_way(state, reading)
@@ -214,7 +214,7 @@ def _plan(state: State, reading: Reading) -> State | None:
     )
 
 
-def _best_way(state: State, reading: Reading) -> Way:
+def _best_way(state: ControllerState, reading: StepReading) -> Mode:
     """Whichever gives the low jobs more time. Running during calls is tried now and then, since it may be free."""
     assert state.window
     idle = 1 - (reading.worked_s - state.window.worked_s) / (reading.now - state.window.now)

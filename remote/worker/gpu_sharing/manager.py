@@ -11,7 +11,7 @@ from remote.job_protocol import steps
 from remote.job_protocol.startup._xparl_steps import VARIABLE
 from remote.protocol import gpu_memory
 from remote.protocol.records import Settings, Throttle
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 from remote.worker.gpu_sharing import preemption
 from remote.worker.gpu_sharing.throttle import High, Low, Throttler
 from remote.worker.jobs.process import JobProcess
@@ -21,8 +21,8 @@ _OVERGROWN_GRACE_S = 2.0
 """Shorter than for other reasons, since the high job may need the memory at any moment."""
 
 
-class Tenants:
-    def __init__(self, reactor: Reactor, settings: Settings) -> None:
+class GpuSharing:
+    def __init__(self, reactor: EventLoop, settings: Settings) -> None:
         self._reactor = reactor
         self._throttler = Throttler(min(_LONGEST_STOP_S, settings.link_timeout_s / 3))
         self._highs: dict[JobProcess, High] = {}
@@ -79,7 +79,7 @@ class Tenants:
                         groups.add(os.getpgid(pid))
                 low.groups = frozenset(groups - {process.keeper_pid})
 
-    def watch(self, card: str, usage: preemption.Usage | None) -> Throttle | None:
+    def watch(self, card: str, usage: preemption.GpuMemoryUsage | None) -> Throttle | None:
         """Have a low job give way if the card's memory calls for it, and say how the card is shared."""
         highs, lows = _on(card, self._highs), _on(card, self._lows)
         if usage and not any(process.is_ending for process in lows):
@@ -102,9 +102,9 @@ def _cards(process: JobProcess) -> frozenset[str]:
     return frozenset(share.uuid for share in process.launch.grant.cards)
 
 
-def _on(card: str, processes: Iterable[JobProcess]) -> dict[JobProcess, preemption.Tenant]:
+def _on(card: str, processes: Iterable[JobProcess]) -> dict[JobProcess, preemption.GpuJob]:
     return {
-        process: preemption.Tenant(process.id[0], share, gpu_memory.states_its_need(process.launch.spec.resources))
+        process: preemption.GpuJob(process.id[0], share, gpu_memory.states_its_need(process.launch.spec.resources))
         for process in list(processes)
         for share in process.launch.grant.cards
         if share.uuid == card

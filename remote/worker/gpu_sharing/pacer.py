@@ -33,10 +33,10 @@ class Pacer:
         self._step_work = progress.step_work
         self._state = controller.begin(self._reading(progress))
 
-    def _reading(self, progress: Progress) -> controller.Reading:
+    def _reading(self, progress: Progress) -> controller.StepReading:
         """The controller must know how long a step takes, whether the job counts in samples or in epochs."""
         steps = progress.work / self._step_work
-        return controller.Reading(progress.now, progress.worked_s, steps, progress.stepped_at)
+        return controller.StepReading(progress.now, progress.worked_s, steps, progress.stepped_at)
 
     def judge(self, progress: Progress) -> Verdict:
         if progress.source != self._latest.source or not 0.5 <= progress.step_work / self._step_work <= 2:

@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from remote.protocol import gpu_memory
-from remote.protocol.records import CardShare, Ending
+from remote.protocol.records import Ending, GpuShare
 from remote.resources import format_size
 
 
-class Tenant(NamedTuple):
+class GpuJob(NamedTuple):
     job: str
-    share: CardShare
+    share: GpuShare
     stated: bool
     """It said how much memory it needs, and did not just ask for a whole card."""
 
 
-class Usage(NamedTuple):
+class GpuMemoryUsage(NamedTuple):
     size: int
     used: int
     outside: int
@@ -25,7 +25,7 @@ class Usage(NamedTuple):
     """By job. Empty if the driver does not tell the jobs apart."""
 
 
-def who_gives_way(usage: Usage, highs: Sequence[Tenant], lows: Sequence[Tenant]) -> tuple[str, Ending] | None:
+def who_gives_way(usage: GpuMemoryUsage, highs: Sequence[GpuJob], lows: Sequence[GpuJob]) -> tuple[str, Ending] | None:
     """`lows` are in the order of their coming. One is chosen at a time, since that may be enough."""
     if not (highs and lows):
         return None
@@ -48,14 +48,14 @@ def who_gives_way(usage: Usage, highs: Sequence[Tenant], lows: Sequence[Tenant])
     )
 
 
-def _claim(high: Tenant, usage: Usage) -> int:
+def _claim(high: GpuJob, usage: GpuMemoryUsage) -> int:
     """One that keeps to what it said needs no headroom beyond that."""
     held = usage.held.get(high.job, 0)
     within = high.stated and held <= high.share.expected
     return high.share.expected if within else gpu_memory.claim(high.share, held, usage.size)
 
 
-def _verdict(low: Tenant, usage: Usage, text: str) -> tuple[str, Ending]:
+def _verdict(low: GpuJob, usage: GpuMemoryUsage, text: str) -> tuple[str, Ending]:
     """It books more from now on, or it would be put straight back."""
     if usage.held:
         needed = gpu_memory.next_booking(usage.held.get(low.job, 0), usage.size)

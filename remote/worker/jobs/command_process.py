@@ -14,7 +14,7 @@ from remote.protocol.records import Ending
 from remote.resources import format_duration, format_size
 from remote.system import host, ports
 from remote.worker.containers.engine import Engine
-from remote.worker.containers.run_arguments import Plan
+from remote.worker.containers.run_arguments import RunArguments
 from remote.worker.jobs.process import JobProcess, describe_exit
 from remote.worker.jobs.templates import Template
 
@@ -36,7 +36,7 @@ class CommandProcess(JobProcess):
     def claim_port(self, port_range: tuple[int, int]) -> None:
         self._claim = ports.claim(port_range)
 
-    def contain(self, engine: Engine, plan: Plan) -> None:
+    def contain(self, engine: Engine, plan: RunArguments) -> None:
         self._record = engine.record(plan.container.path.stem)
         self._containers = engine, plan.container.path
         self._record.write(plan.env_file)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from remote.protocol.records import Settings
-from remote.transport.event_loop import Reactor, Timer
+from remote.transport.event_loop import EventLoop, Timer
 from remote.transport.listener import Peer
 from remote.worker.jobs.process import JobProcess
 
 
 @dataclass
-class _Hold:
+class _PausedJob:
     process: JobProcess
     offset: int = 0
     """The follower has all before it. It starts at 0, since a job can fill its log before any follower comes."""
@@ -24,10 +24,10 @@ class _Hold:
     timer: Timer | None = None
 
 
-class Holds:
-    def __init__(self, reactor: Reactor, settings: Callable[[], Settings]) -> None:
+class LogBackpressure:
+    def __init__(self, reactor: EventLoop, settings: Callable[[], Settings]) -> None:
         self._reactor, self._settings = reactor, settings
-        self._holds: dict[str, _Hold] = {}
+        self._holds: dict[str, _PausedJob] = {}
 
     def on_output(self, process: JobProcess) -> None:
         if hold := self._hold_on(process):
@@ -48,13 +48,13 @@ class Holds:
         if (hold := self._holds.pop(job, None)) and hold.timer:
             hold.timer.cancel()
 
-    def _hold_on(self, process: JobProcess) -> _Hold | None:
+    def _hold_on(self, process: JobProcess) -> _PausedJob | None:
         job, command = process.id[0], process.launch.spec.command
         if job not in self._holds and command and command.followed:
-            self._holds[job] = _Hold(process)
+            self._holds[job] = _PausedJob(process)
         return self._holds.get(job)
 
-    def _review(self, hold: _Hold, anew: bool = False) -> None:
+    def _review(self, hold: _PausedJob, anew: bool = False) -> None:
         log = hold.process.log
         held = not hold.lapsed and log is not None and log.is_about_to_drop(hold.offset)
         hold.process.hold_output(held)
@@ -71,6 +71,6 @@ class Holds:
             )
             hold.timer = self._reactor.later(patience_s, lambda: self._lapse(hold))
 
-    def _lapse(self, hold: _Hold) -> None:
+    def _lapse(self, hold: _PausedJob) -> None:
         hold.lapsed = True
         self._review(hold)

@@ -17,7 +17,7 @@ from remote.job_protocol import messages as job_messages
 from remote.system.linux import memory_file
 
 
-class HeadStart:
+class PreforkedTemplate:
     """`prepare` and then `serve(fd, socket_folder)` run in the child. It offers what a worker needs of `Popen`."""
 
     def __init__(self, env: Mapping[bytes, bytes], prepare: Callable[[], None], serve: Callable[[str, str], None]):

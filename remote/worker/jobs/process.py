@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from remote.job_protocol import messages as job_messages
 from remote.protocol import messages as m
 from remote.protocol.records import Ending
-from remote.transport.event_loop import Reactor, Timer
+from remote.transport.event_loop import EventLoop, Timer
 from remote.worker.jobs.log import JobLog
 from remote.worker.jobs.templates import Template
 
@@ -49,7 +49,7 @@ class JobProcess:
     key = b""
     """The public key of its listener, if it has one."""
 
-    def __init__(self, reactor: Reactor, launch: m.Launch, observer: Observer) -> None:
+    def __init__(self, reactor: EventLoop, launch: m.Launch, observer: Observer) -> None:
         self._reactor, self.launch, self._observer = reactor, launch, observer
         self.id = launch.spec.id, launch.attempt
         self.log: JobLog | None = None

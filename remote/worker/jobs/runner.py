@@ -22,12 +22,12 @@ from remote.job_protocol import messages as job_messages
 from remote.protocol import messages as m
 from remote.protocol.records import Ending, Place, Principal, Report, printable
 from remote.resources import format_size
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 from remote.worker.containers import run_arguments
 from remote.worker.containers.engine import Engine
 from remote.worker.disk.bundles import Bundles
 from remote.worker.disk.job_folders import JobFolders
-from remote.worker.gpu_sharing.manager import Tenants
+from remote.worker.gpu_sharing.manager import GpuSharing
 from remote.worker.jobs import start_deadlines
 from remote.worker.jobs.actor_process import ActorProcess
 from remote.worker.jobs.command_process import CommandProcess
@@ -62,7 +62,7 @@ class Runner:
 
     def __init__(
         self,
-        reactor: Reactor,
+        reactor: EventLoop,
         site: Site,
         state: WorkerState,
         on_report: Callable[[Report], None],
@@ -78,8 +78,8 @@ class Runner:
         blobs = BlobFolder(locations.private_folder(site.folder / "bundles"))
         self.bundles = Bundles(reactor, blobs, site.access, lambda digest: digest in self.blobs_in_use())
         self.engine = Engine(reactor, locations.private_folder(site.folder / "containers"))
-        self.tenants = Tenants(reactor, state.settings)
-        self.starts = start_deadlines.Starts(state.spec.hostname, self._tell_user)
+        self.tenants = GpuSharing(reactor, state.settings)
+        self.starts = start_deadlines.StartDeadlines(state.spec.hostname, self._tell_user)
         self._received = 0
         """By the downloads, at the last tick."""
         self._keeperless: list[JobProcess] = []
@@ -249,7 +249,7 @@ class Runner:
             note.env.append((b"XPARL_PORT", b"%d" % process.port))
         note.keys = []
         digest = spec.command.environment
-        note.program = job_messages.Program(
+        note.program = job_messages.CommandProgram(
             argv=spec.command.argv,
             environment=os.fsencode(self.bundles.blobs.folder / digest) if digest else b"",
             threads=thread_variables(thread_count(spec)),
@@ -260,7 +260,7 @@ class Runner:
         if spec.command.image:
             self._contain(note, note.program, process)
 
-    def _contain(self, note: job_messages.Spawn, program: job_messages.Program, process: CommandProcess) -> None:
+    def _contain(self, note: job_messages.Spawn, program: job_messages.CommandProgram, process: CommandProcess) -> None:
         """The job's variables go to the container. The engine gets the worker's, which say where its store is."""
         launch = process.launch
         assert launch.spec.command
@@ -279,7 +279,7 @@ class Runner:
         )
         process.contain(self.engine, plan)
         note.env = list(plan.passed.items())
-        note.program = job_messages.Program((), b"", [], [], program.port, plan.container, program.resumes)
+        note.program = job_messages.CommandProgram((), b"", [], [], program.port, plan.container, program.resumes)
 
     def on_listening(self, process: JobProcess, port: int) -> None:
         launch, settings = process.launch, self._state.settings

@@ -19,17 +19,17 @@ ROOM_S = 20.0
 
 
 @dataclass
-class _Step:
+class _StartStep:
     what: str
     excused: Callable[[], bool]
     in_the_way: list[JobProcess]
     waited_s: float = 0.0
 
 
-class Starts:
+class StartDeadlines:
     def __init__(self, hostname: str, tell_user: Callable[[JobProcess, str], None]) -> None:
         self._hostname, self._tell_user = hostname, tell_user
-        self._steps: dict[JobProcess, _Step] = {}
+        self._steps: dict[JobProcess, _StartStep] = {}
         self._overdue: list[JobProcess] = []
 
     @property
@@ -39,10 +39,10 @@ class Starts:
 
     def begin(self, process: JobProcess, what: str, excused: Callable[[], bool] = lambda: False) -> None:
         """`what` completes "It waited for ...". The wait starts anew at each tick at which it is `excused`."""
-        self._steps[process] = _Step(what, excused, [])
+        self._steps[process] = _StartStep(what, excused, [])
 
     def await_room(self, process: JobProcess, in_the_way: list[JobProcess]) -> None:
-        self._steps[process] = _Step("", lambda: False, in_the_way)
+        self._steps[process] = _StartStep("", lambda: False, in_the_way)
 
     def forget(self, process: JobProcess) -> None:
         """It runs, or is gone."""

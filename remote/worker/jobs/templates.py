@@ -20,8 +20,8 @@ from remote.protocol.records import JobSpec, printable
 from remote.resources import UNIT, format_duration
 from remote.system import host
 from remote.system.linux import memory_file
-from remote.transport.event_loop import Reactor
-from remote.worker.jobs.preforked_template import HeadStart
+from remote.transport.event_loop import EventLoop
+from remote.worker.jobs.preforked_template import PreforkedTemplate
 
 _MODULE = "remote.job.template"
 _THREAD_VARIABLES = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS")
@@ -32,7 +32,7 @@ _MOST_TEMPLATES = 5
 _IDLE_SWEEPS = 5
 
 
-class Flavour(NamedTuple):
+class TemplateKey(NamedTuple):
     python: str
     threads: int
     """0 leaves the libraries' thread counts alone."""
@@ -41,7 +41,7 @@ class Flavour(NamedTuple):
     """For commands: the less it has imported, the quicker it forks."""
 
 
-_FOR_COMMANDS = Flavour(sys.executable, 0, bare=True)
+_FOR_COMMANDS = TemplateKey(sys.executable, 0, bare=True)
 
 
 class Template:
@@ -49,11 +49,11 @@ class Template:
 
     def __init__(
         self,
-        reactor: Reactor,
-        flavour: Flavour,
+        reactor: EventLoop,
+        flavour: TemplateKey,
         preload: Sequence[str],
         socket_folder: Path,
-        head_start: HeadStart | None = None,
+        head_start: PreforkedTemplate | None = None,
     ) -> None:
         self._reactor, self.flavour = reactor, flavour
         self.ready: job_messages.TemplateReady | None = None
@@ -62,7 +62,7 @@ class Template:
         self._silent_s = 0.0
         self._waiting: list[Callable[[], None]] = []
         self._spawns: deque[tuple[list[int], Callable[[job_messages.Forked], None], job_messages.Fork]] = deque()
-        self.process: subprocess.Popen[bytes] | HeadStart | None = head_start
+        self.process: subprocess.Popen[bytes] | PreforkedTemplate | None = head_start
         if head_start:
             self._link, self._stderr = head_start.hand_over(socket_folder)
             reactor.watch(self._link.fileno(), self._on_note)
@@ -171,7 +171,7 @@ def thread_variables(threads: int) -> job_messages.Variables:
     return [(name, b"%d" % threads) for name in _THREAD_VARIABLES if threads]
 
 
-def environment(flavour: Flavour) -> dict[bytes, bytes]:
+def environment(flavour: TemplateKey) -> dict[bytes, bytes]:
     chosen = [*thread_variables(flavour.threads), *flavour.env]
     return (
         ranks.of_no_rank(job_messages.heritable(os.environb))
@@ -181,25 +181,25 @@ def environment(flavour: Flavour) -> dict[bytes, bytes]:
     )
 
 
-def default_flavour() -> Flavour:
-    return Flavour(_canonical(os.environ.get("XPARL_PYTHON") or sys.executable), 1)
+def default_flavour() -> TemplateKey:
+    return TemplateKey(_canonical(os.environ.get("XPARL_PYTHON") or sys.executable), 1)
 
 
 class Templates:
-    def __init__(self, reactor: Reactor, preload: Sequence[str], socket_folder: Path) -> None:
+    def __init__(self, reactor: EventLoop, preload: Sequence[str], socket_folder: Path) -> None:
         self._reactor, self._preload, self._socket_folder = reactor, preload, socket_folder
-        self._templates: dict[Flavour, Template] = {}
+        self._templates: dict[TemplateKey, Template] = {}
         self._unfit: set[str] = set()
         """Clients' interpreters that exist here but have no xparl."""
         self.default = default_flavour()
 
-    def adopt(self, head_start: HeadStart) -> None:
+    def adopt(self, head_start: PreforkedTemplate) -> None:
         self._templates[self.default] = Template(self._reactor, self.default, (), self._socket_folder, head_start)
 
     def pids(self) -> set[int]:
         return {each.process.pid for each in self._templates.values() if each.process and not each.failure}
 
-    def get(self, flavour: Flavour) -> Template:
+    def get(self, flavour: TemplateKey) -> Template:
         template = self._templates.pop(flavour, None)
         if template is None or template.failure:
             # Another environment need not have the modules that this worker preloads.
@@ -220,7 +220,7 @@ class Templates:
             bare.when_ready(lambda: then(_objection(bare, spec) or bare))
             return
         threads = thread_count(spec)
-        usual = environment(Flavour("", threads))
+        usual = environment(TemplateKey("", threads))
         env = tuple((name, value) for name, value in spec.env if usual.get(name) != value)
         pythons = [_canonical(os.fsdecode(spec.python))] if spec.python else []
         if not spec.python_required:
@@ -229,7 +229,7 @@ class Templates:
 
         def attempt() -> None:
             try:
-                template = self.get(Flavour(pythons.pop(0) if pythons else self.default.python, threads, env))
+                template = self.get(TemplateKey(pythons.pop(0) if pythons else self.default.python, threads, env))
             except OSError as error:  # other jobs may be waiting to be called back after this one
                 then(printable(f"no template process could be made on {host.hostname()}: {error}"))
             else:

@@ -8,19 +8,19 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from remote.exceptions import ClusterError
-from remote.protocol.records import Card, CardLoad, Grant
+from remote.protocol.records import Gpu, GpuLoad, Grant
 from remote.worker.options import WorkerOptions
 
 
 class Inventory(NamedTuple):
-    cards: list[Card]
+    cards: list[Gpu]
     unusable: dict[int, str]
     """Why a card cannot be offered, by index, completing "GPU 3 ..."."""
     fault: str = ""
     """Why no card can be seen at all."""
 
 
-class Reading(NamedTuple):
+class GpuReading(NamedTuple):
     used: int | None
     utilisation: int | None
     temperature: int | None
@@ -39,7 +39,7 @@ def inventory() -> Inventory:
     return nvml.inventory()
 
 
-def choose(options: WorkerOptions, found: Inventory, inherited: str | None) -> tuple[list[Card], list[str]]:
+def choose(options: WorkerOptions, found: Inventory, inherited: str | None) -> tuple[list[Gpu], list[str]]:
     """The cards to offer, and remarks for the user. `inherited` is the worker's own `CUDA_VISIBLE_DEVICES`."""
     visible = found.cards if inherited is None else _inherit(found.cards, inherited)
     usable = [card for card in visible if card.index not in found.unusable]
@@ -63,17 +63,17 @@ def choose(options: WorkerOptions, found: Inventory, inherited: str | None) -> t
     return usable[:count], remarks
 
 
-def _matching(cards: list[Card], name: str) -> Card | None:
+def _matching(cards: list[Gpu], name: str) -> Gpu | None:
     if name.isascii() and name.isdigit():
         return next((card for card in cards if card.index == int(name)), None)
     matches = [card for card in cards if len(name) > len("GPU-") and card.uuid.casefold().startswith(name.casefold())]
     return matches[0] if len(matches) == 1 else None
 
 
-def _inherit(cards: list[Card], inherited: str) -> list[Card]:
+def _inherit(cards: list[Gpu], inherited: str) -> list[Gpu]:
     """As CUDA reads the list: it ends at the first entry that names no card, and numbers only readable cards."""
     by_number = {str(number): card for number, card in enumerate(card for card in cards if card.uuid)}
-    visible: list[Card] = []
+    visible: list[Gpu] = []
     for name in inherited.split(","):
         name = name.strip()
         card = by_number.get(name.lstrip("0") or "0") if name.isdigit() else _matching(cards, name)
@@ -83,7 +83,7 @@ def _inherit(cards: list[Card], inherited: str) -> list[Card]:
     return visible
 
 
-def _named(name: str, found: Inventory, visible: list[Card]) -> Card:
+def _named(name: str, found: Inventory, visible: list[Gpu]) -> Gpu:
     card = _matching(found.cards, name)
     if card is None:
         present = found.fault or f"The GPUs here are: {', '.join(str(card.index) for card in found.cards) or 'none'}"
@@ -95,14 +95,14 @@ def _named(name: str, found: Inventory, visible: list[Card]) -> Card:
     return card
 
 
-def for_cuda(offered: Iterable[Card], grant: Grant, loads: Iterable[CardLoad]) -> str:
+def for_cuda(offered: Iterable[Gpu], grant: Grant, loads: Iterable[GpuLoad]) -> str:
     """A job's `CUDA_VISIBLE_DEVICES`. It has indices unless they could mislead, since libraries call `int` on them."""
     granted, by_uuid = {share.uuid for share in grant.cards}, any(load.index_differs for load in loads)
     cards = sorted((card for card in offered if card.uuid in granted), key=lambda card: card.index)
     return ",".join(card.uuid if by_uuid else str(card.index) for card in cards)
 
 
-def outside_memory(reading: Reading, our_pids: Collection[int], booked: int, before: int, unseen: int = 0) -> int:
+def outside_memory(reading: GpuReading, our_pids: Collection[int], booked: int, before: int, unseen: int = 0) -> int:
     """The bytes that outsiders hold on a card on which our jobs have `booked` bytes. `before` is the last answer.
 
     `unseen` is the part of `booked` that belongs to containers whose processes are not among `our_pids`.
@@ -119,7 +119,7 @@ def outside_memory(reading: Reading, our_pids: Collection[int], booked: int, bef
     return max(min(before, rest), rest - ours_at_most)
 
 
-def held_by_job(reading: Reading, jobs: Mapping[int, str]) -> dict[str, int]:
+def held_by_job(reading: GpuReading, jobs: Mapping[int, str]) -> dict[str, int]:
     """Bytes by job, given the jobs by pid. Empty if the driver does not say."""
     held: Counter[str] = Counter()
     for pid, size in reading.processes.items():

@@ -7,8 +7,8 @@ from typing import Any
 import psutil
 import pynvml
 
-from remote.protocol.records import Card
-from remote.worker.machine.gpu_inventory import Inventory, Reading
+from remote.protocol.records import Gpu
+from remote.worker.machine.gpu_inventory import GpuReading, Inventory
 
 _FAILURES = pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError
 """The second comes from a driver that is older than pynvml, and the third from the names that WSL gives."""
@@ -52,25 +52,25 @@ def _list_cards() -> Inventory:
         try:
             card, objection = _describe(index)
         except _FAILURES as error:
-            card, objection = Card(index, "", "", 1), f"cannot be read: {error}"
+            card, objection = Gpu(index, "", "", 1), f"cannot be read: {error}"
         found.cards.append(card)
         if objection:
             found.unusable[index] = objection
     return found
 
 
-def _describe(index: int) -> tuple[Card, str]:
+def _describe(index: int) -> tuple[Gpu, str]:
     """The card, and why it cannot be offered if it cannot."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     uuid, model = pynvml.nvmlDeviceGetUUID(handle), _query("GetName", handle) or "unknown model"
     mig, mode = _query("GetMigMode", handle), _query("GetComputeMode", handle)
     if mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-        return Card(index, uuid, model, 1), "is in MIG mode, which xparl does not schedule"
+        return Gpu(index, uuid, model, 1), "is in MIG mode, which xparl does not schedule"
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
-        return Card(index, uuid, model, 1), "is in the compute mode Prohibited"
+        return Gpu(index, uuid, model, 1), "is in the compute mode Prohibited"
     memory = _memory(handle)
     size = memory.total - getattr(memory, "reserved", 0) if memory and memory.total else psutil.virtual_memory().total
-    return Card(index, uuid, model, size, exclusive=mode not in (None, pynvml.NVML_COMPUTEMODE_DEFAULT)), ""
+    return Gpu(index, uuid, model, size, exclusive=mode not in (None, pynvml.NVML_COMPUTEMODE_DEFAULT)), ""
 
 
 def indices_may_differ() -> bool:
@@ -79,7 +79,7 @@ def indices_may_differ() -> bool:
     return bool(found.fault or found.unusable)
 
 
-def read(card: Card) -> Reading | None:
+def read(card: Gpu) -> GpuReading | None:
     """None if the card no longer answers."""
     handle = _query("GetHandleByIndex", card.index)
     if handle is None:
@@ -100,4 +100,4 @@ def read(card: Card) -> Reading | None:
     temperature = _query("GetTemperatureV", handle, pynvml.NVML_TEMPERATURE_GPU)
     if temperature is None:  # older drivers have only this one, which CUDA 14 removes
         temperature = _query("GetTemperature", handle, pynvml.NVML_TEMPERATURE_GPU)
-    return Reading(used, rates.gpu if rates else None, temperature, processes)
+    return GpuReading(used, rates.gpu if rates else None, temperature, processes)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import psutil
 from msgspec.structs import replace
 
-from remote.protocol.records import Card, CardLoad, Grant, WorkerLoad
+from remote.protocol.records import Gpu, GpuLoad, Grant, WorkerLoad
 from remote.worker.containers.engine_abilities import Abilities
-from remote.worker.gpu_sharing.manager import Tenants
-from remote.worker.gpu_sharing.preemption import Usage
+from remote.worker.gpu_sharing.manager import GpuSharing
+from remote.worker.gpu_sharing.preemption import GpuMemoryUsage
 from remote.worker.jobs.process import JobProcess
 from remote.worker.machine import gpu_inventory
 
@@ -85,9 +85,9 @@ class Sampler:
 
     def __init__(
         self,
-        offered: Sequence[Card],
+        offered: Sequence[Gpu],
         subjects: Callable[[], list[Subject]],
-        tenants: Tenants,
+        tenants: GpuSharing,
         on_load: Callable[[WorkerLoad], None],
     ) -> None:
         self._tenants = tenants
@@ -130,7 +130,7 @@ class Sampler:
 
     def load(self, subjects: Sequence[Subject] = ()) -> WorkerLoad:
         memory = psutil.virtual_memory()
-        loads: tuple[CardLoad, ...] = ()
+        loads: tuple[GpuLoad, ...] = ()
         if self._cards:
             from remote.worker.machine import nvml
 
@@ -144,7 +144,7 @@ class Sampler:
             machine_memory=memory.total,
         )
 
-    def _card_loads(self, subjects: Sequence[Subject]) -> tuple[CardLoad, ...]:
+    def _card_loads(self, subjects: Sequence[Subject]) -> tuple[GpuLoad, ...]:
         subjects = [subject for subject in subjects if subject.grant.cards]
         family, jobs = Family() if subjects else None, {}
         for subject in subjects if family else ():
@@ -156,13 +156,13 @@ class Sampler:
         self.silent_cards = [card.index for card, load in zip(self._cards, loads, strict=True) if load.silent]
         return loads
 
-    def _card_load(self, card: Card, subjects: list[Subject], jobs: dict[int, str]) -> CardLoad:
+    def _card_load(self, card: Gpu, subjects: list[Subject], jobs: dict[int, str]) -> GpuLoad:
         """`jobs` is by pid."""
         from remote.worker.machine import nvml
 
         reading, before = nvml.read(card), self._outside[card.uuid]
         if reading is None:
-            return CardLoad(card.uuid, before, silent=True)
+            return GpuLoad(card.uuid, before, silent=True)
         here = [(subject, share) for subject in subjects for share in subject.grant.cards if share.uuid == card.uuid]
         booked = {subject.job: share.memory for subject, share in here}
         lows = [subject for subject, _ in here if subject.grant.priority == "low"]
@@ -177,10 +177,10 @@ class Sampler:
         self._outside[card.uuid] = outside = gpu_inventory.outside_memory(reading, jobs, ours_at_most, before, unseen)
         held = gpu_inventory.held_by_job(reading, jobs) if any(share.expected for _, share in here) else {}
         # What a process has just freed can pass for an outsider's, so a rise counts once it has been seen twice.
-        usage = None if reading.used is None else Usage(card.memory, reading.used, min(outside, before), held)
+        usage = None if reading.used is None else GpuMemoryUsage(card.memory, reading.used, min(outside, before), held)
         throttle = self._tenants.watch(card.uuid, usage)
         if not held and reading.used and lows and len(lows) == len(here):
             held = gpu_inventory.held_by_guess(reading.used - outside, booked)
-        return CardLoad(
+        return GpuLoad(
             card.uuid, outside, reading.used, reading.utilisation, reading.temperature, tuple(held.items()), throttle
         )

@@ -8,7 +8,7 @@ import pytest
 from remote.exceptions import ClusterError
 from remote.master.server import Master
 from remote.master.state import views
-from remote.master.state.job_lifecycle import Jobs
+from remote.master.state.job_lifecycle import JobLifecycle
 from remote.master.state.store import Store
 from remote.protocol import messages as m
 from remote.protocol.records import Command, JobSpec, Settings
@@ -51,7 +51,7 @@ def test_a_request_that_fails_and_leaves_the_ledger_whole_is_only_refused(served
 @pytest.mark.parametrize("step", ["_enqueue", "schedule"])
 def test_a_broken_master_ends_with_a_report_and_stores_nothing_more(served, monkeypatch, tmp_path, caplog, step):
     session, running = served
-    monkeypatch.setattr(Jobs, step, fail)
+    monkeypatch.setattr(JobLifecycle, step, fail)
     with pytest.raises(ClusterError):
         session.ask(command("after"), m.Queued)
     assert "its own state was broken" in str(running.exception(30)) and "KeyError: 'planted'" in caplog.text

@@ -54,7 +54,7 @@ class Scene:
         self._threads = stack.enter_context(ThreadPoolExecutor(4))
         self._pipes = readers, stack
         self.owner, self.trouble = Person(*self._pipes), None
-        self.door = invitation_listener.Door(self.owner.terminal, "desk")
+        self.door = invitation_listener.InvitationListener(self.owner.terminal, "desk")
         port = self.door.listener.bind(host.LOOPBACK, (0, 0))
         versions = m.PROTOCOL, VERSION, host.PYTHON_VERSION
         self.offer = Offer("desk", self.door.key, (host.LOOPBACK,), port, *versions, 0, 0)

@@ -193,12 +193,12 @@ STRANGER = r"""
 import sys
 from zeroconf import ServiceInfo, Zeroconf
 from remote.launch.lan import mdns
-from remote.launch.lan.offers import Gpu, Offer
+from remote.launch.lan.offers import OfferedGpu, Offer
 from remote.protocol.messages import PROTOCOL
 
 ip, text = sys.argv[1], "\x1b[2J[red]x\n"
 junk = ServiceInfo(mdns.SERVICE, f"junk.{mdns.SERVICE}", 1, properties=b"\x09key=\xff", parsed_addresses=[ip])
-stale = Offer(text, bytes(range(32)), (ip,), 1, PROTOCOL, text, text, 0, 0, (Gpu(text, 1),))
+stale = Offer(text, bytes(range(32)), (ip,), 1, PROTOCOL, text, text, 0, 0, (OfferedGpu(text, 1),))
 with Zeroconf([ip]) as zeroconf, mdns.announced(stale, [ip]):
     zeroconf.register_service(junk, cooperating_responders=True)
     print("ready", flush=True)

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
-from remote.protocol.records import CardLoad, Throttle
+from remote.protocol.records import GpuLoad, Throttle
 from remote.resources import UNIT
 from tests.support.browser import MARKUP, chromium_path, panel
 from tests.support.fake_members import Crowd
@@ -27,8 +27,8 @@ def scene(head):
 
     visitor, ends_at = Visitor.of(head, head.add_user("screen")), int(time.time()) + 7500
     with Crowd(head.address, head.token()) as crowd:
-        crowd.cards["node/0"] = CardLoad("node/0", throttle=Throttle("sharing", 0.4, 0.97, "runs in the gaps"))
-        crowd.cards["node/1"] = CardLoad("node/1", throttle=Throttle("no_signal", 0.05, None, "is held back"))
+        crowd.cards["node/0"] = GpuLoad("node/0", throttle=Throttle("sharing", 0.4, 0.97, "runs in the gaps"))
+        crowd.cards["node/1"] = GpuLoad("node/1", throttle=Throttle("no_signal", 0.05, None, "is held back"))
         crowd.add_worker("node", gpus=2, origin=f"ssh:{MARKUP}", ends_at=ends_at)
         ids = []
         for label, count, priority in (("Trainer", 1, "high"), ("Server", 5, "high"), (MARKUP, 2, "low")):

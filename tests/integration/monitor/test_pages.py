@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from remote.protocol.records import CardLoad, Ending
+from remote.protocol.records import Ending, GpuLoad
 from remote.resources import GIB, UNIT
 from tests.support.browser import MARKUP, chromium_path, panel
 from tests.support.fake_members import Crowd
@@ -237,7 +237,7 @@ def test_a_hundred_workers_and_five_thousand_jobs_can_be_searched_filtered_and_s
     machine.start("--cpu_num", 0, "--worker_timeout", 120, monitor=True)
     visitor = Visitor.of(machine)
     with Crowd(machine.address, machine.token()) as crowd:
-        crowd.cards["node-1/1"] = CardLoad("node-1/1", outside=20 * GIB, used=20 * GIB, utilisation=50, temperature=61)
+        crowd.cards["node-1/1"] = GpuLoad("node-1/1", outside=20 * GIB, used=20 * GIB, utilisation=50, temperature=61)
         for number in range(1, 101):
             crowd.add_worker(f"node-{number}", cpus=30, gpus=2 if number == 1 else 0)
         page = visit(visitor, "#/workers")
@@ -271,7 +271,7 @@ def test_a_hundred_workers_and_five_thousand_jobs_can_be_searched_filtered_and_s
         found = visitor.get(f"/ui/workers?q={visitor.get('/ui/whoami')['user']}+rollout+10")["workers"]
         assert [worker["hostname"] for worker in found] == ["node-10"]
 
-        crowd.cards["node-1/1"] = CardLoad("node-1/1", silent=True)
+        crowd.cards["node-1/1"] = GpuLoad("node-1/1", silent=True)
         page.get_by_role("link", name="Overview").click()
         expect(panel(page, "Workers")).to_contain_text("node-1 has lost GPU 1")
         expect(panel(page, "GPUs")).to_contain_text("0 free of 2")

@@ -4,8 +4,8 @@ import numpy
 import pyarrow
 import pytest
 
-from remote.calls.buffer_pool import Recycler
-from remote.transport.event_loop import Reactor
+from remote.calls.buffer_pool import BufferPool
+from remote.transport.event_loop import EventLoop
 from tests.support.waiting import until
 
 SIZE = 1 << 20
@@ -13,7 +13,7 @@ SIZE = 1 << 20
 
 @pytest.fixture
 def reactor():
-    yield (made := Reactor())
+    yield (made := EventLoop())
     made.close()
 
 
@@ -21,7 +21,7 @@ def reactor():
     "view", [memoryview, pyarrow.py_buffer, lambda buffer: numpy.ndarray(SIZE // 8, float, buffer)[5:9].reshape(2, 2)]
 )
 def test_a_buffer_is_handed_out_again_only_when_no_view_of_it_is_left(reactor, view):
-    recycler = Recycler(reactor)
+    recycler = BufferPool(reactor)
     buffer = recycler.allocate(SIZE)
     first, kept = weakref.ref(buffer), view(buffer)
     del buffer
@@ -32,7 +32,7 @@ def test_a_buffer_is_handed_out_again_only_when_no_view_of_it_is_left(reactor, v
 
 
 def test_unused_buffers_are_let_go(reactor):
-    recycler = Recycler(reactor)
+    recycler = BufferPool(reactor)
     buffer = weakref.ref(recycler.allocate(SIZE))
     assert buffer() is not None
     until(lambda: reactor.step(0.05) or buffer() is None)

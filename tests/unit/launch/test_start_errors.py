@@ -6,9 +6,9 @@ import pytest
 from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
 from remote.launch.daemons import main, start_stop
-from remote.launch.daemons.config import StartError, WorkerOrder
+from remote.launch.daemons.config import StartError, WorkerConfig
 from remote.system.host import Address
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 from remote.worker.options import WorkerOptions
 
 TOKEN = Token("owner", bytes(range(32)), bytes(range(32))).reveal()
@@ -21,7 +21,7 @@ def order(tmp_path, monkeypatch):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{silent.getsockname()[1]}"
-        yield lambda token: WorkerOrder(address, token, WorkerOptions(), folder=os.fsencode(tmp_path))
+        yield lambda token: WorkerConfig(address, token, WorkerOptions(), folder=os.fsencode(tmp_path))
 
 
 @pytest.mark.parametrize(("token", "unreachable"), [(TOKEN, True), ("no token", False)])
@@ -37,6 +37,6 @@ def test_a_name_that_cannot_be_resolved_counts_as_unreachable(order, monkeypatch
 
     monkeypatch.setattr(Address, "resolved", fail)
     monkeypatch.setattr(main, "_settle_in", lambda *_: None)
-    with pytest.raises(LineError, match="no such name") as caught:
+    with pytest.raises(TransportError, match="no such name") as caught:
         main._run_worker(order(TOKEN))
     assert caught.value.failure == "unreachable"

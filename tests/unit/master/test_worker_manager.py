@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from remote.master.scheduling.queue import Request
+from remote.master.scheduling.queue import ResourceRequest
 from remote.master.worker_manager import WorkerManager
 from remote.resources import UNIT
 from tests.support.decisions import needs, worker_spec
@@ -39,7 +39,7 @@ def random_worker(rng, name):
 def random_request(rng, name, program):
     jobs = tuple(f"{name}.{rank}" for rank in range(rng.choice([1, 1, 1, 1, 2, 3])))
     wanted = replace(rng.choice(SHAPES), has_peers=len(jobs) > 1)
-    return Request(jobs, wanted, "user", program, rng.choice([0, 1, 2]) if len(jobs) > 1 else 0)
+    return ResourceRequest(jobs, wanted, "user", program, rng.choice([0, 1, 2]) if len(jobs) > 1 else 0)
 
 
 def card_part(wanted, card):

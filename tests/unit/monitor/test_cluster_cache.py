@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from remote.monitor.cluster_cache import Picture
-from remote.monitor.history import History
+from remote.monitor.cluster_cache import ClusterCache
+from remote.monitor.history import UsageHistory
 from remote.protocol import limits
 from remote.protocol import messages as m
 from remote.protocol.status import ClusterView, Total
@@ -29,7 +29,7 @@ class Master:
 @pytest.mark.parametrize("bursts", [(0, 1, 49, 50, 51), (999, 1000, 1001), (9999, 3, 20_000, 0)])
 def test_the_ended_jobs_are_the_masters_though_known_ones_are_not_fetched_again(bursts):
     master = Master()
-    picture = Picture(master, History())
+    picture = ClusterCache(master, UsageHistory())
     for count in (*bursts, 1):
         master.end(count)
         master.listed = 0

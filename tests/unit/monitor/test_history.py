@@ -1,14 +1,14 @@
 import msgspec
 import pytest
 
-from remote.monitor.history import SPAN_S, History, sample_of
-from remote.monitor.master_connection import Rationed
+from remote.monitor.history import SPAN_S, UsageHistory, sample_of
+from remote.monitor.master_connection import CachedAnswer
 from remote.monitor.summary import happenings
-from remote.protocol.status import CardView, ClusterView, Event, Total, WorkerView
+from remote.protocol.status import ClusterView, Event, GpuView, Total, WorkerView
 
 
 def card(utilisation, jobs=("job",)):
-    return CardView(0, "uuid", "model", 100, len(jobs), 0, 0, 0, utilisation, None, list(jobs))
+    return GpuView(0, "uuid", "model", 100, len(jobs), 0, 0, 0, utilisation, None, list(jobs))
 
 
 def worker(name, *cards):
@@ -25,14 +25,14 @@ def cluster(*workers, events=()):
 
 
 def test_it_keeps_an_hour_at_one_step_however_often_it_looks():
-    history = History()
+    history = UsageHistory()
     for now in range(2 * SPAN_S + 1):
         history.observe(cluster(), now)
     assert [sample.time for sample in history.samples] == list(range(SPAN_S, 2 * SPAN_S + 1, 10))
 
 
 def test_a_clock_that_is_set_back_leaves_the_samples_in_order():
-    history = History()
+    history = UsageHistory()
     for now in (100, 110, 120, 105, 115):
         history.observe(cluster(), now)
     assert [sample.time for sample in history.samples] == [100, 105, 115]
@@ -56,14 +56,14 @@ def test_a_machines_load_and_memory_count_once_however_many_workers_it_has():
     ids=["quiet", "not for long", "busy in between", "only just booked", "unmeasured"],
 )
 def test_a_card_is_idle_once_it_has_been_booked_and_quiet_for_a_minute(readings, idle_s):
-    history = History()
+    history = UsageHistory()
     for step, reading in enumerate(readings):
         history.observe(cluster(worker("a", reading)), now := 30 * step)
     assert history.idle_s(worker("a"), reading, now) == idle_s
 
 
 def test_a_worker_that_has_gone_is_dead_with_its_cause_until_it_returns_or_a_day_passes():
-    history = History()
+    history = UsageHistory()
     history.observe(cluster(worker("a"), worker("b")), 0)
     history.observe(cluster(events=[Event(5, "lost", "a", "was silent")]), 10)
     assert [(dead.worker.id, dead.time, dead.cause) for dead in history.dead] == [
@@ -87,20 +87,20 @@ def test_a_history_from_before_free_amounts_and_planned_exits_opens_whole(tmp_pa
     }
     (path := tmp_path / "history.json").write_bytes(msgspec.json.encode(stored))
     for _ in range(2):
-        (history := History()).load(path)
+        (history := UsageHistory()).load(path)
         assert [(sample.time, sample.cpu.booked, sample.cpu.used) for sample in history.samples] == [(10, 3, 2.5)]
         assert [[gone.worker.id for gone in some] for some in (history.dead, history.left)] == [["a"], ["b"]]
         history.save(path)
 
 
 def test_a_damaged_history_file_costs_only_the_history(tmp_path):
-    history, path = History(), tmp_path / "history.json"
+    history, path = UsageHistory(), tmp_path / "history.json"
     history.observe(cluster(), 0)
     history.save(path)
-    (whole := History()).load(path)
+    (whole := UsageHistory()).load(path)
     assert msgspec.to_builtins(whole.samples) == msgspec.to_builtins(history.samples)
     path.write_bytes(path.read_bytes()[:-5])
-    (damaged := History()).load(path)
+    (damaged := UsageHistory()).load(path)
     assert damaged.samples == []
 
 
@@ -118,7 +118,7 @@ def test_a_costly_answer_is_reused_for_ten_times_its_cost():
         now += 0.125
         return now
 
-    rationed = Rationed(fetch, lambda: now)
+    rationed = CachedAnswer(fetch, lambda: now)
     assert rationed.get() == 0.125
     now = 1.25
     assert rationed.get() == 0.125
@@ -129,7 +129,7 @@ def test_a_costly_answer_is_reused_for_ten_times_its_cost():
 
 
 def test_the_kind_of_the_event_says_whether_a_worker_left_as_planned():
-    history = History()
+    history = UsageHistory()
     history.observe(cluster(worker("a"), worker("b")), 0)
     history.observe(cluster(events=[Event(5, "left", "a", "any words"), Event(5, "lost", "b", "any words")]), 10)
     assert [[gone.worker.id for gone in some] for some in (history.left, history.dead)] == [["a"], ["b"]]

@@ -1,12 +1,12 @@
 import pytest
 
-from remote.monitor.search import Entry, find
+from remote.monitor.search import SearchEntry, find
 
 ROWS = {
-    "17aa01": Entry("17aa01", ("sweep", "--lr 0.17 --seed 3", "failed"), "exited with code 1"),
-    "bb1702": Entry("bb1702", ("sweep", "--lr 3 --seed 17", "succeeded"), "exited with code 0"),
-    "cc0003": Entry("cc0003", ("sweep", "--lr 1 --seed 170", "queued"), "needs 17 CPUs"),
-    "dd0004": Entry("dd0004", ("Café (b)", "run_017.mx3", None), ""),
+    "17aa01": SearchEntry("17aa01", ("sweep", "--lr 0.17 --seed 3", "failed"), "exited with code 1"),
+    "bb1702": SearchEntry("bb1702", ("sweep", "--lr 3 --seed 17", "succeeded"), "exited with code 0"),
+    "cc0003": SearchEntry("cc0003", ("sweep", "--lr 1 --seed 170", "queued"), "needs 17 CPUs"),
+    "dd0004": SearchEntry("dd0004", ("Café (b)", "run_017.mx3", None), ""),
 }
 
 

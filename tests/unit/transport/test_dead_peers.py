@@ -7,8 +7,8 @@ import pytest
 import zmq
 
 from remote.transport import sockets
-from remote.transport.dead_peers import SilenceWatch, Traffic, keepalive
-from remote.transport.event_loop import Reactor
+from remote.transport.dead_peers import DeadPeerWatch, Traffic, keepalive
+from remote.transport.event_loop import EventLoop
 from tests.support.waiting import until
 
 SILENCE_S = 0.1
@@ -16,7 +16,7 @@ SILENCE_S = 0.1
 
 @pytest.fixture
 def reactor():
-    with contextlib.closing(Reactor()) as reactor:
+    with contextlib.closing(EventLoop()) as reactor:
         yield reactor
 
 
@@ -31,7 +31,7 @@ def test_a_peer_that_does_not_read_for_a_while_loses_nothing(reactor):
         with door.accept()[0] as theirs, theirs.makefile("rb") as stream:
             peer, _ = ours.recv_multipart()
             theirs.sendall(b"!")
-            SilenceWatch(reactor, ours.recv_multipart(copy=False)[1].get(zmq.SRCFD), SILENCE_S)
+            DeadPeerWatch(reactor, ours.recv_multipart(copy=False)[1].get(zmq.SRCFD), SILENCE_S)
             ours.send_multipart([peer, bytes(size)])
             reactor.later(10 * SILENCE_S, reactor.stop)
             reactor.run()
@@ -40,7 +40,7 @@ def test_a_peer_that_does_not_read_for_a_while_loses_nothing(reactor):
 
 def test_a_watch_ends_with_its_connection_though_the_descriptor_is_used_again(reactor):
     with socket.socket() as first:
-        SilenceWatch(reactor, fd := first.fileno(), SILENCE_S)
+        DeadPeerWatch(reactor, fd := first.fileno(), SILENCE_S)
         reactor.step(0)
         assert reactor._timers
     with socket.socket() as second:

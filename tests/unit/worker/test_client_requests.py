@@ -7,12 +7,12 @@ import pytest
 
 from remote.protocol import messages as m
 from remote.protocol.records import Ending, Principal, Report
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 from remote.transport.listener import Peer
-from remote.worker.client_requests import Service
+from remote.worker.client_requests import ClientRequests
 from remote.worker.disk.file_service import FileService
 from remote.worker.disk.job_folders import JobFolders
-from remote.worker.disk.unfetched_counter import Census
+from remote.worker.disk.unfetched_counter import UnfetchedCounter
 from remote.worker.jobs.log import JobLog
 from remote.worker.options import WorkerOptions
 from tests.support.waiting import until
@@ -22,13 +22,13 @@ ALICE, BOB = Peer(b"1", b"alice"), Peer(b"2", b"bob")
 
 @pytest.fixture
 def worker(tmp_path):
-    reactor, sent = Reactor(), []
-    service = Service(reactor)
+    reactor, sent = EventLoop(), []
+    service = ClientRequests(reactor)
     service.listener = SimpleNamespace(send=lambda peer, message, ref=0: sent.append((peer, message)))
     service.runner = SimpleNamespace(
         processes={}, folders=JobFolders(tmp_path), site=SimpleNamespace(options=WorkerOptions())
     )
-    service.files = FileService(service.runner, Census(service.runner.folders, {}, lambda: None))
+    service.files = FileService(service.runner, UnfetchedCounter(service.runner.folders, {}, lambda: None))
     service.state = SimpleNamespace(report_of=lambda _: None)
     service.admit([Principal(peer.key.decode(), "user", (peer.key,)) for peer in (ALICE, BOB)])
     yield SimpleNamespace(reactor=reactor, service=service, folders=service.runner.folders, sent=sent)

@@ -2,7 +2,7 @@ import pytest
 
 from remote.protocol import messages as m
 from remote.protocol.records import Ending, Grant, JobSpec, Report, Settings
-from remote.worker.state import Admit, Exit, Start, Stop, WorkerState
+from remote.worker.state import AdmitKeys, Exit, Start, Stop, WorkerState
 from tests.support.decisions import needs, worker_spec
 
 LAUNCH, ATTEMPT = m.Launch(JobSpec("a", "Actor", needs()), 1, "ann", Grant("w")), ("a", 1)
@@ -16,7 +16,7 @@ def state():
     state.connected()
     state.handle(REGISTERED)
     state.handle(LAUNCH)
-    assert kinds(state) == [m.Register, Admit, Start]
+    assert kinds(state) == [m.Register, AdmitKeys, Start]
     return state
 
 
@@ -37,7 +37,7 @@ def test_what_happens_while_registering_is_reported_afterwards(state):
     state.ended(ATTEMPT, ending := Ending("crashed", "died"))
     assert state.take() == [m.Register(state.spec, 2, [Report(*ATTEMPT)])]
     state.handle(REGISTERED)
-    assert state.take() == [Admit([]), m.Reported(Report(*ATTEMPT, ending=ending))]
+    assert state.take() == [AdmitKeys([]), m.Reported(Report(*ATTEMPT, ending=ending))]
 
 
 def test_it_registers_again_only_once_purged_jobs_are_gone(state):

@@ -22,7 +22,7 @@ from remote.job.actor.mirror import builtin_wrappers
 from remote.job.actor.mirror.command_hooks import CommandHooks
 from remote.job.actor.mirror.local_copy import APPEND, LIST, LOOK, READ, REWRITE, TREE, UPDATE, Mirror
 from remote.shipping import imports, project
-from remote.shipping.files.tree import FILE, Entry
+from remote.shipping.files.tree import FILE, TreeEntry
 
 _Parameter = tuple[int, str, int]
 """A path's position and keyword among the arguments, and what is done with it."""
@@ -58,7 +58,7 @@ _LIBRARY_FUNCTIONS: dict[str, dict[str, _Parameter]] = {
 class _Placeholder:
     """In the place of a placeholder's `os.DirEntry`."""
 
-    def __init__(self, real: os.DirEntry[Any], path: Any, entry: Entry) -> None:
+    def __init__(self, real: os.DirEntry[Any], path: Any, entry: TreeEntry) -> None:
         self.name, self.path, self.inode, self._real, self._entry = real.name, path, real.inode, real, entry
 
     def __fspath__(self) -> Any:
@@ -105,7 +105,7 @@ class _Listing(contextlib.closing):  # type: ignore[type-arg]
         self.thing.close()  # type: ignore[attr-defined]
 
 
-def _status_at_home(status: os.stat_result, entry: Entry) -> os.stat_result:
+def _status_at_home(status: os.stat_result, entry: TreeEntry) -> os.stat_result:
     (size, changed_ns), fields = entry.stamp, list(status)
     fields[stat.ST_MODE] = entry.mode | (stat.S_IFREG if entry.kind == FILE else stat.S_IFDIR)
     fields[stat.ST_SIZE], fields[stat.ST_MTIME], fields[stat.ST_CTIME] = size, *[changed_ns // 10**9] * 2
@@ -118,9 +118,9 @@ def _status_at_home(status: os.stat_result, entry: Entry) -> os.stat_result:
 class _Hooks:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
-        self.resolve: Callable[[str, int], tuple[str | None, Entry | None]] = mirror.resolve
+        self.resolve: Callable[[str, int], tuple[str | None, TreeEntry | None]] = mirror.resolve
 
-    def route(self, path: Any, intent: int) -> tuple[Any, Entry | None]:
+    def route(self, path: Any, intent: int) -> tuple[Any, TreeEntry | None]:
         """The path to use, and the client's entry if a placeholder is there."""
         mirror = self._mirror
         if not isinstance(path, str | bytes | os.PathLike) or mirror.is_busy:
@@ -204,7 +204,7 @@ class _Hooks:
             else:
                 yield _Moved(real, path) if is_moved else real
 
-    def _known(self, real: os.DirEntry[Any]) -> Entry | None:
+    def _known(self, real: os.DirEntry[Any]) -> TreeEntry | None:
         known = self._mirror.known.get(self._mirror.paths.home(os.fsdecode(os.path.abspath(real.path))))
         if known or self.resolve == self._mirror.resolve:
             return known.entry if known else None
@@ -276,7 +276,7 @@ def _serve_forked_children(hooks: _Hooks) -> None:
         theirs.close()
         lock = threading.Lock()
 
-        def resolve(path: str, intent: int) -> tuple[str | None, Entry | None]:
+        def resolve(path: str, intent: int) -> tuple[str | None, TreeEntry | None]:
             with lock:
                 ours.send((path, intent))
                 outcome = ours.recv()

@@ -30,7 +30,7 @@ from remote.resources import format_size
 from remote.shipping import project
 from remote.shipping.environment.context import Context
 from remote.shipping.files import tree
-from remote.shipping.files.tree import FILE, FOLDER, GONE, UNLISTED, Entry
+from remote.shipping.files.tree import FILE, FOLDER, GONE, UNLISTED, TreeEntry
 from remote.system.atomic import PartialFile
 from remote.system.folder_watch import FolderWatch
 
@@ -48,7 +48,7 @@ _MOST_LINKS = 8
 class Known:
     """What the client has at a path, and what we have of it."""
 
-    entry: Entry
+    entry: TreeEntry
     base: Stamp | None
     """The client's version that the actor started with, read or wrote. Only that one may be overwritten at home."""
     copy: Stamp | None = None
@@ -63,7 +63,7 @@ class Mirror:
         self.known: dict[str, Known] = {}
         self.appending: set[str] = set()
         """Files to which the actor has only appended since they were last copied."""
-        self.postponed: dict[str, Entry] = {}
+        self.postponed: dict[str, TreeEntry] = {}
         """News of files that the actor has changed too, or is appending to."""
         self._told, self._roots, self._bundle = told, roots, Path(os.fsdecode(spawn.named_files))
         self._packed = bundle.places(self._bundle) if spawn.named_files else {}
@@ -100,7 +100,7 @@ class Mirror:
 
     # The start
 
-    def fill(self, generation: int, entries: Iterable[Entry]) -> None:
+    def fill(self, generation: int, entries: Iterable[TreeEntry]) -> None:
         """What an earlier attempt left and did not send home stays, as the actor's own work."""
         with self.working():
             os.makedirs(self._scratch, exist_ok=True)
@@ -108,7 +108,7 @@ class Mirror:
             for name, receipt in receipts.read(self.job_folder).items():
                 path = os.fsdecode(name)
                 if (status := self.status(path)) and stat.S_ISREG(status.st_mode):
-                    entry = Entry(path, FILE, receipt.home or (0, 0))
+                    entry = TreeEntry(path, FILE, receipt.home or (0, 0))
                     self.known[path] = Known(entry, receipt.home, receipt.stamp if receipt.synced else None)
                     self.appending.update([path] if receipt.appending else ())
             for root in self._roots:
@@ -128,7 +128,7 @@ class Mirror:
         """A call begins, and must see what its caller has written."""
         self._fresh_until = 0.0
 
-    def resolve(self, absolute: str, intent: int) -> tuple[str | None, Entry | None]:
+    def resolve(self, absolute: str, intent: int) -> tuple[str | None, TreeEntry | None]:
         """Prepare a path as the actor gave it. Gives the client's name for it, or None if it is the worker's own."""
         with self.working():
             path = self.paths.client_path(absolute, self._client_has)
@@ -158,7 +158,7 @@ class Mirror:
             self._checked.add((path, False))
         return bool(entry.kind != GONE)
 
-    def _prepare(self, path: str, intent: int) -> Entry | None:
+    def _prepare(self, path: str, intent: int) -> TreeEntry | None:
         """Gives the client's entry if a placeholder is left. Raises `RuntimeError` if a file cannot be fetched."""
         self._refresh()
         self._reach(path)
@@ -224,7 +224,7 @@ class Mirror:
             self._partial[folder] = stamp
             present = {entry.path for entry in entries}
             earlier = (os.path.join(folder, name) for name in os.listdir(self.top + folder))
-            for entry in [*entries, *(Entry(path, GONE) for path in earlier if path not in present)]:
+            for entry in [*entries, *(TreeEntry(path, GONE) for path in earlier if path not in present)]:
                 self._apply(entry)
         return stamp is not None and self._partial.get(folder) == stamp
 
@@ -257,7 +257,7 @@ class Mirror:
 
     # The client's news
 
-    def _apply(self, entry: Entry, at_start: bool = False) -> None:
+    def _apply(self, entry: TreeEntry, at_start: bool = False) -> None:
         path, known = entry.path, self.known.get(entry.path)
         if entry.kind in (FOLDER, UNLISTED):
             self._apply_folder(entry, known)
@@ -280,7 +280,7 @@ class Mirror:
             base = known.base if known and not at_start else entry.stamp if is_original else None
             self._place(entry, self.known.setdefault(path, Known(entry, base)), base)
 
-    def _differs(self, entry: Entry) -> bool:
+    def _differs(self, entry: TreeEntry) -> bool:
         """Two writes in one tick of the clock leave one stamp."""
         path = entry.path
         if (
@@ -293,7 +293,7 @@ class Mirror:
             return False
         return Path(self.top + path).read_bytes() != entry.content
 
-    def _apply_folder(self, entry: Entry, known: Known | None) -> None:
+    def _apply_folder(self, entry: TreeEntry, known: Known | None) -> None:
         path, status = entry.path, self.status(entry.path)
         if known and known.entry.kind != FILE and status is None:  # the actor has removed it
             return
@@ -330,7 +330,7 @@ class Mirror:
     def _adopt_folder(self, path: str) -> None:
         if path != os.sep:
             self._make_folder(os.path.dirname(path))
-        self.known[path] = Known(Entry(path, UNLISTED), None)
+        self.known[path] = Known(TreeEntry(path, UNLISTED), None)
         self._partial[path] = None
         self.watch.add((self.top + path).rstrip(os.sep))
         self._receipts.append(Receipt(os.fsencode(path), None, synced=True))
@@ -341,7 +341,7 @@ class Mirror:
             os.unlink(self.top + path)
         elif self.status(path):
             for name in os.listdir(self.top + path):
-                self._apply(Entry(os.path.join(path, name), GONE))
+                self._apply(TreeEntry(os.path.join(path, name), GONE))
             if os.listdir(self.top + path) or project.is_inside(self._told.cwd, path):
                 return False
             os.rmdir(self.top + path)
@@ -349,7 +349,7 @@ class Mirror:
         del self.known[path]
         return True
 
-    def _place(self, entry: Entry, known: Known, base: Stamp | None) -> None:
+    def _place(self, entry: TreeEntry, known: Known, base: Stamp | None) -> None:
         path = entry.path
         known.entry, known.base, known.copy = entry._replace(content=None), base, None
         if not self._make_folder(os.path.dirname(path)):

@@ -15,7 +15,7 @@ _OF_A_MACHINE = tuple(
 )
 
 
-class MirrorPaths(project.Mapping):
+class MirrorPaths(project.PathMapping):
     is_mirrored = True
 
     def __init__(self, top: str, told: Context, roots: list[str]) -> None:

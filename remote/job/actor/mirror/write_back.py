@@ -13,11 +13,11 @@ from remote.job.actor.caller import Caller
 from remote.job.actor.mirror.local_copy import Known, Mirror
 from remote.job.actor.questions import Absent
 from remote.protocol.messages import FileEntry
-from remote.shipping.files.tree import FILE, FOLDER, GONE, Entry
+from remote.shipping.files.tree import FILE, FOLDER, GONE, TreeEntry
 from remote.system import host
 
 
-class Delivery:
+class WriteBack:
     def __init__(self, mirror: Mirror, job: str) -> None:
         self.mirror, self._job, self._pid = mirror, job, os.getpid()
         self._waiting: dict[str, bool] = {}
@@ -88,7 +88,7 @@ class Delivery:
             path = os.fsdecode(receipt.name)
             status = mirror.status(path)
             is_folder = status is not None and stat.S_ISDIR(status.st_mode)
-            at_home = Entry(path, FOLDER) if is_folder else Entry(path, FILE, home or (-1, 0), 0o644)
+            at_home = TreeEntry(path, FOLDER) if is_folder else TreeEntry(path, FILE, home or (-1, 0), 0o644)
             known = mirror.known[path] = Known(at_home, receipt.home, receipt.stamp)
             mirror.unconfirmed.add(path)
             mirror.has_links |= status is not None and stat.S_ISLNK(status.st_mode)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from remote.batch.drop.inputs import Settling, Stamp, being_written
+from remote.batch.drop.inputs import InputStamp, Settling, being_written
 from remote.batch.drop.layout import Layout
 
 
@@ -45,7 +45,7 @@ def test_a_temporary_looking_extension_counts_when_it_is_asked_for():
 def test_a_file_is_ready_once_it_has_been_seen_unchanged_for_long_enough_and_an_empty_one_much_later():
     settling, path = Settling(3), Path("x")
     sights = [(0, 0), (5, 0), (31, 0), (32, 10), (34, 20), (36, 20), (37, 20)]
-    ready = [now for now, size in sights if settling.ready([(path, Stamp(1, size, size))], now)]
+    ready = [now for now, size in sights if settling.ready([(path, InputStamp(1, size, size))], now)]
     assert ready == [31, 37]
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace as Fake
 from remote.batch.drop.output import write_output
 from remote.protocol import messages as m
 from remote.protocol.records import Settings
-from remote.transport.connection import LineError
+from remote.transport.connection import TransportError
 
 
 def test_output_comes_from_every_machine_that_the_job_ran_on_and_a_silent_one_is_passed_over():
@@ -13,7 +13,7 @@ def test_output_comes_from_every_machine_that_the_job_ran_on_and_a_silent_one_is
 
     def session(name):
         if name not in logs:
-            raise LineError("no answer")
+            raise TransportError("no answer")
         return Fake(ask=lambda read, _: m.Log("job", [(1, logs[name][read.offset :])], len(logs[name]), final=True))
 
     workers = [Fake(id=name, storage=name) for name in ("last", "silent", "idle", "first")]

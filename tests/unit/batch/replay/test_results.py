@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from remote.batch.replay import plot, trace
-from remote.batch.replay.command import Command
-from remote.batch.replay.replayer import Run
-from remote.batch.replay.report import Report, as_csv
+from remote.batch.replay.command import ReplayCommand
+from remote.batch.replay.replayer import ReplayedJob
+from remote.batch.replay.report import ReplayReport, as_csv
 
 HEADER = "submit_time,model_name,batch_size,iterations,gpu_requests,priority\n"
 BEGAN = 1_700_000_000
@@ -21,7 +21,7 @@ def runs_of(path, text=None):
     if text:
         path.write_text(HEADER + text, encoding="utf-8")
     columns, jobs = trace.read(path, pytest.fail)
-    return [Run.of(job, Command("true", columns, pytest.fail), "test") for job in jobs]
+    return [ReplayedJob.of(job, ReplayCommand("true", columns, pytest.fail), "test") for job in jobs]
 
 
 def view(state, submitted, started, ended, run_s=0.0, attempts=1):
@@ -101,7 +101,7 @@ def test_no_cell_is_a_formula(tmp_path, name, cell):
 
 
 def test_results_can_be_replayed_as_a_trace(runs, tmp_path):
-    Report(tmp_path / "r.csv", with_plot=False).write_results(runs)
+    ReplayReport(tmp_path / "r.csv", with_plot=False).write_results(runs)
     again = runs_of(tmp_path / "r.csv")
     for old, new in zip(runs, again, strict=True):
         new.view = old.view
@@ -132,14 +132,14 @@ def test_an_output_that_would_fail_or_do_harm_is_refused(tmp_path, monkeypatch, 
     for link in ("symbolic.csv", "plotted.png"):
         os.symlink("t.csv", link)
     with pytest.raises((ValueError, OSError), match=message):
-        Report(Path(output), with_plot=True).check(Path("t.csv"))
+        ReplayReport(Path(output), with_plot=True).check(Path("t.csv"))
 
 
 def test_earlier_results_outlast_the_check_and_a_failed_write(runs, tmp_path, monkeypatch):
     def fill_the_disk(*_):
         raise OSError(28, "No space left on device")
 
-    report = Report(tmp_path / "r.csv", with_plot=True)
+    report = ReplayReport(tmp_path / "r.csv", with_plot=True)
     report.path.write_text("earlier")
     report.check(tmp_path / "t.csv")
     monkeypatch.setattr("os.replace", fill_the_disk)

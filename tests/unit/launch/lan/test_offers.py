@@ -8,11 +8,13 @@ from remote.credentials import invitations
 from remote.exceptions import ClusterError
 from remote.launch.lan import offers
 from remote.launch.lan.inviting import token_name
-from remote.launch.lan.offers import Gpu, Offer
+from remote.launch.lan.offers import Offer, OfferedGpu
 from remote.protocol.messages import Challenge, Knock, Reveal
 
 ONE, TWO, THREE, FOUR, FIVE = (bytes([number]) * 32 for number in range(5))
-DESK = Offer("Büro 2", ONE, ("10.0.0.2",), 7000, 1, "1.0", "3.11", 20_000, 1 << 34, (Gpu("NVIDIA A40", 48 << 30),) * 2)
+DESK = Offer(
+    "Büro 2", ONE, ("10.0.0.2",), 7000, 1, "1.0", "3.11", 20_000, 1 << 34, (OfferedGpu("NVIDIA A40", 48 << 30),) * 2
+)
 
 
 def record(offer=DESK, **changes):
@@ -25,7 +27,7 @@ def test_an_offer_survives_its_text_record_and_entries_of_later_releases():
 
 
 def test_the_longest_model_name_fits_an_entry():
-    entries = record(replace(DESK, gpus=(Gpu("\U0001f5a5" * 1000, 1 << 48),)))
+    entries = record(replace(DESK, gpus=(OfferedGpu("\U0001f5a5" * 1000, 1 << 48),)))
     assert max(len(name + b"=" + value) for name, value in entries.items()) <= 255
 
 

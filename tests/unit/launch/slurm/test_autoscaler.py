@@ -6,8 +6,8 @@ import pytest
 
 from remote.launch.slurm import allocation
 from remote.launch.slurm import commands as slurm
-from remote.launch.slurm.autoscaler import ANY_SHAPE, START_S, TRIES, Fleet
-from remote.launch.slurm.commands import Standing
+from remote.launch.slurm.autoscaler import ANY_SHAPE, START_S, TRIES, Autoscaler
+from remote.launch.slurm.commands import SlurmJobState
 from remote.protocol.records import WorkerSpec
 from remote.resources import MIB, UNIT
 
@@ -18,7 +18,7 @@ class Site:
     """Slurm and a master, as the launcher's loop meets them each second. `becomes` is a new job's state."""
 
     def __init__(self, most, becomes="JOINED", first=0):
-        self.fleet, self.becomes, self.states = Fleet(most, idle_s=300), becomes, {}
+        self.fleet, self.becomes, self.states = Autoscaler(most, idle_s=300), becomes, {}
         self.now = self.looks = 0
         self._ids = map(str, itertools.count(1))
         for _ in range(first):
@@ -39,7 +39,9 @@ class Site:
             fleet.saw_workers(workers, self.now, self.now)
             if fleet.take_look(self.now):
                 self.looks += 1
-                standings = {job: Standing(state.replace("JOINED", "RUNNING")) for job, state in self.states.items()}
+                standings = {
+                    job: SlurmJobState(state.replace("JOINED", "RUNNING")) for job, state in self.states.items()
+                }
                 for member in fleet.saw_queue(standings, self.now):
                     if not (member.joined or member.dismissed):
                         fleet.failed_to_start(self.now)
@@ -115,7 +117,7 @@ def test_a_worker_that_joins_makes_up_for_earlier_failures():
 
 
 def test_a_rejection_delays_the_next_try_ever_longer():
-    fleet, tries = Fleet(most=1, idle_s=300), []
+    fleet, tries = Autoscaler(most=1, idle_s=300), []
     for now in range(HOUR):
         if fleet.plan(1, now).submit:
             fleet.rejected(now)

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from remote.master.scheduling import memory_pool
-from remote.master.scheduling.queue import Request
+from remote.master.scheduling.queue import ResourceRequest
 from remote.master.worker_manager import WorkerManager
 from remote.protocol import messages as m
 from remote.protocol.records import MemoryLimit
@@ -24,7 +24,7 @@ def manager_of(**limits):
 
 
 def ask(manager, job, gib, program="", **more):
-    manager.request_job(Request((job,), needs(cpu=1, gib=gib, **more), "user", program or job))
+    manager.request_job(ResourceRequest((job,), needs(cpu=1, gib=gib, **more), "user", program or job))
     return granted(manager)
 
 
@@ -60,7 +60,7 @@ def test_no_limit_is_ever_overbooked(seed):
             manager.update_job(running.pop(rng.randrange(len(running))))
         else:
             priority = rng.choice(["normal", "low"])
-            manager.request_job(Request((f"j{step}",), needs(gib=rng.choice([4, 12, 30]), priority=priority)))
+            manager.request_job(ResourceRequest((f"j{step}",), needs(gib=rng.choice([4, 12, 30]), priority=priority)))
         running += granted(manager)
         for job in manager.evict():
             running.remove(job)

@@ -3,9 +3,9 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from remote.master.scheduling.queue import Request
+from remote.master.scheduling.queue import ResourceRequest
 from remote.master.worker_manager import WorkerManager
-from remote.protocol.records import CardLoad
+from remote.protocol.records import GpuLoad
 from remote.resources import GIB
 from tests.support.decisions import needs, worker_spec
 
@@ -20,7 +20,7 @@ class Floor:
     def ask(self, name, program="", size=1, per_worker=0, **wanted):
         """Gives whether it started."""
         jobs = (name, *(f"{name}.{rank}" for rank in range(1, size)))
-        self.requests[name] = Request(jobs, needs(**wanted), "user", program or name, per_worker)
+        self.requests[name] = ResourceRequest(jobs, needs(**wanted), "user", program or name, per_worker)
         self.manager.request_job(self.requests[name])
         self.wait(0)
         return name in self.running
@@ -37,7 +37,7 @@ class Floor:
         self.manager.validate()
 
     def outsider(self, worker, gib):
-        self.manager.update_worker(worker, cards=[CardLoad(f"{worker}/0", int(gib * GIB))])
+        self.manager.update_worker(worker, cards=[GpuLoad(f"{worker}/0", int(gib * GIB))])
         self.wait(0)
 
     def reason(self, name):

@@ -5,16 +5,16 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from remote.master.scheduling.queue import Request
-from remote.master.scheduling.worker_capacity import WorkerBook
+from remote.master.scheduling.queue import ResourceRequest
+from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.master.state.store import Store
 from remote.master.worker_manager import WorkerManager
 from remote.protocol import messages as m
 from remote.protocol.records import (
     MADE_ROOM,
-    CardLoad,
     Command,
     Ending,
+    GpuLoad,
     Group,
     Interface,
     JobSpec,
@@ -53,7 +53,7 @@ def give_way(worker, job, attempt=1, ending=MADE_ROOM):
 
 def measure(worker, used_gib=None, **held_gib):
     held = tuple((job, gib * GIB) for job, gib in held_gib.items())
-    load = CardLoad(worker.spec.cards[0].uuid, used=(used_gib or sum(held_gib.values())) * GIB, held=held)
+    load = GpuLoad(worker.spec.cards[0].uuid, used=(used_gib or sum(held_gib.values())) * GIB, held=held)
     worker.ask(m.Heartbeat(WorkerLoad(cards=(load,))))
 
 
@@ -83,7 +83,7 @@ def test_a_waiting_low_job_is_told_what_it_really_lacks(wanted, load, why):
     rig = Rig()
     worker = rig.worker(cpu=1, gpus=2)
     queue(rig.owner, "normal", cpu=1, gpu=1)
-    worker.ask(m.Heartbeat(WorkerLoad(cards=(CardLoad("w/1", **load),))))
+    worker.ask(m.Heartbeat(WorkerLoad(cards=(GpuLoad("w/1", **load),))))
     queue(rig.owner, "low", "low", **wanted)
     assert why in reason(rig, "low")
 
@@ -160,16 +160,16 @@ def test_room_that_a_low_job_is_already_making_is_used_before_another_must_make_
 
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
 def test_a_grant_does_not_try_every_worker_that_is_full_of_low_jobs(kind, monkeypatch):
-    manager, offers, offer = WorkerManager(), [], WorkerBook.offer
+    manager, offers, offer = WorkerManager(), [], WorkerCapacity.offer
     for number in range(50):
         manager.add_worker(worker_spec(f"w{number}", cpu=1, gpus=1))
     for number in range(60):
-        manager.request_job(Request((f"low{number}",), needs(**{kind: 1}, priority="low")))
+        manager.request_job(ResourceRequest((f"low{number}",), needs(**{kind: 1}, priority="low")))
     manager.schedule(0)
-    monkeypatch.setattr(WorkerBook, "offer", lambda book, *args: offers.append(book) or offer(book, *args))
+    monkeypatch.setattr(WorkerCapacity, "offer", lambda book, *args: offers.append(book) or offer(book, *args))
     manager.update_job("low0")
     assert [job for job, _ in manager.schedule(0)] == ["low50"]
-    manager.request_job(Request(("normal",), needs(**{kind: 1})))
+    manager.request_job(ResourceRequest(("normal",), needs(**{kind: 1})))
     assert [job for job, _ in manager.schedule(0)] == ["normal"]
     assert len(set(offers)) <= 2
 
@@ -358,7 +358,7 @@ def test_a_restarted_master_has_the_same_low_job_make_room_and_no_other(tmp_path
 def test_a_card_that_does_not_answer_is_given_to_nobody():
     rig = Rig()
     worker = rig.worker(gpus=1)
-    worker.ask(m.Heartbeat(WorkerLoad(cards=(CardLoad("w/0", silent=True),))))
+    worker.ask(m.Heartbeat(WorkerLoad(cards=(GpuLoad("w/0", silent=True),))))
     queue(rig.owner, "job", gpu=1)
     assert "GPU 0 on w does not answer" in reason(rig, "job")
     measure(worker)

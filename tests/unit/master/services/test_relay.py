@@ -11,7 +11,7 @@ from remote.master.services.relay import Relay
 from remote.protocol import messages as m
 from remote.protocol.records import Command, JobSpec, Place, Report
 from remote.transport import relay
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 from remote.transport.relay import ACK, CLOSE, DATA, OPEN, PIECE_BYTES, Goal
 from tests.support.decisions import Rig, needs, worker_spec
 from tests.support.waiting import until
@@ -24,7 +24,7 @@ class Scene:
     """A worker, and ann's actor and command, all of which say that they listen where `server` does."""
 
     def __init__(self, stack):
-        self._stack, self.rig, self._reactor = stack, Rig(), stack.enter_context(contextlib.closing(Reactor()))
+        self._stack, self.rig, self._reactor = stack, Rig(), stack.enter_context(contextlib.closing(EventLoop()))
         self.server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.server.settimeout(30)
         port = self.server.getsockname()[1]

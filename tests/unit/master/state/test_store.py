@@ -10,7 +10,7 @@ import pytest
 from remote.master.state.job import Job
 from remote.master.state.store import Store, StoreError
 from remote.protocol import messages as m
-from remote.protocol.records import CardShare, Command, Ending, Grant, Group, Interface, JobSpec, Place, Report
+from remote.protocol.records import Command, Ending, GpuShare, Grant, Group, Interface, JobSpec, Place, Report
 from remote.resources import GIB
 from tests.support.decisions import Rig, needs, worker_spec
 
@@ -77,7 +77,7 @@ def test_the_sample_of_format_1_opens_whole(sample):
         order=1,
         state="running",
         attempt=2,
-        grant=Grant("w", 5000, 2 * GIB, (CardShare("w/10", 3750, 6 * GIB),)),
+        grant=Grant("w", 5000, 2 * GIB, (GpuShare("w/10", 3750, 6 * GIB),)),
         hostname="w",
         place=Place(4321, 7000, b"/run/a", (10,), False, 5.0),
         ending=Ending("crashed", "ended"),

@@ -8,7 +8,7 @@ from remote.master.state.event_file import EventFile
 from remote.master.state.events import Events
 from remote.master.state.store import Store
 from remote.protocol import messages as m
-from remote.protocol.records import CardLoad, Command, Ending, Group, JobSpec, Report, WorkerLoad
+from remote.protocol.records import Command, Ending, GpuLoad, Group, JobSpec, Report, WorkerLoad
 from remote.protocol.status import Event, Total
 from tests.support.decisions import Rig, needs
 
@@ -26,7 +26,7 @@ def test_nothing_is_free_on_a_lost_card_or_on_a_worker_that_drains_or_is_away():
     rig = Rig()
     ready, _, away = (rig.worker(name, cpu=4, gpus=2) for name in ("ready", "draining", "away"))
     submit(rig.owner, "job", needs(cpu=1, host="draining"))
-    ready.ask(m.Heartbeat(WorkerLoad(cards=(CardLoad("ready/1", silent=True),))))
+    ready.ask(m.Heartbeat(WorkerLoad(cards=(GpuLoad("ready/1", silent=True),))))
     rig.owner.ask(m.Drain("draining", True))
     away.close()
     view = status(rig.owner)
@@ -49,7 +49,7 @@ def test_nothing_is_free_on_a_lost_card_or_on_a_worker_that_drains_or_is_away():
 def test_next_is_the_user_whose_job_does_start_next(options, place):
     rig = Rig()
     worker, ann, bob = rig.worker(cpu=1, gpus=1), rig.member("ann"), rig.member("bob")
-    worker.ask(m.Heartbeat(WorkerLoad(cards=(CardLoad("w/0", silent=True),))))
+    worker.ask(m.Heartbeat(WorkerLoad(cards=(GpuLoad("w/0", silent=True),))))
     other = rig.worker("draining")
     rig.owner.ask(m.Drain("draining", True))
     submit(ann, "running")
@@ -80,7 +80,7 @@ def test_a_reason_names_only_the_jobs_that_hold_what_is_short(wanted, size, blam
     held = {"cpu": needs(cpu=2), "memory": needs(gib=40), "card": needs(cpu=1, gpu=size), "lost": needs(gpu=1)}
     for job, resources in held.items():
         submit(rig.owner, job, resources)
-    worker.ask(m.Heartbeat(WorkerLoad(cards=(CardLoad(f"w/{size}", silent=True),))))
+    worker.ask(m.Heartbeat(WorkerLoad(cards=(GpuLoad(f"w/{size}", silent=True),))))
     for rank in range(size):
         client.submit(f"rank{rank}", wanted, group=Group("g", size, rank) if size > 1 else None)
     reason = rig.owner.ask(m.Explain("rank0")).job.reason

@@ -7,20 +7,20 @@ import pytest
 from remote.calls import items
 from remote.calls import stream as s
 from remote.calls.pickling import values
-from remote.client.futures import Fault
+from remote.client.futures import ErrorFactory
 from remote.exceptions import ActorDiedError
 from remote.job.actor.pool_batch import Batch
-from remote.parallel.pools.ordered_map import Mapping
-from remote.parallel.pools.work_queue import Pace, load
+from remote.parallel.pools.ordered_map import OrderedMap
+from remote.parallel.pools.work_queue import BatchSizer, load
 from remote.resources import MIB
 from remote.shipping.state.views import Tracker
 
-DEATH = Fault.saying(ActorDiedError, "it died")
+DEATH = ErrorFactory.saying(ActorDiedError, "it died")
 
 
 def fed(source, retries=0, batch=1):
-    work = Mapping("run", zip(source), retries, slots=2, stir=lambda: None, tracker=Tracker(None, False, print))
-    work.pace = Pace(batch)
+    work = OrderedMap("run", zip(source), retries, slots=2, stir=lambda: None, tracker=Tracker(None, False, print))
+    work.pace = BatchSizer(batch)
     work.feed()
     return work
 
@@ -30,12 +30,12 @@ def keys(batch):
 
 
 def as_record(payload):
-    return s.Record(s.EACH, 1, "run", payload[0], (), payload[1])
+    return s.CallRecord(s.EACH, 1, "run", payload[0], (), payload[1])
 
 
 @pytest.mark.parametrize(("item_s", "settled"), [(1e-6, 512), (1e-3, 5), (0.1, 1)])
 def test_batches_start_at_one_item_and_settle_at_a_few_milliseconds(item_s, settled):
-    pace, sizes = Pace(), []
+    pace, sizes = BatchSizer(), []
     for _ in range(8):
         sizes.append(pace.size)
         pace.note(pace.size, pace.size, pace.size * item_s)

@@ -9,7 +9,7 @@ import pytest
 
 from remote.files import bundle
 from remote.protocol import limits
-from remote.shipping.files.selection import Shipment
+from remote.shipping.files.selection import FileSelection
 from tests.support.machine import CHECKOUT
 
 
@@ -66,7 +66,7 @@ def test_code_beside_the_script_and_its_packages_follow(project):
     wanted = {"util.py", "lab/__init__.py", "lab/deep/__init__.py", "lab/plain/net.py"}
     project(*wanted, "notes.txt", "lab/weights.pt", ".hidden.py", "scratch/old.py", "lab/__pycache__/x.py")
     os.symlink("..", "lab/deep/loop")
-    assert shipped(Shipment()) == wanted
+    assert shipped(FileSelection()) == wanted
 
 
 def test_small_configuration_follows_unless_hidden_or_ignored(project):
@@ -77,11 +77,11 @@ def test_small_configuration_follows_unless_hidden_or_ignored(project):
     project("../.gitignore", text="local.toml")
     project(".gitignore", text="wandb/\n*.secret.yaml\n")
     project("conf/.gitignore", text="!keep.*")
-    assert shipped(Shipment()) == wanted
+    assert shipped(FileSelection()) == wanted
 
 
 def test_modules_imported_later_from_elsewhere_follow_but_installed_or_compiled_ones_do_not(project, monkeypatch):
-    shipment = Shipment()
+    shipment = FileSelection()
     project("../src/kit/unused.py", "../src/fast/core.so")
     imported(monkeypatch, "kit", project("../src/kit/__init__.py"))
     imported(monkeypatch, "single", project("../src/single.py"))
@@ -94,13 +94,13 @@ def test_modules_imported_later_from_elsewhere_follow_but_installed_or_compiled_
 def test_a_package_from_another_folder_takes_its_configuration_and_named_data_along(project, monkeypatch):
     project("src/kit/defaults.yaml", "src/kit/assets/arm.xml", "src/kit/assets/unnamed.bin")
     imported(monkeypatch, "kit", project("src/kit/__init__.py"))
-    moved = {name for name in shipped(Shipment(["src/**/*.xml"])) if not name.startswith("src/")}
+    moved = {name for name in shipped(FileSelection(["src/**/*.xml"])) if not name.startswith("src/")}
     assert moved == {"kit/__init__.py", "kit/defaults.yaml", "kit/assets/arm.xml"}
 
 
 def test_each_new_actor_gets_the_files_as_they_are_then(project):
     project("data/a.csv")
-    shipment = Shipment(["data/*.csv"])
+    shipment = FileSelection(["data/*.csv"])
     for text in "12":
         project("run.yaml", f"data/{text}.csv", text=text)
         files = contents(shipment.private_bundle().data)
@@ -111,36 +111,36 @@ def test_named_files_folders_and_globs_keep_their_relative_paths(project, tmp_pa
     wanted = {"a.csv", "data/x/b.npy", "maps/1.txt", "maps/deep/2.txt", "odd[1].txt", "abs/c.bin", ".env"}
     project(*wanted, "maps/3.png", "../outside/d.bin")
     patterns = ["./a.csv", "data", "maps/**/*.txt", "odd[1].txt", tmp_path / "project/abs/c.bin", ".env", "../outside"]
-    assert shipped(Shipment(patterns)) == wanted | {"outside/d.bin"}
-    assert shipped(Shipment("a.csv")) == {"a.csv"}
-    assert shipped(Shipment(None)) == set()
+    assert shipped(FileSelection(patterns)) == wanted | {"outside/d.bin"}
+    assert shipped(FileSelection("a.csv")) == {"a.csv"}
+    assert shipped(FileSelection(None)) == set()
 
 
 def test_a_pattern_with_no_match_and_two_files_for_one_name_are_refused(project):
     project("../one/a.csv", "../two/a.csv")
     for patterns, text in ((["*.npy"], "nothing matches"), ([""], "nothing matches"), (["../*/a.csv"], "both")):
         with pytest.raises(ValueError, match=text):
-            Shipment(patterns)
+            FileSelection(patterns)
 
 
 def test_past_the_limit_the_largest_entries_are_named(project):
     os.truncate(project("huge.bin"), limits.BUNDLE_BYTES)
     with pytest.raises(ValueError, match=r"over the limit of 256 MiB\. The largest are huge\.bin \(256 MiB\)"):
-        Shipment(["huge.bin"])
+        FileSelection(["huge.bin"])
 
 
 def test_the_name_of_a_bundle_depends_on_the_content_alone(project):
-    before = Shipment().private_bundle().digest
+    before = FileSelection().private_bundle().digest
     os.utime("main.py", (1, 1))
-    assert Shipment().private_bundle().digest == before
+    assert FileSelection().private_bundle().digest == before
     project("main.py", text="edited")
-    assert Shipment().private_bundle().digest != before
+    assert FileSelection().private_bundle().digest != before
 
 
 def test_odd_names_and_the_executable_bit_survive(project, tmp_path):
     names = ["données 数据.txt", os.fsdecode(b"\xff.txt"), "run.sh"]
     project(*names, text="content").chmod(0o700)
-    (tmp_path / "archive").write_bytes(Shipment(names).private_bundle().data)
+    (tmp_path / "archive").write_bytes(FileSelection(names).private_bundle().data)
     bundle.unpack(tmp_path / "archive", tmp_path / "out")
     assert [(tmp_path / "out" / name).read_text() for name in names] == ["content"] * 3
     assert [os.access(tmp_path / "out" / name, os.X_OK) for name in names] == [False, False, True]

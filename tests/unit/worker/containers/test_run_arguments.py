@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from remote.protocol.records import Card, Command, Grant
+from remote.protocol.records import Command, Gpu, Grant
 from remote.resources import GIB, UNIT
 from remote.worker.containers import engine_abilities, run_arguments
 from remote.worker.containers.engine_abilities import Abilities
 from remote.worker.containers.run_arguments import plan
 
-CARDS = [Card(1, "GPU-aa", "A40", 1), Card(3, "GPU-bb", "A40", 1)]
+CARDS = [Gpu(1, "GPU-aa", "A40", 1), Gpu(3, "GPU-bb", "A40", 1)]
 ROOTFUL, ROOTLESS = Abilities(), Abilities(rootless=True)
 
 

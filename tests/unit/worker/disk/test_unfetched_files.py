@@ -14,7 +14,7 @@ from remote.home import rescue
 from remote.protocol import messages as m
 from remote.protocol.messages import Receipt
 from remote.worker.disk.job_folders import JobFolders
-from remote.worker.disk.unfetched_counter import Census
+from remote.worker.disk.unfetched_counter import UnfetchedCounter
 from remote.worker.jobs.log import JobLog
 from tests.support.batch import files_in
 from tests.support.waiting import until
@@ -129,7 +129,7 @@ def test_keep_removes_the_log_and_only_the_versions_that_were_fetched(folders, f
     log.append(1, b"said")
     log.close()
     folders.close("job", 1)
-    census = Census(folders, (), lambda: None)
+    census = UnfetchedCounter(folders, (), lambda: None)
     census.sweep(3600)
     assert len(list(folders.files("job", beside=True))) == 4
     census.sweep(-1)
@@ -157,7 +157,7 @@ def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(folders, fol
 
 def test_another_workers_job_counts_once_it_has_ended_or_its_claim_is_stale(folders, folder):
     put(folder, b"result")
-    ours, theirs = (Census(folders, (), lambda: None) for _ in range(2))
+    ours, theirs = (UnfetchedCounter(folders, (), lambda: None) for _ in range(2))
     assert ours.count_all() == []
     os.utime(folder, (time.time() - 3600,) * 2)
     assert ours.count_all() == [m.JobFolder("job", "ann", 1, 4)]

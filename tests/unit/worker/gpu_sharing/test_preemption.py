@@ -1,12 +1,12 @@
 import pytest
 
-from remote.protocol.records import CardShare
+from remote.protocol.records import GpuShare
 from remote.resources import GIB, UNIT
-from remote.worker.gpu_sharing.preemption import Tenant, Usage, who_gives_way
+from remote.worker.gpu_sharing.preemption import GpuJob, GpuMemoryUsage, who_gives_way
 
 
 def tenant(job, gib, stated=True):
-    return Tenant(job, CardShare("card", UNIT // 4 if stated else UNIT, gib * GIB, gib * GIB), stated)
+    return GpuJob(job, GpuShare("card", UNIT // 4 if stated else UNIT, gib * GIB, gib * GIB), stated)
 
 
 STATED = [tenant("high", 8)], [tenant("low", 4)]
@@ -34,13 +34,13 @@ WHOLE_CARDS = [tenant("high", 10, stated=False)], [tenant("low", 5, stated=False
     ],
 )
 def test_a_low_job_gives_way_before_the_high_one_lacks_memory(jobs, held, used, next_booking):
-    usage = Usage(20 * GIB, int(used * GIB), 0, {job: int(gib * GIB) for job, gib in held.items()})
+    usage = GpuMemoryUsage(20 * GIB, int(used * GIB), 0, {job: int(gib * GIB) for job, gib in held.items()})
     verdict = who_gives_way(usage, *jobs)
     assert (verdict and round(verdict[1].gpu_memory / GIB, 1)) == next_booking
 
 
 def test_the_one_that_outgrew_its_booking_goes_and_not_the_latest():
-    usage = Usage(20 * GIB, 9 * GIB, 0, {"greedy": 5 * GIB, "modest": 4 * GIB})
+    usage = GpuMemoryUsage(20 * GIB, 9 * GIB, 0, {"greedy": 5 * GIB, "modest": 4 * GIB})
     job, ending = who_gives_way(usage, STATED[0], [tenant("greedy", 2), tenant("modest", 4)])
     assert (job, ending.text) == (
         "greedy",
@@ -50,5 +50,5 @@ def test_the_one_that_outgrew_its_booking_goes_and_not_the_latest():
 
 @pytest.mark.parametrize(("outside", "gives_way"), [(8, False), (9, True)])
 def test_a_low_job_gives_way_when_an_outsider_has_taken_what_the_high_one_booked(outside, gives_way):
-    usage = Usage(20 * GIB, (outside + 5) * GIB, outside * GIB, {"high": GIB, "low": 4 * GIB})
+    usage = GpuMemoryUsage(20 * GIB, (outside + 5) * GIB, outside * GIB, {"high": GIB, "low": 4 * GIB})
     assert bool(who_gives_way(usage, *STATED)) == gives_way

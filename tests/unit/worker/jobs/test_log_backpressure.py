@@ -9,7 +9,7 @@ from remote.protocol.records import Command, Settings
 from remote.transport.event_loop import Timer
 from remote.transport.listener import Peer
 from remote.worker.jobs.log import JobLog
-from remote.worker.jobs.log_backpressure import Holds
+from remote.worker.jobs.log_backpressure import LogBackpressure
 
 READER = Peer(b"1", b"key")
 PIECE = bytes(60_000)
@@ -21,7 +21,7 @@ class Job:
     def __init__(self, folder, followed=True):
         self.id, self.log, self.held = ("job", 1), JobLog(folder), False
         self.launch = SimpleNamespace(spec=SimpleNamespace(command=Command(followed=followed)))
-        self.holds, self._timers, self._now = Holds(self, Settings), [], 0
+        self.holds, self._timers, self._now = LogBackpressure(self, Settings), [], 0
 
     def hold_output(self, held):
         self.held = held

@@ -14,7 +14,7 @@ from remote.protocol import messages as m
 from remote.protocol.records import MADE_ROOM, Command, Grant, JobSpec, Settings
 from remote.resources import UNIT, Resources
 from remote.system.host import Address
-from remote.transport.event_loop import Reactor
+from remote.transport.event_loop import EventLoop
 from remote.worker.disk.socket_folder import SocketFolder
 from remote.worker.jobs.log import JobLog
 from remote.worker.jobs.runner import Runner, Site
@@ -28,7 +28,7 @@ from tests.support.waiting import until
 
 class Rig:
     def __init__(self, folder, sockets):
-        self.reactor, self.state = Reactor(), WorkerState(worker_spec("w"), Settings())
+        self.reactor, self.state = EventLoop(), WorkerState(worker_spec("w"), Settings())
         self.state.phase = "registered"
         access = Access(Address("127.0.0.1", 1), Token("worker", bytes(32), bytes(32)), b"")
         site = Site(access, WorkerOptions(), folder, sockets, "127.0.0.1")

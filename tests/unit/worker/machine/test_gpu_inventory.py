@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import pytest
 
 from remote.exceptions import ClusterError
-from remote.protocol.records import Card, CardShare, Grant
+from remote.protocol.records import Gpu, GpuShare, Grant
 from remote.worker.machine import nvml
-from remote.worker.machine.gpu_inventory import Inventory, Reading, choose, outside_memory
+from remote.worker.machine.gpu_inventory import GpuReading, Inventory, choose, outside_memory
 from remote.worker.machine.sampler import Sampler, Subject
 from remote.worker.options import WorkerOptions
 
-TWELVE = Inventory([Card(index, f"GPU-{index:02x}ab-cdef", "A40", 48) for index in range(12)], {})
+TWELVE = Inventory([Gpu(index, f"GPU-{index:02x}ab-cdef", "A40", 48) for index in range(12)], {})
 
 
 def offered(inherited=None, found=TWELVE, **options):
@@ -36,7 +36,7 @@ def test_an_inherited_list_is_read_as_cuda_reads_it(inherited, indices):
 
 
 def test_an_inherited_index_does_not_count_a_card_that_is_hidden():
-    found = Inventory([Card(0, "", "", 1), *TWELVE.cards[1:]], {0: "cannot be read"})
+    found = Inventory([Gpu(0, "", "", 1), *TWELVE.cards[1:]], {0: "cannot be read"})
     assert offered("0,2", found, gpu_num="all") == [1, 3]
 
 
@@ -83,13 +83,13 @@ def test_an_unusable_card_is_passed_over():
     ],
 )
 def test_memory_held_outside_the_cluster(used, processes, booked, before, outside):
-    assert outside_memory(Reading(used, None, None, processes), {1}, booked, before) == outside
+    assert outside_memory(GpuReading(used, None, None, processes), {1}, booked, before) == outside
 
 
 @pytest.mark.parametrize(("contained", "outside"), [(True, 0), (False, 10)])
 def test_a_containers_memory_beside_an_actors_is_not_also_an_outsiders(monkeypatch, contained, outside):
     card, tenants = TWELVE.cards[0], SimpleNamespace(watch=lambda *_: None, note_processes=lambda *_: None)
-    monkeypatch.setattr(nvml, "read", lambda _: Reading(15, None, None, {os.getpid(): 5, -1: 10}))
-    grant = Grant("w", cards=(CardShare(card.uuid, 1, 12),))
+    monkeypatch.setattr(nvml, "read", lambda _: GpuReading(15, None, None, {os.getpid(): 5, -1: 10}))
+    grant = Grant("w", cards=(GpuShare(card.uuid, 1, 12),))
     subjects = [Subject("actor", os.getppid(), grant, print), Subject("other", -2, grant, print, contained)]
     assert Sampler([card], list, tenants, print).load(subjects).cards[0].outside == outside
