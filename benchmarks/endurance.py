@@ -58,7 +58,7 @@ def own_mib(process):
     return sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:"))) / 1024
 
 
-def census():
+def unfetched_counter():
     time.sleep(2)
     processes = everyone()
     folders = [locations.root(), *Path(os.environ["TMPDIR"]).glob("xparl-*")]
@@ -95,10 +95,10 @@ def main():
     call(actors, 50_000)
     while not any(locations.root().rglob("history.json")):  # the monitor first saves it after a minute
         time.sleep(0.5)
-    warm = census()
+    warm = unfetched_counter()
     live(LIVES)
     call(actors, CALLS)
-    for name, value in census().items():
+    for name, value in unfetched_counter().items():
         emit(name, value - warm[name])
     remote.disconnect()
     xparl("stop")

@@ -47,7 +47,7 @@ class Fleet:
     def __init__(self, count):
         sockets.raise_descriptor_limit()
         gc.disable()  # the fleet shares the cores with the master, and should take as little of them as it can
-        self.reactor, self.context = EventLoop(), sockets.new_context(50_000)
+        self.loop, self.context = EventLoop(), sockets.new_context(50_000)
         access, self.welcome = find_master.sign_in(ADDRESS)
         self.target = master_target(ADDRESS, access.token)
         self.holding, self.launched = True, 0
@@ -55,13 +55,13 @@ class Fleet:
         self.workers = [SimulatedWorker(self, number) for number in range(count)]
 
     def line(self, on_message, on_close):
-        return Connection(self.reactor, self.context, self.target, "the master", on_message, on_close)
+        return Connection(self.loop, self.context, self.target, "the master", on_message, on_close)
 
     def run_until(self, condition):
         deadline = time.monotonic() + 120
         while not condition():
             check(time.monotonic() < deadline)
-            self.reactor.step(0.05)
+            self.loop.step(0.05)
 
     def run_for(self, seconds):
         end = time.monotonic() + seconds
@@ -76,7 +76,7 @@ class SimulatedWorker:
         self.fleet, self.held = fleet, []
         self.state = WorkerState(WorkerSpec(f"w{number}", f"host{number}", UNIT, 1 << 30, 8), fleet.welcome.settings)
         self.dial()
-        fleet.reactor.later(fleet.random.random(), lambda: fleet.reactor.every(1, self.heartbeat))
+        fleet.loop.later(fleet.random.random(), lambda: fleet.loop.every(1, self.heartbeat))
 
     def dial(self):
         self.line = self.fleet.line(lambda message: self.apply(self.state.handle, message), self.on_close)
@@ -84,7 +84,7 @@ class SimulatedWorker:
 
     def on_close(self, _):
         self.state.disconnected()
-        self.fleet.reactor.later(self.fleet.random.uniform(0.1, 0.3), self.dial)
+        self.fleet.loop.later(self.fleet.random.uniform(0.1, 0.3), self.dial)
 
     def heartbeat(self):
         self.state.sampled(WorkerLoad(self.fleet.random.random(), 1 << 20))

@@ -1,1 +1,1 @@
-"""A high and a low job on one card. Run as `python -m benchmarks.sharing`."""
+"""A high and a low job on one GPU. Run as `python -m benchmarks.sharing`."""

@@ -1,4 +1,4 @@
-"""Pairs of torch models on one card: each alone, unmanaged, under fixed duty cycles, and as a high and a low job."""
+"""Pairs of torch models on one GPU: each alone, unmanaged, under fixed duty cycles, and as a high and a low job."""
 
 import argparse
 import os
@@ -35,7 +35,7 @@ class Pair(NamedTuple):
 
 
 PAIRS = {
-    "fills": Pair("ResNet that fills the card", jobs.resnet, jobs.transformer),
+    "fills": Pair("ResNet that fills the GPU", jobs.resnet, jobs.transformer),
     "waits": Pair("Transformer that waits on its data", jobs.transformer, jobs.resnet, waits=True),
     "serves": Pair("Transformer that serves requests", jobs.transformer, jobs.resnet, serves=True),
 }
@@ -132,20 +132,20 @@ def measure(pair, core):
     ]
 
 
-def stand_in_for_the_card(folder):
+def fake_the_gpu(folder):
     """Gives the core that the jobs are to share. All else keeps off it."""
-    from tests.support.gpus import Card, Gpus
+    from tests.support.gpus import FakeGpu, Gpus
 
     *others, core = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others or {core})
-    os.environ.update(Gpus(Path(folder, "gpus"), [Card()]).env)
+    os.environ.update(Gpus(Path(folder, "gpus"), [FakeGpu()]).env)
     return core
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.sharing", description=__doc__)
     parser.add_argument("pairs", nargs="*", metavar="PAIR", help=f"any of: {', '.join(PAIRS)} (default: all)")
-    parser.add_argument("--core", action="store_true", help="share one CPU core in place of a card")
+    parser.add_argument("--core", action="store_true", help="share one CPU core in place of a GPU")
     args = parser.parse_args()
     if unknown := set(args.pairs) - set(PAIRS):
         parser.error(f"no such pair: {', '.join(unknown)}")
@@ -155,7 +155,7 @@ def main():
         f"{'One core' if args.core else torch.cuda.get_device_name(0)}, torch {torch.__version__}; {report.hardware()}"
     )
     with tempfile.TemporaryDirectory() as folder:
-        core = stand_in_for_the_card(folder) if args.core else None
+        core = fake_the_gpu(folder) if args.core else None
         with remote.connect(cpu_num=1, gpu_num=1):
             rows = [row for name in args.pairs or PAIRS for row in measure(PAIRS[name], core)]
     print(f"\n{report.table(rows)}")

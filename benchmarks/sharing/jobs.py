@@ -1,4 +1,4 @@
-"""The torch models that share the card. Each step or request ends with the host waiting for its result."""
+"""The torch models that share the GPU. Each step or request ends with the host waiting for its result."""
 
 import contextlib
 import os
@@ -25,21 +25,21 @@ class Residual(nn.Module):
         return images + self.path(images)
 
 
-def resnet(on_card):
-    width, depth, batch, side = (256, 8, 32, 56) if on_card else (32, 3, 8, 24)
+def resnet(on_gpu):
+    width, depth, batch, side = (256, 8, 32, 56) if on_gpu else (32, 3, 8, 24)
     blocks = (Residual(width) for _ in range(depth))
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)
     return nn.Sequential(nn.Conv2d(3, width, 3, padding=1), *blocks, *head), torch.randn(batch, 3, side, side)
 
 
-def transformer(on_card):
-    width, depth, batch, length = (768, 6, 32, 256) if on_card else (96, 2, 8, 48)
+def transformer(on_gpu):
+    width, depth, batch, length = (768, 6, 32, 256) if on_gpu else (96, 2, 8, 48)
     layers = (nn.TransformerEncoderLayer(width, 12, 4 * width, batch_first=True) for _ in range(depth))
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * length, 10)), torch.randn(batch, length, width)
 
 
 class Job:
-    """With `core`, it runs on that CPU core in place of a card."""
+    """With `core`, it runs on that CPU core in place of a GPU."""
 
     def __init__(self, model, core, trains=True):
         device = "cuda" if core is None else "cpu"
@@ -56,7 +56,7 @@ class Job:
 
     @contextlib.contextmanager
     def _on_the_device(self, cpu_s):
-        """As with a card, only the model runs on the shared core, and not the serving of calls.
+        """As with a GPU, only the model runs on the shared core, and not the serving of calls.
 
         A virtual core's speed swings by a fifth, which would hide the 5% in question, so the work is padded to `cpu_s`.
         """

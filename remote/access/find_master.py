@@ -79,22 +79,22 @@ def sign_in(address: Address, token: str | None = None, timeout_s: float = 10.0)
     from remote.transport.connection import TransportError
     from remote.transport.session import Session
 
-    failure: TransportError | None = None
+    first_error: TransportError | None = None
     for access in _candidates(address, token):
         try:
             with Session.with_master(address, access.token, timeout_s) as session:
                 return access, session.ask(Hello(), Welcome)
         except TransportError as error:
-            if error.failure not in ("denied", "handshake"):
+            if error.kind not in ("denied", "handshake"):
                 raise
-            failure = failure or error
-    if failure is None:
+            first_error = first_error or error
+    if first_error is None:
         raise _no_token(address)
     if token is None and os.environ.get("XPARL_TOKEN"):
-        raise TransportError(f"{failure}. It came from XPARL_TOKEN", failure.failure)
+        raise TransportError(f"{first_error}. It came from XPARL_TOKEN", first_error.kind)
     if token is None and not job_access():
-        raise TransportError(f"{failure}. To store another, run `xparl login {address}`", failure.failure)
-    raise failure
+        raise TransportError(f"{first_error}. To store another, run `xparl login {address}`", first_error.kind)
+    raise first_error
 
 
 def _no_token(address: Address) -> ClusterError:

@@ -16,7 +16,7 @@ from remote.resources import format_duration
 from remote.system.host import Address
 from remote.transport.backoff import Backoff
 from remote.transport.connection import TransportError
-from remote.transport.session import M, Session, ways_into
+from remote.transport.session import M, Session, routing_for
 
 T = TypeVar("T")
 
@@ -28,15 +28,15 @@ def in_pieces(items: Sequence[T], size: int = limits.JOBS_PER_MESSAGE) -> Iterat
 
 
 class MasterClient:
-    """A session that dials again for `patience_s`, and repeats the question: ask only what is harmless twice.
+    """A session that dials again for `timeout_s`, and repeats the question: ask only what is harmless twice.
 
     The master must be there at first. `note` is told of an absence that lasts. For one thread at a time.
     """
 
-    def __init__(self, address: Address, patience_s: float = 0.0, note: Callable[[str], object] = print) -> None:
+    def __init__(self, address: Address, timeout_s: float = 0.0, note: Callable[[str], object] = print) -> None:
         self.access, self.welcome = find_master.sign_in(address)
-        self.patience_s, self.note = patience_s, note
-        self.ways = ways_into(
+        self.timeout_s, self.note = timeout_s, note
+        self.routing = routing_for(
             address.resolved(), self.access.token, lambda text: self.note(f"Warning: {text}."), self.welcome
         )
         self._session: Session | None = None
@@ -60,11 +60,11 @@ class MasterClient:
                 self.close()
                 since = since or time.monotonic()
                 absent_s = time.monotonic() - since
-                if error.failure == "denied" or absent_s >= self.patience_s:
+                if error.kind == "denied" or absent_s >= self.timeout_s:
                     raise
                 if absent_s > _QUIET_ABSENCE_S and not noted:
                     noted = True
-                    limit = f" up to {format_duration(self.patience_s)}" if self.patience_s < float("inf") else ""
+                    limit = f" up to {format_duration(self.timeout_s)}" if self.timeout_s < float("inf") else ""
                     self.note(f"The master at {self.access.address} is away. Waiting{limit} for it to come back.")
             time.sleep(backoff.next_delay_s())
 
@@ -98,7 +98,7 @@ class MasterClient:
         return known.holder
 
     def worker(self, worker: WorkerSpec, timeout_s: float = 20.0) -> Session:
-        return Session.with_worker(worker, self.access.address, self.access.call_secret, timeout_s, self.ways)
+        return Session.with_worker(worker, self.access.address, self.access.call_secret, timeout_s, self.routing)
 
     def close(self) -> None:
         session, self._session = self._session, None

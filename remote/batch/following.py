@@ -33,26 +33,26 @@ def _pause(since: float) -> None:
     time.sleep(min(max((time.monotonic() - since) / 10, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
 
 
-def endings(desk: MasterClient, ids: Sequence[str], timeout_s: float = math.inf) -> Iterator[JobView]:
+def endings(master: MasterClient, ids: Sequence[str], timeout_s: float = math.inf) -> Iterator[JobView]:
     """Each job once it has ended. At the timeout the rest come as they are."""
     since = time.monotonic()
     for waiting in in_pieces(ids):
         while waiting:
-            views = desk.views(waiting)
+            views = master.views(waiting)
             if unknown := set(waiting) - {view.id for view in views}:
                 raise ClusterError(f"the master no longer remembers job {min(unknown)}")
             late = time.monotonic() - since > timeout_s
             yield from (view for view in views if late or not view.is_live)
             waiting = [view.id for view in views if view.is_live and not late]
             # The last is likely to end last, and asking after one is cheap.
-            while any(view.is_live for view in desk.views(waiting[-1:])) and time.monotonic() - since <= timeout_s:
+            while any(view.is_live for view in master.views(waiting[-1:])) and time.monotonic() - since <= timeout_s:
                 _pause(since)
 
 
-def cancel(desk: MasterClient, ids: Sequence[str]) -> None:
+def cancel(master: MasterClient, ids: Sequence[str]) -> None:
     """The latest first, or each would be started in the room that an earlier one leaves."""
     for piece in in_pieces(ids[::-1]):
-        desk.ask(m.CancelJobs(piece), m.Done)
+        master.ask(m.CancelJobs(piece), m.Done)
 
 
 def followed(template: JobTemplate) -> JobTemplate:
@@ -68,9 +68,9 @@ class Follower:
     """
 
     def __init__(
-        self, desk: MasterClient, job: str, write: Write, hold: bool = False, spooled: Iterable[Batch] = ()
+        self, master: MasterClient, job: str, write: Write, hold: bool = False, spooled: Iterable[Batch] = ()
     ) -> None:
-        self._desk, self._job, self._write = desk, job, write
+        self._master, self._job, self._write = master, job, write
         self._hold, self._spooled = hold, iter(spooled)
         self._offsets: dict[str, int] = {}
         """By storage, since the attempts on one machine share a log."""
@@ -84,13 +84,13 @@ class Follower:
         while True:
             known = self._once_started()
             job = known.job
-            self._desk.check_access(job)
+            self._master.check_access(job)
             if job.attempts > self._attempt:
                 self._catch_up(job.attempts, known.holder)
             reached = known.holder is not None and self._read(known.holder, job.is_live)
             if not job.is_live:
                 if job.attempts and not reached:
-                    self._desk.note(f"Output of job {job.id} may be missing: no worker answers on {job.hostname}.")
+                    self._master.note(f"Output of job {job.id} may be missing: no worker answers on {job.hostname}.")
                 return job
             if reached:
                 backoff.reset()
@@ -98,20 +98,20 @@ class Follower:
 
     def _once_started(self) -> m.Explanation:
         since, noted = time.monotonic(), False
-        while (views := self._desk.views([self._job])) and views[0].state == "queued":
+        while (views := self._master.views([self._job])) and views[0].state == "queued":
             if views[0].attempts > self._attempt:
                 break
             if not noted and time.monotonic() - since > _QUIET_WAIT_S:
                 noted = True
-                self._desk.note(f"Job {self._job} is queued: it {views[0].reason}.")
+                self._master.note(f"Job {self._job} is queued: it {views[0].reason}.")
             _pause(since)
-        return self._desk.explain(self._job)
+        return self._master.explain(self._job)
 
     def _catch_up(self, attempt: int, holder: WorkerSpec | None) -> None:
         """The master knows only the latest attempt's worker. One that came and went unseen may have been anywhere."""
         earlier = [self._holder] if self._holder else []
         if attempt > self._attempt + 1:
-            earlier += self._desk.ask(m.GetWorkers(), m.Workers).workers
+            earlier += self._master.ask(m.GetWorkers(), m.Workers).workers
         for worker in earlier:
             if holder is None or worker.storage != holder.storage:
                 self._read(worker, follow=False)
@@ -119,8 +119,8 @@ class Follower:
 
     def _read(self, holder: WorkerSpec, follow: bool) -> bool:
         """Returns whether the worker answered. The master is not needed meanwhile."""
-        since, timeout_s = time.monotonic(), self._desk.welcome.settings.link_timeout_s
-        with contextlib.suppress(TransportError), self._desk.worker(holder, timeout_s) as worker:
+        since, timeout_s = time.monotonic(), self._master.welcome.settings.connection_timeout_s
+        with contextlib.suppress(TransportError), self._master.worker(holder, timeout_s) as worker:
             while True:
                 log = worker.ask(m.ReadLog(self._job, self._offsets.get(holder.storage, 0), hold=self._hold), m.Log)
                 self._pass_on(holder.storage, log)

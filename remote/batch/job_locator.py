@@ -18,20 +18,20 @@ _LEAST_PREFIX = 3
 class JobLocator:
     """Keeps a session with each worker that it was asked for, until it is closed."""
 
-    def __init__(self, desk: MasterClient) -> None:
-        self._desk = desk
+    def __init__(self, master: MasterClient) -> None:
+        self._master = master
         self._sessions: dict[str, Session] = {}
         self.unreachable: dict[str, ClusterError] = {}
         """By worker. A search goes on without them."""
 
     def session(self, worker: WorkerSpec) -> Session:
         if worker.id not in self._sessions:
-            self._sessions[worker.id] = self._desk.worker(worker)
+            self._sessions[worker.id] = self._master.worker(worker)
         return self._sessions[worker.id]
 
     @cached_property
     def _workers(self) -> list[WorkerSpec]:
-        return self._desk.ask(m.GetWorkers(), m.Workers).workers
+        return self._master.ask(m.GetWorkers(), m.Workers).workers
 
     def _search(self, prefix: str) -> list[tuple[WorkerSpec, m.JobFolder]]:
         found, asked = [], set()
@@ -48,8 +48,8 @@ class JobLocator:
 
     def own_unfetched(self) -> list[tuple[WorkerSpec, str]]:
         """The caller's ended jobs that have unfetched files. One that waits to run again has not ended."""
-        own = [(worker, each.job) for worker, each in self._search("") if each.user == self._desk.welcome.user]
-        live = {view.id for view in self._desk.views([job for _, job in own]) if view.is_live}
+        own = [(worker, each.job) for worker, each in self._search("") if each.user == self._master.welcome.user]
+        live = {view.id for view in self._master.views([job for _, job in own]) if view.is_live}
         return [(worker, job) for worker, job in own if job not in live]
 
     def of_job(self, prefix: str) -> list[tuple[WorkerSpec, str]]:

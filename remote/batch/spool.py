@@ -63,12 +63,12 @@ class Spooler:
     What cannot be stored is left on the worker.
     """
 
-    def __init__(self, desk: MasterClient, folder: Path) -> None:
-        self._desk, self._folder = desk, folder
+    def __init__(self, master: MasterClient, folder: Path) -> None:
+        self._master, self._folder = master, folder
         _take_over_older_files(folder)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._wanted: set[str] | None = None
-        self._master: Session | None = None
+        self._session: Session | None = None
         self._workers: dict[str, Session] = {}
         self._running: dict[tuple[str, int], tuple[m.Explanation, _Spool]] = {}
         self._thread = threading.Thread(target=self._run, name="xparl-spooler", daemon=True)
@@ -98,7 +98,7 @@ class Spooler:
         return self._folder / f"{job}.0.spool"
 
     def _run(self) -> None:
-        rest_s, longest_s = _PERIOD_S, min(5.0, self._desk.welcome.settings.client_timeout_s / 4)
+        rest_s, longest_s = _PERIOD_S, min(5.0, self._master.welcome.settings.client_timeout_s / 4)
         while not self._closed.wait(rest_s):
             began = time.monotonic()
             try:
@@ -106,7 +106,7 @@ class Spooler:
             except (ClusterError, OSError):
                 behind = False
             rest_s = 0 if behind else min(max(_PERIOD_S, _REST_FACTOR * (time.monotonic() - began)), longest_s)
-        for session in filter(None, [self._master, *self._workers.values()]):
+        for session in filter(None, [self._session, *self._workers.values()]):
             session.close()
 
     def _round(self) -> bool:
@@ -114,9 +114,9 @@ class Spooler:
         try:
             self._find_running()
         except TransportError:  # the jobs that we know of go on without the master
-            if self._master:
-                self._master.close()
-            self._master = None
+            if self._session:
+                self._session.close()
+            self._session = None
         behind, reached, unreachable = False, set(), set()
         for known, spool in self._running.values():
             assert known.holder
@@ -133,9 +133,9 @@ class Spooler:
         return behind
 
     def _find_running(self) -> None:
-        running, access = {}, self._desk.access
+        running, access = {}, self._master.access
         if wanted := self._wanted:
-            self._master = master = self._master or Session.with_master(access.address, access.token, timeout_s=5)
+            self._session = master = self._session or Session.with_master(access.address, access.token, timeout_s=5)
             for job in master.ask(m.GetStatus(queued=0, ended=0), m.Status).cluster.jobs:
                 if (key := (job.id, job.attempts)) in self._running:
                     running[key] = self._running[key]
@@ -149,7 +149,7 @@ class Spooler:
         job, holder, until = known.job.id, known.holder, time.monotonic() + _TURN_S
         assert holder
         if holder.id not in self._workers:
-            self._workers[holder.id] = self._desk.worker(holder, self._desk.welcome.settings.link_timeout_s)
+            self._workers[holder.id] = self._master.worker(holder, self._master.welcome.settings.connection_timeout_s)
         while job in (self._wanted or ()):
             offset = spool.offsets.get(holder.storage, 0)
             log = self._workers[holder.id].ask(m.ReadLog(job, offset, hold=True), m.Log)

@@ -21,15 +21,15 @@ class Submitted(NamedTuple):
     unfit: str
 
 
-def submit(desk: MasterClient, template: JobTemplate, tasks: Iterable[m.Task], user: str = "") -> Iterator[Submitted]:
+def submit(master: MasterClient, template: JobTemplate, tasks: Iterable[m.Task], user: str = "") -> Iterator[Submitted]:
     """Submits as it is iterated. A task whose id the master knows is passed over, so repeating this is harmless."""
     assert template.spec.command
     most = min(limits.JOBS_PER_MESSAGE, limits.PREREQUISITES // (len(template.spec.command.after) or 1))
     for piece in _pieces(tasks, most):
         question = m.SubmitCommands(template.spec, piece, user, template.secrets)
-        while isinstance(answer := desk.ask(question, m.Message), m.NeedBlobs):
+        while isinstance(answer := master.ask(question, m.Message), m.NeedBlobs):
             for digest in answer.digests:
-                desk.upload(digest, template.blobs[digest])
+                master.upload(digest, template.blobs[digest])
         yield Submitted([task.id for task in piece], expect(answer, m.Queued).unfit)
 
 

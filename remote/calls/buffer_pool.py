@@ -31,8 +31,8 @@ class BufferPool:
     Safe from any thread.
     """
 
-    def __init__(self, reactor: EventLoop) -> None:
-        self._reactor = reactor
+    def __init__(self, loop: EventLoop) -> None:
+        self._loop = loop
         self._lock = threading.RLock()
         self._recent: list[Any] = []
         self._used = self._timed = False
@@ -51,14 +51,14 @@ class BufferPool:
             recent.append(allocate(size))
             if not self._timed:
                 self._timed = True
-                self._reactor.post(self._age)
+                self._loop.post(self._age)
             return recent[-1]
 
     def _age(self) -> None:
         with self._lock:
             self._timed, self._used = self._used, False
             if self._timed:
-                self._reactor.later(_KEPT_S, self._age)
+                self._loop.later(_KEPT_S, self._age)
             else:
                 self._recent.clear()
 

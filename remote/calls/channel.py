@@ -45,28 +45,28 @@ class CallerChannel:
         self.broken = False
         self.stirred = True
         """The ZeroMQ socket has been used, which may have swallowed its descriptor's signal."""
-        self.lane: LocalSocket | None = None
+        self.local_socket: LocalSocket | None = None
         self._offered: tuple[LocalSocket, Segment] | None = None
 
-    def offer_lane(self, greeting: str) -> str:
+    def offer_local_socket(self, greeting: str) -> str:
         """Before the first frame. Gives what the actor must be told, which is empty if there can be no lane."""
         self._offered = local_socket.offer(greeting)
         return self._offered[1].offer if self._offered else ""
 
-    def settle_lane(self, accepted: bool) -> None:
+    def settle_local_socket(self, accepted: bool) -> None:
         """While handling the actor's first frame."""
         if self._offered:
             (offered, segment), self._offered = self._offered, None
             segment.close()
             if accepted:
-                self.lane, self.fds = offered, (self._socket_fd, offered.fd)
+                self.local_socket, self.fds = offered, (self._socket_fd, offered.fd)
                 offered.count_detour()
             else:
                 offered.close()
 
     def send(self, frame: bytes | memoryview) -> None:
-        if self.lane is not None:
-            if self.lane.send(frame):
+        if self.local_socket is not None:
+            if self.local_socket.send(frame):
                 return
         elif self._offered:
             self._offered[0].note_own_detour()
@@ -78,8 +78,8 @@ class CallerChannel:
 
     def receive(self, ready_fd: int, take: Callable[[bytes | memoryview], None]) -> None:
         """Pass what has come to `take`, which may send. `ready_fd` is the readable descriptor, or -1 if not known."""
-        lane, socket = self.lane, self._socket
-        if lane is not None and ready_fd == lane.fd and (frame := lane.receive()):
+        local_socket, socket = self.local_socket, self._socket
+        if local_socket is not None and ready_fd == local_socket.fd and (frame := local_socket.receive()):
             take(frame)
             if not self.stirred:
                 return
@@ -87,35 +87,35 @@ class CallerChannel:
         while True:
             events: int = _get(socket, EVENTS)  # type: ignore[assignment]
             self.stirred = False
-            if lane := self.lane:
-                while frame := lane.receive():
+            if local_socket := self.local_socket:
+                while frame := local_socket.receive():
                     take(frame)
-                if lane.ended:
+                if local_socket.ended:
                     self.fds = (self._socket_fd,)
             if events & POLLIN:
                 take(_recv(socket, NOBLOCK, False).buffer)
-                if lane:
-                    lane.count_detour()
+                if local_socket:
+                    local_socket.count_detour()
             elif not self.stirred:
                 self.broken = lost
                 return
 
     def close(self) -> None:
-        self.settle_lane(accepted=False)
-        if self.lane:
-            self.lane.close()
+        self.settle_local_socket(accepted=False)
+        if self.local_socket:
+            self.local_socket.close()
 
 
 class ActorChannel:
     """An actor's listener, for all its callers. While it is `stirred`, call `next_sender`."""
 
-    def __init__(self, reactor: EventLoop, admits: Callable[[bytes], bool], silence_s: float) -> None:
+    def __init__(self, loop: EventLoop, admits: Callable[[bytes], bool], silence_s: float) -> None:
         self._context = sockets.new_context(16)
-        self._gate = sockets.Authenticator(reactor, self._context, admits)
+        self._authenticator = sockets.Authenticator(loop, self._context, admits)
         self._socket = sockets.new_router(self._context, silence_s, FRAME_BYTES)
         self.fd = sockets.fd_of(self._socket)
         self.stirred = True
-        self._watch_link = partial(DeadPeerWatch, reactor, silence_s=silence_s)
+        self._watch_connection = partial(DeadPeerWatch, loop, silence_s=silence_s)
         self._newest: DeadPeerWatch | None = None
 
     def bind(self, ipc: bytes, host: str, ports: tuple[int, int], secret: bytes | None) -> int:
@@ -145,7 +145,7 @@ class ActorChannel:
             last = _recv(self._socket, NOBLOCK, False)
         if not with_key:
             return frame.buffer, b""
-        self._newest = self._watch_link(frame.get(zmq.SRCFD))
+        self._newest = self._watch_connection(frame.get(zmq.SRCFD))
         return frame.buffer, sockets.key_of(frame)
 
     def bear_with_newest(self, silence_s: float) -> None:
@@ -156,5 +156,5 @@ class ActorChannel:
     def close(self, linger_ms: int) -> None:
         """Returns once the last replies have left. The reactor must have stopped."""
         self._socket.close(linger_ms)
-        self._gate.close()
+        self._authenticator.close()
         self._context.term()

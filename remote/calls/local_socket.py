@@ -31,8 +31,8 @@ def _address(greeting: str) -> str:
 
 
 class LocalSocket:
-    def __init__(self, link: socket.socket, mapping: mmap.mmap, side: int) -> None:
-        self._socket, self.fd = link, link.fileno()
+    def __init__(self, sock: socket.socket, mapping: mmap.mmap, side: int) -> None:
+        self._socket, self.fd = sock, sock.fileno()
         memory = memoryview(mapping)
         counts = memory[:16].cast("Q")
         self._ours, self._theirs = counts[side : side + 1], counts[1 - side : 2 - side]
@@ -78,17 +78,17 @@ class LocalSocket:
 
 def offer(greeting: str) -> tuple[LocalSocket, Segment] | None:
     """The caller's half. It may be used once the actor has said, over ZeroMQ, that the other end is its own."""
-    link = segment = None
+    sock = segment = None
     try:
-        link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         segment = Segment(_SEGMENT_BYTES)
-        link.connect(_address(greeting))
-        if struct.unpack("3I", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.geteuid():
+        sock.connect(_address(greeting))
+        if struct.unpack("3I", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.geteuid():
             raise PermissionError("another Unix user listens there")
-        link.send(segment.offer.encode(), _NO_SIGPIPE)
-        return LocalSocket(link, segment.map(), side=0), segment
+        sock.send(segment.offer.encode(), _NO_SIGPIPE)
+        return LocalSocket(sock, segment.map(), side=0), segment
     except OSError:
-        for made in (link, segment):
+        for made in (sock, segment):
             if made:
                 made.close()
         return None
@@ -107,11 +107,11 @@ class LocalSocketListener:
             self._socket.close()
 
     def claim(self, offered: str) -> LocalSocket | None:
-        link = self._find(offered.encode()) if offered else None
-        if link and (mapping := map_offered(offered, _SEGMENT_BYTES)):
-            return LocalSocket(link, mapping, side=1)
-        if link:
-            link.close()
+        sock = self._find(offered.encode()) if offered else None
+        if sock and (mapping := map_offered(offered, _SEGMENT_BYTES)):
+            return LocalSocket(sock, mapping, side=1)
+        if sock:
+            sock.close()
         return None
 
     def _find(self, offered: bytes) -> socket.socket | None:
@@ -122,13 +122,13 @@ class LocalSocketListener:
                 self._unclaimed.append(self._socket.accept()[0])
             except OSError:
                 break
-        for link in self._unclaimed:
-            link.setblocking(False)
+        for sock in self._unclaimed:
+            sock.setblocking(False)
             try:
-                if link.recv(200, socket.MSG_PEEK) == offered:
-                    link.recv(200)
-                    self._unclaimed.remove(link)
-                    return link
+                if sock.recv(200, socket.MSG_PEEK) == offered:
+                    sock.recv(200)
+                    self._unclaimed.remove(sock)
+                    return sock
             except OSError:
                 continue
         return None

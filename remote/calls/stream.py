@@ -153,7 +153,7 @@ class Stream:
             if type(item) is bytes:
                 batch.append(item)
                 size += len(item)
-            elif not self._flush_parcel(item, batch):  # type: ignore[arg-type]
+            elif not self._flush_outgoing(item, batch):  # type: ignore[arg-type]
                 break
             outbox.popleft()
             if size > _BATCH_BYTES:
@@ -166,11 +166,11 @@ class Stream:
         self._send(b"\xdd" + len(batch).to_bytes(4, "big") + b"".join(batch))  # MessagePack's "array 32"
         batch.clear()
 
-    def _flush_parcel(self, parcel: OutgoingRecord, batch: list[bytes]) -> bool:
-        if parcel.head:
-            batch.append(parcel.head)
-            parcel.head = b""
-        pieces, ring = parcel.pieces, self.ring_out
+    def _flush_outgoing(self, outgoing: OutgoingRecord, batch: list[bytes]) -> bool:
+        if outgoing.head:
+            batch.append(outgoing.head)
+            outgoing.head = b""
+        pieces, ring = outgoing.pieces, self.ring_out
         while pieces:
             room = RING_BYTES - self._unacked
             if not room:
@@ -178,7 +178,7 @@ class Stream:
             if ring is None:
                 piece = _take(pieces, min(room, _SOCKET_CHUNK_BYTES))
                 self._unacked += len(piece)
-                parcel.unsent -= len(piece)
+                outgoing.unsent -= len(piece)
                 batch.append(_encode((CHUNK, len(piece))))
                 self._send_batch(batch)
                 self._send(piece)
@@ -192,7 +192,7 @@ class Stream:
                 end += len(piece)
             self._position = end % RING_BYTES
             self._unacked += end - start
-            parcel.unsent -= end - start
+            outgoing.unsent -= end - start
             batch.append(_encode((CHUNK, end - start, "", b"", (start,))))
             self._send_batch(batch)
         return True

@@ -109,22 +109,22 @@ def start(
         where = Address(*listener.getsockname()) if listener else None
         settings = Settings(bound, not no_encryption, worker_timeout, client_timeout, _url(where, bound))
         common = {"folder": _folder(flags, local), "foreground": flags.foreground, "debug": flags.debug}
-        order = MasterConfig(port, settings, where, **common)  # type: ignore[arg-type]
-        master, outcome = start_stop.start(order)
+        config = MasterConfig(port, settings, where, **common)  # type: ignore[arg-type]
+        master, outcome = start_stop.start(config)
         started.append(master)
         saved_flags.keep(port, kept)
         lines = [f"The cluster is running at {outcome.address}.", *recalled]
         token = stored_tokens.stored_token(local).reveal()
-        launching = monitor_supervisor.launch(order, token, listener) if listener else contextlib.nullcontext()
+        launching = monitor_supervisor.launch(config, token, listener) if listener else contextlib.nullcontext()
         with launching as starting:  # side by side with the worker
             if any(daemon.with_master for daemon in running):
                 lines.append("The worker on this machine is still running, and rejoins.")
             elif options.cpu != 0 or options.gpu_num or options.gpu_ids:
                 lines += _start_worker(local, token, flags, started, with_master=True)
             else:
-                from remote.worker.server import find_cards
+                from remote.worker.server import find_gpus
 
-                lines += ["No worker runs on this machine.", *find_cards(options)[1]]
+                lines += ["No worker runs on this machine.", *find_gpus(options)[1]]
             if starting:
                 started.append(starting.ready()[0])
         if where:

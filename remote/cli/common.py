@@ -19,7 +19,7 @@ from remote.system.host import Address
 from remote.transport.session import Session
 
 NO_CLUSTER = "No active cluster is found."
-PATIENCE_S = 600.0
+TIMEOUT_S = 600.0
 """How long the batch commands wait for a master that has gone away."""
 
 
@@ -79,8 +79,8 @@ def cluster_at(address: Address | None) -> Iterator[ClusterSession]:
         yield ClusterSession(access, welcome, master)
 
 
-def desk_at(address: Address | None, patience_s: float = 0.0) -> MasterClient:
-    return MasterClient(find_address(address), patience_s, note)
+def master_at(address: Address | None, timeout_s: float = 0.0) -> MasterClient:
+    return MasterClient(find_address(address), timeout_s, note)
 
 
 def print_json(value: object) -> None:

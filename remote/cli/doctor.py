@@ -23,7 +23,7 @@ from remote.system import host
 from remote.system.host import Address
 from remote.transport.connection import TransportError
 from remote.transport.routing import Routing
-from remote.transport.session import Session, ways_into
+from remote.transport.session import Session, routing_for
 
 _TIMEOUT_S = 4.0
 _EITHER_WAY_S = 8.0
@@ -56,13 +56,15 @@ def doctor(address: Address | None, as_json: bool) -> None:
             workers = cluster.master.ask(m.GetWorkers(), m.Workers).workers
             if not workers:
                 findings.append(Finding("warning", "cluster", "has no worker", "run `xparl connect` on a machine"))
-            ways = ways_into(cluster.access.address.resolved(), cluster.access.token, lambda _: None, cluster.welcome)
-            for found in threads.map(lambda worker: _check_worker(cluster, ways, worker, folders), workers):
+            routing = routing_for(
+                cluster.access.address.resolved(), cluster.access.token, lambda _: None, cluster.welcome
+            )
+            for found in threads.map(lambda worker: _check_worker(cluster, routing, worker, folders), workers):
                 findings += found
             for hostname, kept in sorted(folders.values(), key=lambda pair: pair[0]):
                 remarks = unfetched.on_worker(hostname, kept, cluster.welcome.user, in_full=as_json)
                 findings += [Finding("warning", *remark) for remark in remarks]
-            if relayed := sum(map(ways.is_relayed, workers)):
+            if relayed := sum(map(routing.is_relayed, workers)):
                 text = f"{relayed} of {len(workers)} worker(s) are reached through the master's relay, which is slower"
                 findings.append(Finding("warning", "cluster", text, _FROM_THE_MASTER))
     except ClusterError as error:
@@ -81,7 +83,7 @@ def doctor(address: Address | None, as_json: bool) -> None:
 def _fix_for(error: ClusterError, unreachable: str) -> str:
     if isinstance(error, m.VersionMismatch):
         return _SAME_RELEASE
-    if isinstance(error, TransportError) and error.failure in ("unreachable", "closed"):
+    if isinstance(error, TransportError) and error.kind in ("unreachable", "closed"):
         return unreachable
     if isinstance(error, Refusal) and error.code not in ("revoked", "forbidden"):
         return "mend what the error names on that machine; the address and the token are right"
@@ -104,17 +106,17 @@ def _check_agreement(subject: str, version: str, clock: float, asked: float) -> 
 
 
 def _check_worker(
-    cluster: ClusterSession, ways: Routing, worker: WorkerSpec, folders: dict[str, tuple[str, list[m.JobFolder]]]
+    cluster: ClusterSession, routing: Routing, worker: WorkerSpec, folders: dict[str, tuple[str, list[m.JobFolder]]]
 ) -> list[Finding]:
     """Enters its host and its unfetched jobs in `folders`, by storage, which workers may share."""
     subject, ip = f"worker {worker.id} on {worker.hostname}", host.worker_ip(worker, cluster.access.address.resolved())
     access, asked = cluster.access, time.time()
     try:
-        with Session.with_worker(worker, access.address, access.call_secret, _EITHER_WAY_S, ways) as session:
+        with Session.with_worker(worker, access.address, access.call_secret, _EITHER_WAY_S, routing) as session:
             health = session.ask(m.Examine(), m.Health)
             findings = list(_check_agreement(subject, health.version, health.time, asked))
             # A job that has just ended leaves a closed port, so one miss is asked about again.
-            direct = not ways.is_relayed(worker)
+            direct = not routing.is_relayed(worker)
             blocked = direct and _blocked_port(ip, health) and _blocked_port(ip, session.ask(m.Examine(), m.Health))
             folders[worker.storage] = worker.hostname, session.ask(m.ListFolders(), m.Folders).folders
     except ClusterError as error:
@@ -124,7 +126,7 @@ def _check_worker(
         first, last = health.port_range
         ports = f"ports {first}-{last}" if first else "a range of ports, and start the worker with --port_range A-B"
         text = f"job port {ip}:{blocked} cannot be reached"
-        if ways.order(worker) == (False,):
+        if routing.order(worker) == (False,):
             findings.append(Finding("failed", subject, text, f"in its firewall, open {ports}"))
         else:
             text += ", so calls go through the master's relay, if the master reaches it"

@@ -37,22 +37,27 @@ def _say(text: str) -> None:
 )
 @address_option
 @job_flags
-def watch(folder: Path, pattern: str, settle: float, address: Address | None, recipe: CommandSpec) -> None:
+def watch(folder: Path, pattern: str, settle: float, address: Address | None, command_spec: CommandSpec) -> None:
     """Run each file dropped in DIR/<user>/, charged to that user, with the result in <name>.out/ beside it.
 
     {} in the command stands for the file. This goes on until Ctrl-C; the jobs go on beyond, and the next watcher of DIR
     picks them up.
     """
     layout = Layout(folder.resolve(), pattern)
-    if not recipe.has_placeholder:
+    if not command_spec.has_placeholder:
         _say("The command has no {}, so it learns its input's name only from XPARL_ITEM.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with MasterClient(find_address(address), math.inf, _say) as desk, contextlib.closing(Ledger(layout)) as ledger:
+    with MasterClient(find_address(address), math.inf, _say) as master, contextlib.closing(Ledger(layout)) as ledger:
         watcher = Watcher(
-            desk, layout, ledger, recipe, settle, lambda path, text: _say(f"{path.relative_to(layout.root)} {text}.")
+            master,
+            layout,
+            ledger,
+            command_spec,
+            settle,
+            lambda path, text: _say(f"{path.relative_to(layout.root)} {text}."),
         )
-        if desk.welcome.role != "owner":
-            _say(f"Only the cluster's owner can charge other users, so only files in {desk.welcome.user}/ will run.")
+        if master.welcome.role != "owner":
+            _say(f"Only the cluster's owner can charge other users, so only files in {master.welcome.user}/ will run.")
         _say(f"Watching {layout.root}/<user>/{pattern}")
         try:
             watcher.run()

@@ -14,7 +14,7 @@ from remote.access import transfer
 from remote.access.master_client import MasterClient
 from remote.batch import results
 from remote.batch.job_locator import JobLocator
-from remote.cli.common import TEXT, Errors, address_option, desk_at, note, plain
+from remote.cli.common import TEXT, Errors, address_option, master_at, note, plain
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
@@ -102,14 +102,14 @@ def _for_each(texts: Sequence[str], every: bool, address: Address | None, action
     if bool(texts) == every:
         raise click.UsageError("Give the ids of jobs or --name, or else --all.")
     errors = Errors()
-    with desk_at(address) as desk, contextlib.closing(JobLocator(desk)) as holders:
-        visit = _Visit(desk, holders, errors, action)
+    with master_at(address) as master, contextlib.closing(JobLocator(master)) as locator:
+        visit = _Visit(master, locator, errors, action)
         if every:
             visit.all_unfetched()
         for text in texts:
             with errors.noted():
                 visit.by_text(text)
-        for error in holders.unreachable.values():
+        for error in locator.unreachable.values():
             with errors.noted():
                 raise ClusterError(f"some files may have been missed: {error}")
     errors.exit()
@@ -118,46 +118,46 @@ def _for_each(texts: Sequence[str], every: bool, address: Address | None, action
 class _Visit:
     """Takes the action to each folder of the chosen jobs, once."""
 
-    def __init__(self, desk: MasterClient, holders: JobLocator, errors: Errors, action: _Action) -> None:
-        self._desk, self._holders, self._errors, self._action = desk, holders, errors, action
+    def __init__(self, master: MasterClient, locator: JobLocator, errors: Errors, action: _Action) -> None:
+        self._master, self._locator, self._errors, self._action = master, locator, errors, action
         self._seen: set[str] = set()
 
     def all_unfetched(self) -> None:
         found: dict[str, list[WorkerSpec]] = {}
-        for worker, job in self._holders.own_unfetched():
+        for worker, job in self._locator.own_unfetched():
             found.setdefault(job, []).append(worker)
         if not found:
             click.echo("None of your ended jobs has unfetched files on the present workers.")
-        known = {view.id for view in self._desk.views(list(found))}
+        known = {view.id for view in self._master.views(list(found))}
         for job, workers in found.items():
             with self._errors.noted():
-                self._job(job, workers, self._desk.explain(job) if job in known else None)
+                self._job(job, workers, self._master.explain(job) if job in known else None)
 
     def by_text(self, text: str) -> None:
         try:
-            jobs = self._desk.find([text], classes=True)
+            jobs = self._master.find([text], classes=True)
         except Refusal as refusal:
             # A worker may still have the folder of a job that the master has forgotten.
-            found = self._holders.of_job(text) if refusal.code == "not_found" else []
+            found = self._locator.of_job(text) if refusal.code == "not_found" else []
             if not found:
                 raise
             if not self._job(found[0][1], [worker for worker, _ in found], None):
                 _say_empty(found[0][1])
             return
-        views = [view for view in self._desk.views(jobs) if view.id not in self._seen]
+        views = [view for view in self._master.views(jobs) if view.id not in self._seen]
         self._seen.update(jobs)
         if len(jobs) > 1 and views and views[0].kind != "command":
             self._actors(text, [view.id for view in views if view.attempts])
             return
         for view in views:
             with self._errors.noted():
-                if not self._known_job(self._desk.explain(view.id)):
+                if not self._known_job(self._master.explain(view.id)):
                     _say_empty(view.id)
 
     def _actors(self, name: str, jobs: list[str]) -> None:
         """Most actors of a class have no files, and many ran on workers that have left, so neither is an error."""
         any_files, away = False, set()
-        for known in map(self._desk.explain, jobs):
+        for known in map(self._master.explain, jobs):
             with self._errors.noted():
                 if known.holder:
                     any_files |= self._known_job(known)
@@ -170,11 +170,11 @@ class _Visit:
 
     def _known_job(self, known: m.Explanation) -> bool:
         job = known.job
-        self._desk.check_access(job)
-        others = [worker for worker, _ in self._holders.of_job(job.id)] if job.attempts > 1 else []
+        self._master.check_access(job)
+        others = [worker for worker, _ in self._locator.of_job(job.id)] if job.attempts > 1 else []
         if others and not known.holder:
             self._job(job.id, others, known)
-        holder = self._desk.holder_of(known)
+        holder = self._master.holder_of(known)
         return self._job(job.id, [holder, *(other for other in others if other.storage != holder.storage)], known)
 
     def _job(self, job: str, workers: list[WorkerSpec], known: m.Explanation | None) -> bool:
@@ -185,7 +185,7 @@ class _Visit:
             is_last = last is not None and worker.storage == last.storage
             place = Path(job, "" if is_last else f"_on_{quote(worker.hostname, safe='')}_{worker.storage[:4]}")
             is_live = known is not None and known.job.is_live
-            any_files |= self._action(_Folder(job, self._holders.session(worker), place, is_live))
+            any_files |= self._action(_Folder(job, self._locator.session(worker), place, is_live))
         return any_files
 
 

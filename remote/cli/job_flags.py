@@ -83,8 +83,8 @@ _FLAGS = (
     click.option("--name", metavar="NAME", help="Stands for these jobs' ids later. [default: the program's name]"),
     click.option("--n_cpu", type=float, metavar="N", help="CPUs for each job. [default: 1, or 0 with a GPU]"),
     click.option("--n_gpu", type=float, metavar="N", help="Whole GPUs, or a fraction of one."),
-    click.option("--gpu_memory", metavar="SIZE", help="Booked on the card, such as 8GiB."),
-    click.option("--gpu_model", metavar="TEXT", help="Part of the card's name."),
+    click.option("--gpu_memory", metavar="SIZE", help="Booked on the GPU, such as 8GiB."),
+    click.option("--gpu_model", metavar="TEXT", help="Part of the GPU's name."),
     click.option("--host", metavar="NAME", help="Run only on the worker with this host name."),
     click.option("--max_memory", metavar="SIZE", help="Booked on the worker. A job that uses more is ended."),
     click.option("--priority", metavar="high|normal|low", help="A low job uses only what is idle, and gives way."),
@@ -104,19 +104,19 @@ _FLAGS = (
 
 
 def job_flags(function: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags and, as the last argument, the command. The function gets them all as `recipe`."""
+    """Adds the flags and, as the last argument, the command. The function gets them all as `command_spec`."""
 
     @functools.wraps(function)
-    def with_recipe(**given: Any) -> None:
-        recipe = _take_recipe(given)
-        function(recipe=recipe, **given)
+    def with_command_spec(**given: Any) -> None:
+        command_spec = _take_command_spec(given)
+        function(command_spec=command_spec, **given)
 
     for flag in reversed(_FLAGS):
-        flag(with_recipe)
-    return with_recipe
+        flag(with_command_spec)
+    return with_command_spec
 
 
-def _take_recipe(given: dict[str, Any]) -> CommandSpec:
+def _take_command_spec(given: dict[str, Any]) -> CommandSpec:
     argv, image, data_image = given.pop("command"), given.pop("image"), given.pop("data_image")
     if not argv or not argv[0]:
         raise click.UsageError("There is no command to run. Give it last, after `--`.")

@@ -13,13 +13,13 @@ import click
 from remote.access.master_client import MasterClient
 from remote.batch import following, results
 from remote.cli.common import (
-    PATIENCE_S,
     TEXT,
+    TIMEOUT_S,
     Errors,
     address_option,
-    desk_at,
     jobs_argument,
     json_option,
+    master_at,
     plain,
     print_json,
 )
@@ -35,13 +35,13 @@ _CANCEL_S = 30.0
 job_argument = click.argument("job", metavar="ID", type=TEXT)
 
 
-def _find(desk: MasterClient, texts: Sequence[str], errors: Errors) -> list[str]:
+def _find(master: MasterClient, texts: Sequence[str], errors: Errors) -> list[str]:
     with contextlib.suppress(Refusal):
-        return desk.find(texts)
+        return master.find(texts)
     found = []
     for text in texts:
         with errors.noted():
-            found += desk.find([text])
+            found += master.find([text])
     return list(dict.fromkeys(found))
 
 
@@ -51,12 +51,12 @@ def _find(desk: MasterClient, texts: Sequence[str], errors: Errors) -> list[str]
 @address_option
 def logs(job: str, follow: bool, address: Address | None) -> None:
     """Print all that a job wrote to stdout and stderr."""
-    with desk_at(address, PATIENCE_S if follow else 0) as desk:
-        known = desk.explain(job)
+    with master_at(address, TIMEOUT_S if follow else 0) as master:
+        known = master.explain(job)
         if follow:
-            following.Follower(desk, known.job.id, _print_output).to_the_end()
+            following.Follower(master, known.job.id, _print_output).to_the_end()
         else:
-            with desk.holder(known) as worker:
+            with master.holder(known) as worker:
                 results.read_output(worker, known.job.id, 0, _print_output)
 
 
@@ -71,16 +71,16 @@ def _print_output(_: int, data: bytes) -> None:
 def cancel(jobs: tuple[str, ...], address: Address | None) -> None:
     """End jobs at once, waiting or running. Returns when their resources are free."""
     errors, live = Errors(), []
-    with desk_at(address) as desk:
-        for job in desk.views(_find(desk, jobs, errors)):
+    with master_at(address) as master:
+        for job in master.views(_find(master, jobs, errors)):
             with errors.noted():
-                desk.check_access(job)
+                master.check_access(job)
                 if job.is_live:
                     live.append(job.id)
                 elif job.name not in jobs or not job.item:  # a sweep's finished part is no news
                     click.echo(f"Job {job.id} had already ended: it {plain(job.reason)}.")
-        following.cancel(desk, live)
-        for job in following.endings(desk, live, _CANCEL_S):
+        following.cancel(master, live)
+        for job in following.endings(master, live, _CANCEL_S):
             with errors.noted():
                 if job.is_live:
                     raise ClusterError(f"job {job.id} is cancelled, but its worker has not yet confirmed its end")
@@ -94,8 +94,8 @@ def cancel(jobs: tuple[str, ...], address: Address | None) -> None:
 @json_option
 def explain(job: str, address: Address | None, as_json: bool) -> None:
     """Say why a job waits, where it runs, or how it ended."""
-    with desk_at(address) as desk:
-        known = desk.explain(job)
+    with master_at(address) as master:
+        known = master.explain(job)
     if as_json:
         print_json(known.job)
         return
@@ -144,9 +144,9 @@ def _story(job: JobView) -> str:
 @address_option
 def stack(job: str, address: Address | None) -> None:
     """Print the Python stack of each of a running actor's threads."""
-    with desk_at(address) as desk:
-        known = desk.explain(job)
-        with desk.holder(known) as worker:
+    with master_at(address) as master:
+        known = master.explain(job)
+        with master.holder(known) as worker:
             activity = worker.ask(m.Inspect(known.job.id, stack=True), m.Activity)
     if not activity.stack:
         raise ClusterError(f"job {known.job.id} gave no stack: it is starting, or is stopped")

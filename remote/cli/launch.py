@@ -72,9 +72,9 @@ def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address
         raise click.UsageError(f"--advertise is one host's address, and {hosts.name} names {len(logins)}.")
     counts, width = Counter[str](), max(len(str(login)) for login in logins)
     with cluster_at(address) as cluster:
-        admission = WorkerAccess(*cluster)
+        worker_access = WorkerAccess(*cluster)
         workers = cluster.master.ask(m.GetWorkers(), m.Workers).workers
-        launcher.SshLauncher(admission, workers, _ticket(admission.address(), flags), python, timeout).run(
+        launcher.SshLauncher(worker_access, workers, _ticket(worker_access.address(), flags), python, timeout).run(
             logins, report
         )
     summary = ", ".join(f"{counts[state]} {words}" for state, words in _WORDS.items() if counts[state])
@@ -124,7 +124,7 @@ def on_slurm(
     if not (workers or max_workers) or workers > (max_workers or workers):
         raise click.UsageError("--max_workers must be at least --workers, and one of them above 0.")
     if options.gpu_ids or options.advertise:
-        raise click.UsageError("Slurm chooses the nodes and the cards, so --gpu and --advertise have no use here.")
+        raise click.UsageError("Slurm chooses the nodes and the GPUs, so --gpu and --advertise have no use here.")
     slurm.check_arguments(arguments)
     asked = [f"--cpus-per-task={math.ceil(options.cpu / UNIT)}"] if options.cpu else []
     try:
@@ -134,7 +134,7 @@ def on_slurm(
     flags = flags._replace(options=replace(options, cpu=0 if options.cpu == 0 else None))
     access, _ = find_master.sign_in(find_address(address))
     folder = locations.state_folder(access.address.port, flags.state_dir)
-    order = LauncherConfig(
+    config = LauncherConfig(
         _ticket(access.address, flags, access.token.reveal()),
         workers,
         max_workers or 0,
@@ -148,11 +148,11 @@ def on_slurm(
     with supervised(flags) as started:
         if workers and wait:
             note(f"Submitting {workers} worker(s), and waiting up to {format_duration(wait)} for them to join.")
-        process, outcome = start_stop.start(order)
+        process, outcome = start_stop.start(config)
         started.append(process)
         if not flags.foreground:
             for line in outcome.remarks:
                 click.echo(plain(line))
             click.echo(f"What Slurm does from here on is logged in {folder}/logs/launcher-{process.pid}.log")
-    if outcome.failures:
-        raise ClusterError(f"{outcome.failures} of {workers} workers did not start; the others stay")
+    if outcome.failed_workers:
+        raise ClusterError(f"{outcome.failed_workers} of {workers} workers did not start; the others stay")

@@ -10,13 +10,13 @@ import click
 from remote.access.master_client import in_pieces
 from remote.batch import following
 from remote.cli.common import (
-    PATIENCE_S,
     TEXT,
+    TIMEOUT_S,
     address_option,
     console,
-    desk_at,
     jobs_argument,
     json_option,
+    master_at,
     note,
     plain,
     print_json,
@@ -39,8 +39,8 @@ _FAILURES_NAMED = 20
 @json_option
 def queue(ended: bool, names: tuple[str, ...], address: Address | None, as_json: bool) -> None:
     """List everyone's waiting and running jobs, in the order of submission."""
-    with desk_at(address) as desk:
-        views = desk.views(desk.ask(m.ListJobs(ended), m.JobIds).ids)
+    with master_at(address) as master:
+        views = master.views(master.ask(m.ListJobs(ended), m.JobIds).ids)
     jobs = [job for job in views if (ended or job.is_live) and (not names or job.name in names)]
     if as_json:
         print_json(jobs)
@@ -71,15 +71,15 @@ def wait(jobs: tuple[str, ...], address: Address | None) -> None:
     """Return when all these jobs have ended. The exit code is 0 only if all succeeded."""
     states: Counter[str] = Counter()
     failed = []
-    with desk_at(address, PATIENCE_S) as desk:
-        for job in following.endings(desk, desk.find(jobs)):
+    with master_at(address, TIMEOUT_S) as master:
+        for job in following.endings(master, master.find(jobs)):
             states[job.state] += 1
             if job.state != "succeeded":
                 failed.append(job.id)
                 if len(failed) <= _FAILURES_NAMED:
                     note(f"Job {job.id} ({' '.join(filter(None, (job.name, job.item)))}) {job.reason}.")
         for piece in in_pieces(failed):
-            desk.ask(m.NoteReported(piece), m.Done)
+            master.ask(m.NoteReported(piece), m.Done)
     if failed:
         if states.total() > 1:
             note(f"Of {states.total()} jobs: {', '.join(f'{count} {state}' for state, count in (+states).items())}.")
@@ -91,8 +91,8 @@ def wait(jobs: tuple[str, ...], address: Address | None) -> None:
 @json_option
 def shares(address: Address | None, as_json: bool) -> None:
     """Show each user's recent use, least first, and who goes next."""
-    with desk_at(address) as desk:
-        users = desk.ask(m.GetStatus(queued=0, ended=0, running=0), m.Status).cluster.shares
+    with master_at(address) as master:
+        users = master.ask(m.GetStatus(queued=0, ended=0, running=0), m.Status).cluster.shares
     if as_json:
         print_json(users)
     elif users:

@@ -16,7 +16,7 @@ from remote.batch.replay.command import ReplayCommand
 from remote.batch.replay.outcome import outcomes
 from remote.batch.replay.replayer import ReplayedJob, Replayer
 from remote.batch.replay.report import ReplayReport
-from remote.cli.common import PATIENCE_S, address_option, console, desk_at, note, print_json, table, warn
+from remote.cli.common import TIMEOUT_S, address_option, console, master_at, note, print_json, table, warn
 from remote.resources import format_duration
 from remote.system.host import Address
 
@@ -52,8 +52,8 @@ def replay(path: Path, template: str, output: Path | None, dry_run: bool, addres
         warn("there will be no plot, since matplotlib is not installed. `pip install matplotlib` brings it.")
     if "iterations" not in columns:
         warn("there will be no throughput, since the trace has no column `iterations`.")
-    with desk_at(address, PATIENCE_S) as desk:
-        player = Replayer(desk, runs, warn)
+    with master_at(address, TIMEOUT_S) as master:
+        player = Replayer(master, runs, warn)
         signals = _stop_on_signals(player)
         note(f"Replaying {len(runs)} job(s) as {name}, the last after {format_duration(jobs[-1].submit_s)}.")
         with contextlib.ExitStack() as afterwards:  # each of these is done, last first, whatever fails before it

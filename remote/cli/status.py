@@ -70,7 +70,7 @@ def tables(view: ClusterView) -> list[Any]:
             f"{_used(worker.gpu)}/{worker.gpu.total}",
             f"{format_size(_used(worker.memory))}/{format_size(worker.memory.total)}",
             _used(worker.slots),
-            ", ".join(sorted({card.model for card in worker.cards})) or None,
+            ", ".join(sorted({gpu.model for gpu in worker.gpus})) or None,
         )
         for worker in view.workers
     ]
@@ -89,7 +89,7 @@ def tables(view: ClusterView) -> list[Any]:
     ]
     counts = ", ".join(f"{count} {state}" for state, count in view.job_counts.items() if count)
     parts = (
-        ("Workers", ("ID", "HOST", "STATE", "CPUS", "GPUS", "MEMORY BOOKED", "JOBS", "CARDS"), workers),
+        ("Workers", ("ID", "HOST", "STATE", "CPUS", "GPUS", "MEMORY BOOKED", "JOBS", "GPU MODELS"), workers),
         ("Clients", ("ID", "USER", "HOST", "ACTORS", "AGE", "SCRIPT"), clients),
         (f"Jobs ({counts})", ("ID", "NAME", "USER", "STATE", "HOST", "CPUS", "GPUS", "TIME", "REASON"), jobs),
         ("Unfetched files", ("ID", "HOST", "ENDED JOBS", "SIZE", ""), unfetched),

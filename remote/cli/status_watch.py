@@ -57,7 +57,7 @@ def _frames(access: find_master.Access) -> Generator[RenderableType, None, None]
                     yield overview(view, history, now)
                     time.sleep(_PERIOD_S)
         except TransportError as error:
-            if error.failure == "denied":
+            if error.kind == "denied":
                 raise
             yield Text(f"The master at {access.address} is down. Running actors go on. Trying again...", "bold red")
             time.sleep(backoff.next_delay_s())
@@ -105,14 +105,14 @@ def _troubles(view: ClusterView, history: UsageHistory, now: float) -> Iterator[
     yield from ((dead.worker.hostname, f"dead: {dead.cause}") for dead in history.dead)
     yield from ((worker.hostname, worker.reason) for worker in view.workers if worker.reason)
     for worker in view.workers:
-        for card in worker.cards:
-            if card.lost:
-                yield worker.hostname, f"GPU {card.index} does not answer"
-            if idle_s := history.idle_s(worker, card, now):
-                yield worker.hostname, f"GPU {card.index} is booked but idle, for {format_duration(round(idle_s))}"
-            if has_outsider(card):
-                held = format_size(card.memory_outside)
-                yield worker.hostname, f"a process outside the cluster holds {held} of GPU {card.index}"
+        for gpu in worker.gpus:
+            if gpu.lost:
+                yield worker.hostname, f"GPU {gpu.index} does not answer"
+            if idle_s := history.idle_s(worker, gpu, now):
+                yield worker.hostname, f"GPU {gpu.index} is booked but idle, for {format_duration(round(idle_s))}"
+            if has_outsider(gpu):
+                held = format_size(gpu.memory_outside)
+                yield worker.hostname, f"a process outside the cluster holds {held} of GPU {gpu.index}"
 
 
 def _counted(text: str, count: int) -> str:

@@ -18,7 +18,7 @@ from remote.batch import following, items, submission
 from remote.batch.command_spec import CommandItem, CommandSpec
 from remote.batch.spool import Batch, Spooler
 from remote.batch.submission import Submitted
-from remote.cli.common import PATIENCE_S, Parsed, address_option, desk_at, jobs_argument, note, warn
+from remote.cli.common import TIMEOUT_S, Parsed, address_option, jobs_argument, master_at, note, warn
 from remote.cli.job_flags import COMMAND_LAST, JobCommand, job_flags
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
@@ -26,7 +26,7 @@ from remote.protocol import messages as m
 from remote.protocol.status import JobView
 from remote.system.host import Address
 
-_INTERRUPTED_PATIENCE_S = 5.0
+_INTERRUPTED_TIMEOUT_S = 5.0
 _LINES = click.File(encoding="utf-8-sig", errors="surrogateescape")
 
 Plan = list[tuple[items.ItemGroup, list[m.Task]]]
@@ -45,38 +45,40 @@ def _submitting(function: Callable[..., None]) -> click.Command:
 
 
 def _plan(
-    recipe: CommandSpec, each: tuple[str, ...], array: list[CommandItem] | None, args_from: TextIO | None
+    command_spec: CommandSpec, each: tuple[str, ...], array: list[CommandItem] | None, args_from: TextIO | None
 ) -> Plan:
     """Every job is made before any is submitted, so that one bad item leaves nothing half done."""
     if sum(map(bool, (each, array, args_from))) > 1:
         raise click.UsageError("Give only one of --each, --array and --args_from.")
     if each:
-        lots = items.each_file(each, recipe.files, warn)
+        lots = items.each_file(each, command_spec.files, warn)
     elif args_from:
         lots = [items.ItemGroup(items.argument_lines(args_from, args_from.name, warn))]
     else:
         lots = [items.ItemGroup(array or [None])]
-    if each and not recipe.has_placeholder and not any("XPARL_ITEM" in word for word in recipe.argv):
+    if each and not command_spec.has_placeholder and not any("XPARL_ITEM" in word for word in command_spec.argv):
         warn("the command has no {}, so a job learns of its file only from the variable XPARL_ITEM.")
-    return [(lot, [recipe.task(item) for item in lot.items]) for lot in lots]
+    return [(lot, [command_spec.task(item) for item in lot.items]) for lot in lots]
 
 
-def _hand_in(desk: MasterClient, recipe: CommandSpec, plan: Plan, followed: bool = False) -> Iterator[Submitted]:
-    after = desk.find(recipe.after)
+def _hand_in(
+    master: MasterClient, command_spec: CommandSpec, plan: Plan, followed: bool = False
+) -> Iterator[Submitted]:
+    after = master.find(command_spec.after)
     for lot, tasks in plan:
-        template = recipe.template(lot.inputs, after)
-        yield from submission.submit(desk, following.followed(template) if followed else template, tasks)
+        template = command_spec.template(lot.inputs, after)
+        yield from submission.submit(master, following.followed(template) if followed else template, tasks)
 
 
 @contextlib.contextmanager
-def _spooling(desk: MasterClient, ids: list[str]) -> Iterator[Callable[[str], Iterable[Batch]]]:
+def _spooling(master: MasterClient, ids: list[str]) -> Iterator[Callable[[str], Iterable[Batch]]]:
     """Jobs' output is shown one job after another, while they run side by side. Gives what takes a job's back."""
     if not ids:
         yield lambda _: ()
         return
     with (
         tempfile.TemporaryDirectory(prefix="xparl-") as folder,
-        contextlib.closing(Spooler(desk, Path(folder))) as spooler,
+        contextlib.closing(Spooler(master, Path(folder))) as spooler,
     ):
         spooler.want(ids)
         yield spooler.hand_over
@@ -103,7 +105,7 @@ def _write(fd: int, data: bytes) -> None:
 
 
 @_submitting
-def submit(recipe: CommandSpec, address: Address | None, **sources: Any) -> None:
+def submit(command_spec: CommandSpec, address: Address | None, **sources: Any) -> None:
     """Queue a command, and print its id once it is stored.
 
     It runs in this folder with your variables, unless --files is given. `{}` stands for the item of --each or --array.
@@ -111,34 +113,34 @@ def submit(recipe: CommandSpec, address: Address | None, **sources: Any) -> None
     \b
     xparl submit --name sweep --array 0-99 -- python train.py --seed {}
     """
-    plan = _plan(recipe, **sources)
-    with desk_at(address, PATIENCE_S) as desk:
-        _print_ids(_hand_in(desk, recipe, plan))
+    plan = _plan(command_spec, **sources)
+    with master_at(address, TIMEOUT_S) as master:
+        _print_ids(_hand_in(master, command_spec, plan))
 
 
 @_submitting
-def run(recipe: CommandSpec, address: Address | None, **sources: Any) -> None:
+def run(command_spec: CommandSpec, address: Address | None, **sources: Any) -> None:
     """Queue a command, pass on its output, and exit with its code. Ctrl-C cancels it."""
-    plan = _plan(recipe, **sources)
+    plan = _plan(command_spec, **sources)
     ids = [task.id for _, tasks in plan for task in tasks]
     signal.signal(signal.SIGTERM, _interrupt)
     follower, code = None, 0
-    with desk_at(address, PATIENCE_S) as desk, _spooling(desk, ids[1:]) as spooled:
+    with master_at(address, TIMEOUT_S) as master, _spooling(master, ids[1:]) as spooled:
         try:
-            list(_stored_ids(_hand_in(desk, recipe, plan, followed=True)))
+            list(_stored_ids(_hand_in(master, command_spec, plan, followed=True)))
             for job in ids:
-                follower = following.Follower(desk, job, _write, hold=True, spooled=spooled(job))
+                follower = following.Follower(master, job, _write, hold=True, spooled=spooled(job))
                 outcome = _exit_code(follower.to_the_end())
                 code = code or outcome
         except (KeyboardInterrupt, BrokenPipeError) as stop:
             code = 128 + (signal.SIGPIPE if isinstance(stop, OSError) else stop.args[0] if stop.args else signal.SIGINT)
-            _abandon(desk, ids, None if isinstance(stop, OSError) else follower)
+            _abandon(master, ids, None if isinstance(stop, OSError) else follower)
         except ClusterError as error:
             if follower:
                 raise ClusterError(f"{error}. Job {job} is not cancelled; `xparl logs -f {job}` follows it") from None
             raise
-    if recipe.files and sys.stderr.isatty():
-        note(f"`xparl fetch {ids[0] if len(ids) == 1 else recipe.label}` brings the files that were written.")
+    if command_spec.files and sys.stderr.isatty():
+        note(f"`xparl fetch {ids[0] if len(ids) == 1 else command_spec.label}` brings the files that were written.")
     sys.exit(code)
 
 
@@ -146,10 +148,10 @@ def _interrupt(number: int, _: object) -> None:
     raise KeyboardInterrupt(number)
 
 
-def _abandon(desk: MasterClient, ids: list[str], follower: following.Follower | None) -> None:
-    desk.patience_s = _INTERRUPTED_PATIENCE_S
+def _abandon(master: MasterClient, ids: list[str], follower: following.Follower | None) -> None:
+    master.timeout_s = _INTERRUPTED_TIMEOUT_S
     try:
-        following.cancel(desk, ids)
+        following.cancel(master, ids)
     except ClusterError as error:
         raise ClusterError(f"job {ids[0]} could not be cancelled, and goes on: {error}") from None
     if follower:
@@ -174,22 +176,24 @@ def rerun(jobs: tuple[str, ...], failed: bool, address: Address | None) -> None:
 
     The master forgets a job's secret variables when it ends. Your own jobs get them anew from your environment.
     """
-    with desk_at(address, PATIENCE_S) as desk:
-        views = [view for view in desk.views(desk.find(jobs)) if not failed or view.state in ("failed", "cancelled")]
+    with master_at(address, TIMEOUT_S) as master:
+        views = [
+            view for view in master.views(master.find(jobs)) if not failed or view.state in ("failed", "cancelled")
+        ]
         if live := next((view for view in views if view.is_live), None):
             raise ClusterError(f"job {live.id} is still {live.state}; wait for it, cancel it, or give --failed")
         if not views:
             note("None of them has failed.")
         pairs = [(view.id, tokens.new_id()) for view in sorted(views, key=lambda view: view.submitted_at)]
-        _print_ids(_copies(desk, pairs))
+        _print_ids(_copies(master, pairs))
 
 
-def _copies(desk: MasterClient, pairs: list[tuple[str, str]]) -> Iterator[Submitted]:
+def _copies(master: MasterClient, pairs: list[tuple[str, str]]) -> Iterator[Submitted]:
     missing: set[str] = set()
     for piece in in_pieces(pairs):
-        names = desk.ask(m.GetSecretNames([old for old, _ in piece]), m.SecretNames).names
+        names = master.ask(m.GetSecretNames([old for old, _ in piece]), m.SecretNames).names
         secrets = tuple((name, os.environb[name]) for name in names if name in os.environb)
-        queued = desk.ask(m.Rerun(piece, secrets), m.Queued)
+        queued = master.ask(m.Rerun(piece, secrets), m.Queued)
         missing.update(queued.missing)
         yield Submitted([new for _, new in piece], queued.unfit)
     if missing:

@@ -117,7 +117,7 @@ def worker_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         cpu, gpu_num, gpu_ids = given.pop("cpu_num"), given.pop("gpu_num"), given.pop("gpu")
         if gpu_ids and gpu_num not in (None, len(gpu_ids)):
-            raise click.UsageError(f"--gpu names {len(gpu_ids)} card(s), and --gpu_num says {gpu_num}; give only one")
+            raise click.UsageError(f"--gpu names {len(gpu_ids)} GPU(s), and --gpu_num says {gpu_num}; give only one")
         options = WorkerOptions(
             cpu=0 if given.pop("gpu_cluster") and cpu is None else cpu,
             gpu_num=gpu_num or 0,

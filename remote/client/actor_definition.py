@@ -41,13 +41,13 @@ class ActorDefinition:
         self, cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any], keeps: bool = True
     ) -> None:
         self.client, self._cls, self.label = connect.get_global_client(), cls, cls.__name__
-        client, shipment, detached = self.client, self.client._shipment, bool(options.get("detached"))
+        client, file_selection, detached = self.client, self.client._file_selection, bool(options.get("detached"))
         self.interface = handles.interface_of(cls, options)
         self.tracker = Tracker(cls, True, notice, keeps)
         self._numbers = itertools.count()
         self._env = variables.needed_at_start() | dict(options.get("env", ()))
         self._pickler = StoredPickler if detached else CallPickler
-        self._follows = not (options.get("private_folder", bool(shipment.inherited)) or "cwd" in options)
+        self._follows = not (options.get("private_folder", bool(file_selection.inherited)) or "cwd" in options)
         self._follows &= os.path.isdir(project.working_folder())
 
         self._buffers: list[memoryview] = []
@@ -60,8 +60,10 @@ class ActorDefinition:
         blobs = {self._code: data if modules else b"", self._files.digest: self._files.data}
         self._blobs = {digest: data for digest, data in blobs.items() if digest and data}
 
-        told = context.capture(client.client_id, self._follows, shipment.patterns, [*self._env], client._show_logs)
-        self._creator = Creator(client._trees, shipment, told)
+        told = context.capture(
+            client.client_id, self._follows, file_selection.patterns, [*self._env], client._show_logs
+        )
+        self._creator = Creator(client._trees, file_selection, told)
         if client._embedded:
             told.near_variables = self._creator.near_variables
         elif detached:
@@ -76,8 +78,8 @@ class ActorDefinition:
 
     def _bundle(self) -> Packed:
         if not self._follows:
-            return self.client._shipment.private_bundle()
-        return Packed() if self.client._embedded else self.client._shipment.named_bundle()
+            return self.client._file_selection.private_bundle()
+        return Packed() if self.client._embedded else self.client._file_selection.named_bundle()
 
     def _stages(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Stage]:
         first = Tracker(None, True, notice, keeps=False)
@@ -86,10 +88,10 @@ class ActorDefinition:
         if environments := libraries.environments():
             with contextlib.suppress(RemoteSerializeError):  # Gymnasium says so if the actor does ask for one of them
                 stages.append(self._stage(first, startup.ENVIRONMENTS, environments))
-        if setup := self.client._shipment.setup:
+        if setup := self.client._file_selection.setup:
             stages.append(self._stage(first, startup.SETUP, setup, "the setup function"))
-        recipe = self._cls, args, kwargs
-        return [*stages, self._stage(self.tracker, startup.RECIPE, recipe, f"an argument of {self.label}")]
+        constructor = self._cls, args, kwargs
+        return [*stages, self._stage(self.tracker, startup.CONSTRUCTOR, constructor, f"an argument of {self.label}")]
 
     def _can_send(self, value: Any) -> bool:
         try:
@@ -136,9 +138,9 @@ class ActorDefinition:
         ref, concurrent = lease.ref, self.interface.methods if self.interface.concurrency > 1 else ()
         assert ref.creation
         ref.creation.quiet, ref.creation.pins = quiet, self._pins
-        lease.link.sender = sending.Sender(self.tracker, self._sent.copy(), concurrent)
-        lease.link.sender.sent.is_near = self._creator.is_embedded
+        lease.call_queue.sender = sending.Sender(self.tracker, self._sent.copy(), concurrent)
+        lease.call_queue.sender.sent.is_near = self._creator.is_embedded
         ref.creation.creator = self._creator
-        ref.construction = lease.link.submit(*(first or self.construction()))
+        ref.construction = lease.call_queue.submit(*(first or self.construction()))
         self.client._post(ref.begin)
         return handles.new_handle(lease, self._cls)

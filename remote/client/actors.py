@@ -32,9 +32,9 @@ def create(cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict
             construction.get()
         elif creation.spec.name is not None or creation.spec.detached:
             creation.answered.result()  # so that the name can be looked up, or is refused, right here
-        if ref.link.fault and (ref.interface.wait or creation.spec.name is not None) and not ref.last_route:
-            ref.link.fault.told = True
-            raise ref.link.fault.make()
+        if ref.call_queue.error and (ref.interface.wait or creation.spec.name is not None) and not ref.last_route:
+            ref.call_queue.error.told = True
+            raise ref.call_queue.error.make()
     except BaseException as error:
         if construction:
             construction._abandon()
@@ -73,9 +73,9 @@ def destroy(actor: object, force: bool = False) -> None:
         lease.client._post(ref.stop)
     if not identity.is_this_process(ref.job):
         ref.freed.wait()
-        lease.client._control.homecoming.wait()
+        lease.client._control.downloader.wait()
         if ref.refusal:
-            raise ClusterError(f"actor {lease.link.title} cannot be ended: {ref.refusal}")
+            raise ClusterError(f"actor {lease.call_queue.title} cannot be ended: {ref.refusal}")
 
 
 def get_actor(name: str) -> Any:

@@ -22,7 +22,7 @@ from remote.resources import MIB
 from remote.system.shared_memory import Segment
 
 _SHARED_FROM_BYTES = 2 * MIB
-_PATIENCE_S = 1.0
+_TIMEOUT_S = 1.0
 """An actor that holds the GIL for longer is sent its own copy, and holds nobody up."""
 
 
@@ -50,68 +50,73 @@ def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[Futu
     by_worker: defaultdict[str, dict[CallQueue, None]] = defaultdict(dict)
     for lease in leases:
         if (route := lease.ref.route) and method not in lease.ref.interface.generators:
-            by_worker[route.worker.id][lease.link] = None
-    groups = [list(links) for links in by_worker.values() if len(links) > 1]
+            by_worker[route.worker.id][lease.call_queue] = None
+    groups = [list(call_queues) for call_queues in by_worker.values() if len(call_queues) > 1]
     try:
         mapped = _share(groups, name, payload)
         futures = []
         for actor, lease in zip(actors, leases, strict=True):
-            future = lease.link.submit_mapped(method, name, payload, mapped.pop(lease.link, None))
+            future = lease.call_queue.submit_mapped(method, name, payload, mapped.pop(lease.call_queue, None))
             futures.append(future or handles.submit(actor, method, payload))
         return futures
     finally:
-        for link in (link for links in groups for link in links if link.fds):
-            link.submit(s.UNSHARE, name, NOTHING)._abandon()
-            link.flush()
+        for call_queue in (call_queue for call_queues in groups for call_queue in call_queues if call_queue.fds):
+            call_queue.submit(s.UNSHARE, name, NOTHING)._abandon()
+            call_queue.flush()
 
 
 def _share(groups: list[list[CallQueue]], name: str, payload: Payload) -> dict[CallQueue, object]:
     """Have each group's actors map the payload. Gives those that did, with the connection that they did it on."""
     pieces = [memoryview(payload[0]), *payload[1]]
-    near = [links for links in groups if any(link.has_lane for link in links)]
-    far = [links for links in groups if links not in near]
-    least_busy = [min(links, key=lambda link: len(link.pending)) for links in far]
+    near = [call_queues for call_queues in groups if any(call_queue.has_local_socket for call_queue in call_queues)]
+    far = [call_queues for call_queues in groups if call_queues not in near]
+    least_busy = [min(call_queues, key=lambda call_queue: len(call_queue.pending)) for call_queues in far]
     offers = list(zip(far, _store(least_busy, name, payload), strict=True))
     try:
         segment = Segment.holding(pieces) if near else None
     except OSError:
         segment = None
     try:
-        offers += [(links, segment.offer) for links in near if segment]
+        offers += [(call_queues, segment.offer) for call_queues in near if segment]
         sizes = [len(piece) for piece in pieces]
         asked = {
-            link: (link.connection, _ask(link, s.MAP, name, (msgspec.msgpack.encode((offer, sizes)), ())))
-            for links, offer in offers
-            for link in links
+            call_queue: (
+                call_queue.connection,
+                _ask(call_queue, s.MAP, name, (msgspec.msgpack.encode((offer, sizes)), ())),
+            )
+            for call_queues, offer in offers
+            for call_queue in call_queues
             if offer
         }
-        wait([future for _, future in asked.values()], len(asked), _PATIENCE_S)
-        return {link: connection for link, (connection, future) in asked.items() if _answer(future)}
+        wait([future for _, future in asked.values()], len(asked), _TIMEOUT_S)
+        return {call_queue: connection for call_queue, (connection, future) in asked.items() if _answer(future)}
     finally:
         if segment:
             segment.close()
 
 
-def _store(links: list[CallQueue], name: str, payload: Payload) -> list[str]:
+def _store(call_queues: list[CallQueue], name: str, payload: Payload) -> list[str]:
     """Send the payload to one actor on each worker, side by side. Gives where each has put it, or an empty text."""
-    lent = [link.lend(s.SHARE, name, payload) for link in links]
+    lent = [call_queue.lend(s.SHARE, name, payload) for call_queue in call_queues]
     try:
         unsent, deadline = -1, 0.0
-        while not wait_until(links, lambda: all(future._is_settled() for future, _ in lent), time.monotonic() + 0.1):
-            if unsent != (unsent := sum(parcel.unsent for _, parcel in lent)):
-                size = max(len(parcel) for _, parcel in lent)
-                deadline = time.monotonic() + _PATIENCE_S * (2 + size / (256 * MIB))
+        while not wait_until(
+            call_queues, lambda: all(future._is_settled() for future, _ in lent), time.monotonic() + 0.1
+        ):
+            if unsent != (unsent := sum(outgoing.unsent for _, outgoing in lent)):
+                size = max(len(outgoing) for _, outgoing in lent)
+                deadline = time.monotonic() + _TIMEOUT_S * (2 + size / (256 * MIB))
             elif time.monotonic() > deadline:
                 break
     finally:
-        for link, (future, parcel) in zip(links, lent, strict=True):
+        for call_queue, (future, outgoing) in zip(call_queues, lent, strict=True):
             future._abandon()
-            link.take_back(parcel)
+            call_queue.take_back(outgoing)
     return [_answer(future) for future, _ in lent]
 
 
-def _ask(link: CallQueue, kind: int, name: str, payload: Payload) -> FutureObject[Any]:
-    future = link.submit(kind, name, payload)
+def _ask(call_queue: CallQueue, kind: int, name: str, payload: Payload) -> FutureObject[Any]:
+    future = call_queue.submit(kind, name, payload)
     future._abandon()
     return future
 

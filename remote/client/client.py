@@ -28,7 +28,7 @@ from remote.protocol.records import Interface, JobSpec, Route
 from remote.resources import format_duration
 from remote.shipping.files.selection import FileSelection
 from remote.transport.routing import Routing
-from remote.transport.session import ways_into
+from remote.transport.session import routing_for
 
 _SWEEP_S = 10.0
 _FAREWELL_S = 6.0
@@ -39,10 +39,10 @@ _ANSWER_S = 30.0
 class Lease:
     """Held by each of an actor's handles in this process. Its end is that of the last of them."""
 
-    __slots__ = ("__weakref__", "client", "link", "ref")
+    __slots__ = ("__weakref__", "call_queue", "client", "ref")
 
     def __init__(self, client: Client, ref: ActorRef) -> None:
-        self.client, self.ref, self.link = client, ref, ref.link
+        self.client, self.ref, self.call_queue = client, ref, ref.call_queue
         ref.lease = weakref.ref(self)
 
     def __del__(self) -> None:
@@ -55,21 +55,23 @@ class Client:
     def __init__(
         self,
         access: Access,
-        shipment: FileSelection,
+        file_selection: FileSelection,
         show_logs: bool,
         embedded: EmbeddedCluster | None = None,
-        ways: Routing | None = None,
+        routing: Routing | None = None,
     ) -> None:
         self._access = access._replace(address=access.address.resolved())
-        self._shipment, self._show_logs, self._embedded = shipment, show_logs, embedded
+        self._file_selection, self._show_logs, self._embedded = file_selection, show_logs, embedded
         self._lock = threading.RLock()
         self._trees = Trees()
         self._closed = False
-        self._pump = IoThread(self._on_internal_error)
-        self._ways = ways or ways_into(self._access.address, access.token, lambda text: notice(f"warning: {text}"))
-        self._control = Control(self._pump, self._access, self._ways, show_logs, restartable=embedded is None)
+        self._io_thread = IoThread(self._on_internal_error)
+        self._routing = routing or routing_for(
+            self._access.address, access.token, lambda text: notice(f"warning: {text}")
+        )
+        self._control = Control(self._io_thread, self._access, self._routing, show_logs, restartable=embedded is None)
         self._monitor_url: str | None = None
-        self._post(self._pump.reactor.every, _SWEEP_S, self._sweep)
+        self._post(self._io_thread.loop.every, _SWEEP_S, self._sweep)
 
     @property
     def client_id(self) -> str:
@@ -79,7 +81,7 @@ class Client:
     @property
     def actor_num(self) -> int:
         """How many of the actors that this client created have not ended."""
-        return sum(1 for ref in self._refs() if ref.creation and not (ref.link.fault or ref.freed.is_set()))
+        return sum(1 for ref in self._refs() if ref.creation and not (ref.call_queue.error or ref.freed.is_set()))
 
     @property
     def monitor_url(self) -> str | None:
@@ -105,9 +107,9 @@ class Client:
 
     # For the rest of the package
 
-    def _renew(self, shipment: Callable[[FileSelection | None], FileSelection], show_logs: bool) -> Client:
+    def _renew(self, file_selection: Callable[[FileSelection | None], FileSelection], show_logs: bool) -> Client:
         """The program has connected again."""
-        self._shipment, self._show_logs = shipment(self._shipment), show_logs
+        self._file_selection, self._show_logs = file_selection(self._file_selection), show_logs
         if self._control.printer:
             self._control.printer[1].muted = not show_logs
         elif show_logs:
@@ -115,8 +117,8 @@ class Client:
         return self
 
     def _post(self, action: Callable[..., object], *args: Any) -> None:
-        if not (self._closed or self._pump.orphaned):
-            self._pump.reactor.post(action, *args)
+        if not (self._closed or self._io_thread.orphaned):
+            self._io_thread.loop.post(action, *args)
 
     def _refs(self) -> list[ActorRef]:
         return list(self._control.actors.values())
@@ -142,8 +144,8 @@ class Client:
         deadline, control = time.monotonic() + timeout_s, self._control
 
         def attempt() -> None:
-            if control.failure:
-                answer.set_exception(ClusterError(control.failure))
+            if control.error:
+                answer.set_exception(ClusterError(control.error))
             elif control.attached:
                 control.send(question, lambda got: retry() if isinstance(got, ClusterError) else answer.set_result(got))
             else:
@@ -151,7 +153,7 @@ class Client:
 
         def retry() -> None:
             if time.monotonic() < deadline:
-                self._pump.reactor.later(0.02, attempt)
+                self._io_thread.loop.later(0.02, attempt)
 
         self._post(attempt)
         try:
@@ -162,28 +164,28 @@ class Client:
     def _sweep(self) -> None:
         self._control.sweep()
         for ref in self._refs():
-            ref.link.service()
+            ref.call_queue.service()
 
     def _on_internal_error(self, error: Exception) -> None:
         """Whoever waits on the pump must not wait for ever."""
         notice(f"internal error; please report it:\n{''.join(traceback.format_exception(error))}")
-        if not self._control.failure:
-            self._control.failure = f"the client failed with {error!r}"
+        if not self._control.error:
+            self._control.error = f"the client failed with {error!r}"
             self._control.close()
 
     def _close(self, timeout_s: float) -> None:
         try:
             self._wind_down(timeout_s)
-            self._control.homecoming.wait()
+            self._control.downloader.wait()
         finally:
             refs = self._refs()
-            self._on_pump(self._control.close)
+            self._on_io_thread(self._control.close)
             self._closed = True
-            self._pump.close()
+            self._io_thread.close()
             self._trees.close()
             for ref in refs:
                 ref.construction = None
-                ref.link.fault = ref.link.fault or ErrorFactory(
+                ref.call_queue.error = ref.call_queue.error or ErrorFactory(
                     lambda: ClusterError("not connected: the client has disconnected")
                 )
             if self._control.printer:
@@ -198,9 +200,9 @@ class Client:
         for ref in owned:
             if not ref.shared and ref.creation and ref.creation.spec.name is None:  # no other actor can need it
                 self._post(ref.stop, timeout_s)
-        links = [ref.link for ref in refs]
+        call_queues = [ref.call_queue for ref in refs]
         while any(map(_is_busy, refs)) and time.monotonic() < deadline:
-            wait_until(links, lambda: not any(map(_is_busy, refs)), min(deadline, time.monotonic() + 0.1))
+            wait_until(call_queues, lambda: not any(map(_is_busy, refs)), min(deadline, time.monotonic() + 0.1))
         busy = list(filter(_is_busy, owned))
         self._kill(busy, timeout_s)
         for ref in owned:
@@ -211,8 +213,11 @@ class Client:
         for ref in refs:
             if ref.answering.mirrored and not ref.is_owned:
                 where = ref.answering.mirrored.worker.hostname
-                notice(f"what {ref.link.title} writes from now on waits on {where}; `xparl fetch {ref.job}` brings it")
-        self._kill([ref for ref in owned if not (ref.freed.is_set() or ref.link.fault or ref in busy)], timeout_s)
+                notice(
+                    f"what {ref.call_queue.title} writes from now on waits on {where}; "
+                    f"`xparl fetch {ref.job}` brings it"
+                )
+        self._kill([ref for ref in owned if not (ref.freed.is_set() or ref.call_queue.error or ref in busy)], timeout_s)
         if self._control.attached:
             _wait_for([event for ref in owned for event in (ref.freed, ref.logs_shown)], time.monotonic() + _FAREWELL_S)
             try:
@@ -223,18 +228,16 @@ class Client:
             _wait_for([ref.logs_shown for ref in owned], time.monotonic() + 1)
 
     def _kill(self, refs: list[ActorRef], timeout_s: float) -> None:
-        if refs and not (
-            self._embedded and self._control.failure
-        ):  # those of a dead embedded cluster have gone with it
-            names = ", ".join(ref.link.title for ref in refs[:5]) + (", ..." if len(refs) > 5 else "")
+        if refs and not (self._embedded and self._control.error):  # those of a dead embedded cluster have gone with it
+            names = ", ".join(ref.call_queue.title for ref in refs[:5]) + (", ..." if len(refs) > 5 else "")
             which = "1 actor that is" if len(refs) == 1 else f"{len(refs)} actors that are"
             notice(f"killing {which} still busy after a grace period of {format_duration(timeout_s)}: {names}")
         for ref in refs:
-            for future in list(ref.link.pending.values()):
+            for future in list(ref.call_queue.pending.values()):
                 future._abandon()
             self._post(ref.kill, "was killed because it was still busy when its client disconnected")
 
-    def _on_pump(self, action: Callable[[], object]) -> None:
+    def _on_io_thread(self, action: Callable[[], object]) -> None:
         done = threading.Event()
         self._post(action)
         self._post(done.set)
@@ -242,7 +245,7 @@ class Client:
 
 
 def _is_busy(ref: ActorRef) -> bool:
-    return not (ref.link.is_idle or ref.is_unborn)
+    return not (ref.call_queue.is_idle or ref.is_unborn)
 
 
 def _wait_for(events: list[threading.Event], deadline: float) -> None:

@@ -52,7 +52,7 @@ def connect(
     global current
     if not (setup is None or callable(setup)):
         raise TypeError(f"setup must be a function, not {setup!r}")
-    shipment = functools.partial(FileSelection, distributed_files, setup)
+    file_selection = functools.partial(FileSelection, distributed_files, setup)
     size = None if cpu_num is None else parse_count(cpu_num, "cpu_num"), _gpu_count(gpu_num)
     sized = size != (None, None)
     if sized and master_address is not None:
@@ -64,19 +64,19 @@ def connect(
         if identity.hosted and token is None:
             return get_global_client()  # the user's module may connect at import, and is imported in the actor too
         existing = get_global_client() if current or _revive else None
-        if existing and existing._control.failure:
+        if existing and existing._control.error:
             end(existing, 0)
             existing = None
         if existing and (existing._embedded and existing._embedded.size == size if sized else not (address or token)):
-            return existing._renew(shipment, show_logs)
+            return existing._renew(file_selection, show_logs)
         if not sized:
             address = address or (existing._access.address if existing else find_master.default_address())
         if address:
-            client = _join(address, token, shipment, show_logs, existing)
+            client = _join(address, token, file_selection, show_logs, existing)
         elif token is not None:
             raise ValueError("a token goes with a cluster's address, and none was given or found")
         else:
-            client = _embed(size, shipment, show_logs)
+            client = _embed(size, file_selection, show_logs)
         if existing and client is not existing:
             notice(f"leaving the cluster at {existing._access.address}")
             end(existing, 10)
@@ -92,10 +92,10 @@ def _gpu_count(gpu_num: int | None) -> int | None:
 
 
 def _join(
-    address: Address, token: str | None, shipment: _MakeShipment, show_logs: bool, existing: Client | None
+    address: Address, token: str | None, file_selection: _MakeShipment, show_logs: bool, existing: Client | None
 ) -> Client:
     if existing and token is None and address.resolved() == existing._access.address:
-        return existing._renew(shipment, show_logs)
+        return existing._renew(file_selection, show_logs)
     try:
         access, welcome = find_master.sign_in(address, token)
     except ClusterError as error:  # as the public type, and without the frames of the transport
@@ -103,8 +103,8 @@ def _join(
     if welcome.role == "worker":
         raise ClusterError("wrong token: a worker's token can only be used to join as a worker")
     if existing and existing._access.token == access.token:
-        return existing._renew(shipment, show_logs)
-    client = _new_client(access, shipment(None), show_logs)
+        return existing._renew(file_selection, show_logs)
+    client = _new_client(access, file_selection(None), show_logs)
     client._monitor_url = welcome.settings.monitor_url
     page = f"; its page is {client.monitor_url}" if client.monitor_url else ""
     notice(f"connected to the cluster at {address} as {welcome.user}{page}")
@@ -114,11 +114,11 @@ def _join(
 def _embed(size: tuple[int | None, int | None], make_shipment: _MakeShipment, show_logs: bool) -> Client:
     embedded = EmbeddedCluster(*size)
     try:
-        shipment = make_shipment(None)
+        file_selection = make_shipment(None)
         importlib.import_module("remote.client.actors")  # most of the client, while we would only wait
         access, ready = embedded.wait_until_ready()
         notice(" ".join([f"started an embedded cluster with {ready.offer}.", *ready.remarks]))
-        return _new_client(access, shipment, show_logs, embedded)
+        return _new_client(access, file_selection, show_logs, embedded)
     except BaseException:
         embedded.close()
         raise
@@ -148,9 +148,9 @@ def get_global_client() -> Client:
 
 
 def _inherited_shipment() -> FileSelection:
-    shipment = FileSelection(setup=identity.setup)
-    shipment.patterns, shipment.inherited = identity.patterns, os.environ["XPARL_JOB_BUNDLE"] or None
-    return shipment
+    file_selection = FileSelection(setup=identity.setup)
+    file_selection.patterns, file_selection.inherited = identity.patterns, os.environ["XPARL_JOB_BUNDLE"] or None
+    return file_selection
 
 
 def disconnect(timeout: float | str = 10) -> None:
@@ -165,7 +165,7 @@ def end(client: Client, timeout: float | str) -> None:
     global current, _revive
     timeout_s = parse_duration(timeout, "timeout")
     with _lock:
-        if client._closed or client._pump.orphaned:
+        if client._closed or client._io_thread.orphaned:
             return
         try:
             client._close(timeout_s)
@@ -185,10 +185,12 @@ def _after_fork() -> None:
     if parent := current:
         current = None
         _parents.append(parent)  # collecting it here would touch sockets that are the parent's
-        parent._pump.orphaned = True
+        parent._io_thread.orphaned = True
         parent._control.release_in_child()
-        parent._shipment.after_fork()
-        _revive = lambda: _new_client(parent._access, parent._shipment, parent._show_logs, ways=parent._ways)  # noqa: E731
+        parent._file_selection.after_fork()
+        _revive = lambda: _new_client(  # noqa: E731
+            parent._access, parent._file_selection, parent._show_logs, routing=parent._routing
+        )
 
 
 os.register_at_fork(after_in_child=_after_fork)

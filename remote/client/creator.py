@@ -28,11 +28,11 @@ class Trees:
         """Whether one of our folders is the one that a worker knows by another identity."""
         self._trees: dict[tuple[Any, ...], Tree] = {}
 
-    def of(self, roots: list[str], shipment: FileSelection) -> Tree:
-        key = *roots, shipment
+    def of(self, roots: list[str], file_selection: FileSelection) -> Tree:
+        key = *roots, file_selection
         if key not in self._trees:
-            named = lambda: (project.mapping.home(str(path)) for path in shipment.named().values())  # noqa: E731
-            self._trees[key] = Tree(roots, named, shipment.named_bundle().stamps)
+            named = lambda: (project.mapping.home(str(path)) for path in file_selection.named().values())  # noqa: E731
+            self._trees[key] = Tree(roots, named, file_selection.named_bundle().stamps)
         return self._trees[key]
 
     def close(self) -> None:
@@ -49,8 +49,8 @@ class Creator:
 
     QUESTIONS = ("is_same_folder", "changes", "look_up", "list_folder", "read")
 
-    def __init__(self, trees: Trees, shipment: FileSelection, told: Context) -> None:
-        self._trees, self._shipment, self._told = trees, shipment, told
+    def __init__(self, trees: Trees, file_selection: FileSelection, told: Context) -> None:
+        self._trees, self._file_selection, self._told = trees, file_selection, told
         self.near_variables = variables.for_near()
         self._far_variables: tuple[Variables, list[bytes]] | None = None
 
@@ -86,13 +86,13 @@ class Creator:
             texts = (text for code in definitions.codes_in(script) for text in _texts_in(code.co_consts))
             yield from (os.fsencode(f'"{text}') for text in texts if text.isascii())
         with self._trees.lock:
-            entries = self._trees.of(list(self._told.roots), self._shipment).changes(0)[1]
+            entries = self._trees.of(list(self._told.roots), self._file_selection).changes(0)[1]
         suffixes = (".py", ".sh", *tree.CONFIG_SUFFIXES)
         yield from (entry.content for entry in entries if entry.content and entry.path.endswith(suffixes))
 
     def changes(self, roots: list[str], since: int, also: Iterable[str] = ()) -> tuple[int, list[TreeEntry]]:
         with self._trees.lock:
-            return self._trees.of(roots, self._shipment).changes(since, also)
+            return self._trees.of(roots, self._file_selection).changes(since, also)
 
     def look_up(self, path: str) -> TreeEntry:
         return tree.entry_at(path)
@@ -105,7 +105,7 @@ class Creator:
 
     def read(self, roots: list[str], path: str, offset: int) -> tuple[Stamp, bytes] | None:
         with self._trees.lock:
-            return self._trees.of(roots, self._shipment).read(path, offset)
+            return self._trees.of(roots, self._file_selection).read(path, offset)
 
 
 def _texts_in(constants: Any) -> Iterator[str]:

@@ -31,8 +31,8 @@ _JOINED_FOR = "__xparl_joined_for__"
 class _ProxyTarget:
     """What a stand-in stands for."""
 
-    def __init__(self, stand_in: type, written: type, options: opts.Checked, joins: bool, earlier: tuple[type, ...]):
-        self.stand_in, self.written, self.options, self.joins, self.earlier = stand_in, written, options, joins, earlier
+    def __init__(self, proxy: type, written: type, options: opts.Checked, joins: bool, earlier: tuple[type, ...]):
+        self.proxy, self.written, self.options, self.joins, self.earlier = proxy, written, options, joins, earlier
 
     @functools.cached_property
     def plain(self) -> type:
@@ -44,17 +44,17 @@ class _ProxyTarget:
         written = self.written
         if not self.joins:
             return written
-        stand_ins = self.stand_in, *self.earlier
+        proxies = self.proxy, *self.earlier
         namespace = {name: getattr(written, name) for name in ("__module__", "__qualname__", "__doc__")}
         meta = _inert_metaclass(type(written))
-        for stand_in in stand_ins:
-            type.__setattr__(stand_in, "__class__", _Inert)
+        for proxy in proxies:
+            type.__setattr__(proxy, "__class__", _Inert)
         try:
-            bases = written, *stand_ins, *written.__bases__
-            joined: type = meta(written.__name__, bases, {**namespace, "__slots__": (), _JOINED_FOR: self.stand_in})
+            bases = written, *proxies, *written.__bases__
+            joined: type = meta(written.__name__, bases, {**namespace, "__slots__": (), _JOINED_FOR: self.proxy})
         finally:
-            for stand_in in stand_ins:
-                type.__setattr__(stand_in, "__class__", RemoteClass)
+            for proxy in proxies:
+                type.__setattr__(proxy, "__class__", RemoteClass)
         let_pickle_find(joined)
         if joined.__module__ == "__main__":
             definitions.script_objects[joined.__qualname__] = joined
@@ -86,21 +86,21 @@ def _inert_metaclass(meta: type) -> Any:
     return meta if issubclass(meta, _Inert) else _Inert if meta is type else type(meta.__name__, (meta, _Inert), {})
 
 
-def _behind(stand_in: Any) -> _ProxyTarget:
-    behind: _ProxyTarget = type.__getattribute__(stand_in, "__dict__")[_BEHIND]
+def _behind(proxy: Any) -> _ProxyTarget:
+    behind: _ProxyTarget = type.__getattribute__(proxy, "__dict__")[_BEHIND]
     return behind
 
 
 def _stand_in(written: type, options: opts.Checked, joins: bool, earlier: tuple[type, ...] = ()) -> Any:
     namespace = {"__slots__": (), "__module__": written.__module__, "__qualname__": written.__qualname__}
-    stand_in = _Inert(written.__name__, (), {**namespace, "__doc__": written.__doc__})
-    setattr(stand_in, _BEHIND, _ProxyTarget(stand_in, written, options, joins, earlier))
-    stand_in.__class__ = _SubclassCheck  # type: ignore[assignment]
+    proxy = _Inert(written.__name__, (), {**namespace, "__doc__": written.__doc__})
+    setattr(proxy, _BEHIND, _ProxyTarget(proxy, written, options, joins, earlier))
+    proxy.__class__ = _SubclassCheck  # type: ignore[assignment]
     with contextlib.suppress(TypeError):  # a base from C can have fields that do not show
-        stand_in.__bases__ = (object,)  # has Python ask for the order anew
-    stand_in.__class__ = RemoteClass  # type: ignore[assignment]
+        proxy.__bases__ = (object,)  # has Python ask for the order anew
+    proxy.__class__ = RemoteClass  # type: ignore[assignment]
     let_pickle_find(written)
-    return stand_in
+    return proxy
 
 
 class RemoteClass(abc.ABCMeta):
@@ -113,10 +113,10 @@ class RemoteClass(abc.ABCMeta):
         written = meta(name, plain_bases, namespace, **keywords)
         cell = namespace.get("__classcell__")
         options = next(_behind(base).options for base in bases if type(base) is RemoteClass)
-        stand_in = _stand_in(written, options, joins=cell is not None or _names_itself_to_super(written))
+        proxy = _stand_in(written, options, joins=cell is not None or _names_itself_to_super(written))
         if cell is not None:  # Python insists that a bare `super()` refer to the class that we return
-            cell.cell_contents = stand_in
-        return stand_in
+            cell.cell_contents = proxy
+        return proxy
 
     def __init__(cls, *args: Any, **keywords: Any) -> None:
         pass
@@ -271,9 +271,9 @@ def _reduce_instance(instance: Any) -> Any:
     return reduction
 
 
-def _rebuild(stand_in: type, make: Any, arguments: tuple[Any, ...]) -> Any:
+def _rebuild(proxy: type, make: Any, arguments: tuple[Any, ...]) -> Any:
     """Users' saved pickles name this function, so it must keep its name and place."""
-    cls = plain_class(stand_in)
+    cls = plain_class(proxy)
     return make(cls, *arguments) if make else cls(*arguments)
 
 
@@ -292,8 +292,8 @@ def _reduce_class(cls: type) -> Any:
     return (_written, (named,)) if type(named) is RemoteClass and _behind(named).written is cls else None
 
 
-def _written(stand_in: type) -> type:
-    return _behind(stand_in).written
+def _written(proxy: type) -> type:
+    return _behind(proxy).written
 
 
 values.class_reducers.append(_reduce_class)

@@ -31,8 +31,8 @@ Taken = tuple[Receipt, Stamp | None]
 
 
 class FileDownloader:
-    def __init__(self, access: Access, ways: Routing, errands: TaskThread) -> None:
-        self._access, self._ways, self.errands = access, ways, errands
+    def __init__(self, access: Access, routing: Routing, task_thread: TaskThread) -> None:
+        self._access, self._routing, self.task_thread = access, routing, task_thread
         self._sessions: dict[str, Session] = {}
         self._written: dict[str, tuple[str, Stamp | None]] = {}
         """For each path, the job whose version was put there last."""
@@ -43,13 +43,13 @@ class FileDownloader:
     def collect_later(self, job: str, title: str, worker: WorkerSpec, lost: bool) -> None:
         """From any thread, as is `wait`."""
         self._collected = True
-        self.errands.add(self._collect, job, title, worker, lost)
+        self.task_thread.add(self._collect, job, title, worker, lost)
 
     def wait(self) -> None:
         """Until the files of all actors that have ended are home."""
         if self._collected:
             done = threading.Event()
-            self.errands.add(done.set)
+            self.task_thread.add(done.set)
             done.wait()
 
     def _collect(self, job: str, title: str, worker: WorkerSpec, lost: bool) -> None:
@@ -167,7 +167,9 @@ class FileDownloader:
     def _session(self, worker: WorkerSpec) -> Session:
         if worker.id not in self._sessions:
             access = self._access
-            self._sessions[worker.id] = Session.with_worker(worker, access.address, access.call_secret, 60, self._ways)
+            self._sessions[worker.id] = Session.with_worker(
+                worker, access.address, access.call_secret, 60, self._routing
+            )
         return self._sessions[worker.id]
 
     def _drop_session(self, worker: WorkerSpec) -> None:

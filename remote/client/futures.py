@@ -59,16 +59,16 @@ class ErrorFactory:
 class UnreadError:
     """A future's hold on a fault. If it is dropped and nobody has been told, the error is printed."""
 
-    __slots__ = ("fault", "quiet")
+    __slots__ = ("error", "quiet")
 
-    def __init__(self, fault: ErrorFactory) -> None:
-        self.fault, self.quiet = fault, False
+    def __init__(self, error: ErrorFactory) -> None:
+        self.error, self.quiet = error, False
 
     def __del__(self) -> None:
-        if not (self.quiet or self.fault.told):
-            self.fault.told = True
+        if not (self.quiet or self.error.told):
+            self.error.told = True
             try:
-                notice(f"the result of a failed call was never read: {errors.summary(self.fault.make())}")
+                notice(f"the result of a failed call was never read: {errors.summary(self.error.make())}")
             except Exception:  # the interpreter is being taken apart
                 pass
 
@@ -76,10 +76,20 @@ class UnreadError:
 class FutureObject(Generic[T]):
     """The result of a call that was not waited for. It may be used from any thread, and awaited."""
 
-    __slots__ = ("__weakref__", "_link", "_listeners", "_made_at_ns", "_order", "_outcome", "_pins", "_seq", "_size")
+    __slots__ = (
+        "__weakref__",
+        "_call_queue",
+        "_listeners",
+        "_made_at_ns",
+        "_order",
+        "_outcome",
+        "_pins",
+        "_seq",
+        "_size",
+    )
 
-    def __init__(self, link: CallQueue, seq: int) -> None:
-        self._link, self._seq = link, seq
+    def __init__(self, call_queue: CallQueue, seq: int) -> None:
+        self._call_queue, self._seq = call_queue, seq
         self._size = 0
         self._made_at_ns: int
         self._pins: object
@@ -97,10 +107,10 @@ class FutureObject(Generic[T]):
                 timeout = parse_duration(timeout, "timeout")
             deadline = deadline_after(timeout if block else 0)
             if deadline == math.inf:
-                self._link.refuse_deadlock()
-            if not wait_until((self._link,), self._is_settled, deadline):
+                self._call_queue.refuse_deadlock()
+            if not wait_until((self._call_queue,), self._is_settled, deadline):
                 waited = f" after {timeout:g} s" if block and timeout else ""
-                raise FutureObjectEmpty(f"the call to {self._link.title} has no result yet{waited}")
+                raise FutureObjectEmpty(f"the call to {self._call_queue.title} has no result yet{waited}")
         return self._result()
 
     def get_nowait(self) -> T:
@@ -109,7 +119,7 @@ class FutureObject(Generic[T]):
 
     def done(self) -> bool:
         """Whether the call has returned, failed or been cancelled."""
-        return self._outcome is not None or wait_until((self._link,), self._is_settled, 0)
+        return self._outcome is not None or wait_until((self._call_queue,), self._is_settled, 0)
 
     def empty(self) -> bool:
         """The opposite of `done`."""
@@ -118,7 +128,7 @@ class FutureObject(Generic[T]):
     def cancel(self) -> bool:
         """Drop the call if it has not started, and say whether it was dropped."""
         if self._outcome is None:
-            self._link.cancel(self)
+            self._call_queue.cancel(self)
         return type(self._outcome) is CallRecord and self._outcome.kind == s.CANCELLED
 
     def add_done_callback(self, callback: Callable[[FutureObject[T]], object]) -> None:
@@ -126,9 +136,9 @@ class FutureObject(Generic[T]):
         if self._outcome is not None:
             callback(self)
             return
-        pump = self._link.pump
-        self._listen(lambda future: pump.callbacks.add(callback, future))
-        pump.adopt_now(self._link)
+        io_thread = self._call_queue.io_thread
+        self._listen(lambda future: io_thread.callbacks.add(callback, future))
+        io_thread.adopt_now(self._call_queue)
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._outcome is None:
@@ -136,7 +146,7 @@ class FutureObject(Generic[T]):
 
             loop = asyncio.get_running_loop()
             if (task := asyncio.current_task()) and task.get_name() == CALL_TASK:
-                self._link.refuse_deadlock()
+                self._call_queue.refuse_deadlock()
             settled = asyncio.Event()
 
             def wake(_: object) -> None:
@@ -146,7 +156,7 @@ class FutureObject(Generic[T]):
                     pass
 
             self._listen(wake)
-            self._link.pump.adopt_now(self._link)
+            self._call_queue.io_thread.adopt_now(self._call_queue)
             yield from settled.wait().__await__()
         return self._result()
 
@@ -154,7 +164,7 @@ class FutureObject(Generic[T]):
         raise TypeError("a future cannot be sent or copied: call its get() and pass the result")
 
     def __repr__(self) -> str:
-        return f"<FutureObject of {self._link.title}: {'pending' if self._outcome is None else 'done'}>"
+        return f"<FutureObject of {self._call_queue.title}: {'pending' if self._outcome is None else 'done'}>"
 
     def _is_settled(self) -> bool:
         return self._outcome is not None
@@ -184,8 +194,8 @@ class FutureObject(Generic[T]):
         self._listen(_hush)
 
     @property
-    def _fault(self) -> ErrorFactory | None:
-        return self._outcome.fault if type(self._outcome) is UnreadError else None
+    def _error(self) -> ErrorFactory | None:
+        return self._outcome.error if type(self._outcome) is UnreadError else None
 
     def _result(self) -> T:
         outcome = self._outcome
@@ -194,21 +204,21 @@ class FutureObject(Generic[T]):
         if type(outcome) is tuple:
             return outcome[0]
         assert isinstance(outcome, UnreadError)
-        outcome.fault.told = True
-        raise outcome.fault.make()
+        outcome.error.told = True
+        raise outcome.error.make()
 
     def _load(self, record: CallRecord) -> tuple[Any] | UnreadError:
         if record.kind == s.VALUE:
             try:
                 return (values.load(record.body, record.buffers),)
             except Exception as error:
-                return UnreadError(ErrorFactory.of_loading(self._link.title, error))
+                return UnreadError(ErrorFactory.of_loading(self._call_queue.title, error))
         if record.kind == s.CANCELLED:
-            raise CancelledError(f"the call to {self._link.title} was cancelled")
+            raise CancelledError(f"the call to {self._call_queue.title} was cancelled")
         if record.kind == s.ITERATOR:
             from remote.client.iterators import RemoteIterator
 
-            return (RemoteIterator(self._link, self._seq),)
+            return (RemoteIterator(self._call_queue, self._seq),)
         return (_MARKS.get(record.kind, CALLABLE),)
 
 

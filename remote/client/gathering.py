@@ -44,15 +44,15 @@ def _completions(futures: list[FutureObject[T]], deadline: float) -> Generator[F
         (late if future._outcome is None else early).append(future)
     for future in late:
         future._listen(note)
-    links, left = {future._link for future in late}, len(late)
+    call_queues, left = {future._call_queue for future in late}, len(late)
     try:
         yield from sorted(early, key=attrgetter("_order"))
         while left:
             if not finished:
-                for link in links if deadline == math.inf else ():
-                    if not link.is_idle:
-                        link.refuse_deadlock()
-                if not wait_until(links, finished.__len__, deadline):
+                for call_queue in call_queues if deadline == math.inf else ():
+                    if not call_queue.is_idle:
+                        call_queue.refuse_deadlock()
+                if not wait_until(call_queues, finished.__len__, deadline):
                     return
             left -= 1
             yield finished.popleft()

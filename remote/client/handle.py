@@ -97,10 +97,10 @@ class Handle:
         return _read(self, name, sys._getframe().f_back)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        lease_of(self).link.call(s.SET, name, pickled(values.dump, f"the value for {name}", value, CallPickler))
+        lease_of(self).call_queue.call(s.SET, name, pickled(values.dump, f"the value for {name}", value, CallPickler))
 
     def __delattr__(self, name: str) -> None:
-        lease_of(self).link.call(s.DELETE, name, NOTHING)
+        lease_of(self).call_queue.call(s.DELETE, name, NOTHING)
 
     def __eq__(self, other: object) -> bool:
         return is_handle(other) and self.__xparl_lease__.ref.job == other.__xparl_lease__.ref.job  # type: ignore[attr-defined]
@@ -109,7 +109,7 @@ class Handle:
         return hash(self.__xparl_lease__.ref.job)
 
     def __repr__(self) -> str:
-        return f"<actor {self.__xparl_lease__.link.title}>"
+        return f"<actor {self.__xparl_lease__.call_queue.title}>"
 
     def __copy__(self) -> Handle:
         return self
@@ -162,14 +162,14 @@ def arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Paylo
 def submit(handle: Handle, name: str, payload: Payload) -> FutureObject[Any]:
     lease = lease_of(handle)
     if name not in lease.ref.interface.generators:
-        return lease.link.submit(s.CALL, name, payload)
-    future = lease.link.submit(s.CALL, name, payload, StreamFuture)
+        return lease.call_queue.submit(s.CALL, name, payload)
+    future = lease.call_queue.submit(s.CALL, name, payload, StreamFuture)
     future.handle = handle  # type: ignore[attr-defined]
     return future
 
 
 def _call(handle: Handle, name: str, payload: Payload) -> Any:
-    result = lease_of(handle).link.call(s.CALL, name, payload)
+    result = lease_of(handle).call_queue.call(s.CALL, name, payload)
     if type(result) is RemoteIterator:
         result.handle = handle
         if name == "__iter__":
@@ -188,7 +188,7 @@ def _read(handle: Handle, path: str, reader: FrameType | None) -> Any:
     elif len(chain) == 2 and chain[1].kind == chains.CHANGING_LOOP and chains.gives_own_parts(name):
         raise chains.changing_loop_error(path)
     else:
-        value = lease_of(handle).link.call(s.GET, path, NOTHING)
+        value = lease_of(handle).call_queue.call(s.GET, path, NOTHING)
     return RemoteCallable(handle, path) if value is CALLABLE else value
 
 
@@ -199,7 +199,7 @@ def _read_item(handle: Handle, index: Any, reader: FrameType | None) -> Any:
 
 
 def _own_object(handle: Handle) -> AttributePath:
-    return AttributePath(handle, lease_of(handle).link, arguments)
+    return AttributePath(handle, lease_of(handle).call_queue, arguments)
 
 
 class RemoteCallable:
@@ -274,9 +274,9 @@ def _stub(label: str, name: str, send: Callable[[Handle, str, Payload], Any], me
 
 
 def _with_self(function: Callable[..., Any]) -> Callable[..., Any]:
-    def stand_in() -> None: ...
+    def proxy() -> None: ...
 
     signature = inspect.signature(function)
     first = inspect.Parameter("__self", inspect.Parameter.POSITIONAL_ONLY)
-    vars(stand_in)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
-    return stand_in
+    vars(proxy)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+    return proxy

@@ -17,7 +17,7 @@ setup: Callable[[], object] | None = None
 
 @dataclass(frozen=True)
 class ActorInfo:
-    """Where an actor runs. `gpus` are the cards' indices on its host."""
+    """Where an actor runs. `gpus` are the GPUs' indices on its host."""
 
     id: str
     host: str

@@ -18,11 +18,11 @@ AHEAD = 8
 class RemoteIterator:
     """Use it with `for` or `async for`, from one thread. Dropping it closes the generator in the actor."""
 
-    def __init__(self, link: CallQueue, seq: int) -> None:
-        self._link, self._name = link, str(seq)
+    def __init__(self, call_queue: CallQueue, seq: int) -> None:
+        self._call_queue, self._name = call_queue, str(seq)
         self._steps: deque[FutureObject[Any]] = deque()
         self._closed = False
-        self.ahead = AHEAD if link.concurrency == 1 else 1  # a generator cannot take two steps at once
+        self.ahead = AHEAD if call_queue.concurrency == 1 else 1  # a generator cannot take two steps at once
         self.handle: object = None
         """Keeps the actor alive."""
 
@@ -34,8 +34,8 @@ class RemoteIterator:
 
     def __next__(self) -> Any:
         if self._ask():
-            self._link.refuse_deadlock()
-            wait_until((self._link,), self._steps[0]._is_settled)
+            self._call_queue.refuse_deadlock()
+            wait_until((self._call_queue,), self._steps[0]._is_settled)
             if (item := self._take()) is not END:
                 return item
         raise StopIteration
@@ -53,7 +53,7 @@ class RemoteIterator:
     def _ask(self) -> bool:
         if not self._closed and len(self._steps) <= self.ahead // 2:
             while len(self._steps) < self.ahead:
-                self._steps.append(self._link.submit(s.NEXT, self._name, NOTHING))
+                self._steps.append(self._call_queue.submit(s.NEXT, self._name, NOTHING))
         return not self._closed
 
     def _take(self) -> Any:
@@ -69,25 +69,25 @@ class RemoteIterator:
         """Stop early. The generator's `finally` blocks run in the actor."""
         if not self._closed:
             self._closed = True
-            _close(self._link, self._name, self._steps, self.handle)
+            _close(self._call_queue, self._name, self._steps, self.handle)
             self.handle = None
 
     async def aclose(self) -> None:
         self.close()
 
     def __del__(self) -> None:
-        if not self._closed and not self._link.pump.orphaned:
-            self._link.pump.callbacks.add(_close, self._link, self._name, self._steps, self.handle)
+        if not self._closed and not self._call_queue.io_thread.orphaned:
+            self._call_queue.io_thread.callbacks.add(_close, self._call_queue, self._name, self._steps, self.handle)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a stream from an actor cannot be sent on: pass the actor's handle, or list(stream)")
 
 
-def _close(link: CallQueue, name: str, steps: deque[FutureObject[Any]], handle: object) -> None:
+def _close(call_queue: CallQueue, name: str, steps: deque[FutureObject[Any]], handle: object) -> None:
     while steps:
         steps.pop()._abandon()
-    if link.fd >= 0:
-        link.submit(s.CLOSE, name, NOTHING)._abandon()
+    if call_queue.fd >= 0:
+        call_queue.submit(s.CLOSE, name, NOTHING)._abandon()
 
 
 class StreamFuture(FutureObject[Any]):

@@ -10,7 +10,7 @@ from remote.job_protocol.startup import _xparl_steps
 def report_progress(n: float = 1) -> None:
     """Say that this job has done `n` more units of work, such as steps or samples.
 
-    The worker reads a `priority="high"` job's speed from this, and holds back the low jobs on its card accordingly.
+    The worker reads a `priority="high"` job's speed from this, and holds back the low jobs on its GPU accordingly.
     Anywhere else it does nothing.
     """
     if not 0 <= n < math.inf:

@@ -59,7 +59,7 @@ def run(
         try:
             process = subprocess.Popen(argv, env=env, stdout=stdout, stderr=stderr, start_new_session=True)
         except (OSError, ValueError) as error:
-            code, why = _failure(error, argv[0], env)
+            code, why = _describe_error(error, argv[0], env)
             complain(f"cannot run {os.fsdecode(argv[0])!r} on {host.hostname()}: {why}")
             return code, False
         linux.take_group_along(process.pid)
@@ -146,7 +146,7 @@ def _environment(spawn: job_messages.Spawn, program: job_messages.CommandProgram
     return env | {b"PYTHONPATH": steps.python_path(env)} if VARIABLE.encode() in env else env
 
 
-def _failure(error: OSError | ValueError, name: bytes, env: dict[bytes, bytes]) -> tuple[int, str]:
+def _describe_error(error: OSError | ValueError, name: bytes, env: dict[bytes, bytes]) -> tuple[int, str]:
     if isinstance(error, ValueError):  # such as a NUL byte
         return _NOT_EXECUTABLE, str(error)
     if error.errno == errno.ENOEXEC:

@@ -38,32 +38,32 @@ def warm_up(*preload: str) -> None:
 def serve(fd: str, socket_folder: str, preloaded: Sequence[str] = ()) -> None:
     users_modules = [name for name in preloaded if not name.startswith("?")]
     spoiled = None if users_modules else False
-    link = socket.socket(fileno=int(fd))
+    sock = socket.socket(fileno=int(fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.collect()
     gc.freeze()  # a collection in a job would otherwise touch, and so copy, every page
-    job_messages.send(link, job_messages.TemplateReady(messages.PROTOCOL, VERSION, host.PYTHON_VERSION))
+    job_messages.send(sock, job_messages.TemplateReady(messages.PROTOCOL, VERSION, host.PYTHON_VERSION))
     while True:
         fds: list[int] = []
-        note = job_messages.receive(link, fds)
+        note = job_messages.receive(sock, fds)
         if not isinstance(note, job_messages.Fork):
             keeper.remove_if_empty(socket_folder)
             return
         try:
-            if note.cards and spoiled is None:
-                spoiled = cuda_check.is_spoiled(note.cards)
-            if note.cards and spoiled:
+            if note.gpus and spoiled is None:
+                spoiled = cuda_check.is_spoiled(note.gpus)
+            if note.gpus and spoiled:
                 answer = job_messages.Forked(0, _SPOILED.format(",".join(users_modules)))
             elif pid := os.fork():
                 answer = job_messages.Forked(pid)
             else:
-                link.close()
+                sock.close()
                 keeper.keep(fds)
         except OSError as error:
             answer = job_messages.Forked(0, f"fork failed: {error}")
         for passed in fds:
             os.close(passed)
-        job_messages.send(link, answer)
+        job_messages.send(sock, answer)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ class CommandProgram(msgspec.Struct):
 class Fork(Note):
     """Comes with the keeper's socket, stdout and stderr; for an actor also its own socket, gauge and stack dumps."""
 
-    cards: bytes = b""
+    gpus: bytes = b""
     """The job's `CUDA_VISIBLE_DEVICES`."""
 
 
@@ -143,22 +143,22 @@ def pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def send(link: socket.socket, note: Note, fds: Sequence[int] = ()) -> None:
+def send(sock: socket.socket, note: Note, fds: Sequence[int] = ()) -> None:
     """A peer that is gone is noticed by reading, not here."""
     if len(data := msgspec.msgpack.encode(note)) > _MESSAGE_BYTES:  # it would arrive cut short
         raise OSError(errno.EMSGSIZE, os.strerror(errno.EMSGSIZE))
     try:
-        socket.send_fds(link, [data], fds)
+        socket.send_fds(sock, [data], fds)
     except (BrokenPipeError, ConnectionResetError):
         pass
 
 
-def receive(link: socket.socket, fds: list[int] | None = None) -> Note | None:
+def receive(sock: socket.socket, fds: list[int] | None = None) -> Note | None:
     """The next note, or None once the peer is gone. Descriptors that came along are added to `fds`."""
     try:
-        data, passed, _, _ = socket.recv_fds(link, _MESSAGE_BYTES, 0 if fds is None else 8)
+        data, passed, _, _ = socket.recv_fds(sock, _MESSAGE_BYTES, 0 if fds is None else 8)
     except ConnectionResetError:  # the peer left a note of ours unread; its own may still be waiting
-        return receive(link, fds)
+        return receive(sock, fds)
     if fds is not None:
         fds += passed
     return _decode(data) if data else None

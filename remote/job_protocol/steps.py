@@ -15,7 +15,7 @@ from typing import NamedTuple
 from remote.job_protocol.startup import _xparl_steps as layout
 
 _STARTUP_FOLDER = os.fsencode(Path(layout.__file__).parent)
-_BELL = ".bell"
+_WAKE_SUFFIX = ".bell"
 _STALE_S = 30.0
 """A better kind of step gives way to a lesser one that has gone on for this long without it."""
 
@@ -25,7 +25,7 @@ class Spans:
 
     def __init__(self, page: mmap.mmap) -> None:
         self._page, self._lock = page, threading.Lock()
-        self._bell = os.open(os.environ[layout.VARIABLE] + _BELL, os.O_RDWR | os.O_NONBLOCK)
+        self._wake_fd = os.open(os.environ[layout.VARIABLE] + _WAKE_SUFFIX, os.O_RDWR | os.O_NONBLOCK)
         self._running = 0
         self._change(0)
 
@@ -44,10 +44,10 @@ class Spans:
             done = (calls + 1, busy_s) if by < 0 else (calls, ended_at)
             # Not `pack_into`, which first clears what the worker may be reading.
             self._page[: layout.SPANS.size] = layout.SPANS.pack(*done, busy_s, now, self._running > 0)
-            if self._page[layout.BELL_WANTED] and was_busy != (self._running > 0):
-                self._page[layout.BELL_WANTED] = 0
+            if self._page[layout.WAKE_WANTED] and was_busy != (self._running > 0):
+                self._page[layout.WAKE_WANTED] = 0
                 with contextlib.suppress(BlockingIOError):
-                    os.write(self._bell, b"!")
+                    os.write(self._wake_fd, b"!")
 
 
 class Progress(NamedTuple):
@@ -69,20 +69,20 @@ class StepsFile:
     """Made by the worker. It can be read until the last reference to it goes, even once it is removed."""
 
     def __init__(self, path: bytes) -> None:
-        self.path, self._bell_path = path, path + _BELL.encode()
+        self.path, self._wake_path = path, path + _WAKE_SUFFIX.encode()
         with open(path, "w+b") as file:
             file.write(bytes(layout.SIZE))  # a hole would mean SIGBUS once the disk is full
             file.flush()
             self._page = mmap.mmap(file.fileno(), layout.SIZE)
-        os.mkfifo(self._bell_path, 0o600)
-        self.bell = os.open(self._bell_path, os.O_RDWR | os.O_NONBLOCK)
-        weakref.finalize(self, os.close, self.bell)
+        os.mkfifo(self._wake_path, 0o600)
+        self.wake_fd = os.open(self._wake_path, os.O_RDWR | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self.wake_fd)
 
-    def want_bell(self) -> None:
-        """Make `bell` readable when the actor next begins or ends being busy."""
+    def request_wake(self) -> None:
+        """Make `wake_fd` readable when the actor next begins or ends being busy."""
         with contextlib.suppress(BlockingIOError):
-            os.read(self.bell, 4096)
-        self._page[layout.BELL_WANTED] = 1
+            os.read(self.wake_fd, 4096)
+        self._page[layout.WAKE_WANTED] = 1
 
     def read(self) -> Progress:
         data, now = self._page[:], time.monotonic()
@@ -116,6 +116,6 @@ def path_for(ipc: bytes) -> bytes:
 
 
 def remove(path: bytes) -> None:
-    for name in (path, path + _BELL.encode()):
+    for name in (path, path + _WAKE_SUFFIX.encode()):
         with contextlib.suppress(OSError):
             os.unlink(name)

@@ -41,12 +41,12 @@ from remote.worker.options import WorkerOptions
 def main(request: EmbeddedRequest) -> None:
     folder = Path(os.fsdecode(request.folder))
     sockets.raise_descriptor_limit()
-    flavour, head_start = templates.default_flavour(), None
-    if flavour.python == sys.executable:
-        head_start = PreforkedTemplate(templates.environment(flavour), _warm_up, template.serve)
+    template_key, preforked = templates.default_template_key(), None
+    if template_key.python == sys.executable:
+        preforked = PreforkedTemplate(templates.environment(template_key), _warm_up, template.serve)
     logging.basicConfig(level=logging.ERROR, format="xparl embedded cluster: %(message)s")
     try:
-        _serve(request, folder, head_start)
+        _serve(request, folder, preforked)
     except (ClusterError, OSError) as error:
         _say(EmbeddedReady(error=printable(str(error))))
     finally:
@@ -60,7 +60,7 @@ def _warm_up() -> None:
     linux.trim_heap()
 
 
-def _serve(request: EmbeddedRequest, folder: Path, head_start: PreforkedTemplate | None) -> None:
+def _serve(request: EmbeddedRequest, folder: Path, preforked: PreforkedTemplate | None) -> None:
     # Only now, so that the template neither waits for these nor carries them.
     from remote.master.server import Master
     from remote.worker.server import Worker
@@ -74,13 +74,13 @@ def _serve(request: EmbeddedRequest, folder: Path, head_start: PreforkedTemplate
     welcome = Welcome("", "owner", settings, host.machine_id(), VERSION, time.time())
     options = WorkerOptions(cpu=request.cpu, gpu_num="all" if request.gpu_num is None else request.gpu_num)
     worker = Worker(access, welcome, options, folder)
-    if head_start:
-        worker.adopt(head_start)
+    if preforked:
+        worker.adopt(preforked)
     signal.signal(signal.SIGTERM, lambda *_: worker.stop())
     threading.Thread(
         target=_outlive, args=(request.parent_pid, broken, worker.stop), name="xparl-parent", daemon=True
     ).start()
-    offer = f"{format_count(worker.spec.cpu, 'CPU')} and {format_count(len(worker.spec.cards) * UNIT, 'GPU')}"
+    offer = f"{format_count(worker.spec.cpu, 'CPU')} and {format_count(len(worker.spec.gpus) * UNIT, 'GPU')}"
     remarks = worker.remarks if request.gpu_num != 0 else []
     linux.trim_heap()
     worker.run(

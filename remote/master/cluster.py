@@ -145,7 +145,11 @@ class Cluster:
 
     def validate(self) -> None:
         self.manager.validate()
-        held = {job: page.grant for worker in self.workers for job, page in self.manager.book(worker).holdings.items()}
+        held = {
+            job: holding.grant
+            for worker in self.workers
+            for job, holding in self.manager.capacity(worker).holdings.items()
+        }
         assert held == {job.spec.id: job.grant for job in self.jobs.running.values()}
         assert self.manager.worker_num == len(self.workers)
         assert all(job.spec.detached or job.cancelled or job.client in self.clients for job in self.jobs.live())
@@ -189,8 +193,8 @@ class Cluster:
 
     def _dispatch(self, peer: Peer, caller: Requester, message: m.Message) -> m.Message | None:
         match message:
-            case m.Heartbeat() if message.stands_in_for:
-                self._worker_service.hear_stand_in(caller, message)
+            case m.Heartbeat() if message.backup_for:
+                self._worker_service.hear_backup_heartbeat(caller, message)
                 self._client_service.vouch_for(message.clients)
                 return None
             case m.Heartbeat() | m.Reported() | m.Leave():

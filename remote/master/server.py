@@ -46,9 +46,9 @@ class Master:
         secret = self._store.secret() if self._store else tokens.new_secret()
         stored = self._store.load() if self._store else StoredState([], [], [])
         self.token = owner_token(secret)
-        self._reactor = EventLoop(on_error=lambda error: log.error("unexpected error", exc_info=error))
-        self._guard = StateGuard(self._reactor, "master")
-        self._listener = Listener(self._reactor, self, secret, settings.client_timeout_s, self._after_batch)
+        self._loop = EventLoop(on_error=lambda error: log.error("unexpected error", exc_info=error))
+        self._guard = StateGuard(self._loop, "master")
+        self._listener = Listener(self._loop, self, secret, settings.client_timeout_s, self._after_batch)
         try:
             self.port = self._listener.bind(settings.host, (port, port))
         except Exception:
@@ -58,7 +58,7 @@ class Master:
         identity = Identity(secret, _user_name(), str(self.address), host.machine_id())
         self.cluster = Cluster(identity, settings, stored, self._blobs, time.time())
         self._blob_service = BlobService(self._blobs, durable)
-        self._relay = Relay(self._reactor, self._listener, self.cluster)
+        self._relay = Relay(self._loop, self._listener, self.cluster)
         self._listener.on_relayed = self._on_relayed
         self._only_heartbeats = True
         self._batch_time = 0.0
@@ -68,14 +68,14 @@ class Master:
 
     def run(self) -> None:
         """Raises `ClusterError` on a broken invariant. Nothing more is then stored or sent, and jobs go on."""
-        self._reactor.every(_TICK_S, self._tick)
-        self._reactor.every(30, lambda: self._blobs.trim(self.cluster.jobs.blobs_in_use))
+        self._loop.every(_TICK_S, self._tick)
+        self._loop.every(30, lambda: self._blobs.trim(self.cluster.jobs.blobs_in_use))
         try:
             self._flush()
-            self._reactor.run()
+            self._loop.run()
             self._guard.run(self.cluster.close)
             self._flush()
-            self._guard.raise_fault()
+            self._guard.raise_error()
         finally:
             self._event_file.close()
             self._relay.close()
@@ -83,11 +83,11 @@ class Master:
 
     def stop(self) -> None:
         """End the cluster. Safe from any thread, and from a signal handler."""
-        self._reactor.stop()
+        self._loop.stop()
 
     def _close(self) -> None:
         self._listener.close(linger_ms=1000)
-        self._reactor.close()
+        self._loop.close()
         if self._store:
             self._store.close()
 
@@ -99,13 +99,13 @@ class Master:
             self._only_heartbeats = False
         if isinstance(message, _BLOB_MESSAGES) and self.admits(peer.key):
             self._listener.send(peer, self._blob_service.answer(peer, message), ref)
-        elif not self._guard.fault:
+        elif not self._guard.error:
             self._batch_time = self._batch_time or time.time()
             try:
                 self.cluster.handle(peer, ref, message, self._batch_time)
             except Exception:  # it may be the message's fault, and is only refused if it has left the ledger whole
                 self._guard.run(self.cluster.validate)
-                if not self._guard.fault:
+                if not self._guard.error:
                     raise
 
     def _on_relayed(self, peer: Peer, frame: memoryview) -> None:

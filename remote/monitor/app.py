@@ -15,7 +15,7 @@ from remote.exceptions import ClusterError
 from remote.monitor.auth import PUBLIC, STATIC, AuthMiddleware
 from remote.monitor.cluster_cache import ClusterCache
 from remote.monitor.master_connection import MasterDown
-from remote.monitor.replies import failure
+from remote.monitor.replies import error_response
 from remote.monitor.routes import clients, cluster, job, jobs, metrics, queue, workers
 from remote.monitor.tickets import Tickets
 from remote.protocol.error_codes import ErrorCode, Refusal
@@ -25,23 +25,23 @@ _STATUS: dict[ErrorCode, int] = {"invalid": 400, "forbidden": 403, "not_found": 
 """Any other refusal is no fault of the viewer's. It gets 502, since the pages take 503 for a master that is down."""
 
 
-def make_app(picture: ClusterCache) -> Starlette:
+def make_app(cache: ClusterCache) -> Starlette:
     pages, tickets = Mount(PUBLIC, StaticFiles(directory=STATIC)), Tickets()
     app = Starlette(
         routes=[*(route for part in _PARTS for route in part.ROUTES), pages],
         middleware=[
-            Middleware(AuthMiddleware, source=picture.source, tickets=tickets),
+            Middleware(AuthMiddleware, source=cache.source, tickets=tickets),
             Middleware(GZipMiddleware, minimum_size=4096, compresslevel=1),
         ],
         exception_handlers={HTTPException: _failed, ClusterError: _failed},
     )
-    app.state.picture, app.state.tickets = picture, tickets
+    app.state.cache, app.state.tickets = cache, tickets
     return app
 
 
 async def _failed(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return failure(error.status_code, error.detail)
+        return error_response(error.status_code, error.detail)
     if isinstance(error, Refusal):
-        return failure(_STATUS.get(error.code, 502), error.text)
-    return failure(503 if isinstance(error, MasterDown) else 502, str(error))
+        return error_response(_STATUS.get(error.code, 502), error.text)
+    return error_response(503 if isinstance(error, MasterDown) else 502, str(error))

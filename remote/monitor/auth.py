@@ -15,7 +15,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from remote.monitor.master_connection import MasterConnection, MasterDown
-from remote.monitor.replies import failure
+from remote.monitor.replies import error_response
 from remote.monitor.tickets import Tickets
 
 STATIC = Path(__file__).parent / "static"
@@ -59,10 +59,10 @@ class AuthMiddleware:
         try:
             viewer = self._source.viewer(key)
         except MasterDown as error:
-            return HTMLResponse(self._page, 503) if is_page else failure(503, str(error))
+            return HTMLResponse(self._page, 503) if is_page else error_response(503, str(error))
         if viewer is None:
             # The page is sent all the same, since it may find a key in the browser's storage.
-            refusal = HTMLResponse(self._page, 401) if is_page else failure(401, _NO_KEY)
+            refusal = HTMLResponse(self._page, 401) if is_page else error_response(401, _NO_KEY)
             refusal.headers["WWW-Authenticate"] = "Bearer"
             return refusal
         request.state.viewer, request.state.key = viewer, key

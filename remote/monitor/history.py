@@ -1,4 +1,4 @@
-"""What only watching tells: the last hour's use, the workers that have gone, and how long cards have been idle."""
+"""What only watching tells: the last hour's use, the workers that have gone, and how long GPUs have been idle."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def sample_of(view: ClusterView, now: float) -> Sample:
             hosts.setdefault(worker.hostname, []).append(worker)
     cpu = gpu = memory = free_memory = 0.0
     for workers in hosts.values():
-        gpu += sum((card.utilisation or 0) / 100 for worker in workers for card in worker.cards)
+        gpu += sum((gpu.utilisation or 0) / 100 for worker in workers for gpu in worker.gpus)
         unbooked = sum(worker.memory.free for worker in workers)
         measured = [worker for worker in workers if worker.machine_cpus] or workers
         cpu += fmean(worker.cpu_percent / 100 * (worker.machine_cpus or worker.cpu.total) for worker in measured)
@@ -81,8 +81,8 @@ def sample_of(view: ClusterView, now: float) -> Sample:
     )
 
 
-def has_outsider(card: GpuView) -> bool:
-    return card.memory_outside >= _OUTSIDER_BYTES
+def has_outsider(gpu: GpuView) -> bool:
+    return gpu.memory_outside >= _OUTSIDER_BYTES
 
 
 class UsageHistory:
@@ -122,18 +122,18 @@ class UsageHistory:
                 self.samples = [*recent, sample_of(view, now)]
             self._note_exits(view, now)
             self._quiet_since = {
-                (worker.id, card.index): self._quiet_since.get((worker.id, card.index), now)
+                (worker.id, gpu.index): self._quiet_since.get((worker.id, gpu.index), now)
                 for worker in view.workers
-                for card in worker.cards
+                for gpu in worker.gpus
                 if worker.state != "away"
-                and card.jobs
-                and card.utilisation is not None
-                and card.utilisation <= _IDLE_PERCENT
+                and gpu.jobs
+                and gpu.utilisation is not None
+                and gpu.utilisation <= _IDLE_PERCENT
             }
 
-    def idle_s(self, worker: WorkerView, card: GpuView, now: float) -> float:
-        """How long the card has been booked but idle, or 0."""
-        quiet_s = now - self._quiet_since.get((worker.id, card.index), now)
+    def idle_s(self, worker: WorkerView, gpu: GpuView, now: float) -> float:
+        """How long the GPU has been booked but idle, or 0."""
+        quiet_s = now - self._quiet_since.get((worker.id, gpu.index), now)
         return quiet_s if quiet_s >= _IDLE_S else 0
 
     def _note_exits(self, view: ClusterView, now: float) -> None:

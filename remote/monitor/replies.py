@@ -15,9 +15,9 @@ from remote.protocol.records import Principal
 from remote.protocol.status import ClusterView
 
 
-def picture_of(request: Request) -> ClusterCache:
-    picture: ClusterCache = request.app.state.picture
-    return picture
+def cache_of(request: Request) -> ClusterCache:
+    cache: ClusterCache = request.app.state.cache
+    return cache
 
 
 def viewer_of(request: Request) -> Principal:
@@ -32,7 +32,7 @@ def rights_of(request: Request) -> privacy.MayTouch:
 
 def listing_of(request: Request) -> ClusterView:
     """As the viewer may see it. Searches go over this too, or they would give away what it leaves out."""
-    return privacy.cluster_for(picture_of(request).listing.get(), rights_of(request))
+    return privacy.cluster_for(cache_of(request).listing.get(), rights_of(request))
 
 
 def whole_number(request: Request, name: str) -> int | None:
@@ -47,5 +47,5 @@ def reply(**fields: object) -> Response:
     return Response(msgspec.json.encode({"now": time.time(), **fields}), media_type="application/json")
 
 
-def failure(status: int, text: str) -> Response:
+def error_response(status: int, text: str) -> Response:
     return Response(msgspec.json.encode({"error": text}), status, media_type="application/json")

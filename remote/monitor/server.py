@@ -33,30 +33,30 @@ class Monitor:
 
     def __init__(self, listener: socket.socket, master: Address, token: Token, folder: Path) -> None:
         self._listener = listener
-        self._picture = ClusterCache(MasterConnection(master, token), UsageHistory())
+        self._cache = ClusterCache(MasterConnection(master, token), UsageHistory())
         self._history_file = folder / "history.json"
-        self._reactor = EventLoop()
+        self._loop = EventLoop()
         self._stopped = threading.Event()
         self._record = daemon_records.Daemon.of_this_process("monitor", master).path
         self._serving = self._web_was_heard = False
 
     def connect(self) -> None:
-        self._picture.history.load(self._history_file)
-        self._picture.source.reconnect()
+        self._cache.history.load(self._history_file)
+        self._cache.source.reconnect()
 
     def run(self) -> None:
         self._in_thread("xparl-history", self._keep_history)
         # Most clusters are seldom looked at, and the web libraries are a third of this process's start and memory.
-        self._reactor.watch(self._listener.fileno(), self._first_visit)
+        self._loop.watch(self._listener.fileno(), self._first_visit)
         try:
-            self._reactor.run()
+            self._loop.run()
         finally:
             self._stopped.set()
-            self._picture.history.save(self._history_file)
+            self._cache.history.save(self._history_file)
 
     def stop(self) -> None:
         """Safe from any thread, and from a signal handler."""
-        self._reactor.stop()
+        self._loop.stop()
 
     def _in_thread(self, name: str, work: Callable[[], None]) -> None:
         """Half a monitor would never be restarted, so the end of either thread ends the whole."""
@@ -72,7 +72,7 @@ class Monitor:
         threading.Thread(target=run, name=name, daemon=True).start()
 
     def _first_visit(self) -> None:
-        self._reactor.unwatch(self._listener.fileno())
+        self._loop.unwatch(self._listener.fileno())
         self._in_thread("xparl-web", self._serve)
 
     def _serve(self) -> None:
@@ -82,7 +82,7 @@ class Monitor:
         from remote.monitor.app import make_app
 
         # No access log: the address that signs a browser in holds a key.
-        config = uvicorn.Config(make_app(self._picture), log_config=None, access_log=False, lifespan="off", ws="none")
+        config = uvicorn.Config(make_app(self._cache), log_config=None, access_log=False, lifespan="off", ws="none")
         config.callback_notify, config.timeout_notify = self._hear_from_web, 0
         uvicorn.Server(config).run([self._listener])
 
@@ -97,7 +97,7 @@ class Monitor:
                 os.utime(self._record)
 
     def _keep_history(self) -> None:
-        source, backoff = self._picture.source, Backoff()
+        source, backoff = self._cache.source, Backoff()
         next_glance, next_save = time.monotonic() + _SETTLE_S, time.monotonic() + _SAVE_S
         while True:
             now = time.monotonic()
@@ -107,12 +107,12 @@ class Monitor:
                     backoff.reset()
                 if now >= next_glance:
                     next_glance = now + STEP_S
-                    self._picture.glance()
+                    self._cache.glance()
             except ClusterError as error:
                 log.debug("%s", error)
             if now >= next_save:
                 next_save = now + _SAVE_S
-                self._picture.history.save(self._history_file)
+                self._cache.history.save(self._history_file)
             self._show_life()
             if self._stopped.wait(1 if source.is_up else backoff.next_delay_s()):
                 return

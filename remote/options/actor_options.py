@@ -192,7 +192,7 @@ def job_spec(
         detached=options.get("detached", False),
         group=group,
         start_timeout_s=options.get("start_timeout", 300.0),
-        patient="start_timeout" in options,
+        waits_if_unfit="start_timeout" in options,
         python=options.get("python", os.fsencode(sys.executable)),
         python_required="python" in options,
         python_version=host.PYTHON_VERSION,

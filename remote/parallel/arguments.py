@@ -24,7 +24,7 @@ def options_for(what: str, cls: type, given: Mapping[str, Any]) -> opts.Checked:
     return opts.merge(inherited, checked)
 
 
-def blueprint_for(
+def definition_for(
     cls: type, options: opts.Checked, args: object, kwargs: Mapping[str, Any] | None, keeps: bool = True
 ) -> ActorDefinition:
     if not isinstance(args, tuple | list):

@@ -49,24 +49,24 @@ def group(
         raise ValueError(f"a group has at most {_MOST_RANKS} ranks, not {size}")
     share = 0 if per_worker is None else opts.whole_number(1)(per_worker, "per_worker")
     checked = arguments.options_for("remote.group", cls, options)
-    blueprint = arguments.blueprint_for(cls, checked, args, kwargs)
+    definition = arguments.definition_for(cls, checked, args, kwargs)
     name, ranks = tokens.new_id(), []
     try:
         for rank in range(size):
             # The constructors must wait for the port. To cancel no call does nothing, but shows that the rank is up.
             first = s.CANCEL if rank else s.CLAIM_PORT, "", NOTHING
-            ranks.append(blueprint.request(checked, Group(name, size, rank, share), quiet=rank > 0, first=first))
-        _construct([rank.__xparl_lease__.ref for rank in ranks], blueprint, name)
+            ranks.append(definition.request(checked, Group(name, size, rank, share), quiet=rank > 0, first=first))
+        _construct([rank.__xparl_lease__.ref for rank in ranks], definition, name)
     except BaseException:
         # Ctrl-C may have struck after a rank was requested, and before its handle was in the list.
-        groups = {ref: ref.creation and ref.creation.spec.group for ref in blueprint.client._refs()}
+        groups = {ref: ref.creation and ref.creation.spec.group for ref in definition.client._refs()}
         refs = [ref for ref, joined in groups.items() if joined and joined.id == name]
-        end_all(blueprint.client, refs, [], "was ended because its group did not start")
+        end_all(definition.client, refs, [], "was ended because its group did not start")
         raise
     return ranks
 
 
-def _construct(refs: list[ActorRef], blueprint: ActorDefinition, name: str) -> None:
+def _construct(refs: list[ActorRef], definition: ActorDefinition, name: str) -> None:
     greetings = [ref.construction for ref in refs if ref.construction]
     _until_all_succeed(refs, greetings)
     workers = [ref.last_route.worker for ref in refs if ref.last_route]
@@ -74,7 +74,7 @@ def _construct(refs: list[ActorRef], blueprint: ActorDefinition, name: str) -> N
     assert isinstance(answer, s.CallRecord)
     if not answer.name:
         raise ResourceError(
-            f"the group of {blueprint.label} found no free port for MASTER_PORT on {workers[0].hostname}. "
+            f"the group of {definition.label} found no free port for MASTER_PORT on {workers[0].hostname}. "
             "If that worker has a --port_range, widen it"
         )
     spans_hosts = len({worker.machine for worker in workers}) > 1
@@ -95,9 +95,9 @@ def _construct(refs: list[ActorRef], blueprint: ActorDefinition, name: str) -> N
             spans_hosts=spans_hosts,
         )
         placed[worker.id] += 1
-        ref.link.submit(s.JOIN, "", (msgspec.msgpack.encode(member), ()))._abandon()
-        ref.construction = ref.link.submit(*blueprint.construction())
-        ref.link.flush()
+        ref.call_queue.submit(s.JOIN, "", (msgspec.msgpack.encode(member), ()))._abandon()
+        ref.construction = ref.call_queue.submit(*definition.construction())
+        ref.call_queue.flush()
         constructions.append(ref.construction)
     _until_all_succeed(refs, constructions)
 
@@ -106,11 +106,11 @@ def _until_all_succeed(refs: list[ActorRef], futures: list[FutureObject[Any]]) -
     """Raises the first failure in time. A rank that dies after its own part is done still leaves the others hanging."""
 
     def is_decided() -> bool:
-        failed = any(future._fault for future in futures) or any(ref.link.fault for ref in refs)
+        failed = any(future._error for future in futures) or any(ref.call_queue.error for ref in refs)
         return failed or all(future._is_settled() for future in futures)
 
-    wait_until([ref.link for ref in refs], is_decided)
-    failures = sorted((future for future in futures if future._fault), key=attrgetter("_order"))
-    for fault in (*(future._fault for future in failures), *(ref.link.fault for ref in refs)):
-        if fault:
-            raise fault.make()
+    wait_until([ref.call_queue for ref in refs], is_decided)
+    failed_futures = sorted((future for future in futures if future._error), key=attrgetter("_order"))
+    for error in (*(future._error for future in failed_futures), *(ref.call_queue.error for ref in refs)):
+        if error:
+            raise error.make()

@@ -34,12 +34,12 @@ def end_all(client: Client, killed: Collection[ActorRef], stopped: Collection[Ac
     kill(killed)  # first, or a request that still waits would be granted the room that the others leave
     for ref in stopped:
         client._post(ref.stop)
-    kill([ref for ref in left_after(_GRACE_S, stopped) if not ref.link.is_idle])
+    kill([ref for ref in left_after(_GRACE_S, stopped) if not ref.call_queue.is_idle])
     kill(left_after(_FAREWELL_S, stopped))
     if left := left_after(_CONFIRMATION_S, [*killed, *stopped]):
         others = f" and {len(left) - 1} more" if len(left) > 1 else ""
         notice(
-            f"the cluster has not confirmed the end of {left[0].link.title}{others} in "
+            f"the cluster has not confirmed the end of {left[0].call_queue.title}{others} in "
             f"{format_duration(_CONFIRMATION_S)}, so that room may not be free yet"
         )
-    client._control.homecoming.wait()
+    client._control.downloader.wait()

@@ -52,7 +52,7 @@ class Settings(Record, frozen=True):
         return min(1.0, self.worker_timeout_s / 4)
 
     @property
-    def link_timeout_s(self) -> float:
+    def connection_timeout_s(self) -> float:
         """A little longer than the master waits, so that a dead machine is reported as such, not as a broken link."""
         return self.worker_timeout_s + 1
 
@@ -93,7 +93,7 @@ class WorkerSpec(Record, frozen=True):
     cpu: Capacity
     memory: Capacity
     slots: Capacity
-    cards: tuple[Gpu, ...] = ()
+    gpus: tuple[Gpu, ...] = msgspec.field(default=(), name="cards")
     pid: int = 0
     ip: Label = "127.0.0.1"
     port: Port = 0
@@ -118,7 +118,7 @@ class WorkerSpec(Record, frozen=True):
 
 
 class Throttle(Record, frozen=True, omit_defaults=False):
-    """How the low jobs on a card are held back. Listings show it, so these field names are public."""
+    """How the low jobs on a GPU are held back. Listings show it, so these field names are public."""
 
     state: Literal["learning", "sharing", "idle", "no_signal"]
     share: float
@@ -137,18 +137,18 @@ class GpuLoad(Record, frozen=True):
     utilisation: int | None = None
     temperature: int | None = None
     held: tuple[tuple[Id, Amount], ...] = ()
-    """Bytes by job, where the driver says. Only while a high or low job is on the card."""
+    """Bytes by job, where the driver says. Only while a high or low job is on the GPU."""
     throttle: Throttle | None = None
     silent: bool = False
-    """The card no longer answers, and is given to no job."""
+    """The GPU no longer answers, and is given to no job."""
     index_differs: bool = False
-    """CUDA may know the card by another index than NVML does."""
+    """CUDA may know the GPU by another index than NVML does."""
 
 
 class WorkerLoad(Record, frozen=True):
     cpu_percent: float = 0.0
     memory_used: Amount = 0
-    cards: tuple[GpuLoad, ...] = ()
+    gpus: tuple[GpuLoad, ...] = msgspec.field(default=(), name="cards")
     trouble: Label = ""
     """Why the worker can take no job now, such as a full disk."""
     unfetched_jobs: Amount = 0
@@ -163,14 +163,14 @@ class GpuShare(Record, frozen=True):
     gpu: int
     memory: int
     expected: int = 0
-    """Of a high or low job that can share the card with the other kind: the bytes that it is taken to need."""
+    """Of a high or low job that can share the GPU with the other kind: the bytes that it is taken to need."""
 
 
 class Grant(Record, frozen=True):
     worker: str
     cpu: int = 0
     memory: int = 0
-    cards: tuple[GpuShare, ...] = ()
+    gpus: tuple[GpuShare, ...] = msgspec.field(default=(), name="cards")
     priority: Priority = "normal"
 
 
@@ -223,7 +223,7 @@ class JobSpec(Record, frozen=True):
     detached: bool = False
     group: Group | None = None
     start_timeout_s: Seconds = 300.0
-    patient: bool = False
+    waits_if_unfit: bool = msgspec.field(default=False, name="patient")
     """Wait even if no present worker could ever fit the job."""
     python: bytes = b""
     python_required: bool = False
@@ -281,7 +281,7 @@ class Ending(Record, frozen=True):
     """The command exited of its own accord, so the text says no more than the exit code."""
 
 
-MADE_ROOM = Ending("preempted", "made room for a job of higher priority")
+PREEMPTED = Ending("preempted", "made room for a job of higher priority")
 
 
 class Report(Record, frozen=True):

@@ -11,7 +11,7 @@ from remote.protocol.records import Throttle
 class Total(msgspec.Struct):
     total: int | float
     free: int | float
-    """What a new job could book. A worker that takes no job has nothing free, and nor has a lost card."""
+    """What a new job could book. A worker that takes no job has nothing free, and nor has a lost GPU."""
     booked: int | float = 0
 
 
@@ -32,7 +32,7 @@ class GpuView(msgspec.Struct):
     """Both are among `jobs`. Low jobs are not counted in what is booked."""
     throttle: Throttle | None = None
     lost: bool = False
-    """The card no longer answers, and is given to no job."""
+    """The GPU no longer answers, and is given to no job."""
 
 
 class WorkerView(msgspec.Struct):
@@ -51,7 +51,7 @@ class WorkerView(msgspec.Struct):
     slots: Total
     cpu_percent: float
     memory_used: int
-    cards: list[GpuView]
+    gpus: list[GpuView] = msgspec.field(name="cards")
     origin: str = ""
     ends_at: float | None = None
     unfetched_jobs: int = 0

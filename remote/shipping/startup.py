@@ -12,7 +12,7 @@ from remote.calls.pickling.values import Payload
 from remote.shipping.environment.context import Context
 from remote.shipping.state.updates import Pickle, Update
 
-SETTINGS, LOGGING, ENVIRONMENTS, SETUP, RECIPE = "settings", "logging", "environments", "setup", "recipe"
+SETTINGS, LOGGING, ENVIRONMENTS, SETUP, CONSTRUCTOR = "settings", "logging", "environments", "setup", "recipe"
 
 
 class Stage(msgspec.Struct):
@@ -39,7 +39,7 @@ def pack(context: Context, stages: list[Stage], buffers: list[memoryview], store
     return msgspec.msgpack.encode(startup), () if stored else buffers
 
 
-def is_bare_recipe(body: bytes) -> bool:
+def is_bare_constructor(body: bytes) -> bool:
     """Format 1 of the master's blobs has a pickle of the class's own pickle and its arguments, with no context."""
     return bytes(body[:1]) == b"\x80"
 

@@ -45,7 +45,7 @@ class File(NamedTuple):
 
     def open(self, flags: int, stamp: Stamp | None = None) -> int | None:
         """A descriptor, or None if it is out of reach. With a stamp, a network disk on another machine counts too."""
-        for path in self._ways():
+        for path in self._candidate_paths():
             if (status := _status(path)) and self._matches(status, stamp):
                 try:
                     descriptor = posix.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
@@ -56,7 +56,7 @@ class File(NamedTuple):
                 posix.close(descriptor)
         return None
 
-    def _ways(self) -> Iterator[str]:
+    def _candidate_paths(self) -> Iterator[str]:
         yield self.path
         if self.boot_id == host.boot_id():
             yield f"/proc/{self.pid}/fd/{self.descriptor}"

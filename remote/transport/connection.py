@@ -35,9 +35,9 @@ _WHY = {
 class TransportError(ClusterError):
     """A control connection could not be made, or ended."""
 
-    def __init__(self, text: str, failure: ErrorKind = "closed") -> None:
+    def __init__(self, text: str, kind: ErrorKind = "closed") -> None:
         super().__init__(text)
-        self.failure = failure
+        self.kind = kind
 
 
 Answer = Callable[[Message | ClusterError], object]
@@ -58,15 +58,15 @@ class Connection:
 
     def __init__(
         self,
-        reactor: EventLoop,
+        loop: EventLoop,
         context: Context,
         target: Target,
         peer: str,
         on_message: Callable[[Message], object],
         on_close: Callable[[ClusterError], object],
-        way: DialFunction | None = None,
+        dial_function: DialFunction | None = None,
     ) -> None:
-        self._reactor, self._peer = reactor, peer
+        self._loop, self._peer = loop, peer
         self._on_message, self._on_close = on_message, on_close
         self._socket: Socket | None = None
         self._unsent: list[bytes] = []
@@ -76,7 +76,7 @@ class Connection:
         self.closed = self._lost = False
         self.on_relayed: Callable[[bytes], None] | None = None
         """Takes the frames of the relay."""
-        self._dial = (way or partial(Dial, reactor, context))(target, self._opened, self._failed, self._on_lost)
+        self._dial = (dial_function or partial(Dial, loop, context))(target, self._opened, self._failed, self._on_lost)
 
     def send(self, message: Message, on_answer: Answer | None = None) -> None:
         """`on_answer` gets the answer, or the error that ended the line."""
@@ -103,7 +103,7 @@ class Connection:
 
     def _opened(self, socket: Socket) -> None:
         self._socket = socket
-        self._reactor.watch(fd_of(socket), self._drain)
+        self._loop.watch(fd_of(socket), self._drain)
         for frame in self._unsent:
             self.transmit(frame)
         self._unsent.clear()
@@ -116,7 +116,7 @@ class Connection:
     def _drain_soon(self) -> None:
         if not self._drain_due:
             self._drain_due = True
-            self._reactor.soon(self._drain)
+            self._loop.soon(self._drain)
 
     def _drain(self) -> None:
         self._drain_due = True  # what handlers send meanwhile needs no drain of its own
@@ -138,9 +138,9 @@ class Connection:
                 elif frame:  # an empty one is the listener's probe
                     self._dispatch(frame)
             except BaseException:
-                self._reactor.soon(self._drain)
+                self._loop.soon(self._drain)
                 raise
-        self._reactor.soon(self._drain)
+        self._loop.soon(self._drain)
 
     def _dispatch(self, frame: bytes) -> None:
         try:
@@ -152,9 +152,9 @@ class Connection:
         else:
             self._answers.pop(ref, self._on_message)(message)
 
-    def _failed(self, failure: ErrorKind) -> None:
+    def _failed(self, kind: ErrorKind) -> None:
         relay = f". By way of the relay: {self._dial.trouble}" if self._dial.trouble else ""
-        self._end(TransportError(_WHY[failure].format(self._peer) + relay, failure))
+        self._end(TransportError(_WHY[kind].format(self._peer) + relay, kind))
 
     def _end(self, error: ClusterError) -> None:
         if not self.closed:
@@ -166,7 +166,7 @@ class Connection:
             return
         self.closed = True
         if self._socket is not None:
-            self._reactor.unwatch(fd_of(self._socket))
+            self._loop.unwatch(fd_of(self._socket))
         self._dial.cancel(0 if self._socket is None or self._lost else linger_ms)
         while self._answers:
             self._answers.popitem()[1](error or TransportError(_WHY["closed"].format(self._peer)))

@@ -56,29 +56,29 @@ def borrowed(fd: int) -> socket.socket:
 class DeadPeerWatch:
     """Watches one connection until it is closed. It may be made on any thread, and acts only on TCP, on Linux."""
 
-    def __init__(self, reactor: EventLoop, fd: int, silence_s: float) -> None:
-        self._reactor, self._fd, self._silence_s = reactor, fd, silence_s
+    def __init__(self, loop: EventLoop, fd: int, silence_s: float) -> None:
+        self._loop, self._fd, self._silence_s = loop, fd, silence_s
         self._awaited = False
         self._inode = 0
         """By which we know that the descriptor has not been closed and used again."""
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 self._inode = os.fstat(fd).st_ino
-                reactor.post(self._check)
+                loop.post(self._check)
 
     def set_limit(self, silence_s: float) -> None:
         """Also sets the connection's keepalive to match."""
         self._silence_s = silence_s
         probe_s, count = keepalive(silence_s)
         with contextlib.suppress(OSError):
-            link = self._borrow()
+            sock = self._borrow()
             try:
-                link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_s)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_s)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, count)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_s)
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_s)
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, count)
             finally:
-                link.detach()
+                sock.detach()
 
     def _borrow(self) -> socket.socket:
         if os.fstat(self._fd).st_ino != self._inode:
@@ -87,19 +87,19 @@ class DeadPeerWatch:
 
     def _check(self) -> None:
         with contextlib.suppress(OSError):  # it is closed, or is not TCP
-            link = self._borrow()
+            sock = self._borrow()
             try:
-                if self._is_dead(link):
+                if self._is_dead(sock):
                     # What is unsent must not arrive once the peer is back, since its sender is told that it failed.
-                    link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
-                    link.shutdown(socket.SHUT_RDWR)
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
+                    sock.shutdown(socket.SHUT_RDWR)
                 else:
-                    self._reactor.later(min(self._silence_s, _LONGEST_S) / _CHECKS, self._check)
+                    self._loop.later(min(self._silence_s, _LONGEST_S) / _CHECKS, self._check)
             finally:
-                link.detach()
+                sock.detach()
 
-    def _is_dead(self, link: socket.socket) -> bool:
+    def _is_dead(self, sock: socket.socket) -> bool:
         """It takes two checks in a row, so that an answer has had time to come."""
-        traffic = Traffic(*_TCP_INFO.unpack(link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)))
+        traffic = Traffic(*_TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)))
         awaited, self._awaited = self._awaited, traffic.awaits_answer
         return awaited and self._awaited and traffic.since_acknowledged_ms >= self._silence_s * 1000

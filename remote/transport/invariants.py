@@ -15,23 +15,23 @@ P = ParamSpec("P")
 
 
 class StateGuard:
-    def __init__(self, reactor: EventLoop, role: str) -> None:
-        self._reactor, self._role = reactor, role
-        self.fault: Exception | None = None
+    def __init__(self, loop: EventLoop, role: str) -> None:
+        self._loop, self._role = loop, role
+        self.error: Exception | None = None
 
     def run(self, action: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         """For work on the daemon's own state. If it raises, the loop is stopped, and no such work is done again."""
-        if self.fault is None:
+        if self.error is None:
             try:
                 action(*args, **kwargs)
             except Exception as error:
-                self.fault = error
+                self.error = error
                 log.critical("the %s's own state is broken, so it ends", self._role, exc_info=error)
-                self._reactor.stop()
+                self._loop.stop()
 
-    def raise_fault(self) -> None:
-        if self.fault:
+    def raise_error(self) -> None:
+        if self.error:
             raise ClusterError(
-                f"the {self._role} ended, since its own state was broken ({self.fault!r}). "
+                f"the {self._role} ended, since its own state was broken ({self.error!r}). "
                 "This is a bug in xparl, and the log has its traceback. Start it again to go on"
             )

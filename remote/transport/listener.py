@@ -47,28 +47,28 @@ class Listener:
 
     def __init__(
         self,
-        reactor: EventLoop,
+        loop: EventLoop,
         handler: Handler,
         secret: bytes,
         silence_s: float,
         after_batch: Callable[[int], object] = lambda _: None,
     ) -> None:
-        self._reactor, self._handler, self._after_batch = reactor, handler, after_batch
+        self._loop, self._handler, self._after_batch = loop, handler, after_batch
         self._silence_s = silence_s
         self._context = sockets.new_context()
-        self._gate = sockets.Authenticator(reactor, self._context, handler.admits)
+        self._authenticator = sockets.Authenticator(loop, self._context, handler.admits)
         self._socket = sockets.new_router(self._context, silence_s, limits.CONTROL_MESSAGE_BYTES)
         self._socket.set(zmq.RCVHWM, 256)  # a peer that floods us is held back by TCP
         sockets.secure(self._socket, secret)
-        self._monitor = sockets.SocketMonitor(reactor, self._socket, zmq.EVENT_DISCONNECTED, self._on_event)
+        self._monitor = sockets.SocketMonitor(loop, self._socket, zmq.EVENT_DISCONNECTED, self._on_event)
         self._fds: dict[Peer, int] = {}
         self._peers: dict[int, set[Peer]] = {}
         self._drain_due = False
         self._paused = False
         self.on_relayed: Callable[[Peer, memoryview], None] | None = None
         """Takes the frames of the relay, uncopied."""
-        reactor.watch(fd_of(self._socket), self._drain)
-        reactor.every(_SWEEP_S, lambda: self._probe(list(self._fds)))
+        loop.watch(fd_of(self._socket), self._drain)
+        loop.every(_SWEEP_S, lambda: self._probe(list(self._fds)))
 
     def bind(self, host: str, ports: tuple[int, int]) -> int:
         self._drain_soon()
@@ -84,13 +84,13 @@ class Listener:
         def resume() -> None:
             self._paused = False
             if not self._socket.closed:
-                self._reactor.watch(fd_of(self._socket), self._drain)
+                self._loop.watch(fd_of(self._socket), self._drain)
                 self._drain()
 
         if not self._paused:
             self._paused = True
-            self._reactor.unwatch(fd_of(self._socket))
-            self._reactor.later(duration_s, resume)
+            self._loop.unwatch(fd_of(self._socket))
+            self._loop.later(duration_s, resume)
 
     def transmit(self, peer: Peer, frame: bytes | zmq.Frame) -> None:
         if peer not in self._fds or self._socket.closed:
@@ -99,19 +99,19 @@ class Listener:
             sockets.send(self._socket, peer.routing_id, SEND_MORE)
             sockets.send(self._socket, frame, NOBLOCK)
         except zmq.Again:  # the connection is closing; a probe will find it gone
-            self._reactor.later(0.05, lambda: self._probe([peer]))
+            self._loop.later(0.05, lambda: self._probe([peer]))
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             fd = self._fds.pop(peer)
             self._peers[fd].discard(peer)
-            self._reactor.soon(self._handler.on_disconnect, peer)
+            self._loop.soon(self._handler.on_disconnect, peer)
         self._drain_soon()
 
     def _on_event(self, _: int, fd: int) -> None:
         suspects = list(self._peers.get(fd, ()))
         for delay_s in _PROBE_DELAYS_S if suspects else ():
-            self._reactor.later(delay_s, lambda: self._probe(suspects))
+            self._loop.later(delay_s, lambda: self._probe(suspects))
 
     def _probe(self, peers: list[Peer]) -> None:
         for peer in peers:
@@ -120,7 +120,7 @@ class Listener:
     def _drain_soon(self) -> None:
         if not self._drain_due:
             self._drain_due = True
-            self._reactor.soon(self._drain)
+            self._loop.soon(self._drain)
 
     def _drain(self) -> None:
         self._drain_due = False
@@ -141,7 +141,7 @@ class Listener:
             if peer not in self._fds:
                 self._fds[peer] = fd = frame.get(zmq.SRCFD)
                 self._peers.setdefault(fd, set()).add(peer)
-                DeadPeerWatch(self._reactor, fd, self._silence_s)
+                DeadPeerWatch(self._loop, fd, self._silence_s)
             self._dispatch(peer, frame.buffer)
         if count:
             self._after_batch(count)
@@ -165,7 +165,7 @@ class Listener:
     def close(self, linger_ms: int = 0) -> None:
         self._monitor.close()
         if not self._paused:
-            self._reactor.unwatch(fd_of(self._socket))
+            self._loop.unwatch(fd_of(self._socket))
         self._socket.close(linger_ms)
-        self._gate.close()
+        self._authenticator.close()
         self._context.term()

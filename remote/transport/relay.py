@@ -90,8 +90,8 @@ class Pipe:
 class Pipes:
     """All the pipes of one connection to the master. `send` must be done with its frame when it returns."""
 
-    def __init__(self, reactor: EventLoop, send: Callable[[bytes | memoryview], object]) -> None:
-        self._reactor, self._send = reactor, send
+    def __init__(self, loop: EventLoop, send: Callable[[bytes | memoryview], object]) -> None:
+        self._loop, self._send = loop, send
         self.open: dict[int, Pipe] = {}
         self._held = self._unacked = 0
         self._buffer = memoryview(bytearray(_HEADER.size + PIECE_BYTES))
@@ -101,10 +101,10 @@ class Pipes:
         self.open[number] = pipe = Pipe(number, on_close)
         return pipe
 
-    def attach(self, pipe: Pipe, link: socket.socket) -> None:
-        link.setblocking(False)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        pipe.socket = link
+    def attach(self, pipe: Pipe, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        pipe.socket = sock
         self._write(pipe)
 
     def take(self, frame: Frame) -> None:
@@ -214,7 +214,7 @@ class Pipes:
             # Closing a socket with unread input would reset it, and lose what is still on its way out.
             with contextlib.suppress(OSError):
                 pipe.socket.shutdown(socket.SHUT_WR)
-            pipe.linger = self._reactor.later(_LINGER_S, lambda: self.close(pipe))
+            pipe.linger = self._loop.later(_LINGER_S, lambda: self.close(pipe))
         self._watch(pipe)
 
     def _watch(self, pipe: Pipe) -> None:
@@ -225,7 +225,7 @@ class Pipes:
         assert pipe.socket
         if interest != pipe.interest:
             if any(pipe.interest):
-                self._reactor.unwatch(pipe.socket.fileno())
+                self._loop.unwatch(pipe.socket.fileno())
             if any(interest):
-                self._reactor.watch(pipe.socket.fileno(), lambda: self._on_ready(pipe), *interest)
+                self._loop.watch(pipe.socket.fileno(), lambda: self._on_ready(pipe), *interest)
             pipe.interest = interest

@@ -37,7 +37,7 @@ class Routing:
 
     def __init__(self, address: Address, master: Target, warn: Callable[[str], object]) -> None:
         self._address, self._warn = address, warn
-        self.master = master._replace(silence_s=Settings().link_timeout_s)
+        self.master = master._replace(silence_s=Settings().connection_timeout_s)
         self.beside_master = False
         self.proven: set[str] = set()
         """Workers that have shown their key, or the key of one of their actors, at their own address."""
@@ -46,7 +46,7 @@ class Routing:
         """The master looks like loopback and is another machine, as behind `ssh -L`."""
 
     def learn(self, welcome: Welcome) -> None:
-        self.master = self.master._replace(silence_s=welcome.settings.link_timeout_s)
+        self.master = self.master._replace(silence_s=welcome.settings.connection_timeout_s)
         self.beside_master = welcome.machine == host.machine_id()
         self._forwarded = host.is_loopback(self._address.host) and not self.beside_master
 
@@ -86,16 +86,16 @@ class Routing:
 class Router:
     """Dials workers and actors for one reactor. `close` must come before that of the context."""
 
-    def __init__(self, reactor: EventLoop, context: Context, ways: Routing) -> None:
-        self.reactor, self.context, self.ways = reactor, context, ways
+    def __init__(self, loop: EventLoop, context: Context, routing: Routing) -> None:
+        self.loop, self.context, self.routing = loop, context, routing
         self._tunnel: Tunnel | None = None
 
     @property
     def tunnel(self) -> Tunnel:
-        self._tunnel = self._tunnel or Tunnel(self.reactor, self.context, self.ways.master)
+        self._tunnel = self._tunnel or Tunnel(self.loop, self.context, self.routing.master)
         return self._tunnel
 
-    def way_to(self, worker: WorkerSpec) -> DialFunction:
+    def dial_function_for(self, worker: WorkerSpec) -> DialFunction:
         return partial(RoutedDial, self, worker, Goal(worker.id))
 
     def close(self) -> None:
@@ -108,22 +108,22 @@ class RoutedDial:
 
     def __init__(
         self,
-        finder: Router,
+        router: Router,
         worker: WorkerSpec,
         goal: Goal,
         target: Target,
         on_open: Callable[[Socket], None],
-        on_failure: Callable[[ErrorKind], None],
+        on_error: Callable[[ErrorKind], None],
         on_lost: Callable[[], None],
     ) -> None:
-        self._finder, self._worker, self._goal, self._target = finder, worker, goal, target
-        self._on_open, self._on_failure, self._on_lost = on_open, on_failure, on_lost
-        self._untried = list(finder.ways.order(worker))
+        self._router, self._worker, self._goal, self._target = router, worker, goal, target
+        self._on_open, self._on_error, self._on_lost = on_open, on_error, on_lost
+        self._untried = list(router.routing.order(worker))
         self._direct: Dial | None = None
         self._relay: Dial | None = None
         self._pipe: Pipe | None = None
         self._timer: Timer | None = None
-        self._failures: list[ErrorKind] = []
+        self._error_kinds: list[ErrorKind] = []
         self._compared = False
         self.relayed = False
         self.trouble = ""
@@ -137,9 +137,9 @@ class RoutedDial:
             return
         self._compared = True
         if self._untried:
-            self._set_timer(self._finder.ways.head_start_s, self._try_next)
+            self._set_timer(self._router.routing.head_start_s, self._try_next)
         worker, target = self._worker, self._target
-        if target.server_key or worker.id in self._finder.ways.proven or worker.machine == host.machine_id():
+        if target.server_key or worker.id in self._router.routing.proven or worker.machine == host.machine_id():
             self._dial_direct(target, self._direct_opened)
         else:  # a stranger at that address would be shown our password, so the worker must first show its key there
             endpoint = f"{target.endpoint.rpartition(':')[0]}:{worker.port}"
@@ -148,28 +148,28 @@ class RoutedDial:
     def _set_timer(self, delay_s: float = 0.0, action: Callable[[], None] | None = None) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self._finder.reactor.later(delay_s, action) if action else None
+        self._timer = self._router.loop.later(delay_s, action) if action else None
 
     # The direct way
 
     def _dial_direct(self, target: Target, on_open: Callable[[Socket], None]) -> None:
-        finder = self._finder
-        self._direct = Dial(finder.reactor, finder.context, target, on_open, self._direct_failed, self._on_lost)
+        router = self._router
+        self._direct = Dial(router.loop, router.context, target, on_open, self._direct_failed, self._on_lost)
 
     def _worker_proven(self, _: Socket) -> None:
-        self._finder.ways.note_direct(self._worker)
+        self._router.routing.note_direct(self._worker)
         self._drop_direct()
         self._dial_direct(self._target, self._direct_opened)
 
     def _direct_opened(self, socket: Socket) -> None:
         self._set_timer()
         self._drop_relay()
-        self._finder.ways.note_direct(self._worker)
+        self._router.routing.note_direct(self._worker)
         self._on_open(socket)
 
-    def _direct_failed(self, failure: ErrorKind) -> None:
+    def _direct_failed(self, kind: ErrorKind) -> None:
         self._direct = None
-        self._go_on(failure)
+        self._go_on(kind)
 
     def _drop_direct(self) -> None:
         if self._direct:
@@ -179,20 +179,20 @@ class RoutedDial:
     # The relay
 
     def _dial_relay(self) -> None:
-        finder = self._finder
+        router = self._router
         try:
-            endpoint, self._pipe = finder.tunnel.open(self._goal, self._pipe_closed)
+            endpoint, self._pipe = router.tunnel.open(self._goal, self._pipe_closed)
         except OSError as error:
             self.trouble = str(error)
             self._set_timer(0, lambda: self._relay_failed("unreachable"))
             return
         # The tunnel watches for silence. On loopback the kernel could only mistake a slow link for a dead one.
         target = self._target._replace(endpoint=endpoint, silence_s=86_400)
-        self._relay = Dial(finder.reactor, finder.context, target, self._relay_opened, self._relay_failed, self._lost)
+        self._relay = Dial(router.loop, router.context, target, self._relay_opened, self._relay_failed, self._lost)
 
     def _relay_opened(self, socket: Socket) -> None:
         def choose() -> None:
-            self._finder.ways.note_relayed(self._worker, self._compared)
+            self._router.routing.note_relayed(self._worker, self._compared)
             self._drop_direct()
             self.relayed = True
             self._on_open(socket)
@@ -212,22 +212,22 @@ class RoutedDial:
     def _pipe_closed(self, why: str) -> None:
         self.trouble = why
 
-    def _relay_failed(self, failure: ErrorKind) -> None:
+    def _relay_failed(self, kind: ErrorKind) -> None:
         self._drop_relay()
-        self._go_on("unreachable" if self.trouble else failure)
+        self._go_on("unreachable" if self.trouble else kind)
 
     def _drop_relay(self) -> None:
         if self._relay:
             self._relay.cancel()
         if self._pipe:
-            self._finder.tunnel.close_pipe(self._pipe)
+            self._router.tunnel.close_pipe(self._pipe)
         self._relay = self._pipe = None
 
-    def _go_on(self, failure: ErrorKind) -> None:
-        self._failures.append(failure)
-        if failure == "denied" or not (self._untried or self._direct or self._relay):
+    def _go_on(self, kind: ErrorKind) -> None:
+        self._error_kinds.append(kind)
+        if kind == "denied" or not (self._untried or self._direct or self._relay):
             self.cancel()
-            self._on_failure(min(self._failures, key=_MOST_TELLING_FIRST.index))
+            self._on_error(min(self._error_kinds, key=_MOST_TELLING_FIRST.index))
         elif self._untried:
             self._try_next()
 

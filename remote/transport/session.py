@@ -29,13 +29,13 @@ def worker_target(worker: WorkerSpec, master: Address, secret: bytes, silence_s:
     return Target(f"tcp://{worker_ip(worker, master)}:{worker.port}", worker.key, secret, silence_s)
 
 
-def ways_into(
+def routing_for(
     address: Address, token: Token, warn: Callable[[str], object], welcome: m.Welcome | None = None
 ) -> Routing:
-    ways = Routing(address, master_target(address, token), warn)
+    routing = Routing(address, master_target(address, token), warn)
     if welcome:
-        ways.learn(welcome)
-    return ways
+        routing.learn(welcome)
+    return routing
 
 
 def expect(answer: m.Message | ClusterError, kind: type[M]) -> M:
@@ -56,12 +56,14 @@ class Session:
     ) -> None:
         self._peer, self._timeout_s = peer, timeout_s
         self._context = new_context()
-        self._reactor = EventLoop()
-        self._finder = way = None
+        self._loop = EventLoop()
+        self._router = dial_function = None
         if to:
-            self._finder = Router(self._reactor, self._context, to[1])
-            way = self._finder.way_to(to[0])
-        self._line = Connection(self._reactor, self._context, target, peer, lambda _: None, lambda _: None, way)
+            self._router = Router(self._loop, self._context, to[1])
+            dial_function = self._router.dial_function_for(to[0])
+        self._connection = Connection(
+            self._loop, self._context, target, peer, lambda _: None, lambda _: None, dial_function
+        )
 
     @classmethod
     def with_master(cls, address: Address, token: Token, timeout_s: float = 20.0) -> Session:
@@ -69,23 +71,23 @@ class Session:
 
     @classmethod
     def with_worker(
-        cls, worker: WorkerSpec, master: Address, secret: bytes, timeout_s: float = 20.0, ways: Routing | None = None
+        cls, worker: WorkerSpec, master: Address, secret: bytes, timeout_s: float = 20.0, routing: Routing | None = None
     ) -> Session:
-        """With `ways`, through the master's relay if need be."""
+        """With `routing`, through the master's relay if need be."""
         target = worker_target(worker, master.resolved(), secret)
         peer = f"the worker on {worker.hostname} ({target.endpoint.removeprefix('tcp://')})"
-        return cls(target, peer, timeout_s, (worker, ways) if ways else None)
+        return cls(target, peer, timeout_s, (worker, routing) if routing else None)
 
     def ask(self, question: m.Message, kind: type[M]) -> M:
         """Raises `Refusal` if the peer refuses, and another `ClusterError` for any other answer not of `kind`."""
         answers: list[m.Message | ClusterError] = []
-        self._line.send(question, answers.append)
+        self._connection.send(question, answers.append)
         left_s = self._timeout_s
         while not answers:
             if left_s <= 0:
                 raise TransportError(f"{self._peer} is unreachable: no answer in {self._timeout_s:g} s", "unreachable")
             before = time.monotonic()
-            self._reactor.step(min(left_s, 0.5))
+            self._loop.step(min(left_s, 0.5))
             left_s -= min(time.monotonic() - before, 1.0)  # a stall of our own is not the peer's silence
         return expect(answers[0], kind)
 
@@ -109,10 +111,10 @@ class Session:
                 return
 
     def close(self) -> None:
-        self._line.close()
-        if self._finder:
-            self._finder.close()
-        self._reactor.close()
+        self._connection.close()
+        if self._router:
+            self._router.close()
+        self._loop.close()
         self._context.term()
 
     def __enter__(self) -> Session:

@@ -119,14 +119,14 @@ def events_of(socket: Socket) -> int:
 class SocketMonitor:
     """Passes a socket's connection events to `on_event(event, value)`."""
 
-    def __init__(self, reactor: EventLoop, socket: Socket, events: int, on_event: Callable[[int, int], None]) -> None:
-        self._reactor, self._socket, self._on_event = reactor, socket, on_event
+    def __init__(self, loop: EventLoop, socket: Socket, events: int, on_event: Callable[[int, int], None]) -> None:
+        self._loop, self._socket, self._on_event = loop, socket, on_event
         endpoint = f"inproc://monitor-{next(_monitor_ids)}"
         socket.monitor(endpoint, events)
         self._reader = new_socket(socket.context, zmq.PAIR)
         self._reader.connect(endpoint)
-        reactor.watch(fd_of(self._reader), self._drain)
-        reactor.soon(self._drain)
+        loop.watch(fd_of(self._reader), self._drain)
+        loop.soon(self._drain)
 
     def _drain(self) -> None:
         while not self._reader.closed and events_of(self._reader) & POLLIN:
@@ -135,7 +135,7 @@ class SocketMonitor:
     def close(self) -> None:
         if not self._reader.closed:
             self._socket.monitor(None, 0)  # first, or the I/O thread would block on an event that nobody reads
-            self._reactor.unwatch(fd_of(self._reader))
+            self._loop.unwatch(fd_of(self._reader))
             self._reader.close()
 
 
@@ -149,25 +149,25 @@ class Dial:
     trouble = ""
     """What a relay had to say. There is none on this way."""
 
-    _FAILURES: dict[int, ErrorKind] = {
+    _ERRORS: dict[int, ErrorKind] = {
         zmq.EVENT_CONNECT_RETRIED: "unreachable",
         zmq.EVENT_HANDSHAKE_FAILED_AUTH: "denied",
         zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "handshake",
         zmq.EVENT_DISCONNECTED: "handshake",
     }
-    _EVENTS = int(sum(_FAILURES) | zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
+    _EVENTS = int(sum(_ERRORS) | zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
 
     def __init__(
         self,
-        reactor: EventLoop,
+        loop: EventLoop,
         context: Context,
         target: Target,
         on_open: Callable[[Socket], None],
-        on_failure: Callable[[ErrorKind], None],
+        on_error: Callable[[ErrorKind], None],
         on_lost: Callable[[], None],
     ) -> None:
-        self._on_open, self._on_failure, self._on_lost = on_open, on_failure, on_lost
-        self._reactor, self._silence_s = reactor, target.silence_s
+        self._on_open, self._on_error, self._on_lost = on_open, on_error, on_lost
+        self._loop, self._silence_s = loop, target.silence_s
         self._opened = False
         self.connected = False
         """Something has accepted the connection. Only the handshake will show what."""
@@ -182,25 +182,25 @@ class Dial:
             socket.set(zmq.CURVE_SERVERKEY, target.server_key)
             socket.set(zmq.CURVE_PUBLICKEY, tokens.public_key(target.secret))
             socket.set(zmq.CURVE_SECRETKEY, target.secret)
-        self._monitor = SocketMonitor(reactor, socket, self._EVENTS, self._on_event)
+        self._monitor = SocketMonitor(loop, socket, self._EVENTS, self._on_event)
         try:
             socket.connect(target.endpoint)
         except zmq.ZMQError:
             self.cancel()
-            self._verdict = reactor.later(0, lambda: on_failure("unreachable"))
+            self._verdict = loop.later(0, lambda: on_error("unreachable"))
 
     def _on_event(self, event: int, fd: int) -> None:
         if self._opened:
             self._on_lost()
         elif event == zmq.EVENT_CONNECTED:
             self.connected = True
-            DeadPeerWatch(self._reactor, fd, self._silence_s)
+            DeadPeerWatch(self._loop, fd, self._silence_s)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._opened = True
             self._on_open(self._socket)
         else:
             self.cancel()
-            self._on_failure(self._FAILURES[event])
+            self._on_error(self._ERRORS[event])
 
     def cancel(self, linger_ms: int = 0) -> None:
         if self._verdict:
@@ -212,12 +212,12 @@ class Dial:
 class Authenticator:
     """Answers ZeroMQ's question, at each handshake in a context, whether the peer's key is known."""
 
-    def __init__(self, reactor: EventLoop, context: Context, admits: Callable[[bytes], bool]) -> None:
-        self._reactor, self._admits = reactor, admits
+    def __init__(self, loop: EventLoop, context: Context, admits: Callable[[bytes], bool]) -> None:
+        self._loop, self._admits = loop, admits
         self._socket = new_socket(context, zmq.ROUTER)
         self._socket.bind("inproc://zeromq.zap.01")
-        reactor.watch(fd_of(self._socket), self._drain)
-        reactor.soon(self._drain)
+        loop.watch(fd_of(self._socket), self._drain)
+        loop.soon(self._drain)
 
     def _drain(self) -> None:
         while not self._socket.closed and events_of(self._socket) & POLLIN:
@@ -231,7 +231,7 @@ class Authenticator:
             self._socket.send_multipart([sender, b"", version, request, *verdict, b""])
 
     def close(self) -> None:
-        self._reactor.unwatch(fd_of(self._socket))
+        self._loop.unwatch(fd_of(self._socket))
         self._socket.close()
 
 

@@ -27,40 +27,40 @@ class Tunnel:
     is given up after the target's `silence_s`.
     """
 
-    def __init__(self, reactor: EventLoop, context: Context, master: Target) -> None:
-        self._reactor, self._context, self._master = reactor, context, master
-        self._pipes = Pipes(reactor, self._send)
+    def __init__(self, loop: EventLoop, context: Context, master: Target) -> None:
+        self._loop, self._context, self._master = loop, context, master
+        self._pipes = Pipes(loop, self._send)
         self._numbers = itertools.count(1)
-        self._line: Connection | None = None
+        self._connection: Connection | None = None
         self._timer: Timer | None = None
         self._silent_s = self._idle_s = 0.0
 
     def open(self, goal: Goal, on_close: Callable[[str], object]) -> tuple[str, Pipe]:
         """Gives the endpoint to dial. Raises `OSError`."""
-        door = socket.create_server((LOOPBACK, 0))
-        door.setblocking(False)
+        listener = socket.create_server((LOOPBACK, 0))
+        listener.setblocking(False)
 
-        def shut_door() -> None:
-            if door.fileno() >= 0:
-                self._reactor.unwatch(door.fileno())
-                door.close()
+        def close_listener() -> None:
+            if listener.fileno() >= 0:
+                self._loop.unwatch(listener.fileno())
+                listener.close()
 
         def accept() -> None:
             try:
-                link = door.accept()[0]
+                sock = listener.accept()[0]
             except OSError as error:
                 self._pipes.close(pipe, str(error))
             else:
-                shut_door()
-                self._pipes.attach(pipe, link)
+                close_listener()
+                self._pipes.attach(pipe, sock)
 
         def closed(why: str) -> None:
-            shut_door()
+            close_listener()
             on_close(why)
 
         pipe = self._pipes.add(next(self._numbers), closed)
-        self._reactor.watch(door.fileno(), accept)
-        endpoint = f"tcp://{LOOPBACK}:{door.getsockname()[1]}"
+        self._loop.watch(listener.fileno(), accept)
+        endpoint = f"tcp://{LOOPBACK}:{listener.getsockname()[1]}"
         self._connect()
         self._send(relay.pack(relay.OPEN, pipe.number, goal.attempt, goal.encode()))
         return endpoint, pipe
@@ -69,17 +69,17 @@ class Tunnel:
         self._pipes.close(pipe)
 
     def _connect(self) -> None:
-        if self._line is None:
-            self._line = Connection(
-                self._reactor, self._context, self._master, "the master", self._refused, self._broken
+        if self._connection is None:
+            self._connection = Connection(
+                self._loop, self._context, self._master, "the master", self._refused, self._broken
             )
-            self._line.on_relayed = self._take
+            self._connection.on_relayed = self._take
             self._silent_s = self._idle_s = 0.0
-            self._timer = self._reactor.later(_STEP_S, self._step)
+            self._timer = self._loop.later(_STEP_S, self._step)
 
     def _send(self, frame: bytes | memoryview) -> None:
-        if self._line:
-            self._line.transmit(bytes(frame))
+        if self._connection:
+            self._connection.transmit(bytes(frame))
 
     def _take(self, raw: bytes) -> None:
         self._silent_s = 0.0
@@ -91,7 +91,7 @@ class Tunnel:
 
     def _step(self) -> None:
         """Time is counted in steps, so that a stall of our own counts for little."""
-        self._timer = self._reactor.later(_STEP_S, self._step)
+        self._timer = self._loop.later(_STEP_S, self._step)
         self._silent_s += _STEP_S
         self._idle_s = 0.0 if self._pipes.open else self._idle_s + _STEP_S
         if self._silent_s > self._master.silence_s or self._idle_s > _IDLE_S:
@@ -105,13 +105,13 @@ class Tunnel:
 
     def _broken(self, error: ClusterError) -> None:
         """A tunnel to a master that is down breaks off the handshake, which must not be blamed on the token."""
-        is_down = isinstance(error, TransportError) and error.failure in ("unreachable", "handshake")
+        is_down = isinstance(error, TransportError) and error.kind in ("unreachable", "handshake")
         self._hang_up("the master is unreachable" if is_down else str(error))
 
     def _hang_up(self, why: str) -> None:
-        line, self._line = self._line, None
-        if line and self._timer:
-            line.close()
+        connection, self._connection = self._connection, None
+        if connection and self._timer:
+            connection.close()
             self._timer.cancel()
             self._pipes.end_all(why)
 

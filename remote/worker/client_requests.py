@@ -71,11 +71,11 @@ class ClientRequests:
     sampler: sampler.Sampler
     files: FileService
 
-    def __init__(self, reactor: EventLoop) -> None:
-        self._reactor = reactor
+    def __init__(self, loop: EventLoop) -> None:
+        self._loop = loop
         self._principals: dict[bytes, Principal] = {}
         self._watches: dict[str, dict[Peer, _Watch]] = {}
-        self._holds = LogBackpressure(reactor, lambda: self.state.settings)
+        self._backpressure = LogBackpressure(loop, lambda: self.state.settings)
 
     def admit(self, principals: list[Principal]) -> None:
         self._principals = {key: who for who in principals if who.role != "worker" for key in who.keys}
@@ -91,7 +91,7 @@ class ClientRequests:
         return key in self._principals
 
     def on_disconnect(self, peer: Peer) -> None:
-        self._holds.on_disconnect(peer)
+        self._backpressure.on_disconnect(peer)
         for job in list(self._watches):
             self._unwatch(job, peer)
 
@@ -138,7 +138,7 @@ class ClientRequests:
                 self.runner.stop((job, message.attempt), Ending("cancelled", message.why[:1000]))
             case m.ReadLog():
                 if message.hold and process:
-                    self._holds.on_read(process, peer, message.offset)
+                    self._backpressure.on_read(process, peer, message.offset)
                 return _read(self._log(job), message, has_ended=process is None)
             case m.Inspect():
                 self._inspect(peer, ref, message)
@@ -202,9 +202,9 @@ class ClientRequests:
 
     def on_log(self, job: str) -> None:
         if process := self.runner.processes.get(job):
-            self._holds.on_output(process)
+            self._backpressure.on_output(process)
         else:
-            self._holds.forget(job)
+            self._backpressure.forget(job)
         for peer, watch in self._watchers(job):
             if watch.wants_log and not watch.log_in_flight:
                 log = self._log(job)
@@ -228,7 +228,7 @@ class ClientRequests:
                 answer = work()
             except Exception as error:  # the asker must get an answer, whatever fails
                 answer = _refused(error)
-            self._reactor.post(self.listener.send, peer, answer, ref)
+            self._loop.post(self.listener.send, peer, answer, ref)
 
         threading.Thread(target=run, name="xparl-files", daemon=True).start()
 
@@ -253,7 +253,7 @@ class ClientRequests:
 
         if message.stack:
             process.request_stacks()
-        self._reactor.later(_STACK_DELAY_S if message.stack else 0, answer)
+        self._loop.later(_STACK_DELAY_S if message.stack else 0, answer)
 
     def _open_probe_port(self) -> list[int]:
         """Listen for a few seconds where a job would, so that the way there can be tried while no job runs."""
@@ -264,7 +264,7 @@ class ClientRequests:
                 probe = socket.create_server((site.bind_host if site.bind_host == host.LOOPBACK else "", port))
             except OSError:
                 continue
-            self._reactor.later(_PROBE_S, probe.close)
+            self._loop.later(_PROBE_S, probe.close)
             return [probe.getsockname()[1]]
         return []
 
@@ -280,5 +280,5 @@ class ClientRequests:
             disk_free=shutil.disk_usage(self.runner.folders.root).free,
             job_ports=[place.port for place in places[:8]] + self._open_probe_port(),
             port_range=self.runner.site.options.ports,
-            silent_gpus=self.sampler.silent_cards,
+            silent_gpus=self.sampler.silent_gpus,
         )

@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 _SWEEP_S = 60.0
 
 
-def find_cards(options: WorkerOptions) -> tuple[list[Gpu], list[str]]:
+def find_gpus(options: WorkerOptions) -> tuple[list[Gpu], list[str]]:
     return gpu_inventory.choose(options, gpu_inventory.inventory(), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
@@ -56,16 +56,16 @@ class Worker:
     """Serves in `run` until it or its cluster is stopped. It kills any child of its process that is not its own."""
 
     def __init__(self, access: Access, welcome: m.Welcome, options: WorkerOptions, folder: Path) -> None:
-        offered, self.remarks = find_cards(options)
+        offered, self.remarks = find_gpus(options)
         self._access = access = access._replace(address=access.address.resolved())
         self._options = options
-        self._reactor = reactor = EventLoop(on_error=lambda error: log.error("unexpected error", exc_info=error))
-        self._guard = StateGuard(reactor, "worker")
-        self._service = service = ClientRequests(reactor)
+        self._loop = loop = EventLoop(on_error=lambda error: log.error("unexpected error", exc_info=error))
+        self._guard = StateGuard(loop, "worker")
+        self._service = service = ClientRequests(loop)
         beside_master = welcome.machine == host.machine_id()
         bind_host = welcome.settings.host if beside_master else ""
         secret = tokens.new_secret()
-        service.listener = Listener(reactor, service, secret, welcome.settings.client_timeout_s)
+        service.listener = Listener(loop, service, secret, welcome.settings.client_timeout_s)
         cpu = hardware.usable_cpu() if options.cpu is None else options.cpu
         own_ip = bind_host or (host.outward_address() if beside_master else host.address_towards(access.address.host))
         self.spec = WorkerSpec(
@@ -74,7 +74,7 @@ class Worker:
             cpu=cpu,
             memory=options.memory or hardware.usable_memory(),
             slots=options.max_jobs or max(256, math.ceil(cpu / UNIT)),
-            cards=tuple(offered),
+            gpus=tuple(offered),
             pid=os.getpid(),
             ip=options.advertise or own_ip,
             port=service.listener.bind(bind_host, options.ports),
@@ -92,20 +92,22 @@ class Worker:
         service.state = self._state = WorkerState(self.spec, welcome.settings)
         self._socket_folder = SocketFolder()
         site = Site(access, options, folder, self._socket_folder.path, bind_host)
-        service.runner = self._runner = Runner(reactor, site, self._state, self._on_report, service.on_log)
-        self._census = UnfetchedCounter(
-            self._runner.folders, self._runner.processes, lambda: reactor.post(lambda: self._on_load(self._sample))
+        service.runner = self._runner = Runner(loop, site, self._state, self._on_report, service.on_log)
+        self._unfetched_counter = UnfetchedCounter(
+            self._runner.folders, self._runner.processes, lambda: loop.post(lambda: self._on_load(self._sample))
         )
-        service.files = FileService(self._runner, self._census)
-        service.sampler = self._sampler = Sampler(offered, self._runner.subjects, self._runner.tenants, self._on_sample)
+        service.files = FileService(self._runner, self._unfetched_counter)
+        service.sampler = self._sampler = Sampler(
+            offered, self._runner.subjects, self._runner.gpu_sharing, self._on_sample
+        )
         self._disk = DiskWatch(folder)
         self._sample = WorkerLoad()
         # Once the loop is back it says so at once, since the master sends no job to a worker that is held up.
-        self._stand_in = BackupHeartbeat(
-            self.spec.id, partial(Session.with_master, access.address, access.token), lambda: reactor.post(self._beat)
+        self._backup_heartbeat = BackupHeartbeat(
+            self.spec.id, partial(Session.with_master, access.address, access.token), lambda: loop.post(self._beat)
         )
         self._context = new_context()
-        self._line: Connection | None = None
+        self._connection: Connection | None = None
         self._backoff = Backoff()
         self._on_ready: Callable[[], None] | None = None
         self._exit = Exit("was stopped", False)
@@ -116,39 +118,39 @@ class Worker:
 
         Without `check_template`, as for an embedded cluster, it joins at once, and offers no container engine.
         """
-        reactor = self._reactor
+        loop = self._loop
         self._on_ready = on_ready
         try:
             linux.adopt_orphans()
             self._disk.start()
             self._on_load(self._sampler.load())
             self._sampler.start()
-            self._census.start()
+            self._unfetched_counter.start()
             template = self._runner.templates.get(self._runner.templates.default)
             if check_template:
                 self._runner.engine.find(lambda remarks: self._on_engine_known(remarks, template))
             else:
                 self._dial()
             self._heartbeat()
-            self._stand_in.start()
-            reactor.every(_SWEEP_S, self._sweep)
-            reactor.later(min(self._options.keep_s, 5.0), self._sweep_folders)
-            reactor.run()
+            self._backup_heartbeat.start()
+            loop.every(_SWEEP_S, self._sweep)
+            loop.later(min(self._options.keep_s, 5.0), self._sweep_folders)
+            loop.run()
         finally:
             self._close()
-        self._guard.raise_fault()
+        self._guard.raise_error()
         if self._exit.failed:
             raise ClusterError(f"the worker {self._exit.why}")
         log.info("the worker %s", self._exit.why)
 
     def stop(self, why: str = "was stopped") -> None:
         """End the jobs and leave. Safe from any thread, and from a signal handler."""
-        self._reactor.post(self._apply, self._state.leave, why)
+        self._loop.post(self._apply, self._state.leave, why)
 
     def _on_engine_known(self, remarks: list[str], template: Template) -> None:
         def join() -> None:
-            if template.failure:
-                self._give_up(template.failure)
+            if template.error:
+                self._give_up(template.error)
             else:
                 self._dial()
 
@@ -156,16 +158,16 @@ class Worker:
         self.spec = self._state.spec = replace(self.spec, engine=self._runner.engine.name)
         self._runner.engine.remove_orphans(lambda: template.when_ready(join))
 
-    def _give_up(self, failure: str) -> None:
-        self._state.leave(f"cannot run jobs: {failure}", failed=True)
+    def _give_up(self, error: str) -> None:
+        self._state.leave(f"cannot run jobs: {error}", failed=True)
         self._act()
 
     def _close(self) -> None:
-        self._stand_in.stop()
+        self._backup_heartbeat.stop()
         self._sampler.stop()
         self._disk.stop()
-        self._census.stop()
-        self._runner.tenants.close()
+        self._unfetched_counter.stop()
+        self._runner.gpu_sharing.close()
         self._runner.processes.clear()
         self._runner.engine.pids.clear()
         self._runner.bundles.close()
@@ -173,23 +175,23 @@ class Worker:
         while self._runner.end_strays():
             pass
         self._socket_folder.close()
-        if self._line:
-            self._line.close(linger_ms=500)
+        if self._connection:
+            self._connection.close(linger_ms=500)
         self._service.listener.close(linger_ms=500)
         self._context.term()
-        self._reactor.close()
+        self._loop.close()
 
-    def adopt(self, head_start: PreforkedTemplate) -> None:
+    def adopt(self, preforked: PreforkedTemplate) -> None:
         """Before `run`."""
-        self._runner.templates.adopt(head_start)
+        self._runner.templates.adopt(preforked)
 
     # The master
 
     def _dial(self) -> None:
         address, settings = self._access.address, self._state.settings
         target = master_target(address, self._access.token, 2 * settings.worker_timeout_s)
-        self._line = Connection(
-            self._reactor,
+        self._connection = Connection(
+            self._loop,
             self._context,
             target,
             f"the master at {address}",
@@ -204,14 +206,14 @@ class Worker:
             # A restarted master waits one worker timeout for us, so no delay may be longer than a heartbeat's.
             self._backoff = Backoff(self._state.settings.heartbeat_s)
         self._state.disconnected()
-        if self._on_ready or not isinstance(error, TransportError) or error.failure == "denied":
+        if self._on_ready or not isinstance(error, TransportError) or error.kind == "denied":
             self._state.leave(f"cannot join: {error}", failed=True)
             self._act()
         else:
-            self._reactor.later(self._backoff.next_delay_s(), self._dial)
+            self._loop.later(self._backoff.next_delay_s(), self._dial)
 
     def _heartbeat(self) -> None:
-        self._reactor.later(self._state.settings.heartbeat_s, self._heartbeat)
+        self._loop.later(self._state.settings.heartbeat_s, self._heartbeat)
         self._guard.run(self._validate)
         self._runner.tick(self._state.settings.heartbeat_s)
         self._on_load(self._sample)
@@ -220,7 +222,7 @@ class Worker:
 
     def _beat(self) -> None:
         clients = self._service.clients()
-        self._stand_in.note_beat(self._state.settings, self._state.load, clients)
+        self._backup_heartbeat.note_beat(self._state.settings, self._state.load, clients)
         self._apply(self._state.heartbeat, clients)
 
     def _validate(self) -> None:
@@ -230,16 +232,16 @@ class Worker:
 
     def _on_sample(self, load: WorkerLoad) -> None:
         """On the sampler's thread."""
-        self._census.hear_others_soon()
-        self._reactor.post(self._on_load, load)
+        self._unfetched_counter.hear_others_soon()
+        self._loop.post(self._on_load, load)
 
     def _on_load(self, load: WorkerLoad) -> None:
-        self._sample, (jobs, size) = load, self._census.totals
+        self._sample, (jobs, size) = load, self._unfetched_counter.totals
         trouble = load.trouble or self._disk.trouble or self._runner.starts.trouble
         self._state.sampled(replace(load, trouble=trouble, unfetched_jobs=jobs, unfetched_bytes=size))
 
     def _on_report(self, report: Report) -> None:
-        self._census.note(report.job, report.gone)
+        self._unfetched_counter.note(report.job, report.gone)
         if report.gone and report.ending:
             log.debug("job %s %s", report.job, report.ending.text)
         self._service.on_report(report)
@@ -254,7 +256,7 @@ class Worker:
             return
         self._acting = True
         try:
-            while not self._guard.fault and (actions := self._state.take()):
+            while not self._guard.error and (actions := self._state.take()):
                 for action in actions:
                     try:
                         self._carry_out(action)
@@ -277,9 +279,9 @@ class Worker:
                     on_ready()
             case Exit():
                 self._exit = action
-                self._reactor.stop()
-            case m.Message() if self._line:
-                self._line.send(action)
+                self._loop.stop()
+            case m.Message() if self._connection:
+                self._connection.send(action)
 
     # Housekeeping
 
@@ -291,6 +293,6 @@ class Worker:
 
     def _sweep_folders(self) -> None:
         keep_s = self._options.keep_s
-        self._reactor.later(min(max(keep_s / 4, 1.0), TOUCH_PERIOD_S), self._sweep_folders)
-        sweep = self._census.sweep  # a big folder takes long to remove
+        self._loop.later(min(max(keep_s / 4, 1.0), TOUCH_PERIOD_S), self._sweep_folders)
+        sweep = self._unfetched_counter.sweep  # a big folder takes long to remove
         threading.Thread(target=sweep, args=(keep_s,), name="xparl-sweep", daemon=True).start()

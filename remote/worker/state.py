@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from remote.protocol import messages as m
-from remote.protocol.records import MADE_ROOM, Ending, Place, Principal, Report, Settings, WorkerLoad, WorkerSpec
+from remote.protocol.records import PREEMPTED, Ending, Place, Principal, Report, Settings, WorkerLoad, WorkerSpec
 from remote.resources import format_duration
 
 AttemptId = tuple[str, int]
@@ -108,7 +108,7 @@ class WorkerState:
                 self._launch(message)
             case m.Kill():
                 self._stop(
-                    (message.job, message.attempt), MADE_ROOM if message.preempted else Ending("cancelled", message.why)
+                    (message.job, message.attempt), PREEMPTED if message.preempted else Ending("cancelled", message.why)
                 )
             case m.Drain():
                 self._draining = message.draining
@@ -155,8 +155,8 @@ class WorkerState:
         if known := self.report_of(attempt):  # a master that lost records in a power cut would wait for it for ever
             self._actions.append(m.Reported(known))
         elif not self._leaving:  # once we have left, the master counts it as lost
-            for other in [other for other in self.reports if other[0] in launch.displaces] if launch.displaces else ():
-                self._stop(other, MADE_ROOM)
+            for other in [other for other in self.reports if other[0] in launch.preempts] if launch.preempts else ():
+                self._stop(other, PREEMPTED)
             self.reports[attempt] = Report(*attempt)
             self._actions.append(Start(launch))
 

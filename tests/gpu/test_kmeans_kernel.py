@@ -1,4 +1,4 @@
-"""Needs an NVIDIA card and CuPy. tests/integration/examples/test_kmeans.py runs the same kernel on the CPU."""
+"""Needs an NVIDIA GPU and CuPy. tests/integration/examples/test_kmeans.py runs the same kernel on the CPU."""
 
 import shutil
 
@@ -9,12 +9,12 @@ import remote
 from tests.support.kmeans import check_against_lloyd, cluster_digits, digits, example, write_digits
 
 cupy = pytest.importorskip("cupy")
-has_card = shutil.which("nvidia-smi") and cupy.is_available()  # which raises where there is no driver
-pytestmark = pytest.mark.skipif(not has_card, reason="needs a GPU that CuPy can use")
+has_gpu = shutil.which("nvidia-smi") and cupy.is_available()  # which raises where there is no driver
+pytestmark = pytest.mark.skipif(not has_gpu, reason="needs a GPU that CuPy can use")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _one_card():
+def _one_gpu():
     with remote.connect(cpu_num=1, gpu_num=1):
         yield
 
@@ -27,6 +27,6 @@ def test_the_kernel_gives_scikit_learns_centres(source, shards, tmp_path):
 
 
 def test_the_kernel_agrees_with_numpy_when_some_shards_are_empty():
-    on_card, on_cpu = (cluster_digits(shard, digits()[20:25], 8) for shard in (example.CudaShard, example.Shard))
-    np.testing.assert_allclose(on_card.state, on_cpu.state)
-    np.testing.assert_allclose(on_card.total, on_cpu.total)
+    on_gpu, on_cpu = (cluster_digits(shard, digits()[20:25], 8) for shard in (example.CudaShard, example.Shard))
+    np.testing.assert_allclose(on_gpu.state, on_cpu.state)
+    np.testing.assert_allclose(on_gpu.total, on_cpu.total)

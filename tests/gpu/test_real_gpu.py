@@ -1,4 +1,4 @@
-"""Needs an NVIDIA card and a CUDA build of torch.
+"""Needs an NVIDIA GPU and a CUDA build of torch.
 
 tests/integration/calls/test_torch_training.py is the same on the CPU.
 """
@@ -18,7 +18,7 @@ def learner():
         yield torch_actor.new_learner("cuda", n_gpu=1)
 
 
-def test_a_model_trains_on_the_granted_card(learner):
+def test_a_model_trains_on_the_granted_gpu(learner):
     assert learner.where() == ("cuda", 1)
     torch_actor.check_training(learner)
 
@@ -27,5 +27,5 @@ def test_cuda_tensors_arrive_on_the_cpu(learner):
     torch_actor.check_tensors_arrive_on_the_cpu(learner, "cuda")
 
 
-def test_a_cpu_actor_sees_no_card(learner):
+def test_a_cpu_actor_sees_no_gpu(learner):
     assert torch_actor.new_learner("cpu").where() == ("cpu", 0)

@@ -1,4 +1,4 @@
-"""Needs an NVIDIA card and a CUDA build of torch. How fast each job goes is for `python -m benchmarks.sharing`."""
+"""Needs an NVIDIA GPU and a CUDA build of torch. How fast each job goes is for `python -m benchmarks.sharing`."""
 
 import time
 
@@ -43,7 +43,7 @@ def test_a_low_job_that_is_stopped_and_continued_goes_on_training():
     assert all(remote.gather(calls))
 
 
-def test_a_low_job_that_outgrows_its_booking_gives_way():
+def test_a_low_job_that_outgrows_its_booking_is_preempted():
     high = Holder.options(priority="high", gpu_memory="2GiB")()
     low = Holder.options(priority="low", gpu_memory="1GiB")()
     assert high.hold(1).get() == 1

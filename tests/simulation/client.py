@@ -91,7 +91,7 @@ class Client(Dialler):
                 detached=detached,
                 group=Group(group_id, size, rank, per_worker) if size > 1 else None,
                 start_timeout_s=timeout_s,
-                patient=random.random() < 0.5,
+                waits_if_unfit=random.random() < 0.5,
             )
             jobs[spec.id] = wish = Wish(self, spec, life_s, group)
             group.append(wish)

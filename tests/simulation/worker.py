@@ -45,7 +45,7 @@ class Worker(Dialler):
             match action:
                 case Start(launch):
                     self._held[launch.spec.id, launch.attempt] = launch
-                    self._start_those_with_room()
+                    self._start_unblocked()
                 case Stop(attempt, ending):
                     self._stop(attempt, ending)
                 case Exit():
@@ -55,9 +55,9 @@ class Worker(Dialler):
                 case _:
                     self.send(action)
 
-    def _start_those_with_room(self):
+    def _start_unblocked(self):
         for attempt, launch in list(self._held.items()):
-            if attempt not in self._ended and not any(job in launch.displaces for job, _ in self.processes):
+            if attempt not in self._ended and not any(job in launch.preempts for job, _ in self.processes):
                 self._start(attempt, self._held.pop(attempt).grant)
 
     def _start(self, attempt, grant):
@@ -81,18 +81,18 @@ class Worker(Dialler):
 
     def _check_hardware(self):
         spec, grants = self.spec, self.processes.values()
-        for card in spec.cards:
-            here = [(grant.priority, share) for grant in grants for share in grant.cards if share.uuid == card.uuid]
+        for gpu in spec.gpus:
+            here = [(grant.priority, share) for grant in grants for share in grant.gpus if share.uuid == gpu.uuid]
             shares = [share for priority, share in here if priority != "low"]
             lows = [share for priority, share in here if priority == "low"]
             if lows and any(priority == "normal" for priority, _ in here):
-                raise Violation(f"a low job beside a normal one: card {card.uuid}, among {self.processes}")
+                raise Violation(f"a low job beside a normal one: GPU {gpu.uuid}, among {self.processes}")
             if (
                 max(sum(share.gpu for share in layer) for layer in (shares, lows)) > UNIT
-                or sum(share.memory for share in shares) > card.memory
-                or sum(share.expected for _, share in here) > card.memory
+                or sum(share.memory for share in shares) > gpu.memory
+                or sum(share.expected for _, share in here) > gpu.memory
             ):
-                raise Violation(f"granted twice: card {card.uuid}, among {self.processes}")
+                raise Violation(f"granted twice: GPU {gpu.uuid}, among {self.processes}")
         cpu, memory = sum(grant.cpu for grant in grants), sum(grant.memory for grant in grants)
         if len(grants) > spec.slots or cpu > spec.cpu or memory > spec.memory:
             raise Violation(f"granted twice: CPUs, memory or slots, among {self.processes}")
@@ -119,5 +119,5 @@ class Worker(Dialler):
     def _gone(self, attempt):
         if not self._held.pop(attempt, None):
             del self.processes[attempt]
-        self._start_those_with_room()
+        self._start_unblocked()
         self._apply(self.state.gone, attempt)

@@ -92,7 +92,7 @@ class World:
     def _leftovers(self):
         cluster, workers = self.master.cluster, self.workers.values()
         specs, manager = [worker.spec for worker in workers], cluster.manager
-        offered = sum(s.slots for s in specs), sum(s.cpu for s in specs) / UNIT, sum(len(s.cards) for s in specs)
+        offered = sum(s.slots for s in specs), sum(s.cpu for s in specs) / UNIT, sum(len(s.gpus) for s in specs)
         found = {
             "no master": not self.master.alive,
             "jobs": [job.spec.id for job in cluster.jobs.live()],
@@ -116,9 +116,9 @@ class World:
 
     def _start_worker(self, machine):
         cpus, gpus = self._machines[machine]
-        cards = tuple(Gpu(n, f"{machine}-{n}", "Model", 16 * GIB) for n in range(gpus))
+        specs = tuple(Gpu(n, f"{machine}-{n}", "Model", 16 * GIB) for n in range(gpus))
         idle_s = self.random.choice([0, 0, 1.0]) if self._stormy else 0
-        spec = WorkerSpec(f"w{next(self._names)}", machine, cpus * UNIT, 8 * GIB, 4, cards, idle_timeout_s=idle_s)
+        spec = WorkerSpec(f"w{next(self._names)}", machine, cpus * UNIT, 8 * GIB, 4, specs, idle_timeout_s=idle_s)
         self.workers[machine] = Worker(self, spec)
 
     def end_worker(self, worker, silently=False):

@@ -111,9 +111,10 @@ def check_given(error, info, result, names, **_):
 def assert_kept(stored, loaded, where=""):
     """Every field that was stored has its name and value in what was loaded, which may have more."""
     if isinstance(stored, dict):
+        if isinstance(loaded, msgspec.Struct):
+            loaded = dict(zip(loaded.__struct_encode_fields__, msgspec.structs.astuple(loaded), strict=True))
         for name, value in stored.items():
-            part = getattr(loaded, name) if isinstance(loaded, msgspec.Struct) else loaded[name]
-            assert_kept(value, part, f"{where}.{name}")
+            assert_kept(value, loaded[name], f"{where}.{name}")
     elif isinstance(stored, list):
         for value, part in zip(stored, loaded, strict=True):
             assert_kept(value, part, where)

@@ -1,4 +1,4 @@
-"""Programs that compete for one core as jobs would for a card."""
+"""Programs that compete for one core as jobs would for a GPU."""
 
 import os
 import signal

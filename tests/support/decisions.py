@@ -11,9 +11,9 @@ from remote.resources import GIB, UNIT, Resources
 from remote.transport.listener import Peer
 
 
-def worker_spec(name, cpu=8, gpus=0, card_gib=16, model="A100", slots=256, first_index=0):
-    cards = tuple(Gpu(n, f"{name}/{n}", model, card_gib * GIB) for n in range(first_index, first_index + gpus))
-    return WorkerSpec(name, name, cpu * UNIT, 64 * GIB, slots, cards)
+def worker_spec(name, cpu=8, gpus=0, gpu_gib=16, model="A100", slots=256, first_index=0):
+    specs = tuple(Gpu(n, f"{name}/{n}", model, gpu_gib * GIB) for n in range(first_index, first_index + gpus))
+    return WorkerSpec(name, name, cpu * UNIT, 64 * GIB, slots, specs)
 
 
 def needs(cpu=0, gpu=0, gpu_gib=0, gib=0, **rest):

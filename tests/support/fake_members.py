@@ -1,11 +1,11 @@
-"""Stand-in workers and clients, to fill a real master with more machines, cards and jobs than a test could run."""
+"""Stand-in workers and clients, to fill a real master with more machines, GPUs and jobs than a test could run."""
 
 import random
 import threading
 
 from remote.credentials.tokens import Token, new_id
 from remote.protocol import messages as m
-from remote.protocol.records import MADE_ROOM, Ending, Gpu, GpuLoad, JobSpec, Place, Report, WorkerLoad, WorkerSpec
+from remote.protocol.records import PREEMPTED, Ending, Gpu, GpuLoad, JobSpec, Place, Report, WorkerLoad, WorkerSpec
 from remote.resources import GIB, UNIT, Resources
 from remote.system.host import Address
 from remote.transport.connection import Connection
@@ -19,87 +19,86 @@ class Crowd:
 
     def __init__(self, address, token):
         self._address, self._token = Address.parse(address), token
-        self._reactor, self._context, self._random = EventLoop(), new_context(), random.Random(1)
-        self._thread = threading.Thread(target=self._reactor.run)
+        self._loop, self._context, self._random = EventLoop(), new_context(), random.Random(1)
+        self._thread = threading.Thread(target=self._loop.run)
         self._lines, self._workers, self._held = [], {}, {}
-        self.cards = {}
-        """What a card reports, by uuid, in place of a load that follows its bookings."""
+        self.gpus = {}
+        """What a GPU reports, by uuid, in place of a load that follows its bookings."""
         self.endings = {}
         """How jobs end as soon as they start, by id."""
 
     def __enter__(self):
-        self._reactor.every(1, self._beat)
+        self._loop.every(1, self._beat)
         self._thread.start()
         return self
 
     def __exit__(self, *_):
-        self._reactor.stop()
+        self._loop.stop()
         self._thread.join()
-        for line in self._lines:
-            line.close()
-        self._reactor.close()
+        for connection in self._lines:
+            connection.close()
+        self._loop.close()
         self._context.term()
 
-    def add_worker(self, hostname, cpus=64, gpus=0, model="NVIDIA H100 80GB HBM3", card_gib=80, **more):
-        cards = tuple(Gpu(index, f"{hostname}/{index}", model, card_gib * GIB) for index in range(gpus))
+    def add_worker(self, hostname, cpus=64, gpus=0, model="NVIDIA H100 80GB HBM3", gpu_gib=80, **more):
+        specs = tuple(Gpu(index, f"{hostname}/{index}", model, gpu_gib * GIB) for index in range(gpus))
         more = {"pid": 1, "port": 1, "key": bytes(32), **more}
-        spec = WorkerSpec(new_id(), hostname, cpus * UNIT, 8 * cpus * GIB, 256, cards, **more)
+        spec = WorkerSpec(new_id(), hostname, cpus * UNIT, 8 * cpus * GIB, 256, specs, **more)
 
         def join():
             self._held[hostname] = {}
-            line = self._dial(self._token, lambda message: self._obey(hostname, line, message))
-            self._workers[hostname] = spec, line
-            line.send(m.Register(spec, 1))
+            connection = self._dial(self._token, lambda message: self._obey(hostname, connection, message))
+            self._workers[hostname] = spec, connection
+            connection.send(m.Register(spec, 1))
 
-        self._reactor.post(join)
+        self._loop.post(join)
 
     def drop_worker(self, hostname):
-        self._reactor.post(lambda: self._workers.pop(hostname)[1].close())
+        self._loop.post(lambda: self._workers.pop(hostname)[1].close())
 
     def submit(self, label, count=1, token=None, script="train.py", ending=None, **resources):
         """As a new client. Resources are in the wire's units. Gives the jobs' ids."""
         specs = [
-            JobSpec(new_id(), label, Resources(**resources), start_timeout_s=3600, patient=True) for _ in range(count)
+            JobSpec(new_id(), label, Resources(**resources), start_timeout_s=3600, waits_if_unfit=True)
+            for _ in range(count)
         ]
         self.endings.update({spec.id: ending for spec in specs if ending})
 
         def attach():
-            line = self._dial(token or self._token, lambda message: None)
-            line.send(m.Attach(new_id(), 1, "login-1", 1, script))
+            connection = self._dial(token or self._token, lambda message: None)
+            connection.send(m.Attach(new_id(), 1, "login-1", 1, script))
             for spec in specs:
-                line.send(m.Submit(spec))
+                connection.send(m.Submit(spec))
 
-        self._reactor.post(attach)
+        self._loop.post(attach)
         return [spec.id for spec in specs]
 
     def _dial(self, token, on_message):
         target = master_target(self._address, Token.parse(token, "the token"))
-        self._lines.append(
-            Connection(self._reactor, self._context, target, "the master", on_message, lambda error: None)
-        )
+        self._lines.append(Connection(self._loop, self._context, target, "the master", on_message, lambda error: None))
         return self._lines[-1]
 
-    def _obey(self, hostname, line, message):
+    def _obey(self, hostname, connection, message):
         if isinstance(message, m.Launch):
-            job, gpus = message.spec.id, tuple(int(share.uuid.rpartition("/")[2]) for share in message.grant.cards)
+            job, gpus = message.spec.id, tuple(int(share.uuid.rpartition("/")[2]) for share in message.grant.gpus)
             if not (ending := self.endings.get(job)):
                 self._held[hostname][job] = message.grant
-            line.send(m.Reported(Report(job, message.attempt, Place(1, gpus=gpus), ending, gone=bool(ending))))
+            connection.send(m.Reported(Report(job, message.attempt, Place(1, gpus=gpus), ending, gone=bool(ending))))
         elif isinstance(message, m.Kill):
             self._held[hostname].pop(message.job, None)
-            ending = MADE_ROOM if message.preempted else Ending("cancelled", message.why)
-            line.send(m.Reported(Report(message.job, message.attempt, None, ending, True)))
+            ending = PREEMPTED if message.preempted else Ending("cancelled", message.why)
+            connection.send(m.Reported(Report(message.job, message.attempt, None, ending, True)))
 
     def _beat(self):
-        for hostname, (spec, line) in self._workers.items():
+        for hostname, (spec, connection) in self._workers.items():
             grants = self._held[hostname].values()
-            booked = {share.uuid for grant in grants for share in grant.cards}
-            cards = tuple(self.cards.get(card.uuid) or self._load(card, card.uuid in booked) for card in spec.cards)
+            booked = {share.uuid for grant in grants for share in grant.gpus}
+            gpus = tuple(self.gpus.get(gpu.uuid) or self._load(gpu, gpu.uuid in booked) for gpu in spec.gpus)
             share = sum(grant.cpu for grant in grants) / spec.cpu * self._random.uniform(0.7, 0.9)
-            line.send(m.Heartbeat(WorkerLoad(100 * share, int(spec.memory * (0.05 + share / 2)), cards)))
+            connection.send(m.Heartbeat(WorkerLoad(100 * share, int(spec.memory * (0.05 + share / 2)), gpus)))
 
-    def _load(self, card, booked):
+    def _load(self, gpu, booked):
         between = self._random.randint
         if booked:
-            return GpuLoad(card.uuid, 0, card.memory * between(40, 90) // 100, between(70, 100), between(58, 79))
-        return GpuLoad(card.uuid, 0, 0, 0, between(29, 35))
+            return GpuLoad(gpu.uuid, 0, gpu.memory * between(40, 90) // 100, between(70, 100), between(58, 79))
+        return GpuLoad(gpu.uuid, 0, 0, 0, between(29, 35))

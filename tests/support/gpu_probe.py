@@ -1,4 +1,4 @@
-"""An actor that says which cards it was given. In a test file, each one would have to import pytest."""
+"""An actor that says which GPUs it was given. In a test file, each one would have to import pytest."""
 
 import os
 
@@ -8,7 +8,7 @@ import remote
 @remote.remote_class(wait=False, start_timeout=60)
 class Probe:
     def __init__(self):
-        self.cards = os.environ["CUDA_VISIBLE_DEVICES"]
+        self.gpus = os.environ["CUDA_VISIBLE_DEVICES"]
         self.order = os.environ["CUDA_DEVICE_ORDER"]
         self.pid = os.getpid()
         self.machine = os.path.basename(os.environ["STAND_IN_GPUS"])

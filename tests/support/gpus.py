@@ -1,6 +1,6 @@
 """GPUs on a machine that has none: builds the stand-in NVML library in nvml.c, and tells it what to answer.
 
-gpus = Gpus(tmp_path / "gpus", [Card(), Card(model="Tesla T4", gib=16)])
+gpus = Gpus(tmp_path / "gpus", [FakeGpu(), FakeGpu(model="Tesla T4", gib=16)])
 machine = machines("machine", env=gpus.env)
 """
 
@@ -20,7 +20,7 @@ _NOT_AVAILABLE = 2**64 - 1
 
 
 @dataclass
-class Card:
+class FakeGpu:
     model: str = "NVIDIA A40"
     gib: int = 48
     mig: bool = False
@@ -63,24 +63,24 @@ def _library():
 
 
 class Gpus:
-    """One machine's cards. Processes that are started with `env` see them."""
+    """One machine's GPUs. Processes that are started with `env` see them."""
 
-    def __init__(self, folder, cards, driver_error=None):
+    def __init__(self, folder, gpus, driver_error=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True)
         (self.folder / "libnvidia-ml.so.1").write_bytes(_library())
         self.env = {"LD_LIBRARY_PATH": str(self.folder), "STAND_IN_GPUS": str(self.folder)}
-        self.cards = list(cards)
-        self._write("-1.count", f"!{driver_error}" if driver_error else len(self.cards))
-        for index in range(len(self.cards)):
+        self.gpus = list(gpus)
+        self._write("-1.count", f"!{driver_error}" if driver_error else len(self.gpus))
+        for index in range(len(self.gpus)):
             self.change(index, uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.folder.name}/{index}')}")
 
     def add_cuda(self):
         (self.folder / "libcuda.so.1").write_bytes(_library())
 
     def change(self, index, **changes):
-        self.cards[index] = replace(self.cards[index], **changes)
-        for query, answer in self.cards[index].answers().items():
+        self.gpus[index] = replace(self.gpus[index], **changes)
+        for query, answer in self.gpus[index].answers().items():
             self._write(f"{index}.{query}", answer)
 
     def _write(self, name, answer):

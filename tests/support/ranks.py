@@ -17,14 +17,14 @@ class Rank:
         if trouble and rank == size - 1:
             trouble()
         elif rank:
-            with _dial(address) as link:
-                link.recv(1)
+            with _dial(address) as sock:
+                sock.recv(1)
         else:
             with socket.socket() as server:
                 server.bind(address)
                 server.listen()
-                for link in [server.accept()[0] for _ in range(1, size)]:
-                    link.close()
+                for sock in [server.accept()[0] for _ in range(1, size)]:
+                    sock.close()
 
     def place(self):
         return AT_IMPORT

@@ -1,4 +1,4 @@
-"""A card on which a high and a low job take turns, in simulated time, to try the throttle's controller on."""
+"""A GPU on which a high and a low job take turns, in simulated time, to try the throttle's controller on."""
 
 import random
 from dataclasses import dataclass, field
@@ -11,9 +11,9 @@ _TICKS_PER_READING = 10
 
 @dataclass(frozen=True)
 class Job:
-    """Each step is `host_s` off the card and then `card_s` on it. An actor rests for `idle_s` between steps."""
+    """Each step is `host_s` off the GPU and then `gpu_s` on it. An actor rests for `idle_s` between steps."""
 
-    card_s: float
+    gpu_s: float
     host_s: float = 0.0
     idle_s: float = 0.0
     noise: float = 0.03
@@ -24,7 +24,7 @@ class Job:
     pause: tuple = (0, 0.0)
     """Every so many steps it stops for so long, as at the end of an epoch."""
     slowdown: float = 2.0
-    """Of its time on the card while the low job is there too."""
+    """Of its time on the GPU while the low job is there too."""
 
 
 @dataclass
@@ -51,22 +51,22 @@ def simulate(phases, seed=0, queued_s=0.0, duty=None):
     With `duty`, the low job runs for that part of every second, in place of the controller's choice.
     """
     chance, outcome = random.Random(seed), Outcome()
-    now = worked_s = stepped_at = host_s = card_s = idle_s = queue_s = swing = 0.0
+    now = worked_s = stepped_at = host_s = gpu_s = idle_s = queue_s = swing = 0.0
     steps, neighbour = 0, False
     state = controller.begin(controller.StepReading(0.0, 0.0, 0, 0.0))
     for duration_s, job in phases:
         for tick in range(round(duration_s / TICK_S)):
-            if host_s <= 0 and card_s <= 0:
+            if host_s <= 0 and gpu_s <= 0:
                 swing = 0.99 * swing + chance.gauss(0, 0.14 * job.drift)
-                neighbour ^= bool(job.jolt) and chance.random() < (job.card_s + job.host_s) / 2
+                neighbour ^= bool(job.jolt) and chance.random() < (job.gpu_s + job.host_s) / 2
                 scale = chance.lognormvariate(swing, job.noise) * (1 + job.jolt * neighbour)
-                host_s, card_s = job.host_s * scale, job.card_s * scale + card_s + host_s
+                host_s, gpu_s = job.host_s * scale, job.gpu_s * scale + gpu_s + host_s
                 host_s += job.pause[1] if job.pause[0] and steps % job.pause[0] == job.pause[0] - 1 else 0
             busy = idle_s <= 0
             if duty is None:
                 if tick % _TICKS_PER_READING == 0 or (state.phase == "running" and worked_s >= state.until):
                     state = controller.advance(state, controller.StepReading(now, worked_s, steps, stepped_at))
-                allowed = state.phase == "running" and (state.way == "always" or not busy)
+                allowed = state.phase == "running" and (state.mode == "always" or not busy)
             else:
                 allowed = now % 1.0 < duty
             low_is_there = allowed or queue_s > 0
@@ -81,8 +81,8 @@ def simulate(phases, seed=0, queued_s=0.0, duty=None):
             else:
                 lost = low_is_there * (1 - 1 / job.slowdown)
                 progress *= 0.5 if job.slowdown > 1 else 1
-                card_s -= TICK_S * (1 - lost)
-            if busy and host_s <= 0 and card_s <= 0:
+                gpu_s -= TICK_S * (1 - lost)
+            if busy and host_s <= 0 and gpu_s <= 0:
                 steps, stepped_at = steps + 1, worked_s
                 idle_s = job.idle_s and chance.expovariate(1 / job.idle_s)
             outcome.ticks.append((lost, busy, progress))

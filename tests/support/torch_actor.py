@@ -1,4 +1,4 @@
-"""A small torch model in an actor, and checks on it that hold for a real card and for the CPU alike."""
+"""A small torch model in an actor, and checks on it that hold for a real GPU and for the CPU alike."""
 
 import pytest
 

@@ -13,7 +13,12 @@ from remote.transport.session import Session
 
 
 def write_output(
-    desk: MasterClient, spooler: Spooler, known: m.Explanation, holder: Session, output: BinaryIO, unreachable: set[str]
+    master: MasterClient,
+    spooler: Spooler,
+    known: m.Explanation,
+    holder: Session,
+    output: BinaryIO,
+    unreachable: set[str],
 ) -> bool:
     """One machine's log after another, with the last attempt's at the end. Returns whether that log has ended.
 
@@ -34,13 +39,13 @@ def write_output(
         return offset
 
     if known.job.attempts > 1:  # the master knows only the last attempt's worker
-        workers = {worker.storage: worker for worker in desk.ask(m.GetWorkers(), m.Workers).workers}
+        workers = {worker.storage: worker for worker in master.ask(m.GetWorkers(), m.Workers).workers}
         stored = dict.fromkeys(storage for storage, _ in spooler.stored(job))
         for storage in [storage for storage in stored | workers if storage != last]:
             offset = write_stored(storage) if storage in stored else 0
             if (worker := workers.get(storage)) and worker.id not in unreachable:
                 try:
-                    with desk.worker(worker, desk.welcome.settings.link_timeout_s) as session:
+                    with master.worker(worker, master.welcome.settings.connection_timeout_s) as session:
                         read_output(session, job, offset, write)
                 except TransportError:
                     unreachable.add(worker.id)

@@ -12,8 +12,8 @@ from remote.protocol import messages as m
 class RerunSeries:
     """A job, its reruns and theirs make a series, which goes by the id of its first job."""
 
-    def __init__(self, desk: MasterClient, root: Path) -> None:
-        self._desk, self._root = desk, root
+    def __init__(self, master: MasterClient, root: Path) -> None:
+        self._master, self._root = master, root
         self._heard_up_to = 0
         self._first_runs: dict[str, str] = {}
         self.unseen: dict[Path, dict[str, str]] = {}
@@ -21,7 +21,7 @@ class RerunSeries:
 
     def refresh(self) -> None:
         while True:
-            answer = self._desk.ask(m.ListReruns(self._heard_up_to), m.Reruns)
+            answer = self._master.ask(m.ListReruns(self._heard_up_to), m.Reruns)
             self._heard_up_to = answer.up_to
             if not answer.copies:
                 return

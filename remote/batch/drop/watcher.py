@@ -58,17 +58,23 @@ class Watcher:
 
     def __init__(
         self,
-        desk: MasterClient,
+        master: MasterClient,
         layout: Layout,
         ledger: Ledger,
-        recipe: CommandSpec,
+        command_spec: CommandSpec,
         settle_s: float,
         say: Callable[[Path, str], object],
     ) -> None:
-        self._desk, self._layout, self._ledger, self._recipe, self._say = desk, layout, ledger, recipe, say
+        self._master, self._layout, self._ledger, self._command_spec, self._say = (
+            master,
+            layout,
+            ledger,
+            command_spec,
+            say,
+        )
         self._settling = inputs.Settling(settle_s)
-        self._after = desk.find(recipe.after)
-        shipped = sum(path.stat().st_size + _ZIP_ROOM_BYTES for path in recipe.files.values())
+        self._after = master.find(command_spec.after)
+        shipped = sum(path.stat().st_size + _ZIP_ROOM_BYTES for path in command_spec.files.values())
         self._limit_bytes = limits.BUNDLE_BYTES - shipped - _ZIP_ROOM_BYTES
         self._checked: dict[Path, InputStamp] = {}
         """How each input was when it was last compared with what its job was given."""
@@ -76,12 +82,12 @@ class Watcher:
         self._retry_at: dict[Path, float] = {}
         self._give_up_at: dict[str, float] = {}
         self._unreachable: set[str] = set()
-        self._reruns = RerunSeries(desk, layout.root)
+        self._reruns = RerunSeries(master, layout.root)
         self._spooler: Spooler
 
     def run(self) -> None:
         self._recover()
-        with contextlib.closing(Spooler(self._desk, self._ledger.output_folder)) as self._spooler:
+        with contextlib.closing(Spooler(self._master, self._ledger.output_folder)) as self._spooler:
             while True:
                 rest_s = self._step()
                 self._spooler.want(entry.job for entry in self._ledger.entries.values())
@@ -105,7 +111,7 @@ class Watcher:
         began, began_cpu, under_way = time.monotonic(), time.thread_time(), len(self._ledger.entries)
         new = self._new_files()
         ready = self._settling.ready(new, time.monotonic())
-        views = {view.id: view for view in self._desk.views([entry.job for entry in self._ledger.entries.values()])}
+        views = {view.id: view for view in self._master.views([entry.job for entry in self._ledger.entries.values()])}
         looking_s = time.monotonic() - began
         for path, entry in list(self._ledger.entries.items()):
             if self._is_due(path):
@@ -184,7 +190,7 @@ class Watcher:
 
     def _take(self, path: Path, stamp: InputStamp) -> None:
         try:
-            if any(Path(name).parts[0] == path.name for name in self._recipe.files):
+            if any(Path(name).parts[0] == path.name for name in self._command_spec.files):
                 raise UnusableInput("has the name of something that --files ships with every input")
             content = inputs.read(path, self._limit_bytes)
         except UnusableInput as why:
@@ -206,9 +212,9 @@ class Watcher:
             copy = Path(folder, "input")
             copy.write_bytes(content.data)
             copy.chmod(0o700 if content.executable else 0o600)
-            template = followed(self._recipe.template({path.name: copy}, self._after))
-        task = self._recipe.task(CommandItem(path.name, is_file=True), entry.job)
-        for stored in submit(self._desk, template, [task], entry.user):
+            template = followed(self._command_spec.template({path.name: copy}, self._after))
+        task = self._command_spec.task(CommandItem(path.name, is_file=True), entry.job)
+        for stored in submit(self._master, template, [task], entry.user):
             self._complaints.pop(path, None)
             self._say(path, f"is queued as job {entry.job}" + (f", which {stored.unfit}" if stored.unfit else ""))
 
@@ -251,7 +257,7 @@ class Watcher:
             if content.digest == entry.sha256:
                 self._submit(path, entry, content)
         elif not view.is_live:
-            self._collect(path, entry, self._desk.explain(entry.job))
+            self._collect(path, entry, self._master.explain(entry.job))
 
     def _why_unwanted(self, path: Path, entry: LedgerEntry) -> str:
         """Completes "Its input ..."."""
@@ -266,8 +272,8 @@ class Watcher:
 
     def _withdraw(self, path: Path, entry: LedgerEntry, why: str) -> None:
         self._ledger.check_held()
-        if self._desk.views([entry.job]):
-            self._desk.ask(m.Cancel(entry.job, f"was cancelled, since its input {why}"), m.Done)
+        if self._master.views([entry.job]):
+            self._master.ask(m.Cancel(entry.job, f"was cancelled, since its input {why}"), m.Done)
         self._forget(path, entry)
         self._say(path, f"{why}, so job {entry.job} is withdrawn")
 
@@ -311,13 +317,13 @@ class Watcher:
         """Only for a result that is in its place, since a draft may still be thrown away."""
         try:
             if receipts:
-                with self._desk.holder(known) as worker:
+                with self._master.holder(known) as worker:
                     transfer.acknowledge(worker, known.job.id, receipts)
         except ClusterError as error:
             self._say(path, f"has its result, but the worker still counts job {known.job.id} as unfetched: {error}")
 
     def _has_waited_for(self, job: JobView) -> bool:
-        grace_s = _GRACE_TIMEOUTS * self._desk.welcome.settings.worker_timeout_s
+        grace_s = _GRACE_TIMEOUTS * self._master.welcome.settings.worker_timeout_s
         return time.monotonic() >= self._give_up_at.setdefault(job.id, time.monotonic() + grace_s)
 
     def _fetch(self, known: m.Explanation, draft: ResultDraft) -> tuple[str, list[Receipt]]:
@@ -329,11 +335,11 @@ class Watcher:
         if holder.id in self._unreachable:  # each try would hold everything else up for a timeout
             raise ClusterError(f"the worker on {holder.hostname} is unreachable")
         try:
-            with self._desk.holder(known) as worker, draft.output.open("wb") as output:
+            with self._master.holder(known) as worker, draft.output.open("wb") as output:
                 listing = transfer.list_files(worker, job.id)
                 copies = copy_files(worker, job.id, listing, draft.files)
                 copies.check()
-                if not write_output(self._desk, self._spooler, known, worker, output, self._unreachable):
+                if not write_output(self._master, self._spooler, known, worker, output, self._unreachable):
                     raise ClusterError(f"job {job.id} is still ending on {holder.hostname}")
                 # A job that wrote nothing looks like one whose folder has been swept away, but for its age.
                 keep_s = None if listing.files or output.tell() else listing.keep_s
@@ -342,7 +348,7 @@ class Watcher:
             raise
         if listing.discarded:
             return "its files were discarded", []
-        if keep_s is not None and self._desk.ask(m.Hello(), m.Welcome).time - (job.ended_at or 0) > keep_s:
+        if keep_s is not None and self._master.ask(m.Hello(), m.Welcome).time - (job.ended_at or 0) > keep_s:
             return f"--keep has run out on {holder.hostname}", []
         return "", copies.receipts
 

@@ -44,12 +44,12 @@ class ReplayCommand:
     def _check(self, row: Row, column: str, position: int) -> None:
         value = row.cells[column]
         if position == 0 and not value:
-            raise row.fault(column, "it is empty, but --command takes the program's name from it")
+            raise row.error(column, "it is empty, but --command takes the program's name from it")
         if position == self._script and not _INERT.fullmatch(value):
-            raise row.fault(column, f"the shell would read {value!r}. Pass it as an argument: {_THROUGH_A_SHELL}")
+            raise row.error(column, f"the shell would read {value!r}. Pass it as an argument: {_THROUGH_A_SHELL}")
         if _DECIMAL_COMMA.fullmatch(value) and column not in self._doubted:
             self._doubted.add(column)
-            self._warn(f"{row.fault(column, repr(value))} is passed on with its comma, since it may be a list.")
+            self._warn(f"{row.error(column, repr(value))} is passed on with its comma, since it may be a list.")
 
 
 def _split(template: str) -> tuple[str, ...]:

@@ -28,7 +28,7 @@ class Row(NamedTuple):
     cells: dict[str, str]
     """By column."""
 
-    def fault(self, column: str, cause: str) -> ValueError:
+    def error(self, column: str, cause: str) -> ValueError:
         return ValueError(f"{self.source}, line {self.line}, column {column}: {cause}")
 
 

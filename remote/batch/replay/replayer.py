@@ -21,7 +21,7 @@ from remote.protocol.status import JobView
 _PERIOD_S = 0.2
 _REST_FACTOR = 10
 """Asking after many jobs should take only a small part of the master's time."""
-_STOPPED_PATIENCE_S = 5.0
+_STOPPED_TIMEOUT_S = 5.0
 _CANCEL_S = 15.0
 
 
@@ -30,7 +30,7 @@ class ReplayedJob:
     """One job of the trace, and what the master last said of it."""
 
     job: TraceJob
-    recipe: CommandSpec
+    command_spec: CommandSpec
     task: m.Task
     view: JobView | None = None
 
@@ -39,15 +39,15 @@ class ReplayedJob:
         argv = command.fill(job.row)
         try:
             checked = actor_options.check({"n_gpu": job.n_gpu, "priority": job.priority, "env": job.env})
-            recipe = CommandSpec(argv, actor_options.resources(checked), name, checked["env"])
-            return cls(job, recipe, recipe.task(CommandItem(as_written(job.title)), fill=False))
+            command_spec = CommandSpec(argv, actor_options.resources(checked), name, checked["env"])
+            return cls(job, command_spec, command_spec.task(CommandItem(as_written(job.title)), fill=False))
         except ValueError as error:
             raise ValueError(f"{job.row.source}, line {job.row.line}: {error}") from None
 
 
 class Replayer:
-    def __init__(self, desk: MasterClient, runs: list[ReplayedJob], warn: Warn) -> None:
-        self._desk, self._warn = desk, warn
+    def __init__(self, master: MasterClient, runs: list[ReplayedJob], warn: Warn) -> None:
+        self._master, self._warn = master, warn
         self._coming = deque(runs)
         self._live: dict[str, ReplayedJob] = {}
         self._unfit: set[str] = set()
@@ -55,7 +55,7 @@ class Replayer:
 
     def stop(self) -> None:
         """Safe from a signal handler. A submission under way is finished, or it could overtake its own cancellation."""
-        self._stopping, self._desk.patience_s = True, _STOPPED_PATIENCE_S
+        self._stopping, self._master.timeout_s = True, _STOPPED_TIMEOUT_S
 
     def play(self) -> Iterator[list[ReplayedJob]]:
         """Gives the runs as they end, until all have or until `stop`."""
@@ -76,19 +76,19 @@ class Replayer:
         self.stop()
         ids = list(self._live)
         try:
-            following.cancel(self._desk, ids)
+            following.cancel(self._master, ids)
         except ClusterError as error:
-            name = self._live[ids[0]].recipe.label
+            name = self._live[ids[0]].command_spec.label
             raise ClusterError(
                 f"{len(ids)} job(s) could not be cancelled: {error}. `xparl cancel --name {name}` ends them"
             ) from None
-        known = [view.id for view in self._desk.views(ids)]
-        for view in following.endings(self._desk, known, _CANCEL_S):
+        known = [view.id for view in self._master.views(ids)]
+        for view in following.endings(self._master, known, _CANCEL_S):
             self._live.pop(view.id).view = view
 
     def _submit(self, run: ReplayedJob) -> None:
         self._live[run.task.id] = run  # first, since the master may store it and then fail to answer
-        for stored in submission.submit(self._desk, run.recipe.template(), [run.task]):
+        for stored in submission.submit(self._master, run.command_spec.template(), [run.task]):
             if stored.unfit and stored.unfit not in self._unfit:
                 self._unfit.add(stored.unfit)
                 self._warn(
@@ -97,7 +97,7 @@ class Replayer:
                 )
 
     def _look(self) -> list[ReplayedJob]:
-        views = self._desk.views(list(self._live))
+        views = self._master.views(list(self._live))
         for view in views:
             self._live[view.id].view = view
         if unknown := self._live.keys() - {view.id for view in views}:

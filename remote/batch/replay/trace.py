@@ -15,7 +15,7 @@ from remote.resources import parse_duration
 _REQUIRED = ("submit_time", "gpu_requests", "priority")
 _OPTIONAL = ("model_name", "batch_size", "iterations", "thread_percentage")
 _PRIORITIES = ("high", "low", "normal", "Ex", "Co-ex", "mps", "mig-high", "mig-low")
-_HALF_A_CARD = ("Co-ex", "mig-high", "mig-low")
+_HALF_A_GPU = ("Co-ex", "mig-high", "mig-low")
 _LATEST_S = 366 * 86_400
 """Anything later is a Unix time, and would be waited for in vain."""
 _MOST_GPUS = 10_000
@@ -49,7 +49,7 @@ def read(path: Path, warn: Warn) -> Trace:
     numbers = Numbers((row.cells.get(column, "") for row in table.rows for column in _NUMERIC), table.delimiter)
     jobs = [_job(row, numbers) for row in table.rows]
     if mig := next((job.row for job in jobs if job.row.cells["priority"].startswith("mig")), None):
-        warn(f"{path}, line {mig.line}: no card is split by MIG. A mig-high or mig-low job books half of one instead.")
+        warn(f"{path}, line {mig.line}: no GPU is split by MIG. A mig-high or mig-low job books half of one instead.")
     return Trace(table.columns, sorted(jobs, key=lambda job: job.submit_s))
 
 
@@ -62,7 +62,7 @@ def _job(row: Row, numbers: Numbers) -> TraceJob:
             elif column in _REQUIRED:
                 raise ValueError("it is empty, and must be a number")
         except ValueError as error:
-            raise row.fault(column, str(error)) from None
+            raise row.error(column, str(error)) from None
     word = _priority(row)
     row = row._replace(cells=row.cells | {name: f"{value:.15g}" for name, value in values.items()} | {"priority": word})
     return TraceJob(
@@ -80,22 +80,22 @@ def _priority(row: Row) -> str:
     text = row.cells["priority"]
     if word := next((word for word in _PRIORITIES if key_of(word) == key_of(text)), None):
         return word
-    raise row.fault("priority", f"{text!r} is not one of {', '.join(_PRIORITIES)}")
+    raise row.error("priority", f"{text!r} is not one of {', '.join(_PRIORITIES)}")
 
 
 def _gpus(row: Row, values: dict[str, float]) -> float:
-    word, cards = row.cells["priority"], int(values["gpu_requests"])
-    if cards > _MOST_GPUS:
-        raise row.fault("gpu_requests", f"no machine has {cards} GPUs")
-    if word not in (*_HALF_A_CARD, "mps"):
-        return cards
-    if cards != 1:
-        raise row.fault("gpu_requests", f"it must be 1, not {cards}, since {word} means a part of one card")
+    word, gpus = row.cells["priority"], int(values["gpu_requests"])
+    if gpus > _MOST_GPUS:
+        raise row.error("gpu_requests", f"no machine has {gpus} GPUs")
+    if word not in (*_HALF_A_GPU, "mps"):
+        return gpus
+    if gpus != 1:
+        raise row.error("gpu_requests", f"it must be 1, not {gpus}, since {word} means a part of one GPU")
     if word != "mps":
         return 0.5
     if not 1 <= values.get("thread_percentage", 0) <= 100:
         given = row.cells.get("thread_percentage", "")
-        raise row.fault("thread_percentage", f"mps needs a share of the card from 1 to 100, not {given!r}")
+        raise row.error("thread_percentage", f"mps needs a share of the GPU from 1 to 100, not {given!r}")
     return values["thread_percentage"] / 100
 
 

@@ -30,11 +30,13 @@ _FILES = (io.IOBase, tempfile._TemporaryFileWrapper, tempfile.SpooledTemporaryFi
 class AttributePath:
     """An object in an actor, and the steps that the program has yet to take from it."""
 
-    __slots__ = ("chain", "handle", "held", "key", "link", "path", "pickler")
+    __slots__ = ("call_queue", "chain", "handle", "held", "key", "path", "pickler")
 
-    def __init__(self, handle: object, link: CallQueue, pickler: Pickler, chain: Chain = (), path: str = "") -> None:
+    def __init__(
+        self, handle: object, call_queue: CallQueue, pickler: Pickler, chain: Chain = (), path: str = ""
+    ) -> None:
         """Until it has a key, it is the actor's own object. `handle` keeps the actor alive."""
-        self.handle, self.link, self.pickler, self.chain, self.path = handle, link, pickler, chain, path
+        self.handle, self.call_queue, self.pickler, self.chain, self.path = handle, call_queue, pickler, chain, path
         self.key = ""
         self.held = False
         """Whether the actor may be keeping the object for us."""
@@ -82,7 +84,7 @@ class AttributePath:
     async def awaited(self) -> Any:
         payload = self._payload(c.AWAIT, self._following(self.path, ()), True, (), {})
         self.held = False
-        return await self.link.submit(s.REACH, self.path, payload)
+        return await self.call_queue.submit(s.REACH, self.path, payload)
 
     def act(
         self, action: str, args: tuple[Any, ...] = (), path: str = "", rest: Chain = (), last_use: bool = True
@@ -91,7 +93,7 @@ class AttributePath:
         return self._send(self._payload(action, following, last_use, args, {}), following, last_use)
 
     def _following(self, path: str, rest: Chain) -> AttributePath:
-        place = AttributePath(self.handle, self.link, self.pickler, rest, path)
+        place = AttributePath(self.handle, self.call_queue, self.pickler, rest, path)
         place.key = f"kept {next(_keys)}"
         return place
 
@@ -103,7 +105,7 @@ class AttributePath:
 
     def _send(self, payload: Payload, following: AttributePath, last_use: bool) -> Any:
         following.held = True
-        result = self.link.call(s.REACH, following.path, payload)
+        result = self.call_queue.call(s.REACH, following.path, payload)
         self.held = self.held and not last_use
         if result is KEPT:
             return AttributeProxy(following)
@@ -115,8 +117,8 @@ class AttributePath:
         return result
 
     def __del__(self) -> None:
-        if self.held and not self.link.pump.orphaned:
-            self.link.pump.callbacks.add(_release, self.link, self.key, self.handle)
+        if self.held and not self.call_queue.io_thread.orphaned:
+            self.call_queue.io_thread.callbacks.add(_release, self.call_queue, self.key, self.handle)
 
 
 def _target_in_caller(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -130,9 +132,9 @@ def _target_in_caller(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     return "an array or list" if any(hasattr(type(each), "__setitem__") for each in targets) else ""
 
 
-def _release(link: CallQueue, key: str, handle: object) -> None:
-    if link.fd >= 0:
-        link.submit(s.CLOSE, key, NOTHING)._abandon()
+def _release(call_queue: CallQueue, key: str, handle: object) -> None:
+    if call_queue.fd >= 0:
+        call_queue.submit(s.CLOSE, key, NOTHING)._abandon()
 
 
 class AttributeProxy:
@@ -176,6 +178,6 @@ class AttributeProxy:
         return _place(self).act(c.EXIT, (error,))
 
 
-def _place(stand_in: AttributeProxy) -> AttributePath:
-    place: AttributePath = object.__getattribute__(stand_in, "place")
+def _place(proxy: AttributeProxy) -> AttributePath:
+    place: AttributePath = object.__getattribute__(proxy, "place")
     return place

@@ -25,8 +25,8 @@ class Answering:
 
     def on_question(self, record: CallRecord, connection: object) -> None:
         """From any thread. A transfer may take long, and must not hold up other actors' small questions."""
-        errands = self._control.homecoming.errands if record.name.startswith("take ") else self._control.answers
-        errands.add(self._answer, record, connection)
+        task_thread = self._control.downloader.task_thread if record.name.startswith("take ") else self._control.answers
+        task_thread.add(self._answer, record, connection)
 
     def _answer(self, record: CallRecord, connection: object) -> None:
         answer: tuple[Any, Exception | None]
@@ -34,26 +34,26 @@ class Answering:
             answer = self._find(record.name.partition(" ")[0], values.load(record.body, record.buffers)), None
         except Exception as error:
             answer = None, error if isinstance(error, OSError) else RuntimeError(errors.summary(error))
-        self._ref.link.answer(record.name, values.dump(answer), connection)
+        self._ref.call_queue.answer(record.name, values.dump(answer), connection)
 
     def _find(self, question: str, args: tuple[Any, ...]) -> Any:
         ref = self._ref
         creator = ref.creation and ref.creation.creator
         if question == "say":
-            return notice(f"{ref.link.title} {args[0]}")
+            return notice(f"{ref.call_queue.title} {args[0]}")
         if question == "linger":
             self.lingers_until = time.monotonic() + args[0]
             return None
         if question == "read_mapped":
             return shared_files.read_mapped(*args)
         if creator and ref.last_route and question == "take":
-            return self._control.homecoming.take(
-                ref.job, ref.link.title, ref.last_route.worker, args[0], ref.link.oldest_call_ns
+            return self._control.downloader.take(
+                ref.job, ref.call_queue.title, ref.last_route.worker, args[0], ref.call_queue.oldest_call_ns
             )
         if creator and question == "arrived":
-            ref.link.sender.sent.is_near, is_mirrored = args
+            ref.call_queue.sender.sent.is_near, is_mirrored = args
             self.mirrored = ref.last_route if is_mirrored else None
-            ref.link.expects_questions = is_mirrored
+            ref.call_queue.expects_questions = is_mirrored
             return creator.variables(args[0])
         if creator and question in creator.QUESTIONS:
             return getattr(creator, question)(*args)
@@ -63,6 +63,6 @@ class Answering:
         """`ending` is None if the client has given up on hearing of it."""
         route, self.mirrored = self.mirrored, None
         if route:
-            homecoming, ref = self._control.homecoming, self._ref
+            downloader, ref = self._control.downloader, self._ref
             lost = ending is None or ending.cause == "lost"
-            homecoming.collect_later(ref.job, ref.link.title, route.worker, lost)
+            downloader.collect_later(ref.job, ref.call_queue.title, route.worker, lost)

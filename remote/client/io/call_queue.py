@@ -47,8 +47,8 @@ class CallQueueOwner(Protocol):
 class CallQueue:
     """Safe from any thread. The lock is held only for work that cannot block."""
 
-    def __init__(self, pump: IoThread, owner: CallQueueOwner, job: str, title: str, concurrency: int) -> None:
-        self.pump, self._owner, self.title, self.concurrency = pump, owner, title, concurrency
+    def __init__(self, io_thread: IoThread, owner: CallQueueOwner, job: str, title: str, concurrency: int) -> None:
+        self.io_thread, self._owner, self.title, self.concurrency = io_thread, owner, title, concurrency
         self._calls_itself = concurrency == 1 and identity.is_this_process(job)
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
@@ -57,7 +57,7 @@ class CallQueue:
         self.outbox: deque[Outgoing] = deque()
         self.in_doubt: list[FutureObject[Any]] = []
         """Calls on a connection that is gone. They may or may not have run, and are never sent again."""
-        self.fault: ErrorFactory | None = None
+        self.error: ErrorFactory | None = None
         """Set once the actor is gone for good."""
         self.fds: tuple[int, ...] = ()
         """What to wait on; empty while there is no connection."""
@@ -102,7 +102,7 @@ class CallQueue:
         if type(item) is bytes:
             self._enqueue(future, item, view, kind, name)
             self.touched = True
-            self.pump.attend(self)
+            self.io_thread.attend(self)
             if len(self.pending) <= self.concurrency or not len(self.outbox) % _BATCH_CALLS:
                 self.flush()
             return future
@@ -112,33 +112,33 @@ class CallQueue:
             self._push(item)
         finally:
             self.take_back(item)
-            self.pump.attend(self)
+            self.io_thread.attend(self)
         return future
 
     def lend(self, kind: int, name: str, payload: Payload) -> tuple[FutureObject[Any], OutgoingRecord]:
         """Queue a large payload without copying it. `take_back` must follow before its memory may change."""
         future: FutureObject[Any] = FutureObject(self, next(self._numbers))
-        parcel = s.pack(kind, future._seq, name, *payload)
-        assert isinstance(parcel, OutgoingRecord)
-        self._enqueue(future, parcel)
-        return future, parcel
+        outgoing = s.pack(kind, future._seq, name, *payload)
+        assert isinstance(outgoing, OutgoingRecord)
+        self._enqueue(future, outgoing)
+        return future, outgoing
 
-    def take_back(self, parcel: OutgoingRecord) -> None:
+    def take_back(self, outgoing: OutgoingRecord) -> None:
         with self._lock:
-            parcel.detach()
+            outgoing.detach()
 
     def submit_mapped(self, method: str, name: str, payload: Payload, connection: object) -> FutureObject[Any] | None:
         """Call with arguments that the actor has mapped under `name`. None if that was on another connection."""
         view, size = self.sender.view(method, payload), size_of(payload)
         future: FutureObject[Any] = FutureObject(self, next(self._numbers))
         future._pins = getattr(payload[1], "pins", None)
-        self._make_room()
+        self._wait_for_room()
         with self._lock:
             if connection is None or connection is not self._channel:
                 return None
             size += self._update(view, s.CALL, method)
             self._add(future, s.pack(s.CALL_MAPPED, future._seq, method, name.encode()), size)
-        self.pump.attend(self)
+        self.io_thread.attend(self)
         self.flush()
         return future
 
@@ -151,12 +151,12 @@ class CallQueue:
             if connection is self._channel:
                 self.outbox.append(s.pack(s.ANSWER, 0, name, *payload))
         self.service()
-        self.pump.attend(self)
+        self.io_thread.attend(self)
 
     def tell(self, kind: int, name: str = "") -> None:
         """Send a record that has no answer, after the calls so far."""
         with self._lock:
-            if self.fault is None:
+            if self.error is None:
                 self.outbox.append(s.pack(kind, 0, name))
                 self._want()
                 if kind == s.STOP:
@@ -164,7 +164,7 @@ class CallQueue:
                     if self._stream:
                         self._stream.prompt = True
         self.service()
-        self.pump.attend(self)
+        self.io_thread.attend(self)
 
     def cancel(self, future: FutureObject[Any]) -> None:
         """Try to drop the call. Returns once it is known whether that worked."""
@@ -193,7 +193,7 @@ class CallQueue:
         self, future: FutureObject[Any], item: Outgoing, view: View | None = None, kind: int = 0, method: str = ""
     ) -> None:
         if self.pending:
-            self._make_room()
+            self._wait_for_room()
         with self._lock:
             size = 0 if view is None or view is self.sender.sent.view else self._update(view, kind, method)
             self._add(future, item, size + len(item))
@@ -201,7 +201,7 @@ class CallQueue:
     def _update(self, view: View, kind: int, method: str) -> int:
         """Queue what the actor lacks of the view, and give its size."""
         try:
-            record = None if self.fault else self.sender.update(view, kind, method)
+            record = None if self.error else self.sender.update(view, kind, method)
             if record is None:
                 return 0
             self.outbox.append(record)
@@ -211,8 +211,8 @@ class CallQueue:
         return len(record)
 
     def _add(self, future: FutureObject[Any], item: Outgoing, size: int) -> None:
-        if self.fault:
-            future._settle(UnreadError(self.fault))
+        if self.error:
+            future._settle(UnreadError(self.error))
             return
         if self._channel is None:
             self._want()
@@ -224,7 +224,7 @@ class CallQueue:
         self.pending[future._seq] = future
         self._pending_bytes += size
 
-    def _make_room(self) -> None:
+    def _wait_for_room(self) -> None:
         if not self._has_room():
             self.refuse_deadlock()
             wait_until((self,), self._has_room)
@@ -235,15 +235,15 @@ class CallQueue:
 
     def _want(self) -> None:
         if self._channel is None and not self._wanted:
-            self.pump.reactor.post(self._owner.on_wanted)
+            self.io_thread.loop.post(self._owner.on_wanted)
             self._wanted = True
 
-    def _push(self, parcel: OutgoingRecord) -> None:
+    def _push(self, outgoing: OutgoingRecord) -> None:
         """Feeding the ring is no slower than copying the arguments aside, so do that while the actor keeps up."""
         self.service()
-        while parcel.pieces and self.has_lane:
-            unsent = parcel.unsent
-            if not wait_until((self,), lambda unsent=unsent: parcel.unsent < unsent, time.monotonic() + _STALL_S):  # type: ignore[misc]
+        while outgoing.pieces and self.has_local_socket:
+            unsent = outgoing.unsent
+            if not wait_until((self,), lambda unsent=unsent: outgoing.unsent < unsent, time.monotonic() + _STALL_S):  # type: ignore[misc]
                 return
 
     # The socket
@@ -300,11 +300,11 @@ class CallQueue:
         elif record.kind == s.REJECTED:
             raise BadMessage(record.name)
         elif record.kind == s.WELCOME and self._channel and self._stream:
-            self._channel.settle_lane(accepted=record.name == "lane")
-            if lane := self._channel.lane:
-                self._stream.ring_in, self._stream.ring_out = lane.ring_in, lane.ring_out
+            self._channel.settle_local_socket(accepted=record.name == "local")
+            if local_socket := self._channel.local_socket:
+                self._stream.ring_in, self._stream.ring_out = local_socket.ring_in, local_socket.ring_out
                 self.fds = self._channel.fds
-                self.pump.attend(self)
+                self.io_thread.attend(self)
 
     def _wake(self) -> None:
         me = threading.get_ident()
@@ -314,20 +314,20 @@ class CallQueue:
 
     def _break(self, why: str) -> None:
         if channel := self.sever():
-            self.pump.reactor.post(self._owner.on_broken, channel, why)
+            self.io_thread.loop.post(self._owner.on_broken, channel, why)
 
     # The owner
 
     def open(self, channel: CallerChannel, greeting: str, shares_memory: bool, relayed: bool = False) -> None:
         with self._lock:
             self._channel, self.fds = channel, channel.fds
-            self._stream = Stream(channel.send, self.pump.recycler.allocate)
+            self._stream = Stream(channel.send, self.io_thread.recycler.allocate)
             self._stream.outbox, self._stream.prompt = self.outbox, relayed or self._stopped
-            offer = channel.offer_lane(greeting.partition(" ")[0]) if shares_memory else ""
+            offer = channel.offer_local_socket(greeting.partition(" ")[0]) if shares_memory else ""
             self.outbox.appendleft(s.pack(s.HELLO, 0, greeting, s.RELAYED if relayed else offer.encode()))
             self._service(-1)
             self._wake()
-        self.pump.attend(self)
+        self.io_thread.attend(self)
 
     def sever(self) -> CallerChannel | None:
         """Stop using the connection, and give it back to be closed. Later calls wait for the next one."""
@@ -351,18 +351,18 @@ class CallQueue:
             self.pending[future._seq] = future
             self._pending_bytes += future._size
 
-    def fail_sent(self, fault: ErrorFactory) -> None:
+    def fail_sent(self, error: ErrorFactory) -> None:
         with self._lock:
             futures, self.in_doubt = self.in_doubt, []
-            self._fail(futures, fault)
+            self._fail(futures, error)
 
-    def fail_unsent(self, fault: ErrorFactory, for_good: bool) -> None:
+    def fail_unsent(self, error: ErrorFactory, for_good: bool) -> None:
         """Only while there is no connection."""
         with self._lock:
             if for_good:
-                self.fault = self.fault or fault
+                self.error = self.error or error
             self._wanted = False
-            self._fail(self._take_pending(), self.fault or fault)
+            self._fail(self._take_pending(), self.error or error)
 
     def _take_pending(self) -> list[FutureObject[Any]]:
         futures = list(self.pending.values())
@@ -370,9 +370,9 @@ class CallQueue:
         self.sender.sent.forget()
         return futures
 
-    def _fail(self, futures: list[FutureObject[Any]], fault: ErrorFactory) -> None:
+    def _fail(self, futures: list[FutureObject[Any]], error: ErrorFactory) -> None:
         for future in futures:
-            future._settle(UnreadError(fault))
+            future._settle(UnreadError(error))
         self._wake()
 
     @property
@@ -381,7 +381,7 @@ class CallQueue:
         return self.fds[0] if self.fds else -1
 
     @property
-    def has_lane(self) -> bool:
+    def has_local_socket(self) -> bool:
         return len(self.fds) > 1
 
     @property

@@ -40,14 +40,16 @@ _ASK_S, _STALLED_S = 1.0, 4.0
 
 
 class Control:
-    def __init__(self, pump: IoThread, access: Access, ways: Routing, show_logs: bool, restartable: bool) -> None:
-        self.pump, self.access, self._restartable = pump, access, restartable
-        self.finder = Router(pump.reactor, pump.context, ways)
+    def __init__(
+        self, io_thread: IoThread, access: Access, routing: Routing, show_logs: bool, restartable: bool
+    ) -> None:
+        self.io_thread, self.access, self._restartable = io_thread, access, restartable
+        self.router = Router(io_thread.loop, io_thread.context, routing)
         self.client_id = f"c{tokens.new_id()}"
         self.actors: dict[str, ActorRef] = {}
         self.attached = False
         self.welcome: m.Welcome | None = None
-        self.failure = ""
+        self.error = ""
         """Why this client can never reach its master again."""
         self.warned_at = -math.inf
         """When it last told the user why an actor waits."""
@@ -63,9 +65,9 @@ class Control:
         self.printer = (TaskThread("xparl-output"), Printer()) if show_logs else None
         self._uploads = TaskThread("xparl-uploads")
         self.answers = TaskThread("xparl-answers")
-        self.homecoming = FileDownloader(access, ways, self._uploads)
+        self.downloader = FileDownloader(access, routing, self._uploads)
         self._uploading: dict[str, list[Callable[[ClusterError | None], None]]] = {}
-        pump.reactor.post(self._dial)
+        io_thread.loop.post(self._dial)
 
     # The master
 
@@ -76,7 +78,7 @@ class Control:
 
     def need_master(self) -> None:
         """Call it when an actor's `needs_master` may have become true."""
-        self._absence = self._absence or self.pump.reactor.later(_ABSENCE_STEP_S, self._count_absence)
+        self._absence = self._absence or self.io_thread.loop.later(_ABSENCE_STEP_S, self._count_absence)
 
     def send(self, message: m.Message, on_answer: Answer | None = None) -> None:
         """Lost if the master is away; what matters is said again by `on_attached`."""
@@ -97,13 +99,15 @@ class Control:
             self.send(m.Cancel(job, why), answered)
 
     def _dial(self) -> None:
-        if self.failure:
+        if self.error:
             return
         address = self.access.address
         # We must not be the first to give up: the master takes the end of a connection for the death of its client.
         target = master_target(address, self.access.token, 1.25 * self._settings.client_timeout_s + 2)
         peer = f"the master at {address}"
-        self._master = Connection(self.pump.reactor, self.pump.context, target, peer, self._on_message, self._on_close)
+        self._master = Connection(
+            self.io_thread.loop, self.io_thread.context, target, peer, self._on_message, self._on_close
+        )
         self._epoch += 1
         script = printable(sys.argv[0] if getattr(sys, "argv", None) else "")
         self._master.send(m.Attach(self.client_id, self._epoch, host.hostname(), os.getpid(), script), self._on_welcome)
@@ -118,7 +122,7 @@ class Control:
                 self._dial()
                 return
             self.welcome, self.attached, self._silent_s = answer, True, 0.0
-            self.finder.ways.learn(answer)
+            self.router.routing.learn(answer)
             for ref in list(self.actors.values()):
                 ref.on_attached()
             for job, cancel in list(self._cancels.items()):
@@ -137,17 +141,17 @@ class Control:
         self.attached = False
         if not self._restartable:
             self._give_up("the embedded cluster has died")
-        elif not isinstance(error, TransportError) or error.failure == "denied":
+        elif not isinstance(error, TransportError) or error.kind == "denied":
             self._give_up(str(error))
         else:
-            self.pump.reactor.later(_jitter.uniform(0.05, 0.25), self._dial)
+            self.io_thread.loop.later(_jitter.uniform(0.05, 0.25), self._dial)
             self.need_master()
 
     def _count_absence(self) -> None:
         """In steps, so that a stall of our own counts for little."""
         self._absence = None
         refs = list(self.actors.values())
-        if self.failure or (self.attached and not self._asked and not any(ref.needs_master for ref in refs)):
+        if self.error or (self.attached and not self._asked and not any(ref.needs_master for ref in refs)):
             self._silent_s = 0.0
             return
         self.need_master()
@@ -167,29 +171,29 @@ class Control:
         self._asked, self._silent_s = False, 0.0
 
     def _give_up(self, why: str) -> None:
-        self.failure, self.attached = self.failure or why, False
+        self.error, self.attached = self.error or why, False
         if self._master:
             self._master.close()
         for ref in list(self.actors.values()):
-            ref.on_cluster_gone(self.failure)
+            ref.on_cluster_gone(self.error)
 
     def upload(self, digest: str, data: bytes, then: Callable[[ClusterError | None], None]) -> None:
         """On a connection of its own, so that it holds up nothing else."""
 
         def run() -> None:
-            failure = None
+            outcome = None
             try:
                 with Session.with_master(self.access.address, self.access.token) as session:
                     session.upload(digest, data)
             except ClusterError as error:
-                failure = error
+                outcome = error
             except Exception as error:  # such as running out of descriptors; the actors would wait for ever
-                failure = ClusterError(f"its shipped files could not be sent to the master: {errors.summary(error)}")
-            self.pump.reactor.post(finish, failure)
+                outcome = ClusterError(f"its shipped files could not be sent to the master: {errors.summary(error)}")
+            self.io_thread.loop.post(finish, outcome)
 
-        def finish(failure: ClusterError | None) -> None:
+        def finish(error: ClusterError | None) -> None:
             for callback in self._uploading.pop(digest):
-                callback(failure)
+                callback(error)
 
         if digest not in self._uploading:
             self._uploads.add(run)
@@ -197,29 +201,29 @@ class Control:
 
     # Workers
 
-    def worker_line(self, route: Route) -> WorkerConnection:
+    def worker_connection(self, route: Route) -> WorkerConnection:
         if route.worker.id not in self._workers:
             self._workers[route.worker.id] = WorkerConnection(self, route)
         return self._workers[route.worker.id]
 
     def sweep(self) -> None:
-        for worker, line in list(self._workers.items()):
-            if not line.watches:
+        for worker, connection in list(self._workers.items()):
+            if not connection.watches:
                 self._workers.pop(worker).close()
 
     def release_in_child(self) -> None:
         """After a fork: let go of the parent's connections, or the master and workers would not see the parent die."""
-        endpoints = {line.target.endpoint for line in self._workers.values()}
+        endpoints = {connection.target.endpoint for connection in self._workers.values()}
         sockets.disown({*endpoints, f"tcp://{self.access.address}"})
 
     def close(self) -> None:
-        self.failure = self.failure or "this client has disconnected"
-        for line in self._workers.values():
-            line.close()
+        self.error = self.error or "this client has disconnected"
+        for connection in self._workers.values():
+            connection.close()
         if self._master:
             self._master.close(linger_ms=200)
-        self._give_up(self.failure)
-        self.finder.close()
-        self._uploads.add(self.homecoming.close)
+        self._give_up(self.error)
+        self.router.close()
+        self._uploads.add(self.downloader.close)
         self._uploads.close(timeout_s=0)
         self.answers.close(timeout_s=0)

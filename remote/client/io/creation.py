@@ -38,7 +38,7 @@ class Creation:
         self._began = time.monotonic()
 
     def begin(self) -> None:
-        later = self._control.pump.reactor.later
+        later = self._control.io_thread.loop.later
         self._timers = [later(_FIRST_WARNING_S, self._warn)]
         if self.spec.start_timeout_s < math.inf:
             self._timers.append(later(self.spec.start_timeout_s + 0.5, self._check_master))
@@ -61,7 +61,7 @@ class Creation:
         if error is None:
             self.submit()
         elif isinstance(error, TransportError):
-            self._control.pump.reactor.later(0.5, self.submit)
+            self._control.io_thread.loop.later(0.5, self.submit)
         else:
             self.fail(ClusterError, f"cannot start: {error}")
 
@@ -79,7 +79,7 @@ class Creation:
     def _check_master(self) -> None:
         """A master that is there keeps the time itself, and says why there was no room."""
         if self._control.is_present and self.answered.done():
-            self._timers[-1] = self._control.pump.reactor.later(1.0, self._check_master)
+            self._timers[-1] = self._control.io_thread.loop.later(1.0, self._check_master)
         else:
             waited = format_duration(self.spec.start_timeout_s)
             self.fail(
@@ -88,7 +88,7 @@ class Creation:
 
     def _warn(self) -> None:
         quiet = self.quiet
-        self._timers[0] = self._control.pump.reactor.later(_FIRST_WARNING_S if quiet else _NEXT_WARNING_S, self._warn)
+        self._timers[0] = self._control.io_thread.loop.later(_FIRST_WARNING_S if quiet else _NEXT_WARNING_S, self._warn)
         if quiet or time.monotonic() < self._control.warned_at + _FIRST_WARNING_S:
             return  # one speaks for all that wait together, since each answer takes the master a pass over its queue
         self._control.warned_at = time.monotonic()

@@ -18,10 +18,10 @@ _REDIAL_S = 0.2
 
 
 class Dialler:
-    """`on_failure` is told why no connection can be made, in words that complete "The actor ..."."""
+    """`on_error` is told why no connection can be made, in words that complete "The actor ..."."""
 
-    def __init__(self, control: Control, link: CallQueue, job: str, on_failure: Callable[[str], None]) -> None:
-        self._control, self._link, self._job, self._on_failure = control, link, job, on_failure
+    def __init__(self, control: Control, call_queue: CallQueue, job: str, on_error: Callable[[str], None]) -> None:
+        self._control, self._call_queue, self._job, self._on_error = control, call_queue, job, on_error
         self.channel: CallerChannel | None = None
         """Ours to close, even after the link has found it broken."""
         self._attempt: RoutedDial | Timer | None = None
@@ -47,39 +47,39 @@ class Dialler:
         def opened(socket: Socket) -> None:
             self.channel = CallerChannel(socket)
             greeting = f"{self._job}/{route.attempt} {control.client_id}"
-            self._link.open(self.channel, greeting, target.endpoint.startswith("ipc:"), approach.relayed)
+            self._call_queue.open(self.channel, greeting, target.endpoint.startswith("ipc:"), approach.relayed)
 
-        def failed(failure: ErrorKind) -> None:
+        def failed(kind: ErrorKind) -> None:
             self._attempt, took_s = None, time.monotonic() - began
             # A handshake that ran out of time was accepted by an actor that holds the GIL and could not check our key.
             # Otherwise, time beyond what an attempt can take was our own stall.
-            accepted = failure == "handshake" and took_s > 0.9 * HANDSHAKE_TIMEOUT_S
+            accepted = kind == "handshake" and took_s > 0.9 * HANDSHAKE_TIMEOUT_S
             longest_s = route.place.silence_s if approach.trouble else CONNECT_TIMEOUT_S
             total_s = 0.0 if accepted else failing_s + min(took_s, longest_s) + _REDIAL_S
-            if failure == "denied":
-                self._on_failure("refused our token: the actor is another user's, or the token was revoked")
+            if kind == "denied":
+                self._on_error("refused our token: the actor is another user's, or the token was revoked")
             elif failing_s and total_s > route.place.silence_s:
                 where = f"{target.endpoint.partition('://')[2]} on {route.worker.hostname}"
                 relay = f" (by way of the relay: {approach.trouble})" if approach.trouble else ""
-                self._on_failure(f"is unreachable at {where}{relay}. `xparl doctor` checks the ports")
+                self._on_error(f"is unreachable at {where}{relay}. `xparl doctor` checks the ports")
             else:
-                self._attempt = control.pump.reactor.later(_REDIAL_S, lambda: self._dial(route, total_s))
+                self._attempt = control.io_thread.loop.later(_REDIAL_S, lambda: self._dial(route, total_s))
 
         goal = Goal(route.worker.id, self._job, route.attempt)
-        self._attempt = approach = RoutedDial(control.finder, route.worker, goal, target, opened, failed, self._on_lost)
+        self._attempt = approach = RoutedDial(control.router, route.worker, goal, target, opened, failed, self._on_lost)
 
     def _on_lost(self) -> None:
         assert self.channel
         self.channel.lost = True
-        self._link.service()
+        self._call_queue.service()
 
     def hang_up(self) -> None:
         """Take the replies that have come; the calls still unanswered are then in doubt."""
         if channel := self.channel:
             self.channel = None
-            self._link.service()
-            self._link.sever()
-            self._control.pump.release(self._link)
+            self._call_queue.service()
+            self._call_queue.sever()
+            self._control.io_thread.release(self._call_queue)
             channel.close()
         if self._attempt:
             self._attempt.cancel()

@@ -37,9 +37,9 @@ class TaskThread:
             self._queue.put((action, args))
 
     def _run(self) -> None:
-        while errand := self._queue.get():
-            _attempt(*errand)
-            del errand
+        while task := self._queue.get():
+            _attempt(*task)
+            del task
 
     def close(self, timeout_s: float) -> None:
         self._closed = True
@@ -64,9 +64,9 @@ class IoThread:
 
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
         sockets.raise_descriptor_limit()
-        self.reactor = EventLoop(on_error)
+        self.loop = EventLoop(on_error)
         self.context = sockets.new_context(50_000)
-        self.recycler = BufferPool(self.reactor)
+        self.recycler = BufferPool(self.loop)
         self.callbacks = TaskThread("xparl-callbacks")
         self.orphaned = False
         """True in a forked child, where none of this works."""
@@ -74,70 +74,70 @@ class IoThread:
         self._adopted: dict[CallQueue, tuple[int, ...]] = {}
         self._ticking = False
         self._quiet = 0
-        self._thread = threading.Thread(target=self.reactor.run, name="xparl-pump", daemon=True)
+        self._thread = threading.Thread(target=self.loop.run, name="xparl-pump", daemon=True)
         self._thread.start()
 
-    def attend(self, link: CallQueue) -> None:
+    def attend(self, call_queue: CallQueue) -> None:
         """See to it that the link's calls get sent and its replies taken. From any thread."""
-        if not link.fds:  # it is attended to when it opens
+        if not call_queue.fds:  # it is attended to when it opens
             return
-        self._active.add(link)
+        self._active.add(call_queue)
         if not self._ticking:
             self._ticking = True
-            self.reactor.post(self.reactor.later, _TICK_S, self._tick)
+            self.loop.post(self.loop.later, _TICK_S, self._tick)
 
-    def adopt_now(self, link: CallQueue) -> None:
+    def adopt_now(self, call_queue: CallQueue) -> None:
         """For a caller that wants to be called back rather than to wait. From any thread."""
-        if link.outbox:
-            link.flush()
-        if link not in self._adopted:
-            self.reactor.post(self._adopt, link)
+        if call_queue.outbox:
+            call_queue.flush()
+        if call_queue not in self._adopted:
+            self.loop.post(self._adopt, call_queue)
 
-    def release(self, link: CallQueue) -> None:
-        for fd in self._adopted.pop(link, ()):
-            self.reactor.unwatch(fd)
+    def release(self, call_queue: CallQueue) -> None:
+        for fd in self._adopted.pop(call_queue, ()):
+            self.loop.unwatch(fd)
 
     def _tick(self) -> None:
         self._quiet = 0 if self._active else self._quiet + 1
-        for link in list(self._active):
-            self._active.discard(link)
-            if link.waiters:
+        for call_queue in list(self._active):
+            self._active.discard(call_queue)
+            if call_queue.waiters:
                 continue  # the last of them to leave will call `attend`
-            if link.touched:
-                link.touched = False
-                self._active.add(link)
-                link.service()
+            if call_queue.touched:
+                call_queue.touched = False
+                self._active.add(call_queue)
+                call_queue.service()
             else:
-                self._adopt(link)
+                self._adopt(call_queue)
         if self._quiet > _QUIET_TICKS:
             self._ticking = False
             if not self._active:  # one may have been added just before the line above
                 return
             self._ticking = True
-        self.reactor.later(_TICK_S, self._tick)
+        self.loop.later(_TICK_S, self._tick)
 
-    def _adopt(self, link: CallQueue) -> None:
-        link.service()
-        if self._adopted.get(link, ()) != (fds := link.fds):
-            self.release(link)
+    def _adopt(self, call_queue: CallQueue) -> None:
+        call_queue.service()
+        if self._adopted.get(call_queue, ()) != (fds := call_queue.fds):
+            self.release(call_queue)
             if fds:
-                self._adopted[link] = fds
+                self._adopted[call_queue] = fds
             for fd in fds:
-                self.reactor.watch(fd, partial(self._on_readable, link, fd))
+                self.loop.watch(fd, partial(self._on_readable, call_queue, fd))
 
-    def _on_readable(self, link: CallQueue, fd: int) -> None:
-        if link.waiters:
-            self.release(link)
-            self.attend(link)  # in case they have just left
+    def _on_readable(self, call_queue: CallQueue, fd: int) -> None:
+        if call_queue.waiters:
+            self.release(call_queue)
+            self.attend(call_queue)  # in case they have just left
             return
-        link.service(fd)
-        if self._adopted.get(link) != link.fds:
-            self._adopt(link)
+        call_queue.service(fd)
+        if self._adopted.get(call_queue) != call_queue.fds:
+            self._adopt(call_queue)
 
     def close(self) -> None:
         """All sockets must have been closed."""
-        self.reactor.stop()
+        self.loop.stop()
         self._thread.join()
         self.context.destroy()
-        self.reactor.close()
+        self.loop.close()
         self.callbacks.close(timeout_s=2)

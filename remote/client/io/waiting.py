@@ -33,25 +33,25 @@ def deadline_after(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
 
 
-def wait_until(links: Collection[CallQueue], ready: Callable[[], object], deadline: float = math.inf) -> bool:
+def wait_until(call_queues: Collection[CallQueue], ready: Callable[[], object], deadline: float = math.inf) -> bool:
     """Tend the links until `ready()` is true, or return False at the deadline. Ctrl-C interrupts it."""
     waker, thread = own_waker(), threading.get_ident()
     defers = can_defer()
     try:
-        for link in links:
-            if link.pump.orphaned:
+        for call_queue in call_queues:
+            if call_queue.io_thread.orphaned:
                 raise ClusterError("this future was made before a fork, and only the parent process can get its result")
-            link.waiters[thread] = waker
-            if link.outbox:
-                link.flush(defers)
+            call_queue.waiters[thread] = waker
+            if call_queue.outbox:
+                call_queue.flush(defers)
         while not ready():
             poller = select.poll()
             poller.register(waker.fd, select.POLLIN)
             by_fd = {}
-            for link in links:
-                for fd in link.fds:
+            for call_queue in call_queues:
+                for fd in call_queue.fds:
                     poller.register(fd, select.POLLIN)
-                    by_fd[fd] = link
+                    by_fd[fd] = call_queue
             left_ms = None if deadline == math.inf else min(max(deadline - time.monotonic(), 0) * 1000, 1e9)
             for fd, _ in poller.poll(left_ms):
                 if fd == waker.fd:
@@ -62,8 +62,8 @@ def wait_until(links: Collection[CallQueue], ready: Callable[[], object], deadli
                 return bool(ready())
         return True
     finally:
-        for link in links:
-            link.waiters.pop(thread, None)
-            if link.pending or link.outbox or link.expects_questions:
-                link.touched = True
-                link.pump.attend(link)
+        for call_queue in call_queues:
+            call_queue.waiters.pop(thread, None)
+            if call_queue.pending or call_queue.outbox or call_queue.expects_questions:
+                call_queue.touched = True
+                call_queue.io_thread.attend(call_queue)

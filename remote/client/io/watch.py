@@ -32,23 +32,25 @@ class JobWatch:
         self.logs_shown = threading.Event()
         self.logs_shown.set()
         self._route: Route | None = None
-        self._line: WorkerConnection | None = None
+        self._connection: WorkerConnection | None = None
         self._log_offsets: dict[str, int] = {}
 
     @property
     def is_cut_off(self) -> bool:
-        return self._line is not None and self._line.is_down
+        return self._connection is not None and self._connection.is_down
 
     def follow(self, route: Route, with_logs: bool) -> None:
         if self._route and self._route.attempt == route.attempt:
             return
-        line = self._control.worker_line(route)
-        if line is not self._line:  # on the same line, the worker knows best how much of the log it has sent
+        connection = self._control.worker_connection(route)
+        if (
+            connection is not self._connection
+        ):  # on the same line, the worker knows best how much of the log it has sent
             self.close()
-        self._route, self._line = route, line
+        self._route, self._connection = route, connection
         if with_logs and self._control.printer:
             self.logs_shown.clear()
-        line.watch(self)
+        connection.watch(self)
 
     def request(self) -> m.Watch:
         assert self._route
@@ -56,30 +58,30 @@ class JobWatch:
         return m.Watch(self.job, self._route.attempt, self._control.client_id, offset)
 
     def kill(self, why: str) -> None:
-        if self._line and self._route:
-            self._line.send(m.Kill(self.job, self._route.attempt, why))
+        if self._connection and self._route:
+            self._connection.send(m.Kill(self.job, self._route.attempt, why))
 
     def on_log(self, log: m.Log) -> None:
-        route, line = self._route, self._line
-        if not (route and line and self._control.printer):
+        route, connection = self._route, self._connection
+        if not (route and connection and self._control.printer):
             return
-        errands, printer = self._control.printer
+        task_thread, printer = self._control.printer
         self._log_offsets[route.worker.storage] = log.next_offset
 
         def shown() -> None:
             if not log.final:
-                line.send(m.LogTaken(self.job))
+                connection.send(m.LogTaken(self.job))
             elif self._route is route:
                 self.logs_shown.set()
                 self.on_change()
 
-        errands.add(printer.show, f"{self._label} {self.job}", log.pieces, log.final)
-        errands.add(self._control.pump.reactor.post, shown)
+        task_thread.add(printer.show, f"{self._label} {self.job}", log.pieces, log.final)
+        task_thread.add(self._control.io_thread.loop.post, shown)
 
     def close(self) -> None:
-        if self._line:
-            self._line.unwatch(self)
-        self._route = self._line = None
+        if self._connection:
+            self._connection.unwatch(self)
+        self._route = self._connection = None
 
 
 class WorkerConnection:
@@ -89,18 +91,18 @@ class WorkerConnection:
         self._control, self._peer = control, f"the worker on {route.worker.hostname}"
         access = control.access
         self.target = worker_target(route.worker, access.address, access.call_secret, route.place.silence_s)
-        self._way = control.finder.way_to(route.worker)
+        self._dial_function = control.router.dial_function_for(route.worker)
         self.watches: dict[str, JobWatch] = {}
-        self._line: Connection | None = None
+        self._connection: Connection | None = None
 
     @property
     def is_down(self) -> bool:
-        return self._line is None
+        return self._connection is None
 
     def watch(self, watch: JobWatch) -> None:
         self.watches[watch.job] = watch
-        if self._line:
-            self._line.send(watch.request())
+        if self._connection:
+            self._connection.send(watch.request())
         else:
             self._dial()
 
@@ -110,18 +112,24 @@ class WorkerConnection:
             self.send(m.Unwatch(watch.job))
 
     def send(self, message: m.Message) -> None:
-        if self._line:
-            self._line.send(message)
+        if self._connection:
+            self._connection.send(message)
 
     def _dial(self) -> None:
-        if self._line or not self.watches:
+        if self._connection or not self.watches:
             return
-        pump = self._control.pump
-        self._line = Connection(
-            pump.reactor, pump.context, self.target, self._peer, self._on_message, self._on_close, self._way
+        io_thread = self._control.io_thread
+        self._connection = Connection(
+            io_thread.loop,
+            io_thread.context,
+            self.target,
+            self._peer,
+            self._on_message,
+            self._on_close,
+            self._dial_function,
         )
         for watch in self.watches.values():
-            self._line.send(watch.request())
+            self._connection.send(watch.request())
 
     def _on_message(self, message: m.Message) -> None:
         if isinstance(message, m.Reported) and (watch := self.watches.get(message.report.job)):
@@ -130,13 +138,13 @@ class WorkerConnection:
             watch.on_log(message)
 
     def _on_close(self, error: ClusterError) -> None:
-        self._line = None
+        self._connection = None
         for watch in list(self.watches.values()):
             watch.on_change()
-        self._control.pump.reactor.later(_REDIAL_S, self._dial)
+        self._control.io_thread.loop.later(_REDIAL_S, self._dial)
 
     def close(self) -> None:
         self.watches.clear()
-        if self._line:
-            self._line.close()
-            self._line = None
+        if self._connection:
+            self._connection.close()
+            self._connection = None

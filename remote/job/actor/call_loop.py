@@ -29,50 +29,50 @@ from remote.shipping.state.updates import ALL_CALLS
 from remote.system.linux import trim_heap
 
 _QUICK_S = 0.0002
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 _MOURNING_S = 2.0
 """How long an actor whose constructor failed stays to tell its callers why."""
 
 
-def serve(actor: ActorInstance, board: CallServer, spawn: job_messages.Spawn) -> Call | None:
+def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spawn) -> Call | None:
     """Build the actor and run its calls. Gives the order to stop, once the running calls have finished."""
     if _xparl_steps.VARIABLE in os.environ:
         _count_steps(actor)
-    creation = None if spawn.constructor else board.next_call()
+    creation = None if spawn.constructor else call_server.next_call()
     actor.gauge.begin("__init__", monotonic())
     if creation:
-        recipe = actor.load_constructor(creation[1].body, creation[1].buffers, creation[1].name)
+        constructor = actor.load_constructor(creation[1].body, creation[1].buffers, creation[1].name)
         creation[1].body, creation[1].buffers = b"", ()
     else:
-        recipe = actor.load_constructor(Path(os.fsdecode(spawn.constructor)).read_bytes(), (), "")
-    on_loop = recipe is not None and _has_async_methods(recipe[0])
+        constructor = actor.load_constructor(Path(os.fsdecode(spawn.constructor)).read_bytes(), (), "")
+    on_loop = constructor is not None and _has_async_methods(constructor[0])
 
     def construct() -> bool:
-        nonlocal recipe
-        if recipe:
-            actor.construct(*recipe)
-            recipe = None  # the arguments may be large
+        nonlocal constructor
+        if constructor:
+            actor.construct(*constructor)
+            constructor = None  # the arguments may be large
         actor.gauge.end()
         trim_heap()
         if creation:
             caller, record = creation
-            reply = actor.refusal(record) if actor.failure else actor.succeeded(caller, record, None)
-            board.reply(caller, reply, now=on_loop)
-        return not actor.failure
+            reply = actor.refusal(record) if actor.error else actor.succeeded(caller, record, None)
+            call_server.reply(caller, reply, now=on_loop)
+        return not actor.error
 
     stop = None
     if on_loop:
-        stop = _serve_on_loop(actor, board, spawn.concurrency, construct)
+        stop = _serve_on_loop(actor, call_server, spawn.concurrency, construct)
     elif construct():
         stop = (
-            _serve_on_threads(actor, board, spawn.concurrency)
+            _serve_on_threads(actor, call_server, spawn.concurrency)
             if spawn.concurrency > 1
-            else _serve_in_turn(actor, board)
+            else _serve_in_turn(actor, call_server)
         )
-    if actor.failure:
+    if actor.error:
         deadline = monotonic() + _MOURNING_S
-        while (call := board.next_call(deadline)) and call[1].kind != s.STOP:
-            board.reply(call[0], actor.refusal(call[1]))
+        while (call := call_server.next_call(deadline)) and call[1].kind != s.STOP:
+            call_server.reply(call[0], actor.refusal(call[1]))
     return stop
 
 
@@ -104,9 +104,9 @@ def _perform(actor: ActorInstance, caller: Caller, record: CallRecord) -> Outgoi
         return actor.failed(record, error)
 
 
-def _serve_in_turn(actor: ActorInstance, board: CallServer) -> Call | None:
-    gauge, quick, pid = actor.gauge, board.quick, os.getpid()
-    while (call := board.next_call()) and call[1].kind != s.STOP:
+def _serve_in_turn(actor: ActorInstance, call_server: CallServer) -> Call | None:
+    gauge, quick, pid = actor.gauge, call_server.quick, os.getpid()
+    while (call := call_server.next_call()) and call[1].kind != s.STOP:
         caller, record = call
         if record.kind == s.UPDATE:
             _update(actor, call)
@@ -119,7 +119,7 @@ def _serve_in_turn(actor: ActorInstance, board: CallServer) -> Call | None:
         gauge.end()
         if record.kind == s.CALL:
             quick[record.name] = monotonic() - started < _QUICK_S
-        board.reply(caller, reply)
+        call_server.reply(caller, reply)
         del call, record, reply  # or the arguments and the result would live until the next call
     return call
 
@@ -129,7 +129,7 @@ def _update(actor: ActorInstance, call: Call, await_calls: Callable[[list[str]],
     try:
         update = decode_update(record.body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        caller.update_failure = error
+        caller.update_error = error
         return
     if update.waits_for and await_calls:
         await_calls(update.waits_for)
@@ -137,7 +137,7 @@ def _update(actor: ActorInstance, call: Call, await_calls: Callable[[list[str]],
 
 
 def _feed(
-    actor: ActorInstance, board: CallServer, concurrency: int, start: Callable[[Call, Callable[[], None]], object]
+    actor: ActorInstance, call_server: CallServer, concurrency: int, start: Callable[[Call, Callable[[], None]], object]
 ) -> Call | None:
     """Start calls in order as slots come free. `start` is given the call, and what to call when it is over."""
     running: list[str] = []
@@ -155,7 +155,7 @@ def _feed(
             return not running if ALL_CALLS in methods else set(methods).isdisjoint(running)
 
         with ended:
-            if not ended.wait_for(are_over, _PATIENCE_S) and ALL_CALLS not in methods:
+            if not ended.wait_for(are_over, _TIMEOUT_S) and ALL_CALLS not in methods:
                 actor.program.questions.say(
                     f"holds a call back until {', '.join(sorted(set(methods) & set(running)))} returns, since both use "
                     "a global that the script has changed in between. Pass that value as an argument instead"
@@ -165,7 +165,7 @@ def _feed(
     while True:
         with ended:
             ended.wait_for(lambda: len(running) < concurrency)
-        call = board.next_call()
+        call = call_server.next_call()
         if call is None or call[1].kind == s.STOP:
             break
         if call[1].kind == s.UPDATE:
@@ -178,7 +178,7 @@ def _feed(
     return call
 
 
-def _serve_on_threads(actor: ActorInstance, board: CallServer, concurrency: int) -> Call | None:
+def _serve_on_threads(actor: ActorInstance, call_server: CallServer, concurrency: int) -> Call | None:
     work: SimpleQueue[tuple[Call, Callable[[], None]]] = SimpleQueue()
     idle, begun = threading.Semaphore(0), threading.Semaphore(0)
 
@@ -186,7 +186,7 @@ def _serve_on_threads(actor: ActorInstance, board: CallServer, concurrency: int)
         (caller, record), release = work.get()
         shown = actor.gauge.enter(caller.method_of(record))
         begun.release()
-        board.reply(caller, _perform(actor, caller, record), now=True)
+        call_server.reply(caller, _perform(actor, caller, record), now=True)
         actor.gauge.leave(shown)
         idle.release()
         release()
@@ -202,11 +202,11 @@ def _serve_on_threads(actor: ActorInstance, board: CallServer, concurrency: int)
         work.put((call, release))
         begun.acquire()
 
-    return _feed(actor, board, concurrency, start)
+    return _feed(actor, call_server, concurrency, start)
 
 
 def _serve_on_loop(
-    actor: ActorInstance, board: CallServer, concurrency: int, construct: Callable[[], bool]
+    actor: ActorInstance, call_server: CallServer, concurrency: int, construct: Callable[[], bool]
 ) -> Call | None:
     import asyncio
 
@@ -221,7 +221,7 @@ def _serve_on_loop(
         except BaseException as error:
             reply = actor.failed(record, error)
         actor.gauge.leave(shown)
-        board.reply(caller, reply, now=True)
+        call_server.reply(caller, reply, now=True)
         release()
 
     async def main() -> Call | None:
@@ -234,7 +234,7 @@ def _serve_on_loop(
             task.add_done_callback(tasks.discard)
 
         def feed() -> None:
-            stop = _feed(actor, board, concurrency, lambda *work: loop.call_soon_threadsafe(begin, *work))
+            stop = _feed(actor, call_server, concurrency, lambda *work: loop.call_soon_threadsafe(begin, *work))
             loop.call_soon_threadsafe(fed.set_result, stop)
 
         fed: asyncio.Future[Call | None] = loop.create_future()

@@ -43,11 +43,11 @@ _Ready = Sequence[tuple[int, int]]
 
 
 class CallServer:
-    def __init__(self, reactor: EventLoop, spawn: job_messages.Spawn) -> None:
-        self._reactor, self._greeting = reactor, f"{spawn.job}/{spawn.attempt}"
+    def __init__(self, loop: EventLoop, spawn: job_messages.Spawn) -> None:
+        self._loop, self._greeting = loop, f"{spawn.job}/{spawn.attempt}"
         self._keys, self._client_timeout_s = set(spawn.keys), spawn.settings.client_timeout_s
         self._ports = spawn.ports
-        self._channel = ActorChannel(reactor, lambda key: key in self._keys, spawn.settings.link_timeout_s)
+        self._channel = ActorChannel(loop, lambda key: key in self._keys, spawn.settings.connection_timeout_s)
         secret = spawn.listener_secret if spawn.settings.encrypted else None
         self.port = self._channel.bind(spawn.ipc, spawn.bind_host, spawn.ports, secret)
         self._lock = threading.RLock()
@@ -61,16 +61,16 @@ class CallServer:
         self._created = bool(spawn.constructor)
         """Calls from others can overtake the creator's constructor, and wait for it."""
         self._waker = Waker()
-        self._door = LocalSocketListener(self._greeting)
-        self._lanes: dict[int, Caller] = {}
-        self._recycler = BufferPool(reactor)
+        self._local_listener = LocalSocketListener(self._greeting)
+        self._local_sockets: dict[int, Caller] = {}
+        self._recycler = BufferPool(loop)
         self._poller = select.epoll()
         self._poller.register(self._channel.fd, select.EPOLLIN)
         self._poller.register(self._waker.fd, select.EPOLLIN)
         self._idle = False
         self._taken = self._taken_at_tick = 0
         self._ticking = self._watching = False
-        reactor.every(_SWEEP_S, self._sweep)
+        loop.every(_SWEEP_S, self._sweep)
         self._start_ticking()
 
     def next_call(self, deadline: float = math.inf) -> Call | None:
@@ -91,7 +91,7 @@ class CallServer:
                     return calls.popleft()
                 self._idle = True
                 if self._watching:
-                    self._reactor.post(self._stop_watching)
+                    self._loop.post(self._stop_watching)
             if deadline < math.inf and time.monotonic() >= deadline:
                 return None
             ready = self._poller.poll(-1 if deadline == math.inf else 0.1, _EVENTS)
@@ -172,19 +172,19 @@ class CallServer:
     def _may_hold(self, following: CallRecord) -> bool:
         return self._ticking and self.quick.get(following.name, False) and time.monotonic() - self._flushed_at < _HOLD_S
 
-    def _push(self, caller: Caller, parcel: OutgoingRecord) -> None:
+    def _push(self, caller: Caller, outgoing: OutgoingRecord) -> None:
         """Send straight from the result's memory while the caller keeps up; if it stalls, keep a copy and go on."""
         left, deadline = math.inf, 0.0
         while True:
             with self._lock:
                 self._taken += 1  # we are at the socket ourselves
                 self._service()
-                if not parcel.pieces or caller.gone:
+                if not outgoing.pieces or caller.gone:
                     return
-                if parcel.unsent < left:
-                    left, deadline = parcel.unsent, time.monotonic() + _STALL_S
+                if outgoing.unsent < left:
+                    left, deadline = outgoing.unsent, time.monotonic() + _STALL_S
                 elif time.monotonic() > deadline:
-                    parcel.detach()
+                    outgoing.detach()
                     return
             self._pause()
 
@@ -213,8 +213,8 @@ class CallServer:
             self._flush(self._unflushed.pop())
         channel, count = self._channel, len(self._calls)
         for fd, _ in self._poller.poll(0, _EVENTS) if ready is None else ready:
-            if caller := self._lanes.get(fd):
-                self._read_lane(caller, everything=ready is None)
+            if caller := self._local_sockets.get(fd):
+                self._read_local_socket(caller, everything=ready is None)
             elif fd == channel.fd:
                 channel.stirred = True
             elif not self._idle:  # the wake-up is for the thread in `next_call`
@@ -224,28 +224,28 @@ class CallServer:
             if key:
                 self._callers[address] = Caller(channel, address, key, self._recycler)
             caller = self._callers[address]
-            self._read_lane(caller, everything=True)
+            self._read_local_socket(caller, everything=True)
             self._take(caller, frame)
-            if caller.lane:
-                caller.lane.count_detour()
+            if caller.local_socket:
+                caller.local_socket.count_detour()
         if self._calls:
             self._flushed_at = time.monotonic()
             if self._idle and (len(self._calls) > count or self._backed_up or self._was_backed_up):
                 self._waker.wake()
         self._was_backed_up = bool(self._backed_up)
 
-    def _read_lane(self, caller: Caller, everything: bool) -> None:
-        while (lane := caller.lane) and not lane.ended:
-            if frame := lane.receive():
+    def _read_local_socket(self, caller: Caller, everything: bool) -> None:
+        while (local_socket := caller.local_socket) and not local_socket.ended:
+            if frame := local_socket.receive():
                 self._take(caller, frame)
-            elif lane.ended:
-                self._unwatch_lane(lane.fd)
-                self._reactor.post(self._reactor.later, 0.1, self._sweep)
+            elif local_socket.ended:
+                self._unwatch_local_socket(local_socket.fd)
+                self._loop.post(self._loop.later, 0.1, self._sweep)
             if not (frame and everything):
                 return
 
-    def _unwatch_lane(self, fd: int) -> None:
-        if self._lanes.pop(fd, None):
+    def _unwatch_local_socket(self, fd: int) -> None:
+        if self._local_sockets.pop(fd, None):
             self._poller.unregister(fd)
 
     def _take(self, caller: Caller, frame: memoryview) -> None:
@@ -299,14 +299,14 @@ class CallServer:
             self._drop(earlier)
             for call in [call for call in self._calls if call[0] is earlier and call[1].kind != s.CREATE]:
                 self._calls.remove(call)
-        caller.name, lane = name, None
+        caller.name, local_socket = name, None
         if record.body == s.RELAYED:
             caller.stream.prompt = True
             self._channel.bear_with_newest(self._client_timeout_s)
-        elif lane := self._door.claim(bytes(record.body).decode(errors="replace")):
-            self._lanes[lane.fd] = caller
-            self._poller.register(lane.fd, select.EPOLLIN)
-        caller.welcome(lane)
+        elif local_socket := self._local_listener.claim(bytes(record.body).decode(errors="replace")):
+            self._local_sockets[local_socket.fd] = caller
+            self._poller.register(local_socket.fd, select.EPOLLIN)
+        caller.welcome(local_socket)
 
     def _cancel(self, caller: Caller, record: CallRecord) -> None:
         if (batch := caller.batches.get(record.name)) and (so_far := batch.cut()):
@@ -326,8 +326,8 @@ class CallServer:
         self._drop(caller)
 
     def _drop(self, caller: Caller) -> None:
-        if caller.lane:
-            self._unwatch_lane(caller.lane.fd)
+        if caller.local_socket:
+            self._unwatch_local_socket(caller.local_socket.fd)
         caller.close()
         self._callers.pop(caller.address, None)
         self._backed_up.discard(caller)
@@ -339,7 +339,7 @@ class CallServer:
         for caller in list(self._callers.values()):
             caller.send(s.EMPTY_FRAME)
             if caller.gone:
-                self._read_lane(caller, everything=True)
+                self._read_local_socket(caller, everything=True)
                 self._drop(caller)
         self._service()
 
@@ -351,7 +351,7 @@ class CallServer:
 
     def _start_ticking(self) -> None:
         self._ticking = True
-        self._reactor.post(self._reactor.later, _TICK_S, self._tick)
+        self._loop.post(self._loop.later, _TICK_S, self._tick)
 
     def _tick(self) -> None:
         with self._lock:
@@ -359,14 +359,14 @@ class CallServer:
                 self._service()
             if self._taken != self._taken_at_tick:
                 self._taken_at_tick = self._taken
-                self._reactor.later(_TICK_S, self._tick)
+                self._loop.later(_TICK_S, self._tick)
                 return
             self._ticking = False
             if not self._idle:
                 self._watching = True
-                self._reactor.watch(self._poller.fileno(), self._stand_in)
+                self._loop.watch(self._poller.fileno(), self._serve_while_busy)
 
-    def _stand_in(self) -> None:
+    def _serve_while_busy(self) -> None:
         with self._lock:
             if self._idle:
                 self._stop_watching()
@@ -377,6 +377,6 @@ class CallServer:
         with self._lock:
             if self._watching:
                 self._watching = False
-                self._reactor.unwatch(self._poller.fileno())
+                self._loop.unwatch(self._poller.fileno())
                 if not self._idle:
                     self._start_ticking()

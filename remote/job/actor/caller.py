@@ -24,7 +24,7 @@ class Caller:
         self.name = ""
         """Empty until its HELLO. It is the same across one process's connections."""
         self.stream = Stream(self.send, recycler.allocate)
-        self.lane: LocalSocket | None = None
+        self.local_socket: LocalSocket | None = None
         self.iterators: dict[str, Any] = {}
         self.iterator_methods: dict[str, str] = {}
         """The method that gave each of them."""
@@ -35,7 +35,7 @@ class Caller:
         self.answers: dict[str, CallRecord | None] = {}
         """To the questions that are open."""
         self.read_mapped: Callable[[bytes], Any] | None = None
-        self.update_failure: Exception | None = None
+        self.update_error: Exception | None = None
         """Why the state that its next call needs could not be loaded."""
         self.gone = False
         self._shared: dict[str, shared_memory.Segment] = {}
@@ -45,23 +45,27 @@ class Caller:
         """A generator's step runs the method that made it."""
         return self.iterator_methods.get(record.name, "") if record.kind in (s.NEXT, s.CLOSE) else record.name
 
-    def welcome(self, lane: LocalSocket | None) -> None:
-        self.stream.outbox.append(s.pack(s.WELCOME, 0, "lane" if lane else ""))
+    def welcome(self, local_socket: LocalSocket | None) -> None:
+        self.stream.outbox.append(s.pack(s.WELCOME, 0, "local" if local_socket else ""))
         self.stream.flush()
-        if lane:
-            lane.note_own_detour()
-            self.lane, self.stream.ring_in, self.stream.ring_out = lane, lane.ring_in, lane.ring_out
+        if local_socket:
+            local_socket.note_own_detour()
+            self.local_socket, self.stream.ring_in, self.stream.ring_out = (
+                local_socket,
+                local_socket.ring_in,
+                local_socket.ring_out,
+            )
 
     def send(self, frame: bytes | memoryview) -> None:
-        if not (self.gone or (self.lane is not None and self.lane.send(frame))):
+        if not (self.gone or (self.local_socket is not None and self.local_socket.send(frame))):
             self.gone = not self._channel.send(self.address, frame)
 
     def close(self) -> None:
-        if self.lane:
-            self.lane.close()
+        if self.local_socket:
+            self.local_socket.close()
         for segment in self._shared.values():
             segment.close()
-        self.gone, self.lane, self.stream = True, None, Stream(self.send)
+        self.gone, self.local_socket, self.stream = True, None, Stream(self.send)
         self._shared, self._mapped = {}, {}
 
     # A broadcast's records are named by the caller's id for it.

@@ -52,9 +52,9 @@ class ActorInstance:
         self._label, self._job, self.gauge, self.program = spawn.label, spawn.job, gauge, program
         self._instance: Any = None
         self._remains: Callable[[], Any] = lambda: None
-        self.failure = ""
+        self.error = ""
         """What the constructor raised, if it did. Every call is then answered with that error."""
-        self._failure_body = b""
+        self._error_body = b""
 
     def load_constructor(self, body: bytes, buffers: Any, number: str) -> Constructor | None:
         """The class and its arguments, or None after a failure."""
@@ -67,8 +67,8 @@ class ActorInstance:
 
         try:
             return self.program.load(body, buffers, number, run_setup)
-        except _CallFailed as fault:
-            self._fail(fault)
+        except _CallFailed as failed:
+            self._fail(failed)
         except BaseException as error:
             self._fail(_CallFailed(RemoteDeserializeError, "could not load its class or arguments", error))
         return None
@@ -82,17 +82,17 @@ class ActorInstance:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        self.failure = errors.summary(error.error if type(error) is _CallFailed else error)
-        self._failure_body = self._describe("__init__", error)
+        self.error = errors.summary(error.error if type(error) is _CallFailed else error)
+        self._error_body = self._describe("__init__", error)
 
     def begin(self, caller: Caller, record: CallRecord) -> Any:
         """Run the call. The result may be a coroutine, which is still to be awaited."""
         kind, name, program = record.kind, record.name, self.program
-        if failure := caller.update_failure or program.replay.failure:
-            caller.update_failure = None
-            raise _CallFailed(RemoteDeserializeError, "could not load the program's state in the actor", failure)
-        if program.delivery:
-            program.delivery.mirror.expire()
+        if error := caller.update_error or program.replay.error:
+            caller.update_error = None
+            raise _CallFailed(RemoteDeserializeError, "could not load the program's state in the actor", error)
+        if program.write_back:
+            program.write_back.mirror.expire()
         if len(record.body) > _BARE_BYTES:
             program.serve(caller)
         if kind == s.CALL:
@@ -147,7 +147,7 @@ class ActorInstance:
                 args, _ = self._load(body, buffers)
                 if is_coroutine(result := method(*args)):
                     return self._await_last(caller, name, batch, result)
-                if self.program.delivery:
+                if self.program.write_back:
                     self._deliver(caller)
                 if not batch.add(_dump(result, pickler)):  # at once, since the next item may change the same object
                     break
@@ -166,11 +166,11 @@ class ActorInstance:
 
     def succeeded(self, caller: Caller, record: CallRecord, result: Any) -> Outgoing:
         kind = type(result)
-        if self.program.delivery:
+        if self.program.write_back:
             try:
                 self._deliver(caller)
-            except _CallFailed as fault:
-                return self.failed(record, fault)
+            except _CallFailed as error:
+                return self.failed(record, error)
         if kind is Special:
             return s.pack(result.kind, record.seq, "", *result.payload)
         if record.kind in _CALLS and (kind in (GeneratorType, AsyncGeneratorType) or record.name == "__iter__"):
@@ -181,20 +181,20 @@ class ActorInstance:
                 return s.pack(s.VALUE, record.seq, "", *values.dump(result))
             pickler = self.program.pickler_for(caller, shares=record.kind != s.GET)  # an attribute is read as a copy
             return s.pack(s.VALUE, record.seq, "", *_dump(result, pickler))
-        except _CallFailed as fault:
-            return self.failed(record, fault)
+        except _CallFailed as error:
+            return self.failed(record, error)
 
     def failed(self, record: CallRecord, error: BaseException) -> Outgoing:
         name = record.name if record.kind != s.NEXT else "<generator>"
         return s.pack(s.ERROR, record.seq, "", self._describe(name, error))
 
     def refusal(self, record: CallRecord) -> Outgoing:
-        return s.pack(s.ERROR, record.seq, "", self._failure_body)
+        return s.pack(s.ERROR, record.seq, "", self._error_body)
 
     def _deliver(self, caller: Caller | None) -> None:
         try:
-            if self.program.delivery:
-                self.program.delivery.deliver(caller)
+            if self.program.write_back:
+                self.program.write_back.deliver(caller)
         except Exception as error:
             what = f"wrote files that could not be brought home (`xparl fetch {self._job}` still has them)"
             raise _CallFailed(RemoteError, what, error) from None
@@ -211,15 +211,15 @@ class ActorInstance:
     def _describe(self, name: str, error: BaseException) -> bytes:
         with contextlib.suppress(_CallFailed):  # a call that fails may have saved its work first
             self._deliver(None)
-        fault = error if type(error) is _CallFailed else _CallFailed(RemoteError, "raised", error)
-        joint = " " if fault.what.endswith("raised") else ": "
+        failed = error if type(error) is _CallFailed else _CallFailed(RemoteError, "raised", error)
+        joint = " " if failed.what.endswith("raised") else ": "
         where = f"(actor {self._job} on {host.hostname()})"
-        gist = errors.summary(fault.error).partition("\n")[0]
-        headline = f"{self._label}.{name} {fault.what}{joint}{gist} {where}"
+        gist = errors.summary(failed.error).partition("\n")[0]
+        headline = f"{self._label}.{name} {failed.what}{joint}{gist} {where}"
         try:
-            return errors.dump(fault.kind, headline + error_hints.for_error(fault.error), fault.error)
+            return errors.dump(failed.kind, headline + error_hints.for_error(failed.error), failed.error)
         except BaseException:  # the error's own code can raise anything, and the call must still get its reply
-            return errors.dump_text(fault.kind, headline, fault.error)
+            return errors.dump_text(failed.kind, headline, failed.error)
 
     def let_go(self) -> None:
         """As at the end of a program, the object lives on while one of its threads holds it."""

@@ -46,26 +46,26 @@ def run(
     faulthandler.enable()
     stacks.write_on_signal(stacks_fd)
     _become(spawn)
-    reactor = EventLoop()
+    loop = EventLoop()
     try:
-        board = CallServer(reactor, spawn)
-        job_messages.send(control, job_messages.Listening(os.getpid(), board.port))
-        reactor.watch(control_fd, lambda: _hear_worker(control, reactor, board))
-        helper = threading.Thread(target=_help, args=(reactor,), name="xparl-io", daemon=True)
+        call_server = CallServer(loop, spawn)
+        job_messages.send(control, job_messages.Listening(os.getpid(), call_server.port))
+        loop.watch(control_fd, lambda: _hear_worker(control, loop, call_server))
+        helper = threading.Thread(target=_help, args=(loop,), name="xparl-io", daemon=True)
         helper.start()
         _move_in(spawn)
     except (OSError, ValueError, ClusterError) as error:
         _announce(control, "not_started", f"could not be started on {host.hostname()}: {error}")
         os._exit(1)
-    questions = Questions(board)
+    questions = Questions(call_server)
     actor = ActorInstance(spawn, job_messages.Gauge(gauge_fd), ClientProgram(spawn, questions))
-    stop = call_loop.serve(actor, board, spawn)
-    board.finish_replies()
+    stop = call_loop.serve(actor, call_server, spawn)
+    call_server.finish_replies()
     _end(actor, stop, control, questions)
-    reactor.stop()
+    loop.stop()
     helper.join()
-    board.close(_LINGER_MS)
-    os._exit(1 if actor.failure else 0)
+    call_server.close(_LINGER_MS)
+    os._exit(1 if actor.error else 0)
 
 
 def _end(actor: ActorInstance, stop: Call | None, control: socket.socket, questions: Questions) -> None:
@@ -73,8 +73,8 @@ def _end(actor: ActorInstance, stop: Call | None, control: socket.socket, questi
     grace_s = min(grace_s, _LONGEST_GRACE_S) if shutdown.unfinished() else 0.0
     if grace_s:
         questions.tell("linger", grace_s, of=stop and stop[0])
-    if actor.failure:
-        _announce(control, "crashed", f"failed in its constructor: {actor.failure}", grace_s)
+    if actor.error:
+        _announce(control, "crashed", f"failed in its constructor: {actor.error}", grace_s)
     else:
         _announce(control, "finished", "was destroyed", grace_s)
     actor.let_go()
@@ -90,20 +90,20 @@ def _announce(control: socket.socket, cause: Cause, text: str, threads_s: float 
     job_messages.send(control, job_messages.Stopping(cause, printable(text), threads_s))
 
 
-def _help(reactor: EventLoop) -> None:
+def _help(loop: EventLoop) -> None:
     try:
-        reactor.run()
+        loop.run()
     except BaseException:  # without this thread callers would wait for ever
         traceback.print_exc()
         os._exit(1)
 
 
-def _hear_worker(control: socket.socket, reactor: EventLoop, board: CallServer) -> None:
+def _hear_worker(control: socket.socket, loop: EventLoop, call_server: CallServer) -> None:
     note = job_messages.receive(control)
     if isinstance(note, job_messages.Keys):
-        board.admit(note.keys)
+        call_server.admit(note.keys)
     elif note is None:
-        reactor.unwatch(control.fileno())
+        loop.unwatch(control.fileno())
 
 
 def _redirect_output(stdout: int, stderr: int) -> None:

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from remote.job.actor.mirror.local_copy import Mirror
     from remote.job.actor.mirror.write_back import WriteBack
 
-_DETACHED_PATIENCE_S = 1.0
+_DETACHED_TIMEOUT_S = 1.0
 """For a creator that may have gone long ago."""
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "wekafs", "panfs")
 
@@ -44,10 +44,10 @@ def move_in(told: Context, spawn: job_messages.Spawn, questions: Questions) -> W
     if told.near_variables is not None:
         _set_variables(told, told.near_variables, [])
         return _enter(told, spawn, None)
-    patience_s = (
-        spawn.settings.client_timeout_s if not told.unaided else 10 if spawn.attempt == 1 else _DETACHED_PATIENCE_S
+    timeout_s = (
+        spawn.settings.client_timeout_s if not told.unaided else 10 if spawn.attempt == 1 else _DETACHED_TIMEOUT_S
     )
-    questions.await_creator(patience_s)
+    questions.await_creator(timeout_s)
     is_near = _is_shared(told, told.cwd, questions)
     others = list(told.roots)[1:]
     far_roots = [root for root in others if not _is_shared(told, root, questions)] if is_near else list(told.roots)

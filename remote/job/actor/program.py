@@ -36,19 +36,19 @@ class ClientProgram:
         self._spawn, self.questions = spawn, questions
         self._receiver = Receiver()
         self.replay = self._receiver.replay
-        self.delivery: WriteBack | None = None
+        self.write_back: WriteBack | None = None
         self._classes: defaultdict[str, set[str]] = defaultdict(set)
         """For each caller, the tokens of the classes that it has sent."""
 
     def load(self, body: bytes, buffers: Sequence[Any], number: str, run_setup: Callable[[Any], None]) -> Constructor:
         """`number` tells this actor from the others that are made of the same body."""
-        if startup.is_bare_recipe(body):
+        if startup.is_bare_constructor(body):
             libraries.Streams({}, "")
             variables.note_start(())
             class_body, args, kwargs = values.load(body, buffers)
             return values.load(class_body), args, kwargs
         told, stages, buffers = startup.unpack(body, buffers)
-        self.delivery = process_setup.move_in(told, self._spawn, self.questions)
+        self.write_back = process_setup.move_in(told, self._spawn, self.questions)
         process_setup.adopt_state(told, f"{number}.{self._spawn.attempt}")
         shared_files.ask_sender.set(functools.partial(self.questions.ask, "read_mapped"))
 
@@ -71,8 +71,8 @@ class ClientProgram:
                 run_setup(identity.setup)
             else:
                 load(stage)
-        recipe: Constructor = load(last)
-        return recipe
+        constructor: Constructor = load(last)
+        return constructor
 
     def update(self, caller: Caller, update: Update, record: CallRecord) -> None:
         """A failure is kept for the call that follows."""
@@ -80,7 +80,7 @@ class ClientProgram:
         try:
             self._receiver.apply(update, record.buffers, self._classes[caller.name])
         except Exception as error:
-            caller.update_failure = error
+            caller.update_error = error
 
     def serve(self, caller: Caller) -> None:
         """Before a value from this caller is loaded."""

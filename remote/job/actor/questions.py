@@ -18,19 +18,21 @@ class Absent(Exception):
 
 
 class Questions:
-    def __init__(self, board: CallServer) -> None:
-        self._board, self._numbers = board, itertools.count()
+    def __init__(self, call_server: CallServer) -> None:
+        self._call_server, self._numbers = call_server, itertools.count()
         self.creator = ""
         """The name of its connections."""
         self.shows_logs = True
 
     def await_creator(self, timeout_s: float) -> bool:
-        return self._board.caller_named(self.creator, time.monotonic() + timeout_s) is not None
+        return self._call_server.caller_named(self.creator, time.monotonic() + timeout_s) is not None
 
     def ask(self, question: str, *args: Any, of: Caller | None = None) -> Any:
         """Raises `Absent`, or the error that the caller met."""
-        caller = of or self._board.caller_named(self.creator)
-        record = self._board.ask(caller, f"{question} {next(self._numbers)}", values.dump(args)) if caller else None
+        caller = of or self._call_server.caller_named(self.creator)
+        record = (
+            self._call_server.ask(caller, f"{question} {next(self._numbers)}", values.dump(args)) if caller else None
+        )
         if record is None:
             raise Absent("the program that made this actor is not connected")
         answer, error = values.load(record.body, record.buffers)
@@ -40,8 +42,8 @@ class Questions:
 
     def tell(self, question: str, *args: Any, of: Caller | None = None) -> bool:
         """Without waiting for an answer. Says whether anybody is there."""
-        if caller := of or self._board.caller_named(self.creator):
-            self._board.reply(caller, s.pack(s.QUESTION, 0, question, *values.dump(args)), now=True)
+        if caller := of or self._call_server.caller_named(self.creator):
+            self._call_server.reply(caller, s.pack(s.QUESTION, 0, question, *values.dump(args)), now=True)
         return caller is not None
 
     def say(self, text: str, to: Caller | None = None) -> None:

@@ -39,19 +39,19 @@ def join(body: bytes) -> None:
     variables.fixed.update(map(os.fsencode, place))
 
 
-def _variables(member: Membership, has_cards: bool) -> dict[str, str]:
+def _variables(member: Membership, has_gpus: bool) -> dict[str, str]:
     """Those of torchrun, in which a "group" is the ranks of one node.
 
-    Programs choose `cuda:LOCAL_RANK` or `cuda:0`. CUDA refuses a list that names a card twice, so both are the rank's
-    own card only if LOCAL_RANK is 0. A rank with cards is therefore told that it is a node by itself.
+    Programs choose `cuda:LOCAL_RANK` or `cuda:0`. CUDA refuses a list that names a GPU twice, so both are the rank's
+    own GPU only if LOCAL_RANK is 0. A rank with GPUs is therefore told that it is a node by itself.
     """
     place = {
         "RANK": member.rank,
         "WORLD_SIZE": member.size,
-        "LOCAL_RANK": 0 if has_cards else member.local_rank,
-        "LOCAL_WORLD_SIZE": 1 if has_cards else member.local_size,
-        "GROUP_RANK": member.rank if has_cards else member.worker_rank,
-        "GROUP_WORLD_SIZE": member.size if has_cards else member.worker_count,
+        "LOCAL_RANK": 0 if has_gpus else member.local_rank,
+        "LOCAL_WORLD_SIZE": 1 if has_gpus else member.local_size,
+        "GROUP_RANK": member.rank if has_gpus else member.worker_rank,
+        "GROUP_WORLD_SIZE": member.size if has_gpus else member.worker_count,
         "ROLE_NAME": "default",
         "ROLE_RANK": member.rank,
         "ROLE_WORLD_SIZE": member.size,

@@ -15,7 +15,7 @@ SIZE = 4096
 SPANS = struct.Struct("=5d")
 """At the start. An actor's calls, its time in calls at the last one's end and at the last change between busy and
 idle, the moment of that change, and whether it is now busy."""
-BELL_WANTED, WORKS_BETWEEN_CALLS = 48, 49
+WAKE_WANTED, WORKS_BETWEEN_CALLS = 48, 49
 """The places of two flags."""
 COUNTER = struct.Struct("=4d")
 """Steps, the work in them, and the latest one's moment: on the monotonic clock, and in the actor's time in calls."""

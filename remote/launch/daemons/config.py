@@ -58,7 +58,7 @@ class Ticket(msgspec.Struct, tag=True):
     state_dir: bytes = b""
     debug: bool = False
 
-    def order(self, foreground: bool = False) -> WorkerConfig:
+    def config(self, foreground: bool = False) -> WorkerConfig:
         top = Path(os.fsdecode(self.state_dir)) if self.state_dir else None
         folder = os.fsencode(locations.state_folder(Address.parse(self.address).port, top))
         return WorkerConfig(
@@ -90,7 +90,7 @@ class StartOutcome(msgspec.Struct):
     worker: str = ""
     offer: str = ""
     remarks: list[str] = []
-    failures: int = 0
+    failed_workers: int = 0
     """Of a launcher: how many of its first workers did not start."""
 
 
@@ -103,4 +103,4 @@ class StartError(ClusterError):
 
 
 def describe_offer(spec: WorkerSpec) -> str:
-    return f"{format_count(spec.cpu, 'CPU')} and {format_count(len(spec.cards) * UNIT, 'GPU')}"
+    return f"{format_count(spec.cpu, 'CPU')} and {format_count(len(spec.gpus) * UNIT, 'GPU')}"

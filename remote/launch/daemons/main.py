@@ -45,118 +45,118 @@ _AnyConfig = MasterConfig | MonitorConfig | WorkerConfig | LauncherConfig | Tick
 
 
 def main() -> int:
-    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_AnyConfig)
+    config = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_AnyConfig)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sockets.raise_descriptor_limit()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        match order:
+        match config:
             case MasterConfig():
-                _run_master(order)
+                _run_master(config)
             case MonitorConfig():
-                _run_monitor(order)
+                _run_monitor(config)
             case WorkerConfig():
-                _run_worker(order)
+                _run_worker(config)
             case Ticket():
-                _run_worker(order.order(foreground=True))
+                _run_worker(config.config(foreground=True))
             case LauncherConfig():
-                _run_launcher(order)
+                _run_launcher(config)
     except (ClusterError, OSError) as error:
-        unreachable = isinstance(error, TransportError) and error.failure == "unreachable"
+        unreachable = isinstance(error, TransportError) and error.kind == "unreachable"
         if not _answer(StartOutcome(error=printable(str(error)), master_unreachable=unreachable)):
             log.error("%s", error)
         return 1
     return 0
 
 
-def _run_master(order: MasterConfig) -> None:
+def _run_master(config: MasterConfig) -> None:
     from remote.launch.daemons import monitor_supervisor
     from remote.master.server import Master
 
     gc.set_threshold(50_000, 20, 100)  # by default the collector walks every waiting job again and again
-    folder = _settle_in(order, "master.log")
-    master = Master(folder, order.port, order.settings)
+    folder = _settle_in(config, "master.log")
+    master = Master(folder, config.port, config.settings)
     local = host.Address(host.LOOPBACK, master.port)
     stored_tokens.store_token(local, master.token)
 
     def serve() -> None:
-        _answer(StartOutcome(address=str(master.address)), order)
+        _answer(StartOutcome(address=str(master.address)), config)
         log.info("the master listens on port %d", master.port)
-        with monitor_supervisor.kept_running(order, local, master.token.reveal()):
+        with monitor_supervisor.kept_running(config, local, master.token.reveal()):
             master.run()
 
     _recorded(daemon_records.Daemon.of_this_process("master", local), master.stop, serve)
 
 
-def _run_monitor(order: MonitorConfig) -> None:
+def _run_monitor(config: MonitorConfig) -> None:
     from remote.monitor.server import Monitor
 
-    folder = _settle_in(order, "monitor.log")
-    local = host.Address(host.LOOPBACK, order.master_port)
-    monitor = Monitor(socket.socket(fileno=order.listener), local, Token.parse(order.token, "the order"), folder)
+    folder = _settle_in(config, "monitor.log")
+    local = host.Address(host.LOOPBACK, config.master_port)
+    monitor = Monitor(socket.socket(fileno=config.listener), local, Token.parse(config.token, "the order"), folder)
     monitor.connect()
 
     def serve() -> None:
-        _answer(StartOutcome(), order)
+        _answer(StartOutcome(), config)
         monitor.run()
 
     _recorded(daemon_records.Daemon.of_this_process("monitor", local), monitor.stop, serve)
 
 
-def _run_worker(order: WorkerConfig) -> None:
+def _run_worker(config: WorkerConfig) -> None:
     from remote.launch.slurm import allocation
     from remote.worker.server import Worker
 
-    folder = _settle_in(order, f"worker-{os.getpid()}.log")
-    address = host.Address.parse(order.address)
+    folder = _settle_in(config, f"worker-{os.getpid()}.log")
+    address = host.Address.parse(config.address)
     try:
         address.resolved()
     except ClusterError as error:
         raise TransportError(str(error), "unreachable") from None
-    access, welcome = find_master.sign_in(address, order.token)
-    options, remarks, why = order.options, list[str](), "was stopped"
+    access, welcome = find_master.sign_in(address, config.token)
+    options, remarks, why = config.options, list[str](), "was stopped"
     if found := allocation.find(os.environ):
-        options, remarks = allocation.fitted(options, found, with_gpus=order.launched)
-        why = f"was stopped: Slurm job {found.job} was cancelled or ran out of time" if order.launched else why
-        if not order.foreground:
+        options, remarks = allocation.fitted(options, found, with_gpus=config.launched)
+        why = f"was stopped: Slurm job {found.job} was cancelled or ran out of time" if config.launched else why
+        if not config.foreground:
             remarks.append(f"It ends with Slurm job {found.job}. In a job's script, add --foreground to keep both.")
     worker = Worker(access, welcome, options, folder)
     spec, offer = worker.spec, describe_offer(worker.spec)
 
     def ready() -> None:
-        _answer(StartOutcome(worker=spec.id, offer=offer, remarks=worker.remarks + remarks), order)
+        _answer(StartOutcome(worker=spec.id, offer=offer, remarks=worker.remarks + remarks), config)
         log.info("worker %s has joined %s with %s", spec.id, address, offer)
 
-    record = daemon_records.Daemon.of_this_process("worker", _known_as(address, welcome), order.with_master)
+    record = daemon_records.Daemon.of_this_process("worker", _known_as(address, welcome), config.with_master)
     _recorded(record, lambda: worker.stop(why), lambda: worker.run(ready))
 
 
-def _run_launcher(order: LauncherConfig) -> None:
+def _run_launcher(config: LauncherConfig) -> None:
     from remote.launch.slurm.launcher import SlurmLauncher
 
-    _settle_in(order, f"launcher-{os.getpid()}.log")
-    address = host.Address.parse(order.ticket.address)
-    access, welcome = find_master.sign_in(address, order.ticket.token)
-    launcher = SlurmLauncher(order, access, welcome)
+    _settle_in(config, f"launcher-{os.getpid()}.log")
+    address = host.Address.parse(config.ticket.address)
+    access, welcome = find_master.sign_in(address, config.ticket.token)
+    launcher = SlurmLauncher(config, access, welcome)
     record = daemon_records.Daemon.of_this_process("launcher", _known_as(address, welcome))
-    _recorded(record, launcher.stop, lambda: launcher.run(record, lambda outcome: _answer(outcome, order)))
+    _recorded(record, launcher.stop, lambda: launcher.run(record, lambda outcome: _answer(outcome, config)))
 
 
 def _known_as(master: host.Address, welcome: Welcome) -> host.Address:
     return host.Address(host.LOOPBACK, master.port) if welcome.machine == host.machine_id() else master
 
 
-def _settle_in(order: DaemonConfig, log_name: str) -> Path:
-    folder = locations.private_folder(Path(os.fsdecode(order.folder)))
+def _settle_in(config: DaemonConfig, log_name: str) -> Path:
+    folder = locations.private_folder(Path(os.fsdecode(config.folder)))
     handler: logging.Handler = logging.StreamHandler()
-    if not order.foreground:
+    if not config.foreground:
         logs = locations.private_folder(folder / "logs")
         for old in sorted(logs.glob("*-*"), key=lambda path: -path.stat().st_mtime)[40:]:
             old.unlink(missing_ok=True)
         handler = logging.handlers.RotatingFileHandler(logs / log_name, "a", 4 * MIB, 1, "utf-8", errors="replace")
         sys.excepthook = lambda *error: log.critical("crashed", exc_info=error) or sys.__excepthook__(*error)  # type: ignore[func-returns-value]
     logging.raiseExceptions = False  # a full disk must not stop us
-    level = logging.DEBUG if order.debug else logging.INFO
+    level = logging.DEBUG if config.debug else logging.INFO
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     return folder
 
@@ -171,7 +171,7 @@ def _recorded(daemon: daemon_records.Daemon, stop: Callable[[], None], serve: Ca
         daemon.erase()
 
 
-def _answer(outcome: StartOutcome, order: DaemonConfig | None = None) -> bool:
+def _answer(outcome: StartOutcome, config: DaemonConfig | None = None) -> bool:
     """Tell whoever started us, then let go of their pipes. Returns False if they have been told already."""
     if os.path.samestat(os.fstat(0), os.fstat(1)):
         return False
@@ -180,7 +180,7 @@ def _answer(outcome: StartOutcome, order: DaemonConfig | None = None) -> bool:
     except BrokenPipeError:
         pass
     nowhere = os.open(os.devnull, os.O_WRONLY)
-    for fd in (1, 2) if order and not order.foreground else (1,):
+    for fd in (1, 2) if config and not config.foreground else (1,):
         os.dup2(nowhere, fd)
     os.close(nowhere)
     return True

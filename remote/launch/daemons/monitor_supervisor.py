@@ -65,13 +65,13 @@ def stop(master: Address) -> None:
 
 
 @contextlib.contextmanager
-def kept_running(order: MasterConfig, master: Address, token: str) -> Iterator[None]:
+def kept_running(config: MasterConfig, master: Address, token: str) -> Iterator[None]:
     """For the master's process. A master that stops takes its monitor along; one that is killed leaves it to say so."""
-    if order.monitor is None:
+    if config.monitor is None:
         yield
         return
     done = threading.Event()
-    thread = threading.Thread(target=_revive, args=(order, master, token, done), name="xparl-monitor", daemon=True)
+    thread = threading.Thread(target=_revive, args=(config, master, token, done), name="xparl-monitor", daemon=True)
     thread.start()
     try:
         yield
@@ -84,8 +84,8 @@ def kept_running(order: MasterConfig, master: Address, token: str) -> Iterator[N
 class _Watchdog:
     """A monitor touches its record every second. Checks are counted, not time, so a stall of ours counts for little."""
 
-    def __init__(self, master: Address, patience_s: float) -> None:
-        self._master, self._patience_s = master, patience_s
+    def __init__(self, master: Address, timeout_s: float) -> None:
+        self._master, self._timeout_s = master, timeout_s
         self._monitor: daemon_records.Daemon | None = None
         self._touched_ns, self._silent_s = 0, 0.0
 
@@ -95,30 +95,30 @@ class _Watchdog:
         if self._monitor:
             before, self._touched_ns = self._touched_ns, self._monitor.path.stat().st_mtime_ns
             self._silent_s = self._silent_s + _CHECK_S if self._touched_ns == before else 0
-            if self._silent_s > self._patience_s:
+            if self._silent_s > self._timeout_s:
                 log.warning("the monitor has shown no sign of life for %.0f s; killing it", self._silent_s)
                 self._silent_s = 0
                 os.kill(self._monitor.pid, signal.SIGKILL)
 
 
-def _revive(order: MasterConfig, master: Address, token: str, done: threading.Event) -> None:
+def _revive(config: MasterConfig, master: Address, token: str, done: threading.Event) -> None:
     """The port is the sign of life: it is free only when no monitor runs, and none is being started."""
-    assert order.monitor
+    assert config.monitor
     child: subprocess.Popen[bytes] | None = None
     pause_s = _CHECK_S
-    watchdog = _Watchdog(master, 2 * order.settings.worker_timeout_s + _SLOW_ANSWERS_S)
+    watchdog = _Watchdog(master, 2 * config.settings.worker_timeout_s + _SLOW_ANSWERS_S)
     while not done.wait(pause_s):
         with contextlib.suppress(OSError):  # it has just ended
             watchdog.check()
         if child and child.poll() is None:
             continue
         try:
-            listener = socket.create_server(order.monitor)
+            listener = socket.create_server(config.monitor)
         except OSError:
             continue
         log.warning("the monitor has died; starting it again")
         try:
-            with listener, launch(order, token, listener) as starting:
+            with listener, launch(config, token, listener) as starting:
                 child, _ = starting.ready()
             pause_s = _CHECK_S
         except (ClusterError, OSError) as error:

@@ -23,13 +23,13 @@ _STOP_S = 20.0
 class Starting:
     """A daemon on its way up. Use it as a context manager: unless it gets `ready`, it is not left running."""
 
-    def __init__(self, order: DaemonConfig, process: subprocess.Popen[bytes]) -> None:
-        self._order, self._process, self._ready = order, process, False
+    def __init__(self, config: DaemonConfig, process: subprocess.Popen[bytes]) -> None:
+        self._config, self._process, self._ready = config, process, False
 
     def __enter__(self) -> Starting:
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin:
-            self._process.stdin.write(msgspec.msgpack.encode(self._order))
+            self._process.stdin.write(msgspec.msgpack.encode(self._config))
         return self
 
     def ready(self) -> tuple[subprocess.Popen[bytes], StartOutcome]:
@@ -41,7 +41,7 @@ class Starting:
             said = (last_words or b"").decode(errors="replace").strip().rpartition("\n")[2]
             code = process.wait()
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            raise ClusterError(f"the {self._order.role} {how} while starting" + (f": {said}" if said else ""))
+            raise ClusterError(f"the {self._config.role} {how} while starting" + (f": {said}" if said else ""))
         outcome = msgspec.json.decode(line, type=StartOutcome)
         if outcome.error:
             raise StartError(outcome.error, outcome.master_unreachable)
@@ -56,27 +56,27 @@ class Starting:
                 pipe.close()
 
 
-def launch(order: DaemonConfig) -> Starting:
+def launch(config: DaemonConfig) -> Starting:
     command, folder = subprocesses.own_command("remote.launch.daemons.main")
     env = {name: value for name, value in subprocesses.own_environment().items() if name != "XPARL_TOKEN"}
     process = subprocess.Popen(
-        [*command, order.role],
+        [*command, config.role],
         cwd=folder,
         env=env,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        stderr=None if order.foreground else subprocess.PIPE,
+        stderr=None if config.foreground else subprocess.PIPE,
         start_new_session=True,
-        pass_fds=[order.listener] if isinstance(order, MonitorConfig) else [],
+        pass_fds=[config.listener] if isinstance(config, MonitorConfig) else [],
     )
-    return Starting(order, process)
+    return Starting(config, process)
 
 
-def start(order: DaemonConfig) -> tuple[subprocess.Popen[bytes], StartOutcome]:
+def start(config: DaemonConfig) -> tuple[subprocess.Popen[bytes], StartOutcome]:
     """Returns once the daemon is ready. If it fails, or we are interrupted, it is not left running."""
     if sys.platform != "linux":
-        raise ClusterError(f"a {order.role} needs Linux. From this machine you can use a cluster that runs elsewhere")
-    with launch(order) as starting:
+        raise ClusterError(f"a {config.role} needs Linux. From this machine you can use a cluster that runs elsewhere")
+    with launch(config) as starting:
         return starting.ready()
 
 

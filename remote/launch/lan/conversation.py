@@ -28,8 +28,8 @@ _UNREAD = 4
 class Conversation:
     """Whatever ends it early is a `ClusterError`, in words that are true on both sides."""
 
-    def __init__(self, reactor: EventLoop, transmit: Callable[[m.Message], None], us: str, them: str) -> None:
-        self._reactor, self._transmit, self._us, self._them = reactor, transmit, us, them
+    def __init__(self, loop: EventLoop, transmit: Callable[[m.Message], None], us: str, them: str) -> None:
+        self._loop, self._transmit, self._us, self._them = loop, transmit, us, them
         self._unread: deque[Step] = deque()
         self._ending: ClusterError | None = None
 
@@ -93,7 +93,7 @@ class Conversation:
                 raise self._ending
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise ClusterError(f"{who} did not answer in {format_duration(timeout_s)}")
-            self._reactor.step(left_s)
+            self._loop.step(left_s)
 
     def _confused(self) -> ClusterError:
         return ClusterError(f"{self._them} sent something unexpected. Check that both run the same release of xparl")

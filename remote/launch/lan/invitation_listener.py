@@ -31,13 +31,13 @@ class PendingInvitation(NamedTuple):
 class InvitationListener:
     def __init__(self, terminal: Terminal, name: str) -> None:
         self._terminal, self._name = terminal, name
-        self._reactor = EventLoop()
+        self._loop = EventLoop()
         secret = tokens.new_secret()
         self.key = tokens.public_key(secret)
-        self.listener = Listener(self._reactor, self, secret, STEP_S)
+        self.listener = Listener(self._loop, self, secret, STEP_S)
         self._guest: PendingInvitation | None = None
         self._rest_until = 0.0
-        terminal.listen(self._reactor)
+        terminal.listen(self._loop)
 
     @contextlib.contextmanager
     def visit(self) -> Iterator[PendingInvitation]:
@@ -45,7 +45,7 @@ class InvitationListener:
         while not self._guest or time.monotonic() < self._rest_until:
             if self._terminal.closed:
                 raise EOFError
-            self._reactor.step(self._rest_until - time.monotonic() if self._guest else 3600)
+            self._loop.step(self._rest_until - time.monotonic() if self._guest else 3600)
         try:
             with self._guest.conversation.telling_why():
                 yield self._guest
@@ -64,15 +64,15 @@ class InvitationListener:
         say(f"{TRUST} Every member could read and change your files.")
         say(f"The code is {code}. Anyone can claim a name, so ask them whether they see the same code.")
         say('To accept, type the code. To decline, type "no".')
-        conversation.confirm(self._terminal, code, knock.patience_s)
+        conversation.confirm(self._terminal, code, knock.timeout_s)
         conversation.send(Accept())
         say("Accepted. Waiting for the inviter to confirm.")
-        token = conversation.expect(Admit, knock.patience_s + STEP_S).token
+        token = conversation.expect(Admit, knock.timeout_s + STEP_S).token
         return Address.parse(knock.master), token
 
     def close(self) -> None:
         self.listener.close(LINGER_MS)
-        self._reactor.close()
+        self._loop.close()
 
     # For the listener
 
@@ -84,7 +84,7 @@ class InvitationListener:
             self._guest.conversation.hear(message)
         elif isinstance(message, m.Invitation) and isinstance(message.step, Knock):
             transmit = functools.partial(self.listener.send, peer)
-            conversation = Conversation(self._reactor, transmit, f"the owner of {self._name}", "the inviter")
+            conversation = Conversation(self._loop, transmit, f"the owner of {self._name}", "the inviter")
             if self._guest:
                 conversation.send(Quit(f"{self._name} is busy with another invitation. Try again later"))
             else:

@@ -51,7 +51,7 @@ class Inviter(NamedTuple):
         return cls(access, welcome, published)
 
     def master_for(self, ip: str) -> Address:
-        """Where the machine at `ip` most likely reaches the master, which may have several network cards."""
+        """Where the machine at `ip` most likely reaches the master, which may have several network interfaces."""
         if self.welcome.settings.host:
             return self.published
         if self.welcome.machine == host.machine_id():
@@ -66,14 +66,14 @@ class _Invitation(NamedTuple):
     commit: Commit
 
 
-def invite(inviter: Inviter, offer: Offer, terminal: Terminal, patience_s: float, confirm: bool) -> None:
+def invite(inviter: Inviter, offer: Offer, terminal: Terminal, timeout_s: float, confirm: bool) -> None:
     """Returns once the machine has joined. Without `confirm`, the caller vouches for the offer's key."""
     say, owner = terminal.say, f"the owner of {offer.name}"
     _check_versions(inviter, offer, terminal)
     secret = tokens.new_secret()
     with contextlib.ExitStack() as stack:
-        reactor = stack.enter_context(contextlib.closing(EventLoop()))
-        conversation, knock, commit = _call(stack, reactor, inviter, offer, secret, patience_s)
+        loop = stack.enter_context(contextlib.closing(EventLoop()))
+        conversation, knock, commit = _call(stack, loop, inviter, offer, secret, timeout_s)
         stack.enter_context(conversation.telling_why())
         conversation.send(challenge := Challenge(tokens.new_secret()))
         reveal = conversation.expect(Reveal)
@@ -84,11 +84,11 @@ def invite(inviter: Inviter, offer: Offer, terminal: Terminal, patience_s: float
         say(f"{TRUST} Invite only a machine whose owner you trust.")
         say(f"The code is {code}. Anyone can claim a name, so ask {owner} whether they see the same code.")
         if confirm:
-            terminal.listen(reactor)
+            terminal.listen(loop)
             say('If they do, type the code. If not, type "no".')
-            conversation.confirm(terminal, code, patience_s)
+            conversation.confirm(terminal, code, timeout_s)
         say(f"Waiting for {owner} to accept.")
-        conversation.expect(Accept, patience_s)
+        conversation.expect(Accept, timeout_s)
         holder = token_name(offer.name)
         with _new_token(inviter.access, holder, terminal) as token:
             say(f"Accepted. {offer.name} is starting its worker.")
@@ -118,7 +118,7 @@ def _check_versions(inviter: Inviter, offer: Offer, terminal: Terminal) -> None:
 
 
 def _call(
-    stack: contextlib.ExitStack, reactor: EventLoop, inviter: Inviter, offer: Offer, secret: bytes, patience_s: float
+    stack: contextlib.ExitStack, loop: EventLoop, inviter: Inviter, offer: Offer, secret: bytes, timeout_s: float
 ) -> _Invitation:
     """Knock at each address in turn. Only the holder of the announced key can answer."""
     context = sockets.new_context()
@@ -126,11 +126,13 @@ def _call(
     user, hostname = inviter.welcome.user[:NAME_LENGTH], host.hostname()[:NAME_LENGTH]
 
     def knock_at(ip: str) -> _Invitation:
-        knock = Knock(user, hostname, str(inviter.master_for(ip)), patience_s)
-        conversation = Conversation(reactor, lambda step: line.send(step), "the inviter", f"the owner of {offer.name}")
+        knock = Knock(user, hostname, str(inviter.master_for(ip)), timeout_s)
+        conversation = Conversation(
+            loop, lambda step: connection.send(step), "the inviter", f"the owner of {offer.name}"
+        )
         target = sockets.Target(f"tcp://{ip}:{offer.port}", offer.key, secret, STEP_S)
-        line: Connection = Connection(reactor, context, target, offer.name, conversation.hear, conversation.end)
-        stack.callback(line.close, LINGER_MS)
+        connection: Connection = Connection(loop, context, target, offer.name, conversation.hear, conversation.end)
+        stack.callback(connection.close, LINGER_MS)
         conversation.send(knock)
         return _Invitation(conversation, knock, conversation.expect(Commit))
 

@@ -24,11 +24,11 @@ def require() -> None:
         raise ClusterError("finding machines on the LAN needs the zeroconf package: pip install 'xparl[discovery]'")
 
 
-def network_cards() -> list[ipaddress.IPv4Interface]:
-    """Our address and network on each card that is up."""
+def network_interfaces() -> list[ipaddress.IPv4Interface]:
+    """Our address and network on each GPU that is up."""
     import psutil
 
-    up = {name for name, card in psutil.net_if_stats().items() if card.isup}
+    up = {name for name, gpu in psutil.net_if_stats().items() if gpu.isup}
     found = [
         ipaddress.IPv4Interface(f"{address.address}/{address.netmask or 32}")
         for name, addresses in psutil.net_if_addrs().items()
@@ -45,8 +45,8 @@ def _instance(offer: Offer) -> str:
 
 
 @contextlib.contextmanager
-def announced(offer: Offer, cards: Sequence[str]) -> Iterator[None]:
-    """`cards` are the addresses of the network cards to speak on."""
+def announced(offer: Offer, gpus: Sequence[str]) -> Iterator[None]:
+    """`gpus` are the addresses of the network interfaces to speak on."""
     from zeroconf import ServiceInfo, Zeroconf
 
     # Both names come from a fresh key, so they need no probing, and the machine's own mDNS name is left alone.
@@ -58,7 +58,7 @@ def announced(offer: Offer, cards: Sequence[str]) -> Iterator[None]:
         server=f"xparl-{offer.id}.local.",
         parsed_addresses=list(offer.addresses),
     )
-    with Zeroconf(list(cards)) as zeroconf:  # closing it withdraws the announcement
+    with Zeroconf(list(gpus)) as zeroconf:  # closing it withdraws the announcement
         zeroconf.register_service(service, cooperating_responders=True)
         yield
 
@@ -67,7 +67,7 @@ def browse(wait_s: float, enough: Callable[[list[Offer]], object] = lambda _: Tr
     """Listen for `wait_s`, and a few times as long while what was heard is not `enough`."""
     from zeroconf import BadTypeInNameException, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
 
-    cards = network_cards()
+    gpus = network_interfaces()
     states: dict[str, ServiceStateChange] = {}
 
     def on_change(name: str, state_change: ServiceStateChange, **_: object) -> None:
@@ -80,9 +80,9 @@ def browse(wait_s: float, enough: Callable[[list[Offer]], object] = lambda _: Tr
                 if state is not ServiceStateChange.Removed and service.load_from_cache(zeroconf):
                     offer = offers.read(service.properties, service.parsed_addresses(), service.port)
                     if offer and _instance(offer) == name:
-                        yield replace(offer, addresses=tuple(offers.nearest_first(offer.addresses, cards)))
+                        yield replace(offer, addresses=tuple(offers.nearest_first(offer.addresses, gpus)))
 
-    with Zeroconf([str(card.ip) for card in cards]) as zeroconf, ServiceBrowser(zeroconf, SERVICE, [on_change]):
+    with Zeroconf([str(gpu.ip) for gpu in gpus]) as zeroconf, ServiceBrowser(zeroconf, SERVICE, [on_change]):
         for _ in range(_ROUNDS):
             time.sleep(wait_s)
             if enough(found := sorted(heard(), key=lambda offer: (offer.name, offer.id))):

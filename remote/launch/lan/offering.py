@@ -28,7 +28,7 @@ from remote.transport import sockets
 from remote.transport.session import Session
 from remote.worker.machine import hardware
 from remote.worker.options import WorkerOptions
-from remote.worker.server import Worker, find_cards
+from remote.worker.server import Worker, find_gpus
 
 _HAND_BACK_S = 3.0
 
@@ -65,12 +65,12 @@ class _Offering:
         self._joined = self._stopped = False
 
     def run(self) -> None:
-        door = self._stack.enter_context(contextlib.closing(InvitationListener(self._terminal, self._name)))
-        what = self._announce(door)
+        listener = self._stack.enter_context(contextlib.closing(InvitationListener(self._terminal, self._name)))
+        what = self._announce(listener)
         while not self._joined:
             try:
-                with door.visit() as guest:
-                    self._work(guest, *door.interview(guest, what))
+                with listener.visit() as guest:
+                    self._work(guest, *listener.interview(guest, what))
             except EOFError:
                 raise _nobody_to_ask() from None
             except (ClusterError, ValueError) as error:
@@ -78,25 +78,25 @@ class _Offering:
                     raise
                 self._terminal.say(f"The invitation came to nothing: {error}. This machine is still on offer.")
 
-    def _announce(self, door: InvitationListener) -> str:
+    def _announce(self, listener: InvitationListener) -> str:
         options, say = self._options, self._terminal.say
-        cards, remarks = find_cards(options)
+        gpus, remarks = find_gpus(options)
         cpu = hardware.usable_cpu() if options.cpu is None else options.cpu
-        own = [str(card.ip) for card in mdns.network_cards()]
+        own = [str(gpu.ip) for gpu in mdns.network_interfaces()]
         offer = Offer(
             name=self._name,
-            key=door.key,
+            key=listener.key,
             addresses=(options.advertise,) if options.advertise else tuple(own),
-            port=door.listener.bind("", options.ports),
+            port=listener.listener.bind("", options.ports),
             protocol=m.PROTOCOL,
             version=VERSION,
             python=host.PYTHON_VERSION,
             cpu=cpu,
             memory=options.memory or hardware.usable_memory(),
-            gpus=tuple(OfferedGpu(card.model, card.memory) for card in cards),
+            gpus=tuple(OfferedGpu(gpu.model, gpu.memory) for gpu in gpus),
         )
         self._stack.enter_context(mdns.announced(offer, [options.advertise] if options.advertise in own else own))
-        what = f"{format_count(cpu, 'CPU')} and {format_count(len(cards) * UNIT, 'GPU')}"
+        what = f"{format_count(cpu, 'CPU')} and {format_count(len(gpus) * UNIT, 'GPU')}"
         say(f"Offering {what} as {offer.name}, with the id {offer.id}, at {', '.join(offer.addresses)}.")
         for line in [*remarks, "Nothing runs here until you accept an invitation. Ctrl-C withdraws the offer."]:
             say(line)

@@ -92,6 +92,6 @@ def nearest_first(addresses: Iterable[str], own: Sequence[ipaddress.IPv4Interfac
 
     def distance(text: str) -> tuple[bool, bool]:
         ip = ipaddress.IPv4Address(text)
-        return any(ip == card.ip for card in own), not any(ip in card.network for card in own)
+        return any(ip == gpu.ip for gpu in own), not any(ip in gpu.network for gpu in own)
 
     return sorted(addresses, key=distance)

@@ -37,14 +37,14 @@ class Terminal:
         mode = os.fstat(self._fd).st_mode
         return os.isatty(self._fd) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
-    def listen(self, reactor: EventLoop) -> None:
-        reactor.watch(self._fd, lambda: self._read(reactor))
+    def listen(self, loop: EventLoop) -> None:
+        loop.watch(self._fd, lambda: self._read(loop))
 
-    def _read(self, reactor: EventLoop) -> None:
+    def _read(self, loop: EventLoop) -> None:
         data = os.read(self._fd, 4096)
         if not data:
             self.closed, data = True, b"\n" if self._partial else b""
-            reactor.unwatch(self._fd)
+            loop.unwatch(self._fd)
         *lines, rest = (self._partial + data).split(b"\n")
         self._partial = rest[:_LINE_BYTES]
         for line in lines:

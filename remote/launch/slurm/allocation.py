@@ -52,7 +52,7 @@ def find(env: Mapping[str, str]) -> Allocation | None:
 
 
 def fitted(options: WorkerOptions, allocation: Allocation, with_gpus: bool) -> tuple[WorkerOptions, list[str]]:
-    """The options for a worker in there, and remarks for the user. Slurm names the cards, by CUDA_VISIBLE_DEVICES."""
+    """The options for a worker in there, and remarks for the user. Slurm names the GPUs, by CUDA_VISIBLE_DEVICES."""
     ends_at, remarks = allocation.ends_at, []
     if ends_at is None:  # Slurm has the variable only since 23.02
         try:

@@ -42,7 +42,7 @@ ANY_SHAPE = WorkerSpec(
     cpu=4096 * UNIT,
     memory=_PLENTY,
     slots=4096,
-    cards=tuple(Gpu(index, f"launchable-{index}", "", _PLENTY) for index in range(16)),
+    gpus=tuple(Gpu(index, f"launchable-{index}", "", _PLENTY) for index in range(16)),
     engine="any",
 )
 """Only Slurm knows what its arguments come to, so until a first worker has joined, it might fit any request."""

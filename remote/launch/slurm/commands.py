@@ -12,7 +12,7 @@ from typing import NamedTuple
 from remote.exceptions import ClusterError
 from remote.resources import parse_duration
 
-_PATIENCE_S = 60.0
+_TIMEOUT_S = 60.0
 _WITHHELD = (
     *("SQUEUE_", "SCANCEL_"),  # a user's defaults would hide some of our jobs
     *("SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_CLUSTERS"),
@@ -110,10 +110,10 @@ def _run(command: list[str], cwd: bytes | None = None) -> str:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
     try:
         done = subprocess.run(
-            command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S
+            command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S
         )
     except subprocess.TimeoutExpired:
-        raise ClusterError(f"{command[0]} got no answer from Slurm in {_PATIENCE_S:g} s") from None
+        raise ClusterError(f"{command[0]} got no answer from Slurm in {_TIMEOUT_S:g} s") from None
     except OSError as error:
         raise ClusterError(f"Slurm's {command[0]} cannot be run here: {error}") from None
     if done.returncode:

@@ -42,16 +42,16 @@ _IDLE_S = 300.0
 class SlurmLauncher:
     """Serves in `run` until it or its cluster is stopped, or it has nothing left to look after."""
 
-    def __init__(self, order: LauncherConfig, access: find_master.Access, welcome: m.Welcome) -> None:
-        self._order, self._access, self._welcome = order, access, welcome
+    def __init__(self, config: LauncherConfig, access: find_master.Access, welcome: m.Welcome) -> None:
+        self._config, self._access, self._welcome = config, access, welcome
         self._id = tokens.new_id()
-        self._berth = LaunchFolder(self._id)
-        self._arguments = list(map(os.fsdecode, order.arguments))
-        self._idle_s = order.ticket.options.idle_timeout_s or _IDLE_S
-        self._fleet = Autoscaler(order.most, self._idle_s)
-        self._reactor, self._context = EventLoop(), new_context()
+        self._folder = LaunchFolder(self._id)
+        self._arguments = list(map(os.fsdecode, config.arguments))
+        self._idle_s = config.ticket.options.idle_timeout_s or _IDLE_S
+        self._autoscaler = Autoscaler(config.most, self._idle_s)
+        self._loop, self._context = EventLoop(), new_context()
         self._session: Session | None = None
-        self._line: Connection | None = None
+        self._connection: Connection | None = None
         self._backoff = Backoff()
         self._epoch = 0
         self._offered = ANY_SHAPE
@@ -59,18 +59,18 @@ class SlurmLauncher:
         self._stopping = self._cluster_stopped = self._submitted = False
         self._news: list[str] | None = []
         """What the user, who still waits, is going to be told."""
-        self._failures = 0
+        self._failed_workers = 0
 
     def run(self, record: daemon_records.Daemon, on_ready: Callable[[StartOutcome], object]) -> None:
         try:
-            self._berth.open(record)
+            self._folder.open(record)
             self._submit_first()
-            deadline = time.monotonic() + self._order.wait_s
+            deadline = time.monotonic() + self._config.wait_s
             self._turn()
-            while self._fleet.coming and time.monotonic() < deadline and self._pause(_EAGER_TURN_S):
+            while self._autoscaler.coming and time.monotonic() < deadline and self._pause(_EAGER_TURN_S):
                 self._turn()
             on_ready(self._first_outcome())
-            while (self._fleet.members or self._fleet.grows) and self._pause(_TURN_S):
+            while (self._autoscaler.members or self._autoscaler.grows) and self._pause(_TURN_S):
                 self._turn()
         finally:
             self._close()
@@ -78,13 +78,13 @@ class SlurmLauncher:
     def stop(self) -> None:
         """Safe from a signal handler."""
         self._stopping = True
-        self._reactor.post(lambda: None)
+        self._loop.post(lambda: None)
 
     def _pause(self, seconds: float) -> bool:
         """Gives whether to go on. While the master is away, the backoff decides how long the pause is."""
         end = time.monotonic() + (seconds if self._session else self._backoff.next_delay_s())
         while not self._stopping and (left_s := end - time.monotonic()) > 0:
-            self._reactor.step(left_s)
+            self._loop.step(left_s)
         return not self._stopping
 
     def _tell(self, text: str) -> None:
@@ -95,68 +95,70 @@ class SlurmLauncher:
     # Slurm
 
     def _submit_first(self) -> None:
-        order, admission = self._order, self._admission()
-        ticket = replace(order.ticket, address=str(admission.address()), token=admission.grant(self._token_name))
+        config, worker_access = self._config, self._worker_access()
+        ticket = replace(
+            config.ticket, address=str(worker_access.address()), token=worker_access.grant(self._token_name)
+        )
 
         def script(name: str, idle_s: float) -> Path:
-            return self._berth.script(name, replace(ticket, options=replace(ticket.options, idle_timeout_s=idle_s)))
+            return self._folder.script(name, replace(ticket, options=replace(ticket.options, idle_timeout_s=idle_s)))
 
-        first = script("first", 0.0 if order.most else ticket.options.idle_timeout_s)
+        first = script("first", 0.0 if config.most else ticket.options.idle_timeout_s)
         self._added_script = script("added", self._idle_s)
         # Where Slurm cannot be reached this fails, and leaves no doubt that nothing was submitted.
-        jobs = self._berth.jobs
+        jobs = self._folder.jobs
         jobs.standings()
-        if not order.workers:
+        if not config.workers:
             # Bad arguments must show now. `--test-only` would also refuse a job that only has to wait for a node.
             self._submitted = True
-            jobs.cancel([jobs.submit(first, self._arguments, order.cwd, held=True)])
-        for _ in range(order.workers):
+            jobs.cancel([jobs.submit(first, self._arguments, config.cwd, held=True)])
+        for _ in range(config.workers):
             if not self._stopping:
                 self._submit(first, added=False)
 
     def _submit(self, script: Path, added: bool) -> None:
         self._submitted = True
-        job = self._berth.jobs.submit(script, self._arguments, self._order.cwd)
-        self._fleet.submitted(job, added, time.monotonic())
+        job = self._folder.jobs.submit(script, self._arguments, self._config.cwd)
+        self._autoscaler.submitted(job, added, time.monotonic())
         log.info("submitted Slurm job %s", job)
 
     def _first_outcome(self) -> StartOutcome:
         news, self._news = self._news or [], None
         if self._stopping:
             raise ClusterError("the launch was stopped")
-        if self._failures and not self._fleet.members:
+        if self._failed_workers and not self._autoscaler.members:
             raise ClusterError("\n".join(["no worker has started.", *news]))
-        for member in self._fleet.coming:
+        for member in self._autoscaler.coming:
             state, reason = member.standing
             standing = state.lower() + (f" ({reason})" if reason else "")
             news.append(f"Slurm job {member.job} is {standing}; its worker joins later.")
-        return StartOutcome(remarks=news, failures=self._failures)
+        return StartOutcome(remarks=news, failed_workers=self._failed_workers)
 
     def _turn(self) -> None:
         demand = self._ask_master()
         try:
-            if self._fleet.take_look(time.monotonic()):
-                for member in self._fleet.saw_queue(self._berth.jobs.standings(), time.monotonic()):
+            if self._autoscaler.take_look(time.monotonic()):
+                for member in self._autoscaler.saw_queue(self._folder.jobs.standings(), time.monotonic()):
                     self._on_end(member)
             if demand is not None and self._news is None:
                 self._carry_out(demand)
         except ClusterError as error:
             log.warning("%s", error)
-            self._fleet.rejected(time.monotonic())
+            self._autoscaler.rejected(time.monotonic())
 
     def _carry_out(self, demand: int) -> None:
-        plan = self._fleet.plan(demand, time.monotonic())
+        plan = self._autoscaler.plan(demand, time.monotonic())
         if plan.unwanted:
-            self._berth.jobs.cancel(plan.unwanted, only_pending=True)
+            self._folder.jobs.cancel(plan.unwanted, only_pending=True)
         if plan.stuck:
             log.warning("no worker in %s from Slurm job(s) %s", format_duration(START_S), ", ".join(plan.stuck))
-            self._berth.jobs.cancel(plan.stuck)
+            self._folder.jobs.cancel(plan.stuck)
         for _ in range(plan.submit):
             if not self._stopping:
                 self._submit(self._added_script, added=True)
 
     def _on_end(self, member: TrackedAllocation) -> None:
-        outcome, last_words = self._berth.take_log(member.job)
+        outcome, last_words = self._folder.take_log(member.job)
         state = member.standing.state
         what = f"Slurm job {member.job} {ENDINGS[state]}"
         if member.dismissed:
@@ -169,10 +171,10 @@ class SlurmLauncher:
             if why is None and state == "FAILED":
                 why = f"it wrote no log. The nodes must share {locations.root()} with this machine"
             self._tell(f"{what} before its worker joined" + (f": {why}" if why else "."))
-            self._failures += 1
-            grew = self._fleet.grows
-            self._fleet.failed_to_start(time.monotonic())
-            if grew and not self._fleet.grows:
+            self._failed_workers += 1
+            grew = self._autoscaler.grows
+            self._autoscaler.failed_to_start(time.monotonic())
+            if grew and not self._autoscaler.grows:
                 self._tell(f"Workers failed to start {TRIES} times in a row, so no more are added.")
 
     # The master
@@ -185,7 +187,7 @@ class SlurmLauncher:
         self._session = self._session or Session.with_master(self._access.address, self._access.token, _ASK_S)
         return self._session
 
-    def _admission(self) -> WorkerAccess:
+    def _worker_access(self) -> WorkerAccess:
         return WorkerAccess(self._access, self._welcome, self._master())
 
     def _ask_master(self) -> int | None:
@@ -193,10 +195,10 @@ class SlurmLauncher:
         try:
             self._listen()
             workers = self._master().ask(m.GetWorkers(), m.Workers).workers
-            for job, worker in self._fleet.saw_workers(workers, time.monotonic(), time.time()).items():
+            for job, worker in self._autoscaler.saw_workers(workers, time.monotonic(), time.time()).items():
                 offer = f"{describe_offer(worker)} of {worker.hostname}"
                 self._tell(f"Slurm job {job} joined: worker {worker.id} offers {offer}.")
-            shape, count = self._fleet.launchable(time.time())
+            shape, count = self._autoscaler.launchable(time.time())
             if (timeless := replace(shape, ends_at=None)) != self._offered:  # the master would count both for a while
                 self._master().ask(m.Launchable(self._offered, 0), m.Demand)
                 self._offered = timeless
@@ -215,13 +217,13 @@ class SlurmLauncher:
 
     def _listen(self) -> None:
         """Only a client is told that the cluster is being stopped, which silence cannot tell from a crash."""
-        if self._line is None or self._line.closed:
+        if self._connection is None or self._connection.closed:
             target = master_target(self._access.address.resolved(), self._access.token)
-            self._line = Connection(
-                self._reactor, self._context, target, "the master", self._on_message, lambda _: None
+            self._connection = Connection(
+                self._loop, self._context, target, "the master", self._on_message, lambda _: None
             )
             self._epoch += 1
-            self._line.send(m.Attach(self._id, self._epoch, host.hostname(), os.getpid(), "xparl launch slurm"))
+            self._connection.send(m.Attach(self._id, self._epoch, host.hostname(), os.getpid(), "xparl launch slurm"))
 
     def _on_message(self, message: m.Message) -> None:
         if isinstance(message, m.Closing) or (isinstance(message, m.Refused) and message.fatal):
@@ -231,16 +233,16 @@ class SlurmLauncher:
     def _close(self) -> None:
         try:
             if self._submitted:
-                self._berth.close()
+                self._folder.close()
             else:
-                self._berth.remove()
+                self._folder.remove()
         finally:
-            self._reactor.step(0)
+            self._loop.step(0)
             if not self._cluster_stopped:
                 with contextlib.suppress(ClusterError):
-                    self._admission().withdraw(self._token_name)
-            for connection in (self._session, self._line):
+                    self._worker_access().withdraw(self._token_name)
+            for connection in (self._session, self._connection):
                 if connection:
                     connection.close()
-            self._reactor.close()
+            self._loop.close()
             self._context.term()

@@ -133,8 +133,8 @@ class _SshProcess:
         code = await self.process.wait()
         self.stderr.seek(max(self.stderr.tell() - _LAST_WORDS_BYTES, 0))
         said = self.stderr.read().decode(errors="replace")
-        failure = _DroppedError if not self.python and was_dropped(code, said) else ClusterError
-        raise failure(diagnose(code, said, self.python, self.pythons))
+        error_class = _DroppedError if not self.python and was_dropped(code, said) else ClusterError
+        raise error_class(diagnose(code, said, self.python, self.pythons))
 
     async def hang_up(self) -> None:
         assert self.process.stdin
@@ -174,9 +174,14 @@ class SshLauncher:
     """`ticket` lacks only each host's token and origin. `workers` are those that the cluster has now."""
 
     def __init__(
-        self, admission: WorkerAccess, workers: list[WorkerSpec], ticket: Ticket, python: str | None, timeout_s: float
+        self,
+        worker_access: WorkerAccess,
+        workers: list[WorkerSpec],
+        ticket: Ticket,
+        python: str | None,
+        timeout_s: float,
     ) -> None:
-        self._admission, self._ticket, self._timeout_s = admission, ticket, timeout_s
+        self._worker_access, self._ticket, self._timeout_s = worker_access, ticket, timeout_s
         self._pythons = [python] if python else [sys.executable, "python3"]
         self._by_origin = {worker.origin: worker.id for worker in workers}
         self._by_machine = {worker.machine: worker.id for worker in workers}
@@ -248,14 +253,14 @@ class SshLauncher:
 
     async def _start_worker(self, login: Login, call: _SshProcess) -> StartOutcome:
         options = replace(self._ticket.options, origin=f"ssh:{login}")
-        ticket = replace(self._ticket, token=self._admission.grant(token_name(login)), options=options)
+        ticket = replace(self._ticket, token=self._worker_access.grant(token_name(login)), options=options)
         try:
             call.say(msgspec.json.encode(ticket) + b"\n")
             outcome = msgspec.json.decode(await call.hear(), type=StartOutcome)
             if outcome.error:
                 raise ClusterError(self._unreachable(outcome.error) if outcome.master_unreachable else outcome.error)
         except BaseException:
-            self._admission.withdraw(token_name(login))
+            self._worker_access.withdraw(token_name(login))
             raise
         call.say(KEEP)
         return outcome

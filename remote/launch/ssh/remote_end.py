@@ -50,7 +50,7 @@ def _start(ticket: Ticket) -> None:
 
     main_thread, kept = threading.get_ident(), threading.Event()
     threading.Thread(target=await_verdict, name="xparl-verdict", daemon=True).start()
-    process, outcome = start_stop.start(ticket.order())
+    process, outcome = start_stop.start(ticket.config())
     try:
         _say(outcome)
         kept.wait()

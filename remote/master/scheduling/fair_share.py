@@ -23,7 +23,7 @@ _NEGLIGIBLE = 1e-3
 
 def weight(grant: Grant) -> int:
     """What a grant counts as, in parts of a CPU. Even a job that books nothing holds a slot."""
-    gpu = sum(share.gpu for share in grant.cards)
+    gpu = sum(share.gpu for share in grant.gpus)
     full = grant.cpu + _CPUS_PER_GPU * gpu + grant.memory * UNIT // (_GIB_PER_CPU * GIB)
     return max(full // _LOW_DISCOUNT if grant.priority == "low" else full, _LEAST_WEIGHT)
 

@@ -1,4 +1,4 @@
-"""One worker's cards, and the shares of them that jobs hold. Low jobs are a second layer, not taken from free."""
+"""One worker's GPUs, and the shares of them that jobs hold. Low jobs are a second layer, not taken from free."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from remote.resources import UNIT, Resources
 
 
 class GpuCapacity:
-    __slots__ = ("card", "gpu_booked", "load", "lows", "memory_booked", "shares")
+    __slots__ = ("gpu_booked", "load", "lows", "memory_booked", "shares", "spec")
 
-    def __init__(self, card: Gpu) -> None:
-        self.card = card
-        self.load = GpuLoad(card.uuid)
+    def __init__(self, gpu: Gpu) -> None:
+        self.spec = gpu
+        self.load = GpuLoad(gpu.uuid)
         self.shares: dict[str, GpuShare] = {}
         self.lows: dict[str, GpuShare] = {}
         self.gpu_booked = 0
@@ -22,8 +22,8 @@ class GpuCapacity:
 
     @property
     def has_outsider(self) -> bool:
-        """Up to a tenth of a card goes to a desktop or a driver, and must not keep whole or half cards from jobs."""
-        return self.load.outside * 10 > self.card.memory
+        """Up to a tenth of a GPU goes to a desktop or a driver, and must not keep whole or half GPUs from jobs."""
+        return self.load.outside * 10 > self.spec.memory
 
     @property
     def admits_low(self) -> bool:
@@ -34,15 +34,15 @@ class GpuCapacity:
         return sum(share.gpu for share in self.lows.values())
 
     def matches(self, wanted: Resources) -> bool:
-        """The model of a card that is yet to be launched may be unknown."""
-        return not self.card.model or wanted.gpu_model.casefold() in self.card.model.casefold()
+        """The model of a GPU that is yet to be launched may be unknown."""
+        return not self.spec.model or wanted.gpu_model.casefold() in self.spec.model.casefold()
 
     def share_for(self, wanted: Resources) -> GpuShare | None:
         """What the request would book here, if there is room."""
         if self.load.silent or not self.matches(wanted):
             return None
-        size, outside = self.card.memory, self.load.outside
-        if self.card.exclusive:
+        size, outside = self.spec.memory, self.load.outside
+        if self.spec.exclusive:
             return self._sole_share(wanted)
         gpu = min(max(wanted.gpu, wanted.gpu_memory * UNIT // size, 1), UNIT)
         if wanted.priority == "low":
@@ -51,17 +51,17 @@ class GpuCapacity:
             return None
         expected = gpu_memory.booking(wanted, size) if wanted.priority == "high" and not wanted.container else 0
         if wanted.gpu >= UNIT:
-            return None if self.shares or self.has_outsider else GpuShare(self.card.uuid, UNIT, size, expected)
+            return None if self.shares or self.has_outsider else GpuShare(self.spec.uuid, UNIT, size, expected)
         memory = max(wanted.gpu_memory, wanted.gpu * size // UNIT)
         room = size - self.memory_booked - (outside if self.has_outsider else 0)
         fits = memory <= room and gpu <= UNIT - self.gpu_booked
-        return GpuShare(self.card.uuid, gpu, memory, expected) if fits else None
+        return GpuShare(self.spec.uuid, gpu, memory, expected) if fits else None
 
     def _sole_share(self, wanted: Resources) -> GpuShare | None:
-        """The driver would refuse a second process, so even a small request books the whole card."""
+        """The driver would refuse a second process, so even a small request books the whole GPU."""
         taken = self.shares or self.has_outsider or (self.lows and wanted.priority == "low")
-        fits = wanted.gpu_memory <= self.card.memory - self.load.outside
-        return GpuShare(self.card.uuid, UNIT, self.card.memory) if fits and not taken else None
+        fits = wanted.gpu_memory <= self.spec.memory - self.load.outside
+        return GpuShare(self.spec.uuid, UNIT, self.spec.memory) if fits and not taken else None
 
     def _low_share(self, wanted: Resources, gpu: int) -> GpuShare | None:
         throttled = gpu_memory.can_be_throttled(wanted)
@@ -69,21 +69,21 @@ class GpuCapacity:
             return None
         if gpu + self.low_gpu > UNIT:
             return None
-        memory = gpu_memory.booking(wanted, self.card.memory)
+        memory = gpu_memory.booking(wanted, self.spec.memory)
         room = self.room_beside(self.lows) - (0 if self.has_outsider or not wanted.gpu_memory else self.load.outside)
-        return GpuShare(self.card.uuid, gpu, memory, memory if throttled else 0) if memory <= room else None
+        return GpuShare(self.spec.uuid, gpu, memory, memory if throttled else 0) if memory <= room else None
 
     def room_beside(self, lows: dict[str, GpuShare]) -> int:
         """The bytes that would be left with only these of the low jobs here. Below zero, they are too many."""
-        held, size = dict(self.load.held), self.card.memory
+        held, size = dict(self.load.held), self.spec.memory
         taken = sum(gpu_memory.claim(share, held.get(job, 0), size) for job, share in self.shares.items())
         taken += sum(max(share.memory, held.get(job, 0)) for job, share in lows.items())
         if not held and self.shares and lows == self.lows:  # the driver does not say whose it is
             taken = max(taken, (self.load.used or 0) - self.load.outside)
         return size - taken - (self.load.outside if self.has_outsider else 0)
 
-    def in_the_way(self, staying: dict[str, GpuShare]) -> list[str]:
-        """Those of the low jobs that must go for the sake of the others on the card: the latest first."""
+    def blocking_jobs(self, staying: dict[str, GpuShare]) -> list[str]:
+        """Those of the low jobs that must go for the sake of the others on the GPU: the latest first."""
         if not self.shares:
             return []
         kept = {job: share for job, share in staying.items() if share.expected and self.admits_low}
@@ -95,60 +95,60 @@ class GpuCapacity:
         """What a low job that leaves for want of memory must book from now on, or 0 if it has kept to its booking."""
         held = dict(self.load.held).get(job, 0)
         outgrown = self.admits_low and held > self.lows[job].memory
-        return gpu_memory.next_booking(held, self.card.memory) if outgrown else 0
+        return gpu_memory.next_booking(held, self.spec.memory) if outgrown else 0
 
 
 class GpuResource:
-    __slots__ = ("books", "free")
+    __slots__ = ("capacities", "free")
 
     def __init__(self, spec: WorkerSpec) -> None:
-        self.books = {card.uuid: GpuCapacity(card) for card in spec.cards}
-        self.free = len(self.books) * UNIT
+        self.capacities = {gpu.uuid: GpuCapacity(gpu) for gpu in spec.gpus}
+        self.free = len(self.capacities) * UNIT
 
     def copy_from(self, other: GpuResource) -> None:
         self.free = other.free
-        for page, source in zip(self.books.values(), other.books.values(), strict=True):
-            page.load, page.shares, page.lows = source.load, dict(source.shares), dict(source.lows)
-            page.gpu_booked, page.memory_booked = source.gpu_booked, source.memory_booked
+        for gpu, source in zip(self.capacities.values(), other.capacities.values(), strict=True):
+            gpu.load, gpu.shares, gpu.lows = source.load, dict(source.shares), dict(source.lows)
+            gpu.gpu_booked, gpu.memory_booked = source.gpu_booked, source.memory_booked
 
     def pick(self, wanted: Resources, avoid: Container[str] = ()) -> tuple[GpuShare, ...] | None:
-        """Choose cards: the fullest that has room and then the smallest, so that whole and big ones stay free.
+        """Choose GPUs: the fullest that has room and then the smallest, so that whole and big ones stay free.
 
         One with a job of the other layer comes last.
         """
         if not wanted.wants_gpu:
             return ()
         count = max(wanted.gpu // UNIT, 1)
-        books = sorted(self.books.values(), key=_order_for_low if wanted.priority == "low" else _order)
-        shares = [share for book in books if book.card.uuid not in avoid and (share := book.share_for(wanted))]
+        capacities = sorted(self.capacities.values(), key=_order_for_low if wanted.priority == "low" else _order)
+        shares = [share for gpu in capacities if gpu.spec.uuid not in avoid and (share := gpu.share_for(wanted))]
         return tuple(shares[:count]) if len(shares) >= count else None
 
     def take(self, job: str, grant: Grant) -> None:
-        for share in grant.cards:
-            book = self.books[share.uuid]
+        for share in grant.gpus:
+            gpu = self.capacities[share.uuid]
             if grant.priority == "low":
-                book.lows[job] = share
+                gpu.lows[job] = share
             else:
-                book.shares[job] = share
-                self._count(book, share, 1)
+                gpu.shares[job] = share
+                self._count(gpu, share, 1)
 
     def give_back(self, job: str, grant: Grant) -> None:
-        for share in grant.cards:
-            book = self.books[share.uuid]
+        for share in grant.gpus:
+            gpu = self.capacities[share.uuid]
             if grant.priority == "low":
-                del book.lows[job]
+                del gpu.lows[job]
             else:
-                self._count(book, book.shares.pop(job), -1)
+                self._count(gpu, gpu.shares.pop(job), -1)
 
-    def _count(self, book: GpuCapacity, share: GpuShare, sign: int) -> None:
-        book.gpu_booked += sign * share.gpu
-        book.memory_booked += sign * share.memory
+    def _count(self, gpu: GpuCapacity, share: GpuShare, sign: int) -> None:
+        gpu.gpu_booked += sign * share.gpu
+        gpu.memory_booked += sign * share.memory
         self.free -= sign * share.gpu
 
 
-def _order(book: GpuCapacity) -> tuple[int, ...]:
-    return bool(book.lows) and not book.shares, -book.gpu_booked, book.card.memory, book.card.index
+def _order(gpu: GpuCapacity) -> tuple[int, ...]:
+    return bool(gpu.lows) and not gpu.shares, -gpu.gpu_booked, gpu.spec.memory, gpu.spec.index
 
 
-def _order_for_low(book: GpuCapacity) -> tuple[int, ...]:
-    return bool(book.shares), -book.low_gpu, book.card.memory, book.card.index
+def _order_for_low(gpu: GpuCapacity) -> tuple[int, ...]:
+    return bool(gpu.shares), -gpu.low_gpu, gpu.spec.memory, gpu.spec.index

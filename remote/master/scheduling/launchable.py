@@ -21,12 +21,12 @@ class LaunchableWorkers:
     def __init__(self) -> None:
         self._offers: dict[WorkerSpec, tuple[list[WorkerCapacity], float]] = {}
 
-    def books(self) -> list[WorkerCapacity]:
-        return [book for books, _ in self._offers.values() for book in books]
+    def capacities(self) -> list[WorkerCapacity]:
+        return [capacity for capacities, _ in self._offers.values() for capacity in capacities]
 
     def offer(self, shape: WorkerSpec, count: int, left_s: float, now: float) -> None:
         self._offers.pop(shape, None)
-        self._offers[shape] = _empty_books(shape, count, left_s), now + _VALID_S
+        self._offers[shape] = _empty_capacities(shape, count, left_s), now + _VALID_S
         if len(self._offers) > _MOST_SHAPES:
             del self._offers[next(iter(self._offers))]
 
@@ -35,26 +35,28 @@ class LaunchableWorkers:
             del self._offers[shape]
 
 
-def demand(lanes: Iterable[Bucket], shape: WorkerSpec, count: int, left_s: float) -> int:
+def demand(buckets: Iterable[Bucket], shape: WorkerSpec, count: int, left_s: float) -> int:
     """How many such workers, up to `count`, the waiting requests would use."""
-    books, budget = _empty_books(shape, count, left_s), _MOST_JOBS
-    for lane in lanes:
-        request = lane.head
-        if not (books and books[0].suits(request) and books[0].capacity(request.resources, 1)):
+    capacities, budget = _empty_capacities(shape, count, left_s), _MOST_JOBS
+    for bucket in buckets:
+        request = bucket.head
+        if not (capacities and capacities[0].suits(request) and capacities[0].capacity(request.resources, 1)):
             continue
-        missing = min(len(request.jobs) * len(lane.requests), budget)
-        for book in books:
-            taken = book.fill(request.resources, min(request.per_worker or missing, missing))
+        missing = min(len(request.jobs) * len(bucket.requests), budget)
+        for capacity in capacities:
+            taken = capacity.fill(request.resources, min(request.per_worker or missing, missing))
             missing, budget = missing - taken, budget - taken - 1
             if not missing:
                 break
         if budget <= 0:
             break
-    return sum(bool(book.holdings) for book in books)
+    return sum(bool(capacity.holdings) for capacity in capacities)
 
 
-def _empty_books(shape: WorkerSpec, count: int, left_s: float) -> list[WorkerCapacity]:
-    books = [WorkerCapacity(replace(shape, id=f"launchable-{number}")) for number in range(min(count, _MOST_WORKERS))]
-    for book in books:
-        book.left_s = left_s
-    return books
+def _empty_capacities(shape: WorkerSpec, count: int, left_s: float) -> list[WorkerCapacity]:
+    capacities = [
+        WorkerCapacity(replace(shape, id=f"launchable-{number}")) for number in range(min(count, _MOST_WORKERS))
+    ]
+    for capacity in capacities:
+        capacity.left_s = left_s
+    return capacities

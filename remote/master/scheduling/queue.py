@@ -34,7 +34,7 @@ class Reservation:
     """How many of the head's jobs each is to take."""
     after_order: int
     """Grants up to this one were there first. The head may be waiting on their programs, so those can pass it."""
-    patience_s: float
+    timeout_s: float
     expires: float
 
 
@@ -63,7 +63,7 @@ class Bucket:
 
 class WaitingQueue:
     def __init__(self) -> None:
-        self.lanes: dict[tuple[object, ...], Bucket] = {}
+        self.buckets: dict[tuple[object, ...], Bucket] = {}
         self._places: dict[str, tuple[Bucket, ResourceRequest]] = {}
         self._arrivals = 0
 
@@ -86,19 +86,19 @@ class WaitingQueue:
             request.time_limit_s,
             request.worker,
         )
-        lane = self.lanes.get(key) or self.lanes.setdefault(key, Bucket(key))
+        bucket = self.buckets.get(key) or self.buckets.setdefault(key, Bucket(key))
         self._arrivals += 1
         # A job that goes on from its checkpoint has had its turn, and takes the room back before later jobs do.
-        lane.requests[request.jobs[0]] = self._arrivals - (_HEAD_START if request.worker else 0), request
+        bucket.requests[request.jobs[0]] = self._arrivals - (_HEAD_START if request.worker else 0), request
         for job in request.jobs:
-            self._places[job] = lane, request
-        return lane
+            self._places[job] = bucket, request
+        return bucket
 
     def remove(self, job: str) -> None:
         """Take out the whole request that the job is part of."""
-        lane, request = self._places[job]
-        del lane.requests[request.jobs[0]]
+        bucket, request = self._places[job]
+        del bucket.requests[request.jobs[0]]
         for member in request.jobs:
             del self._places[member]
-        if not lane.requests:
-            del self.lanes[lane.key]
+        if not bucket.requests:
+            del self.buckets[bucket.key]

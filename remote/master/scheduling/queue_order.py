@@ -13,43 +13,45 @@ from remote.master.state.job_lifecycle import JobLifecycle
 _PRIORITIES = "high", "normal", "low"
 
 
-def contenders(lanes: Collection[Bucket], books: Collection[WorkerCapacity], jobs: JobLifecycle) -> Iterator[Bucket]:
+def contenders(
+    buckets: Collection[Bucket], capacities: Collection[WorkerCapacity], jobs: JobLifecycle
+) -> Iterator[Bucket]:
     """The lanes that wait only for room, in the order of their users' turns, and the low ones last.
 
     A job that waits for another job, or for the rest of its group, is in no lane.
     """
-    ready = [book for book in books if not book.closed]
-    use = {user: jobs.shares.use_of(user) for user in {lane.head.user for lane in lanes}}
+    ready = [capacity for capacity in capacities if not capacity.closed]
+    use = {user: jobs.shares.use_of(user) for user in {bucket.head.user for bucket in buckets}}
     fits: dict[ResourceRequest, bool] = {}
-    for lane in sorted(lanes, key=lambda lane: (lane.is_low, use[lane.head.user], lane.arrival)):
-        shape = lane.head._replace(jobs=("",) * len(lane.head.jobs), user="", program="")
+    for bucket in sorted(buckets, key=lambda bucket: (bucket.is_low, use[bucket.head.user], bucket.arrival)):
+        shape = bucket.head._replace(jobs=("",) * len(bucket.head.jobs), user="", program="")
         if shape not in fits:
             fits[shape] = bool(spread(shape, ready, outsiders=True))
         if fits[shape]:
-            yield lane
+            yield bucket
 
 
-def place(job: Job, lanes: list[Bucket], jobs: JobLifecycle) -> str:
-    """Of a waiting job, completing "It ...". `lanes` are the contenders."""
+def place(job: Job, buckets: list[Bucket], jobs: JobLifecycle) -> str:
+    """Of a waiting job, completing "It ...". `buckets` are the contenders."""
     user = job.user
-    own = [lane for lane in lanes if lane.head.user == user]
+    own = [bucket for bucket in buckets if bucket.head.user == user]
     requests = sorted(
         (_PRIORITIES.index(request.resources.priority), arrival, request.jobs)
-        for lane in own
-        for arrival, request in lane.requests.values()
+        for bucket in own
+        for arrival, request in bucket.requests.values()
     )
     order = [member for _, _, members in requests for member in members]
     if job.spec.id not in order:
         return "takes no turn in the queue meanwhile"
     low = job.resources.priority == "low"
-    users = list(dict.fromkeys(lane.head.user for lane in lanes if lane.is_low == low))
+    users = list(dict.fromkeys(bucket.head.user for bucket in buckets if bucket.is_low == low))
     ahead = users[: users.index(user)]
-    if low and not lanes[0].is_low:
-        turn = "jobs of higher priority go first"
+    if low and not buckets[0].is_low:
+        place = "jobs of higher priority go first"
     elif ahead:
         have_less = jobs.shares.use_of(ahead[-1]) < jobs.shares.use_of(user)
-        turn = f"{', '.join(ahead[:5])}{', with less recent use,' if have_less else ''} will go before {user}"
+        place = f"{', '.join(ahead[:5])}{', with less recent use,' if have_less else ''} will go before {user}"
     else:
-        turn = f"{user} goes next"
+        place = f"{user} goes next"
     number = order.index(job.spec.id) + 1
-    return f"is number {number} of {user}'s {jobs.queued_by_user[user]} waiting job(s), and {turn}"
+    return f"is number {number} of {user}'s {jobs.queued_by_user[user]} waiting job(s), and {place}"

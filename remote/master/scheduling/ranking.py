@@ -16,32 +16,34 @@ _Entry = tuple[int, int, str]
 _Measure = Callable[[WorkerCapacity], int]
 
 
-def _free_cpu(book: WorkerCapacity) -> int:
-    return book.cpus.cpu
+def _free_cpu(capacity: WorkerCapacity) -> int:
+    return capacity.cpus.cpu
 
 
-def _spare_cpu(book: WorkerCapacity) -> int:
-    return book.spare.cpu
+def _spare_cpu(capacity: WorkerCapacity) -> int:
+    return capacity.spare.cpu
 
 
-def _idle_cpu(book: WorkerCapacity) -> int:
-    return book.idle.cpu
+def _idle_cpu(capacity: WorkerCapacity) -> int:
+    return capacity.idle.cpu
 
 
-def _free_gpu(book: WorkerCapacity) -> int:
-    return book.gpus.free
+def _free_gpu(capacity: WorkerCapacity) -> int:
+    return capacity.gpus.free
 
 
-def _free_gpu_apart(book: WorkerCapacity) -> int:
-    return sum(UNIT - page.gpu_booked for page in book.gpus.books.values() if page.lows.keys() <= book.evicted)
+def _free_gpu_apart(capacity: WorkerCapacity) -> int:
+    return sum(
+        UNIT - gpu.gpu_booked for gpu in capacity.gpus.capacities.values() if gpu.lows.keys() <= capacity.evicted
+    )
 
 
-def _low_gpu(book: WorkerCapacity) -> int:
-    return sum(UNIT - page.low_gpu for page in book.gpus.books.values() if page.admits_low)
+def _low_gpu(capacity: WorkerCapacity) -> int:
+    return sum(UNIT - gpu.low_gpu for gpu in capacity.gpus.capacities.values() if gpu.admits_low)
 
 
-def _low_gpu_apart(book: WorkerCapacity) -> int:
-    return sum(UNIT - page.low_gpu for page in book.gpus.books.values() if not page.shares)
+def _low_gpu_apart(capacity: WorkerCapacity) -> int:
+    return sum(UNIT - gpu.low_gpu for gpu in capacity.gpus.capacities.values() if not gpu.shares)
 
 
 def _measure_for(wanted: Resources, apart: bool) -> _Measure:
@@ -53,17 +55,21 @@ def _measure_for(wanted: Resources, apart: bool) -> _Measure:
 
 
 class _Order:
-    def __init__(self, measure: _Measure, packs: bool, books: Iterable[WorkerCapacity]) -> None:
+    def __init__(self, measure: _Measure, packs: bool, capacities: Iterable[WorkerCapacity]) -> None:
         self.measure, self.packs = measure, packs
-        self._entry_of = {book.spec.id: self._entry(book) for book in books}
+        self._entry_of = {capacity.spec.id: self._entry(capacity) for capacity in capacities}
         self.entries = sorted(self._entry_of.values())
 
-    def _entry(self, book: WorkerCapacity) -> _Entry:
-        room = self.measure(book)
-        return (room, -book.cpus.cpu, book.spec.id) if self.packs else (-room, len(book.holdings), book.spec.id)
+    def _entry(self, capacity: WorkerCapacity) -> _Entry:
+        room = self.measure(capacity)
+        return (
+            (room, -capacity.cpus.cpu, capacity.spec.id)
+            if self.packs
+            else (-room, len(capacity.holdings), capacity.spec.id)
+        )
 
-    def add(self, book: WorkerCapacity) -> None:
-        self._entry_of[book.spec.id] = entry = self._entry(book)
+    def add(self, capacity: WorkerCapacity) -> None:
+        self._entry_of[capacity.spec.id] = entry = self._entry(capacity)
         insort(self.entries, entry)
 
     def remove(self, worker: str) -> None:
@@ -72,19 +78,19 @@ class _Order:
 
 class Ranking:
     def __init__(self) -> None:
-        self._books: dict[str, WorkerCapacity] = {}
+        self._capacities: dict[str, WorkerCapacity] = {}
         self._orders: dict[_Measure, _Order] = {}
         """Each is made when first needed, so a cluster pays only for the kinds of job that it runs."""
 
-    def update(self, book: WorkerCapacity) -> None:
-        self.remove(book.spec.id)
-        if _is_open(book):
-            self._books[book.spec.id] = book
+    def update(self, capacity: WorkerCapacity) -> None:
+        self.remove(capacity.spec.id)
+        if _is_open(capacity):
+            self._capacities[capacity.spec.id] = capacity
             for order in self._orders.values():
-                order.add(book)
+                order.add(capacity)
 
     def remove(self, worker: str) -> None:
-        if self._books.pop(worker, None):
+        if self._capacities.pop(worker, None):
             for order in self._orders.values():
                 order.remove(worker)
 
@@ -95,21 +101,21 @@ class Ranking:
         """
         measure = _measure_for(wanted, apart)
         if measure not in self._orders:
-            self._orders[measure] = _Order(measure, wanted.wants_gpu, self._books.values())
+            self._orders[measure] = _Order(measure, wanted.wants_gpu, self._capacities.values())
         entries = self._orders[measure].entries
         if wanted.wants_gpu:
             positions = range(bisect_left(entries, (max(wanted.gpu, 1),)), len(entries))
         else:
             positions = range(bisect_left(entries, (1 - wanted.cpu,)))
-        return (self._books[entries[position][2]] for position in positions)
+        return (self._capacities[entries[position][2]] for position in positions)
 
-    def matches(self, books: Iterable[WorkerCapacity]) -> bool:
-        fresh = {book.spec.id: book for book in books if _is_open(book)}
-        return fresh == self._books and all(
+    def matches(self, capacities: Iterable[WorkerCapacity]) -> bool:
+        fresh = {capacity.spec.id: capacity for capacity in capacities if _is_open(capacity)}
+        return fresh == self._capacities and all(
             order.entries == _Order(order.measure, order.packs, fresh.values()).entries
             for order in self._orders.values()
         )
 
 
-def _is_open(book: WorkerCapacity) -> bool:
-    return not book.closed and book.cpus.slots > 0
+def _is_open(capacity: WorkerCapacity) -> bool:
+    return not capacity.closed and capacity.cpus.slots > 0

@@ -46,14 +46,14 @@ class WorkerCapacity:
         """What it may share with other workers. A copy has none."""
 
     def copy(self) -> WorkerCapacity:
-        book = WorkerCapacity(self.spec)
-        book.cpus.copy_from(self.cpus)
-        book.idle.copy_from(self.idle)
-        book.spare.copy_from(self.spare)
-        book.gpus.copy_from(self.gpus)
-        book.holdings, book.lows, book.evicted = dict(self.holdings), dict(self.lows), set(self.evicted)
-        book.closed, book.left_s = self.closed, self.left_s
-        return book
+        capacity = WorkerCapacity(self.spec)
+        capacity.cpus.copy_from(self.cpus)
+        capacity.idle.copy_from(self.idle)
+        capacity.spare.copy_from(self.spare)
+        capacity.gpus.copy_from(self.gpus)
+        capacity.holdings, capacity.lows, capacity.evicted = dict(self.holdings), dict(self.lows), set(self.evicted)
+        capacity.closed, capacity.left_s = self.closed, self.left_s
+        return capacity
 
     @property
     def memory_booked(self) -> int:
@@ -61,7 +61,12 @@ class WorkerCapacity:
 
     def neighbours(self) -> dict[str, WorkerCapacity]:
         """The other workers that draw on the same memory."""
-        return {worker: book for pool in self.pools for worker, book in pool.books.items() if book is not self}
+        return {
+            worker: capacity
+            for pool in self.pools
+            for worker, capacity in pool.capacities.items()
+            if capacity is not self
+        }
 
     def is_on(self, host: str) -> bool:
         name = self.spec.hostname.casefold()
@@ -71,10 +76,10 @@ class WorkerCapacity:
         """Whether the request may come here, however much room there is."""
         return request.worker in ("", self.spec.id) and not self.left_s < request.time_limit_s < math.inf
 
-    def offer(self, wanted: Resources, peers_cards: Container[str] = ()) -> Grant | None:
+    def offer(self, wanted: Resources, peers_gpus: Container[str] = ()) -> Grant | None:
         """The grant that the request would get here, whether or not the worker is open.
 
-        A rank gets none of the cards that its peers have, since NCCL refuses two ranks on one card.
+        A rank gets none of the GPUs that its peers have, since NCCL refuses two ranks on one GPU.
         """
         cpus = self.idle if wanted.priority == "low" else self.cpus
         if not cpus.fits(wanted) or (wanted.host and not self.is_on(wanted.host)):
@@ -83,8 +88,8 @@ class WorkerCapacity:
             return None
         if wanted.memory and not all(pool.admits(wanted.memory, self) for pool in self.pools):
             return None
-        cards = self.gpus.pick(wanted, peers_cards if wanted.has_peers else ())
-        return None if cards is None else Grant(self.spec.id, wanted.cpu, wanted.memory, cards, wanted.priority)
+        gpus = self.gpus.pick(wanted, peers_gpus if wanted.has_peers else ())
+        return None if gpus is None else Grant(self.spec.id, wanted.cpu, wanted.memory, gpus, wanted.priority)
 
     def take(self, job: str, holding: Holding) -> None:
         self.holdings[job] = holding
@@ -117,17 +122,17 @@ class WorkerCapacity:
         """How many such jobs, up to `limit`, the worker would hold if all its jobs had ended but those `beside`."""
         trial = WorkerCapacity(self.spec)
         if outsiders:
-            for uuid, book in self.gpus.books.items():
-                trial.gpus.books[uuid].load = book.load
+            for uuid, capacity in self.gpus.capacities.items():
+                trial.gpus.capacities[uuid].load = capacity.load
         for job, holding in (beside or {}).items():
             trial.take(job, holding)
         return trial.fill(wanted, limit)
 
     def fill(self, wanted: Resources, limit: int) -> int:
         """On a trial copy: take up to `limit` such jobs, and say how many fitted."""
-        count, cards = 0, set[str]()
-        while count < limit and (grant := self.offer(wanted, cards)):
-            cards.update(share.uuid for share in grant.cards)
+        count, gpus = 0, set[str]()
+        while count < limit and (grant := self.offer(wanted, gpus)):
+            gpus.update(share.uuid for share in grant.gpus)
             self.take(f"#{len(self.holdings)}", Holding(grant, "", 0))
             count += 1
         return count
@@ -135,22 +140,22 @@ class WorkerCapacity:
     # The two layers
 
     def crowds(self, grant: Grant) -> bool:
-        """Whether making the grant would put jobs of both layers on one card, or cost a low job its place."""
-        pages = [self.gpus.books[share.uuid] for share in grant.cards]
+        """Whether making the grant would put jobs of both layers on one GPU, or cost a low job its place."""
+        gpus = [self.gpus.capacities[share.uuid] for share in grant.gpus]
         if grant.priority == "low":
-            return any(page.shares for page in pages)
-        return not self.spare.fits(grant) or any(page.lows.keys() - self.evicted for page in pages)
+            return any(gpu.shares for gpu in gpus)
+        return not self.spare.fits(grant) or any(gpu.lows.keys() - self.evicted for gpu in gpus)
 
     def evict(self, grants: Iterable[Grant]) -> dict[str, int]:
         """Choose the low jobs that must make room for these new grants. The latest go first.
 
-        Each comes with the GPU memory that it is to book from now on, if that has changed. Other cards are left to
+        Each comes with the GPU memory that it is to book from now on, if that has changed. Other GPUs are left to
         the worker, which knows better whether their jobs are short of memory.
         """
         chosen: dict[str, int] = {}
-        for page in [self.gpus.books[share.uuid] for grant in grants for share in grant.cards]:
-            for job in page.in_the_way({job: low for job, low in page.lows.items() if job not in self.evicted}):
-                chosen[job] = page.next_booking(job)
+        for gpu in [self.gpus.capacities[share.uuid] for grant in grants for share in grant.gpus]:
+            for job in gpu.blocking_jobs({job: low for job, low in gpu.lows.items() if job not in self.evicted}):
+                chosen[job] = gpu.next_booking(job)
                 self._evict(job)
         left = self.spare
         for job, grant in reversed(self.lows.items()) if left.is_short else ():
@@ -164,13 +169,13 @@ class WorkerCapacity:
         self.evicted.add(job)
         self.spare.give_back(self.lows[job])
 
-    def displaced_by(self, grant: Grant) -> list[str]:
+    def preempted_by(self, grant: Grant) -> list[str]:
         """The evicted jobs that still hold some of what the grant gives."""
         if grant.priority == "low" or not self.evicted:
             return []
         if self.idle.is_short:
             return sorted(self.evicted)
-        return sorted({job for share in grant.cards for job in self.gpus.books[share.uuid].lows} & self.evicted)
+        return sorted({job for share in grant.gpus for job in self.gpus.capacities[share.uuid].lows} & self.evicted)
 
     def validate(self, settled: bool) -> None:
         """Recompute everything from the grants. `settled` says that `evict` has seen them all."""
@@ -184,11 +189,11 @@ class WorkerCapacity:
             assert left.cpu == self.spec.cpu - sum(grant.cpu for grant in counted)
             assert left.memory == self.spec.memory - sum(grant.memory for grant in counted)
         assert not (self.spare if settled else self.cpus).is_short
-        for uuid, page in self.gpus.books.items():
-            shares = {job: share for job, grant in grants.items() for share in grant.cards if share.uuid == uuid}
-            assert page.lows == {job: shares.pop(job) for job in self.lows if job in shares}
-            assert page.shares == shares and page.low_gpu <= UNIT
-            assert page.admits_low or not settled or page.lows.keys() <= self.evicted
-            assert page.gpu_booked == sum(share.gpu for share in shares.values()) <= UNIT
-            assert page.memory_booked == sum(share.memory for share in shares.values()) <= page.card.memory
-        assert self.gpus.free == sum(UNIT - page.gpu_booked for page in self.gpus.books.values())
+        for uuid, gpu in self.gpus.capacities.items():
+            shares = {job: share for job, grant in grants.items() for share in grant.gpus if share.uuid == uuid}
+            assert gpu.lows == {job: shares.pop(job) for job in self.lows if job in shares}
+            assert gpu.shares == shares and gpu.low_gpu <= UNIT
+            assert gpu.admits_low or not settled or gpu.lows.keys() <= self.evicted
+            assert gpu.gpu_booked == sum(share.gpu for share in shares.values()) <= UNIT
+            assert gpu.memory_booked == sum(share.memory for share in shares.values()) <= gpu.spec.memory
+        assert self.gpus.free == sum(UNIT - gpu.gpu_booked for gpu in self.gpus.capacities.values())

@@ -36,7 +36,7 @@ class BatchService:
         if not (template.command and user.isprintable()):
             raise Refusal("invalid", "the request has no command, or no proper user")
         template = replace(
-            template, interface=Interface(), name=None, group=None, constructor=None, detached=True, patient=True
+            template, interface=Interface(), name=None, group=None, constructor=None, detached=True, waits_if_unfit=True
         )
         template = replace(template, start_timeout_s=math.inf, code=None, follows_client=False)
         template, secrets = job_secrets.set_apart(template, message.secrets)
@@ -55,7 +55,7 @@ class BatchService:
         names, now = tuple(name for name, _ in secrets), self._journal.wall
         jobs = [Job(spec, user, "", "", now, secrets=secrets, secret_names=names) for spec in specs]
         for job in jobs:
-            self._jobs.replace_failures(job)
+            self._jobs.replace_failed(job)
         return self._enter(jobs)
 
     def rerun(self, caller: Requester, message: m.Rerun) -> m.Message:

@@ -50,8 +50,8 @@ def address_of(goal: Goal, caller: Requester, cluster: Cluster) -> Address:
 class Relay:
     """For the master's thread."""
 
-    def __init__(self, reactor: EventLoop, listener: Listener, cluster: Cluster) -> None:
-        self._reactor, self._listener, self._cluster = reactor, listener, cluster
+    def __init__(self, loop: EventLoop, listener: Listener, cluster: Cluster) -> None:
+        self._loop, self._listener, self._cluster = loop, listener, cluster
         self._carrier: _Carrier | None = None
 
     def on_frame(self, peer: Peer, raw: memoryview) -> None:
@@ -65,7 +65,7 @@ class Relay:
         elif frame.kind == relay.OPEN:
             self._open(peer, caller, frame)
         elif self._carrier:
-            self._carrier.reactor.post(self._carrier.take, peer, frame)
+            self._carrier.loop.post(self._carrier.take, peer, frame)
 
     def _open(self, peer: Peer, caller: Requester, frame: Frame) -> None:
         try:
@@ -73,13 +73,13 @@ class Relay:
         except Refusal as refusal:
             self._listener.transmit(peer, relay.pack(relay.CLOSE, frame.pipe, data=str(refusal).encode()))
             return
-        silence_s = self._cluster.settings.link_timeout_s
-        self._carrier = self._carrier or _Carrier(self._reactor, self._listener, silence_s)
-        self._carrier.reactor.post(self._carrier.open, peer, frame.pipe, address)
+        silence_s = self._cluster.settings.connection_timeout_s
+        self._carrier = self._carrier or _Carrier(self._loop, self._listener, silence_s)
+        self._carrier.loop.post(self._carrier.open, peer, frame.pipe, address)
 
     def on_disconnect(self, peer: Peer) -> None:
         if self._carrier:
-            self._carrier.reactor.post(self._carrier.drop, peer)
+            self._carrier.loop.post(self._carrier.drop, peer)
 
     def close(self) -> None:
         if self._carrier:
@@ -91,21 +91,21 @@ class _Carrier:
 
     def __init__(self, master: EventLoop, listener: Listener, silence_s: float) -> None:
         self._master, self._listener, self._silence_s = master, listener, silence_s
-        self.reactor = EventLoop(on_error=lambda error: log.error("unexpected error in the relay", exc_info=error))
+        self.loop = EventLoop(on_error=lambda error: log.error("unexpected error in the relay", exc_info=error))
         self._clients: dict[Peer, Pipes] = {}
-        self._thread = threading.Thread(target=self.reactor.run, name="xparl-relay", daemon=True)
+        self._thread = threading.Thread(target=self.loop.run, name="xparl-relay", daemon=True)
         self._thread.start()
 
     def open(self, peer: Peer, number: int, address: Address) -> None:
         def send(frame: bytes | memoryview) -> None:
             self._master.post(self._listener.transmit, peer, sockets.ready_to_send(frame))
 
-        pipes = self._clients[peer] = self._clients.get(peer) or Pipes(self.reactor, send)
+        pipes = self._clients[peer] = self._clients.get(peer) or Pipes(self.loop, send)
         if number in pipes.open or len(pipes.open) >= relay.MOST_PIPES:
             why = f"the relay carries at most {relay.MOST_PIPES} connections for one program"
             send(relay.pack(relay.CLOSE, number, data=why.encode()))
         else:
-            _Opening(self.reactor, pipes, number, address, self._silence_s)
+            _Opening(self.loop, pipes, number, address, self._silence_s)
 
     def take(self, peer: Peer, frame: Frame) -> None:
         if pipes := self._clients.get(peer):
@@ -120,11 +120,11 @@ class _Carrier:
                 pipes.close(pipe, why)
 
     def close(self) -> None:
-        self.reactor.stop()
+        self.loop.stop()
         self._thread.join()
         for peer in list(self._clients):
             self.drop(peer)
-        self.reactor.close()
+        self.loop.close()
 
 
 class _Opening:
@@ -133,51 +133,51 @@ class _Opening:
     A worker names its own address. So this keeps one that names some other server from opening a way to it.
     """
 
-    def __init__(self, reactor: EventLoop, pipes: Pipes, number: int, address: Address, silence_s: float) -> None:
-        self._reactor, self._pipes, self._address = reactor, pipes, address
-        self._link: socket.socket | None = None
+    def __init__(self, loop: EventLoop, pipes: Pipes, number: int, address: Address, silence_s: float) -> None:
+        self._loop, self._pipes, self._address = loop, pipes, address
+        self._sock: socket.socket | None = None
         self._pipe = pipes.add(number, lambda _: self._give_up())
-        self._timer = reactor.later(sockets.CONNECT_TIMEOUT_S, self._check_connected)
+        self._timer = loop.later(sockets.CONNECT_TIMEOUT_S, self._check_connected)
         try:
             socket.inet_pton(socket.AF_INET, address.host)  # looking up a name would hold up every pipe
-            self._link = link = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-            reactor.watch(link.fileno(), self._on_greeting)
-            DeadPeerWatch(reactor, link.fileno(), silence_s).set_limit(silence_s)
-            if (code := link.connect_ex(address)) not in (0, errno.EINPROGRESS):
+            self._sock = sock = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            loop.watch(sock.fileno(), self._on_greeting)
+            DeadPeerWatch(loop, sock.fileno(), silence_s).set_limit(silence_s)
+            if (code := sock.connect_ex(address)) not in (0, errno.EINPROGRESS):
                 raise OSError(code, os.strerror(code))
         except OSError as error:
             self._fail(error.strerror or str(error))
 
     def _check_connected(self) -> None:
         """One that is connected and silent is only stopped. The client decides how long to wait for it."""
-        assert self._link
+        assert self._sock
         try:
-            self._link.getpeername()
+            self._sock.getpeername()
         except OSError:
             self._fail("no answer")
 
     def _on_greeting(self) -> None:
-        assert self._link
+        assert self._sock
         try:
-            greeting = self._link.recv(1, socket.MSG_PEEK)
+            greeting = self._sock.recv(1, socket.MSG_PEEK)
         except OSError as error:
             self._fail(error.strerror or str(error))
             return
         if greeting == _ZMTP_FIRST_BYTE:
-            self._pipes.attach(self._pipe, self._release(self._link))
+            self._pipes.attach(self._pipe, self._release(self._sock))
         else:
             self._fail("what listens there is not xparl")
 
     def _fail(self, why: str) -> None:
         self._pipes.close(self._pipe, f"the master cannot reach {self._address}: {why}")
 
-    def _release(self, link: socket.socket) -> socket.socket:
-        self._link = None
+    def _release(self, sock: socket.socket) -> socket.socket:
+        self._sock = None
         self._timer.cancel()
-        self._reactor.unwatch(link.fileno())
-        return link
+        self._loop.unwatch(sock.fileno())
+        return sock
 
     def _give_up(self) -> None:
         self._timer.cancel()
-        if self._link:
-            self._release(self._link).close()
+        if self._sock:
+            self._release(self._sock).close()

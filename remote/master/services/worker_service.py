@@ -35,7 +35,7 @@ class WorkerService:
         self._journal, self._settings, self._manager = journal, settings, manager
         self._accounts, self._jobs, self._workers = accounts, jobs, workers
         self.at: dict[Peer, WorkerEntry] = {}
-        self._card_owners: dict[tuple[str, str], WorkerEntry] = {}
+        self._gpu_owners: dict[tuple[str, str], WorkerEntry] = {}
 
     def recover(self, stored: list[WorkerSpec]) -> None:
         for spec in stored:
@@ -53,7 +53,7 @@ class WorkerService:
                 self._await_return(worker)
             return m.Purge(stale)
         if worker is None:
-            self._claim_cards(spec)
+            self._claim_gpus(spec)
             worker = self._add(spec)
             self._journal.save("workers", spec.id, spec)
             self._journal.note("joined", spec.id, f"a worker joined from {spec.hostname}")
@@ -75,9 +75,9 @@ class WorkerService:
             worker.load = load
             self._update(worker)
 
-    def hear_stand_in(self, caller: Requester, message: m.Heartbeat) -> None:
+    def hear_backup_heartbeat(self, caller: Requester, message: m.Heartbeat) -> None:
         """A restarted master does not know whose token a worker has until that worker returns."""
-        worker = self._workers.get(message.stands_in_for)
+        worker = self._workers.get(message.backup_for)
         if worker is None or caller.job or (worker.epoch >= 0 and worker.user != caller.user):
             raise Refusal("forbidden", "this connection cannot speak for that worker")
         deadline = worker.deadline
@@ -145,15 +145,15 @@ class WorkerService:
         self._jobs.lose(self._manager.remove_worker(spec.id), f"its worker on {spec.hostname} {what_happened}")
         self._jobs.stop_waiting_for(spec.id)
         del self._workers[spec.id]
-        for key in _card_keys(spec, spec.cards):
-            if self._card_owners.get(key) is worker:
-                del self._card_owners[key]
+        for key in _gpu_keys(spec, spec.gpus):
+            if self._gpu_owners.get(key) is worker:
+                del self._gpu_owners[key]
         self._journal.save("workers", spec.id, None)
         self._journal.note("left" if planned else "lost", spec.id, f"the worker on {spec.hostname} {what_happened}")
 
     def _named(self, text: str) -> list[WorkerEntry]:
         workers = list(self._workers.values()) if text else []
-        if on_host := [worker for worker in workers if self._manager.book(worker.spec.id).is_on(text)]:
+        if on_host := [worker for worker in workers if self._manager.capacity(worker.spec.id).is_on(text)]:
             return on_host
         by_id = [worker for worker in workers if worker.spec.id.startswith(text)]
         if len(by_id) != 1:
@@ -163,7 +163,7 @@ class WorkerService:
 
     def _update(self, worker: WorkerEntry) -> None:
         closed = "is draining" if worker.draining else worker.load.trouble
-        self._manager.update_worker(worker.spec.id, closed, worker.load.cards, self._left_s(worker.spec))
+        self._manager.update_worker(worker.spec.id, closed, worker.load.gpus, self._left_s(worker.spec))
         if worker.spec.ends_at is not None:
             self._jobs.stop_waiting_for(worker.spec.id, only_in_vain=True)
 
@@ -178,22 +178,22 @@ class WorkerService:
             if not report.gone and not (worker and self._jobs.is_current(worker, report))
         ]
 
-    def _claim_cards(self, spec: WorkerSpec) -> None:
-        if len({card.uuid for card in spec.cards}) < len(spec.cards):
+    def _claim_gpus(self, spec: WorkerSpec) -> None:
+        if len({gpu.uuid for gpu in spec.gpus}) < len(spec.gpus):
             raise Refusal("invalid", "the worker names a GPU twice")
-        for card in spec.cards:
-            for other in map(self._card_owners.get, _card_keys(spec, [card])):
+        for gpu in spec.gpus:
+            for other in map(self._gpu_owners.get, _gpu_keys(spec, [gpu])):
                 if other and other.peer:
                     raise Refusal(
-                        "conflict", f"GPU {card.index} of {spec.hostname} is already offered by worker {other.spec.id}"
+                        "conflict", f"GPU {gpu.index} of {spec.hostname} is already offered by worker {other.spec.id}"
                     )
-        for key in _card_keys(spec, spec.cards):
-            if other := self._card_owners.get(key):
-                self.lose(other, "was replaced by a new worker with the same cards")
+        for key in _gpu_keys(spec, spec.gpus):
+            if other := self._gpu_owners.get(key):
+                self.lose(other, "was replaced by a new worker with the same GPUs")
 
     def _add(self, spec: WorkerSpec) -> WorkerEntry:
         self._workers[spec.id] = worker = WorkerEntry(spec, self._journal.now)
-        self._card_owners.update(dict.fromkeys(_card_keys(spec, spec.cards), worker))
+        self._gpu_owners.update(dict.fromkeys(_gpu_keys(spec, spec.gpus), worker))
         self._manager.add_worker(spec)
         return worker
 
@@ -208,7 +208,7 @@ class WorkerService:
         self._manager.update_worker(worker.spec.id, "is away, and may return")
 
 
-def _card_keys(spec: WorkerSpec, cards: Iterable[Gpu]) -> list[tuple[str, str]]:
+def _gpu_keys(spec: WorkerSpec, gpus: Iterable[Gpu]) -> list[tuple[str, str]]:
     """A machine keeps its name across a reboot, and its containers have names of their own but share its boot id."""
     boot_id = spec.machine.partition("/")[0]
-    return [(machine, card.uuid) for card in cards for machine in (spec.hostname, boot_id or spec.hostname)]
+    return [(machine, gpu.uuid) for gpu in gpus for machine in (spec.hostname, boot_id or spec.hostname)]

@@ -28,7 +28,7 @@ from remote.master.state.journal import Journal
 from remote.master.state.members import ClientEntry, WorkerEntry
 from remote.master.worker_manager import WorkerManager
 from remote.protocol import messages as m
-from remote.protocol.records import MADE_ROOM, Cause, Ending, Grant, Interface, JobSpec, JobState, Report
+from remote.protocol.records import PREEMPTED, Cause, Ending, Grant, Interface, JobSpec, JobState, Report
 from remote.protocol.retries import INTERRUPTIONS
 from remote.resources import format_duration
 
@@ -50,7 +50,7 @@ class JobLifecycle:
         self.shares = shares
         self.queued_by_user: Counter[str] = Counter()
         self._prerequisites = Prerequisites()
-        self._failures = FailedCommands()
+        self._failed_commands = FailedCommands()
         self._submitted = 0
         self.queued: OrderedDict[str, Job] = OrderedDict()
         self.running: dict[str, Job] = {}
@@ -86,7 +86,7 @@ class JobLifecycle:
         if spec.group and len(self._groups[spec.group.id]) > 1:
             return  # an earlier rank has passed the check below, which takes long for a big group
         request = self.request_of(job)
-        if not spec.patient and self._manager.worker_num and not self._manager.could_ever_fit(request):
+        if not spec.waits_if_unfit and self._manager.worker_num and not self._manager.could_ever_fit(request):
             self._end(job, Ending("no_room", f"can never start: it {self._manager.explain(request).text}"))
 
     def submit_command(self, job: Job) -> None:
@@ -97,15 +97,15 @@ class JobLifecycle:
             if other.state != "succeeded" and job.is_live:
                 self._end(job, _never_to_start(other))
 
-    def replace_failures(self, new: Job) -> None:
-        for old in self._failures.replaced_by(new):
+    def replace_failed(self, new: Job) -> None:
+        for old in self._failed_commands.replaced_by(new):
             old.replaced = True
             self._save(old)
 
     def note_reported(self, job: Job) -> None:
         if job.spec.command and job.state in ("failed", "cancelled") and not job.reported:
             job.reported = True
-            self._failures.add(job)
+            self._failed_commands.add(job)
             self._save(job)
 
     def note_rerun(self, job: Job, copy: str) -> None:
@@ -165,16 +165,16 @@ class JobLifecycle:
         reported = {report.job for report in reports if self.is_current(worker, report)}
         for report in reports:
             self.apply(worker, report)
-        book = self._manager.book(worker.spec.id)
-        for job in [self.running[job] for job in book.holdings]:
-            evicted = job.spec.id in book.evicted
+        capacity = self._manager.capacity(worker.spec.id)
+        for job in [self.running[job] for job in capacity.holdings]:
+            evicted = job.spec.id in capacity.evicted
             if job.spec.id in reported:
                 if job.cancelled or evicted:
                     self._send_kill(job)
             elif job.cancelled or job.place or job.ended_attempt == job.attempt:
                 self._attempt_over(job, Ending("lost", "was lost: its worker no longer knows it"))
             elif evicted:
-                self._attempt_over(job, MADE_ROOM)
+                self._attempt_over(job, PREEMPTED)
             else:
                 self._send_launch(job)
 
@@ -385,7 +385,7 @@ class JobLifecycle:
         brief = msgspec.structs.replace(spec, resources=job.resources, interface=interface, env=spec.env + job.secrets)
         secret = self._accounts.admit_job(spec.id, job.attempt, job.user)
         launch = m.Launch(brief, job.attempt, job.user, job.grant, secret, self._accounts.call_secret(job.user))
-        launch.displaces, launch.resumes = self._manager.displaced_by(job.grant), job.resumes
+        launch.preempts, launch.resumes = self._manager.preempted_by(job.grant), job.resumes
         self._journal.send(self._workers[job.grant.worker].peer, launch)
 
     def _send_kill(self, job: Job) -> None:
@@ -448,9 +448,9 @@ class JobLifecycle:
 
     def _remember(self, job: Job) -> None:
         self.blobs_in_use.update(_kept_blobs(job))
-        self._failures.add(job)
+        self._failed_commands.add(job)
         if forgotten := self.ended.remember(job):
-            self._failures.remove(forgotten)
+            self._failed_commands.remove(forgotten)
             self._unpin(_kept_blobs(forgotten))
             self._journal.save("jobs", forgotten.spec.id, None)
 

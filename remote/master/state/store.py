@@ -156,9 +156,9 @@ def _unseal(value: bytes) -> bytes:
     return value[:-4]
 
 
-def _require(sound: object, fault: str) -> None:
+def _require(sound: object, error: str) -> None:
     if not sound:
-        raise sqlite3.DatabaseError(fault)
+        raise sqlite3.DatabaseError(error)
 
 
 def _check_references(stored: StoredState) -> None:

@@ -29,14 +29,14 @@ if TYPE_CHECKING:
 
 def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Requester) -> ClusterView:
     jobs = cluster.jobs
-    books = _books(cluster)
+    capacities = _capacities(cluster)
     listed = [
         *islice(jobs.running.values(), query.running),
         *_queue_heads(jobs, query.queued),
         *islice(reversed(jobs.ended.values()), query.ended),
     ]
-    cpu, gpu, memory = _totals(books)
-    first = next(queue_order.contenders(cluster.manager.lanes(), books, jobs), None)
+    cpu, gpu, memory = _totals(capacities)
+    first = next(queue_order.contenders(cluster.manager.buckets(), capacities, jobs), None)
     view = ClusterView(
         address=cluster.identity.address,
         monitor_url=cluster.settings.monitor_url,
@@ -44,7 +44,7 @@ def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Requester) -> Clu
         cpu=cpu,
         gpu=gpu,
         memory=memory,
-        workers=[_worker_view(cluster.workers[book.spec.id], book) for book in books],
+        workers=[_worker_view(cluster.workers[capacity.spec.id], capacity) for capacity in capacities],
         clients=[_client_view(client, jobs) for client in cluster.clients.values()],
         jobs=_job_views(listed, jobs),
         job_counts={"queued": len(jobs.queued), "running": len(jobs.running), **+jobs.ended.counts},
@@ -55,8 +55,8 @@ def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Requester) -> Clu
     return privacy.cluster_for(view, caller.may_touch)
 
 
-def _books(cluster: Cluster) -> list[WorkerCapacity]:
-    return [cluster.manager.book(worker) for worker in cluster.workers]
+def _capacities(cluster: Cluster) -> list[WorkerCapacity]:
+    return [cluster.manager.capacity(worker) for worker in cluster.workers]
 
 
 def _event_view(event: Event, jobs: JobLifecycle) -> Event:
@@ -101,7 +101,7 @@ def explanation(job: Job, cluster: Cluster, caller: Requester) -> m.Explanation:
     answer = m.Explanation(job_views([job], jobs, caller)[0])
     if job.state == "queued":
         answer.place = queue_order.place(
-            job, list(queue_order.contenders(cluster.manager.lanes(), _books(cluster), jobs)), jobs
+            job, list(queue_order.contenders(cluster.manager.buckets(), _capacities(cluster), jobs)), jobs
         )
     if caller.may_touch(job.user):
         answer.command = list(job.spec.command.argv) if job.spec.command else []
@@ -114,61 +114,63 @@ def explanation(job: Job, cluster: Cluster, caller: Requester) -> m.Explanation:
     return answer
 
 
-def _totals(books: list[WorkerCapacity]) -> tuple[Total, Total, Total]:
-    ready = [book for book in books if not book.closed]
-    cpu = sum(book.spec.cpu for book in books)
-    cards = [page for book in books for page in book.gpus.books.values()]
-    usable = [page for book in ready for page in book.gpus.books.values() if not page.load.silent]
+def _totals(capacities: list[WorkerCapacity]) -> tuple[Total, Total, Total]:
+    ready = [capacity for capacity in capacities if not capacity.closed]
+    cpu = sum(capacity.spec.cpu for capacity in capacities)
+    gpus = [gpu for capacity in capacities for gpu in capacity.gpus.capacities.values()]
+    usable = [gpu for capacity in ready for gpu in capacity.gpus.capacities.values() if not gpu.load.silent]
     return (
         Total(
             total=as_number(cpu),
-            free=as_number(sum(book.cpus.cpu for book in ready)),
-            booked=as_number(cpu - sum(book.cpus.cpu for book in books)),
+            free=as_number(sum(capacity.cpus.cpu for capacity in ready)),
+            booked=as_number(cpu - sum(capacity.cpus.cpu for capacity in capacities)),
         ),
         Total(
-            total=len(cards),
-            free=as_number(sum(UNIT - page.gpu_booked for page in usable)),
-            booked=as_number(sum(page.gpu_booked for page in cards)),
+            total=len(gpus),
+            free=as_number(sum(UNIT - gpu.gpu_booked for gpu in usable)),
+            booked=as_number(sum(gpu.gpu_booked for gpu in gpus)),
         ),
         Total(
-            total=memory_pool.totals(books)[0],
+            total=memory_pool.totals(capacities)[0],
             free=memory_pool.totals(ready)[1],
-            booked=sum(book.spec.memory - book.cpus.memory for book in books),
+            booked=sum(capacity.spec.memory - capacity.cpus.memory for capacity in capacities),
         ),
     )
 
 
-def _worker_view(worker: WorkerEntry, book: WorkerCapacity) -> WorkerView:
+def _worker_view(worker: WorkerEntry, capacity: WorkerCapacity) -> WorkerView:
     spec = worker.spec
-    cpu, gpu, memory = _totals([book])
-    cards = [
+    cpu, gpu, memory = _totals([capacity])
+    gpus = [
         GpuView(
-            index=page.card.index,
-            uuid=page.card.uuid,
-            model=page.card.model,
-            memory=page.card.memory,
-            booked=as_number(page.gpu_booked),
-            memory_booked=page.memory_booked,
-            memory_outside=page.load.outside,
-            memory_used=page.load.used,
-            utilisation=page.load.utilisation,
-            temperature=page.load.temperature,
-            jobs=[*page.shares, *page.lows],
-            high=[job for job in page.shares if book.holdings[job].grant.priority == "high"],
-            low=list(page.lows),
-            throttle=page.load.throttle if page.shares and page.lows else None,
-            lost=page.load.silent,
+            index=gpu.spec.index,
+            uuid=gpu.spec.uuid,
+            model=gpu.spec.model,
+            memory=gpu.spec.memory,
+            booked=as_number(gpu.gpu_booked),
+            memory_booked=gpu.memory_booked,
+            memory_outside=gpu.load.outside,
+            memory_used=gpu.load.used,
+            utilisation=gpu.load.utilisation,
+            temperature=gpu.load.temperature,
+            jobs=[*gpu.shares, *gpu.lows],
+            high=[job for job in gpu.shares if capacity.holdings[job].grant.priority == "high"],
+            low=list(gpu.lows),
+            throttle=gpu.load.throttle if gpu.shares and gpu.lows else None,
+            lost=gpu.load.silent,
         )
-        for page in book.gpus.books.values()
+        for gpu in capacity.gpus.capacities.values()
     ]
-    state = "away" if not worker.peer else "draining" if worker.draining else "unavailable" if book.closed else "ready"
-    free_slots = max(book.idle.slots, 0)
+    state = (
+        "away" if not worker.peer else "draining" if worker.draining else "unavailable" if capacity.closed else "ready"
+    )
+    free_slots = max(capacity.idle.slots, 0)
     return WorkerView(
         id=spec.id,
         hostname=spec.hostname,
         pid=spec.pid,
         state=state,
-        reason=book.closed,
+        reason=capacity.closed,
         ip=spec.ip,
         port=spec.port,
         version=spec.version,
@@ -176,10 +178,10 @@ def _worker_view(worker: WorkerEntry, book: WorkerCapacity) -> WorkerView:
         cpu=cpu,
         gpu=gpu,
         memory=memory,
-        slots=Total(spec.slots, 0 if book.closed else free_slots, spec.slots - free_slots),
+        slots=Total(spec.slots, 0 if capacity.closed else free_slots, spec.slots - free_slots),
         cpu_percent=worker.load.cpu_percent,
         memory_used=worker.load.memory_used,
-        cards=cards,
+        gpus=gpus,
         origin=spec.origin,
         ends_at=spec.ends_at,
         unfetched_jobs=worker.load.unfetched_jobs,
@@ -215,7 +217,7 @@ def _job_view(job: Job, jobs: JobLifecycle, reasons: dict[ResourceRequest, Reaso
         client=job.client or None,
         hostname=job.hostname if placed else None,
         n_cpu=as_number(wanted.cpu),
-        n_gpu=as_number(sum(share.gpu for share in job.grant.cards) if job.grant else wanted.gpu),
+        n_gpu=as_number(sum(share.gpu for share in job.grant.gpus) if job.grant else wanted.gpu),
         gpu_memory=wanted.gpu_memory,
         max_memory=wanted.memory,
         gpus=list(job.place.gpus) if job.place else [],

@@ -6,11 +6,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from remote.monitor.replies import picture_of, reply
+from remote.monitor.replies import cache_of, reply
 
 
 def clients(request: Request) -> Response:
-    view = picture_of(request).listing.get()
+    view = cache_of(request).listing.get()
     return reply(address=view.address, clients=view.clients)
 
 

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from remote.monitor import summary
 from remote.monitor.history import SPAN_S, STEP_S, sample_of
-from remote.monitor.replies import listing_of, picture_of, reply, rights_of, viewer_of
+from remote.monitor.replies import cache_of, listing_of, reply, rights_of, viewer_of
 from remote.monitor.routes.workers import worker_rows
 from remote.protocol import messages as m
 from remote.protocol import privacy
@@ -20,17 +20,17 @@ _LINES = 30
 
 
 def status(request: Request) -> Response:
-    view = privacy.cluster_for(picture_of(request).status.get(), rights_of(request))
+    view = privacy.cluster_for(cache_of(request).status.get(), rights_of(request))
     return Response(msgspec.json.encode(view), media_type="application/json")
 
 
 def whoami(request: Request) -> Response:
-    view = picture_of(request).source.ask(m.GetStatus(queued=0, ended=0, running=0), m.Status).cluster
+    view = cache_of(request).source.ask(m.GetStatus(queued=0, ended=0, running=0), m.Status).cluster
     return reply(user=viewer_of(request).user, address=view.address)
 
 
 def overview(request: Request) -> Response:
-    view, history = listing_of(request), picture_of(request).history
+    view, history = listing_of(request), cache_of(request).history
     return reply(
         address=view.address,
         history={"span_s": SPAN_S, "step_s": STEP_S, "samples": [*history.samples, sample_of(view, time.time())]},

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.monitor.log_reader import PAGE_BYTES, LogReader
-from remote.monitor.replies import picture_of, reply, rights_of, viewer_of, whole_number
+from remote.monitor.replies import cache_of, reply, rights_of, viewer_of, whole_number
 from remote.protocol import messages as m
 from remote.protocol import privacy
 from remote.resources import MIB
@@ -25,7 +25,7 @@ _rerunning = threading.Lock()
 
 
 def _find(request: Request) -> m.Explanation:
-    return picture_of(request).source.ask(m.Explain(request.path_params["id"][:100]), m.Explanation)
+    return cache_of(request).source.ask(m.Explain(request.path_params["id"][:100]), m.Explanation)
 
 
 def _find_own(request: Request) -> m.Explanation:
@@ -40,7 +40,7 @@ def _holder(request: Request, known: m.Explanation) -> Session:
         raise HTTPException(409, "the job has not started")
     if known.holder is None:
         raise HTTPException(409, "the log is on the job's machine, where no worker runs now")
-    return picture_of(request).source.worker(known.holder)
+    return cache_of(request).source.worker(known.holder)
 
 
 def _reader(known: m.Explanation, worker: Session) -> LogReader:
@@ -92,7 +92,7 @@ def ticket(request: Request) -> Response:
 
 
 def download(request: Request) -> Response:
-    known, source = _find_own(request), picture_of(request).source
+    known, source = _find_own(request), cache_of(request).source
     with _holder(request, known) as worker:
         end = _reader(known, worker).end()
 
@@ -112,20 +112,20 @@ def download(request: Request) -> Response:
 
 
 def cancel(request: Request) -> Response:
-    picture, job = picture_of(request), _find_own(request).job
-    picture.source.ask(m.Cancel(job.id, f"was cancelled by {viewer_of(request).user} in the monitor"), m.Done)
-    picture.listing.expire()
+    cache, job = cache_of(request), _find_own(request).job
+    cache.source.ask(m.Cancel(job.id, f"was cancelled by {viewer_of(request).user} in the monitor"), m.Done)
+    cache.listing.expire()
     return reply()
 
 
 def rerun(request: Request) -> Response:
     """Asked twice, as from two tabs, it gives the same copy."""
-    picture = picture_of(request)
+    cache = cache_of(request)
     with _rerunning:
         job = _find_own(request).job
         copy = job.rerun_as or tokens.new_id()
-        missing = [] if job.rerun_as else picture.source.ask(m.Rerun([(job.id, copy)]), m.Queued).missing
-    picture.listing.expire()
+        missing = [] if job.rerun_as else cache.source.ask(m.Rerun([(job.id, copy)]), m.Queued).missing
+    cache.listing.expire()
     return reply(id=copy, missing=missing)
 
 

@@ -16,18 +16,18 @@ from starlette.routing import Route
 from remote.monitor import summary
 from remote.monitor.cluster_cache import ClusterCache
 from remote.monitor.master_connection import MasterDown
-from remote.monitor.replies import picture_of
+from remote.monitor.replies import cache_of
 from remote.protocol.records import JobState
 from remote.protocol.status import ClusterView, GpuView
 
 
 class _Gauges(Collector):
-    def __init__(self, picture: ClusterCache) -> None:
-        self._picture = picture
+    def __init__(self, cache: ClusterCache) -> None:
+        self._cache = cache
 
     def collect(self) -> Iterator[Metric]:
         try:
-            view = self._picture.listing.get()
+            view = self._cache.listing.get()
         except MasterDown:
             view = None
         yield _gauge("master_up", "1 if the master answers. If not, this is the only metric.", [({}, int(bool(view)))])
@@ -76,34 +76,34 @@ def _of_workers(view: ClusterView) -> Iterator[Metric]:
     yield _gauge("worker_end_time_seconds", "When its allocation ends.", [(at, w.ends_at) for at, w in workers])
     states = [(at | {"state": worker.state, "origin": worker.origin}, 1) for at, worker in workers]
     yield _gauge("worker_info", "Always 1. The labels give the worker's state, and what started it.", states)
-    cards = [(at | {"gpu": str(c.index), "model": c.model}, c) for at, worker in workers for c in worker.cards]
-    busy = [(at, card.utilisation / 100) for at, card in cards if card.utilisation is not None]
-    yield _gauge("gpu_utilisation_ratio", "The card's measured utilisation.", busy)
+    gpus = [(at | {"gpu": str(c.index), "model": c.model}, c) for at, worker in workers for c in worker.gpus]
+    busy = [(at, gpu.utilisation / 100) for at, gpu in gpus if gpu.utilisation is not None]
+    yield _gauge("gpu_utilisation_ratio", "The GPU's measured utilisation.", busy)
     for name, meaning, field in (
-        ("booked_ratio", "The share of the card that jobs have booked.", "booked"),
-        ("memory_bytes", "The card's memory.", "memory"),
-        ("memory_used_bytes", "The card's memory in use.", "memory_used"),
-        ("memory_outside_bytes", "The card's memory that processes outside the cluster hold.", "memory_outside"),
-        ("temperature_celsius", "The card's temperature.", "temperature"),
-        ("lost", "1 if the card no longer answers.", "lost"),
+        ("booked_ratio", "The share of the GPU that jobs have booked.", "booked"),
+        ("memory_bytes", "The GPU's memory.", "memory"),
+        ("memory_used_bytes", "The GPU's memory in use.", "memory_used"),
+        ("memory_outside_bytes", "The GPU's memory that processes outside the cluster hold.", "memory_outside"),
+        ("temperature_celsius", "The GPU's temperature.", "temperature"),
+        ("lost", "1 if the GPU no longer answers.", "lost"),
     ):
-        yield _gauge(f"gpu_{name}", meaning, [(at, getattr(card, field)) for at, card in cards])
-    yield from _of_sharing(cards)
+        yield _gauge(f"gpu_{name}", meaning, [(at, getattr(gpu, field)) for at, gpu in gpus])
+    yield from _of_sharing(gpus)
 
 
-def _of_sharing(cards: list[tuple[dict[str, str], GpuView]]) -> Iterator[Metric]:
+def _of_sharing(gpus: list[tuple[dict[str, str], GpuView]]) -> Iterator[Metric]:
     """Jobs are counted, not named: each id as a label would be a time series of its own."""
     counts = [
         (at | {"priority": priority}, count)
-        for at, card in cards
+        for at, gpu in gpus
         for priority, count in (
-            ("high", len(card.high)),
-            ("normal", len(card.jobs) - len(card.high) - len(card.low)),
-            ("low", len(card.low)),
+            ("high", len(gpu.high)),
+            ("normal", len(gpu.jobs) - len(gpu.high) - len(gpu.low)),
+            ("low", len(gpu.low)),
         )
     ]
-    yield _gauge("gpu_jobs", "Jobs on the card, by priority.", counts)
-    throttles = [(at, card.throttle) for at, card in cards if card.throttle]
+    yield _gauge("gpu_jobs", "Jobs on the GPU, by priority.", counts)
+    throttles = [(at, gpu.throttle) for at, gpu in gpus if gpu.throttle]
     states = [(at | {"state": throttle.state}, 1) for at, throttle in throttles]
     yield _gauge("gpu_throttle_info", "1 while a low job is beside a high one. A label gives the state.", states)
     shares = [(at, throttle.share) for at, throttle in throttles]
@@ -113,7 +113,7 @@ def _of_sharing(cards: list[tuple[dict[str, str], GpuView]]) -> Iterator[Metric]
 
 
 def metrics(request: Request) -> Response:
-    return Response(generate_latest(_Gauges(picture_of(request))), media_type="text/plain; version=0.0.4")
+    return Response(generate_latest(_Gauges(cache_of(request))), media_type="text/plain; version=0.0.4")
 
 
 ROUTES = [Route("/metrics", metrics)]

@@ -1,4 +1,4 @@
-"""Workers and their cards."""
+"""Workers and their GPUs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -14,34 +14,39 @@ from starlette.routing import Route
 
 from remote.monitor import search
 from remote.monitor.history import UsageHistory, has_outsider
-from remote.monitor.replies import listing_of, picture_of, reply
+from remote.monitor.replies import cache_of, listing_of, reply
 from remote.protocol.status import ClusterView, GpuView, JobView, WorkerView
 
 _JOBS_NAMED = 4
 _SHOWN = ("id", "name", "item", "user", "priority")
 
 
-def worker_rows(view: ClusterView, history: UsageHistory) -> list[dict[str, Any]]:
-    """Every worker, gone or not, with what the monitor knows of its cards."""
-    now, on_cards = time.time(), {job.id: job for job in view.jobs if job.state == "running" and job.n_gpu}
+def _as_json(worker: WorkerView) -> dict[str, Any]:
+    """`asdict` would give the attributes' names, which differ from the public keys."""
+    return dict(zip(worker.__struct_encode_fields__, astuple(worker), strict=True))
 
-    def card_row(worker: WorkerView, card: GpuView) -> dict[str, Any]:
-        first = list(dict.fromkeys((*card.high[:1], *card.low[:1], *card.jobs)))[:_JOBS_NAMED]
-        named = [on_cards[job] for job in card.jobs if job in first and job in on_cards]
-        return asdict(card) | {
+
+def worker_rows(view: ClusterView, history: UsageHistory) -> list[dict[str, Any]]:
+    """Every worker, gone or not, with what the monitor knows of its GPUs."""
+    now, on_gpus = time.time(), {job.id: job for job in view.jobs if job.state == "running" and job.n_gpu}
+
+    def gpu_row(worker: WorkerView, gpu: GpuView) -> dict[str, Any]:
+        first = list(dict.fromkeys((*gpu.high[:1], *gpu.low[:1], *gpu.jobs)))[:_JOBS_NAMED]
+        named = [on_gpus[job] for job in gpu.jobs if job in first and job in on_gpus]
+        return asdict(gpu) | {
             "jobs": [{field: getattr(job, field) for field in _SHOWN} for job in named],
-            "job_count": len(card.jobs),
-            "idle_s": history.idle_s(worker, card, now),
-            "outsider": has_outsider(card),
+            "job_count": len(gpu.jobs),
+            "idle_s": history.idle_s(worker, gpu, now),
+            "outsider": has_outsider(gpu),
         }
 
     running = Counter(job.worker for job in view.jobs if job.state == "running")  # low jobs book no slot
     alive = [
-        asdict(worker) | {"job_count": running[worker.id], "cards": [card_row(worker, card) for card in worker.cards]}
+        _as_json(worker) | {"job_count": running[worker.id], "cards": [gpu_row(worker, gpu) for gpu in worker.gpus]}
         for worker in view.workers
     ]
     return alive + [
-        asdict(gone.worker) | {"state": state, "reason": gone.cause, "gone_at": gone.time, "cards": []}
+        _as_json(gone.worker) | {"state": state, "reason": gone.cause, "gone_at": gone.time, "cards": []}
         for state, workers in (("dead", history.dead), ("left", history.left))
         for gone in workers
     ]
@@ -57,17 +62,17 @@ def workers(request: Request) -> Response:
     def entry(row: dict[str, Any]) -> search.SearchEntry:
         jobs = running.get(row["id"], ())
         of_jobs = {fact for job in jobs for fact in (job.user, job.name, job.item, job.priority.replace("normal", ""))}
-        of_cards = (fact for card in row["cards"] for fact in (card["model"], "lost" if card["lost"] else ""))
-        return search.SearchEntry(row["id"], (row["hostname"], row["state"], row["origin"], *of_cards, *of_jobs))
+        of_gpus = (fact for gpu in row["cards"] for fact in (gpu["model"], "lost" if gpu["lost"] else ""))
+        return search.SearchEntry(row["id"], (row["hostname"], row["state"], row["origin"], *of_gpus, *of_jobs))
 
-    rows = worker_rows(view, picture_of(request).history)
+    rows = worker_rows(view, cache_of(request).history)
     found = search.find(request.query_params.get("q", ""), rows, entry)
     return reply(address=view.address, workers=found, any=bool(rows))
 
 
 def worker(request: Request) -> Response:
-    picture, wanted = picture_of(request), request.path_params["id"]
-    for row in worker_rows(listing_of(request), picture.history):
+    cache, wanted = cache_of(request), request.path_params["id"]
+    for row in worker_rows(listing_of(request), cache.history):
         if row["id"] == wanted:
             return reply(worker=row)
     raise HTTPException(404, f"there is no worker {wanted!r}")

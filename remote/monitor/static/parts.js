@@ -34,7 +34,7 @@ export function bar(part, whole, kind = "booked") {
 export const meter = (label, part, whole, text, kind) =>
   h("div.meter", h("span.quiet", label), bar(part, whole, kind), h("span.figure", text));
 
-/** How a card's low job is held back for its high one. In the usual state the note only repeats the figures. */
+/** How a GPU's low job is held back for its high one. In the usual state the note only repeats the figures. */
 export const throttle = ({ state, share, speed, note }) =>
   h("div.throttle", { key: "throttle" },
     meter("High's speed", speed ?? 0, 1, speed == null ? "unknown" : `${percent(speed)} of alone`),

@@ -62,10 +62,10 @@ def iterate(
     if store:
         store.open()
 
-    with Coordinator(plain_class(shard_class), merged, shards) as crew:
-        rows, cut, identify = _source(data, crew, home=os.getcwd() if merged.get("private_folder") else "")
+    with Coordinator(plain_class(shard_class), merged, shards) as coordinator:
+        rows, cut, identify = _source(data, coordinator, home=os.getcwd() if merged.get("private_folder") else "")
         spans = divide(range(rows), shards)
-        crew.parts = lambda shard: cut(spans[shard])
+        coordinator.parts = lambda shard: cut(spans[shard])
         identity, rounds = identify() if store else "", 0
         if store and (stored := store.resume(identity)):
             if stored.converged or stored.rounds >= max_rounds:
@@ -76,7 +76,7 @@ def iterate(
         if store:
             store.prepare()
         while True:
-            total = functools.reduce(combine, crew.step(state))
+            total = functools.reduce(combine, coordinator.step(state))
             outcome = update(state, total)
             if not (isinstance(outcome, tuple) and len(outcome) == 2):  # an array of two rows would unpack
                 raise TypeError(f"update must return a pair, (state, done), not {type(outcome).__name__}")
@@ -88,16 +88,16 @@ def iterate(
                 return result
 
 
-def _source(data: Any, crew: Coordinator, home: str) -> tuple[int, Cutter, Callable[[], str]]:
+def _source(data: Any, coordinator: Coordinator, home: str) -> tuple[int, Cutter, Callable[[], str]]:
     """The number of rows, how to send some of them, and how to get the data's fingerprint."""
     paths = parquet.paths_in(data)
     if paths is None:
         cut = cutter_of(data)
         return len(data), cut, lambda: fingerprint(data)
-    (listing,) = crew.run(parquet.survey, [(paths, home)])
+    (listing,) = coordinator.run(parquet.survey, [(paths, home)])
 
     def identify() -> str:
-        digests = crew.run(parquet.digest, [(file.name, home) for file in listing.files])
+        digests = coordinator.run(parquet.digest, [(file.name, home) for file in listing.files])
         return fingerprint([(digest, file.partition) for digest, file in zip(digests, listing.files, strict=True)])
 
     return listing.rows, listing.pieces, identify

@@ -32,8 +32,8 @@ class Broadcast:
         self.tries = 0
         self.answer: SimpleQueue[list[FutureObject[Any]] | ErrorFactory] = SimpleQueue()
 
-    def fail(self, fault: ErrorFactory) -> None:
-        self.answer.put(fault)
+    def fail(self, error: ErrorFactory) -> None:
+        self.answer.put(error)
 
 
 class Broadcasts:
@@ -65,10 +65,10 @@ class Broadcasts:
         """Why no work can be done, unless a `set_state` is about to mend that."""
         return None if any(announcement.repeated for announcement in self.waiting) else self.loss
 
-    def note_death(self, fault: ErrorFactory) -> None:
+    def note_death(self, error: ErrorFactory) -> None:
         if self.unrepeated and not self.loss:
             self.loss = with_note(
-                fault,
+                error,
                 f"\nThe pool cannot go on, since a replacement would lack the effect of {self.unrepeated!r}, which is "
                 "never repeated. Call set_state, whose latest call of each method is repeated on new actors.",
             )
@@ -82,7 +82,7 @@ class Broadcasts:
             answered = all(future._is_settled() for _, future in first.sent)  # read first: one may fail meanwhile
             # Behind a broken link an actor lives on, and may lack the call. With a failed step, it is replaced.
             lost = [
-                (each, future) for each, future in first.sent if each.step is not future and is_death(future._fault)
+                (each, future) for each, future in first.sent if each.step is not future and is_death(future._error)
             ]
             for member, future in lost:
                 member.step = future
@@ -108,13 +108,13 @@ class Broadcasts:
         sent, first.sent = first.sent, []
         futures = [future for _, future in sent]
         if first.repeated:
-            survivors = [future for future in futures if not is_death(future._fault)]
+            survivors = [future for future in futures if not is_death(future._error)]
             if not survivors and first.tries < TRIES:
                 return True  # it is sent again, to their replacements
             futures = survivors or futures
-            if not any(future._fault for future in futures):
+            if not any(future._error for future in futures):
                 self._record(first, [member for member, _ in sent])
-            elif not all(future._fault for future in futures):
+            elif not all(future._error for future in futures):
                 self.unrepeated = first.method  # some have had it, and it cannot be trusted to work on others
         self.waiting.popleft().answer.put(futures)
         return True
@@ -127,6 +127,6 @@ class Broadcasts:
         for member in members:
             member.version = self._version
 
-    def fail(self, fault: ErrorFactory) -> None:
+    def fail(self, error: ErrorFactory) -> None:
         while self.waiting:
-            self.waiting.popleft().fail(fault)
+            self.waiting.popleft().fail(error)

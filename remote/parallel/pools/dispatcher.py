@@ -44,15 +44,15 @@ class Dispatcher:
     def __init__(
         self,
         title: str,
-        blueprint: ActorDefinition,
+        definition: ActorDefinition,
         options: opts.Checked,
         size: int,
         calls: ExecutorCalls | None = None,
     ) -> None:
-        blueprint.payload = captured(blueprint.payload)
-        self.title, self._blueprint, self._options, self._client = title, blueprint, options, blueprint.client
-        self.tracker = blueprint.tracker
-        self._size, self._calls, self._concurrency = size, calls, blueprint.interface.concurrency
+        definition.payload = captured(definition.payload)
+        self.title, self._definition, self._options, self._client = title, definition, options, definition.client
+        self.tracker = definition.tracker
+        self._size, self._calls, self._concurrency = size, calls, definition.interface.concurrency
         self.slots = self._concurrency * (size if calls else 1)
         """How many items can run at once: for an executor, at its full size; for a pool, now."""
         self._members: list[PoolActor] = []
@@ -64,7 +64,7 @@ class Dispatcher:
         self._starved_since = math.inf
         self._told_of_holding = False
         self._draining = self._disconnecting = self._ended = False
-        self.fault: ErrorFactory | None = None
+        self.error: ErrorFactory | None = None
         """Why it takes no more work."""
         self._stirred = False
         self._waker: Waker | None = None
@@ -78,17 +78,17 @@ class Dispatcher:
         assert opening
         try:
             self._thread.start()
-            if fault := opening.get():
-                raise fault.make()
+            if error := opening.get():
+                raise error.make()
         except BaseException:
             self.close()
             raise
 
     def check(self) -> None:
-        if self._client._pump.orphaned:
+        if self._client._io_thread.orphaned:
             raise ClusterError(f"{self.title} was made before a fork, and only the parent process can use it")
-        if self.fault:
-            raise self.fault.make()
+        if self.error:
+            raise self.error.make()
 
     def post(self, task: WorkQueue | Broadcast) -> None:
         self.check()
@@ -109,7 +109,7 @@ class Dispatcher:
         self.stir()
 
     def close(self) -> None:
-        self.fault = self.fault or ErrorFactory.saying(RuntimeError, f"{self.title} is closed")
+        self.error = self.error or ErrorFactory.saying(RuntimeError, f"{self.title} is closed")
         self.stir()
         self.join()
 
@@ -125,13 +125,13 @@ class Dispatcher:
             if self._calls:
                 self._calls.start()
             self._add_member(first=True)
-            while not self.fault:
+            while not self.error:
                 self._stirred = False
                 deadline = self._step(time.monotonic())
-                links = [member.link for member in self._members]
-                wait_until(links, lambda: self._stirred or any(link.fault for link in links), deadline)  # noqa: B023
+                queues = [member.call_queue for member in self._members]
+                wait_until(queues, lambda: self._stirred or any(each.error for each in queues), deadline)  # noqa: B023
         except BaseException as error:  # whoever waits must hear of it
-            self.fault = ErrorFactory(lambda error=error: error)  # type: ignore[misc]
+            self.error = ErrorFactory(lambda error=error: error)  # type: ignore[misc]
         finally:
             self._end()
 
@@ -150,20 +150,20 @@ class Dispatcher:
         if not self._calls:
             self.slots = self._concurrency * max(sum(member.working for member in self._members), 1)
         self._works = deque(work for work in self._works if work.tidy(self.slots) or work.queue or work.out)
-        if self._disconnecting or self._client._control.failure:
+        if self._disconnecting or self._client._control.error:
             if not any(member.flights for member in self._members):
-                why = self._client._control.failure or "this client has disconnected"
+                why = self._client._control.error or "this client has disconnected"
                 self._stop(ErrorFactory.saying(ClusterError, f"{self.title} cannot go on: {why}"))
         elif draining and not (self._works or self._announcements.waiting):
             self._stop(ErrorFactory.saying(RuntimeError, f"{self.title} is closed"))
-        elif not self.fault:
+        elif not self.error:
             self._dispatch()
             self._recruit(now)
             return self._watch_for_room(now)
         return math.inf
 
-    def _stop(self, fault: ErrorFactory) -> None:
-        self.fault = self.fault or fault
+    def _stop(self, error: ErrorFactory) -> None:
+        self.error = self.error or error
         self.stir()
 
     def _dispatch(self) -> None:
@@ -188,12 +188,12 @@ class Dispatcher:
     # Actors
 
     def _tend(self, member: PoolActor, now: float) -> None:
-        fault = member.link.fault  # read first: replies come before it
+        error = member.call_queue.error  # read first: replies come before it
         member.flights = [flight for flight in member.flights if not flight.advance(now)]
         busy = member.step and not member.step._is_settled()  # read first: it may fail at any moment
-        fault = (member.step and member.step._fault) or fault
-        if fault := fault or next((flight.fault for flight in member.flights if flight.fault), None):
-            self._lose(member, fault, now)
+        error = (member.step and member.step._error) or error
+        if error := error or next((flight.error for flight in member.flights if flight.error), None):
+            self._lose(member, error, now)
             return
         if busy:
             return
@@ -213,36 +213,36 @@ class Dispatcher:
                     f"since it has missed {announcements.unrepeated!r}"
                 )
 
-    def _lose(self, member: PoolActor, fault: ErrorFactory, now: float) -> None:
+    def _lose(self, member: PoolActor, error: ErrorFactory, now: float) -> None:
         self._members.remove(member)
         # The client stops an actor whose constructor has raised, and otherwise only when it disconnects.
-        self._disconnecting |= bool(self._client._control.failure or (member.ref._stopping and is_death(fault)))
+        self._disconnecting |= bool(self._client._control.error or (member.ref._stopping and is_death(error)))
         if member.working:
-            self._announcements.note_death(fault)
+            self._announcements.note_death(error)
             if refusal := self._announcements.refusal:
                 self._fail_works(refusal)
         while member.flights:
-            member.flights.pop().lose(fault, for_good=self._disconnecting)
+            member.flights.pop().lose(error, for_good=self._disconnecting)
         if self._disconnecting:
             return
         self._client._post(member.ref.kill, f"was given up on by {self.title}")
         self._vacating.append((member, now + _VACATING_S))
         if self._opening:
-            self._stop(fault)
+            self._stop(error)
         elif not (member.working or member.ref.preempted):  # to give way says nothing of whether it can start
             member.failed_starts += 1
             if member.failed_starts == TRIES:
-                self._give_up_place(fault)
+                self._give_up_place(error)
 
-    def _give_up_place(self, fault: ErrorFactory) -> None:
+    def _give_up_place(self, error: ErrorFactory) -> None:
         self._size -= 1
         if self._size:
-            why = errors.summary(fault.make()).partition("\n")[0]
+            why = errors.summary(error.make()).partition("\n")[0]
             notice(
                 f"{self.title} goes on with one actor fewer, since {TRIES} in a row failed to start. The last: {why}"
             )
         else:
-            self._stop(with_note(fault, f"\nNo actor is left in {self.title}: {TRIES} in a row failed to start."))
+            self._stop(with_note(error, f"\nNo actor is left in {self.title}: {TRIES} in a row failed to start."))
 
     def _recruit(self, now: float) -> None:
         for entry in [entry for entry in self._vacating if entry[0].ref.freed.is_set() or now > entry[1]]:
@@ -261,7 +261,7 @@ class Dispatcher:
     def _add_member(self, failed_starts: int = 0, first: bool = False) -> None:
         """The first waits, warns and fails as any actor does. The rest wait for as long as it takes, in silence."""
         options = self._options if first else self._options | {"start_timeout": math.inf}
-        self._members.append(PoolActor(self._blueprint.request(options, quiet=not first), failed_starts, self.stir))
+        self._members.append(PoolActor(self._definition.request(options, quiet=not first), failed_starts, self.stir))
 
     def _is_starting(self, member: PoolActor) -> bool:
         """It has room, or will know in a moment whether it has."""
@@ -298,23 +298,23 @@ class Dispatcher:
 
     # Ends
 
-    def _fail_works(self, fault: ErrorFactory) -> None:
+    def _fail_works(self, error: ErrorFactory) -> None:
         for work in self._works:
-            work.fail(fault)
+            work.fail(error)
 
     def _refuse_inbox(self) -> None:
-        assert self.fault
+        assert self.error
         while True:
             try:
-                self._inbox.popleft().fail(self.fault)
+                self._inbox.popleft().fail(self.error)
             except IndexError:  # two threads may be at it
                 return
 
     def _end(self) -> None:
-        assert self.fault
+        assert self.error
         self._ended = True
-        self._fail_works(self.fault)
-        self._announcements.fail(self.fault)
+        self._fail_works(self.error)
+        self._announcements.fail(self.error)
         self._refuse_inbox()
         members = self._members + [member for member, _ in self._vacating]
         if not self._disconnecting:
@@ -322,9 +322,9 @@ class Dispatcher:
             ready = [member.ref for member in members if member.ref not in unready]
             end_all(self._client, unready, ready, f"was ended with {self.title}")
         if self._opening:
-            self._opening.put(self.fault)
+            self._opening.put(self.error)
         self._members, self._vacating, self._announcements = [], [], Broadcasts()
         self._works.clear()
-        self._blueprint.payload, self._waker = NOTHING, None
+        self._definition.payload, self._waker = NOTHING, None
         if self._calls:
             self._calls.end()

@@ -76,12 +76,12 @@ class Executor(concurrent.futures.Executor):
             raise TypeError(f"initializer must be a function, not {initializer!r}")
         self._retries = opts.whole_number(0)(retries, "retries")
         checked = arguments.options_for("remote.Executor", Tasks, options)
-        blueprint = arguments.blueprint_for(Tasks, checked, (initializer, tuple(initargs)), None, keeps=False)
+        definition = arguments.definition_for(Tasks, checked, (initializer, tuple(initargs)), None, keeps=False)
         if max_workers is None:
-            max_workers = _capacity(blueprint.client, opts.resources(checked))
+            max_workers = _capacity(definition.client, opts.resources(checked))
         size = opts.whole_number(1)(max_workers, "max_workers")
         self._submissions = ExecutorCalls("call", self._retries, _TITLE)
-        self._dispatcher = dispatcher = Dispatcher(_TITLE, blueprint, checked, size, self._submissions)
+        self._dispatcher = dispatcher = Dispatcher(_TITLE, definition, checked, size, self._submissions)
         self._max_workers = dispatcher.slots
         """Dask reads this, to know how many tasks to keep under way."""
         self._lock = threading.RLock()
@@ -106,10 +106,10 @@ class Executor(concurrent.futures.Executor):
             self._check()
             self._submissions.queue.append(item)
             self._dispatcher.stir()
-            if fault := self._dispatcher.fault:  # it may have ended without seeing the item
+            if ended := self._dispatcher.error:  # it may have ended without seeing the item
                 self._dispatcher.join()
                 if not (future.running() or future.done()):
-                    raise fault.make()
+                    raise ended.make()
         return future
 
     def map(
@@ -208,9 +208,9 @@ def _capacity(client: Client, wanted: Resources) -> int:
     """A rough count of the actors that the present workers could hold. One that books nothing counts as one CPU."""
     workers = expect(client._ask(m.GetWorkers()), m.Workers).workers
     if wanted.gpu:
-        return max(1, sum(len(worker.cards) * UNIT // wanted.gpu for worker in workers))
+        return max(1, sum(len(worker.gpus) * UNIT // wanted.gpu for worker in workers))
     if wanted.gpu_memory:
-        return max(1, sum(card.memory // wanted.gpu_memory for worker in workers for card in worker.cards))
+        return max(1, sum(gpu.memory // wanted.gpu_memory for worker in workers for gpu in worker.gpus))
     return max(1, sum(worker.cpu // (wanted.cpu or UNIT) for worker in workers))
 
 

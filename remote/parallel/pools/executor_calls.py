@@ -51,11 +51,11 @@ class ExecutorCalls(WorkQueue):
             self.queue.popleft().key.set_running_or_notify_cancel()
         return expecting
 
-    def fail(self, fault: ErrorFactory) -> None:
+    def fail(self, error: ErrorFactory) -> None:
         while self.take(1):
             self.out -= 1
         while self._running:
-            self._outcomes.put((self._running.pop(), fault))
+            self._outcomes.put((self._running.pop(), error))
 
     def end(self) -> None:
         """Once the dispatcher has ended."""

@@ -115,7 +115,7 @@ class OrderedMap(WorkQueue):
         self._arrivals.put(None)
         self._stir()
 
-    def _make_room(self) -> None:
+    def _wake_feeder(self) -> None:
         if self._feeder_waits and self._room.empty():
             self._room.put(None)
 
@@ -144,12 +144,12 @@ class OrderedMap(WorkQueue):
             self._bytes_arrived += sum(size_of(each) for each in outcomes if not isinstance(each, ErrorFactory))
             self._bytes_done += sum(item.size for item in batch)
             self._arrivals.put(([item.key for item in batch], outcomes))
-            self._make_room()
+            self._wake_feeder()
 
     def tidy(self, slots: int) -> bool:
         if slots != self._slots:
             self._slots = slots
-            self._make_room()
+            self._wake_feeder()
             self._arrivals.put(None)  # the reader may be the feeder
         expecting = not (self._exhausted or self._stopped)  # read first: the last item comes before the end
         if self._cancelled and self.queue:
@@ -159,9 +159,9 @@ class OrderedMap(WorkQueue):
             self.queue.clear()
         return expecting
 
-    def fail(self, fault: ErrorFactory) -> None:
+    def fail(self, error: ErrorFactory) -> None:
         if not self._stopped:
-            self._arrivals.put(fault)
+            self._arrivals.put(error)
             self.stop()
 
     # Reading
@@ -196,7 +196,7 @@ class OrderedMap(WorkQueue):
             self._bytes_read += size_of(outcome)
         if self._held_up:
             self._stir()
-        self._make_room()
+        self._wake_feeder()
 
     def cancel(self) -> None:
         """Items that have not started fail as cancelled."""

@@ -40,9 +40,9 @@ class Pool:
     ) -> None:
         self._size = opts.whole_number(1)(size, "size")
         checked = arguments.options_for("remote.Pool", cls, options)
-        blueprint = arguments.blueprint_for(cls, checked, args, kwargs)
-        self._label, self._generators = blueprint.label, blueprint.interface.generators
-        self._dispatcher = Dispatcher(f"the pool of {self._label}", blueprint, checked, self._size)
+        definition = arguments.definition_for(cls, checked, args, kwargs)
+        self._label, self._generators = definition.label, definition.interface.generators
+        self._dispatcher = Dispatcher(f"the pool of {self._label}", definition, checked, self._size)
         self._dispatcher.open()
 
     def map(self, method: str, items: Iterable[Any], *, retries: int = 0, progress: bool = False) -> list[Any]:
@@ -88,8 +88,8 @@ class Pool:
     def set_state(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Call the method on every actor, and wait. A later actor first gets the latest such call of each method."""
         for future in self._announce(method, args, kwargs, repeated=True):
-            if future._fault:
-                raise future._fault.make()
+            if future._error:
+                raise future._error.make()
 
     def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call the method on every actor, and give the results.
@@ -113,7 +113,7 @@ class Pool:
             self._dispatcher.drain()
 
     def __repr__(self) -> str:
-        return f"<Pool of up to {self._size} {self._label}{', closed' if self._dispatcher.fault else ''}>"
+        return f"<Pool of up to {self._size} {self._label}{', closed' if self._dispatcher.error else ''}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a pool cannot be sent or copied: it belongs to the process that made it")

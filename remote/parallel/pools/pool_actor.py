@@ -18,7 +18,7 @@ from remote.client.io.sending import with_view
 from remote.exceptions import ActorDiedError, ClusterError
 from remote.parallel.pools.work_queue import WorkItem, WorkQueue
 
-_PATIENCE_S = 0.02
+_TIMEOUT_S = 0.02
 """A batch that takes longer is cut short, so that its other items need not wait behind a slow one."""
 
 
@@ -33,12 +33,12 @@ class SentBatch:
         self._plan_cut()
 
     def _plan_cut(self) -> None:
-        self.cut_at = time.monotonic() + _PATIENCE_S if len(self._batch) > 1 else math.inf
+        self.cut_at = time.monotonic() + _TIMEOUT_S if len(self._batch) > 1 else math.inf
 
     @property
-    def fault(self) -> ErrorFactory | None:
+    def error(self) -> ErrorFactory | None:
         """An item's own error is part of the answer, so this means that the actor is lost."""
-        return self._answer._fault
+        return self._answer._error
 
     def advance(self, now: float) -> bool:
         """Pass on what has been heard, and say whether the batch is over."""
@@ -69,19 +69,19 @@ class SentBatch:
         if done:
             self.work.finish(batch[:done], outcomes)
 
-    def lose(self, fault: ErrorFactory, for_good: bool) -> None:
+    def lose(self, error: ErrorFactory, for_good: bool) -> None:
         """`for_good` says that no other actor can be had either."""
         if for_good:  # they wait with the rest, to be told of the cluster's end and not of one actor's
             self.work.give_back(self._batch)
         else:
-            self.work.lose(self._batch, fault, self._member.ref.preempted)
+            self.work.lose(self._batch, error, self._member.ref.preempted)
 
 
 class PoolActor:
     def __init__(self, handle: Any, failed_starts: int, stir: Callable[..., object]) -> None:
         self.handle, self._stir = handle, stir
         self.ref: ActorRef = handle.__xparl_lease__.ref
-        self.link: CallQueue = self.ref.link
+        self.call_queue: CallQueue = self.ref.call_queue
         assert self.ref.creation and self.ref.construction
         self.creation = self.ref.creation
         self.creation.answered.add_done_callback(stir)
@@ -101,7 +101,7 @@ class PoolActor:
         return future
 
     def send(self, kind: int, name: str, payload: Payload) -> FutureObject[Any]:
-        return self.watch(self.link.submit(kind, name, payload))
+        return self.watch(self.call_queue.submit(kind, name, payload))
 
     @property
     def waits_for_room(self) -> bool:
@@ -109,9 +109,9 @@ class PoolActor:
 
     @property
     def is_connected(self) -> bool:
-        return bool(self.link.fds and self.ref.route)
+        return bool(self.call_queue.fds and self.ref.route)
 
 
-def is_death(fault: ErrorFactory | None) -> bool:
+def is_death(error: ErrorFactory | None) -> bool:
     """As against an error that the user's code raised."""
-    return fault is not None and isinstance(fault.make(), ActorDiedError | ClusterError)
+    return error is not None and isinstance(error.make(), ActorDiedError | ClusterError)

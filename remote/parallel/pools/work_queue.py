@@ -90,7 +90,7 @@ class WorkQueue(abc.ABC):
         self.out -= len(batch)
         self.deliver(batch, outcomes)
 
-    def lose(self, batch: list[WorkItem], fault: ErrorFactory, preempted: bool = False) -> None:
+    def lose(self, batch: list[WorkItem], error: ErrorFactory, preempted: bool = False) -> None:
         """Their actor has died. In a batch nobody knows whose doing that was, so each runs again alone, blameless."""
         first = batch[0]  # An item that has used up a retry travels alone, so the first speaks for the batch.
         decision = self._policy.decide("preempted" if preempted else "crashed", first.deaths, in_batch=len(batch) > 1)
@@ -104,7 +104,7 @@ class WorkQueue(abc.ABC):
         tries = first.deaths + 1
         advice = f", on all {tries} tries" if tries > 1 else ". With retries=1 or more it would have run again"
         note = f"\nThe actor was lost while it had {self.describe(batch)}{advice}."
-        self.finish(batch, [with_note(fault, note)] * len(batch))
+        self.finish(batch, [with_note(error, note)] * len(batch))
 
     @abc.abstractmethod
     def describe(self, batch: list[WorkItem]) -> str: ...
@@ -117,13 +117,13 @@ class WorkQueue(abc.ABC):
         """Note how many items can run at once, drop those that nobody wants, and say whether more may be added."""
 
     @abc.abstractmethod
-    def fail(self, fault: ErrorFactory) -> None:
+    def fail(self, error: ErrorFactory) -> None:
         """No item that is still queued will run."""
 
 
-def with_note(fault: ErrorFactory, note: str) -> ErrorFactory:
+def with_note(original: ErrorFactory, note: str) -> ErrorFactory:
     def make() -> BaseException:
-        error = fault.make()
+        error = original.make()
         if isinstance(error, RemoteError):
             kind, _, cause = error.__reduce__()[1]
             return _remote_error(kind, f"{error}{note}", cause)

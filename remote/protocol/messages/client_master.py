@@ -137,7 +137,7 @@ class Drain(Message):
 class Launchable(Message):
     """Up to `count` more workers like this could join, those on their way included. Answered by `Demand`.
 
-    For a while the master counts them when it judges whether a request could ever fit. A card with no model is any.
+    For a while the master counts them when it judges whether a request could ever fit. A GPU with no model is any.
     """
 
     shape: WorkerSpec

@@ -22,7 +22,7 @@ class Knock(_Step, frozen=True):
     user: Name
     hostname: Name
     master: Annotated[str, msgspec.Meta(pattern=r"\A[0-9.]{7,15}:[0-9]{1,5}\Z")]
-    patience_s: Annotated[float, msgspec.Meta(gt=0, le=LONGEST_WAIT_S)]
+    timeout_s: Annotated[float, msgspec.Meta(gt=0, le=LONGEST_WAIT_S)]
 
 
 class Commit(_Step, frozen=True):

@@ -34,7 +34,7 @@ class Heartbeat(Message):
     load: WorkerLoad | None = None
     clients: list[Id] = []
     """Clients with an open connection to the worker, which are therefore alive."""
-    stands_in_for: Label = ""
+    backup_for: Label = ""
     """The id of a worker whose loop is held up, when this comes over another connection than that worker's own."""
 
 
@@ -62,7 +62,7 @@ class Launch(Message):
     """The job's own credential, which the master honours until the attempt ends."""
     call_secret: bytes = b""
     """What all jobs of this user present to workers and actors."""
-    displaces: list[Id] = []
+    preempts: list[Id] = []
     """Low jobs that must be ended, and be gone, before this one starts."""
     resumes: bool = False
     """The attempt is to find the files of the last one."""

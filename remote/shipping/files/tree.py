@@ -46,7 +46,7 @@ class TreeEntry(NamedTuple):
     kind: str
     stamp: Stamp = (0, 0)
     mode: int = 0
-    way: int = STAYS
+    delivery: int = STAYS
     content: bytes | None = None
 
 
@@ -102,7 +102,7 @@ class Tree:
         entries, room = [], _SHIPPED_BYTES
         for path in sorted(paths, key=lambda path: (path.count(os.sep), path)):
             entry = self._entries.get(path) or entry_at(path)
-            if entry.way == SHIPPED and entry.stamp[0] <= room:
+            if entry.delivery == SHIPPED and entry.stamp[0] <= room:
                 room -= entry.stamp[0]
                 entry = _with_content(entry)
             if since or entry.kind != GONE:
@@ -136,7 +136,7 @@ class Tree:
                     self._named = set(self._find_named())
                 for path, entry in found.items():
                     if entry.kind == FILE or path in self._entries:
-                        self._note(self._with_way(entry))
+                        self._note(self._with_delivery(entry))
                 return
         walked = self._walk()
         for path in self._entries.keys() - walked.keys():
@@ -182,10 +182,10 @@ class Tree:
                         is_ignored = queue is ignored or gitignore.is_ignored(Path(path), "/", rules)
                         (ignored if is_ignored else waiting).append((path, rules))
         for path in {*itertools.islice(sorted(self._tracked), WALKED_ENTRIES), *self._named} - found.keys():
-            if (entry := self._with_way(self._entry_at(path))).way != STAYS:
+            if (entry := self._with_delivery(self._entry_at(path))).delivery != STAYS:
                 found[path] = entry
                 self._watch.add(os.path.dirname(path))
-        return {path: self._with_way(entry) for path, entry in found.items()}
+        return {path: self._with_delivery(entry) for path, entry in found.items()}
 
     def _entry_at(self, path: str) -> TreeEntry:
         """A link within the project stays a link. One that leads out of it stands for what it leads to."""
@@ -197,18 +197,18 @@ class Tree:
                     return TreeEntry(path, FILE, stamp_of(os.lstat(path)), 0o777, LINK, os.fsencode(os.readlink(path)))
         return entry_at(path)
 
-    def _with_way(self, entry: TreeEntry) -> TreeEntry:
+    def _with_delivery(self, entry: TreeEntry) -> TreeEntry:
         path = entry.path
-        if entry.kind != FILE or entry.way == LINK:
+        if entry.kind != FILE or entry.delivery == LINK:
             return entry._replace(stamp=(0, 0)) if entry.kind == FOLDER else entry
         if path in self._named:
-            return entry._replace(way=PACKED if self._packed.get(path[1:]) == entry.stamp else NAMED)
+            return entry._replace(delivery=PACKED if self._packed.get(path[1:]) == entry.stamp else NAMED)
         wanted = path in self._tracked or (
             path.endswith((*CONFIG_SUFFIXES, ".py"))
             and not gitignore.is_ignored(Path(path), "", self._rules.get(os.path.dirname(path), []))
         )
         small = wanted and entry.stamp[0] <= SMALL_BYTES and not self._is_hidden(path)
-        return entry._replace(way=SHIPPED) if small else entry
+        return entry._replace(delivery=SHIPPED) if small else entry
 
 
 def _with_content(entry: TreeEntry) -> TreeEntry:

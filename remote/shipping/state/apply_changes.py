@@ -116,7 +116,7 @@ class ChangeApplier:
         self.epochs: dict[str, int] = {}
         self.registrars: dict[str, list[str]] = {}
         self.variables: dict[str, variables.Variables] = {}
-        self.failure: Exception | None = None
+        self.error: Exception | None = None
         """Why an imported module is not as it is at home. No call may run meanwhile."""
         self._lock = threading.RLock()
         self._swaps: dict[str, list[_Swap] | None] = {}
@@ -155,7 +155,7 @@ class ChangeApplier:
                 ids = {change.id for change in self._applied}
                 self._apply([change for change in wanted if change.id not in ids])
         except Exception as error:
-            self.failure = error
+            self.error = error
             raise
 
     def replace(self, changes: list[PackedChange]) -> None:
@@ -168,7 +168,7 @@ class ChangeApplier:
             later = {change.id for change in self.changes[same:]}
             self._take_back([change for change in self._applied if change.id in later])
             self._swaps = {change.id: self._swaps[change.id] for change in changes if change.id in self._swaps}
-            self.changes, self.failure = changes, None
+            self.changes, self.error = changes, None
 
     def _wanted(self) -> list[PackedChange]:
         epoch = self.epochs.get(self._importing[-1], math.inf) if self._importing else math.inf

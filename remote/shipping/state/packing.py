@@ -48,16 +48,16 @@ inherited: list[PackedChange] = []
 
 
 def packed_changes() -> list[PackedChange]:
-    for module in _failures():
+    for module in _unpicklable():
         history.drop(module, _cache_names(module))
-    failed, changes = _failures(), history.changes
+    failed, changes = _unpicklable(), history.changes
     packed = [*inherited, *(change.packed for change in changes if change.module not in failed)]
     for module, why in failed.items():
         packed += _in_place_of([change for change in changes if change.module == module], why)
     return packed
 
 
-def _failures() -> dict[str, str]:
+def _unpicklable() -> dict[str, str]:
     """Pickles what is new, and gives the modules of which something cannot be pickled, each with why."""
     for change in history.changes:
         change.packed = change.packed or PackedChange(change.id, change.module, change.epoch, *_pack(change))

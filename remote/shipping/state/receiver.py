@@ -29,10 +29,10 @@ class Receiver:
     def apply(self, update: Update, buffers: Sequence[Any], callers_classes: set[str]) -> None:
         """Applies all that it can, and then raises the first error. A global that failed is removed, not left stale."""
         errors: list[Exception] = []
-        for parcel in update.values:
-            callers_classes.update(token for (token, name), _ in parcel.versions if name == SHELL)
-            if keys := self._wanted(parcel, update.overrides):
-                load = functools.partial(self._load, parcel, keys, buffers, errors)
+        for slot_group in update.values:
+            callers_classes.update(token for (token, name), _ in slot_group.versions if name == SHELL)
+            if keys := self._wanted(slot_group, update.overrides):
+                load = functools.partial(self._load, slot_group, keys, buffers, errors)
                 namespaces.arriving.update(dict.fromkeys(keys, load))
         variables.apply(update.variables)
         if update.earlier_variables is not None:
@@ -47,19 +47,19 @@ class Receiver:
         if errors:
             raise errors[0]
 
-    def _wanted(self, parcel: Values, overrides: bool) -> list[Key]:
+    def _wanted(self, slot_group: Values, overrides: bool) -> list[Key]:
         if not overrides:
-            return [key for key, _ in parcel.versions if key not in self._versions and not _is_there(key)]
-        stale = any(self._versions.get(key) != version for key, version in parcel.versions)
-        return [key for key, _ in parcel.versions] if stale else []
+            return [key for key, _ in slot_group.versions if key not in self._versions and not _is_there(key)]
+        stale = any(self._versions.get(key) != version for key, version in slot_group.versions)
+        return [key for key, _ in slot_group.versions] if stale else []
 
-    def _load(self, parcel: Values, keys: list[Key], buffers: Sequence[Any], errors: list[Exception]) -> None:
+    def _load(self, slot_group: Values, keys: list[Key], buffers: Sequence[Any], errors: list[Exception]) -> None:
         for key in keys:
             del namespaces.arriving[key]
-        self._versions.update((key, version) for key, version in parcel.versions if key in keys)
+        self._versions.update((key, version) for key, version in slot_group.versions if key in keys)
         found = {}
         try:
-            found = values.load(*parcel.pickle.payload(buffers)).found
+            found = values.load(*slot_group.pickle.payload(buffers)).found
         except Exception as error:
             errors.append(error)
         for key in keys:

@@ -193,7 +193,7 @@ class SlotGroup(NamedTuple):
     payload: Payload
 
 
-def parcels_of(slots: Mapping[Key, Slot], earlier: Iterable[SlotGroup] = ()) -> list[SlotGroup]:
+def slot_groups_of(slots: Mapping[Key, Slot], earlier: Iterable[SlotGroup] = ()) -> list[SlotGroup]:
     """In the order of loading. `earlier` ones are used again where they still hold."""
     groups: dict[Key, list[Slot]] = {key: [slot] for key, slot in slots.items()}
     holders: dict[int, Key] = {}
@@ -203,11 +203,13 @@ def parcels_of(slots: Mapping[Key, Slot], earlier: Iterable[SlotGroup] = ()) -> 
                 merged = groups[other] + groups[key]
                 groups.update((member.key, merged) for member in merged)
         holders.update(dict.fromkeys(slot.mutables, key))
-    reusable = {frozenset(map(id, parcel.slots)): parcel for parcel in earlier}
-    parcels = []
+    reusable = {frozenset(map(id, slot_group.slots)): slot_group for slot_group in earlier}
+    slot_groups = []
     for group in {id(group): group for group in groups.values()}.values():
-        parcel = reusable.get(frozenset(map(id, group)))
-        parcels.append(parcel or SlotGroup(group, pickle_together(group)[0] if group[1:] else group[0].payload))
+        slot_group = reusable.get(frozenset(map(id, group)))
+        slot_groups.append(slot_group or SlotGroup(group, pickle_together(group)[0] if group[1:] else group[0].payload))
     tokens = {token for token, _ in slots} & namespaces.by_token.keys()
     defined = {(token, name): n for token in tokens for n, name in enumerate(list(namespaces.by_token[token]))}
-    return sorted(parcels, key=lambda parcel: max((slot.rank, defined.get(slot.key, 0)) for slot in parcel.slots))
+    return sorted(
+        slot_groups, key=lambda slot_group: max((slot.rank, defined.get(slot.key, 0)) for slot in slot_group.slots)
+    )

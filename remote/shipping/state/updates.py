@@ -101,7 +101,7 @@ class Sent:
     def advance(self, view: View, buffers: list[memoryview], counts: bool = True) -> tuple[Update, set[Key]]:
         """Also gives the slots that it changes, as against those that it adds."""
         update, changed = Update(self._overrides), set()
-        for slots, payload in view.parcels:
+        for slots, payload in view.slot_groups:
             stale = [slot for slot in slots if self._is_stale(slot)]
             if stale:
                 update.values.append(Values([(slot.key, slot.version) for slot in slots], Pickle.of(payload, buffers)))

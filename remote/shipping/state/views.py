@@ -47,7 +47,9 @@ class View:
             self.guard.extend(slot.guard)
         self.inexact = [slot for slot in self.slots.values() if not slot.is_exact]
         self.is_exact = not (self.inexact or (self.modules and (self.modules.opaque or self.modules.large)))
-        self.parcels: list[SlotGroup] = script_globals.parcels_of(self.slots, earlier.parcels if earlier else ())
+        self.slot_groups: list[SlotGroup] = script_globals.slot_groups_of(
+            self.slots, earlier.slot_groups if earlier else ()
+        )
 
     def _add(self, needs: Iterable[Need], skips: Callable[[Key], bool]) -> None:
         waiting = list(needs)

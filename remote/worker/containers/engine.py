@@ -28,8 +28,8 @@ _RETRY_S = 2.0
 class Engine:
     """Each container has a record in `folder`, locked by its worker, so that any later worker can tell an orphan."""
 
-    def __init__(self, reactor: EventLoop, folder: Path) -> None:
-        self._reactor, self._folder = reactor, folder
+    def __init__(self, loop: EventLoop, folder: Path) -> None:
+        self._loop, self._folder = loop, folder
         self.name = ""
         self.abilities = engine_abilities.Abilities()
         self.pids: set[int] = set()
@@ -82,7 +82,7 @@ class Engine:
         def advance(ok: bool, output: str) -> None:
             if not ok:
                 log.warning("could not remove the container %s: %s", record.stem, output)
-                self._reactor.later(_RETRY_S * insist, lambda: self.remove(record, then) if insist else then())
+                self._loop.later(_RETRY_S * insist, lambda: self.remove(record, then) if insist else then())
             elif steps:
                 self._call(steps.pop(0), container.ENGINE_TIMEOUT_S, advance)
             else:
@@ -118,7 +118,7 @@ class Engine:
 
         def poll() -> None:
             if process.poll() is None:
-                self._reactor.later(_POLL_S, poll)
+                self._loop.later(_POLL_S, poll)
                 return
             self.pids.remove(process.pid)
             late = deadline.action is None
@@ -138,7 +138,7 @@ class Engine:
             done(False, str(error.strerror))
             return
         self.pids.add(process.pid)
-        deadline = self._reactor.later(timeout_s, give_up)
+        deadline = self._loop.later(timeout_s, give_up)
         poll()
 
 

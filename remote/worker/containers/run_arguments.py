@@ -42,7 +42,7 @@ def plan(
     abilities: Abilities,
     command: Command,
     grant: Grant,
-    cards: Sequence[Gpu],
+    gpus: Sequence[Gpu],
     env: Mapping[bytes, bytes],
     folder: str,
     mounted_at: str,
@@ -55,7 +55,7 @@ def plan(
     name, engine = record.stem, record.suffix[1:]
     # Either way this is the worker's Unix user outside, who can then read and remove what the job wrote.
     uid, gid = (0, 0) if abilities.rootless else (os.geteuid(), os.getegid())
-    env = {**UNBUFFERED, **_user_variables(uid), **env, **_gpu_variables(engine, cards)}
+    env = {**UNBUFFERED, **_user_variables(uid), **env, **_gpu_variables(engine, gpus)}
     # The "host" network of rootless Docker is that of its daemon, which reaches the machine only from outside.
     bridged = abilities.rootless and engine == "docker"
     if bridged:
@@ -72,7 +72,7 @@ def plan(
     ]
     mount = ",".join(map(_csv_field, ("type=bind", f"source={folder}", f"target={mounted_at}")))
     run = [*common, f"--name={name}", f"--user={uid}:{gid}", f"--mount={mount}", f"--workdir={mounted_at}"]
-    run += [*_gpu_flags(engine, cards), *_group_flags(abilities)]
+    run += [*_gpu_flags(engine, gpus), *_group_flags(abilities)]
     if bridged and (port := env.get(b"XPARL_PORT", b"").decode()):
         run.append(f"--publish={port}:{port}")
     fill: list[str] = []
@@ -121,30 +121,30 @@ def _limits(grant: Grant, abilities: Abilities) -> list[str]:
     return flags
 
 
-def _gpu_flags(engine: str, cards: Sequence[Gpu]) -> list[str]:
+def _gpu_flags(engine: str, gpus: Sequence[Gpu]) -> list[str]:
     if engine == "podman":
-        return [f"--device=nvidia.com/gpu={_cdi_name(card)}" for card in cards]
-    return ["--gpus=" + _csv_field("device=" + ",".join(card.uuid for card in cards))] if cards else []
+        return [f"--device=nvidia.com/gpu={_cdi_name(gpu)}" for gpu in gpus]
+    return ["--gpus=" + _csv_field("device=" + ",".join(gpu.uuid for gpu in gpus))] if gpus else []
 
 
-def _cdi_name(card: Gpu) -> str:
-    """A specification numbers all of the machine's cards, and the worker only those that it can see.
+def _cdi_name(gpu: Gpu) -> str:
+    """A specification numbers all of the machine's GPUs, and the worker only those that it can see.
 
     So the index is only for the specifications of older toolkits, which have no other names.
     """
-    entry = re.compile(rb"""name"?: *["']?""" + re.escape(card.uuid.encode()))
+    entry = re.compile(rb"""name"?: *["']?""" + re.escape(gpu.uuid.encode()))
     for path in (path for folder in CDI_FOLDERS for path in folder.glob("*")):
         with contextlib.suppress(OSError):
             if entry.search(path.read_bytes()):
-                return card.uuid
-    return str(card.index)
+                return gpu.uuid
+    return str(gpu.index)
 
 
-def _gpu_variables(engine: str, cards: Sequence[Gpu]) -> dict[bytes, bytes]:
-    """Inside, the cards count from 0. CUDA images ask NVIDIA's runtime for all of them, unless that is overridden."""
-    wanted = ",".join(card.uuid for card in cards) if cards and engine == "docker" else "void"
+def _gpu_variables(engine: str, gpus: Sequence[Gpu]) -> dict[bytes, bytes]:
+    """Inside, the GPUs count from 0. CUDA images ask NVIDIA's runtime for all of them, unless that is overridden."""
+    wanted = ",".join(gpu.uuid for gpu in gpus) if gpus and engine == "docker" else "void"
     return {
-        b"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(cards)))).encode(),
+        b"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus)))).encode(),
         b"NVIDIA_VISIBLE_DEVICES": wanted.encode(),
     }
 

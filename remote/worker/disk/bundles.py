@@ -19,8 +19,8 @@ from remote.transport.session import Session
 
 
 class Bundles:
-    def __init__(self, reactor: EventLoop, blobs: BlobFolder, access: Access, is_wanted: Callable[[str], bool]) -> None:
-        self._reactor, self.blobs, self._access, self._is_wanted = reactor, blobs, access, is_wanted
+    def __init__(self, loop: EventLoop, blobs: BlobFolder, access: Access, is_wanted: Callable[[str], bool]) -> None:
+        self._loop, self.blobs, self._access, self._is_wanted = loop, blobs, access, is_wanted
         self._waiting: dict[str, list[Callable[[str], None]]] = {}
         self._threads = ThreadPoolExecutor(2, "xparl-bundles")
         self.received = 0
@@ -49,10 +49,10 @@ class Bundles:
                 if self._is_wanted(digest):
                     time.sleep(backoff.next_delay_s())
                     continue
-            except Exception as failure:  # the pool would swallow it, and the jobs wait for ever
-                error = printable(f"its shipped files could not be stored on {hostname()}: {failure}")
+            except Exception as raised:  # the pool would swallow it, and the jobs wait for ever
+                error = printable(f"its shipped files could not be stored on {hostname()}: {raised}")
             break
-        self._reactor.post(self._fetched, digest, error)
+        self._loop.post(self._fetched, digest, error)
 
     def _download(self, digest: str) -> None:
         with (
@@ -72,7 +72,7 @@ class Bundles:
 
     def trim(self, in_use: set[str]) -> None:
         """The cache is listed on a thread. Blobs are dropped on the loop, so that none goes just as a job takes it."""
-        self._threads.submit(lambda: self._reactor.post(self.blobs.drop, self.blobs.surplus(in_use)))
+        self._threads.submit(lambda: self._loop.post(self.blobs.drop, self.blobs.surplus(in_use)))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

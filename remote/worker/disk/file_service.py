@@ -17,8 +17,8 @@ _RECOUNT_S = 1.0
 
 
 class FileService:
-    def __init__(self, runner: Runner, census: UnfetchedCounter) -> None:
-        self._runner, self._folders, self._census = runner, runner.folders, census
+    def __init__(self, runner: Runner, unfetched_counter: UnfetchedCounter) -> None:
+        self._runner, self._folders, self._unfetched_counter = runner, runner.folders, unfetched_counter
 
     def list_files(self, message: m.ListFiles) -> m.Files:
         job, start = message.job, message.start
@@ -46,22 +46,24 @@ class FileService:
     def note_fetched(self, message: m.Fetched) -> m.Done:
         self._folders.note_fetched(message.job, message.receipts)
         if not message.more:
-            self._census.settle(message.job)
+            self._unfetched_counter.settle(message.job)
         return m.Done()
 
     def list_folders(self, prefix: str, who: Principal) -> m.Folders:
         visible = (
-            each for each in self._census.count_all(prefix, _RECOUNT_S) if who.role == "owner" or each.user == who.user
+            each
+            for each in self._unfetched_counter.count_all(prefix, _RECOUNT_S)
+            if who.role == "owner" or each.user == who.user
         )
         return m.Folders([each for each in visible if prefix or each.files])
 
     def discard(self, job: str) -> m.Message:
         if job in self._runner.processes or self._folders.is_in_use(job):
             return m.Refused("conflict", f"job {job} is still running; cancel it first")
-        if not (before := self._census.count(job)) or not next(self._folders.files(job, beside=True), None):
+        if not (before := self._unfetched_counter.count(job)) or not next(self._folders.files(job, beside=True), None):
             return m.Folders([])
         try:
             self._folders.discard(job)
         finally:
-            self._census.settle(job)
+            self._unfetched_counter.settle(job)
         return m.Folders([before])

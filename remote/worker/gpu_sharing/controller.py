@@ -77,7 +77,7 @@ class ControllerState(NamedTuple):
     phase: Literal["running", "settling", "measuring"] = "settling"
     until: float = 0.0
     """The end of a run on the job's clock, and the earliest end of the other phases on the wall clock."""
-    way: Mode = "always"
+    mode: Mode = "always"
     stopped: StepReading | None = None
     settled: StepReading | None = None
     window: StepReading | None = None
@@ -126,7 +126,7 @@ def _run(state: ControllerState, reading: StepReading) -> ControllerState:
     if reading.worked_s < state.until and overdue_s < slack_s + noise_s and gained_s < _MOST_CREDIT_S + noise_s:
         return state._replace(slack_s=slack_s, gained_s=gained_s)
     ran_s = reading.worked_s - state.began.worked_s
-    pause_s = min(state.costs[state.way].rate * ran_s, _PORTION_S * 2) / ALLOWANCE - ran_s
+    pause_s = min(state.costs[state.mode].rate * ran_s, _PORTION_S * 2) / ALLOWANCE - ran_s
     settling_s = min(max(pause_s / 2, _SHORTEST_SETTLING_S), _LONGEST_SETTLING_S)
     return state._replace(phase="settling", stopped=reading, until=reading.now + settling_s)
 
@@ -161,7 +161,7 @@ def _judge(state: ControllerState, reading: StepReading, after: Pace) -> Control
     """Charge the latest run."""
     assert state.alone and state.stopped and state.settled
     alone = Pace(state.alone.steps / 2 + after.steps, state.alone.seconds / 2 + after.seconds)
-    ran_s, cost = max(state.stopped.worked_s - state.began.worked_s, 1e-3), state.costs[state.way]
+    ran_s, cost = max(state.stopped.worked_s - state.began.worked_s, 1e-3), state.costs[state.mode]
     cycle_s = reading.stepped_at - state.began.stepped_at
     # A pause soon after each run begins, though, is the low jobs' doing.
     pauses = state.pauses + 1 if state.paused_s and ran_s < 1 else 0
@@ -174,7 +174,7 @@ def _judge(state: ControllerState, reading: StepReading, after: Pace) -> Control
     return state._replace(
         alone=alone,
         credit_s=min(state.credit_s + ALLOWANCE * cycle_s - lost_s, _most_credit_s(alone)),
-        costs=state.costs | {state.way: cost},
+        costs=state.costs | {state.mode: cost},
         measuring_s=max(state.measuring_s * 0.9, _SHORTEST_MEASURING_S),
         pauses=pauses,
         speed=speed if state.speed is None else (state.speed + speed) / 2,
@@ -194,8 +194,8 @@ def _start_over(state: ControllerState, pace: Pace) -> ControllerState:
 def _plan(state: ControllerState, reading: StepReading) -> ControllerState | None:
     """Begin the next run, unless there is not yet enough credit."""
     assert state.alone and state.window
-    way = _best_way(state, reading)
-    cost = state.costs[way]
+    mode = _best_mode(state, reading)
+    cost = state.costs[mode]
     run_s = min(cost.next_run_s, max(_LONGEST_RUN_S, 60 * state.alone.step_s))
     net_rate = cost.rate - ALLOWANCE
     portion_s = _PORTION_S / 2 if state.stopped else 0.0
@@ -205,7 +205,7 @@ def _plan(state: ControllerState, reading: StepReading) -> ControllerState | Non
         run_s = max(min(run_s, state.credit_s / net_rate), _SHORTEST_RUN_S)
     return state._replace(
         phase="running",
-        way=way,
+        mode=mode,
         began=reading,
         until=reading.worked_s + run_s,
         slack_s=state.credit_s,
@@ -214,14 +214,14 @@ def _plan(state: ControllerState, reading: StepReading) -> ControllerState | Non
     )
 
 
-def _best_way(state: ControllerState, reading: StepReading) -> Mode:
+def _best_mode(state: ControllerState, reading: StepReading) -> Mode:
     """Whichever gives the low jobs more time. Running during calls is tried now and then, since it may be free."""
     assert state.window
     idle = 1 - (reading.worked_s - state.window.worked_s) / (reading.now - state.window.now)
     always, between = state.costs["always"], state.costs["between_calls"]
     if idle * _affordable(between) <= _affordable(always):
         return "always"
-    return "always" if state.way != "always" and reading.now - always.tried_at >= _RETRY_S else "between_calls"
+    return "always" if state.mode != "always" and reading.now - always.tried_at >= _RETRY_S else "between_calls"
 
 
 def _affordable(cost: Cost) -> float:

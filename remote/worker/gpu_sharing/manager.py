@@ -1,4 +1,4 @@
-"""A worker's high and low jobs on cards: it gives them to the throttle, and acts on what the sampler sees of them."""
+"""A worker's high and low jobs on GPUs: it gives them to the throttle, and acts on what the sampler sees of them."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ _OVERGROWN_GRACE_S = 2.0
 
 
 class GpuSharing:
-    def __init__(self, reactor: EventLoop, settings: Settings) -> None:
-        self._reactor = reactor
-        self._throttler = Throttler(min(_LONGEST_STOP_S, settings.link_timeout_s / 3))
+    def __init__(self, loop: EventLoop, settings: Settings) -> None:
+        self._loop = loop
+        self._throttler = Throttler(min(_LONGEST_STOP_S, settings.connection_timeout_s / 3))
         self._highs: dict[JobProcess, High] = {}
         self._lows: dict[JobProcess, Low] = {}
         self._warned: set[JobProcess] = set()
@@ -36,13 +36,13 @@ class GpuSharing:
         if _shares_as(process, "high"):
             file = steps.StepsFile(steps.path_for(note.ipc))
             note.env.append((VARIABLE.encode(), file.path))
-            self._highs[process] = High(_cards(process), file)
+            self._highs[process] = High(_gpus(process), file)
             self._publish()
 
     def add(self, process: JobProcess) -> None:
         """Once it has a process."""
         if _shares_as(process, "low"):
-            self._lows[process] = Low(_cards(process), frozenset({process.pid}), lambda: process.is_ending)
+            self._lows[process] = Low(_gpus(process), frozenset({process.pid}), lambda: process.is_ending)
             self._publish()
 
     def remove(self, process: JobProcess) -> None:
@@ -67,7 +67,7 @@ class GpuSharing:
 
     @property
     def are_sharing(self) -> bool:
-        return any(high.cards & low.cards for high in list(self._highs.values()) for low in list(self._lows.values()))
+        return any(high.gpus & low.gpus for high in list(self._highs.values()) for low in list(self._lows.values()))
 
     def note_processes(self, job: str, pids: Iterable[int]) -> None:
         """A low job's children may have left its process group."""
@@ -79,33 +79,33 @@ class GpuSharing:
                         groups.add(os.getpgid(pid))
                 low.groups = frozenset(groups - {process.keeper_pid})
 
-    def watch(self, card: str, usage: preemption.GpuMemoryUsage | None) -> Throttle | None:
-        """Have a low job give way if the card's memory calls for it, and say how the card is shared."""
-        highs, lows = _on(card, self._highs), _on(card, self._lows)
+    def watch(self, gpu: str, usage: preemption.GpuMemoryUsage | None) -> Throttle | None:
+        """Have a low job give way if the GPU's memory calls for it, and say how the GPU is shared."""
+        highs, lows = _on(gpu, self._highs), _on(gpu, self._lows)
         if usage and not any(process.is_ending for process in lows):
-            verdict = preemption.who_gives_way(usage, list(highs.values()), list(lows.values()))
-            for process, tenant in lows.items():
-                if verdict and tenant.job == verdict[0]:
-                    self._reactor.post(process.terminate, verdict[1], _OVERGROWN_GRACE_S)
-        view = self._throttler.describe(card)
+            verdict = preemption.job_to_preempt(usage, list(highs.values()), list(lows.values()))
+            for process, gpu_job in lows.items():
+                if verdict and gpu_job.job == verdict[0]:
+                    self._loop.post(process.terminate, verdict[1], _OVERGROWN_GRACE_S)
+        view = self._throttler.describe(gpu)
         for process in lows.keys() - self._warned if view and view.state == "no_signal" else ():
-            self._reactor.post(self._warn, process, view and view.note)
+            self._loop.post(self._warn, process, view and view.note)
         return view
 
 
 def _shares_as(process: JobProcess, priority: str) -> bool:
     grant = process.launch.grant
-    return grant.priority == priority and any(share.expected for share in grant.cards)
+    return grant.priority == priority and any(share.expected for share in grant.gpus)
 
 
-def _cards(process: JobProcess) -> frozenset[str]:
-    return frozenset(share.uuid for share in process.launch.grant.cards)
+def _gpus(process: JobProcess) -> frozenset[str]:
+    return frozenset(share.uuid for share in process.launch.grant.gpus)
 
 
-def _on(card: str, processes: Iterable[JobProcess]) -> dict[JobProcess, preemption.GpuJob]:
+def _on(gpu: str, processes: Iterable[JobProcess]) -> dict[JobProcess, preemption.GpuJob]:
     return {
         process: preemption.GpuJob(process.id[0], share, gpu_memory.states_its_need(process.launch.spec.resources))
         for process in list(processes)
-        for share in process.launch.grant.cards
-        if share.uuid == card
+        for share in process.launch.grant.gpus
+        if share.uuid == gpu
     }

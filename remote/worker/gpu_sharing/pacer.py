@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
     may_run: bool
     holds_s: float
     """When to ask again."""
-    until_bell: bool = False
+    until_woken: bool = False
     """Or as soon as the actor begins or ends being busy."""
 
 
@@ -44,14 +44,14 @@ class Pacer:
         self._latest = progress
         self._state = state = controller.advance(self._state, self._reading(progress))
         idle_s, running = progress.idle_s, state.phase == "running"
-        if running and state.way == "always":
+        if running and state.mode == "always":
             left_s = state.until - progress.worked_s if idle_s is None else READING_PERIOD_S
             return Verdict(True, min(left_s, READING_PERIOD_S))
         if idle_s is None:
-            return Verdict(False, READING_PERIOD_S, until_bell=running)
+            return Verdict(False, READING_PERIOD_S, until_woken=running)
         wait_s = (_SHORTEST_GAP_S if running else _LONG_GAP_S) - idle_s
         if wait_s <= 0:
-            return Verdict(True, READING_PERIOD_S, until_bell=True)
+            return Verdict(True, READING_PERIOD_S, until_woken=True)
         return Verdict(False, min(max(wait_s, _SHORTEST_GAP_S), READING_PERIOD_S))
 
     def describe(self, share: float) -> Throttle:

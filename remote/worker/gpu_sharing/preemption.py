@@ -1,4 +1,4 @@
-"""Which low job must leave a card so that a high one does not run out of memory."""
+"""Which low job must leave a GPU so that a high one does not run out of memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class GpuJob(NamedTuple):
     job: str
     share: GpuShare
     stated: bool
-    """It said how much memory it needs, and did not just ask for a whole card."""
+    """It said how much memory it needs, and did not just ask for a whole GPU."""
 
 
 class GpuMemoryUsage(NamedTuple):
@@ -25,7 +25,7 @@ class GpuMemoryUsage(NamedTuple):
     """By job. Empty if the driver does not tell the jobs apart."""
 
 
-def who_gives_way(usage: GpuMemoryUsage, highs: Sequence[GpuJob], lows: Sequence[GpuJob]) -> tuple[str, Ending] | None:
+def job_to_preempt(usage: GpuMemoryUsage, highs: Sequence[GpuJob], lows: Sequence[GpuJob]) -> tuple[str, Ending] | None:
     """`lows` are in the order of their coming. One is chosen at a time, since that may be enough."""
     if not (highs and lows):
         return None
@@ -44,7 +44,7 @@ def who_gives_way(usage: GpuMemoryUsage, highs: Sequence[GpuJob], lows: Sequence
     else:
         short = size - usage.used < gpu_memory.headroom(size)
     return (
-        _verdict(lows[-1], usage, "gave way to a high job, since the card's memory was running out") if short else None
+        _verdict(lows[-1], usage, "gave way to a high job, since the GPU's memory was running out") if short else None
     )
 
 

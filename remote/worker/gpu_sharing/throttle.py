@@ -1,4 +1,4 @@
-"""Stops and continues low jobs as the high ones on their cards say. It has a thread while there are any such pairs.
+"""Stops and continues low jobs as the high ones on their GPUs say. It has a thread while there are any such pairs.
 
 A low job cannot stay stopped for long: it runs for a moment at intervals, so that its connections stay open; the
 thread continues it on its way out; and if the worker dies, its keeper kills it, which works on a stopped process.
@@ -30,14 +30,14 @@ _SHARE_MEMORY_S = 10.0
 
 @dataclass(eq=False)
 class High:
-    cards: frozenset[str]
+    gpus: frozenset[str]
     steps: StepsFile
     pacer: Pacer | None = None
 
 
 @dataclass(eq=False)
 class Low:
-    cards: frozenset[str]
+    gpus: frozenset[str]
     groups: frozenset[int]
     """Its process groups. A signal to a group also reaches a process that is just being forked."""
     is_ending: Callable[[], bool]
@@ -73,7 +73,7 @@ class Throttler:
         self._thread: threading.Thread | None = None
 
     def set_jobs(self, highs: list[High], lows: list[Low]) -> None:
-        pairs = {low: [high for high in highs if high.cards & low.cards] for low in lows}
+        pairs = {low: [high for high in highs if high.gpus & low.gpus] for low in lows}
         with self._lock:
             self._pairs = {low: beside for low, beside in pairs.items() if beside}
             if self._pairs and not self._thread:
@@ -87,13 +87,13 @@ class Throttler:
         if thread:
             thread.join()
 
-    def describe(self, card: str) -> Throttle | None:
-        """Of the high job on the card that is worst off. Safe from any thread."""
+    def describe(self, gpu: str) -> Throttle | None:
+        """Of the high job on the GPU that is worst off. Safe from any thread."""
         views = [
             pacer.describe(low.ran_s / low.seen_s)
             for low, highs in self._pairs.items()
             for high in highs
-            if card in low.cards & high.cards and (pacer := high.pacer)
+            if gpu in low.gpus & high.gpus and (pacer := high.pacer)
         ]
         order = "no_signal", "learning", "sharing", "idle"
         return min(views, key=lambda view: (order.index(view.state), view.speed or 0), default=None)
@@ -113,18 +113,18 @@ class Throttler:
                 low.count(now - before)
             before = now
             try:
-                wait_s, bells = self._decide(pairs, now)
+                wait_s, wake_fds = self._decide(pairs, now)
             except Exception:  # a job can write anything to its file of steps
                 log.exception("the throttle failed, and starts afresh")
                 _release(pairs, {})
-                wait_s, bells = 1.0, []
-            self._wait(wait_s, bells)
+                wait_s, wake_fds = 1.0, []
+            self._wait(wait_s, wake_fds)
 
     def _decide(self, pairs: dict[Low, list[High]], now: float) -> tuple[float, list[int]]:
         """Gives how long to wait, and for which bells."""
         verdicts = {}
         for high in {high for highs in pairs.values() for high in highs}:
-            high.steps.want_bell()  # before reading, so that no change is missed
+            high.steps.request_wake()  # before reading, so that no change is missed
             progress = high.steps.read()
             high.pacer = high.pacer or Pacer(progress)
             verdicts[high] = high.pacer.judge(progress)
@@ -134,14 +134,14 @@ class Throttler:
                 low.breathes_until, wait_s = now + _BREATH_S, min(wait_s, _BREATH_S)
             allowed = all(verdicts[high].may_run for high in highs)
             low.let_run(allowed or now < low.breathes_until or low.is_ending(), now)
-        return wait_s, [high.steps.bell for high, verdict in verdicts.items() if verdict.until_bell]
+        return wait_s, [high.steps.wake_fd for high, verdict in verdicts.items() if verdict.until_woken]
 
-    def _wait(self, wait_s: float, bells: list[int]) -> None:
-        if not bells and wait_s < READING_PERIOD_S:
+    def _wait(self, wait_s: float, wake_fds: list[int]) -> None:
+        if not wake_fds and wait_s < READING_PERIOD_S:
             time.sleep(wait_s)  # finer than poll's milliseconds
             return
         poller = select.poll()
-        for fd in (self._waker.fd, *bells):
+        for fd in (self._waker.fd, *wake_fds):
             poller.register(fd, select.POLLIN)
         if any(fd == self._waker.fd for fd, _ in poller.poll(wait_s * 1000)):
             self._waker.clear()

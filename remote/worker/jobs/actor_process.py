@@ -28,7 +28,7 @@ class ActorProcess(JobProcess):
         self._control, end = job_messages.pair()
         theirs.append(end.detach())
         self._control.setblocking(False)
-        self._reactor.watch(self._control.fileno(), self._on_control)
+        self._loop.watch(self._control.fileno(), self._on_control)
         theirs.append(memory_file("xparl-gauge"))
         self.gauge = job_messages.Gauge(theirs[-1])
         theirs.append(memory_file("xparl-stacks"))

@@ -69,7 +69,7 @@ class CommandProcess(JobProcess):
     def kill(self, ending: Ending) -> None:
         super().kill(ending)
         if not (self.listening or self.ended):
-            self._timers.append(self._reactor.later(_CANCEL_GRACE_S, self._kill_stuck_keeper))
+            self._timers.append(self._loop.later(_CANCEL_GRACE_S, self._kill_stuck_keeper))
 
     def _kill_stuck_keeper(self) -> None:
         """It hears nothing until the program has started, which on a hung file server is never."""
@@ -84,7 +84,7 @@ class CommandProcess(JobProcess):
         limit_s = self.launch.spec.command.time_limit_s
         if begins and 0 < limit_s < math.inf:
             ending = Ending("crashed", f"was ended for running past its time limit of {format_duration(limit_s)}")
-            self._timers.append(self._reactor.later(limit_s, lambda: self.terminate(ending, _TIME_LIMIT_GRACE_S)))
+            self._timers.append(self._loop.later(limit_s, lambda: self.terminate(ending, _TIME_LIMIT_GRACE_S)))
 
     def _judge(self, code: int) -> Ending:
         if self._record and code == 128 + signal.SIGKILL and (limit := self.launch.grant.memory):

@@ -25,52 +25,52 @@ class _PausedJob:
 
 
 class LogBackpressure:
-    def __init__(self, reactor: EventLoop, settings: Callable[[], Settings]) -> None:
-        self._reactor, self._settings = reactor, settings
-        self._holds: dict[str, _PausedJob] = {}
+    def __init__(self, loop: EventLoop, settings: Callable[[], Settings]) -> None:
+        self._loop, self._settings = loop, settings
+        self._paused: dict[str, _PausedJob] = {}
 
     def on_output(self, process: JobProcess) -> None:
-        if hold := self._hold_on(process):
-            self._review(hold)
+        if paused := self._hold_on(process):
+            self._review(paused)
 
     def on_read(self, process: JobProcess, reader: Peer, offset: int) -> None:
-        if hold := self._hold_on(process):
-            hold.offset, hold.reader, hold.abandoned, hold.lapsed = offset, reader, False, False
-            self._review(hold, anew=True)
+        if paused := self._hold_on(process):
+            paused.offset, paused.reader, paused.abandoned, paused.lapsed = offset, reader, False, False
+            self._review(paused, anew=True)
 
     def on_disconnect(self, reader: Peer) -> None:
-        for hold in self._holds.values():
-            if hold.reader == reader:
-                hold.reader, hold.abandoned = None, True
-                self._review(hold, anew=True)
+        for paused in self._paused.values():
+            if paused.reader == reader:
+                paused.reader, paused.abandoned = None, True
+                self._review(paused, anew=True)
 
     def forget(self, job: str) -> None:
-        if (hold := self._holds.pop(job, None)) and hold.timer:
-            hold.timer.cancel()
+        if (paused := self._paused.pop(job, None)) and paused.timer:
+            paused.timer.cancel()
 
     def _hold_on(self, process: JobProcess) -> _PausedJob | None:
         job, command = process.id[0], process.launch.spec.command
-        if job not in self._holds and command and command.followed:
-            self._holds[job] = _PausedJob(process)
-        return self._holds.get(job)
+        if job not in self._paused and command and command.followed:
+            self._paused[job] = _PausedJob(process)
+        return self._paused.get(job)
 
-    def _review(self, hold: _PausedJob, anew: bool = False) -> None:
-        log = hold.process.log
-        held = not hold.lapsed and log is not None and log.is_about_to_drop(hold.offset)
-        hold.process.hold_output(held)
-        if hold.timer and (anew or not held):
-            hold.timer.cancel()
-            hold.timer = None
-        if held and not hold.timer:
+    def _review(self, paused: _PausedJob, anew: bool = False) -> None:
+        log = paused.process.log
+        held = not paused.lapsed and log is not None and log.is_about_to_drop(paused.offset)
+        paused.process.hold_output(held)
+        if paused.timer and (anew or not held):
+            paused.timer.cancel()
+            paused.timer = None
+        if held and not paused.timer:
             settings = self._settings()
             # One whose connection broke may be about to make another.
-            patience_s = (
+            timeout_s = (
                 min(settings.client_timeout_s, settings.worker_timeout_s)
-                if hold.abandoned
+                if paused.abandoned
                 else settings.client_timeout_s
             )
-            hold.timer = self._reactor.later(patience_s, lambda: self._lapse(hold))
+            paused.timer = self._loop.later(timeout_s, lambda: self._lapse(paused))
 
-    def _lapse(self, hold: _PausedJob) -> None:
-        hold.lapsed = True
-        self._review(hold)
+    def _lapse(self, paused: _PausedJob) -> None:
+        paused.lapsed = True
+        self._review(paused)

@@ -21,7 +21,7 @@ class PreforkedTemplate:
     """`prepare` and then `serve(fd, socket_folder)` run in the child. It offers what a worker needs of `Popen`."""
 
     def __init__(self, env: Mapping[bytes, bytes], prepare: Callable[[], None], serve: Callable[[str, str], None]):
-        self.link, theirs = job_messages.pair()
+        self.sock, theirs = job_messages.pair()
         self.stderr = memory_file("xparl-template-stderr")
         gc.freeze()  # or our next collection would copy every page
         self.pid = os.fork()
@@ -39,7 +39,7 @@ class PreforkedTemplate:
             os._exit(1)
 
     def _become_template(self, env: Mapping[bytes, bytes]) -> None:
-        self.link.close()
+        self.sock.close()
         os.setsid()
         for fd, target in ((os.open(os.devnull, os.O_WRONLY), 1), (self.stderr, 2)):
             os.dup2(fd, target)
@@ -50,10 +50,10 @@ class PreforkedTemplate:
     def hand_over(self, socket_folder: Path) -> tuple[socket.socket, int]:
         """Gives the link to it, and the file with its error output."""
         try:
-            self.link.send(os.fsencode(socket_folder))
+            self.sock.send(os.fsencode(socket_folder))
         except OSError:  # it has died, as reading the link will show
             pass
-        return self.link, self.stderr
+        return self.sock, self.stderr
 
     def kill(self) -> None:
         os.kill(self.pid, signal.SIGKILL)

@@ -49,8 +49,8 @@ class JobProcess:
     key = b""
     """The public key of its listener, if it has one."""
 
-    def __init__(self, reactor: EventLoop, launch: m.Launch, observer: Observer) -> None:
-        self._reactor, self.launch, self._observer = reactor, launch, observer
+    def __init__(self, loop: EventLoop, launch: m.Launch, observer: Observer) -> None:
+        self._loop, self.launch, self._observer = loop, launch, observer
         self.id = launch.spec.id, launch.attempt
         self.log: JobLog | None = None
         self.pid = self.keeper_pid = self.log_offset = 0
@@ -94,7 +94,7 @@ class JobProcess:
     def _open(self, theirs: list[int]) -> None:
         self._keeper, end = job_messages.pair()
         theirs.append(end.detach())
-        self._reactor.watch(self._keeper.fileno(), self._on_keeper)
+        self._loop.watch(self._keeper.fileno(), self._on_keeper)
         for stream in (1, 2):
             reader, writer = os.pipe()
             theirs.append(writer)
@@ -103,7 +103,7 @@ class JobProcess:
             self._watch_pipe(stream)
 
     def _watch_pipe(self, stream: int) -> None:
-        self._reactor.watch(self._pipes[stream], lambda: self._read_pipe(stream))
+        self._loop.watch(self._pipes[stream], lambda: self._read_pipe(stream))
 
     def hold_output(self, held: bool) -> None:
         """While it is held its pipes are left to fill, which blocks its writes. They are still emptied at its end."""
@@ -111,7 +111,7 @@ class JobProcess:
             self._held = held
             for stream, reader in self._pipes.items():
                 if held:
-                    self._reactor.unwatch(reader)
+                    self._loop.unwatch(reader)
                 else:
                     self._watch_pipe(stream)
 
@@ -149,7 +149,7 @@ class JobProcess:
         """End a start that is stuck. Its callers are told at once, since its processes may be slow to die."""
         self.kill(ending)
         if not self.gone:
-            self._timers.append(self._reactor.later(_KEEPER_GRACE_S, self._kill_keeper))
+            self._timers.append(self._loop.later(_KEEPER_GRACE_S, self._kill_keeper))
             self._end(None)
 
     def _kill_keeper(self) -> None:
@@ -185,13 +185,13 @@ class JobProcess:
 
     def _on_exit(self, code: int) -> None:
         def believe() -> None:
-            self._reactor.watch(fd, self._on_keeper)
+            self._loop.watch(fd, self._on_keeper)
             self._end(code)
 
         assert self._keeper
         if self.doubt_s and not self._verdict and code in _BY_SIGTERM:
-            self._reactor.unwatch(fd := self._keeper.fileno())
-            self._timers.append(self._reactor.later(self.doubt_s, believe))
+            self._loop.unwatch(fd := self._keeper.fileno())
+            self._timers.append(self._loop.later(self.doubt_s, believe))
         else:
             self._end(code)
 
@@ -205,7 +205,7 @@ class JobProcess:
 
     def _kill_after(self, grace_s: float, ending: Ending) -> None:
         self._verdict = self._verdict or ending
-        self._timers.append(self._reactor.later(grace_s, lambda: self.kill(ending)))
+        self._timers.append(self._loop.later(grace_s, lambda: self.kill(ending)))
 
     def _read_pipe(self, stream: int) -> bool:
         if stream not in self._pipes:
@@ -265,13 +265,13 @@ class JobProcess:
 
     def _close_pipe(self, stream: int) -> None:
         if not self._held:
-            self._reactor.unwatch(self._pipes[stream])
+            self._loop.unwatch(self._pipes[stream])
         os.close(self._pipes.pop(stream))
 
-    def _closed(self, link: socket.socket | None) -> socket.socket | None:
-        if link:
-            self._reactor.unwatch(link.fileno())
-            link.close()
+    def _closed(self, sock: socket.socket | None) -> socket.socket | None:
+        if sock:
+            self._loop.unwatch(sock.fileno())
+            sock.close()
         return None
 
 

@@ -62,23 +62,23 @@ class Runner:
 
     def __init__(
         self,
-        reactor: EventLoop,
+        loop: EventLoop,
         site: Site,
         state: WorkerState,
         on_report: Callable[[Report], None],
         on_log: Callable[[str], None],
     ) -> None:
-        self._reactor, self.site, self._state = reactor, site, state
+        self._loop, self.site, self._state = loop, site, state
         self._on_report, self._on_log = on_report, on_log
         self.processes: dict[str, JobProcess] = {}
         """By job. The master never lets two attempts of a job overlap on one worker."""
         self.principals: list[Principal] = []
         self.folders = JobFolders(locations.private_folder(site.folder / "jobs"))
-        self.templates = Templates(reactor, site.options.preload, site.socket_folder)
+        self.templates = Templates(loop, site.options.preload, site.socket_folder)
         blobs = BlobFolder(locations.private_folder(site.folder / "bundles"))
-        self.bundles = Bundles(reactor, blobs, site.access, lambda digest: digest in self.blobs_in_use())
-        self.engine = Engine(reactor, locations.private_folder(site.folder / "containers"))
-        self.tenants = GpuSharing(reactor, state.settings)
+        self.bundles = Bundles(loop, blobs, site.access, lambda digest: digest in self.blobs_in_use())
+        self.engine = Engine(loop, locations.private_folder(site.folder / "containers"))
+        self.gpu_sharing = GpuSharing(loop, state.settings)
         self.starts = start_deadlines.StartDeadlines(state.spec.hostname, self._tell_user)
         self._received = 0
         """By the downloads, at the last tick."""
@@ -118,11 +118,11 @@ class Runner:
         ending = Ending(
             "crashed", f"was killed for using {format_size(used)} of memory, over its max_memory of {limit}"
         )
-        self._reactor.post(process.kill, ending)
+        self._loop.post(process.kill, ending)
 
     def start(self, launch: m.Launch) -> None:
         self.processes[launch.spec.id] = process = (CommandProcess if launch.spec.command else ActorProcess)(
-            self._reactor, launch, self
+            self._loop, launch, self
         )
         if self._state.spec.origin.startswith("slurm:"):
             process.doubt_s = _SLURM_DOUBT_S
@@ -162,23 +162,23 @@ class Runner:
                 note = self._spawn_note(launch, folder)
                 if isinstance(process, CommandProcess):
                     self._add_program(note, process)
-                self.tenants.prepare(process, note)
+                self.gpu_sharing.prepare(process, note)
                 process.spawn(template, note, folder)
             else:
                 abort(template)
 
-        in_the_way = [self.processes[job] for job in launch.displaces if job in self.processes]
-        self.starts.await_room(process, in_the_way)
-        self._next_in_line.append((in_the_way, partial(step(fetch_blobs), None)))
-        self._start_those_with_room()
+        blocking_jobs = [self.processes[job] for job in launch.preempts if job in self.processes]
+        self.starts.await_preemption(process, blocking_jobs)
+        self._next_in_line.append((blocking_jobs, partial(step(fetch_blobs), None)))
+        self._start_unblocked()
 
-    def _start_those_with_room(self) -> None:
+    def _start_unblocked(self) -> None:
         waiting, self._next_in_line = self._next_in_line, []
-        for in_the_way, begin in waiting:
-            if all(process.gone for process in in_the_way):
+        for blocking_jobs, begin in waiting:
+            if all(process.gone for process in blocking_jobs):
                 begin()
             else:
-                self._next_in_line.append((in_the_way, begin))
+                self._next_in_line.append((blocking_jobs, begin))
 
     def stop(self, attempt: AttemptId, ending: Ending) -> None:
         if (process := self.processes.get(attempt[0])) and process.id == attempt:
@@ -195,8 +195,8 @@ class Runner:
         return [key for who in self.principals if who.role == "owner" or who.user == user for key in who.keys]
 
     def _gpus(self, launch: m.Launch) -> tuple[int, ...]:
-        granted = {share.uuid for share in launch.grant.cards}
-        return tuple(sorted(card.index for card in self._state.spec.cards if card.uuid in granted))
+        granted = {share.uuid for share in launch.grant.gpus}
+        return tuple(sorted(gpu.index for gpu in self._state.spec.gpus if gpu.uuid in granted))
 
     def _ipc(self, launch: m.Launch) -> bytes:
         return os.fsencode(self.site.socket_folder / f"{launch.spec.id}.{launch.attempt}")
@@ -205,9 +205,7 @@ class Runner:
         site, spec = self.site, launch.spec
         gpus = ",".join(map(str, self._gpus(launch)))
         env = {
-            "CUDA_VISIBLE_DEVICES": gpu_inventory.for_cuda(
-                self._state.spec.cards, launch.grant, self._state.load.cards
-            ),
+            "CUDA_VISIBLE_DEVICES": gpu_inventory.for_cuda(self._state.spec.gpus, launch.grant, self._state.load.gpus),
             "XPARL_ADDRESS": str(site.access.address),
             "XPARL_ATTEMPT": str(launch.attempt),
             "XPARL_JOB_ID": spec.id,
@@ -272,7 +270,7 @@ class Runner:
             abilities=self.engine.abilities,
             command=launch.spec.command,
             grant=launch.grant,
-            cards=[card for card in self._state.spec.cards if card.index in gpus],
+            gpus=[gpu for gpu in self._state.spec.gpus if gpu.index in gpus],
             env=job_messages.heritable(dict(program.threads) | dict(program.env)) | dict(note.env),
             folder=os.fsdecode(note.cwd or note.folder),
             mounted_at=os.fsdecode(note.cwd) or _PRIVATE_MOUNT,
@@ -290,12 +288,12 @@ class Runner:
             ipc,
             self._gpus(launch),
             settings.encrypted,
-            settings.link_timeout_s,
+            settings.connection_timeout_s,
             process.log_offset,
             process.key,
         )
         self.starts.forget(process)
-        self.tenants.add(process)
+        self.gpu_sharing.add(process)
         self._state.listening(process.id, place)
         self._on_report(self._state.reports[process.id])
 
@@ -311,14 +309,14 @@ class Runner:
         self._on_log(job)
         del self.processes[job]
         self.starts.forget(process)
-        self.tenants.remove(process)
+        self.gpu_sharing.remove(process)
         with contextlib.suppress(OSError):
             os.unlink(self._ipc(process.launch))
         self.folders.close(*process.id)
         self._state.gone(process.id)
         self._on_log(job)
         self._on_report(self._state.reports[process.id])
-        self._start_those_with_room()
+        self._start_unblocked()
 
     def on_keeper_lost(self, process: JobProcess) -> None:
         self._keeperless.append(process)
@@ -329,7 +327,7 @@ class Runner:
         # A dying keeper's socket closes a moment before its children are handed to us.
         dying = any(_is_running(process.keeper_pid) for process in self._keeperless)
         if self.end_strays() or dying:
-            self._reactor.later(0.01, self._await_strays)
+            self._loop.later(0.01, self._await_strays)
         else:
             while self._keeperless:
                 process = self._keeperless.pop()

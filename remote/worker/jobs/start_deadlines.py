@@ -14,7 +14,7 @@ from remote.worker.jobs.process import JobProcess
 
 STEP_S = 600.0
 """For each step of a start. It allows for large imports from a cold network disk."""
-ROOM_S = 20.0
+PREEMPTION_S = 20.0
 """After this long, a low job that was told to make room is overdue. It is killed after 8 s."""
 
 
@@ -22,7 +22,7 @@ ROOM_S = 20.0
 class _StartStep:
     what: str
     excused: Callable[[], bool]
-    in_the_way: list[JobProcess]
+    blocking_jobs: list[JobProcess]
     waited_s: float = 0.0
 
 
@@ -41,8 +41,8 @@ class StartDeadlines:
         """`what` completes "It waited for ...". The wait starts anew at each tick at which it is `excused`."""
         self._steps[process] = _StartStep(what, excused, [])
 
-    def await_room(self, process: JobProcess, in_the_way: list[JobProcess]) -> None:
-        self._steps[process] = _StartStep("", lambda: False, in_the_way)
+    def await_preemption(self, process: JobProcess, blocking_jobs: list[JobProcess]) -> None:
+        self._steps[process] = _StartStep("", lambda: False, blocking_jobs)
 
     def forget(self, process: JobProcess) -> None:
         """It runs, or is gone."""
@@ -55,9 +55,9 @@ class StartDeadlines:
             if self._steps.get(process) is not step:  # the end of another job has let it go on
                 continue
             before_s, step.waited_s = step.waited_s, 0.0 if step.excused() else step.waited_s + elapsed_s
-            lows = [low for low in step.in_the_way if not low.gone]
+            lows = [low for low in step.blocking_jobs if not low.gone]
             what = f"the end of {_named(lows)}" if lows else step.what
-            if lows and before_s < ROOM_S <= step.waited_s:
+            if lows and before_s < PREEMPTION_S <= step.waited_s:
                 self._overdue += [low for low in lows if low not in self._overdue]
                 self._tell_user(process, f"this job waits on {self._hostname} for {what}, which is overdue")
             if step.waited_s >= STEP_S:

@@ -26,7 +26,7 @@ from remote.worker.jobs.preforked_template import PreforkedTemplate
 _MODULE = "remote.job.template"
 _THREAD_VARIABLES = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS")
 JOB_VARIABLES = {b"XPARL": b"True", b"CUDA_DEVICE_ORDER": b"PCI_BUS_ID"}
-"""NVML numbers cards by their bus; CUDA agrees only if told to."""
+"""NVML numbers GPUs by their bus; CUDA agrees only if told to."""
 ALWAYS_PRELOADED = "?numpy.random"
 _MOST_TEMPLATES = 5
 _IDLE_SWEEPS = 5
@@ -49,36 +49,36 @@ class Template:
 
     def __init__(
         self,
-        reactor: EventLoop,
-        flavour: TemplateKey,
+        loop: EventLoop,
+        template_key: TemplateKey,
         preload: Sequence[str],
         socket_folder: Path,
-        head_start: PreforkedTemplate | None = None,
+        preforked: PreforkedTemplate | None = None,
     ) -> None:
-        self._reactor, self.flavour = reactor, flavour
+        self._loop, self.template_key = loop, template_key
         self.ready: job_messages.TemplateReady | None = None
-        self.failure = ""
+        self.error = ""
         self.idle_sweeps = 0
         self._silent_s = 0.0
         self._waiting: list[Callable[[], None]] = []
         self._spawns: deque[tuple[list[int], Callable[[job_messages.Forked], None], job_messages.Fork]] = deque()
-        self.process: subprocess.Popen[bytes] | PreforkedTemplate | None = head_start
-        if head_start:
-            self._link, self._stderr = head_start.hand_over(socket_folder)
-            reactor.watch(self._link.fileno(), self._on_note)
+        self.process: subprocess.Popen[bytes] | PreforkedTemplate | None = preforked
+        if preforked:
+            self._sock, self._stderr = preforked.hand_over(socket_folder)
+            loop.watch(self._sock.fileno(), self._on_note)
             return
-        self._link, theirs = job_messages.pair()
+        self._sock, theirs = job_messages.pair()
         self._stderr = memory_file("xparl-template-stderr")
         command, folder = subprocesses.own_command(_MODULE)
-        if flavour.python != sys.executable:
-            command[0], folder = flavour.python, Path("/")  # it must find xparl by itself
-        reactor.watch(self._link.fileno(), self._on_note)
+        if template_key.python != sys.executable:
+            command[0], folder = template_key.python, Path("/")  # it must find xparl by itself
+        loop.watch(self._sock.fileno(), self._on_note)
         with theirs:
             try:
                 self.process = subprocess.Popen(
                     [*command, str(theirs.fileno()), str(socket_folder), *preload],
                     cwd=folder,
-                    env=environment(flavour),
+                    env=environment(template_key),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=self._stderr,
@@ -94,7 +94,7 @@ class Template:
 
     def when_ready(self, then: Callable[[], None]) -> None:
         self.idle_sweeps = 0
-        if self.ready or self.failure:
+        if self.ready or self.error:
             then()
         else:
             self._waiting.append(then)
@@ -110,9 +110,9 @@ class Template:
         failed = []
         while self._spawns:
             try:
-                job_messages.send(self._link, self._spawns[0][2], self._spawns[0][0])
+                job_messages.send(self._sock, self._spawns[0][2], self._spawns[0][0])
             except OSError as error:
-                why = self.failure or error.strerror
+                why = self.error or error.strerror
                 failed.append((self._spawns.popleft()[1], f"its template process could not be reached: {why}"))
             else:
                 break
@@ -127,7 +127,7 @@ class Template:
 
     def _on_note(self) -> None:
         self._silent_s = 0.0
-        note = job_messages.receive(self._link)
+        note = job_messages.receive(self._sock)
         if isinstance(note, job_messages.TemplateReady):
             self.ready = note
             self._wake()
@@ -145,14 +145,14 @@ class Template:
             then()
 
     def close(self, why: str = "it was retired") -> None:
-        if self.failure:
+        if self.error:
             return
-        self.failure = why
-        self._reactor.unwatch(self._link.fileno())
+        self.error = why
+        self._loop.unwatch(self._sock.fileno())
         if self.process:
             self.process.kill()
             self.process.wait()
-        self._link.close()
+        self._sock.close()
         os.close(self._stderr)
         self._wake()
         while self._spawns:
@@ -171,8 +171,8 @@ def thread_variables(threads: int) -> job_messages.Variables:
     return [(name, b"%d" % threads) for name in _THREAD_VARIABLES if threads]
 
 
-def environment(flavour: TemplateKey) -> dict[bytes, bytes]:
-    chosen = [*thread_variables(flavour.threads), *flavour.env]
+def environment(template_key: TemplateKey) -> dict[bytes, bytes]:
+    chosen = [*thread_variables(template_key.threads), *template_key.env]
     return (
         ranks.of_no_rank(job_messages.heritable(os.environb))
         | dict(chosen)
@@ -181,36 +181,36 @@ def environment(flavour: TemplateKey) -> dict[bytes, bytes]:
     )
 
 
-def default_flavour() -> TemplateKey:
+def default_template_key() -> TemplateKey:
     return TemplateKey(_canonical(os.environ.get("XPARL_PYTHON") or sys.executable), 1)
 
 
 class Templates:
-    def __init__(self, reactor: EventLoop, preload: Sequence[str], socket_folder: Path) -> None:
-        self._reactor, self._preload, self._socket_folder = reactor, preload, socket_folder
+    def __init__(self, loop: EventLoop, preload: Sequence[str], socket_folder: Path) -> None:
+        self._loop, self._preload, self._socket_folder = loop, preload, socket_folder
         self._templates: dict[TemplateKey, Template] = {}
         self._unfit: set[str] = set()
         """Clients' interpreters that exist here but have no xparl."""
-        self.default = default_flavour()
+        self.default = default_template_key()
 
-    def adopt(self, head_start: PreforkedTemplate) -> None:
-        self._templates[self.default] = Template(self._reactor, self.default, (), self._socket_folder, head_start)
+    def adopt(self, preforked: PreforkedTemplate) -> None:
+        self._templates[self.default] = Template(self._loop, self.default, (), self._socket_folder, preforked)
 
     def pids(self) -> set[int]:
-        return {each.process.pid for each in self._templates.values() if each.process and not each.failure}
+        return {each.process.pid for each in self._templates.values() if each.process and not each.error}
 
-    def get(self, flavour: TemplateKey) -> Template:
-        template = self._templates.pop(flavour, None)
-        if template is None or template.failure:
+    def get(self, template_key: TemplateKey) -> Template:
+        template = self._templates.pop(template_key, None)
+        if template is None or template.error:
             # Another environment need not have the modules that this worker preloads.
-            preload = [] if flavour.bare else [ALWAYS_PRELOADED]
-            if flavour.python == self.default.python and not flavour.bare:
+            preload = [] if template_key.bare else [ALWAYS_PRELOADED]
+            if template_key.python == self.default.python and not template_key.bare:
                 preload += self._preload
-            template = Template(self._reactor, flavour, preload, self._socket_folder)
-        spare = [old for old in self._templates.values() if not old.busy and old.flavour != self.default]
+            template = Template(self._loop, template_key, preload, self._socket_folder)
+        spare = [old for old in self._templates.values() if not old.busy and old.template_key != self.default]
         for old in spare[: max(len(self._templates) + 1 - _MOST_TEMPLATES, 0)]:
-            self._templates.pop(old.flavour).close()
-        self._templates[flavour] = template
+            self._templates.pop(old.template_key).close()
+        self._templates[template_key] = template
         return template
 
     def find(self, spec: JobSpec, then: Callable[[Template | str], None]) -> None:
@@ -239,7 +239,7 @@ class Templates:
             objection = _objection(template, spec)
             if objection and pythons:
                 if not template.ready and not env:
-                    self._unfit.add(template.flavour.python)
+                    self._unfit.add(template.template_key.python)
                 attempt()
             else:
                 then(objection or template)
@@ -255,8 +255,8 @@ class Templates:
         self._unfit.clear()
         for template in list(self._templates.values()):
             template.idle_sweeps += 1
-            if template.idle_sweeps > _IDLE_SWEEPS and not template.busy and template.flavour != self.default:
-                self._templates.pop(template.flavour).close()
+            if template.idle_sweeps > _IDLE_SWEEPS and not template.busy and template.template_key != self.default:
+                self._templates.pop(template.template_key).close()
 
     def close(self) -> None:
         while self._templates:
@@ -273,9 +273,9 @@ def _canonical(python: str) -> str:
 
 
 def _objection(template: Template, spec: JobSpec) -> str:
-    where, ready = printable(f"{template.flavour.python} on {host.hostname()}"), template.ready
-    if template.failure or ready is None:
-        return f"{where} cannot run jobs: {template.failure}"
+    where, ready = printable(f"{template.template_key.python} on {host.hostname()}"), template.ready
+    if template.error or ready is None:
+        return f"{where} cannot run jobs: {template.error}"
     if ready.protocol != PROTOCOL:
         return f"version mismatch: {where} has xparl {ready.version}, and its worker has {VERSION}"
     if spec.python_version and not spec.command and ready.python_version != spec.python_version:

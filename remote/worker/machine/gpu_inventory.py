@@ -13,11 +13,11 @@ from remote.worker.options import WorkerOptions
 
 
 class Inventory(NamedTuple):
-    cards: list[Gpu]
+    gpus: list[Gpu]
     unusable: dict[int, str]
-    """Why a card cannot be offered, by index, completing "GPU 3 ..."."""
-    fault: str = ""
-    """Why no card can be seen at all."""
+    """Why a GPU cannot be offered, by index, completing "GPU 3 ..."."""
+    error: str = ""
+    """Why no GPU can be seen at all."""
 
 
 class GpuReading(NamedTuple):
@@ -40,20 +40,20 @@ def inventory() -> Inventory:
 
 
 def choose(options: WorkerOptions, found: Inventory, inherited: str | None) -> tuple[list[Gpu], list[str]]:
-    """The cards to offer, and remarks for the user. `inherited` is the worker's own `CUDA_VISIBLE_DEVICES`."""
-    visible = found.cards if inherited is None else _inherit(found.cards, inherited)
-    usable = [card for card in visible if card.index not in found.unusable]
+    """The GPUs to offer, and remarks for the user. `inherited` is the worker's own `CUDA_VISIBLE_DEVICES`."""
+    visible = found.gpus if inherited is None else _inherit(found.gpus, inherited)
+    usable = [gpu for gpu in visible if gpu.index not in found.unusable]
     remarks = [
-        f"GPU {card.index} {found.unusable[card.index]}; it is not offered." for card in visible if card not in usable
+        f"GPU {gpu.index} {found.unusable[gpu.index]}; it is not offered." for gpu in visible if gpu not in usable
     ]
     if options.gpu_ids:
         chosen = [_named(name, found, visible) for name in options.gpu_ids]
         if len(set(chosen)) < len(chosen):
-            raise ClusterError(f"--gpu {','.join(options.gpu_ids)} names a card twice")
+            raise ClusterError(f"--gpu {','.join(options.gpu_ids)} names a GPU twice")
         return chosen, []
     count = max(len(usable), options.gpu_required) if options.gpu_num == "all" else options.gpu_num
     if count > len(usable):
-        why = found.fault or ("" if inherited is None else f"CUDA_VISIBLE_DEVICES is {inherited!r}")
+        why = found.error or ("" if inherited is None else f"CUDA_VISIBLE_DEVICES is {inherited!r}")
         shortfall = f"asked for {options.gpu_num} GPU(s), but {len(usable) or 'none'} can be used here."
         raise ClusterError(" ".join([shortfall, *remarks, why]).strip())
     if usable and not count:
@@ -63,47 +63,47 @@ def choose(options: WorkerOptions, found: Inventory, inherited: str | None) -> t
     return usable[:count], remarks
 
 
-def _matching(cards: list[Gpu], name: str) -> Gpu | None:
+def _matching(gpus: list[Gpu], name: str) -> Gpu | None:
     if name.isascii() and name.isdigit():
-        return next((card for card in cards if card.index == int(name)), None)
-    matches = [card for card in cards if len(name) > len("GPU-") and card.uuid.casefold().startswith(name.casefold())]
+        return next((gpu for gpu in gpus if gpu.index == int(name)), None)
+    matches = [gpu for gpu in gpus if len(name) > len("GPU-") and gpu.uuid.casefold().startswith(name.casefold())]
     return matches[0] if len(matches) == 1 else None
 
 
-def _inherit(cards: list[Gpu], inherited: str) -> list[Gpu]:
-    """As CUDA reads the list: it ends at the first entry that names no card, and numbers only readable cards."""
-    by_number = {str(number): card for number, card in enumerate(card for card in cards if card.uuid)}
+def _inherit(gpus: list[Gpu], inherited: str) -> list[Gpu]:
+    """As CUDA reads the list: it ends at the first entry that names no GPU, and numbers only readable GPUs."""
+    by_number = {str(number): gpu for number, gpu in enumerate(gpu for gpu in gpus if gpu.uuid)}
     visible: list[Gpu] = []
     for name in inherited.split(","):
         name = name.strip()
-        card = by_number.get(name.lstrip("0") or "0") if name.isdigit() else _matching(cards, name)
-        if card is None or card in visible:
+        gpu = by_number.get(name.lstrip("0") or "0") if name.isdigit() else _matching(gpus, name)
+        if gpu is None or gpu in visible:
             break
-        visible.append(card)
+        visible.append(gpu)
     return visible
 
 
 def _named(name: str, found: Inventory, visible: list[Gpu]) -> Gpu:
-    card = _matching(found.cards, name)
-    if card is None:
-        present = found.fault or f"The GPUs here are: {', '.join(str(card.index) for card in found.cards) or 'none'}"
+    gpu = _matching(found.gpus, name)
+    if gpu is None:
+        present = found.error or f"The GPUs here are: {', '.join(str(gpu.index) for gpu in found.gpus) or 'none'}"
         raise ClusterError(f"there is no GPU {name} on this machine. {present}")
-    if card not in visible:
+    if gpu not in visible:
         raise ClusterError(f"GPU {name} is not in this shell's CUDA_VISIBLE_DEVICES")
-    if card.index in found.unusable:
-        raise ClusterError(f"GPU {name} {found.unusable[card.index]}")
-    return card
+    if gpu.index in found.unusable:
+        raise ClusterError(f"GPU {name} {found.unusable[gpu.index]}")
+    return gpu
 
 
 def for_cuda(offered: Iterable[Gpu], grant: Grant, loads: Iterable[GpuLoad]) -> str:
     """A job's `CUDA_VISIBLE_DEVICES`. It has indices unless they could mislead, since libraries call `int` on them."""
-    granted, by_uuid = {share.uuid for share in grant.cards}, any(load.index_differs for load in loads)
-    cards = sorted((card for card in offered if card.uuid in granted), key=lambda card: card.index)
-    return ",".join(card.uuid if by_uuid else str(card.index) for card in cards)
+    granted, by_uuid = {share.uuid for share in grant.gpus}, any(load.index_differs for load in loads)
+    gpus = sorted((gpu for gpu in offered if gpu.uuid in granted), key=lambda gpu: gpu.index)
+    return ",".join(gpu.uuid if by_uuid else str(gpu.index) for gpu in gpus)
 
 
 def outside_memory(reading: GpuReading, our_pids: Collection[int], booked: int, before: int, unseen: int = 0) -> int:
-    """The bytes that outsiders hold on a card on which our jobs have `booked` bytes. `before` is the last answer.
+    """The bytes that outsiders hold on a GPU on which our jobs have `booked` bytes. `before` is the last answer.
 
     `unseen` is the part of `booked` that belongs to containers whose processes are not among `our_pids`.
     """

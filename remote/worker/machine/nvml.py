@@ -10,7 +10,7 @@ import pynvml
 from remote.protocol.records import Gpu
 from remote.worker.machine.gpu_inventory import GpuReading, Inventory
 
-_FAILURES = pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError
+_ERRORS = pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError
 """The second comes from a driver that is older than pynvml, and the third from the names that WSL gives."""
 
 
@@ -19,12 +19,12 @@ def _query(name: str, *args: Any) -> Any:
     function = getattr(pynvml, f"nvmlDevice{name}", None)
     try:
         return function(*args) if function else None
-    except _FAILURES:
+    except _ERRORS:
         return None
 
 
 def _memory(handle: Any) -> Any:
-    """None if the card has no memory of its own, and uses the machine's. Raises if the card does not answer."""
+    """None if the GPU has no memory of its own, and uses the machine's. Raises if the GPU does not answer."""
     # Version 2, from driver 510 on, tells apart what the driver reserves for itself.
     if memory := _query("GetMemoryInfo", handle, pynvml.nvmlMemory_v2):
         return memory
@@ -37,30 +37,30 @@ def _memory(handle: Any) -> Any:
 def inventory() -> Inventory:
     try:
         pynvml.nvmlInit()
-    except _FAILURES as error:
+    except _ERRORS as error:
         return Inventory([], {}, f"NVML says: {error}")
-    return _list_cards()
+    return _list_gpus()
 
 
-def _list_cards() -> Inventory:
+def _list_gpus() -> Inventory:
     try:
         count = pynvml.nvmlDeviceGetCount()
-    except _FAILURES as error:
+    except _ERRORS as error:
         return Inventory([], {}, f"NVML says: {error}")
     found = Inventory([], {})
     for index in range(count):
         try:
-            card, objection = _describe(index)
-        except _FAILURES as error:
-            card, objection = Gpu(index, "", "", 1), f"cannot be read: {error}"
-        found.cards.append(card)
+            gpu, objection = _describe(index)
+        except _ERRORS as error:
+            gpu, objection = Gpu(index, "", "", 1), f"cannot be read: {error}"
+        found.gpus.append(gpu)
         if objection:
             found.unusable[index] = objection
     return found
 
 
 def _describe(index: int) -> tuple[Gpu, str]:
-    """The card, and why it cannot be offered if it cannot."""
+    """The GPU, and why it cannot be offered if it cannot."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     uuid, model = pynvml.nvmlDeviceGetUUID(handle), _query("GetName", handle) or "unknown model"
     mig, mode = _query("GetMigMode", handle), _query("GetComputeMode", handle)
@@ -74,14 +74,14 @@ def _describe(index: int) -> tuple[Gpu, str]:
 
 
 def indices_may_differ() -> bool:
-    """CUDA's numbering skips a card that is hidden, has failed or is in MIG mode, whether or not we offer that one."""
-    found = _list_cards()
-    return bool(found.fault or found.unusable)
+    """CUDA's numbering skips a GPU that is hidden, has failed or is in MIG mode, whether or not we offer that one."""
+    found = _list_gpus()
+    return bool(found.error or found.unusable)
 
 
-def read(card: Gpu) -> GpuReading | None:
-    """None if the card no longer answers."""
-    handle = _query("GetHandleByIndex", card.index)
+def read(gpu: Gpu) -> GpuReading | None:
+    """None if the GPU no longer answers."""
+    handle = _query("GetHandleByIndex", gpu.index)
     if handle is None:
         return None
     rates = _query("GetUtilizationRates", handle)
@@ -93,8 +93,8 @@ def read(card: Gpu) -> GpuReading | None:
     try:
         memory = _memory(handle)
         used = memory.used if memory else None if None in processes.values() else sum(processes.values())
-    except _FAILURES:
-        if rates is None:  # NVML may still give out the handle of a card that has fallen off the bus
+    except _ERRORS:
+        if rates is None:  # NVML may still give out the handle of a GPU that has fallen off the bus
             return None
         used = None
     temperature = _query("GetTemperatureV", handle, pynvml.NVML_TEMPERATURE_GPU)

@@ -87,16 +87,16 @@ class Sampler:
         self,
         offered: Sequence[Gpu],
         subjects: Callable[[], list[Subject]],
-        tenants: GpuSharing,
+        gpu_sharing: GpuSharing,
         on_load: Callable[[WorkerLoad], None],
     ) -> None:
-        self._tenants = tenants
-        self._cards, self._subjects, self._on_load = offered, subjects, on_load
-        self._outside = dict.fromkeys((card.uuid for card in offered), 0)
+        self._gpu_sharing = gpu_sharing
+        self._gpus, self._subjects, self._on_load = offered, subjects, on_load
+        self._outside = dict.fromkeys((gpu.uuid for gpu in offered), 0)
         self._indices_differ = False
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="xparl-sampler", daemon=True)
-        self.silent_cards: list[int] = []
+        self.silent_gpus: list[int] = []
 
     def start(self) -> None:
         self._thread.start()
@@ -110,14 +110,14 @@ class Sampler:
             try:
                 subjects = self._subjects()
                 limited = [subject for subject in subjects if subject.grant.memory]
-                sharing = self._tenants.are_sharing
+                sharing = self._gpu_sharing.are_sharing
                 period_s = _MEMORY_PERIOD_S if limited or sharing else _LOAD_PERIOD_S
                 self._enforce(limited)
                 if time.monotonic() >= next_load:
                     next_load = time.monotonic() + 0.9 * _LOAD_PERIOD_S
                     self._on_load(self.load(subjects))
                 elif sharing:
-                    self._card_loads(subjects)
+                    self._gpu_loads(subjects)
             except Exception:
                 log.exception("failed to take a sample")
 
@@ -131,11 +131,11 @@ class Sampler:
     def load(self, subjects: Sequence[Subject] = ()) -> WorkerLoad:
         memory = psutil.virtual_memory()
         loads: tuple[GpuLoad, ...] = ()
-        if self._cards:
+        if self._gpus:
             from remote.worker.machine import nvml
 
             self._indices_differ = self._indices_differ or nvml.indices_may_differ()
-            loads = tuple(replace(load, index_differs=self._indices_differ) for load in self._card_loads(subjects))
+            loads = tuple(replace(load, index_differs=self._indices_differ) for load in self._gpu_loads(subjects))
         return WorkerLoad(
             psutil.cpu_percent(),
             memory.total - memory.available,
@@ -144,43 +144,43 @@ class Sampler:
             machine_memory=memory.total,
         )
 
-    def _card_loads(self, subjects: Sequence[Subject]) -> tuple[GpuLoad, ...]:
-        subjects = [subject for subject in subjects if subject.grant.cards]
+    def _gpu_loads(self, subjects: Sequence[Subject]) -> tuple[GpuLoad, ...]:
+        subjects = [subject for subject in subjects if subject.grant.gpus]
         family, jobs = Family() if subjects else None, {}
         for subject in subjects if family else ():
             assert family
             pids = [process.pid for process in family.below(subject.keeper_pid)]
             jobs.update(dict.fromkeys(pids, subject.job))
-            self._tenants.note_processes(subject.job, pids)
-        loads = tuple(self._card_load(card, subjects, jobs) for card in self._cards)
-        self.silent_cards = [card.index for card, load in zip(self._cards, loads, strict=True) if load.silent]
+            self._gpu_sharing.note_processes(subject.job, pids)
+        loads = tuple(self._gpu_load(gpu, subjects, jobs) for gpu in self._gpus)
+        self.silent_gpus = [gpu.index for gpu, load in zip(self._gpus, loads, strict=True) if load.silent]
         return loads
 
-    def _card_load(self, card: Gpu, subjects: list[Subject], jobs: dict[int, str]) -> GpuLoad:
+    def _gpu_load(self, gpu: Gpu, subjects: list[Subject], jobs: dict[int, str]) -> GpuLoad:
         """`jobs` is by pid."""
         from remote.worker.machine import nvml
 
-        reading, before = nvml.read(card), self._outside[card.uuid]
+        reading, before = nvml.read(gpu), self._outside[gpu.uuid]
         if reading is None:
-            return GpuLoad(card.uuid, before, silent=True)
-        here = [(subject, share) for subject in subjects for share in subject.grant.cards if share.uuid == card.uuid]
+            return GpuLoad(gpu.uuid, before, silent=True)
+        here = [(subject, share) for subject in subjects for share in subject.grant.gpus if share.uuid == gpu.uuid]
         booked = {subject.job: share.memory for subject, share in here}
         lows = [subject for subject, _ in here if subject.grant.priority == "low"]
-        # A low job may fill an idle card. If that passed for an outsider's, no job could come and have it make room.
-        ours_at_most = card.memory if lows else sum(booked.values())
+        # A low job may fill an idle GPU. If that passed for an outsider's, no job could come and have it make room.
+        ours_at_most = gpu.memory if lows else sum(booked.values())
         seen = {jobs.get(pid) for pid in reading.processes}
         unseen = sum(
-            card.memory if subject.grant.priority == "low" else share.memory
+            gpu.memory if subject.grant.priority == "low" else share.memory
             for subject, share in here
             if subject.contained and subject.job not in seen
         )
-        self._outside[card.uuid] = outside = gpu_inventory.outside_memory(reading, jobs, ours_at_most, before, unseen)
+        self._outside[gpu.uuid] = outside = gpu_inventory.outside_memory(reading, jobs, ours_at_most, before, unseen)
         held = gpu_inventory.held_by_job(reading, jobs) if any(share.expected for _, share in here) else {}
         # What a process has just freed can pass for an outsider's, so a rise counts once it has been seen twice.
-        usage = None if reading.used is None else GpuMemoryUsage(card.memory, reading.used, min(outside, before), held)
-        throttle = self._tenants.watch(card.uuid, usage)
+        usage = None if reading.used is None else GpuMemoryUsage(gpu.memory, reading.used, min(outside, before), held)
+        throttle = self._gpu_sharing.watch(gpu.uuid, usage)
         if not held and reading.used and lows and len(lows) == len(here):
             held = gpu_inventory.held_by_guess(reading.used - outside, booked)
         return GpuLoad(
-            card.uuid, outside, reading.used, reading.utilisation, reading.temperature, tuple(held.items()), throttle
+            gpu.uuid, outside, reading.used, reading.utilisation, reading.temperature, tuple(held.items()), throttle
         )

@@ -1,4 +1,4 @@
-"""`xparl replay` on a cluster with stand-in cards."""
+"""`xparl replay` on a cluster with stand-in GPUs."""
 
 import csv
 import signal
@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.batch import listed
 from tests.support.faults import kill, running
-from tests.support.gpus import Card, Gpus
+from tests.support.gpus import FakeGpu, Gpus
 from tests.support.machine import CHECKOUT
 from tests.support.refusal import refusal
 from tests.support.waiting import until
@@ -21,7 +21,7 @@ WITHOUT_MATPLOTLIB = "-c", "import sys; sys.modules['matplotlib'] = None; from r
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    gpus = Gpus(tmp_path_factory.mktemp("cards") / "gpus", [Card(), Card()])
+    gpus = Gpus(tmp_path_factory.mktemp("site") / "gpus", [FakeGpu(), FakeGpu()])
     with running(tmp_path_factory.mktemp("replay"), "--cpu_num", 2, "--gpu_num", "all", env=gpus.env) as machine:
         yield machine
 
@@ -83,15 +83,15 @@ def test_a_failed_job_stops_no_other_and_without_matplotlib_only_the_plot_is_mis
     assert not path.with_suffix(".png").exists()
 
 
-def test_a_low_job_that_gave_way_counts_both_its_runs_and_both_its_waits(cluster):
+def test_a_low_job_that_was_preempted_counts_both_its_runs_and_both_its_waits(cluster):
     command = "sh -c '[ $XPARL_ATTEMPT = 2 ] || sleep {iterations}'"
     process, path = start_replay(cluster, "turns", "0,patient,1000,2,low\n1,urgent,1,2,Ex\n", command)
     assert process.wait(60) == 0, process.stderr.read()
-    patient, urgent = results(path).values()
-    assert (patient["attempts"], patient["preemptions"], urgent["preemptions"]) == ("2", "1", "0")
-    assert float(patient["started_s"]) < float(urgent["started_s"]) < float(patient["ended_s"])
-    assert float(patient["wait_s"]) >= 1
-    assert float(patient["run_s"]) >= float(urgent["submitted_s"]) - float(patient["started_s"]) - 0.01
+    waits_if_unfit, urgent = results(path).values()
+    assert (waits_if_unfit["attempts"], waits_if_unfit["preemptions"], urgent["preemptions"]) == ("2", "1", "0")
+    assert float(waits_if_unfit["started_s"]) < float(urgent["started_s"]) < float(waits_if_unfit["ended_s"])
+    assert float(waits_if_unfit["wait_s"]) >= 1
+    assert float(waits_if_unfit["run_s"]) >= float(urgent["submitted_s"]) - float(waits_if_unfit["started_s"]) - 0.01
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)

@@ -14,7 +14,7 @@ from remote.protocol import messages as m
 from remote.resources import MIB, UNIT
 from tests.support.commands import Commands
 from tests.support.faults import signal_all
-from tests.support.gpus import Card, Gpus
+from tests.support.gpus import FakeGpu, Gpus
 from tests.support.machine import Machine
 from tests.support.waiting import is_running, until, until_gone
 
@@ -204,7 +204,7 @@ def test_a_killed_keeper_leaves_no_process_and_no_shipped_file(commands, tmp_pat
 
 
 def test_live_commands_share_neither_a_gpu_nor_a_port_of_the_range(machines, tmp_path):
-    machine = machines("machine", env=Gpus(tmp_path / "gpus", [Card(), Card()]).env)
+    machine = machines("machine", env=Gpus(tmp_path / "gpus", [FakeGpu(), FakeGpu()]).env)
     first = 21000 + os.getpid() % 3000 * 3  # below the ports that the kernel hands out; the worker takes one of three
     machine.start("--cpu_num", 1, "--gpu_num", 2, "--port_range", f"{first}-{first + 2}")
     with closing(Commands(machine)) as commands:

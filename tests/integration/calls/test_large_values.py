@@ -164,13 +164,13 @@ def test_calls_of_every_size_keep_their_order_when_they_outrun_the_actor(transpo
 
 def test_a_broadcast_sends_its_arguments_to_a_worker_at_most_once(transport, monkeypatch):
     probes, weights, sent = [Probe() for _ in range(4)], numpy.ones(8 << 20, numpy.uint8), []
-    flush = Stream._flush_parcel
+    flush = Stream._flush_outgoing
 
-    def count(stream, parcel, batch):
-        sent.extend([len(parcel)] if parcel.head else [])
-        return flush(stream, parcel, batch)
+    def count(stream, outgoing, batch):
+        sent.extend([len(outgoing)] if outgoing.head else [])
+        return flush(stream, outgoing, batch)
 
-    monkeypatch.setattr(Stream, "_flush_parcel", count)
-    monkeypatch.setattr(broadcasting, "_PATIENCE_S", 60)
+    monkeypatch.setattr(Stream, "_flush_outgoing", count)
+    monkeypatch.setattr(broadcasting, "_TIMEOUT_S", 60)
     assert remote.broadcast(probes, "run", numpy.sum, weights) == [len(weights)] * 4
     assert sent == ([len(weights)] if transport == "tcp" else [])

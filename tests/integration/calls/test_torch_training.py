@@ -1,4 +1,4 @@
-"""What tests/gpu/ does on a real card, on the CPU."""
+"""What tests/gpu/ does on a real GPU, on the CPU."""
 
 import pytest
 

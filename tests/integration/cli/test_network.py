@@ -14,8 +14,8 @@ def network(tmp_path):
         yield made
 
 
-def add_card(host, ip, default_route):
-    """A second network card, which leads nowhere."""
+def add_gpu(host, ip, default_route):
+    """A second network interface, which leads nowhere."""
     host.run("ip", "link", "add", "eth1", "up", "type", "veth", "peer", "name", "loose")
     host.run("ip", "link", "set", "loose", "up")
     host.run("ip", "address", "add", f"{ip}/24", "dev", "eth1")
@@ -37,9 +37,9 @@ def doctor(host):
     return failures
 
 
-def test_with_two_cards_or_no_default_route_the_address_that_reaches_the_master_is_used(network):
+def test_with_two_gpus_or_no_default_route_the_address_that_reaches_the_master_is_used(network):
     head, node, laptop = map(network.host, ("head", "node", "laptop"))
-    add_card(node, "10.88.0.2", default_route=True)
+    add_gpu(node, "10.88.0.2", default_route=True)
     assert f"xparl connect --address {head.ip}:6006" in head.xparl("start").stdout
     head.address = "head:6006"
     node.join(head)
@@ -56,7 +56,7 @@ def test_with_two_cards_or_no_default_route_the_address_that_reaches_the_master_
 
 def test_the_masters_own_worker_is_reached_the_way_the_master_is(network):
     head, laptop = network.host("head"), network.host("laptop")
-    add_card(head, "10.88.0.1", default_route=True)
+    add_gpu(head, "10.88.0.1", default_route=True)
     head.start()
     laptop.login(head)
     assert doctor(laptop) == []
@@ -64,7 +64,7 @@ def test_the_masters_own_worker_is_reached_the_way_the_master_is(network):
 
 def test_host_keeps_the_cluster_off_other_interfaces(network):
     head, laptop = network.host("head"), network.host("laptop")
-    add_card(head, "10.88.0.1", default_route=False)
+    add_gpu(head, "10.88.0.1", default_route=False)
     assert "cannot listen on port 6006 of 10.99.0.1" in refusal(head, "start", "--host", "10.99.0.1")
     head.start("--host", "10.88.0.1")
     assert doctor(head) == []

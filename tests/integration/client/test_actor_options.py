@@ -83,10 +83,10 @@ def test_start_timeout_ends_the_wait_for_room_and_infinity_does_not():
     whole = Probe.options(n_cpu=8, host=socket.gethostname())()
     with pytest.raises(ResourceError, match="0 CPUs of 8 free"):
         Probe.options(n_cpu=1, start_timeout="100ms")()
-    patient = LazyProbe.options(n_cpu=1, start_timeout=float("inf"))().echo(1)
-    assert not patient.done()
+    waits_if_unfit = LazyProbe.options(n_cpu=1, start_timeout=float("inf"))().echo(1)
+    assert not waits_if_unfit.done()
     remote.destroy(whole)
-    assert patient.get() == 1
+    assert waits_if_unfit.get() == 1
 
 
 def test_an_actor_over_max_memory_is_ended_and_told_usage_and_limit():

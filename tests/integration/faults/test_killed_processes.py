@@ -9,14 +9,14 @@ import pytest
 
 from tests.support.console import Console
 from tests.support.faults import frozen, job_of, kill, running, until_workers
-from tests.support.gpus import Card, Gpus
+from tests.support.gpus import FakeGpu, Gpus
 from tests.support.waiting import is_running, until, until_gone
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("killed")
-    with running(folder, "--cpu_num", 2, "--gpu_num", 1, env=Gpus(folder / "gpus", [Card()]).env) as machine:
+    with running(folder, "--cpu_num", 2, "--gpu_num", 1, env=Gpus(folder / "gpus", [FakeGpu()]).env) as machine:
         yield machine
 
 
@@ -145,7 +145,7 @@ def test_memory_that_is_not_the_actors_own_does_not_count_against_it(client, tmp
 
 
 def test_a_killed_worker_takes_its_jobs_and_their_descendants(machines, tmp_path):
-    machine = machines("machine", env=Gpus(tmp_path / "gpus", [Card()]).env)
+    machine = machines("machine", env=Gpus(tmp_path / "gpus", [FakeGpu()]).env)
     machine.start("--cpu_num", 1, "--gpu_num", 1)
     client = Console(machine)
     job = client("a = start(n_gpu=1); remote.info(a).id")

@@ -54,18 +54,18 @@ class Scene:
         self._threads = stack.enter_context(ThreadPoolExecutor(4))
         self._pipes = readers, stack
         self.owner, self.trouble = Person(*self._pipes), None
-        self.door = invitation_listener.InvitationListener(self.owner.terminal, "desk")
-        port = self.door.listener.bind(host.LOOPBACK, (0, 0))
+        self.listener = invitation_listener.InvitationListener(self.owner.terminal, "desk")
+        port = self.listener.listener.bind(host.LOOPBACK, (0, 0))
         versions = m.PROTOCOL, VERSION, host.PYTHON_VERSION
-        self.offer = Offer("desk", self.door.key, (host.LOOPBACK,), port, *versions, 0, 0)
+        self.offer = Offer("desk", self.listener.key, (host.LOOPBACK,), port, *versions, 0, 0)
         self.serving = self._threads.submit(self._serve)
 
     def _serve(self):
-        with contextlib.closing(self.door), contextlib.suppress(EOFError):
+        with contextlib.closing(self.listener), contextlib.suppress(EOFError):
             while True:
                 try:
-                    with self.door.visit() as guest:
-                        _, token = self.door.interview(guest, "1 CPU")
+                    with self.listener.visit() as guest:
+                        _, token = self.listener.interview(guest, "1 CPU")
                         self.visits.put(token)
                         if self.trouble:
                             raise ClusterError(self.trouble)
@@ -73,9 +73,9 @@ class Scene:
                 except ClusterError as error:
                     self.visits.put(error)
 
-    def invite(self, patience_s=30, confirm=True, **changes):
+    def invite(self, timeout_s=30, confirm=True, **changes):
         person, offer = Person(*self._pipes), replace(self.offer, **changes)
-        return person, self._threads.submit(inviting.invite, self.inviter, offer, person.terminal, patience_s, confirm)
+        return person, self._threads.submit(inviting.invite, self.inviter, offer, person.terminal, timeout_s, confirm)
 
     def visit(self):
         return self.visits.get(timeout=30)
@@ -161,7 +161,7 @@ def test_a_machine_that_accepts_gets_nothing_if_the_inviter_says_no(scene):
 
 
 def test_an_unanswered_invitation_ends_on_both_sides(scene):
-    _, invitation = scene.invite(patience_s=0.1, confirm=False)
+    _, invitation = scene.invite(timeout_s=0.1, confirm=False)
     assert failure(invitation) == str(scene.visit()) == "the owner of desk did not answer in 0.1 s"
     assert scene.worker_tokens() == []
 

@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from tests.support.gpus import Card, Gpus
+from tests.support.gpus import FakeGpu, Gpus
 from tests.support.hosts import Network
 from tests.support.machine import CHECKOUT
 from tests.support.waiting import until
@@ -101,9 +101,9 @@ def network(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def head(network):
-    """Its first network card, which the master publishes, leads nowhere."""
+    """Its first network interface, which the master publishes, leads nowhere."""
     head = network.host("head")
-    add_card(head, "10.88.0.1/24")
+    add_gpu(head, "10.88.0.1/24")
     head.run("ip", "route", "add", "default", "dev", "spare")
     head.start("--cpu_num", 0)
     return head
@@ -116,13 +116,13 @@ def desk(network):
     assert_nothing_is_left(desk)
 
 
-def add_card(host, address):
+def add_gpu(host, address):
     host.run("ip", "link", "add", "name", "spare", "up", "type", "bridge")
     host.run("ip", "address", "add", address, "dev", "spare")
 
 
 def test_cartpole_runs_on_an_invited_machine_which_leaves_no_trace_on_ctrl_c(head, desk):
-    add_card(desk, "10.88.0.1/24")
+    add_gpu(desk, "10.88.0.1/24")
     (desk.home / "tokens").mkdir(parents=True)
     (desk.home / "tokens/head_6006").write_text("the owner's own")
     before = files(desk.home)
@@ -207,7 +207,7 @@ with Zeroconf([ip]) as zeroconf, mdns.announced(stale, [ip]):
 
 
 def test_discover_lists_offers_as_plain_text_and_invite_takes_no_guess(head, desk):
-    gpus = Gpus(desk.folder / "gpus", [Card(), Card(), Card(model="Tesla T4", gib=16)])
+    gpus = Gpus(desk.folder / "gpus", [FakeGpu(), FakeGpu(), FakeGpu(model="Tesla T4", gib=16)])
     first = offer(desk, "--name", "lab", "--gpu_num", "all", "--port_range", "7000-7010", env=gpus.env)
     second = offer(desk, "--name", "lab")
     stranger = desk.spawn("-c", STRANGER, desk.ip)

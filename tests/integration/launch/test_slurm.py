@@ -13,7 +13,7 @@ from tests.support import slurm as real
 from tests.support.batch import HELD, listed, submit
 from tests.support.cartpole import progress, run_example
 from tests.support.faults import kill
-from tests.support.gpus import Card, Gpus
+from tests.support.gpus import FakeGpu, Gpus
 from tests.support.hosts import Network
 from tests.support.refusal import refusal
 from tests.support.waiting import until, until_gone
@@ -30,7 +30,7 @@ def site(tmp_path_factory):
     real.require()
     with Network(tmp_path_factory.mktemp("slurm%j")) as network:
         head = network.host("head")
-        head.env |= Gpus(head.folder / "gpus", [Card(), Card()]).env
+        head.env |= Gpus(head.folder / "gpus", [FakeGpu(), FakeGpu()]).env
         with contextlib.closing(real.Slurm(head.folder / "slurm", 8, head, mib=8000, gpus=2)) as slurm:
             yield head, slurm
 
@@ -75,7 +75,7 @@ def test_a_worker_offers_exactly_its_allocation_and_runs_cartpole(head, slurm):
     flags += "--gres-flags=disable-binding", "--ntasks=1"
     assert re.search(r"job \d+ joined: worker \w+ offers 4 CPUs and 1 GPU of head", launch(head, *flags, env=inherited))
     (worker,), (job,) = head.status()["workers"], set(slurm.queue()) - {other}
-    assert (worker["memory"]["total"], [card["index"] for card in worker["cards"]]) == (2000 * MIB, [1])
+    assert (worker["memory"]["total"], [gpu["index"] for gpu in worker["cards"]]) == (2000 * MIB, [1])
     assert worker["origin"] == f"slurm:{job}" and 25 * 60 < worker["ends_at"] - time.time() <= 30 * 60
 
     shown = [slurm.run("scontrol", "show", "job", job), slurm.run("scontrol", "write", "batch_script", job, "-")]

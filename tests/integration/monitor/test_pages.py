@@ -237,17 +237,17 @@ def test_a_hundred_workers_and_five_thousand_jobs_can_be_searched_filtered_and_s
     machine.start("--cpu_num", 0, "--worker_timeout", 120, monitor=True)
     visitor = Visitor.of(machine)
     with Crowd(machine.address, machine.token()) as crowd:
-        crowd.cards["node-1/1"] = GpuLoad("node-1/1", outside=20 * GIB, used=20 * GIB, utilisation=50, temperature=61)
+        crowd.gpus["node-1/1"] = GpuLoad("node-1/1", outside=20 * GIB, used=20 * GIB, utilisation=50, temperature=61)
         for number in range(1, 101):
             crowd.add_worker(f"node-{number}", cpus=30, gpus=2 if number == 1 else 0)
         page = visit(visitor, "#/workers")
         expect(page.locator("article")).to_have_count(100)
-        expect(page.locator(".card").last).to_contain_text("HBM361 °CBusy50%Memory20 / 80 GiBoutside process: 20 GiB")
+        expect(page.locator(".gpu").last).to_contain_text("HBM361 °CBusy50%Memory20 / 80 GiBoutside process: 20 GiB")
         crowd.submit("Brief", 1998, ending=Ending("crashed", "exited with code 1"), cpu=UNIT)
         until(lambda: visitor.get("/ui/overview")["counts"].get("failed") == 1998, timeout=90)
         crowd.submit("Rollout", 3000, cpu=UNIT)
         crowd.submit("Learner", 2, gpu=UNIT)
-        expect(page.locator(".card").first).to_contain_text("Learner")
+        expect(page.locator(".gpu").first).to_contain_text("Learner")
         page.get_by_role("button", name="Needs a look").click()
         expect(page.locator("article h2")).to_have_text(["node-1"])
 
@@ -271,7 +271,7 @@ def test_a_hundred_workers_and_five_thousand_jobs_can_be_searched_filtered_and_s
         found = visitor.get(f"/ui/workers?q={visitor.get('/ui/whoami')['user']}+rollout+10")["workers"]
         assert [worker["hostname"] for worker in found] == ["node-10"]
 
-        crowd.cards["node-1/1"] = GpuLoad("node-1/1", silent=True)
+        crowd.gpus["node-1/1"] = GpuLoad("node-1/1", silent=True)
         page.get_by_role("link", name="Overview").click()
         expect(panel(page, "Workers")).to_contain_text("node-1 has lost GPU 1")
         expect(panel(page, "GPUs")).to_contain_text("0 free of 2")

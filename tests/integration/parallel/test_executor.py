@@ -68,8 +68,8 @@ def test_a_death_fails_only_its_call_unless_there_are_retries(executor, tmp_path
     futures = [executor.submit(die, tmp_path / "a"), *(executor.submit(abs, -number) for number in range(50))]
     assert isinstance(futures[0].exception(), ActorDiedError) and (tmp_path / "a").read_text() == "."
     assert [future.result() for future in futures[1:]] == list(range(50))
-    with remote.Executor(1, retries=2) as patient:
-        assert patient.submit(die, tmp_path / "b", 2).result() == "survived"
+    with remote.Executor(1, retries=2) as waits_if_unfit:
+        assert waits_if_unfit.submit(die, tmp_path / "b", 2).result() == "survived"
 
 
 @pytest.mark.parametrize("chunksize", [1, 100])

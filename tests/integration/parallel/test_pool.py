@@ -321,11 +321,11 @@ def test_a_state_outlives_one_death_but_one_that_kills_every_actor_is_refused(tm
 
 def test_an_actor_whose_link_loses_a_state_does_not_work_without_it(tmp_path):
     with remote.Pool(Hand, 2) as pool, ThreadPoolExecutor(1) as thread:
-        link = pool._dispatcher._members[0].link
-        link._stream.outbox = collections.deque()  # from here on nothing gets through
+        call_queue = pool._dispatcher._members[0].call_queue
+        call_queue._stream.outbox = collections.deque()  # from here on nothing gets through
         setting = thread.submit(pool.set_state, "first", 1)
-        until(lambda: link.pending)
-        link._break("cut")
+        until(lambda: call_queue.pending)
+        call_queue._break("cut")
         setting.result(60)
         assert len(pids_at_work(pool, 2, tmp_path)) == 2
         assert pool.broadcast("story", 0) == [["first 1"]] * 2

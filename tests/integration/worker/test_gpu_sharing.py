@@ -1,4 +1,4 @@
-"""The real throttle and real preemption, on a stand-in card. The jobs compete for one core in its place."""
+"""The real throttle and real preemption, on a stand-in GPU. The jobs compete for one core in its place."""
 
 import sys
 
@@ -11,7 +11,7 @@ from remote.protocol import messages as m
 from tests.support import batch
 from tests.support.commands import Commands
 from tests.support.competitors import Competitor, is_stopped
-from tests.support.gpus import Card, Gpus
+from tests.support.gpus import FakeGpu, Gpus
 from tests.support.machine import Machine
 from tests.support.waiting import until, until_gone
 
@@ -24,7 +24,7 @@ ESCAPING = "setsid sh -c 'echo $$ > $0; sleep 600' $0 & wait"
 
 class Site:
     def __init__(self, machine, *flags):
-        self.machine, self.gpus = machine, Gpus(machine.folder / "gpus", [Card(gib=16)])
+        self.machine, self.gpus = machine, Gpus(machine.folder / "gpus", [FakeGpu(gib=16)])
         machine.start("--cpu_num", 2, "--gpu_num", "all", *flags, env=self.gpus.env)
         self.commands = Commands(machine)
         self.token = machine.token()
@@ -34,7 +34,7 @@ class Site:
 
     def until_throttle(self, state):
         def reached():
-            throttle = self.view().workers[0].cards[0].throttle
+            throttle = self.view().workers[0].gpus[0].throttle
             return throttle and throttle.state == state and throttle
 
         return until(reached, f"the throttle's state to be {state}", 90)
@@ -88,7 +88,7 @@ def test_a_low_job_is_stopped_and_continued_beside_a_high_one_and_then_runs_free
     remote.destroy(high)
     (tmp_path / "low").touch()
     low_trained.get()
-    assert not is_stopped(pid) and site.view().workers[0].cards[0].throttle is None
+    assert not is_stopped(pid) and site.view().workers[0].gpus[0].throttle is None
 
 
 def test_with_no_signal_the_low_job_is_held_back_and_told_but_never_taken_for_dead(site, tmp_path):
@@ -122,7 +122,7 @@ def test_an_actors_completed_calls_are_a_signal(site):
 
     def call_and_look():
         remote.gather([high.work(0.002) for _ in range(50)])
-        throttle = site.view().workers[0].cards[0].throttle
+        throttle = site.view().workers[0].gpus[0].throttle
         return throttle and throttle.state == "sharing"
 
     until(call_and_look, "the high actor's speed to be known", 90)
@@ -146,7 +146,7 @@ def test_the_optimizer_steps_of_an_unchanged_command_are_a_signal(site, tmp_path
     assert site.until_throttle("sharing").speed > 0 and site.job(high).state == "running"
 
 
-def test_a_command_makes_room_for_a_normal_job_and_resumes_from_its_own_checkpoint(site, tmp_path):
+def test_a_command_is_preempted_for_a_normal_job_and_resumes_from_its_own_checkpoint(site, tmp_path):
     script = """
         if [ -e checkpoint ]; then echo "resumed from $(cat checkpoint)"; exit; fi
         trap 'sleep 0.3; echo step 7 > checkpoint; exit 0' TERM
@@ -165,7 +165,7 @@ def test_a_command_makes_room_for_a_normal_job_and_resumes_from_its_own_checkpoi
     assert (first, second) == ("started", "resumed from step 7") and "attempt 2 begins" in mark
 
 
-def test_an_actor_that_ignores_sigterm_is_killed_to_make_room_and_its_caller_is_told_why(site):
+def test_an_actor_that_ignores_sigterm_is_killed_to_be_preempted_and_its_caller_is_told_why(site):
     low, _ = start("low")
     low.ignore_sigterm().get()
     pending = low.train("never", reports=False)
@@ -174,7 +174,7 @@ def test_an_actor_that_ignores_sigterm_is_killed_to_make_room_and_its_caller_is_
         pending.get()
 
 
-def test_a_low_job_that_outgrows_its_booking_gives_way_and_the_high_one_goes_on(site):
+def test_a_low_job_that_outgrows_its_booking_is_preempted_and_the_high_one_goes_on(site):
     high, high_pid = start("high", gpu_memory="8GiB")
     low, low_pid = start("low", gpu_memory="4GiB", max_restarts=1)
     pending = low.train("never", reports=False)
@@ -189,15 +189,15 @@ def test_a_low_job_that_outgrows_its_booking_gives_way_and_the_high_one_goes_on(
 
 
 @pytest.mark.parametrize("priority", ["normal", "high"])
-def test_a_low_job_that_fills_its_card_makes_room_even_where_the_driver_hides_whose_memory_it_is(site, priority):
-    def card():
-        return site.view().workers[0].cards[0]
+def test_a_low_job_that_fills_its_gpu_is_preempted_even_where_the_driver_hides_whose_memory_it_is(site, priority):
+    def gpu():
+        return site.view().workers[0].gpus[0]
 
-    until(lambda: not card().memory_used, "the card to be empty")
+    until(lambda: not gpu().memory_used, "the GPU to be empty")
     low, _ = start("low")
     pending = low.train("never", reports=False)
     site.gpus.change(0, processes={PID_OF_ANOTHER_NAMESPACE: 12})
-    until(lambda: card().memory_used, "the memory to be seen")
+    until(lambda: gpu().memory_used, "the memory to be seen")
     start(priority)
     with pytest.raises(ActorDiedError, match="made room"):
         pending.get(timeout=60)

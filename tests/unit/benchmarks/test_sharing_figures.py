@@ -1,4 +1,4 @@
-"""The arithmetic of the GPU benchmark, which must be right the first time that it meets a card."""
+"""The arithmetic of the GPU benchmark, which must be right the first time that it meets a GPU."""
 
 import itertools
 import math

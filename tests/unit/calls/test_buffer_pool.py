@@ -12,7 +12,7 @@ SIZE = 1 << 20
 
 
 @pytest.fixture
-def reactor():
+def loop():
     yield (made := EventLoop())
     made.close()
 
@@ -20,8 +20,8 @@ def reactor():
 @pytest.mark.parametrize(
     "view", [memoryview, pyarrow.py_buffer, lambda buffer: numpy.ndarray(SIZE // 8, float, buffer)[5:9].reshape(2, 2)]
 )
-def test_a_buffer_is_handed_out_again_only_when_no_view_of_it_is_left(reactor, view):
-    recycler = BufferPool(reactor)
+def test_a_buffer_is_handed_out_again_only_when_no_view_of_it_is_left(loop, view):
+    recycler = BufferPool(loop)
     buffer = recycler.allocate(SIZE)
     first, kept = weakref.ref(buffer), view(buffer)
     del buffer
@@ -31,8 +31,8 @@ def test_a_buffer_is_handed_out_again_only_when_no_view_of_it_is_left(reactor, v
     assert recycler.allocate(SIZE) is first()
 
 
-def test_unused_buffers_are_let_go(reactor):
-    recycler = BufferPool(reactor)
+def test_unused_buffers_are_let_go(loop):
+    recycler = BufferPool(loop)
     buffer = weakref.ref(recycler.allocate(SIZE))
     assert buffer() is not None
-    until(lambda: reactor.step(0.05) or buffer() is None)
+    until(lambda: loop.step(0.05) or buffer() is None)

@@ -39,4 +39,4 @@ def test_a_name_that_cannot_be_resolved_counts_as_unreachable(order, monkeypatch
     monkeypatch.setattr(main, "_settle_in", lambda *_: None)
     with pytest.raises(TransportError, match="no such name") as caught:
         main._run_worker(order(TOKEN))
-    assert caught.value.failure == "unreachable"
+    assert caught.value.kind == "unreachable"

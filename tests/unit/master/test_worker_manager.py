@@ -42,9 +42,9 @@ def random_request(rng, name, program):
     return ResourceRequest(jobs, wanted, "user", program, rng.choice([0, 1, 2]) if len(jobs) > 1 else 0)
 
 
-def card_part(wanted, card):
-    """How much of each of its cards a job takes."""
-    return min(wanted.gpu, UNIT) or wanted.gpu_memory * UNIT // card.memory
+def gpu_part(wanted, gpu):
+    """How much of each of its GPUs a job takes."""
+    return min(wanted.gpu, UNIT) or wanted.gpu_memory * UNIT // gpu.memory
 
 
 class Model:
@@ -52,23 +52,23 @@ class Model:
         self.workers, self.closed = {}, set()
         self.waiting = []
         self.running = {}
-        """The resources, worker and cards of each job."""
+        """The resources, worker and GPUs of each job."""
 
     def vacant(self, worker):
         spec = self.workers[worker]
-        here = [(wanted, cards) for wanted, place, cards in self.running.values() if place == worker]
-        cards = {c: UNIT - sum(card_part(wanted, c) for wanted, held in here if c.uuid in held) for c in spec.cards}
+        here = [(wanted, gpus) for wanted, place, gpus in self.running.values() if place == worker]
+        gpus = {c: UNIT - sum(gpu_part(wanted, c) for wanted, held in here if c.uuid in held) for c in spec.gpus}
         cpu, memory = spec.cpu - sum(w.cpu for w, _ in here), spec.memory - sum(w.memory for w, _ in here)
-        return spec.slots - len(here), cpu, memory, cards
+        return spec.slots - len(here), cpu, memory, gpus
 
     def room(self, worker, wanted):
         """How many more such jobs the worker could take."""
         if worker in self.closed or wanted.host not in ("", worker):
             return 0
-        slots, cpu, memory, cards = self.vacant(worker)
+        slots, cpu, memory, gpus = self.vacant(worker)
         bounds = [slots, *(free // each for free, each in ((cpu, wanted.cpu), (memory, wanted.memory)) if each)]
         if wanted.gpu or wanted.gpu_memory:
-            each = [free // card_part(wanted, c) for c, free in cards.items() if wanted.gpu_model in c.model.lower()]
+            each = [free // gpu_part(wanted, c) for c, free in gpus.items() if wanted.gpu_model in c.model.lower()]
             parts = sum(map(bool, each) if wanted.has_peers else each)
             bounds.append(parts // max(wanted.gpu // UNIT, 1))
         return min(bounds)
@@ -87,7 +87,7 @@ class Model:
         for request in [request for request in self.waiting if request.jobs[0] in granted]:
             self.waiting.remove(request)
             wanted, places = request.resources, [granted[job].worker for job in request.jobs]
-            held = [share.uuid for job in request.jobs for share in granted[job].cards]
+            held = [share.uuid for job in request.jobs for share in granted[job].gpus]
             assert len(set(held)) == len(held) and places == sorted(places, key=places.index)
             if step := request.per_worker:
                 assert places == [places[rank - rank % step] for rank in range(len(places))]
@@ -95,9 +95,9 @@ class Model:
             for job in request.jobs:
                 grant = granted.pop(job)
                 assert self.room(grant.worker, wanted) > 0 and (grant.cpu, grant.memory) == (wanted.cpu, wanted.memory)
-                cards = {share.uuid for share in grant.cards}
-                assert len(cards) == (max(wanted.gpu // UNIT, 1) if wanted.gpu or wanted.gpu_memory else 0)
-                self.running[job] = wanted, grant.worker, cards
+                gpus = {share.uuid for share in grant.gpus}
+                assert len(gpus) == (max(wanted.gpu // UNIT, 1) if wanted.gpu or wanted.gpu_memory else 0)
+                self.running[job] = wanted, grant.worker, gpus
                 assert all(free >= 0 for free in self.vacant(grant.worker)[3].values())
         assert not granted, "granted, but not waiting"
 
@@ -106,22 +106,22 @@ class Model:
         assert manager.worker_num == len(self.workers)
         assert manager.job_num == sum(slots for slots, *_ in vacant)
         assert manager.cpu_num == sum(cpu for _, cpu, *_ in vacant) / UNIT
-        assert manager.gpu_num == sum(sum(cards.values()) for *_, cards in vacant) / UNIT
+        assert manager.gpu_num == sum(sum(gpus.values()) for *_, gpus in vacant) / UNIT
         assert manager.waiting_num == sum(len(request.jobs) for request in self.waiting)
         reserved, kinds = set(), set()
         for request in self.waiting:
-            lane, _ = manager._queue.find(request.jobs[0])
+            bucket, _ = manager._queue.find(request.jobs[0])
             if (
                 kind := (*request[1:], len(request.jobs))
             ) not in kinds:  # otherwise it rightly waits behind an equal one
                 assert not self.fits(request, self.workers.keys() - reserved), f"{request} fits, and was left waiting"
                 kinds.add(kind)
-                reserved.update(lane.reservation.workers if lane.reservation else ())
+                reserved.update(bucket.reservation.workers if bucket.reservation else ())
 
 
 def assert_no_wakeup_was_missed(manager, now):
-    for lane in manager._queue.lanes.values():
-        lane.blocked = False
+    for bucket in manager._queue.buckets.values():
+        bucket.blocked = False
     manager._pass_due = True
     assert manager.schedule(now) == []
 
@@ -183,7 +183,7 @@ def test_many_threads_get_each_job_once_and_give_everything_back(seed, eager_swi
         with lock:
             for _, grant in grants:
                 in_use[grant.worker] += sign * grant.cpu
-                in_use.update({share.uuid: sign * share.gpu for share in grant.cards})
+                in_use.update({share.uuid: sign * share.gpu for share in grant.gpus})
             assert all(used <= (UNIT if "/" in key else 4 * UNIT) for key, used in in_use.items())
             tally.update(job for job, _ in grants if sign > 0)
 

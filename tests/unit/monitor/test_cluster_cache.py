@@ -29,10 +29,10 @@ class Master:
 @pytest.mark.parametrize("bursts", [(0, 1, 49, 50, 51), (999, 1000, 1001), (9999, 3, 20_000, 0)])
 def test_the_ended_jobs_are_the_masters_though_known_ones_are_not_fetched_again(bursts):
     master = Master()
-    picture = ClusterCache(master, UsageHistory())
+    cache = ClusterCache(master, UsageHistory())
     for count in (*bursts, 1):
         master.end(count)
         master.listed = 0
-        picture.listing.expire()
-        assert picture.listing.get().jobs == master.ended
+        cache.listing.expire()
+        assert cache.listing.get().jobs == master.ended
     assert master.listed <= 50

@@ -7,14 +7,14 @@ from remote.monitor.summary import happenings
 from remote.protocol.status import ClusterView, Event, GpuView, Total, WorkerView
 
 
-def card(utilisation, jobs=("job",)):
+def gpu(utilisation, jobs=("job",)):
     return GpuView(0, "uuid", "model", 100, len(jobs), 0, 0, 0, utilisation, None, list(jobs))
 
 
-def worker(name, *cards):
-    totals = Total(4, 1, 3), Total(len(cards), 0), Total(100, 100), Total(8, 8)
+def worker(name, *gpus):
+    totals = Total(4, 1, 3), Total(len(gpus), 0), Total(100, 100), Total(8, 8)
     return WorkerView(
-        name, "host", 1, "ready", "", "", 1, "", "", *totals, 50.0, 30, list(cards), machine_cpus=64, machine_memory=120
+        name, "host", 1, "ready", "", "", 1, "", "", *totals, 50.0, 30, list(gpus), machine_cpus=64, machine_memory=120
     )
 
 
@@ -39,7 +39,7 @@ def test_a_clock_that_is_set_back_leaves_the_samples_in_order():
 
 
 def test_a_machines_load_and_memory_count_once_however_many_workers_it_has():
-    sample = sample_of(cluster(worker("a", card(25)), worker("b")), 0)
+    sample = sample_of(cluster(worker("a", gpu(25)), worker("b")), 0)
     assert (sample.cpu.booked, sample.cpu.used, sample.gpu.used, sample.memory.used) == (6, 32, 0.25, 30)
     assert (sample.cpu.free, sample.memory.free) == (2, 90)
 
@@ -47,15 +47,15 @@ def test_a_machines_load_and_memory_count_once_however_many_workers_it_has():
 @pytest.mark.parametrize(
     ("readings", "idle_s"),
     [
-        ([card(0), card(1), card(0), card(0)], 90),
-        ([card(0), card(0)], 0),
-        ([card(0), card(0), card(80), card(0)], 0),
-        ([card(0, jobs=())] * 3 + [card(0)], 0),
-        ([card(None)] * 4, 0),
+        ([gpu(0), gpu(1), gpu(0), gpu(0)], 90),
+        ([gpu(0), gpu(0)], 0),
+        ([gpu(0), gpu(0), gpu(80), gpu(0)], 0),
+        ([gpu(0, jobs=())] * 3 + [gpu(0)], 0),
+        ([gpu(None)] * 4, 0),
     ],
     ids=["quiet", "not for long", "busy in between", "only just booked", "unmeasured"],
 )
-def test_a_card_is_idle_once_it_has_been_booked_and_quiet_for_a_minute(readings, idle_s):
+def test_a_gpu_is_idle_once_it_has_been_booked_and_quiet_for_a_minute(readings, idle_s):
     history = UsageHistory()
     for step, reading in enumerate(readings):
         history.observe(cluster(worker("a", reading)), now := 30 * step)

@@ -15,37 +15,37 @@ SILENCE_S = 0.1
 
 
 @pytest.fixture
-def reactor():
-    with contextlib.closing(EventLoop()) as reactor:
-        yield reactor
+def loop():
+    with contextlib.closing(EventLoop()) as loop:
+        yield loop
 
 
-def test_a_peer_that_does_not_read_for_a_while_loses_nothing(reactor):
+def test_a_peer_that_does_not_read_for_a_while_loses_nothing(loop):
     size, context = 16 << 20, sockets.new_context()
     with (
-        socket.create_server(("127.0.0.1", 0)) as door,
+        socket.create_server(("127.0.0.1", 0)) as listener,
         context,
         sockets.new_socket(context, zmq.STREAM, SILENCE_S) as ours,
     ):
-        ours.connect("tcp://{}:{}".format(*door.getsockname()))
-        with door.accept()[0] as theirs, theirs.makefile("rb") as stream:
+        ours.connect("tcp://{}:{}".format(*listener.getsockname()))
+        with listener.accept()[0] as theirs, theirs.makefile("rb") as stream:
             peer, _ = ours.recv_multipart()
             theirs.sendall(b"!")
-            DeadPeerWatch(reactor, ours.recv_multipart(copy=False)[1].get(zmq.SRCFD), SILENCE_S)
+            DeadPeerWatch(loop, ours.recv_multipart(copy=False)[1].get(zmq.SRCFD), SILENCE_S)
             ours.send_multipart([peer, bytes(size)])
-            reactor.later(10 * SILENCE_S, reactor.stop)
-            reactor.run()
+            loop.later(10 * SILENCE_S, loop.stop)
+            loop.run()
             assert len(stream.read(size)) == size
 
 
-def test_a_watch_ends_with_its_connection_though_the_descriptor_is_used_again(reactor):
+def test_a_watch_ends_with_its_connection_though_the_descriptor_is_used_again(loop):
     with socket.socket() as first:
-        DeadPeerWatch(reactor, fd := first.fileno(), SILENCE_S)
-        reactor.step(0)
-        assert reactor._timers
+        DeadPeerWatch(loop, fd := first.fileno(), SILENCE_S)
+        loop.step(0)
+        assert loop._timers
     with socket.socket() as second:
         assert second.fileno() == fd
-        until(lambda: reactor.step(0) or not reactor._timers, "the watch to end")
+        until(lambda: loop.step(0) or not loop._timers, "the watch to end")
 
 
 @pytest.mark.parametrize(

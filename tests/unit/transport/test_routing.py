@@ -9,16 +9,16 @@ from remote.protocol import messages as m
 from remote.protocol.records import Settings, WorkerSpec
 from remote.system import host
 from remote.system.host import Address
-from remote.transport.session import ways_into
+from remote.transport.session import routing_for
 
 DIRECT, RELAY = False, True
 FAR = WorkerSpec("far", "far", 1, 1, 1, machine="far")
 NEAR = WorkerSpec("near", "near", 1, 1, 1, machine=host.machine_id())
 
 
-def ways_from_here(address, machine="head", warn=print):
+def routing_from_here(address, machine="head", warn=print):
     welcome = m.Welcome("ann", "user", Settings(), machine, "", 0.0)
-    return ways_into(Address(address, 6006), Token("user", bytes(32), bytes(32)), warn, welcome)
+    return routing_for(Address(address, 6006), Token("user", bytes(32), bytes(32)), warn, welcome)
 
 
 @pytest.mark.parametrize(
@@ -32,14 +32,14 @@ def ways_from_here(address, machine="head", warn=print):
     ids=["a network", "a tunnel", "a worker on the laptop", "the master's machine"],
 )
 def test_the_first_way_follows_from_where_the_master_and_the_worker_are(address, machine, worker, order):
-    assert ways_from_here(address, machine).order(worker) == order
+    assert routing_from_here(address, machine).order(worker) == order
 
 
 def test_the_direct_way_gets_another_chance_after_a_while_but_not_from_behind_a_tunnel(monkeypatch):
     warnings = []
-    network, tunnel = ways_from_here("10.77.0.1", warn=warnings.append), ways_from_here("127.0.0.1")
-    for ways in (network, network, tunnel):
-        ways.note_relayed(FAR, compared=ways is network)
+    network, tunnel = routing_from_here("10.77.0.1", warn=warnings.append), routing_from_here("127.0.0.1")
+    for routing in (network, network, tunnel):
+        routing.note_relayed(FAR, compared=routing is network)
     assert (network.order(FAR), tunnel.order(FAR), len(warnings)) == ((RELAY, DIRECT), (RELAY,), 1)
     later = time.monotonic() + 3600
     monkeypatch.setattr(time, "monotonic", lambda: later)

@@ -22,8 +22,8 @@ ALICE, BOB = Peer(b"1", b"alice"), Peer(b"2", b"bob")
 
 @pytest.fixture
 def worker(tmp_path):
-    reactor, sent = EventLoop(), []
-    service = ClientRequests(reactor)
+    loop, sent = EventLoop(), []
+    service = ClientRequests(loop)
     service.listener = SimpleNamespace(send=lambda peer, message, ref=0: sent.append((peer, message)))
     service.runner = SimpleNamespace(
         processes={}, folders=JobFolders(tmp_path), site=SimpleNamespace(options=WorkerOptions())
@@ -31,8 +31,8 @@ def worker(tmp_path):
     service.files = FileService(service.runner, UnfetchedCounter(service.runner.folders, {}, lambda: None))
     service.state = SimpleNamespace(report_of=lambda _: None)
     service.admit([Principal(peer.key.decode(), "user", (peer.key,)) for peer in (ALICE, BOB)])
-    yield SimpleNamespace(reactor=reactor, service=service, folders=service.runner.folders, sent=sent)
-    reactor.close()
+    yield SimpleNamespace(loop=loop, service=service, folders=service.runner.folders, sent=sent)
+    loop.close()
 
 
 def test_watching_a_job_before_it_arrives_shows_nothing_to_another_user(worker):
@@ -59,7 +59,7 @@ def test_reading_an_ended_jobs_folder_is_left_to_a_thread_which_refuses_other_us
     monkeypatch.setattr(worker.folders, "user_of", lambda job: readers.add(threading.get_ident()) or user_of(job))
     for peer in (ALICE, BOB):
         worker.service.on_message(peer, 1, question)
-    until(lambda: worker.reactor.step(0) or len(worker.sent) == 2)
+    until(lambda: worker.loop.step(0) or len(worker.sent) == 2)
     assert {peer: isinstance(answer, m.Refused) for peer, answer in worker.sent} == {ALICE: False, BOB: True}
     assert threading.get_ident() not in readers
 
@@ -71,7 +71,7 @@ def test_a_slow_listing_of_files_does_not_hold_up_the_loop(worker, monkeypatch):
     worker.service.on_message(ALICE, 1, m.ListFiles("job"))
     assert not worker.sent
     go.set()
-    ((_, answer),) = until(lambda: worker.reactor.step(0) or worker.sent)
+    ((_, answer),) = until(lambda: worker.loop.step(0) or worker.sent)
     assert [entry.name for entry in answer.files] == [b"result"]
 
 
@@ -89,5 +89,5 @@ def test_a_slow_listing_of_files_does_not_hold_up_the_loop(worker, monkeypatch):
 def test_a_refusal_has_its_code(worker, peer, question, code):
     (worker.folders.create("job", 1, "alice") / "files/folder").mkdir()
     worker.service.on_message(peer, 1, question)
-    ((_, answer),) = until(lambda: worker.reactor.step(0) or worker.sent)
+    ((_, answer),) = until(lambda: worker.loop.step(0) or worker.sent)
     assert answer.code == code

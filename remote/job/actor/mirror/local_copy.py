@@ -139,9 +139,9 @@ class Mirror:
             entry = self._prepare(path, intent)
             for _ in range(_MOST_LINKS if self.has_links else 0):
                 target = os.path.realpath(self.top + path)
-                if (way := self.paths.home(target)) in (path, target):
+                if (home_target := self.paths.home(target)) in (path, target):
                     break
-                entry = self._prepare(way, intent)
+                entry = self._prepare(home_target, intent)
                 if os.path.realpath(self.top + path) == target:
                     break
             return path, entry
@@ -285,7 +285,7 @@ class Mirror:
         path = entry.path
         if (
             entry.content is None
-            or entry.way == tree.LINK
+            or entry.delivery == tree.LINK
             or self._is_modified(path)
             or self.is_placeholder(path)
             or not self.status(path)
@@ -354,20 +354,20 @@ class Mirror:
         known.entry, known.base, known.copy = entry._replace(content=None), base, None
         if not self._make_folder(os.path.dirname(path)):
             return
-        if entry.way >= tree.NAMED:
+        if entry.delivery >= tree.NAMED:
             self.paths.claim(path)
-        if entry.way == tree.LINK:
+        if entry.delivery == tree.LINK:
             self._link(known, os.fsdecode(entry.content or b""))
         elif entry.content is not None:
             self._store(known, [entry.content])
-        elif entry.way == tree.PACKED and os.fsencode(path[1:]) in self._packed:
+        elif entry.delivery == tree.PACKED and os.fsencode(path[1:]) in self._packed:
             self._store(known, self._unpacked(*self._packed[os.fsencode(path[1:])]))
         else:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.top + path)
             os.mknod(self.top + path, stat.S_IFSOCK | 0o600)
             self.note(path, known)
-            if entry.way >= tree.NAMED:
+            if entry.delivery >= tree.NAMED:
                 with contextlib.suppress(OSError, RuntimeError):  # it is tried again, and explained, if it is read
                     self._fetch(path, known)
 

@@ -17,7 +17,7 @@ export function job(view) {
   const path = `jobs/${encodeURIComponent(view.id)}`;
   const log = new Log(`${path}/log`, view.draw);
   let readings = [];
-  let cards = [];
+  let gpus = [];
   let stack, confirming, refusal, served, phase, id;
 
   async function load() {
@@ -36,7 +36,7 @@ export function job(view) {
     const earlier = readings.filter(({ attempt }) => attempt === job.attempts);
     readings = activity ? [...earlier, { ...activity, now, attempt: job.attempts }].slice(-READINGS) : [];
     served = activity?.serving_port > 0 && pageOf(ip, activity.serving_port);
-    cards = worker?.cards.filter((card) => job.gpus.includes(card.index)) ?? [];
+    gpus = worker?.cards.filter((gpu) => job.gpus.includes(gpu.index)) ?? [];
     [id, page.title] = [job.id, job.name];
     return data;
   }
@@ -111,9 +111,9 @@ export function job(view) {
         `This rerun goes without ${missingSecrets.get(job.id).join(", ")}. Variables that look like secrets are not kept after a job's end. `,
         "Only its own user can give them again, by setting them for ", h("code", "xparl rerun"), "."),
       job.reason && h(`p.notice.${job.state}`, { key: "reason" }, sentence(`it ${job.reason}`), place && ` ${sentence(`it ${place}`)}`),
-      readings.length > 0 && figures(job, readings, cards),
-      job.priority !== "normal" && cards.filter((card) => card.throttle).map((card) =>
-        panel(`Sharing GPU ${card.index}`, null, h("div.tenants", card.jobs.map(jobName)), throttle(card.throttle))),
+      readings.length > 0 && figures(job, readings, gpus),
+      job.priority !== "normal" && gpus.filter((gpu) => gpu.throttle).map((gpu) =>
+        panel(`Sharing GPU ${gpu.index}`, null, h("div.occupants", gpu.jobs.map(jobName)), throttle(gpu.throttle))),
       command && panel("Command", null, h("pre", command)),
       details(job, now),
       stack && panel("Python stack", `taken ${duration(now - stack.now)} ago`,
@@ -138,29 +138,29 @@ function threads(stack) {
   return h("pre.stack", { tabindex: 0 }, lines.map((line) => h(carries.test(line) ? "span.quiet" : "span", line)));
 }
 
-function figures(job, readings, cards) {
+function figures(job, readings, gpus) {
   const [first, last] = [readings[0], readings.at(-1)];
   const rate = (field) => (last === first ? null : Math.max(last[field] - first[field], 0) / (last.now - first.now));
   const figure = (title, value, note, used, booked) =>
     panel(title, null, h("p.headline", h("strong", { title: value }, value)), h("p.quiet", note), booked > 0 && bar(used, booked, "used"));
   const [cpu, calls] = [rate("cpu_s"), rate("calls")];
-  const measured = cards.filter((card) => card.utilisation != null);
-  const busy = measured.reduce((sum, card) => sum + card.utilisation, 0) / measured.length;
-  const held = size(cards.reduce((sum, card) => sum + (card.memory_used ?? 0), 0));
+  const measured = gpus.filter((gpu) => gpu.utilisation != null);
+  const busy = measured.reduce((sum, gpu) => sum + gpu.utilisation, 0) / measured.length;
+  const held = size(gpus.reduce((sum, gpu) => sum + (gpu.memory_used ?? 0), 0));
   return h("div.figures", { key: "figures" },
     job.kind === "actor" && figure("Current method", last.method || "none", last.method ? `running for ${last.method_s < 10 ? `${number(last.method_s)} s` : duration(last.method_s)}` : "between calls"),
     job.kind === "actor" && figure("Calls a second", calls == null ? "…" : rough(calls), `${count(last.calls, "call")} in all`),
     figure("CPUs in use", cpu == null ? "…" : number(cpu), `${number(job.n_cpu)} booked`, cpu, job.n_cpu),
     figure("Memory in use", size(last.memory), `${job.max_memory ? size(job.max_memory) : "none"} booked`, last.memory, job.max_memory),
     measured.length > 0 &&
-      figure("Its cards' utilisation", `${Math.round(busy)}%`, `${number(job.n_gpu)} booked; ${held} in use`, busy, 100));
+      figure("Its GPUs' utilisation", `${Math.round(busy)}%`, `${number(job.n_gpu)} booked; ${held} in use`, busy, 100));
 }
 
 function details(job, now) {
   const booked = [
     job.n_cpu && count(job.n_cpu, "CPU"),
     job.n_gpu && count(job.n_gpu, "GPU"),
-    job.gpu_memory && `${size(job.gpu_memory)} on the card`,
+    job.gpu_memory && `${size(job.gpu_memory)} on the GPU`,
     job.max_memory && `${size(job.max_memory)} of memory`,
   ];
   return panel("Details", null, facts(
@@ -169,7 +169,7 @@ function details(job, now) {
     ["Worker", job.worker && link("workers", job.worker, job.hostname)],
     ["Client", job.client && link("clients", job.client, job.client)],
     [job.attempts ? "Booked" : "Asked for", booked.filter(Boolean).join(", ") || "nothing"],
-    ["Cards", job.gpus.map((index) => `GPU ${index}`).join(", ")],
+    ["GPUs", job.gpus.map((index) => `GPU ${index}`).join(", ")],
     [{ queued: "Waiting for", running: "Running for" }[job.state] ?? "Lasted", jobDuration(job, now)],
     ["Time limit", job.time_limit && duration(job.time_limit)],
     ["Submitted", date(job.submitted_at)],

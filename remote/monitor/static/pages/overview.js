@@ -79,7 +79,7 @@ function holders({ holders, counts, history }) {
 }
 
 function sharing({ workers }) {
-  const shared = workers.toSorted(byHost).flatMap((worker) => worker.cards.filter((card) => card.throttle).map((card) => ({ worker, ...card })));
+  const shared = workers.toSorted(byHost).flatMap((worker) => worker.cards.filter((gpu) => gpu.throttle).map((gpu) => ({ worker, ...gpu })));
   const tenant = (title, priority) => ({
     title,
     kind: ".name.apart",
@@ -89,13 +89,13 @@ function sharing({ workers }) {
     },
   });
   const columns = [
-    { title: "Card", cell: ({ worker, index }) => [link("workers", worker.id, worker.hostname), h("span.quiet", ` GPU ${index}`)] },
+    { title: "GPU", cell: ({ worker, index }) => [link("workers", worker.id, worker.hostname), h("span.quiet", ` GPU ${index}`)] },
     tenant("High job", "high"),
     { title: "Its speed", kind: ".figure", cell: ({ throttle }) => (throttle.speed == null ? "unknown" : percent(throttle.speed)) },
     tenant("Low job", "low"),
     { title: "Its share", kind: ".figure", cell: ({ throttle }) => h("span", { title: sentence(`it ${throttle.note}`) }, percent(throttle.share)) },
   ];
-  return shared.length > 0 && panel("Shared cards", h("a", { href: "#/workers?show=shared" }, count(shared.length, "card")),
+  return shared.length > 0 && panel("Shared GPUs", h("a", { href: "#/workers?show=shared" }, count(shared.length, "GPU")),
     table(columns, shared.slice(0, SHARED_CARDS_LISTED), ({ worker, index }) => `${worker.id}/${index}`));
 }
 
@@ -128,23 +128,23 @@ function workers({ workers, address, now }) {
 function troubles(workers, now) {
   const about = (worker, key, mark, text, when) =>
     item(`${worker.id}/${key}`, mark, [link("workers", worker.id, worker.hostname), " ", text], when);
-  const cards = workers.flatMap((worker) => worker.cards.map((card) => [worker, card]));
-  const users = (card) => [...new Set(card.jobs.map((job) => job.user))].join(", ");
+  const gpus = workers.flatMap((worker) => worker.cards.map((gpu) => [worker, gpu]));
+  const users = (gpu) => [...new Set(gpu.jobs.map((job) => job.user))].join(", ");
   return [
     ...workers.filter(({ state }) => state === "dead").map((worker) =>
       about(worker, "", badge("dead"), worker.reason.replace(`the worker on ${worker.hostname} `, ""), ago(worker.gone_at, now))),
     ...workers.filter(({ state }) => state !== "dead" && state !== "ready").map((worker) =>
       about(worker, "", badge(worker.state), worker.reason, worker.ends_at && endsIn(worker, now))),
-    ...cards.filter(([, card]) => card.lost).map(([worker, card]) =>
-      about(worker, `lost/${card.index}`, badge("lost", "bad"), `has lost GPU ${card.index}, which does not answer`)),
-    ...cards.filter(([, card]) => lacksSignal(card)).map(([worker, card]) =>
-      about(worker, `signal/${card.index}`, badge("no signal", "warn"), `has a low job on GPU ${card.index} that ${card.throttle.note}`)),
-    ...cards.filter(([, card]) => card.idle_s).map(([worker, card]) =>
-      about(worker, `idle/${card.index}`, badge("idle", "warn"),
-        `has GPU ${card.index} booked by ${users(card)}, but idle`, duration(card.idle_s))),
-    ...cards.filter(([, card]) => card.outsider).map(([worker, card]) =>
-      about(worker, `outsider/${card.index}`, badge("outsider", "odd"),
-        `has an outside process on GPU ${card.index}, holding ${size(card.memory_outside)}`)),
+    ...gpus.filter(([, gpu]) => gpu.lost).map(([worker, gpu]) =>
+      about(worker, `lost/${gpu.index}`, badge("lost", "bad"), `has lost GPU ${gpu.index}, which does not answer`)),
+    ...gpus.filter(([, gpu]) => lacksSignal(gpu)).map(([worker, gpu]) =>
+      about(worker, `signal/${gpu.index}`, badge("no signal", "warn"), `has a low job on GPU ${gpu.index} that ${gpu.throttle.note}`)),
+    ...gpus.filter(([, gpu]) => gpu.idle_s).map(([worker, gpu]) =>
+      about(worker, `idle/${gpu.index}`, badge("idle", "warn"),
+        `has GPU ${gpu.index} booked by ${users(gpu)}, but idle`, duration(gpu.idle_s))),
+    ...gpus.filter(([, gpu]) => gpu.outsider).map(([worker, gpu]) =>
+      about(worker, `outsider/${gpu.index}`, badge("outsider", "odd"),
+        `has an outside process on GPU ${gpu.index}, holding ${size(gpu.memory_outside)}`)),
   ];
 }
 

@@ -1,4 +1,4 @@
-// Every worker with its cards, and one worker with its jobs.
+// Every worker with its GPUs, and one worker with its jobs.
 
 import { ask } from "../api.js";
 import { h } from "../dom.js";
@@ -6,15 +6,15 @@ import { count, date, duration, number, percent, sentence, size, sizeOf } from "
 import { ago, badge, choices, empty, facts, heading, jobName, link, meter, panel, search, throttle } from "../parts.js";
 import { jobList } from "./jobs.js";
 
-const isFree = (card) => !card.job_count && !card.outsider && !card.lost;
-const needsALook = (card) => card.lost || card.idle_s || card.outsider || lacksSignal(card);
+const isFree = (gpu) => !gpu.job_count && !gpu.outsider && !gpu.lost;
+const needsALook = (gpu) => gpu.lost || gpu.idle_s || gpu.outsider || lacksSignal(gpu);
 export const isGone = ({ state }) => state === "dead" || state === "left";
-export const lacksSignal = (card) => card.throttle?.state === "no_signal";
+export const lacksSignal = (gpu) => gpu.throttle?.state === "no_signal";
 export const endsIn = ({ ends_at }, now) => h("time", { title: date(ends_at) }, `ends in ${duration(ends_at - now)}`);
 const FILTERS = [
   ["", "All", () => true],
   ["gpu", "A GPU free", ({ state, cards }) => state === "ready" && cards.some(isFree)],
-  ["shared", "A GPU shared", ({ cards }) => cards.some((card) => card.throttle)],
+  ["shared", "A GPU shared", ({ cards }) => cards.some((gpu) => gpu.throttle)],
   ["trouble", "Needs a look", ({ state, cards }) => !["ready", "left"].includes(state) || cards.some(needsALook)],
 ];
 const rank = ({ state, cards }) => (state === "left" ? 3 : state !== "ready" ? 0 : cards.length ? 1 : 2);
@@ -30,7 +30,7 @@ export function workers(view) {
     const shown = found.filter(wanted).sort((a, b) => rank(a) - rank(b) || byHost(a, b));
     return [
       heading("Workers"),
-      h("div.tools", { key: "tools" }, search(view, "Search hosts, cards and users"),
+      h("div.tools", { key: "tools" }, search(view, "Search hosts, GPUs and users"),
         choices(view, "show", FILTERS.map(([name, label, test]) => [name, label, number(found.filter(test).length)]))),
       shown.map((worker) => machine(worker, now)),
       !shown.length && h("div.panel", any ? empty("No worker matches.") : howToJoin(address)),
@@ -79,25 +79,25 @@ function machine(worker, now) {
         meter("Memory", worker.memory_used, memory, sizeOf(worker.memory_used, memory), "used"),
       ]),
     !gone && worker.reason && h("p.notice", sentence(`it ${worker.reason}`), worker.state === "draining" && " Its jobs go on, and it takes no new one."),
-    worker.cards.length > 0 && h("div.cards", { key: "cards" }, worker.cards.map((one) => card(one, worker))));
+    worker.cards.length > 0 && h("div.gpus", { key: "gpus" }, worker.cards.map((one) => gpuTile(one, worker))));
 }
 
-function card(card, worker) {
-  const mark = card.lost ? ".bad" : card.idle_s ? ".warn" : card.outsider ? ".odd" : card.job_count ? "" : ".free";
-  const others = card.job_count - card.jobs.length;
-  const memory = card.memory_used == null ? `? / ${size(card.memory)}` : sizeOf(card.memory_used, card.memory);
-  return h(`div.card${mark}`, { key: card.index },
-    h("div.model", h("strong", `GPU ${card.index}`), h("span.quiet", { title: card.model }, card.model),
-      card.temperature != null && h(card.temperature >= 85 ? "span.hot" : "span.quiet", `${card.temperature} °C`)),
-    meter("Busy", card.utilisation ?? 0, 100, card.utilisation == null ? "unknown" : `${card.utilisation}%`, "used"),
-    meter("Memory", card.memory_used ?? 0, card.memory, memory, "used"),
-    h("div.tenants",
-      card.lost && badge("lost", "bad"),
-      card.idle_s > 0 && badge(`booked but idle for ${duration(card.idle_s)}`, "warn"),
-      card.outsider && badge(`outside process: ${size(card.memory_outside)}`, "odd"),
-      card.jobs.map((job) => h("span", jobName(job), h("span.quiet", ` · ${job.user}`))),
+function gpuTile(gpu, worker) {
+  const mark = gpu.lost ? ".bad" : gpu.idle_s ? ".warn" : gpu.outsider ? ".odd" : gpu.job_count ? "" : ".free";
+  const others = gpu.job_count - gpu.jobs.length;
+  const memory = gpu.memory_used == null ? `? / ${size(gpu.memory)}` : sizeOf(gpu.memory_used, gpu.memory);
+  return h(`div.gpu${mark}`, { key: gpu.index },
+    h("div.model", h("strong", `GPU ${gpu.index}`), h("span.quiet", { title: gpu.model }, gpu.model),
+      gpu.temperature != null && h(gpu.temperature >= 85 ? "span.hot" : "span.quiet", `${gpu.temperature} °C`)),
+    meter("Busy", gpu.utilisation ?? 0, 100, gpu.utilisation == null ? "unknown" : `${gpu.utilisation}%`, "used"),
+    meter("Memory", gpu.memory_used ?? 0, gpu.memory, memory, "used"),
+    h("div.occupants",
+      gpu.lost && badge("lost", "bad"),
+      gpu.idle_s > 0 && badge(`booked but idle for ${duration(gpu.idle_s)}`, "warn"),
+      gpu.outsider && badge(`outside process: ${size(gpu.memory_outside)}`, "odd"),
+      gpu.jobs.map((job) => h("span", jobName(job), h("span.quiet", ` · ${job.user}`))),
       others > 0 && h("span.quiet", `and ${others} more`),
-      card.booked > 0 && card.booked < 1 && h("span.quiet", `${percent(card.booked)} booked`),
-      isFree(card) && (worker.state === "ready" ? badge("free", "good") : badge("empty"))),
-    card.throttle && throttle(card.throttle));
+      gpu.booked > 0 && gpu.booked < 1 && h("span.quiet", `${percent(gpu.booked)} booked`),
+      isFree(gpu) && (worker.state === "ready" ? badge("free", "good") : badge("empty"))),
+    gpu.throttle && throttle(gpu.throttle));
 }

@@ -17,7 +17,7 @@ def test_output_comes_from_every_machine_that_the_job_ran_on_and_a_silent_one_is
         return Fake(ask=lambda read, _: m.Log("job", [(1, logs[name][read.offset :])], len(logs[name]), final=True))
 
     workers = [Fake(id=name, storage=name) for name in ("last", "silent", "idle", "first")]
-    desk = Fake(
+    master = Fake(
         ask=lambda *_: Fake(workers=workers),
         worker=lambda worker, _: contextlib.nullcontext(session(worker.id)),
         welcome=Fake(settings=Settings()),
@@ -26,5 +26,5 @@ def test_output_comes_from_every_machine_that_the_job_ran_on_and_a_silent_one_is
         (name, m.Log("job", [(1, data)], 3)) for name, data in (("first", b"1a "), ("gone", b"2a "), ("last", b"3a "))
     ]
     known, output, unreachable = Fake(job=Fake(id="job", attempts=3), holder=workers[0]), io.BytesIO(), set()
-    assert write_output(desk, Fake(stored=lambda _: stored), known, session("last"), output, unreachable)
+    assert write_output(master, Fake(stored=lambda _: stored), known, session("last"), output, unreachable)
     assert (output.getvalue(), unreachable) == (b"1a 1b 2a 3a 3b", {"silent"})

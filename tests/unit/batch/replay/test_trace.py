@@ -60,11 +60,11 @@ def test_an_unknown_priority_is_named_with_its_line_and_the_allowed_values():
         dry_run(TRACES / "bad_priority.csv")
 
 
-def test_parts_of_a_card_are_halves_and_mig_is_warned_of_once(written):
+def test_parts_of_a_gpu_are_halves_and_mig_is_warned_of_once(written):
     warnings = []
     jobs = trace.read(written(HEADER + "0,a,1,1,co-ex\n0,b,1,1,MIG-High\n0,c,1,1,mig_low\n"), warnings.append).jobs
     assert [(job.n_gpu, job.priority) for job in jobs] == [(0.5, "normal")] * 3
-    assert len(warnings) == 1 and "line 3: no card is split by MIG" in warnings[0]
+    assert len(warnings) == 1 and "line 3: no GPU is split by MIG" in warnings[0]
 
 
 def test_jobs_go_by_time_and_then_by_line(written):

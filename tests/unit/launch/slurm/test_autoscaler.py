@@ -18,7 +18,7 @@ class Site:
     """Slurm and a master, as the launcher's loop meets them each second. `becomes` is a new job's state."""
 
     def __init__(self, most, becomes="JOINED", first=0):
-        self.fleet, self.becomes, self.states = Autoscaler(most, idle_s=300), becomes, {}
+        self.autoscaler, self.becomes, self.states = Autoscaler(most, idle_s=300), becomes, {}
         self.now = self.looks = 0
         self._ids = map(str, itertools.count(1))
         for _ in range(first):
@@ -26,26 +26,26 @@ class Site:
 
     def _submit(self, added):
         self.states[job := next(self._ids)] = self.becomes
-        self.fleet.submitted(job, added, self.now)
+        self.autoscaler.submitted(job, added, self.now)
 
     def run(self, seconds, wanted):
         """`wanted` is how many workers the requests could use in all."""
-        fleet = self.fleet
+        autoscaler = self.autoscaler
         for self.now in range(self.now + 1, self.now + 1 + seconds):  # noqa: B020
             workers = [
                 WorkerSpec("w", "node", UNIT, MIB, 1, origin=f"slurm:{job}", ends_at=self.now + HOUR)
                 for job in self.jobs("JOINED")
             ]
-            fleet.saw_workers(workers, self.now, self.now)
-            if fleet.take_look(self.now):
+            autoscaler.saw_workers(workers, self.now, self.now)
+            if autoscaler.take_look(self.now):
                 self.looks += 1
                 standings = {
                     job: SlurmJobState(state.replace("JOINED", "RUNNING")) for job, state in self.states.items()
                 }
-                for member in fleet.saw_queue(standings, self.now):
+                for member in autoscaler.saw_queue(standings, self.now):
                     if not (member.joined or member.dismissed):
-                        fleet.failed_to_start(self.now)
-            plan = fleet.plan(min(max(wanted - len(workers), 0), fleet.launchable(self.now)[1]), self.now)
+                        autoscaler.failed_to_start(self.now)
+            plan = autoscaler.plan(min(max(wanted - len(workers), 0), autoscaler.launchable(self.now)[1]), self.now)
             self.states |= dict.fromkeys(plan.unwanted + plan.stuck, "CANCELLED")
             for _ in range(plan.submit):
                 self._submit(added=True)
@@ -67,10 +67,10 @@ def test_it_grows_to_the_demand_and_never_past_its_limit():
 def test_one_worker_shows_the_shape_before_more_are_submitted():
     site = Site(most=5, becomes="PENDING")
     site.run(100, wanted=5)
-    assert list(site.states) == ["1"] and site.fleet.launchable(0) == (ANY_SHAPE, 1)
+    assert list(site.states) == ["1"] and site.autoscaler.launchable(0) == (ANY_SHAPE, 1)
     site.states["1"] = "JOINED"
     site.run(100, wanted=5)
-    shape, count = site.fleet.launchable(10_000)
+    shape, count = site.autoscaler.launchable(10_000)
     assert (len(site.states), count, shape.cpu, shape.hostname) == (5, 4, UNIT, "")
     assert shape.ends_at == 10_000 + HOUR - 60
 
@@ -84,7 +84,7 @@ def test_slurm_is_asked_once_a_minute_while_jobs_pend_and_never_once_they_have_j
     assert site.looks == 0
     site.states["7"] = "TIMEOUT"
     site.run(2, wanted=100)
-    assert len(site.fleet.members) == 49 and len(site.states) == 50
+    assert len(site.autoscaler.members) == 49 and len(site.states) == 50
 
 
 def test_added_jobs_that_pend_unwanted_are_cancelled_but_not_the_first_ones():
@@ -95,7 +95,7 @@ def test_added_jobs_that_pend_unwanted_are_cancelled_but_not_the_first_ones():
     site.run(290, wanted=0)
     assert site.jobs("PENDING") == ["2", "3", "4"]
     site.run(20, wanted=0)
-    assert site.jobs("PENDING") == ["2"] and site.fleet.grows
+    assert site.jobs("PENDING") == ["2"] and site.autoscaler.grows
 
 
 @pytest.mark.parametrize("becomes", ["FAILED", "RUNNING"])
@@ -103,8 +103,8 @@ def test_workers_that_fail_or_hang_at_their_start_are_not_submitted_for_ever(bec
     site = Site(most=8, first=1)
     site.becomes = becomes
     site.run(int((TRIES + 2) * START_S), wanted=8)
-    assert len(site.states) == 8 + TRIES - 1 and not site.fleet.grows
-    assert list(site.fleet.members) == ["1"] and site.fleet.launchable(0)[1] == 0
+    assert len(site.states) == 8 + TRIES - 1 and not site.autoscaler.grows
+    assert list(site.autoscaler.members) == ["1"] and site.autoscaler.launchable(0)[1] == 0
 
 
 def test_a_worker_that_joins_makes_up_for_earlier_failures():
@@ -117,10 +117,10 @@ def test_a_worker_that_joins_makes_up_for_earlier_failures():
 
 
 def test_a_rejection_delays_the_next_try_ever_longer():
-    fleet, tries = Autoscaler(most=1, idle_s=300), []
+    autoscaler, tries = Autoscaler(most=1, idle_s=300), []
     for now in range(HOUR):
-        if fleet.plan(1, now).submit:
-            fleet.rejected(now)
+        if autoscaler.plan(1, now).submit:
+            autoscaler.rejected(now)
             tries.append(now)
     assert tries[:4] == [0, 10, 30, 70] and tries[-1] - tries[-2] == 600
 

@@ -65,7 +65,7 @@ def test_no_limit_is_ever_overbooked(seed):
         for job in manager.evict():
             running.remove(job)
             manager.update_job(job)
-        booked = {name: manager.book(name).memory_booked for name in limits}
+        booked = {name: manager.capacity(name).memory_booked for name in limits}
         assert sum(booked.values()) <= HOST.size and booked["c"] + booked["d"] <= CGROUP.size
         most = max(most, sum(booked.values()))
     assert most > HOST.size - 8 * GIB
@@ -74,11 +74,11 @@ def test_no_limit_is_ever_overbooked(seed):
 def test_totals_count_what_is_shared_once():
     manager = manager_of(a=(HOST, CGROUP), b=(HOST, CGROUP), c=(MemoryLimit("other", GIB),), d=(HOST,))
     ask(manager, "job", 10, host="a")
-    assert memory_pool.totals(map(manager.book, "abc")) == (17 * GIB, 7 * GIB)
-    assert memory_pool.totals(map(manager.book, "abcd")) == (65 * GIB, 55 * GIB)
+    assert memory_pool.totals(map(manager.capacity, "abc")) == (17 * GIB, 7 * GIB)
+    assert memory_pool.totals(map(manager.capacity, "abcd")) == (65 * GIB, 55 * GIB)
 
 
-def test_two_containers_of_one_machine_cannot_both_offer_a_card():
+def test_two_containers_of_one_machine_cannot_both_offer_a_gpu():
     rig, spec = Rig(), replace(worker_spec("w", gpus=1), machine="boot/1")
     rig.owner.again().register(spec)
     twin = replace(spec, id="twin", hostname="container", machine="boot/2")
@@ -89,9 +89,9 @@ def test_a_book_that_was_handed_out_neither_changes_nor_changes_the_ledger():
     manager = WorkerManager()
     manager.add_worker(worker_spec("w", gpus=1))
     ask(manager, "job", 1, gpu=1)
-    book = manager.book("w")
+    capacity = manager.capacity("w")
     manager.update_job("job")
-    book.validate(settled=True)
-    assert (list(book.holdings), book.gpus.free) == (["job"], 0)
-    book.give_back("job")
+    capacity.validate(settled=True)
+    assert (list(capacity.holdings), capacity.gpus.free) == (["job"], 0)
+    capacity.give_back("job")
     manager.validate()

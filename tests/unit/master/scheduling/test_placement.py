@@ -37,7 +37,7 @@ class Floor:
         self.manager.validate()
 
     def outsider(self, worker, gib):
-        self.manager.update_worker(worker, cards=[GpuLoad(f"{worker}/0", int(gib * GIB))])
+        self.manager.update_worker(worker, gpus=[GpuLoad(f"{worker}/0", int(gib * GIB))])
         self.wait(0)
 
     def reason(self, name):
@@ -47,11 +47,11 @@ class Floor:
         return [grant.worker for grant in self.running.values()]
 
 
-def test_gpus_10_and_11_are_two_cards():
+def test_gpus_10_and_11_are_two_gpus():
     floor = Floor(worker_spec("w", gpus=2, first_index=10))
     assert floor.manager.gpu_num == 2
     assert [floor.ask(name, gpu=1) for name in "abc"] == [True, True, False]
-    assert {grant.cards[0].uuid for grant in floor.running.values()} == {"w/10", "w/11"}
+    assert {grant.gpus[0].uuid for grant in floor.running.values()} == {"w/10", "w/11"}
 
 
 def test_small_gpu_jobs_leave_a_whole_machine_for_a_big_one():
@@ -86,7 +86,7 @@ def test_memory_is_booked_before_jobs_use_it():
 
 
 def test_a_job_goes_elsewhere_or_waits_while_an_outsider_holds_the_memory():
-    floor = Floor(worker_spec("v", gpus=1, card_gib=48), worker_spec("w", gpus=1, card_gib=48))
+    floor = Floor(worker_spec("v", gpus=1, gpu_gib=48), worker_spec("w", gpus=1, gpu_gib=48))
     floor.outsider("v", 20)
     assert floor.ask("a", gpu_gib=40) and floor.workers() == ["w"]
     assert not floor.ask("b", gpu_gib=40)
@@ -96,7 +96,7 @@ def test_a_job_goes_elsewhere_or_waits_while_an_outsider_holds_the_memory():
 
 
 @pytest.mark.parametrize(("held_gib", "starts"), [(1.5, True), (1.7, False)])
-def test_an_outsider_blocks_a_whole_card_only_above_a_tenth(held_gib, starts):
+def test_an_outsider_blocks_a_whole_gpu_only_above_a_tenth(held_gib, starts):
     floor = Floor(worker_spec("w", gpus=1))
     floor.outsider("w", held_gib)
     assert floor.ask("a", gpu=1) == starts
@@ -118,7 +118,7 @@ def test_a_stream_of_small_jobs_does_not_starve_a_big_one(life_s, keeps):
     if keeps:
         assert floor.ask("learner", "stream", **keeps)
     names, ends = (f"s{n}" for n in itertools.count()), {}
-    for offset_s in (life_s / 2, life_s):  # staggered, so that both cards are never free by chance
+    for offset_s in (life_s / 2, life_s):  # staggered, so that both GPUs are never free by chance
         name = next(names)
         assert floor.ask(name, "stream", gpu=1)
         ends[name] = offset_s
@@ -152,9 +152,9 @@ def test_a_request_that_can_never_fit_reserves_nothing():
     assert floor.ask("small", gpu=1)
 
 
-def test_a_card_that_the_older_request_cannot_use_is_not_kept_for_it():
-    spec = worker_spec("w", gpus=1, card_gib=80)
-    spec = replace(spec, cards=(*spec.cards, *worker_spec("t", gpus=1, model="T4").cards))
+def test_a_gpu_that_the_older_request_cannot_use_is_not_kept_for_it():
+    spec = worker_spec("w", gpus=1, gpu_gib=80)
+    spec = replace(spec, gpus=(*spec.gpus, *worker_spec("t", gpus=1, model="T4").gpus))
     floor = Floor(spec)
     assert floor.ask("a", gpu_gib=60) and not floor.ask("b", gpu_gib=60)
     assert floor.ask("small", gpu=1)
@@ -230,7 +230,7 @@ def test_the_last_ranks_may_go_to_a_smaller_worker(cpus):
         ({"gpu": 3}, "no worker has more than 2 GPUs"),
         ({"cpu": 9}, "no worker has more than 8 CPUs"),
         ({"gib": 65}, "no worker has more than 64 GiB of memory"),
-        ({"gpu_gib": 17}, "no card has more than 16 GiB"),
+        ({"gpu_gib": 17}, "no GPU has more than 16 GiB"),
         ({"gpu": 1, "gpu_model": "H100"}, "no worker has that model (there are: A100)"),
         ({"host": "x"}, "no worker is on that host (there are: u, v, w)"),
         ({"gpu": 1, "host": "u"}, "no worker there offers a GPU"),

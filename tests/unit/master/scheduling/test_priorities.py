@@ -1,4 +1,4 @@
-"""High and low jobs: who shares a card, who makes room, and who goes first."""
+"""High and low jobs: who shares a GPU, who makes room, and who goes first."""
 
 from contextlib import closing
 
@@ -11,7 +11,7 @@ from remote.master.state.store import Store
 from remote.master.worker_manager import WorkerManager
 from remote.protocol import messages as m
 from remote.protocol.records import (
-    MADE_ROOM,
+    PREEMPTED,
     Command,
     Ending,
     GpuLoad,
@@ -36,7 +36,7 @@ def running(rig):
 
 
 def where(rig, job):
-    return [share.uuid for share in rig.job(job).grant.cards] or rig.job(job).grant.worker
+    return [share.uuid for share in rig.job(job).grant.gpus] or rig.job(job).grant.worker
 
 
 def reason(rig, job):
@@ -47,26 +47,26 @@ def evicted(worker):
     return [kill.job for kill in worker.got(m.Kill) if kill.preempted]
 
 
-def give_way(worker, job, attempt=1, ending=MADE_ROOM):
+def preempt(worker, job, attempt=1, ending=PREEMPTED):
     worker.ask(m.Reported(Report(job, attempt, ending=ending, gone=True)))
 
 
 def measure(worker, used_gib=None, **held_gib):
     held = tuple((job, gib * GIB) for job, gib in held_gib.items())
-    load = GpuLoad(worker.spec.cards[0].uuid, used=(used_gib or sum(held_gib.values())) * GIB, held=held)
-    worker.ask(m.Heartbeat(WorkerLoad(cards=(load,))))
+    load = GpuLoad(worker.spec.gpus[0].uuid, used=(used_gib or sum(held_gib.values())) * GIB, held=held)
+    worker.ask(m.Heartbeat(WorkerLoad(gpus=(load,))))
 
 
-def test_a_low_job_waits_for_an_idle_card_and_is_not_taken_from_what_is_free():
+def test_a_low_job_waits_for_an_idle_gpu_and_is_not_taken_from_what_is_free():
     rig = Rig()
     worker = rig.worker(gpus=1)
     queue(rig.owner, "normal", gpu=0.25)
     queue(rig.owner, "low", "low", gpu=0.25)
     assert running(rig) == ["normal"]
-    assert "no card is idle" in reason(rig, "low") and "normal" in reason(rig, "low")
+    assert "no GPU is idle" in reason(rig, "low") and "normal" in reason(rig, "low")
     worker.end("normal")
     cluster = rig.owner.ask(m.GetStatus()).cluster
-    assert (running(rig), cluster.gpu.free, cluster.workers[0].cards[0].low) == (["low"], 1, ["low"])
+    assert (running(rig), cluster.gpu.free, cluster.workers[0].gpus[0].low) == (["low"], 1, ["low"])
     assert cluster.workers[0].slots.free == worker.spec.slots - 1
 
 
@@ -74,7 +74,7 @@ def test_a_low_job_waits_for_an_idle_card_and_is_not_taken_from_what_is_free():
     ("wanted", "load", "why"),
     [
         ({"gpu": 1, "cpu": 1}, {}, "too few CPUs"),
-        ({"gpu": 2}, {}, "too few cards are idle"),
+        ({"gpu": 2}, {}, "too few GPUs are idle"),
         ({"gpu": 1}, {"outside": 8 * GIB}, "a process outside the cluster holds 8 GiB of GPU 1"),
         ({"gpu": 1}, {"silent": True}, "GPU 1 on w does not answer"),
     ],
@@ -83,7 +83,7 @@ def test_a_waiting_low_job_is_told_what_it_really_lacks(wanted, load, why):
     rig = Rig()
     worker = rig.worker(cpu=1, gpus=2)
     queue(rig.owner, "normal", cpu=1, gpu=1)
-    worker.ask(m.Heartbeat(WorkerLoad(cards=(GpuLoad("w/1", **load),))))
+    worker.ask(m.Heartbeat(WorkerLoad(gpus=(GpuLoad("w/1", **load),))))
     queue(rig.owner, "low", "low", **wanted)
     assert why in reason(rig, "low")
 
@@ -101,9 +101,9 @@ def test_a_waiting_low_job_is_told_what_it_really_lacks(wanted, load, why):
         ({"gpu": 0.75}, {"gpu": 0.5}, False),
     ],
 )
-def test_high_and_low_share_a_card_only_where_its_memory_has_room(order, high, low, together):
+def test_high_and_low_share_a_gpu_only_where_its_memory_has_room(order, high, low, together):
     rig = Rig()
-    worker = rig.worker(gpus=1, card_gib=16)
+    worker = rig.worker(gpus=1, gpu_gib=16)
     for priority in order:
         queue(rig.owner, priority, priority, **{"high": high, "low": low}[priority])
     assert "high" in running(rig)
@@ -113,7 +113,7 @@ def test_high_and_low_share_a_card_only_where_its_memory_has_room(order, high, l
 @pytest.mark.parametrize("measured", [{"high": 13}, {"used_gib": 13}])
 def test_what_a_high_job_really_holds_counts_if_it_is_more(measured):
     rig = Rig()
-    worker = rig.worker(gpus=1, card_gib=16)
+    worker = rig.worker(gpus=1, gpu_gib=16)
     queue(rig.owner, "high", "high", gpu=1)
     measure(worker, **measured)
     queue(rig.owner, "low", "low", gpu_gib=4)
@@ -122,23 +122,23 @@ def test_what_a_high_job_really_holds_counts_if_it_is_more(measured):
     assert running(rig) == ["high", "low"]
 
 
-def test_a_low_job_that_has_filled_its_card_makes_room_for_a_high_one():
+def test_a_low_job_that_has_filled_its_gpu_is_preempted_for_a_high_one():
     rig = Rig()
-    worker = rig.worker(gpus=1, card_gib=16)
+    worker = rig.worker(gpus=1, gpu_gib=16)
     queue(rig.owner, "low", "low", gpu=1)
     measure(worker, low=12)
     queue(rig.owner, "high", "high", gpu=1)
-    assert evicted(worker) == worker.got(m.Launch)[-1].displaces == ["low"]
-    give_way(worker, "low")
+    assert evicted(worker) == worker.got(m.Launch)[-1].preempts == ["low"]
+    preempt(worker, "low")
     measure(worker)
     assert running(rig) == ["high"]
     assert "gave way for want of GPU memory, so it now needs 1 GPU, 13.2 GiB" in reason(rig, "low")
 
 
 @pytest.mark.parametrize("other", [{"cpu": 1}, {"cpu": 1, "priority": "low"}, {"gpu": 1}])
-def test_a_job_that_does_not_come_to_its_card_costs_a_low_job_nothing(other):
+def test_a_job_that_does_not_come_to_its_gpu_costs_a_low_job_nothing(other):
     rig = Rig()
-    worker = rig.worker(gpus=2, card_gib=16)
+    worker = rig.worker(gpus=2, gpu_gib=16)
     queue(rig.owner, "high", "high", gpu=1)
     queue(rig.owner, "brief", gpu=1)
     queue(rig.owner, "low", "low", gpu=1)
@@ -166,7 +166,9 @@ def test_a_grant_does_not_try_every_worker_that_is_full_of_low_jobs(kind, monkey
     for number in range(60):
         manager.request_job(ResourceRequest((f"low{number}",), needs(**{kind: 1}, priority="low")))
     manager.schedule(0)
-    monkeypatch.setattr(WorkerCapacity, "offer", lambda book, *args: offers.append(book) or offer(book, *args))
+    monkeypatch.setattr(
+        WorkerCapacity, "offer", lambda capacity, *args: offers.append(capacity) or offer(capacity, *args)
+    )
     manager.update_job("low0")
     assert [job for job, _ in manager.schedule(0)] == ["low50"]
     manager.request_job(ResourceRequest(("normal",), needs(**{kind: 1})))
@@ -175,24 +177,24 @@ def test_a_grant_does_not_try_every_worker_that_is_full_of_low_jobs(kind, monkey
 
 
 @pytest.mark.parametrize(("first", "second"), [("low", "normal"), ("low", "high"), ("high", "low")])
-@pytest.mark.parametrize("cards", [(2,), (1, 1)])
-def test_an_empty_card_is_taken_before_one_is_shared_or_cleared(first, second, cards):
+@pytest.mark.parametrize("gpus", [(2,), (1, 1)])
+def test_an_empty_gpu_is_taken_before_one_is_shared_or_cleared(first, second, gpus):
     rig = Rig()
-    workers = [rig.worker(f"w{number}", gpus=count) for number, count in enumerate(cards)]
+    workers = [rig.worker(f"w{number}", gpus=count) for number, count in enumerate(gpus)]
     queue(rig.owner, "first", first, gpu=1)
     queue(rig.owner, "second", second, gpu=1)
     assert where(rig, "first") != where(rig, "second")
     assert not any(map(evicted, workers))
 
 
-def test_a_command_that_made_room_uses_no_retry_and_goes_back_to_its_files():
+def test_a_command_that_was_preempted_uses_no_retry_and_goes_back_to_its_files():
     rig = Rig()
     worker = rig.worker(gpus=1)
     queue(rig.owner, "low", "low", gpu=1)
     queue(rig.owner, "normal", gpu=0.5)
-    assert (evicted(worker), worker.got(m.Launch)[-1].displaces) == (["low"], ["low"])
+    assert (evicted(worker), worker.got(m.Launch)[-1].preempts) == (["low"], ["low"])
     assert "waits for a low job to make room" in reason(rig, "normal")
-    give_way(worker, "low")
+    preempt(worker, "low")
     rig.worker("other", gpus=1)
     assert "on the worker that has its files" in reason(rig, "low")
     worker.end("normal")
@@ -208,7 +210,7 @@ def test_it_goes_elsewhere_if_it_has_no_files_there_to_wait_for(how):
     worker = rig.worker(gpus=1)
     queue(rig.owner, "low", "low", gpu=1, cwd=b"/home" if "folder" in how else b"")
     queue(rig.owner, "normal", gpu=1, cwd=b"/home")
-    give_way(worker, "low")
+    preempt(worker, "low")
     other = rig.owner.again().register(replace(worker_spec("x", gpus=1), storage="x"))
     if how != "in the submitter's folder":
         worker.ask(m.Leave("was stopped") if how == "lost" else m.Drain("w", True))
@@ -221,7 +223,7 @@ def test_it_does_not_wait_for_a_worker_whose_allocation_has_become_too_short_for
     spec = JobSpec("template", "low", needs(gpu=1, priority="low"), command=Command(time_limit_s=99))
     rig.owner.ask(m.SubmitCommands(spec, [m.Task("low", (b"run",))]))
     queue(rig.owner, "normal", gpu=1)
-    give_way(worker, "low")
+    preempt(worker, "low")
     other = rig.worker("other", gpus=1)
     measure(worker)
     assert not other.got(m.Launch)
@@ -231,25 +233,25 @@ def test_it_does_not_wait_for_a_worker_whose_allocation_has_become_too_short_for
 
 
 @pytest.mark.parametrize(("max_restarts", "state"), [(0, "failed"), (1, "queued")])
-def test_an_actor_that_made_room_is_subject_to_max_restarts(max_restarts, state):
+def test_an_actor_that_was_preempted_is_subject_to_max_restarts(max_restarts, state):
     rig = Rig()
     worker = rig.worker(gpus=1)
     client = rig.owner.again().attach()
     client.submit("low", needs(gpu=1, priority="low"), interface=Interface(max_restarts=max_restarts))
     client.submit("normal", needs(gpu=1))
-    give_way(worker, "low")
+    preempt(worker, "low")
     assert rig.job("low").state == state
 
 
 def test_a_job_that_outgrew_its_booking_books_more_and_is_not_put_straight_back():
     rig = Rig()
-    worker = rig.worker(gpus=1, card_gib=16)
+    worker = rig.worker(gpus=1, gpu_gib=16)
     queue(rig.owner, "high", "high", gpu_gib=8)
     queue(rig.owner, "low", "low", gpu_gib=2)
-    give_way(worker, "low", ending=Ending("preempted", "gave way", gpu_memory=9 * GIB))
+    preempt(worker, "low", ending=Ending("preempted", "gave way", gpu_memory=9 * GIB))
     assert running(rig) == ["high"]
     worker.end("high")
-    assert worker.got(m.Launch)[-1].grant.cards[0].memory == 9 * GIB
+    assert worker.got(m.Launch)[-1].grant.gpus[0].memory == 9 * GIB
 
 
 def test_only_as_many_low_jobs_give_up_their_cpus_as_are_needed_the_latest_first():
@@ -259,8 +261,8 @@ def test_only_as_many_low_jobs_give_up_their_cpus_as_are_needed_the_latest_first
         queue(rig.owner, job, "low", cpu=1)
     queue(rig.owner, "normal", cpu=2)
     assert (running(rig), evicted(worker)) == (["a", "b", "c", "d", "normal"], ["c", "d"])
-    give_way(worker, "c")
-    give_way(worker, "d")
+    preempt(worker, "c")
+    preempt(worker, "d")
     assert running(rig) == ["a", "b", "normal"]
 
 
@@ -286,7 +288,7 @@ def test_high_jumps_only_its_own_users_queue():
     assert [launch.spec.id for launch in worker.got(m.Launch)] == ["b1", "a2", "a1", "b2"]
 
 
-def test_a_job_in_a_container_shares_no_card_with_the_other_kind():
+def test_a_job_in_a_container_shares_no_gpu_with_the_other_kind():
     for contained in ("high", "low"):
         rig = Rig()
         rig.owner.again().register(replace(worker_spec("w", gpus=1), engine="podman"))
@@ -298,7 +300,7 @@ def test_a_job_in_a_container_shares_no_card_with_the_other_kind():
 
 @pytest.mark.parametrize("first", ["high", "low"])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_low_job_with_several_cards_or_ranks_shares_none_with_a_high_one(first, ranks):
+def test_a_low_job_with_several_gpus_or_ranks_shares_none_with_a_high_one(first, ranks):
     rig = Rig()
     worker, client = rig.worker(gpus=2), rig.owner.again().attach()
     for priority in sorted(("high", "low"), key=first.__ne__):
@@ -311,16 +313,16 @@ def test_a_low_job_with_several_cards_or_ranks_shares_none_with_a_high_one(first
 
 
 @pytest.mark.parametrize(("first", "second"), [("normal",) * 2, ("low",) * 2, ("high", "low"), ("low", "high")])
-def test_a_card_in_exclusive_mode_has_one_job_at_a_time(first, second):
+def test_a_gpu_in_exclusive_mode_has_one_job_at_a_time(first, second):
     rig, spec = Rig(), worker_spec("w", gpus=1)
     worker = rig.owner.again()
-    worker.register(replace(spec, cards=(replace(spec.cards[0], exclusive=True),)))
+    worker.register(replace(spec, gpus=(replace(spec.gpus[0], exclusive=True),)))
     queue(rig.owner, "first", first, gpu=0.25)
     queue(rig.owner, "second", second, gpu_gib=1)
     assert evicted(worker) == ["first"] if second == "high" else running(rig) == ["first"]
 
 
-def test_two_ranks_of_a_group_never_share_a_card():
+def test_two_ranks_of_a_group_never_share_a_gpu():
     rig = Rig()
     rig.worker(gpus=2)
     client = rig.owner.again().attach()
@@ -328,20 +330,20 @@ def test_two_ranks_of_a_group_never_share_a_card():
         for rank in range(size):
             client.submit(f"{name}{rank}", needs(gpu=0.1), group=Group(name, size, rank, per_worker))
     assert [where(rig, job) for job in ("a0", "a1", "b0", "b1")] == [["w/0"], ["w/1"]] * 2
-    assert "no two on one card, but the whole cluster has room for fewer" in reason(rig, "c0")
+    assert "no two on one GPU, but the whole cluster has room for fewer" in reason(rig, "c0")
 
 
-def test_a_restarted_master_still_has_the_low_job_make_room(tmp_path):
+def test_a_restarted_master_still_has_the_low_job_be_preempted(tmp_path):
     with closing(Store(tmp_path / "master.db")) as store:
         rig = Rig(store)
         rig.worker(gpus=1)
         queue(rig.owner, "low", "low", gpu=1)
         queue(rig.owner, "normal", gpu=1)
         worker = Rig(store).worker(gpus=1, reports=[Report("low", 1, Place(1))])
-    assert evicted(worker) == worker.got(m.Launch)[0].displaces == ["low"]
+    assert evicted(worker) == worker.got(m.Launch)[0].preempts == ["low"]
 
 
-def test_a_restarted_master_has_the_same_low_job_make_room_and_no_other(tmp_path):
+def test_a_restarted_master_has_the_same_low_job_be_preempted_and_no_other(tmp_path):
     with closing(Store(tmp_path / "master.db")) as store:
         rig = Rig(store)
         worker = rig.worker(cpu=3)
@@ -355,10 +357,10 @@ def test_a_restarted_master_has_the_same_low_job_make_room_and_no_other(tmp_path
     assert evicted(worker) == evicted(again) == ["late"]
 
 
-def test_a_card_that_does_not_answer_is_given_to_nobody():
+def test_a_gpu_that_does_not_answer_is_given_to_nobody():
     rig = Rig()
     worker = rig.worker(gpus=1)
-    worker.ask(m.Heartbeat(WorkerLoad(cards=(GpuLoad("w/0", silent=True),))))
+    worker.ask(m.Heartbeat(WorkerLoad(gpus=(GpuLoad("w/0", silent=True),))))
     queue(rig.owner, "job", gpu=1)
     assert "GPU 0 on w does not answer" in reason(rig, "job")
     measure(worker)

@@ -2,7 +2,7 @@ from remote.protocol import messages as m
 from remote.protocol.records import WorkerLoad
 from tests.support.decisions import Rig
 
-BEAT = m.Heartbeat(WorkerLoad(trouble="is held up"), stands_in_for="w")
+BEAT = m.Heartbeat(WorkerLoad(trouble="is held up"), backup_for="w")
 
 
 def test_only_the_workers_own_token_can_stand_in_for_it_and_it_gets_no_job_meanwhile():
@@ -11,9 +11,9 @@ def test_only_the_workers_own_token_can_stand_in_for_it_and_it_gets_no_job_meanw
     client.submit("a")
     for stranger in (rig.member("ann"), rig.member("node", "worker"), rig.connect(worker.got(m.Launch)[0].secret)):
         assert isinstance(stranger.ask(BEAT), m.Refused)
-    stand_in = worker.again()
+    backup_heartbeat = worker.again()
     for _ in range(3):
-        assert stand_in.ask(BEAT) == m.Done()
+        assert backup_heartbeat.ask(BEAT) == m.Done()
         rig.wait(5)
     client.submit("b")
     assert (rig.job("a").state, rig.job("b").state) == ("running", "queued")

@@ -117,13 +117,13 @@ def test_the_user_with_least_use_is_next_and_explain_gives_the_place():
 
 
 @pytest.mark.parametrize(
-    ("in_the_way_s", "small_s", "fills"),
+    ("blocked_s", "small_s", "fills"),
     [(3600, 3000, True), (3600, 4000, False), (3600, 0, False), (0, 300, True), (0, 900, False)],
 )
-def test_a_small_job_fills_a_gap_only_if_it_will_be_gone_in_time(in_the_way_s, small_s, fills):
+def test_a_small_job_fills_a_gap_only_if_it_will_be_gone_in_time(blocked_s, small_s, fills):
     rig = Rig()
     rig.worker(cpu=2)
-    submit(rig.owner, "old", time_limit_s=in_the_way_s)
+    submit(rig.owner, "old", time_limit_s=blocked_s)
     submit(rig.owner, "big", resources=needs(cpu=2))
     submit(rig.owner, "small", time_limit_s=small_s)
     assert ("small" in running(rig)) == fills

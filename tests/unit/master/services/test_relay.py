@@ -24,7 +24,7 @@ class Scene:
     """A worker, and ann's actor and command, all of which say that they listen where `server` does."""
 
     def __init__(self, stack):
-        self._stack, self.rig, self._reactor = stack, Rig(), stack.enter_context(contextlib.closing(EventLoop()))
+        self._stack, self.rig, self._loop = stack, Rig(), stack.enter_context(contextlib.closing(EventLoop()))
         self.server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.server.settimeout(30)
         port = self.server.getsockname()[1]
@@ -35,7 +35,7 @@ class Scene:
         self.ann.ask(m.SubmitCommands(spec, [m.Task("command", (b"true",))]))
         for job in ("actor", "command"):
             worker.ask(m.Reported(Report(job, 1, Place(1, port))))
-        self.relay = stack.enter_context(contextlib.closing(Relay(self._reactor, self, self.rig.cluster)))
+        self.relay = stack.enter_context(contextlib.closing(Relay(self._loop, self, self.rig.cluster)))
         self.frames, self.messages = [], []
 
     def transmit(self, _, frame):
@@ -56,7 +56,7 @@ class Scene:
         return far
 
     def got(self, kind, pipe):
-        self._reactor.step(0)
+        self._loop.step(0)
         return [frame for frame in self.frames if (frame.kind, frame.pipe) == (kind, pipe)]
 
     def data(self, pipe):

@@ -80,7 +80,7 @@ def test_a_mistaken_change_of_tokens_is_refused(rig, message, words):
 
 def test_revoking_ends_the_users_access_and_jobs_at_once(rig):
     job = inside_job(rig)
-    rig.ann.submit("b", patient=True, resources=needs(gpu=1))
+    rig.ann.submit("b", waits_if_unfit=True, resources=needs(gpu=1))
     assert rig.owner.ask(m.RevokeToken("ann")) == m.Done()
     assert rig.ann.got(m.Refused) == [REVOKED]
     assert rig.ann.ask(m.GetStatus()) == job.ask(m.Hello()) == REVOKED

@@ -16,7 +16,7 @@ def rig():
 
 def test_what_can_never_fit_fails_at_once_unless_it_is_patient(rig):
     rig.client.submit("a", needs(gpu=3))
-    rig.client.submit("b", needs(gpu=3), patient=True)
+    rig.client.submit("b", needs(gpu=3), waits_if_unfit=True)
     assert rig.client.inbox[0].ending.text == "can never start: it needs 3 GPUs, but no worker has more than 2 GPUs"
     rig.worker("big", gpus=4)
     assert (rig.job("a").state, rig.job("b").state) == ("failed", "running")
@@ -107,7 +107,7 @@ def test_after_a_long_stall_peers_get_time_to_make_new_connections(rig, noticed)
     assert rig.job("a").state == "running" and worker.got(m.Kill) == []
 
 
-def test_a_card_is_offered_by_one_worker_at_a_time(rig):
+def test_a_gpu_is_offered_by_one_worker_at_a_time(rig):
     twin = replace(worker_spec("w", gpus=1), id="twin")
     assert "already offered by worker w" in rig.owner.ask(m.Register(twin, 1)).text
     rig.w.close()

@@ -61,7 +61,7 @@ def test_the_sample_of_format_1_opens_whole(sample):
             name="学习者",
             detached=True,
             start_timeout_s=math.inf,
-            patient=True,
+            waits_if_unfit=True,
             python=b"/opt/\xff/python",
             python_required=True,
             python_version="3.11.7",

@@ -22,17 +22,17 @@ def submit(connection, job, resources=None, item=b"", **command):
     assert isinstance(connection.ask(m.SubmitCommands(spec, [m.Task(job, (b"run",), item)])), m.Queued)
 
 
-def test_nothing_is_free_on_a_lost_card_or_on_a_worker_that_drains_or_is_away():
+def test_nothing_is_free_on_a_lost_gpu_or_on_a_worker_that_drains_or_is_away():
     rig = Rig()
     ready, _, away = (rig.worker(name, cpu=4, gpus=2) for name in ("ready", "draining", "away"))
     submit(rig.owner, "job", needs(cpu=1, host="draining"))
-    ready.ask(m.Heartbeat(WorkerLoad(cards=(GpuLoad("ready/1", silent=True),))))
+    ready.ask(m.Heartbeat(WorkerLoad(gpus=(GpuLoad("ready/1", silent=True),))))
     rig.owner.ask(m.Drain("draining", True))
     away.close()
     view = status(rig.owner)
     assert (view.cpu, view.gpu, view.memory.free * 3) == (Total(12, 4, 1), Total(6, 1, 0), view.memory.total)
     assert [worker.cpu for worker in view.workers] == [Total(4, 4, 0), Total(4, 0, 1), Total(4, 0, 0)]
-    assert [card.lost for card in view.workers[0].cards] == [False, True]
+    assert [gpu.lost for gpu in view.workers[0].gpus] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -44,12 +44,12 @@ def test_nothing_is_free_on_a_lost_card_or_on_a_worker_that_drains_or_is_away():
         ({"resources": needs(cpu=1, host="draining")}, "takes no turn"),
         ({"resources": needs(gpu=1)}, "takes no turn"),
     ],
-    ids=["low", "after", "too large", "draining", "lost card"],
+    ids=["low", "after", "too large", "draining", "lost GPU"],
 )
 def test_next_is_the_user_whose_job_does_start_next(options, place):
     rig = Rig()
     worker, ann, bob = rig.worker(cpu=1, gpus=1), rig.member("ann"), rig.member("bob")
-    worker.ask(m.Heartbeat(WorkerLoad(cards=(GpuLoad("w/0", silent=True),))))
+    worker.ask(m.Heartbeat(WorkerLoad(gpus=(GpuLoad("w/0", silent=True),))))
     other = rig.worker("draining")
     rig.owner.ask(m.Drain("draining", True))
     submit(ann, "running")
@@ -68,19 +68,19 @@ def test_next_is_the_user_whose_job_does_start_next(options, place):
     ("wanted", "size", "blamed"),
     [
         (needs(cpu=1, gib=40), 1, {"memory"}),
-        (needs(cpu=7, gib=1), 1, {"cpu", "card"}),
-        (needs(cpu=1, gpu=1, gpu_model="A100"), 1, {"card"}),
-        (needs(cpu=1, gpu=1, gpu_model="A100"), 2, {"card"}),
+        (needs(cpu=7, gib=1), 1, {"cpu", "gpu"}),
+        (needs(cpu=1, gpu=1, gpu_model="A100"), 1, {"gpu"}),
+        (needs(cpu=1, gpu=1, gpu_model="A100"), 2, {"gpu"}),
         (needs(cpu=1, gib=20, host="w"), 2, {"memory"}),
     ],
 )
 def test_a_reason_names_only_the_jobs_that_hold_what_is_short(wanted, size, blamed):
     rig = Rig()
     worker, client = rig.worker(gpus=size + 1), rig.owner.again().attach()
-    held = {"cpu": needs(cpu=2), "memory": needs(gib=40), "card": needs(cpu=1, gpu=size), "lost": needs(gpu=1)}
+    held = {"cpu": needs(cpu=2), "memory": needs(gib=40), "gpu": needs(cpu=1, gpu=size), "lost": needs(gpu=1)}
     for job, resources in held.items():
         submit(rig.owner, job, resources)
-    worker.ask(m.Heartbeat(WorkerLoad(cards=(GpuLoad(f"w/{size}", silent=True),))))
+    worker.ask(m.Heartbeat(WorkerLoad(gpus=(GpuLoad(f"w/{size}", silent=True),))))
     for rank in range(size):
         client.submit(f"rank{rank}", wanted, group=Group("g", size, rank) if size > 1 else None)
     reason = rig.owner.ask(m.Explain("rank0")).job.reason

@@ -40,9 +40,9 @@ def imported(monkeypatch, name, path):
     monkeypatch.setitem(sys.modules, name, module)
 
 
-def shipped(shipment):
+def shipped(file_selection):
     """Less the main script."""
-    digest, data, _ = shipment.private_bundle()
+    digest, data, _ = file_selection.private_bundle()
     assert digest == hashlib.sha256(data).hexdigest()
     return {name for name in contents(data) if name != "main.py"}
 
@@ -81,14 +81,14 @@ def test_small_configuration_follows_unless_hidden_or_ignored(project):
 
 
 def test_modules_imported_later_from_elsewhere_follow_but_installed_or_compiled_ones_do_not(project, monkeypatch):
-    shipment = FileSelection()
+    file_selection = FileSelection()
     project("../src/kit/unused.py", "../src/fast/core.so")
     imported(monkeypatch, "kit", project("../src/kit/__init__.py"))
     imported(monkeypatch, "single", project("../src/single.py"))
     imported(monkeypatch, "loose.part", project("loose/part.py"))
     imported(monkeypatch, "fast", project("../src/fast/__init__.py"))
     imported(monkeypatch, "installed", project("../env/site-packages/installed.py"))
-    assert shipped(shipment) == {"kit/__init__.py", "kit/unused.py", "single.py", "loose/part.py"}
+    assert shipped(file_selection) == {"kit/__init__.py", "kit/unused.py", "single.py", "loose/part.py"}
 
 
 def test_a_package_from_another_folder_takes_its_configuration_and_named_data_along(project, monkeypatch):
@@ -100,10 +100,10 @@ def test_a_package_from_another_folder_takes_its_configuration_and_named_data_al
 
 def test_each_new_actor_gets_the_files_as_they_are_then(project):
     project("data/a.csv")
-    shipment = FileSelection(["data/*.csv"])
+    file_selection = FileSelection(["data/*.csv"])
     for text in "12":
         project("run.yaml", f"data/{text}.csv", text=text)
-        files = contents(shipment.private_bundle().data)
+        files = contents(file_selection.private_bundle().data)
         assert files["run.yaml"] == files[f"data/{text}.csv"] == text.encode()
 
 

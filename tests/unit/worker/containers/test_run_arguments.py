@@ -14,18 +14,18 @@ from remote.worker.containers import engine_abilities, run_arguments
 from remote.worker.containers.engine_abilities import Abilities
 from remote.worker.containers.run_arguments import plan
 
-CARDS = [Gpu(1, "GPU-aa", "A40", 1), Gpu(3, "GPU-bb", "A40", 1)]
+GPUS = [Gpu(1, "GPU-aa", "A40", 1), Gpu(3, "GPU-bb", "A40", 1)]
 ROOTFUL, ROOTLESS = Abilities(), Abilities(rootless=True)
 
 
-def planned(engine, cards=(), abilities=ROOTFUL, env=(), **command):
+def planned(engine, gpus=(), abilities=ROOTFUL, env=(), **command):
     command = Command(**{"argv": (b"true",), "image": "box", **command})
     made = plan(
         Path(f"/records/xparl-1.{engine}"),
         abilities,
         command,
         Grant("w", UNIT, GIB),
-        cards,
+        gpus,
         dict(env),
         "/here",
         "/work",
@@ -43,26 +43,26 @@ def values(argv, flag):
     return [word.decode().partition("=")[2] for word in argv if word.startswith(f"{flag}=".encode())]
 
 
-def test_docker_gets_the_cards_by_uuid_in_one_csv_field():
-    container, variables = planned("docker", CARDS)
+def test_docker_gets_the_gpus_by_uuid_in_one_csv_field():
+    container, variables = planned("docker", GPUS)
     assert list(csv.reader(values(container.run, "--gpus"))) == [["device=GPU-aa,GPU-bb"]]
     assert of_gpus(variables) == {"CUDA_VISIBLE_DEVICES": "0,1", "NVIDIA_VISIBLE_DEVICES": "GPU-aa,GPU-bb"}
 
 
-def test_podman_gets_the_cards_as_cdi_devices_by_uuid_where_the_specification_has_it(monkeypatch, tmp_path):
+def test_podman_gets_the_gpus_as_cdi_devices_by_uuid_where_the_specification_has_it(monkeypatch, tmp_path):
     monkeypatch.setattr(run_arguments, "CDI_FOLDERS", [tmp_path / "absent", tmp_path])
     (tmp_path / "nvidia.yaml").write_text('devices:\n- name: "1"\n- name: GPU-aa\n- name: "3"\n')
-    container, variables = planned("podman", CARDS)
+    container, variables = planned("podman", GPUS)
     assert values(container.run, "--device") == ["nvidia.com/gpu=GPU-aa", "nvidia.com/gpu=3"]
     assert of_gpus(variables) == {"CUDA_VISIBLE_DEVICES": "0,1", "NVIDIA_VISIBLE_DEVICES": "void"}
 
 
 @pytest.mark.parametrize("engine", ["podman", "docker"])
-def test_without_a_grant_no_card_can_be_asked_for(engine):
+def test_without_a_grant_no_gpu_can_be_asked_for(engine):
     container, variables = planned(engine, env={b"NVIDIA_VISIBLE_DEVICES": b"all"})
     assert not values(container.run, "--gpus") + values(container.run, "--device")
     assert of_gpus(variables) == {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "void"}
-    filling = planned(engine, CARDS, data_image="data")[0].fill_data
+    filling = planned(engine, GPUS, data_image="data")[0].fill_data
     assert not values(filling, "--gpus") + values(filling, "--device")
     assert "NVIDIA_VISIBLE_DEVICES=void" in values(filling, "--env")
 

@@ -129,16 +129,19 @@ def test_keep_removes_the_log_and_only_the_versions_that_were_fetched(folders, f
     log.append(1, b"said")
     log.close()
     folders.close("job", 1)
-    census = UnfetchedCounter(folders, (), lambda: None)
-    census.sweep(3600)
+    unfetched_counter = UnfetchedCounter(folders, (), lambda: None)
+    unfetched_counter.sweep(3600)
     assert len(list(folders.files("job", beside=True))) == 4
-    census.sweep(-1)
-    assert names(folders.files("job", beside=True)) == [b"rewritten", b"../above"] and census.totals == (1, 12)
+    unfetched_counter.sweep(-1)
+    assert names(folders.files("job", beside=True)) == [b"rewritten", b"../above"] and unfetched_counter.totals == (
+        1,
+        12,
+    )
     assert b"was cut from the log" in JobLog(folder).read(0)[0][0][1]
     for name in (b"rewritten", b"../above"):
         note(folder, name)
-    census.sweep(-1)
-    assert not folder.exists() and census.totals == (0, 0)
+    unfetched_counter.sweep(-1)
+    assert not folder.exists() and unfetched_counter.totals == (0, 0)
 
 
 def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(folders, folder, monkeypatch):

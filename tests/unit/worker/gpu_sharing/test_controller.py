@@ -6,24 +6,24 @@ from remote.job_protocol.steps import Progress
 from remote.worker.gpu_sharing.pacer import Pacer
 from tests.support.simulated_gpu import Job, best_fixed_duty, simulate
 
-FILLS_THE_CARD = Job(card_s=0.05)
-UNHARMED = Job(card_s=0.05, slowdown=1)
-SERVES_REQUESTS = Job(card_s=0.02, idle_s=0.05)
+FILLS_THE_GPU = Job(gpu_s=0.05)
+UNHARMED = Job(gpu_s=0.05, slowdown=1)
+SERVES_REQUESTS = Job(gpu_s=0.02, idle_s=0.05)
 
 
 @pytest.mark.parametrize(
     ("job", "queued_s"),
     [
-        pytest.param(FILLS_THE_CARD, 0, id="fills the card"),
-        pytest.param(FILLS_THE_CARD, 0.06, id="the low job has kernels queued"),
-        pytest.param(Job(card_s=0.01), 0.01, id="short steps"),
-        pytest.param(Job(card_s=0.05, drift=0.05), 0.02, id="drifts"),
-        pytest.param(Job(card_s=0.02, slowdown=8), 0.02, id="is hit hard"),
-        pytest.param(Job(card_s=0.03, host_s=0.03), 0.02, id="waits on data half the time"),
-        pytest.param(Job(card_s=0.01, host_s=0.06), 0.02, id="mostly waits on data"),
+        pytest.param(FILLS_THE_GPU, 0, id="fills the GPU"),
+        pytest.param(FILLS_THE_GPU, 0.06, id="the low job has kernels queued"),
+        pytest.param(Job(gpu_s=0.01), 0.01, id="short steps"),
+        pytest.param(Job(gpu_s=0.05, drift=0.05), 0.02, id="drifts"),
+        pytest.param(Job(gpu_s=0.02, slowdown=8), 0.02, id="is hit hard"),
+        pytest.param(Job(gpu_s=0.03, host_s=0.03), 0.02, id="waits on data half the time"),
+        pytest.param(Job(gpu_s=0.01, host_s=0.06), 0.02, id="mostly waits on data"),
         pytest.param(UNHARMED, 0, id="is not slowed"),
-        pytest.param(Job(card_s=0.05, slowdown=1, pause=(200, 1.0)), 0, id="pauses between epochs"),
-        pytest.param(Job(card_s=0.02, idle_s=0.02, slowdown=1), 0, id="an actor that is not slowed"),
+        pytest.param(Job(gpu_s=0.05, slowdown=1, pause=(200, 1.0)), 0, id="pauses between epochs"),
+        pytest.param(Job(gpu_s=0.02, idle_s=0.02, slowdown=1), 0, id="an actor that is not slowed"),
     ],
 )
 def test_the_high_job_keeps_its_speed_and_the_low_one_gets_most_of_what_any_fixed_duty_gives(job, queued_s):
@@ -34,7 +34,7 @@ def test_the_high_job_keeps_its_speed_and_the_low_one_gets_most_of_what_any_fixe
         assert outcome.low(10) >= 0.8 * best
 
 
-@pytest.mark.parametrize("job", [FILLS_THE_CARD, Job(card_s=0.01, host_s=0.06), UNHARMED, SERVES_REQUESTS])
+@pytest.mark.parametrize("job", [FILLS_THE_GPU, Job(gpu_s=0.01, host_s=0.06), UNHARMED, SERVES_REQUESTS])
 def test_it_has_settled_within_ten_seconds(job):
     outcome = simulate([(60, job)])
     assert outcome.high(0, 20) >= 0.95
@@ -44,10 +44,10 @@ def test_it_has_settled_within_ten_seconds(job):
 @pytest.mark.parametrize(
     "job",
     [
-        Job(card_s=2),
-        Job(card_s=0.05, noise=0.3),
-        Job(card_s=0.03, host_s=0.06, jolt=0.3),
-        Job(card_s=0.05, pause=(200, 1.0)),
+        Job(gpu_s=2),
+        Job(gpu_s=0.05, noise=0.3),
+        Job(gpu_s=0.03, host_s=0.06, jolt=0.3),
+        Job(gpu_s=0.05, pause=(200, 1.0)),
     ],
 )
 def test_very_long_or_uneven_steps_cost_precision_but_not_protection(job):
@@ -56,9 +56,7 @@ def test_very_long_or_uneven_steps_cost_precision_but_not_protection(job):
     assert outcome.low() >= 0.03
 
 
-@pytest.mark.parametrize(
-    "costly", [FILLS_THE_CARD, Job(card_s=0.2), Job(card_s=0.02)], ids=["same", "slower", "faster"]
-)
+@pytest.mark.parametrize("costly", [FILLS_THE_GPU, Job(gpu_s=0.2), Job(gpu_s=0.02)], ids=["same", "slower", "faster"])
 def test_it_backs_off_when_a_phase_makes_sharing_costly_and_comes_back_after(costly):
     outcome = simulate([(25, UNHARMED), (30, costly), (40, UNHARMED)])
     assert outcome.low(15, 25) > 0.85
@@ -100,7 +98,7 @@ def test_with_no_signal_the_low_job_is_held_back_and_the_reason_is_given():
     assert pacer.describe(0).state == "no_signal" and "report_progress" in pacer.describe(0).note
 
 
-def test_an_actor_that_is_never_called_leaves_the_card_to_the_low_job():
+def test_an_actor_that_is_never_called_leaves_the_gpu_to_the_low_job():
     idle = Progress((0, True), 100, 0.5, 1, 0.5, idle_s=2)
     pacer = Pacer(idle)
     assert pacer.judge(idle).may_run and pacer.describe(1).state == "idle"

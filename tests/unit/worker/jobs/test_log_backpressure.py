@@ -21,7 +21,7 @@ class Job:
     def __init__(self, folder, followed=True):
         self.id, self.log, self.held = ("job", 1), JobLog(folder), False
         self.launch = SimpleNamespace(spec=SimpleNamespace(command=Command(followed=followed)))
-        self.holds, self._timers, self._now = LogBackpressure(self, Settings), [], 0
+        self.backpressure, self._timers, self._now = LogBackpressure(self, Settings), [], 0
 
     def hold_output(self, held):
         self.held = held
@@ -41,7 +41,7 @@ class Job:
         goal = self.log.end + size
         while self.log.end < goal and not self.held:
             self.log.append(1, PIECE)
-            self.holds.on_output(self)
+            self.backpressure.on_output(self)
         return not self.held
 
 
@@ -58,7 +58,7 @@ def test_a_reader_that_comes_late_and_reads_slowly_misses_nothing(job):
     while offset < MUCH:
         assert not job.print(MUCH)
         job.wait(Settings().client_timeout_s - 1)
-        job.holds.on_read(job, READER, offset)
+        job.backpressure.on_read(job, READER, offset)
         pieces, offset = job.log.read(offset)
         assert set(pieces) == {(1, PIECE)}
 
@@ -67,19 +67,19 @@ def test_output_that_fits_the_log_and_that_of_a_job_without_a_follower_wait_for_
     job.launch.spec.command = Command()
     assert job.print(MUCH)
     job.launch.spec.command = Command(followed=True)
-    job.holds.on_read(job, READER, job.log.end)
+    job.backpressure.on_read(job, READER, job.log.end)
     assert job.print(LIMIT // 4)
 
 
 @pytest.mark.parametrize("leaves", [False, True])
 def test_a_reader_that_stalls_or_leaves_is_waited_for_once_and_counts_again_when_it_returns(job, leaves):
-    job.holds.on_read(job, READER, 0)
+    job.backpressure.on_read(job, READER, 0)
     assert not job.print(MUCH)
     if leaves:
-        job.holds.on_disconnect(READER)
+        job.backpressure.on_disconnect(READER)
     job.wait((Settings().worker_timeout_s if leaves else Settings().client_timeout_s) - 1)
     assert job.held
     job.wait(1)
     assert job.print(MUCH)
-    job.holds.on_read(job, READER, job.log.end)
+    job.backpressure.on_read(job, READER, job.log.end)
     assert not job.print(MUCH)

@@ -11,14 +11,14 @@ from remote.access.find_master import Access
 from remote.credentials.tokens import Token
 from remote.job_protocol import messages as job_messages
 from remote.protocol import messages as m
-from remote.protocol.records import MADE_ROOM, Command, Grant, JobSpec, Settings
+from remote.protocol.records import PREEMPTED, Command, Grant, JobSpec, Settings
 from remote.resources import UNIT, Resources
 from remote.system.host import Address
 from remote.transport.event_loop import EventLoop
 from remote.worker.disk.socket_folder import SocketFolder
 from remote.worker.jobs.log import JobLog
 from remote.worker.jobs.runner import Runner, Site
-from remote.worker.jobs.start_deadlines import ROOM_S, STEP_S
+from remote.worker.jobs.start_deadlines import PREEMPTION_S, STEP_S
 from remote.worker.options import WorkerOptions
 from remote.worker.state import Start, WorkerState
 from tests.support.decisions import worker_spec
@@ -28,17 +28,17 @@ from tests.support.waiting import until
 
 class Rig:
     def __init__(self, folder, sockets):
-        self.reactor, self.state = EventLoop(), WorkerState(worker_spec("w"), Settings())
+        self.loop, self.state = EventLoop(), WorkerState(worker_spec("w"), Settings())
         self.state.phase = "registered"
         access = Access(Address("127.0.0.1", 1), Token("worker", bytes(32), bytes(32)), b"")
         site = Site(access, WorkerOptions(), folder, sockets, "127.0.0.1")
-        self.runner = Runner(self.reactor, site, self.state, lambda _: None, lambda _: None)
+        self.runner = Runner(self.loop, site, self.state, lambda _: None, lambda _: None)
         self.runner.end_strays = lambda: False  # this process's other children belong to other tests
         self.runner.bundles._fetch = lambda _: None  # a download that never ends
 
-    def start(self, job, *argv, displaces=(), **fields):
+    def start(self, job, *argv, preempts=(), **fields):
         spec = JobSpec(job, job, Resources(UNIT), command=Command(argv or (b"true",)), **fields)
-        self.state.handle(m.Launch(spec, 1, "ann", Grant("w"), bytes(32), displaces=list(displaces)))
+        self.state.handle(m.Launch(spec, 1, "ann", Grant("w"), bytes(32), preempts=list(preempts)))
         (start,) = (action for action in self.state.take() if isinstance(action, Start))
         self.runner.start(start.launch)
 
@@ -46,7 +46,7 @@ class Rig:
         return self.state.reports[job, 1]
 
     def until(self, condition):
-        return until(lambda: self.reactor.step(0.01) or condition())
+        return until(lambda: self.loop.step(0.01) or condition())
 
     def ending(self, job):
         self.until(lambda: self.report(job).gone)
@@ -65,11 +65,11 @@ def rig(tmp_path):
         rig = Rig(tmp_path, sockets.path)
         yield rig
         for process in list(rig.runner.processes.values()):
-            process.kill(MADE_ROOM)
+            process.kill(PREEMPTED)
         rig.until(lambda: not rig.runner.processes)
         rig.runner.templates.close()
         rig.runner.bundles.close()
-        rig.reactor.close()
+        rig.loop.close()
 
 
 def test_a_download_has_a_deadline_only_while_it_stands_still_and_the_master_is_there(rig):
@@ -111,11 +111,11 @@ def test_a_keeper_that_hangs_is_reported_at_once_and_then_killed(rig, monkeypatc
 
 @pytest.mark.parametrize(("kind", "count"), [(job_messages.Spawn, 2), (job_messages.Fork, 1), (job_messages.Fork, 2)])
 def test_a_send_that_fails_ends_one_job_and_holds_up_no_other(rig, monkeypatch, kind, count):
-    def send(link, note, fds=(), real=job_messages.send):
+    def send(sock, note, fds=(), real=job_messages.send):
         sent.append(type(note))
         if type(note) is kind and sent.count(kind) == count:
             raise OSError(errno.ENOBUFS, "No buffer space")
-        real(link, note, fds)
+        real(sock, note, fds)
 
     sent = []
     monkeypatch.setattr(job_messages, "send", send)
@@ -132,9 +132,9 @@ def test_a_low_job_that_does_not_die_is_named_and_closes_the_worker_until_it_is_
     rig.runner.tick(STEP_S)
     assert not rig.report("low").ending
     with frozen(psutil.Process(rig.runner.processes["low"].keeper_pid)):
-        rig.runner.stop(("low", 1), MADE_ROOM)
-        rig.start("high", displaces=["low"])
-        rig.runner.tick(ROOM_S - 1)
+        rig.runner.stop(("low", 1), PREEMPTED)
+        rig.start("high", preempts=["low"])
+        rig.runner.tick(PREEMPTION_S - 1)
         assert not rig.runner.starts.trouble
         rig.runner.tick(1)
         assert b"for the end of low job low" in JobLog(rig.runner.folders.root / "high").read(0)[0][0][1]
@@ -147,12 +147,12 @@ def test_a_low_job_that_does_not_die_is_named_and_closes_the_worker_until_it_is_
 
 
 def test_a_template_is_told_nothing_about_the_jobs_that_it_forks(rig, monkeypatch):
-    def send(link, note, fds=(), real=job_messages.send):
-        sent.append((link, note))
-        real(link, note, fds)
+    def send(sock, note, fds=(), real=job_messages.send):
+        sent.append((sock, note))
+        real(sock, note, fds)
 
     sent = []
     monkeypatch.setattr(job_messages, "send", send)
     rig.template()
     (template,) = rig.runner.templates._templates.values()
-    assert [note for link, note in sent if link is template._link] == [job_messages.Fork()]
+    assert [note for sock, note in sent if sock is template._sock] == [job_messages.Fork()]

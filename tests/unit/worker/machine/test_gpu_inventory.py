@@ -14,7 +14,7 @@ TWELVE = Inventory([Gpu(index, f"GPU-{index:02x}ab-cdef", "A40", 48) for index i
 
 
 def offered(inherited=None, found=TWELVE, **options):
-    return [card.index for card in choose(WorkerOptions(**options), found, inherited)[0]]
+    return [gpu.index for gpu in choose(WorkerOptions(**options), found, inherited)[0]]
 
 
 @pytest.mark.parametrize(
@@ -35,23 +35,23 @@ def test_an_inherited_list_is_read_as_cuda_reads_it(inherited, indices):
     assert offered(inherited, gpu_num="all") == indices
 
 
-def test_an_inherited_index_does_not_count_a_card_that_is_hidden():
-    found = Inventory([Gpu(0, "", "", 1), *TWELVE.cards[1:]], {0: "cannot be read"})
+def test_an_inherited_index_does_not_count_a_gpu_that_is_hidden():
+    found = Inventory([Gpu(0, "", "", 1), *TWELVE.gpus[1:]], {0: "cannot be read"})
     assert offered("0,2", found, gpu_num="all") == [1, 3]
 
 
-def test_a_count_takes_the_first_visible_cards():
+def test_a_count_takes_the_first_visible_gpus():
     assert offered("7,5,3", gpu_num=2) == [7, 5]
 
 
-def test_cards_are_named_by_index_or_by_the_start_of_their_uuid():
+def test_gpus_are_named_by_index_or_by_the_start_of_their_uuid():
     assert offered(gpu_ids=("10", "gpu-0BAB")) == [10, 11]
 
 
 @pytest.mark.parametrize(
     ("inherited", "options", "message"),
     [
-        (None, {"gpu_ids": ("0", "GPU-00ab")}, "names a card twice"),
+        (None, {"gpu_ids": ("0", "GPU-00ab")}, "names a GPU twice"),
         (None, {"gpu_ids": ("12",)}, "no GPU 12 .* are: 0, 1, 2"),
         (None, {"gpu_ids": ("²",)}, "no GPU ²"),
         (None, {"gpu_ids": ("GPU-0",)}, "no GPU GPU-0 "),
@@ -65,8 +65,8 @@ def test_asking_for_what_is_not_there_is_refused(inherited, options, message):
         offered(inherited, **options)
 
 
-def test_an_unusable_card_is_passed_over():
-    assert offered(found=Inventory(TWELVE.cards, {0: "is in MIG mode"}), gpu_num=2) == [1, 2]
+def test_an_unusable_gpu_is_passed_over():
+    assert offered(found=Inventory(TWELVE.gpus, {0: "is in MIG mode"}), gpu_num=2) == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -88,8 +88,8 @@ def test_memory_held_outside_the_cluster(used, processes, booked, before, outsid
 
 @pytest.mark.parametrize(("contained", "outside"), [(True, 0), (False, 10)])
 def test_a_containers_memory_beside_an_actors_is_not_also_an_outsiders(monkeypatch, contained, outside):
-    card, tenants = TWELVE.cards[0], SimpleNamespace(watch=lambda *_: None, note_processes=lambda *_: None)
+    gpu, gpu_sharing = TWELVE.gpus[0], SimpleNamespace(watch=lambda *_: None, note_processes=lambda *_: None)
     monkeypatch.setattr(nvml, "read", lambda _: GpuReading(15, None, None, {os.getpid(): 5, -1: 10}))
-    grant = Grant("w", cards=(GpuShare(card.uuid, 1, 12),))
+    grant = Grant("w", gpus=(GpuShare(gpu.uuid, 1, 12),))
     subjects = [Subject("actor", os.getppid(), grant, print), Subject("other", -2, grant, print, contained)]
-    assert Sampler([card], list, tenants, print).load(subjects).cards[0].outside == outside
+    assert Sampler([gpu], list, gpu_sharing, print).load(subjects).gpus[0].outside == outside

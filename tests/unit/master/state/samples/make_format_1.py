@@ -23,7 +23,7 @@ def fill(store):
         name="学习者",
         detached=True,
         start_timeout_s=float("inf"),
-        patient=True,
+        waits_if_unfit=True,
         python=b"/opt/\xff/python",
         python_required=True,
         python_version="3.11.7",
