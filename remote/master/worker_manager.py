@@ -130,6 +130,10 @@ class WorkerManager:
         """Enter a grant that an earlier master made."""
         with self._lock:
             self._take(job, grant, program, ends_by)
+            if grant.priority == "low":  # it may be entered after a job that it was in the way of
+                held = self._capacities[grant.worker].holdings
+                normal = {other: held[other].grant for other in held if held[other].grant.priority == "normal"}
+                self._crowding.setdefault(grant.worker, {}).update(normal)
 
     def schedule(self, now: float, use_of: Callable[[str], float] | None = None) -> list[tuple[str, Grant]]:
         """Grant all that can be granted: first to the user with the least use, in CPU seconds, and then oldest first.

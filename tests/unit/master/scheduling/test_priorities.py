@@ -357,6 +357,19 @@ def test_a_restarted_master_has_the_same_low_job_be_preempted_and_no_other(tmp_p
     assert evicted(worker) == evicted(again) == ["late"]
 
 
+@pytest.mark.parametrize("needed", [{"cpu": 1}, {"gpu": 1}])
+def test_a_restarted_master_finds_the_low_job_to_preempt_whichever_seems_to_have_started_first(tmp_path, needed):
+    with closing(Store(tmp_path / "master.db")) as store:
+        rig = Rig(store)
+        rig.worker(cpu=1, gpus=1)
+        queue(rig.owner, "low", "low", **needed)
+        queue(rig.owner, "normal", **needed)
+        rig.job("low").started_at = rig.job("normal").started_at + 1  # as when the clock is set back
+        store.commit({("jobs", "low"): rig.job("low")})
+        worker = Rig(store).worker(cpu=1, gpus=1, reports=[Report("low", 1, Place(1))])
+    assert evicted(worker) == ["low"]
+
+
 def test_a_gpu_that_does_not_answer_is_given_to_nobody():
     rig = Rig()
     worker = rig.worker(gpus=1)
