@@ -17,6 +17,7 @@ from remote.exceptions import ClusterError
 from remote.files.receipts import stamp_of
 from remote.protocol import limits
 from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
 from remote.protocol.messages import Receipt, Stamp
 from remote.protocol.records import WorkerSpec
 from remote.resources import format_size
@@ -96,8 +97,9 @@ class FileDownloader:
             except TransportError:
                 self._drop_session(worker)
                 raise
-            except ClusterError:  # the actor has removed or renamed it since
-                continue
+            except Refusal as refusal:
+                if refusal.code != "not_found":  # or else the actor has removed, renamed or shortened the file since
+                    trouble = trouble or OSError(f"{os.fsdecode(entry.name)} could not be fetched: {refusal}")
         return taken, trouble
 
     def _take_one(self, job: str, title: str, worker: WorkerSpec, entry: m.FileEntry, called_at_ns: int) -> Taken:
@@ -160,7 +162,7 @@ class FileDownloader:
         while offset < entry.stamp[0]:
             data = self._session(worker).ask(m.ReadFile(job, entry.name, offset), m.FileChunk).data
             if not data:
-                raise ClusterError(f"{os.fsdecode(entry.name)} has been cut short")
+                raise Refusal("not_found", f"{os.fsdecode(entry.name)} has been cut short")
             yield data[: entry.stamp[0] - offset]
             offset += len(data)
 
