@@ -74,8 +74,8 @@ def destroy(actor: object, force: bool = False) -> None:
     if not identity.is_this_process(ref.job):
         ref.freed.wait()
         lease.client._control.downloader.wait()
-        if ref.refusal:
-            raise ClusterError(f"actor {lease.call_queue.title} cannot be ended: {ref.refusal}")
+        if ref.state.refusal:
+            raise ClusterError(f"actor {lease.call_queue.title} cannot be ended: {ref.state.refusal}")
 
 
 def get_actor(name: str) -> Any:

@@ -16,9 +16,8 @@ from remote.access.find_master import Access
 from remote.client.creator import Trees
 from remote.client.embedded import EmbeddedCluster
 from remote.client.futures import ErrorFactory
-from remote.client.io.actor_ref import ActorRef
+from remote.client.io.actor_ref import ActorRef, Creation
 from remote.client.io.control import Control
-from remote.client.io.creation import Creation
 from remote.client.io.io_thread import IoThread, TaskThread
 from remote.client.io.waiting import wait_until
 from remote.client.output import Printer, notice
@@ -86,7 +85,7 @@ class Client:
     @property
     def monitor_url(self) -> str | None:
         """This client's page in the cluster's monitor, if the cluster has one."""
-        welcome = self._control.welcome
+        welcome = self._control.state.master.welcome
         base = welcome.settings.monitor_url if welcome else self._monitor_url
         return f"{base}/#/clients/{self.client_id}" if base else None
 
@@ -125,9 +124,7 @@ class Client:
 
     def _create(self, spec: JobSpec, blobs: dict[str, bytes]) -> Lease:
         """The caller sends the constructor, and then has `ref.begin` run."""
-        ref = ActorRef(
-            self._control, spec.id, spec.label, spec.interface, creation=Creation(self._control, spec, blobs)
-        )
+        ref = ActorRef(self._control, spec.id, spec.label, spec.interface, creation=Creation(spec, blobs))
         self._control.actors[spec.id] = ref
         return Lease(self, ref)
 
@@ -136,30 +133,23 @@ class Client:
             ref = self._control.actors.get(job)
             if ref is None:
                 self._control.actors[job] = ref = ActorRef(self._control, job, label, interface, route)
+                self._post(ref.begin)
             return ref.lease() or Lease(self, ref)
 
     def _ask(self, question: m.Message, timeout_s: float = _ANSWER_S) -> m.Message:
         """Put a question that is safe to repeat to the master, waiting a while for it if it is away."""
-        answer: Future[m.Message] = Future()
-        deadline, control = time.monotonic() + timeout_s, self._control
-
-        def attempt() -> None:
-            if control.error:
-                answer.set_exception(ClusterError(control.error))
-            elif control.attached:
-                control.send(question, lambda got: retry() if isinstance(got, ClusterError) else answer.set_result(got))
-            else:
-                retry()
-
-        def retry() -> None:
-            if time.monotonic() < deadline:
-                self._io_thread.loop.later(0.02, attempt)
-
-        self._post(attempt)
+        answer: Future[m.Message | ClusterError] = Future()
+        control, on_answer = self._control, answer.set_result
+        self._post(control.apply, control.state.ask, question, on_answer)
         try:
-            return answer.result(timeout_s)
+            got = answer.result(timeout_s)
         except NoAnswer:
             raise ClusterError(f"the master at {self._access.address} is unreachable") from None
+        finally:
+            self._post(control.state.master.withdraw, on_answer)
+        if isinstance(got, ClusterError):
+            raise got
+        return got
 
     def _sweep(self) -> None:
         self._control.sweep()
@@ -169,9 +159,8 @@ class Client:
     def _on_internal_error(self, error: Exception) -> None:
         """Whoever waits on the pump must not wait for ever."""
         notice(f"internal error; please report it:\n{''.join(traceback.format_exception(error))}")
-        if not self._control.error:
-            self._control.error = f"the client failed with {error!r}"
-            self._control.close()
+        if not self._control.state.error:
+            self._control.close(f"the client failed with {error!r}")
 
     def _close(self, timeout_s: float) -> None:
         try:
@@ -218,17 +207,20 @@ class Client:
                     f"`xparl fetch {ref.job}` brings it"
                 )
         self._kill([ref for ref in owned if not (ref.freed.is_set() or ref.call_queue.error or ref in busy)], timeout_s)
-        if self._control.attached:
-            _wait_for([event for ref in owned for event in (ref.freed, ref.logs_shown)], time.monotonic() + _FAREWELL_S)
+        if self._control.state.master.attached:
+            _wait_for(
+                [event for ref in owned for event in (ref.freed, ref.watch.logs_shown)], time.monotonic() + _FAREWELL_S
+            )
             try:
                 self._ask(m.Detach(), timeout_s=2)
             except ClusterError:  # the master will see the connection close
                 pass
         else:
-            _wait_for([ref.logs_shown for ref in owned], time.monotonic() + 1)
+            _wait_for([ref.watch.logs_shown for ref in owned], time.monotonic() + 1)
 
     def _kill(self, refs: list[ActorRef], timeout_s: float) -> None:
-        if refs and not (self._embedded and self._control.error):  # those of a dead embedded cluster have gone with it
+        gone_already = self._embedded and self._control.state.error  # the actors died with their embedded cluster
+        if refs and not gone_already:
             names = ", ".join(ref.call_queue.title for ref in refs[:5]) + (", ..." if len(refs) > 5 else "")
             which = "1 actor that is" if len(refs) == 1 else f"{len(refs)} actors that are"
             notice(f"killing {which} still busy after a grace period of {format_duration(timeout_s)}: {names}")
@@ -245,7 +237,7 @@ class Client:
 
 
 def _is_busy(ref: ActorRef) -> bool:
-    return not (ref.call_queue.is_idle or ref.is_unborn)
+    return not (ref.call_queue.is_idle or ref.state.is_unborn)
 
 
 def _wait_for(events: list[threading.Event], deadline: float) -> None:

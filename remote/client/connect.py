@@ -64,7 +64,7 @@ def connect(
         if identity.hosted and token is None:
             return get_global_client()  # the user's module may connect at import, and is imported in the actor too
         existing = get_global_client() if current or _revive else None
-        if existing and existing._control.error:
+        if existing and existing._control.state.error:
             end(existing, 0)
             existing = None
         if existing and (existing._embedded and existing._embedded.size == size if sized else not (address or token)):

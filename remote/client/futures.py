@@ -110,7 +110,8 @@ class FutureObject(Generic[T]):
                 self._call_queue.refuse_deadlock()
             if not wait_until((self._call_queue,), self._is_settled, deadline):
                 waited = f" after {timeout:g} s" if block and timeout else ""
-                raise FutureObjectEmpty(f"the call to {self._call_queue.title} has no result yet{waited}")
+                reason = f": {self._call_queue.wait_reason}" if self._call_queue.wait_reason else ""
+                raise FutureObjectEmpty(f"the call to {self._call_queue.title} has no result yet{waited}{reason}")
         return self._result()
 
     def get_nowait(self) -> T:

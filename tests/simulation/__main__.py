@@ -11,7 +11,7 @@ from tests.simulation.world import World
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Run the master and workers under seeded faults.")
+    parser = argparse.ArgumentParser(description="Run the master, workers and clients under seeded faults.")
     parser.add_argument("--seeds", type=int, default=300, help="how many runs")
     parser.add_argument("--first", type=int, default=0, help="the first run's seed")
     parser.add_argument("--plant", choices=BUGS, help="plant this bug first")

@@ -1,12 +1,23 @@
-"""A client that speaks the real protocol: it asks for jobs, cancels some, and says everything anew after a break."""
+"""A program that uses the real client at random, and checks that each call gets one outcome and each wait a reason."""
 
 import math
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 
+from remote.calls import stream as s
+from remote.client.cluster import phases
+from remote.client.futures import FutureObject
+from remote.client.io.actor_ref import ActorRef, Creation
+from remote.client.io.call_queue import NOTHING
+from remote.client.io.control import Control
+from remote.exceptions import ActorDiedError, ResourceError
 from remote.protocol import messages as m
 from remote.protocol.records import Group, Interface, JobSpec
 from remote.resources import GIB, UNIT, Resources
-from tests.simulation.network import Dialler, Violation
+from tests.simulation.client_io import IoThreadOnLoop
+from tests.simulation.network import Node, Violation
 
 _SHAPES = [
     Resources(),
@@ -30,88 +41,157 @@ _SHAPES = [
 
 @dataclass(eq=False)
 class Wish:
+    """A job that somebody has asked for, and how it behaves."""
+
     client: "Client"
     spec: JobSpec
     life_s: float
-    group: list["Wish"]
-    answered: bool = False
-    unwanted: bool = False
-    over: bool = False
+    constructor_fails: bool = False
+    group: list["Wish"] = field(default_factory=list)
+    refs: list[ActorRef] = field(default_factory=list)
+    """Its creator's, and then those of the clients that were given a handle."""
+
+    @property
+    def unwanted(self):
+        was_told_of_end = self.refs and self.refs[0].freed.is_set()
+        return was_told_of_end or any(ref.state.stopping or ref.state._cancel_reason for ref in self.refs)
 
 
-class Client(Dialler):
-    def __init__(self, world, name):
+class Call(FutureObject):
+    def __init__(self, world, wish, call_queue, seq):
+        super().__init__(call_queue, seq)
+        self._world, self._wish, self.number = world, wish, len(world.calls)
+        self.ran_on = None
+        self._abandon()
+        world.calls.append(self)
+
+    def _settle(self, outcome):
+        if self._is_settled():
+            raise Violation(f"two outcomes: {self}")
+        super()._settle(outcome)
+        if not self._error:
+            if outcome.name and (outcome.name != str(self.number) or not self.ran_on):
+                raise Violation(f"wrong result: {self} got that of call {outcome.name}")
+        elif not (self._world.faults or self._wish.constructor_fails):
+            self._check_error(self._error.make())
+
+    def _check_error(self, error):
+        """While nothing has gone wrong, a call fails only if its actor was refused, or ended before it ran the call."""
+        was_refused = "was refused" in str(error) or "cannot be ended" in str(error) or "not known" in str(error)
+        if self.ran_on or not (was_refused or isinstance(error, ActorDiedError | ResourceError)):
+            raise Violation(f"needless error: {self}, which ran on {self.ran_on}, got {error!r}")
+
+
+class Client(Node):
+    def __init__(self, world):
         super().__init__(world)
-        self.id = name
-        self.wishes = []
-        self.attached = False
-        self._epoch = 0
-
-    def on_open(self):
-        self._epoch += 1
-        self.send(m.Attach(self.id, self._epoch))
-
-    def on_close(self, end):
-        super().on_close(end)
-        self.attached = False
-
-    def on_message(self, end, ref, message):
-        match message:
-            case m.Welcome():
-                self.attached = True
-                for wish in self.wishes:
-                    if not wish.over:
-                        self.send(m.Follow(wish.spec.id) if wish.answered else m.Submit(wish.spec))
-                    if wish.unwanted:
-                        self.send(m.Cancel(wish.spec.id))
-            case m.Declined():
-                self._on_end(self.world.jobs[message.job], "failed")
-            case m.JobUpdate():
-                wish = self.world.jobs[message.job]
-                wish.answered = True
-                if message.state == "cancelled" and not (wish.unwanted or self.troubled):
-                    raise Violation(f"healthy actor lost: {message.job} {message.ending.text}")
-                if message.state not in ("queued", "running"):
-                    self._on_end(wish, message.state)
+        access = SimpleNamespace(address="master", token=None, call_secret=b"")
+        self.control = Control(IoThreadOnLoop(self), access, None, show_logs=False, restartable=True)
+        self.id = self.control.client_id
+        self._post = self.control.io_thread.loop.post
+        self._handles = []
+        """Pairs of a wish and this client's reference to its actor."""
+        self._calls = []
 
     def ask(self):
         random, jobs = self.clock.random, self.world.jobs
         size, shape, per_worker = random.choice([1, 1, 1, 1, 2, 3]), random.choice(_SHAPES), random.choice([0, 1, 2])
         detached = random.random() < 0.1
         timeout_s = random.choice([0.5, 3.0] if detached or size > 1 else [0.5, 3.0, math.inf, math.inf])
-        life_s = random.choice([0.3, 2.0] if detached else [0.3, 0.3, 2.0, math.inf])
+        life_s = random.choice([0.3, 2.0] if detached else [0.3, 2.0, 2.0, math.inf])
         group, group_id = [], f"g{len(jobs)}"
         for rank in range(size):
             spec = JobSpec(
                 f"j{len(jobs)}",
                 "Actor",
                 shape,
-                Interface(max_restarts=random.choice([0, 0, 2])),
+                Interface(max_restarts=random.choice([0, 2])),
                 name=random.choice([None, None, None, "a", "b"]),
                 detached=detached,
                 group=Group(group_id, size, rank, per_worker) if size > 1 else None,
                 start_timeout_s=timeout_s,
                 waits_if_unfit=random.random() < 0.5,
             )
-            jobs[spec.id] = wish = Wish(self, spec, life_s, group)
+            jobs[spec.id] = wish = Wish(self, spec, life_s, random.random() < 0.05, group)
             group.append(wish)
-            self.wishes.append(wish)
-            if self.attached:
-                self.send(m.Submit(spec))
+            ref = self._new_handle(wish, creation=Creation(spec, {}))
+            ref.construction = self._call(wish, ref, s.CREATE, "")
+            self._post(ref.begin)
+            if size > 1:
+                ref.construction._listen(partial(self._end_group_on_error, group))
 
-    def cancel(self, wish):
-        for member in wish.group:
-            if not member.unwanted:
-                member.unwanted = True
-                if self.attached:
-                    self.send(m.Cancel(member.spec.id))
+    def _end_group_on_error(self, group, construction):
+        if construction._error:
+            for wish in group:
+                self._post(wish.refs[0].kill, "was ended with its group")
+
+    def _new_handle(self, wish, route=None, creation=None):
+        spec = wish.spec
+        self.control.actors[spec.id] = ref = ActorRef(self.control, spec.id, "Actor", spec.interface, route, creation)
+        wish.refs.append(ref)
+        self._handles.append((wish, ref))
+        return ref
+
+    def _call(self, wish, ref, kind, name):
+        self._calls.append(ref.call_queue.submit(kind, name, NOTHING, partial(Call, self.world, wish)))
+        return self._calls[-1]
+
+    def use_an_actor(self):
+        random = self.clock.random
+        if random.random() < 0.15:
+            self._take_a_handle()
+        elif self._handles:
+            wish, ref = random.choice(self._handles[-6:])
+            action = random.random()
+            if action < 0.06:
+                self._post(ref.kill, "was destroyed by force")
+            elif action < 0.12:
+                self._post(ref.stop)
+            else:
+                for _ in range(random.randint(1, 3)):  # NEXT is a call that ships none of the program's state
+                    self._call(wish, ref, s.NEXT, str(len(self.world.calls)))
+
+    def _take_a_handle(self):
+        """As from `get_actor`, or from a pickle, whose route may be out of date."""
+        known = {wish for wish, _ in self._handles}
+        wishes = [wish for wish in self.world.jobs.values() if wish.refs and wish not in known]
+        if wishes:
+            wish = self.clock.random.choice(wishes[-4:])
+            self._post(self._new_handle(wish, wish.refs[0].route).begin)
+
+    def finish(self):
+        """Drop the handles that came from others, and destroy the actors that would never end by themselves."""
+        for wish, ref in self._handles:
+            if not ref.creation:
+                self._post(ref.on_dropped, threading.RLock())
+            elif wish.life_s == math.inf:
+                self._post(ref.kill, "was destroyed by force")
+
+    def waits(self):
+        """All that the program still waits for, and the actors that the client has not forgotten."""
+        calls = [call for call in self._calls if not call._is_settled()]
+        unfreed = [ref for _, ref in self._handles if (ref.creation or ref.state.stopping) and not ref.freed.is_set()]
+        refs = [*unfreed, *self.control.actors.values()]
+        return calls + [(ref.job, [phase.__name__ for phase in ref.state.story]) for ref in refs]
+
+    def check_waits(self):
+        """Whenever a call has no outcome, the client can say why, and something is under way that will end the wait."""
+        for ref in self.control.actors.values():
+            if not ref.call_queue.is_idle and not (ref.wait_reason and self._is_under_way(ref)):
+                raise Violation(f"wait with no reason: {ref.job} after {[phase.__name__ for phase in ref.state.story]}")
+
+    def _is_under_way(self, ref):
+        match ref.state.phase:
+            case phases.Submitting() | phases.Locating():
+                return ref.state.needs_master and self.control._ticking
+            case phases.Connecting():
+                return ref._dialler._attempt is not None
+            case phases.Connected():
+                return ref._dialler.channel.end in self.ends and not ref.call_queue.in_doubt
+            case _:
+                return self.control._ticking
 
     def depart(self):
         self.troubled = True
-        self.send(m.Detach())
+        self.control.apply(self.control.state.master.tell, m.Detach())
         self.die()
-
-    def _on_end(self, wish, state):
-        wish.over = True
-        if state != "succeeded" and len(wish.group) > 1:
-            self.cancel(wish)

@@ -51,6 +51,11 @@ class Node:
         self.alive = True
         self.paused_until = self.cut_until = 0.0
         self.ends = []
+        self.troubled = False
+        """A fault has struck this node itself, so the master may rightly give up on it."""
+
+    def can_reach(self, peer):
+        return peer is not None and peer.alive and max(self.cut_until, peer.cut_until) <= self.clock.now
 
     def later(self, delay_s, action, *args):
         self.clock.later(delay_s, self, action, *args)
@@ -77,6 +82,8 @@ class End:
         self.severed = False
         self._inbox = deque()
         self._busy_until = 0.0
+        self.on_frame = lambda frame: node.on_message(self, *m.decode(frame))
+        self.on_close = lambda: node.on_close(self)
         node.ends.append(self)
 
     def send(self, message, ref=0):
@@ -86,8 +93,9 @@ class End:
             self.other.carry(frame)
 
     def close(self):
-        self.node.ends.remove(self)
-        self.other.carry(None)
+        if self in self.node.ends:
+            self.node.ends.remove(self)
+            self.other.carry(None)
 
     def sever(self, notice_s, other_notice_s):
         """Lose some of what is under way and all that follows. Each side finds out in its own time."""
@@ -111,22 +119,27 @@ class End:
             if (frame := self._inbox.popleft()) is None:
                 self._closed()
             else:
-                self.node.on_message(self, *m.decode(frame))
+                self.on_frame(frame)
 
     def _closed(self):
         if self in self.node.ends:
             self.node.ends.remove(self)
-            self.node.on_close(self)
+            self.on_close()
+
+
+def connect(node, peer):
+    """The two ends of a new connection."""
+    near, far = End(node), End(peer)
+    near.other, far.other = far, near
+    return near, far
 
 
 class Dialler(Node):
-    """A node that keeps a connection to the master, as workers and clients do. Subclasses have `on_open`."""
+    """A node that keeps a connection to the master, as a worker does. Subclasses have `on_open`."""
 
     def __init__(self, world):
         super().__init__(world)
         self.line = None
-        self.troubled = False
-        """A fault has struck this node itself, so the master may rightly give up on it."""
         self.later(0, self._dial)
 
     def send(self, message, ref=0):
@@ -139,10 +152,9 @@ class Dialler(Node):
 
     def _dial(self):
         master = self.world.master
-        if not master.alive or max(self.cut_until, master.cut_until) > self.clock.now:
+        if not self.can_reach(master):
             self.later(self.clock.between(0.1, 1.0), self._dial)
             return
-        self.line, far = End(self), End(master)
-        self.line.other, far.other = far, self.line
+        self.line, far = connect(self, master)
         master.accept(far)
         self.on_open()

@@ -3,12 +3,23 @@
 import math
 from unittest import mock
 
+from remote.calls import stream as s
+from remote.client.cluster import actor_state, attachment
+from remote.client.cluster.actor_state import ActorState
+from remote.client.io.call_queue import CallQueue
 from remote.master import cluster
 from remote.master.services.client_service import ClientService
 from remote.master.services.worker_service import WorkerService
 from remote.master.state import job_lifecycle
 from remote.master.state.job_lifecycle import JobLifecycle
 from remote.worker.state import WorkerState
+
+
+def _send_again(calls, error):
+    futures, calls.in_doubt = calls.in_doubt, []
+    for future in futures:
+        calls._add(future, s.pack(s.NEXT, future._seq, str(future.number)), 0)
+
 
 BUGS = {
     "returning_worker_keeps_stale_jobs": (
@@ -32,6 +43,21 @@ BUGS = {
         mock.patch.object(job_lifecycle, "_order_of_recovery", lambda job: (job.state != "queued", job.order)),
     ),
     "commands_are_not_synced": ("leak", mock.patch.object(cluster.Cluster, "must_sync", False)),
-    "kill_is_never_sent": ("hang", mock.patch.object(JobLifecycle, "_send_kill", lambda *_: None)),
+    "kill_is_never_sent": ("leak", mock.patch.object(JobLifecycle, "_send_kill", lambda *_: None)),
     "dead_client_is_never_dropped": ("leak", mock.patch.object(ClientService, "expire", lambda *_: None)),
+    "client_does_not_wait_for_last_replies": ("needless error", mock.patch.object(actor_state, "_DRAINING_S", {})),
+    "client_does_not_follow_after_a_break": ("hang", mock.patch.object(ActorState, "attached", ActorState.submit)),
+    "client_forgets_unsent_calls": (
+        "wait with no reason",
+        mock.patch.object(ActorState, "call_queued", ActorState.follow),
+    ),
+    "client_keeps_calls_that_it_has_failed": (
+        "two outcomes",
+        mock.patch.object(CallQueue, "fail_sent", lambda calls, error: calls._fail(calls.in_doubt, error)),
+    ),
+    "client_forgets_what_it_has_ended": (
+        "hang",
+        mock.patch.object(attachment, "limits", mock.Mock(JOBS_PER_MESSAGE=0)),
+    ),
+    "client_sends_a_call_again": ("call ran twice", mock.patch.object(CallQueue, "fail_sent", _send_again)),
 }

@@ -41,7 +41,7 @@ class Submitter(Dialler):
         command = Command(time_limit_s=random.choice([0, 2]), retries=random.choice([0, 1]), after=tuple(after))
         spec = JobSpec("template", "sweep", random.choice(_SHAPES), cwd=random.choice([b"", b"/home"]), command=command)
         tasks = [m.Task(f"j{len(jobs) + n}", (b"true",)) for n in range(random.randint(1, 3))]
-        jobs.update({task.id: Wish(self, spec, random.choice([0.3, 2.0]), []) for task in tasks})
+        jobs.update({task.id: Wish(self, spec, random.choice([0.3, 2.0])) for task in tasks})
         self._unanswered[len(jobs)] = message = m.SubmitCommands(spec, tasks, random.choice(["", "ann"]))
         if self._open:
             self.send(message, len(jobs))

@@ -1,8 +1,17 @@
 import pytest
 
+from remote.client.cluster.phases import TRANSITIONS
 from tests.simulation.network import Violation
 from tests.simulation.planted import BUGS
 from tests.simulation.world import FAULTS, World
+
+_ONLY_FAULTS = {
+    "unstored_grant_is_launched": [World.fill_disk],
+    "client_does_not_wait_for_last_replies": [],
+    "client_sends_a_call_again": [World.reset_connection],
+    "client_forgets_what_it_has_ended": [World.cut_masters_power],
+}
+"""For the bugs that show too rarely among all the kinds of fault."""
 
 
 @pytest.mark.parametrize("first", [0, 100, 200])
@@ -19,6 +28,20 @@ def test_nothing_is_granted_twice_and_everything_returns(first):
     assert starts > 500
 
 
+def test_without_faults_a_call_fails_only_if_its_actor_ends_before_running_it():
+    calls = [call for seed in range(40) for call in World(seed, kinds=[]).run().calls]
+    assert sum(bool(call.ran_on) for call in calls) > 500
+
+
+def test_clients_make_every_transition_in_their_table():
+    missing = {(before, after) for before in TRANSITIONS for after in TRANSITIONS[before]}
+    for seed in range(1000):
+        missing -= World(seed, [World.partition, World.reset_connection, World.crash_worker]).run().transitions
+        if not missing:
+            return
+    pytest.fail(f"no seed made these transitions: {missing}")
+
+
 def test_a_seed_gives_the_same_run_each_time():
     first, again, other = ((world.clock.steps, world.starts) for world in (World(seed).run() for seed in (7, 7, 8)))
     assert first == again != other
@@ -27,11 +50,10 @@ def test_a_seed_gives_the_same_run_each_time():
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(bug):
     symptom, patch = BUGS[bug]
-    kinds = [World.fill_disk] if bug == "unstored_grant_is_launched" else None  # too rare among all the others
     with patch:
         for seed in range(300):
             try:
-                World(seed, kinds).run()
+                World(seed, _ONLY_FAULTS.get(bug)).run()
             except Violation as violation:
                 if str(violation).startswith(symptom):
                     return

@@ -2,9 +2,11 @@
 
 import math
 
+from remote.protocol import messages as m
 from remote.protocol.records import Ending, Place
 from remote.resources import UNIT
 from remote.worker.state import AdmitKeys, Exit, Start, Stop, WorkerState
+from tests.simulation.actor import Actor
 from tests.simulation.network import Dialler, Violation
 
 
@@ -15,6 +17,9 @@ class Worker(Dialler):
         self.state = WorkerState(spec, world.settings)
         self.processes = {}
         """The grant of each attempt that is really alive."""
+        self.actors = {}
+        self._watches = {}
+        """The attempt that each client's connection watches, by job."""
         self._ended = set()
         self._held = {}
         """Launches that wait for low jobs to be gone."""
@@ -29,6 +34,27 @@ class Worker(Dialler):
     def on_close(self, end):
         super().on_close(end)
         self._apply(self.state.disconnected)
+
+    def accept(self, end):
+        """A client's connection, over which it hears of deaths and kills actors without the master."""
+        end.on_frame = lambda frame: self._serve(end, m.decode(frame)[1])
+        end.on_close = lambda: None
+
+    def _serve(self, end, message):
+        match message:
+            case m.Watch(job, attempt):
+                self._watches.setdefault(job, {})[end] = attempt
+                self._tell_watchers((job, attempt))
+            case m.Unwatch(job):
+                self._watches.get(job, {}).pop(end, None)
+            case m.Kill():
+                self._apply(self.state.handle, message)
+
+    def _tell_watchers(self, attempt):
+        report = self.state.report_of(attempt)
+        for end, watched in self._watches.get(attempt[0], {}).items():
+            if report and report.ending and watched == attempt[1] and end in self.ends:
+                end.send(m.Reported(report))
 
     def leave(self):
         self._apply(self.state.leave, "was stopped")
@@ -106,14 +132,18 @@ class Worker(Dialler):
 
     def _listen(self, attempt):
         if attempt not in self._ended:
-            self._apply(self.state.listening, attempt, Place(1))
+            self.actors[attempt] = Actor(self, attempt, lambda: self._end(attempt, Ending("finished", "was stopped")))
+            self._apply(self.state.listening, attempt, Place(1, silence_s=self.world.silence_s))
 
     def _end(self, attempt, ending):
         if attempt not in self._ended:
             self._ended.add(attempt)
             if ending.cause == "finished":
                 self.world.finished.add(attempt[0])
+            if attempt in self.actors:
+                self.actors.pop(attempt).exit()
             self._apply(self.state.ended, attempt, ending)
+            self._tell_watchers(attempt)
             self.later(self.clock.between(0, 0.3), self._gone, attempt)
 
     def _gone(self, attempt):
@@ -121,3 +151,4 @@ class Worker(Dialler):
             del self.processes[attempt]
         self._start_unblocked()
         self._apply(self.state.gone, attempt)
+        self._tell_watchers(attempt)

@@ -1,12 +1,12 @@
 """One seeded run: work under faults, then calm, in which every client must get its answers and all must return."""
 
 import itertools
-import math
 
 from remote.protocol import messages as m
 from remote.protocol.records import Gpu, Settings, WorkerSpec
 from remote.resources import GIB, UNIT
 from tests.simulation.client import Client
+from tests.simulation.client_io import simulated_io
 from tests.simulation.master import Disk, Master
 from tests.simulation.network import Clock, Violation
 from tests.simulation.submitter import Submitter
@@ -36,36 +36,49 @@ class World:
         self.workers = {}
         for machine in list(self._machines)[: random.randint(1, 3)]:
             self._start_worker(machine)
-        self.clients = [self._new_client() for _ in range(2)]
+        self.clients = []
+        self.calls = []
+        self.transitions = set()
+        """The pairs of phases that clients' actors have gone through."""
         self.submitter = Submitter(self)
         # Each run has only some kinds of fault: with all of them at once, few actors would count as healthy.
-        self._kinds = kinds or random.sample(FAULTS, random.randint(1, 5))
+        self._kinds = random.sample(FAULTS, random.randint(1, 5)) if kinds is None else kinds
 
     def run(self):
+        with simulated_io(self):
+            self._run()
+        return self
+
+    def _run(self):
+        self.clients = [self._new_client() for _ in range(2)]
         self._work()
+        self._use_actors()
         self.clock.later(1.0, None, self._strike)
         self.clock.run_for(_STORM_S)
         self._calm_down()
         clients = [client for client in self.clients if client.alive]
-        self._require(lambda: [wish.spec.id for client in clients for wish in client.wishes if not wish.over], "hang")
+        self._require(lambda: [wait for client in clients for wait in client.waits()], "hang")
         for client in clients:
             client.later(0, client.depart)
         self._require(self._leftovers, "leak")
-        return self
 
     def _work(self):
         if self._stormy:
             self.clock.later(self.random.expovariate(2), None, self._work)
             client = self.random.choice(self.clients)
-            if client.wishes and self.random.random() < 0.25:
-                client.later(0, client.cancel, self.random.choice(client.wishes))
-            elif self.random.random() < 0.2:
+            if self.random.random() < 0.2:
                 self.submitter.later(0, lambda: self._stormy and self.submitter.ask())
             else:
                 client.later(0, lambda: self._stormy and client.ask())
 
-    def _strike(self):
+    def _use_actors(self):
         if self._stormy:
+            self.clock.later(self.random.expovariate(8), None, self._use_actors)
+            client = self.random.choice(self.clients)
+            client.later(0, lambda: self._stormy and client.use_an_actor())
+
+    def _strike(self):
+        if self._stormy and self._kinds:
             self.clock.later(self.random.expovariate(0.8), None, self._strike)
             fault = self.random.choice(self._kinds)
             self.faults.append(fault.__name__)
@@ -75,9 +88,8 @@ class World:
         self._stormy = self.disk.full = False
         self.master.doom = None
         self.clock.longest_delay_s, self.clock.repeat_chance = 0.01, 0.0
-        for wish in self.jobs.values():
-            if wish.life_s == math.inf:
-                wish.client.later(0, wish.client.cancel, wish)
+        for client in self.clients:
+            client.later(0, client.finish)
 
     def _require(self, faults, kind):
         for _ in range(2 * _CALM_S):
@@ -112,7 +124,10 @@ class World:
     # Comings and goings
 
     def _new_client(self):
-        return Client(self, f"c{next(self._names)}")
+        return Client(self)
+
+    def worker_with_id(self, worker_id):
+        return next((worker for worker in self.workers.values() if worker.spec.id == worker_id), None)
 
     def _start_worker(self, machine):
         cpus, gpus = self._machines[machine]

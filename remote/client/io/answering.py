@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from remote.calls.pickling import errors, shared_files, values
 from remote.calls.stream import CallRecord
 from remote.client.output import notice
-from remote.protocol.records import Ending, Route
+from remote.protocol.records import Route
 
 if TYPE_CHECKING:
     from remote.client.io.actor_ref import ActorRef
@@ -59,10 +59,9 @@ class Answering:
             return getattr(creator, question)(*args)
         raise ValueError(f"an actor cannot ask {question!r} of this process")
 
-    def on_ended(self, ending: Ending | None) -> None:
-        """`ending` is None if the client has given up on hearing of it."""
+    def on_ended(self, lost: bool) -> None:
+        """`lost` says that the actor's worker has gone, or that the client has given up on hearing from it."""
         route, self.mirrored = self.mirrored, None
         if route:
             downloader, ref = self._control.downloader, self._ref
-            lost = ending is None or ending.cause == "lost"
             downloader.collect_later(ref.job, ref.call_queue.title, route.worker, lost)

@@ -34,6 +34,10 @@ NOTHING: Payload = b"", ()
 class CallQueueOwner(Protocol):
     """Called on the pump's thread."""
 
+    @property
+    def wait_reason(self) -> str:
+        """Why a call has no outcome yet. Unlike the methods, it is read on any thread."""
+
     def on_wanted(self) -> None:
         """There is something to send, and no connection."""
 
@@ -321,7 +325,7 @@ class CallQueue:
     def open(self, channel: CallerChannel, greeting: str, shares_memory: bool, relayed: bool = False) -> None:
         with self._lock:
             self._channel, self.fds = channel, channel.fds
-            self._stream = Stream(channel.send, self.io_thread.recycler.allocate)
+            self._stream = Stream(channel.send, self.io_thread.buffer_pool.allocate)
             self._stream.outbox, self._stream.prompt = self.outbox, relayed or self._stopped
             offer = channel.offer_local_socket(greeting.partition(" ")[0]) if shares_memory else ""
             self.outbox.appendleft(s.pack(s.HELLO, 0, greeting, s.RELAYED if relayed else offer.encode()))
@@ -339,10 +343,6 @@ class CallQueue:
                 self._wake()
             return channel
 
-    def has_unsent(self) -> bool:
-        with self._lock:  # `on_wanted` is posted before the record is in the outbox, and can overtake it
-            return bool(self.outbox)
-
     def ask_again(self, future: FutureObject[Any], kind: int) -> None:
         """Put a record that is in doubt first in line for the next connection. It must be harmless to repeat."""
         with self._lock:
@@ -350,6 +350,7 @@ class CallQueue:
             self.outbox.appendleft(s.pack(kind, future._seq))
             self.pending[future._seq] = future
             self._pending_bytes += future._size
+            self._want()
 
     def fail_sent(self, error: ErrorFactory) -> None:
         with self._lock:
@@ -389,6 +390,10 @@ class CallQueue:
         """When the first of the unanswered calls was made. It is known only for an actor that asks questions."""
         with self._lock:
             return getattr(next(iter(self.pending.values()), None), "_made_at_ns", 0)
+
+    @property
+    def wait_reason(self) -> str:
+        return self._owner.wait_reason
 
     @property
     def is_idle(self) -> bool:

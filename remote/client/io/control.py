@@ -1,19 +1,18 @@
-"""The client's connection to the master, and its set of connections to workers.
-
-All of it runs on the pump's thread.
-"""
+"""Drives the client's state machine: feeds it messages and time, and carries out its actions, on the I/O thread."""
 
 from __future__ import annotations
 
-import math
 import os
-import random
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from remote.access.find_master import Access
 from remote.calls.pickling import errors
+from remote.client.cluster import actions as a
+from remote.client.cluster.attachment import Attachment
+from remote.client.cluster.client_state import ClientState
 from remote.client.file_download import FileDownloader
 from remote.client.io.io_thread import IoThread, TaskThread
 from remote.client.io.watch import WorkerConnection
@@ -21,164 +20,114 @@ from remote.client.output import Printer
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
-from remote.protocol.records import Route, Settings, printable
+from remote.protocol.records import Route, printable
 from remote.system import host
 from remote.transport import sockets
-from remote.transport.connection import Answer, Connection, TransportError
-from remote.transport.event_loop import Timer
+from remote.transport.backoff import Backoff
+from remote.transport.connection import Connection, TransportError
 from remote.transport.routing import Router, Routing
 from remote.transport.session import Session, master_target
 
 if TYPE_CHECKING:
     from remote.client.io.actor_ref import ActorRef
 
-_ABSENCE_STEP_S = 0.25
-_jitter = random.SystemRandom()
-"""Drawing from `random` itself would change the numbers of a seeded program."""
-_ASK_S, _STALLED_S = 1.0, 4.0
-"""A master that is needed and says nothing is asked for a sign of life, and later counts as absent."""
+_TICK_S = 0.25
+"""Each tick counts as this long, however late it is, so a stall of the client's own is not blamed on the master."""
 
 
 class Control:
     def __init__(
         self, io_thread: IoThread, access: Access, routing: Routing, show_logs: bool, restartable: bool
     ) -> None:
-        self.io_thread, self.access, self._restartable = io_thread, access, restartable
+        self.io_thread, self.access = io_thread, access
         self.router = Router(io_thread.loop, io_thread.context, routing)
         self.client_id = f"c{tokens.new_id()}"
+        script = printable(sys.argv[0] if getattr(sys, "argv", None) else "")
+        attach = m.Attach(self.client_id, 0, host.hostname(), os.getpid(), script)
+        self.state = ClientState(Attachment(str(access.address), attach), restartable)
         self.actors: dict[str, ActorRef] = {}
-        self.attached = False
-        self.welcome: m.Welcome | None = None
-        self.error = ""
-        """Why this client can never reach its master again."""
-        self.warned_at = -math.inf
-        """When it last told the user why an actor waits."""
         self._master: Connection | None = None
-        self._epoch = 0
-        self._settings = Settings()
-        self._absence: Timer | None = None
-        self._silent_s = 0.0
-        self._asked = False
-        self._cancels: dict[str, tuple[str, Callable[[str], None]]] = {}
-        """Those that the master has not confirmed. They outlast the actors' own records here."""
         self._workers: dict[str, WorkerConnection] = {}
+        self._performing = self._ticking = False
         self.printer = (TaskThread("xparl-output"), Printer()) if show_logs else None
-        self._uploads = TaskThread("xparl-uploads")
         self.answers = TaskThread("xparl-answers")
-        self.downloader = FileDownloader(access, routing, self._uploads)
+        self._uploads = TaskThread("xparl-uploads")
         self._uploading: dict[str, list[Callable[[ClusterError | None], None]]] = {}
-        io_thread.loop.post(self._dial)
+        self._upload_backoff = Backoff()
+        self.downloader = FileDownloader(access, routing, self._uploads)
+        io_thread.loop.post(self.apply, self.state.master.dial)
+
+    def apply(self, event: Callable[..., object], *args: Any) -> None:
+        """Give a state machine an event, and carry out the actions that follow from it."""
+        event(*args)
+        self._perform_all()
+        self._tick_later()
+
+    def _tick_later(self) -> None:
+        if not self._ticking:
+            self._ticking = True
+            self.io_thread.loop.later(_TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        self._ticking = False
+        if self.state.tick(_TICK_S):
+            self._tick_later()
+        self._perform_all()
+
+    def _perform_all(self) -> None:
+        if self._performing:  # an action has caused an event, whose own actions wait their turn
+            return
+        self._performing, actions = True, self.state.master.actions
+        try:
+            while actions:
+                job, action = actions.popleft()
+                if isinstance(action, a.ClientAction):
+                    self._perform(action)
+                elif job in self.actors:
+                    self.actors[job].perform(action)
+        finally:
+            self._performing = False
 
     # The master
 
-    @property
-    def is_present(self) -> bool:
-        """Attached, and not stalled. The kernel keeps a frozen master's connection open, as ssh does a dead one's."""
-        return self.attached and self._silent_s <= _STALLED_S
+    def _perform(self, action: a.ClientAction) -> None:
+        match action:
+            case a.TellMaster(message, on_answer):
+                self.send(message, partial(self.apply, on_answer) if on_answer else None)
+            case a.LearnCluster(welcome):
+                self.router.routing.learn(welcome)
+            case a.DialMaster(delay_s):
+                if self._master:
+                    self._master.close()
+                self.io_thread.loop.later(delay_s, self._dial)
+            case a.HangUpOnMaster() if self._master:
+                self._master.close(linger_ms=200)
 
-    def need_master(self) -> None:
-        """Call it when an actor's `needs_master` may have become true."""
-        self._absence = self._absence or self.io_thread.loop.later(_ABSENCE_STEP_S, self._count_absence)
-
-    def send(self, message: m.Message, on_answer: Answer | None = None) -> None:
-        """Lost if the master is away; what matters is said again by `on_attached`."""
+    def send(self, message: m.Message, on_answer: a.OnAnswer | None = None) -> None:
         assert self._master
         self._master.send(message, on_answer)
 
-    def cancel(self, job: str, why: str, on_refused: Callable[[str], None]) -> None:
-        """Have the master end the job, now or when it returns."""
-
-        def answered(answer: m.Message | ClusterError) -> None:
-            if not isinstance(answer, ClusterError):
-                self._cancels.pop(job, None)
-            if isinstance(answer, m.Refused):
-                on_refused(answer.text)
-
-        self._cancels[job] = why, on_refused
-        if self.attached:
-            self.send(m.Cancel(job, why), answered)
-
     def _dial(self) -> None:
-        if self.error:
+        if self.state.error:
             return
-        address = self.access.address
-        # We must not be the first to give up: the master takes the end of a connection for the death of its client.
-        target = master_target(address, self.access.token, 1.25 * self._settings.client_timeout_s + 2)
+        address, timeout_s = self.access.address, self.state.master.settings.client_timeout_s
+        # The client must not give up first, since the master takes the end of a connection for the client's death.
+        target = master_target(address, self.access.token, 1.25 * timeout_s + 2)
         peer = f"the master at {address}"
         self._master = Connection(
             self.io_thread.loop, self.io_thread.context, target, peer, self._on_message, self._on_close
         )
-        self._epoch += 1
-        script = printable(sys.argv[0] if getattr(sys, "argv", None) else "")
-        self._master.send(m.Attach(self.client_id, self._epoch, host.hostname(), os.getpid(), script), self._on_welcome)
-
-    def _on_welcome(self, answer: m.Message | ClusterError) -> None:
-        if isinstance(answer, m.Refused):
-            self._give_up(answer.text)
-        elif isinstance(answer, m.Welcome):
-            assumed, self._settings = self._settings, answer.settings
-            if self._master and not self.welcome and assumed.client_timeout_s != answer.settings.client_timeout_s:
-                self._master.close()  # a connection's timeout is fixed, and we have no job yet to lose with it
-                self._dial()
-                return
-            self.welcome, self.attached, self._silent_s = answer, True, 0.0
-            self.router.routing.learn(answer)
-            for ref in list(self.actors.values()):
-                ref.on_attached()
-            for job, cancel in list(self._cancels.items()):
-                self.cancel(job, *cancel)
+        self.apply(self.state.connecting)
 
     def _on_message(self, message: m.Message) -> None:
-        if isinstance(message, m.JobUpdate | m.Declined | m.NeedBlobs):
-            if ref := self.actors.get(message.job):
-                ref.on_master(message)
-        elif isinstance(message, m.Closing):
-            self._give_up(f"the cluster at {self.access.address} was stopped")
-        elif isinstance(message, m.Refused) and message.fatal:
-            self._give_up(message.text)
+        self.apply(self.state.handle, message)
 
     def _on_close(self, error: ClusterError) -> None:
-        self.attached = False
-        if not self._restartable:
-            self._give_up("the embedded cluster has died")
-        elif not isinstance(error, TransportError) or error.kind == "denied":
-            self._give_up(str(error))
-        else:
-            self.io_thread.loop.later(_jitter.uniform(0.05, 0.25), self._dial)
-            self.need_master()
-
-    def _count_absence(self) -> None:
-        """In steps, so that a stall of our own counts for little."""
-        self._absence = None
-        refs = list(self.actors.values())
-        if self.error or (self.attached and not self._asked and not any(ref.needs_master for ref in refs)):
-            self._silent_s = 0.0
-            return
-        self.need_master()
-        self._silent_s += _ABSENCE_STEP_S
-        if self.attached and not self._asked and self._silent_s >= _ASK_S:
-            self._asked = True
-            self.send(m.Hello(), self._on_sign_of_life)
-        if not self.is_present:
-            for ref in refs:
-                ref.on_master_absent(_ABSENCE_STEP_S)
-
-    def _on_sign_of_life(self, _: m.Message | ClusterError) -> None:
-        """We never hang up on a stalled master: when it woke, it would take that for our death."""
-        if not self.is_present:
-            for ref in list(self.actors.values()):
-                ref.on_master_back()
-        self._asked, self._silent_s = False, 0.0
-
-    def _give_up(self, why: str) -> None:
-        self.error, self.attached = self.error or why, False
-        if self._master:
-            self._master.close()
-        for ref in list(self.actors.values()):
-            ref.on_cluster_gone(self.error)
+        is_lasting = not isinstance(error, TransportError) or error.kind == "denied"
+        self.apply(self.state.disconnected, str(error) if is_lasting else "")
 
     def upload(self, digest: str, data: bytes, then: Callable[[ClusterError | None], None]) -> None:
-        """On a connection of its own, so that it holds up nothing else."""
+        """Send a blob to the master, on a thread and a connection of its own, so that it holds up nothing else."""
 
         def run() -> None:
             outcome = None
@@ -189,7 +138,8 @@ class Control:
                 outcome = error
             except Exception as error:  # such as running out of descriptors; the actors would wait for ever
                 outcome = ClusterError(f"its shipped files could not be sent to the master: {errors.summary(error)}")
-            self.io_thread.loop.post(finish, outcome)
+            delay_s = self._upload_backoff.next_delay_s() if isinstance(outcome, TransportError) else 0
+            self.io_thread.loop.post(self.io_thread.loop.later, delay_s, lambda: finish(outcome))
 
         def finish(error: ClusterError | None) -> None:
             for callback in self._uploading.pop(digest):
@@ -207,22 +157,20 @@ class Control:
         return self._workers[route.worker.id]
 
     def sweep(self) -> None:
+        """Close the connections to workers on which nothing is watched."""
         for worker, connection in list(self._workers.items()):
             if not connection.watches:
                 self._workers.pop(worker).close()
 
     def release_in_child(self) -> None:
-        """After a fork: let go of the parent's connections, or the master and workers would not see the parent die."""
+        """After a fork, let go of the parent's connections, or the master and workers would not see the parent die."""
         endpoints = {connection.target.endpoint for connection in self._workers.values()}
         sockets.disown({*endpoints, f"tcp://{self.access.address}"})
 
-    def close(self) -> None:
-        self.error = self.error or "this client has disconnected"
+    def close(self, why: str = "this client has disconnected") -> None:
         for connection in self._workers.values():
             connection.close()
-        if self._master:
-            self._master.close(linger_ms=200)
-        self._give_up(self.error)
+        self.apply(self.state.close, why)
         self.router.close()
         self._uploads.add(self.downloader.close)
         self._uploads.close(timeout_s=0)

@@ -66,7 +66,7 @@ class IoThread:
         sockets.raise_descriptor_limit()
         self.loop = EventLoop(on_error)
         self.context = sockets.new_context(50_000)
-        self.recycler = BufferPool(self.loop)
+        self.buffer_pool = BufferPool(self.loop)
         self.callbacks = TaskThread("xparl-callbacks")
         self.orphaned = False
         """True in a forked child, where none of this works."""

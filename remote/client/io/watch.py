@@ -9,16 +9,16 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from remote.client.cluster.location import is_same_attempt
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.records import Report, Route
+from remote.transport.backoff import Backoff
 from remote.transport.connection import Connection
 from remote.transport.session import worker_target
 
 if TYPE_CHECKING:
     from remote.client.io.control import Control
-
-_REDIAL_S = 0.5
 
 
 class JobWatch:
@@ -40,7 +40,7 @@ class JobWatch:
         return self._connection is not None and self._connection.is_down
 
     def follow(self, route: Route, with_logs: bool) -> None:
-        if self._route and self._route.attempt == route.attempt:
+        if self._route and is_same_attempt(self._route, route):
             return
         connection = self._control.worker_connection(route)
         if (
@@ -94,6 +94,7 @@ class WorkerConnection:
         self._dial_function = control.router.dial_function_for(route.worker)
         self.watches: dict[str, JobWatch] = {}
         self._connection: Connection | None = None
+        self._backoff = Backoff()
 
     @property
     def is_down(self) -> bool:
@@ -132,6 +133,7 @@ class WorkerConnection:
             self._connection.send(watch.request())
 
     def _on_message(self, message: m.Message) -> None:
+        self._backoff.reset()
         if isinstance(message, m.Reported) and (watch := self.watches.get(message.report.job)):
             watch.on_report(message.report)
         elif isinstance(message, m.Log) and (watch := self.watches.get(message.job)):
@@ -141,7 +143,7 @@ class WorkerConnection:
         self._connection = None
         for watch in list(self.watches.values()):
             watch.on_change()
-        self._control.io_thread.loop.later(_REDIAL_S, self._dial)
+        self._control.io_thread.loop.later(self._backoff.next_delay_s(), self._dial)
 
     def close(self) -> None:
         self.watches.clear()

@@ -63,7 +63,7 @@ class CallServer:
         self._waker = Waker()
         self._local_listener = LocalSocketListener(self._greeting)
         self._local_sockets: dict[int, Caller] = {}
-        self._recycler = BufferPool(loop)
+        self._buffer_pool = BufferPool(loop)
         self._poller = select.epoll()
         self._poller.register(self._channel.fd, select.EPOLLIN)
         self._poller.register(self._waker.fd, select.EPOLLIN)
@@ -222,7 +222,7 @@ class CallServer:
         while channel.stirred and (address := channel.next_sender()) is not None:
             frame, key = channel.take(with_key=address not in self._callers)
             if key:
-                self._callers[address] = Caller(channel, address, key, self._recycler)
+                self._callers[address] = Caller(channel, address, key, self._buffer_pool)
             caller = self._callers[address]
             self._read_local_socket(caller, everything=True)
             self._take(caller, frame)

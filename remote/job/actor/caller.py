@@ -19,11 +19,11 @@ from remote.system import shared_memory
 
 
 class Caller:
-    def __init__(self, channel: ActorChannel, address: bytes, key: bytes, recycler: BufferPool) -> None:
+    def __init__(self, channel: ActorChannel, address: bytes, key: bytes, buffer_pool: BufferPool) -> None:
         self._channel, self.address, self.key = channel, address, key
         self.name = ""
         """Empty until its HELLO. It is the same across one process's connections."""
-        self.stream = Stream(self.send, recycler.allocate)
+        self.stream = Stream(self.send, buffer_pool.allocate)
         self.local_socket: LocalSocket | None = None
         self.iterators: dict[str, Any] = {}
         self.iterator_methods: dict[str, str] = {}

@@ -186,7 +186,7 @@ def _succeeded(member: _ActorRecord, future: FutureObject[Any]) -> bool:
     try:
         future.get()
     except (ActorDiedError, ClusterError) as error:
-        if member.lease.client._closed or member.lease.client._control.error:
+        if member.lease.client._closed or member.lease.client._control.state.error:
             raise
         member.loss = member.loss or error
         return False

@@ -150,9 +150,9 @@ class Dispatcher:
         if not self._calls:
             self.slots = self._concurrency * max(sum(member.working for member in self._members), 1)
         self._works = deque(work for work in self._works if work.tidy(self.slots) or work.queue or work.out)
-        if self._disconnecting or self._client._control.error:
+        if self._disconnecting or self._client._control.state.error:
             if not any(member.flights for member in self._members):
-                why = self._client._control.error or "this client has disconnected"
+                why = self._client._control.state.error or "this client has disconnected"
                 self._stop(ErrorFactory.saying(ClusterError, f"{self.title} cannot go on: {why}"))
         elif draining and not (self._works or self._announcements.waiting):
             self._stop(ErrorFactory.saying(RuntimeError, f"{self.title} is closed"))
@@ -216,7 +216,9 @@ class Dispatcher:
     def _lose(self, member: PoolActor, error: ErrorFactory, now: float) -> None:
         self._members.remove(member)
         # The client stops an actor whose constructor has raised, and otherwise only when it disconnects.
-        self._disconnecting |= bool(self._client._control.error or (member.ref._stopping and is_death(error)))
+        self._disconnecting |= bool(
+            self._client._control.state.error or (member.ref.state.stopping and is_death(error))
+        )
         if member.working:
             self._announcements.note_death(error)
             if refusal := self._announcements.refusal:
@@ -229,7 +231,9 @@ class Dispatcher:
         self._vacating.append((member, now + _VACATING_S))
         if self._opening:
             self._stop(error)
-        elif not (member.working or member.ref.preempted):  # to give way says nothing of whether it can start
+        elif not (
+            member.working or member.ref.state.location.preempted
+        ):  # to give way says nothing of whether it can start
             member.failed_starts += 1
             if member.failed_starts == TRIES:
                 self._give_up_place(error)
@@ -265,7 +269,7 @@ class Dispatcher:
 
     def _is_starting(self, member: PoolActor) -> bool:
         """It has room, or will know in a moment whether it has."""
-        unanswered = not member.creation.answered.done() and self._client._control.is_present
+        unanswered = not member.creation.answered.done() and self._client._control.state.master.is_present
         return not member.working and (unanswered or not member.waits_for_room)
 
     def _watch_for_room(self, now: float) -> float:
@@ -289,7 +293,7 @@ class Dispatcher:
         if starved and now >= self._starved_since + timeout_s:
             control, waited = self._client._control, format_duration(timeout_s)
             absent = f"got no other in {waited}: the master at {control.access.address} is absent"
-            why = f"found no room for another in {waited}" if control.is_present else absent
+            why = f"found no room for another in {waited}" if control.state.master.is_present else absent
             text = f"{self.title} has lost all its actors, and {why}"
             self._fail_works(ErrorFactory.saying(ResourceError, text))
             self._announcements.fail(ErrorFactory.saying(ResourceError, text))

@@ -74,7 +74,7 @@ class SentBatch:
         if for_good:  # they wait with the rest, to be told of the cluster's end and not of one actor's
             self.work.give_back(self._batch)
         else:
-            self.work.lose(self._batch, error, self._member.ref.preempted)
+            self.work.lose(self._batch, error, self._member.ref.state.location.preempted)
 
 
 class PoolActor:
@@ -105,7 +105,7 @@ class PoolActor:
 
     @property
     def waits_for_room(self) -> bool:
-        return not self.working and (self.ref.is_unborn or not self.creation.answered.done())
+        return not self.working and (self.ref.state.is_unborn or not self.creation.answered.done())
 
     @property
     def is_connected(self) -> bool:

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import remote
-from remote.client.io import creation
+from remote.client import creation
 from remote.exceptions import (
     ActorDiedError,
     RemoteAttributeError,

@@ -1,0 +1,84 @@
+"""The state of one client: its attachment to the master, and the actors that it knows. It hands events on to them."""
+
+from __future__ import annotations
+
+from remote.client.cluster import actions as a
+from remote.client.cluster.actor_state import ActorState
+from remote.client.cluster.attachment import Attachment
+from remote.exceptions import ClusterError
+from remote.protocol import messages as m
+
+
+class ClientState:
+    """`master_can_return` is false for an embedded cluster, whose master is never started again."""
+
+    def __init__(self, master: Attachment, master_can_return: bool) -> None:
+        self.master, self._master_can_return = master, master_can_return
+        self.actors: dict[str, ActorState] = {}
+        self.error = ""
+        """Why this client can never reach its master again."""
+
+    def add(self, actor: ActorState) -> None:
+        self.actors[actor.job] = actor
+        if self.error:
+            actor.cluster_gone(self.error)
+        else:
+            actor.submit()
+
+    def ask(self, question: m.Message, on_answer: a.OnAnswer) -> None:
+        if self.error:
+            on_answer(ClusterError(self.error))
+        else:
+            self.master.ask(question, on_answer)
+
+    def connecting(self) -> None:
+        """A connection to the master is being made. It delivers what is sent now once it is open."""
+        self.master.greet(self._attach_answered)
+
+    def _attach_answered(self, answer: m.Message | ClusterError) -> None:
+        if isinstance(answer, m.Refused):
+            self.give_up(answer.text)
+        elif isinstance(answer, m.Welcome):
+            self.master.welcomed(answer)
+            for actor in self.actors.values():
+                actor.attached()
+            self.master.repeat_requests()
+
+    def handle(self, message: m.Message) -> None:
+        match message:
+            case m.JobUpdate() | m.Declined() | m.NeedBlobs() if message.job in self.actors:
+                self.actors[message.job].handle(message)
+            case m.Closing():
+                self.give_up(f"the cluster at {self.master.address} was stopped")
+            case m.Refused() if message.fatal:
+                self.give_up(message.text)
+
+    def disconnected(self, lasting_error: str) -> None:
+        """`lasting_error` is empty unless connecting again would be of no use, as with a revoked token."""
+        if not self._master_can_return:
+            self.give_up("the embedded cluster has died")
+        elif lasting_error:
+            self.give_up(lasting_error)
+        else:
+            self.master.dial()
+
+    def tick(self, elapsed_s: float) -> bool:
+        """Returns whether some timeout is running. If none is, no tick is needed until after the next event."""
+        self.master.warned_s += elapsed_s
+        is_needed = any(actor.needs_master for actor in self.actors.values())
+        is_waiting = not self.error and self.master.count_silence(elapsed_s, is_needed)
+        for actor in self.actors.values():
+            actor.tick(elapsed_s)
+        return is_waiting or any(actor.has_timeout for actor in self.actors.values())
+
+    def give_up(self, why: str) -> None:
+        self.error = self.error or why
+        self.master.give_up(self.error)
+        for actor in self.actors.values():
+            actor.cluster_gone(self.error)
+
+    def close(self, why: str) -> None:
+        """No event follows this one, so no call may be left to wait for its last replies."""
+        self.give_up(why)
+        for actor in self.actors.values():
+            actor.connection_broke(why)
