@@ -24,6 +24,10 @@ class RemoteError(Exception):
     cause: BaseException | None = None
     _text: str | None = None
 
+    @classmethod
+    def caused_by(cls, text: str, cause: BaseException | None) -> RemoteError:
+        return _remote_error(cls, text, cause)
+
     def __str__(self) -> str:
         return Exception.__str__(self) if self._text is None else self._text
 
@@ -53,7 +57,7 @@ class ResourceError(Exception):
 
 
 class ClusterError(Exception):
-    """The cluster cannot be reached or refused the request, or a link broke with a call's outcome unknown."""
+    """The cluster cannot be reached or refused the request, or a connection broke in the middle of a call."""
 
 
 class FutureObjectEmpty(TimeoutError):
@@ -66,12 +70,15 @@ class FutureGetRepeatedlyError(Exception):
 
 FutureFunctionError = RemoteError
 
-# As one of these, a remote failure would silently end a loop, or pass for a fault of this call's own actor.
+# A remote error that passed for one of these would silently end a loop, or seem to come from the called actor itself.
 _NEVER_BLENDED = (StopIteration, StopAsyncIteration, RemoteError, ResourceError, ClusterError, FutureObjectEmpty)
 
 
 def _remote_error(kind: type[RemoteError], text: str, cause: BaseException | None) -> RemoteError:
-    """Make an error of `kind`. A plain `RemoteError` is also an instance of its cause's type, where that is safe."""
+    """Make an error of `kind`. A plain `RemoteError` is also an instance of its cause's type, where that is safe.
+
+    Users' pickles of errors name this function, so it must keep its name and its module.
+    """
     origin = cause
     while origin is not None and "_blended" in vars(type(origin)):
         origin = vars(origin)["cause"]
@@ -103,7 +110,7 @@ def _copy_as(kind: Any, origin: BaseException) -> Any:
     error = builtin.__new__(kind, *origin.args)
     error.args = origin.args
     vars(error).update(vars(origin))
-    for name, value in _fields(origin).items():
+    for name, value in slot_values(origin).items():
         try:
             setattr(error, name, value)
         except AttributeError:  # read-only, and set by __new__
@@ -111,7 +118,7 @@ def _copy_as(kind: Any, origin: BaseException) -> Any:
     return error
 
 
-def _fields(error: BaseException) -> dict[str, Any]:
+def slot_values(error: BaseException) -> dict[str, Any]:
     """The attributes that live outside `__dict__`, such as `errno` and `filename`."""
     names = (
         name

@@ -13,7 +13,7 @@ from remote.calls.pickling import errors, values
 from remote.calls.stream import CallRecord
 from remote.client.io.waiting import deadline_after, wait_until
 from remote.client.output import notice
-from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError, _remote_error
+from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError
 from remote.resources import parse_duration
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class ErrorFactory:
     def of_loading(cls, title: str, error: Exception) -> ErrorFactory:
         text = f"the result from {title} could not be loaded in the caller: {errors.summary(error)}"
         cause = error.with_traceback(None)
-        return cls(lambda: _remote_error(RemoteDeserializeError, text, cause))
+        return cls(lambda: RemoteDeserializeError.caused_by(text, cause))
 
     @classmethod
     def saying(cls, kind: type[BaseException], text: str) -> ErrorFactory:

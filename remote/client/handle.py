@@ -22,7 +22,7 @@ from remote.client.client import Lease
 from remote.client.futures import CALLABLE, END, FutureObject
 from remote.client.io.call_queue import NOTHING
 from remote.client.iterators import RemoteIterator, StreamFuture
-from remote.exceptions import RemoteSerializeError, _remote_error
+from remote.exceptions import RemoteSerializeError
 from remote.protocol.records import Interface, Route
 from remote.shipping.state.pickling import CallPickler
 
@@ -80,7 +80,7 @@ def pickled(dump: Callable[..., Payload], what: str, *args: Any) -> Payload:
 
 def _unpicklable(what: str, error: Exception) -> Exception:
     text = f"{what} could not be pickled in the caller: {errors.summary(error)}"
-    return _remote_error(RemoteSerializeError, text, error)
+    return RemoteSerializeError.caused_by(text, error)
 
 
 class Handle:

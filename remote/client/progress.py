@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from remote.job_protocol.startup import _xparl_steps
+from remote.job_protocol.startup import xparl_steps
 
 
 def report_progress(n: float = 1) -> None:
@@ -16,4 +16,4 @@ def report_progress(n: float = 1) -> None:
     if not 0 <= n < math.inf:
         raise ValueError(f"n must be a finite number, zero or more, not {n!r}")
     if n:
-        _xparl_steps.count(_xparl_steps.REPORTED, float(n))
+        xparl_steps.count(xparl_steps.REPORTED, float(n))

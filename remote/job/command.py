@@ -22,7 +22,7 @@ from remote.calls import ranks
 from remote.files import bundle, job_outputs
 from remote.job_protocol import messages as job_messages
 from remote.job_protocol import steps
-from remote.job_protocol.startup._xparl_steps import VARIABLE
+from remote.job_protocol.startup.xparl_steps import VARIABLE
 from remote.protocol.records import UNBUFFERED, printable
 from remote.system import host, linux
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from remote.job_protocol.startup import _xparl_steps as layout
+from remote.job_protocol.startup import xparl_steps as layout
 
 _STARTUP_FOLDER = os.fsencode(Path(layout.__file__).parent)
 _WAKE_SUFFIX = ".bell"

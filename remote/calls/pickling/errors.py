@@ -10,7 +10,7 @@ from typing import Any
 
 from remote import exceptions
 from remote.calls.pickling import values
-from remote.exceptions import RemoteError, _fields, _remote_error
+from remote.exceptions import RemoteError, slot_values
 
 _BARE_FRAME = re.compile(r'^  File "(.+)", line (\d+), in .+\n(?!    )', re.MULTILINE)
 
@@ -33,7 +33,7 @@ def dump(kind: type[RemoteError], headline: str, error: BaseException) -> bytes:
         text = f"{headline}\n\nRemote t{trace[1:]}"
     else:  # it opens with a group, or with a cause that was never raised; or there are no frames of the user's
         text = f"{headline}\n\nRemote traceback:\n{trace}" if "\n" in trace else headline
-    attributes = {name: _attempt(value) for name, value in {**_fields(error), **vars(error)}.items()}
+    attributes = {name: _attempt(value) for name, value in {**slot_values(error), **vars(error)}.items()}
     parts = _attempt(type(error)), [_attempt(arg) or _attempt(object.__repr__(arg)) for arg in error.args], attributes
     return values.dump_whole((kind.__name__, text, _attempt(error), parts))
 
@@ -57,7 +57,8 @@ def _users_frames(error: BaseException) -> TracebackType | None:
 
 def load(body: bytes) -> RemoteError:
     kind, text, whole, parts = values.load(body)
-    return _remote_error(getattr(exceptions, kind), _BARE_FRAME.sub(_with_source, text), _load_cause(whole, *parts))
+    error_class: type[RemoteError] = getattr(exceptions, kind)
+    return error_class.caused_by(_BARE_FRAME.sub(_with_source, text), _load_cause(whole, *parts))
 
 
 def _with_source(frame: re.Match[str]) -> str:

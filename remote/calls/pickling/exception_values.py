@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import FunctionType
 from typing import Any
 
-from remote.exceptions import _fields
+from remote.exceptions import slot_values
 
 _HEAP_TYPE = 1 << 9
 
@@ -21,7 +21,7 @@ def needs_rebuilding(kind: type[BaseException]) -> bool:
 def reduce_exception(error: Any) -> Any:
     is_group = _builtin_base(type(error)).__name__ == "BaseExceptionGroup"
     required = (error.message, error.exceptions) if is_group else ()
-    return _make, (type(error), *required), (error.args, _fields(error), vars(error)), None, None, _fill
+    return _make, (type(error), *required), (error.args, slot_values(error), vars(error)), None, None, _fill
 
 
 def _builtin_base(kind: Any) -> Any:

@@ -9,7 +9,7 @@ import msgspec
 from remote.calls import stream as s
 from remote.calls.pickling.values import Attached, Payload
 from remote.client.output import notice
-from remote.exceptions import RemoteSerializeError, _remote_error
+from remote.exceptions import RemoteSerializeError
 from remote.shipping.state.pickling import NO_NEEDS, Needs, needs_of
 from remote.shipping.state.script_globals import Unsendable
 from remote.shipping.state.updates import ALL_CALLS, Sent
@@ -22,7 +22,7 @@ def view_for(tracker: Tracker, method: str, needs: Needs = NO_NEEDS) -> View:
     try:
         return tracker.view(method, needs)
     except Unsendable as error:
-        raise _remote_error(RemoteSerializeError, str(error), error.__cause__) from error.__cause__
+        raise RemoteSerializeError.caused_by(str(error), error.__cause__) from error.__cause__
 
 
 def with_view(payload: Payload, view: View) -> Payload:

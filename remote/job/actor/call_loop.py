@@ -24,7 +24,7 @@ from remote.job.actor.instance import ActorInstance, is_coroutine
 from remote.job.actor.program import decode_update
 from remote.job_protocol import messages as job_messages
 from remote.job_protocol import steps
-from remote.job_protocol.startup import _xparl_steps
+from remote.job_protocol.startup import xparl_steps
 from remote.shipping.state.updates import ALL_CALLS
 from remote.system.linux import trim_heap
 
@@ -36,7 +36,7 @@ _MOURNING_S = 2.0
 
 def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spawn) -> Call | None:
     """Build the actor and run its calls. Gives the order to stop, once the running calls have finished."""
-    if _xparl_steps.VARIABLE in os.environ:
+    if xparl_steps.VARIABLE in os.environ:
         _count_steps(actor)
     creation = None if spawn.constructor else call_server.next_call()
     actor.gauge.begin("__init__", monotonic())
@@ -78,9 +78,9 @@ def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spa
 
 def _count_steps(actor: ActorInstance) -> None:
     """For a high job: its calls and optimizer steps, and those of any Python program that it starts."""
-    page = _xparl_steps.page()
+    page = xparl_steps.page()
     actor.gauge.spans = None if page is None else steps.Spans(page)
-    _xparl_steps.watch_optimizers()
+    xparl_steps.watch_optimizers()
     os.environb[b"PYTHONPATH"] = steps.python_path(os.environb)
 
 

@@ -19,7 +19,7 @@ from remote.job.actor.mirror.repeated_imports import RepeatedImports
 from remote.job.actor.questions import Absent, Questions
 from remote.job_protocol import messages as job_messages
 from remote.job_protocol import steps
-from remote.job_protocol.startup import _xparl_steps
+from remote.job_protocol.startup import xparl_steps
 from remote.shipping import imports, project
 from remote.shipping.code.modules import Catalog
 from remote.shipping.environment import context as contexts
@@ -113,7 +113,7 @@ def _is_marker_seen(root: str, ours: Identity, questions: Questions) -> bool:
 def _set_variables(told: Context, given: variables.Variables, withheld: list[bytes]) -> None:
     variables.fixed.update(told.fixed_variables)
     variables.apply(given.items())
-    if _xparl_steps.VARIABLE in os.environ:  # a high job's child programs count their steps through this
+    if xparl_steps.VARIABLE in os.environ:  # a high job's child programs count their steps through this
         os.environb[b"PYTHONPATH"] = steps.python_path(os.environb)
     if withheld:
         variables.note_misses(withheld)

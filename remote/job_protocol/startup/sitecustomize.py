@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 
-importlib.import_module("_xparl_steps").watch_optimizers()
+importlib.import_module("xparl_steps").watch_optimizers()
 
 _here = os.path.dirname(__file__)
 sys.path[:] = [folder for folder in sys.path if folder != _here]

@@ -11,7 +11,7 @@ from remote.calls import items
 from remote.calls.pickling import values
 from remote.calls.pickling.values import Payload
 from remote.client.futures import ErrorFactory
-from remote.exceptions import RemoteError, _remote_error
+from remote.exceptions import RemoteError
 from remote.protocol.retries import for_item
 from remote.shipping.state.views import View
 
@@ -126,7 +126,7 @@ def with_note(original: ErrorFactory, note: str) -> ErrorFactory:
         error = original.make()
         if isinstance(error, RemoteError):
             kind, _, cause = error.__reduce__()[1]
-            return _remote_error(kind, f"{error}{note}", cause)
+            return kind.caused_by(f"{error}{note}", cause)
         return type(error)(f"{error}{note}")
 
     return ErrorFactory(make)

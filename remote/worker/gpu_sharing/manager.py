@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from remote.job_protocol import messages as job_messages
 from remote.job_protocol import steps
-from remote.job_protocol.startup._xparl_steps import VARIABLE
+from remote.job_protocol.startup.xparl_steps import VARIABLE
 from remote.protocol import gpu_memory
 from remote.protocol.records import Settings, Throttle
 from remote.transport.event_loop import EventLoop
