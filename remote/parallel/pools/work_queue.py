@@ -126,7 +126,8 @@ def with_note(original: ErrorFactory, note: str) -> ErrorFactory:
         error = original.make()
         if isinstance(error, RemoteError):
             kind, _, cause = error.__reduce__()[1]
-            return kind.caused_by(f"{error}{note}", cause)
+            noted: RemoteError = kind.caused_by(f"{error}{note}", cause)
+            return noted
         return type(error)(f"{error}{note}")
 
     return ErrorFactory(make)
