@@ -7,11 +7,12 @@ import pytest
 
 import remote
 from remote import cli
+from remote.client.cluster import phases
 from tests.support.machine import CHECKOUT
 
 README = CHECKOUT / "README.md"
 MANUAL = sorted(CHECKOUT.glob("docs/*.md"))
-PAGES = [README, *MANUAL, *sorted(CHECKOUT.glob("examples/*/README.md"))]
+PAGES = [README, CHECKOUT / "CONTRIBUTING.md", *MANUAL, *sorted(CHECKOUT.glob("examples/*/README.md"))]
 BLOCK = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
@@ -66,6 +67,28 @@ def test_every_command_that_is_shown_exists_with_its_flags(page):
 def test_every_make_target_that_is_named_exists(page):
     targets = re.findall(r"^([\w-]+):", (CHECKOUT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"(?:^|`)make ([\w-]+)(?=`| +#)", page.read_text(), re.MULTILINE)) <= set(targets)
+
+
+@each_page
+def test_every_path_in_the_source_that_is_named_exists(page):
+    paths = re.findall(r"[` ]((?:remote|tests|benchmarks)/[\w/.]*(?:\.py|/))[` ]", page.read_text())
+    assert not [path for path in paths if not (CHECKOUT / path).exists()]
+
+
+def test_the_map_has_every_package():
+    packages = {path.parent.name for path in CHECKOUT.glob("remote/*/__init__.py")}
+    rows = re.findall(r"^\| (`.*?`) \|", (CHECKOUT / "CONTRIBUTING.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r"\w+", " ".join(rows))) == packages
+
+
+def test_the_diagram_of_a_handle_is_its_table_of_transitions():
+    drawn = re.findall(r"([A-Z]\w+) --> (\w+): (.*)", (CHECKOUT / "docs/design.md").read_text())
+    assert drawn == [
+        (before.__name__, after.__name__, when)
+        for before, following in phases.TRANSITIONS.items()
+        for after, when in following.items()
+        if after is not phases.Ended
+    ]
 
 
 def test_the_readme_leads_to_every_page():
