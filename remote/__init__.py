@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING
 from remote import exceptions
 from remote import pickle_migration as _pickle_migration
 from remote._version import VERSION as __version__
-from remote.shipping import imports as _imports
+from remote.shipping import watch_imports as _watch_imports
 
-_imports.watch()
+_watch_imports()
 _pickle_migration.install()
 
 if TYPE_CHECKING:

@@ -33,11 +33,13 @@ class Provider(Protocol):
     def imported(self, name: str, path: str) -> Imported | None: ...
 
 
+Observer = Callable[[ModuleType], contextlib.AbstractContextManager[object]]
+
 running: dict[str, Imported] = {}
 """The program's own modules, by name."""
 counts = {"imports": 0}
 """In a dict, so that a `ChangeCheck` can watch it."""
-around_import: list[Callable[[ModuleType], contextlib.AbstractContextManager[object]]] = []
+around_import: list[Observer] = []
 """Entered while one of the program's modules is executed, the first outermost."""
 provider: Provider | None = None
 
@@ -61,10 +63,8 @@ class ProjectLoader(SourceFileLoader):
         return module.code
 
     def exec_module(self, module: ModuleType) -> None:
-        from remote.shipping.state import module_changes
-
         with contextlib.ExitStack() as stack:
-            for observer in (module_changes.history.importing, *around_import):
+            for observer in around_import.copy():
                 stack.enter_context(observer(module))
             super().exec_module(module)
 
@@ -106,9 +106,6 @@ def unseen_modules() -> list[str]:
     return [name for name in own if str(files[name]).endswith(".py")]
 
 
-def watch() -> None:
+def install(outermost: Observer) -> None:
+    around_import.append(outermost)
     sys.meta_path.insert(0, _ImportFinder())
-    if unseen_modules():
-        from remote.shipping.state import module_changes
-
-        module_changes.history.adopt_unseen()

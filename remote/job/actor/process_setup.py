@@ -158,7 +158,7 @@ def adopt_state(told: Context, number: str) -> None:
     sys.setrecursionlimit(max(told.recursion_limit, sys.getrecursionlimit()))
     logging_setup.apply_warning_filters(told.warning_filters)
     if told.follows:
-        imports.around_import.insert(0, RepeatedImports(list(told.roots)).importing)
+        imports.around_import.insert(1, RepeatedImports(list(told.roots)).importing)
     imports.around_import.append(libraries.Streams(told.seeds, contexts.lineage).importing)
     imports.when_imported("multiprocessing.shared_memory", shared_files.leave_attached_segments_alone)
     state: Any
