@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from remote.access import find_master
+from remote.access.job_updates import JobUpdates
 from remote.exceptions import ClusterError
 from remote.protocol import limits
 from remote.protocol import messages as m
@@ -40,6 +41,7 @@ class MasterClient:
             address.resolved(), self.access.token, lambda text: self.note(f"Warning: {text}."), self.welcome
         )
         self._session: Session | None = None
+        self._updates = JobUpdates(self.access)
 
     def ask(self, question: m.Message, kind: type[M]) -> M:
         return self._persist(lambda session: session.ask(question, kind))
@@ -77,6 +79,15 @@ class MasterClient:
         """Leaves out the jobs that the master does not know, or no longer."""
         return [view for piece in in_pieces(ids) for view in self.ask(m.GetJobs(piece), m.JobViews).jobs]
 
+    def wait_for_changes(self, ids: Iterable[str], timeout_s: float) -> list[str]:
+        """Follow these jobs too, and return the followed jobs that have changed. It may return early with none."""
+        self._updates.follow(ids)
+        try:
+            return list(self._updates.wait(timeout_s))
+        except TransportError:
+            self.ask(m.Hello(), m.Welcome)  # this waits until the master is back
+            return []
+
     def explain(self, job: str) -> m.Explanation:
         return self.ask(m.Explain(job), m.Explanation)
 
@@ -101,6 +112,7 @@ class MasterClient:
         return Session.with_worker(worker, self.access.address, self.access.call_secret, timeout_s, self.routing)
 
     def close(self) -> None:
+        self._updates.close()
         session, self._session = self._session, None
         if session:
             session.close()

@@ -28,25 +28,19 @@ _LONGEST_PAUSE_S = 0.25
 _QUIET_WAIT_S = 3.0
 
 
-def _pause(since: float) -> None:
-    """A tenth of the time waited so far: short jobs return quickly, and long ones cost the master little."""
-    time.sleep(min(max((time.monotonic() - since) / 10, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
-
-
 def endings(master: MasterClient, ids: Sequence[str], timeout_s: float = math.inf) -> Iterator[JobView]:
     """Each job once it has ended. At the timeout the rest come as they are."""
-    since = time.monotonic()
+    deadline = time.monotonic() + timeout_s
     for waiting in in_pieces(ids):
         while waiting:
             views = master.views(waiting)
             if unknown := set(waiting) - {view.id for view in views}:
                 raise ClusterError(f"the master no longer remembers job {min(unknown)}")
-            late = time.monotonic() - since > timeout_s
+            late = time.monotonic() > deadline
             yield from (view for view in views if late or not view.is_live)
             waiting = [view.id for view in views if view.is_live and not late]
-            # The last is likely to end last, and asking after one is cheap.
-            while any(view.is_live for view in master.views(waiting[-1:])) and time.monotonic() - since <= timeout_s:
-                _pause(since)
+            if waiting:  # the last is likely to end last, and following only that one costs the master least
+                master.wait_for_changes(waiting[-1:], deadline - time.monotonic())
 
 
 def cancel(master: MasterClient, ids: Sequence[str]) -> None:
@@ -94,18 +88,19 @@ class Follower:
                 return job
             if reached:
                 backoff.reset()
-            time.sleep(_SHORTEST_PAUSE_S if reached else backoff.next_delay_s())
+            if job.state == "running":
+                self._master.wait_for_changes([job.id], math.inf if reached else backoff.next_delay_s())
 
     def _once_started(self) -> m.Explanation:
-        since, noted = time.monotonic(), False
-        while (views := self._master.views([self._job])) and views[0].state == "queued":
-            if views[0].attempts > self._attempt:
-                break
-            if not noted and time.monotonic() - since > _QUIET_WAIT_S:
-                noted = True
-                self._master.note(f"Job {self._job} is queued: it {views[0].reason}.")
-            _pause(since)
-        return self._master.explain(self._job)
+        note_at = time.monotonic() + _QUIET_WAIT_S
+        while True:
+            known = self._master.explain(self._job)
+            if known.job.state != "queued" or known.job.attempts > self._attempt:
+                return known
+            if time.monotonic() >= note_at:
+                note_at = math.inf
+                self._master.note(f"Job {self._job} is queued: it {known.job.reason}.")
+            self._master.wait_for_changes([self._job], note_at - time.monotonic())
 
     def _catch_up(self, attempt: int, holder: WorkerSpec | None) -> None:
         """The master knows only the latest attempt's worker. One that came and went unseen may have been anywhere."""
@@ -129,7 +124,8 @@ class Follower:
                 if log.pieces:
                     since = time.monotonic()
                 else:
-                    _pause(since)
+                    # A tenth of the silence so far: short jobs return quickly, and long ones cost the worker little.
+                    time.sleep(min(max((time.monotonic() - since) / 10, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
         self._holder = None
         return False
 

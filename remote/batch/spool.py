@@ -10,9 +10,11 @@ from pathlib import Path
 
 import msgspec
 
+from remote.access.job_updates import JobUpdates
 from remote.access.master_client import MasterClient
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
+from remote.transport.backoff import Backoff
 from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
@@ -68,9 +70,12 @@ class Spooler:
         _take_over_older_files(folder)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._wanted: set[str] | None = None
+        self._unfollowed: list[str] = []
+        self._updates = JobUpdates(master.access)
         self._session: Session | None = None
+        self._backoff, self._connect_at = Backoff(), 0.0
         self._workers: dict[str, Session] = {}
-        self._running: dict[tuple[str, int], tuple[m.Explanation, _Spool]] = {}
+        self._running: dict[str, tuple[m.Explanation, _Spool]] = {}
         self._thread = threading.Thread(target=self._run, name="xparl-spooler", daemon=True)
         self._thread.start()
 
@@ -82,6 +87,11 @@ class Spooler:
                 for path in self._folder.glob("*.spool"):
                     if path.name.partition(".")[0] not in wanted:
                         path.unlink(missing_ok=True)
+
+    def follow(self, jobs: Iterable[str]) -> None:
+        """Read the output of these wanted jobs whenever they run. They must have been submitted."""
+        with self._lock:
+            self._unfollowed += jobs
 
     def stored(self, job: str) -> Iterator[Batch]:
         return (batch for batch, _ in _batches(self._path(job)))
@@ -101,22 +111,23 @@ class Spooler:
         rest_s, longest_s = _PERIOD_S, min(5.0, self._master.welcome.settings.client_timeout_s / 4)
         while not self._closed.wait(rest_s):
             began = time.monotonic()
-            try:
-                behind = self._round()
-            except (ClusterError, OSError):
-                behind = False
+            behind = self._round()
             rest_s = 0 if behind else min(max(_PERIOD_S, _REST_FACTOR * (time.monotonic() - began)), longest_s)
         for session in filter(None, [self._session, *self._workers.values()]):
             session.close()
+        self._updates.close()
 
     def _round(self) -> bool:
         """Returns whether some job has more to give."""
         try:
-            self._find_running()
-        except TransportError:  # the jobs that we know of go on without the master
+            if time.monotonic() >= self._connect_at:
+                self._find_running()
+                self._backoff.reset()
+        except (ClusterError, OSError):  # the jobs that are known to run are still read while the master is away
+            self._updates.close()
             if self._session:
                 self._session.close()
-            self._session = None
+            self._session, self._connect_at = None, time.monotonic() + self._backoff.next_delay_s()
         behind, reached, unreachable = False, set(), set()
         for known, spool in self._running.values():
             assert known.holder
@@ -133,17 +144,17 @@ class Spooler:
         return behind
 
     def _find_running(self) -> None:
-        running, access = {}, self._master.access
-        if wanted := self._wanted:
-            self._session = master = self._session or Session.with_master(access.address, access.token, timeout_s=5)
-            for job in master.ask(m.GetStatus(queued=0, ended=0), m.Status).cluster.jobs:
-                if (key := (job.id, job.attempts)) in self._running:
-                    running[key] = self._running[key]
-                elif job.id in wanted and job.pid:
-                    known = master.ask(m.Explain(job.id), m.Explanation)
-                    if known.holder and known.job.attempts == job.attempts:
-                        running[key] = known, _Spool(self._path(job.id))
-        self._running = running
+        with self._lock:
+            self._updates.follow(self._unfollowed)
+            self._unfollowed.clear()
+        access = self._master.access
+        for job, state in self._updates.wait(0).items():
+            self._running.pop(job, None)
+            if state == "running" and job in (self._wanted or ()):
+                self._session = self._session or Session.with_master(access.address, access.token, timeout_s=5)
+                known = self._session.ask(m.Explain(job), m.Explanation)
+                if known.holder and known.job.pid:
+                    self._running[job] = known, _Spool(self._path(job))
 
     def _read(self, known: m.Explanation, spool: _Spool) -> bool:
         job, holder, until = known.job.id, known.holder, time.monotonic() + _TURN_S

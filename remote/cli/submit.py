@@ -16,7 +16,7 @@ import click
 from remote.access.master_client import MasterClient, in_pieces
 from remote.batch import following, items, submission
 from remote.batch.command_spec import CommandItem, CommandSpec
-from remote.batch.spool import Batch, Spooler
+from remote.batch.spool import Spooler
 from remote.batch.submission import Submitted
 from remote.cli.common import TIMEOUT_S, Parsed, address_option, jobs_argument, master_at, note, warn
 from remote.cli.job_flags import COMMAND_LAST, JobCommand, job_flags
@@ -71,17 +71,17 @@ def _hand_in(
 
 
 @contextlib.contextmanager
-def _spooling(master: MasterClient, ids: list[str]) -> Iterator[Callable[[str], Iterable[Batch]]]:
-    """Jobs' output is shown one job after another, while they run side by side. Gives what takes a job's back."""
+def _spooling(master: MasterClient, ids: list[str]) -> Iterator[Spooler | None]:
+    """Jobs run side by side but their output is shown one job after another, so that of later jobs is stored."""
     if not ids:
-        yield lambda _: ()
+        yield None
         return
     with (
         tempfile.TemporaryDirectory(prefix="xparl-") as folder,
         contextlib.closing(Spooler(master, Path(folder))) as spooler,
     ):
         spooler.want(ids)
-        yield spooler.hand_over
+        yield spooler
 
 
 def _stored_ids(pieces: Iterable[Submitted]) -> Iterator[list[str]]:
@@ -125,11 +125,14 @@ def run(command_spec: CommandSpec, address: Address | None, **sources: Any) -> N
     ids = [task.id for _, tasks in plan for task in tasks]
     signal.signal(signal.SIGTERM, _interrupt)
     follower, code = None, 0
-    with master_at(address, TIMEOUT_S) as master, _spooling(master, ids[1:]) as spooled:
+    with master_at(address, TIMEOUT_S) as master, _spooling(master, ids[1:]) as spooler:
         try:
-            list(_stored_ids(_hand_in(master, command_spec, plan, followed=True)))
+            for piece in _stored_ids(_hand_in(master, command_spec, plan, followed=True)):
+                if spooler:
+                    spooler.follow(piece)
             for job in ids:
-                follower = following.Follower(master, job, _write, hold=True, spooled=spooled(job))
+                spooled = spooler.hand_over(job) if spooler else ()
+                follower = following.Follower(master, job, _write, hold=True, spooled=spooled)
                 outcome = _exit_code(follower.to_the_end())
                 code = code or outcome
         except (KeyboardInterrupt, BrokenPipeError) as stop:

@@ -213,6 +213,9 @@ class Cluster:
             case m.Attach():
                 self._client_service.attach(peer, caller, message)
                 return self._welcome(caller)
+            case m.FollowJobs():
+                self._client_service.follow_states(peer, message.ids)
+                return None
             case m.Cancel():
                 self._cancel(caller, [lookup.find_one(self.jobs, message.job, caller)], message.why)
                 return None
@@ -262,9 +265,9 @@ class Cluster:
             raise Refusal("conflict", "this connection is not attached as a client")
         match message:
             case m.Submit():
-                return self._client_service.submit(client, message.spec)
+                return self._client_service.submit(peer, client, message.spec)
             case m.Follow():
-                return self._client_service.follow(client, caller, message.job)
+                return self._client_service.follow(peer, caller, message.job)
         self._client_service.drop(client, "was ended because its client disconnected")
         return None
 

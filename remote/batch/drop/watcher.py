@@ -41,7 +41,7 @@ from remote.transport.connection import TransportError
 _PERIOD_S = 0.25
 _LONGEST_PERIOD_S = 5.0
 _REST_FACTOR = 10
-"""Asking after many jobs should take only a small part of the master's time."""
+"""Scanning many files should take only a small part of the time, however often jobs change."""
 _IDLE_REST_FACTOR = 100
 """While nothing changes, the watcher takes about a hundredth of a core, however many files have piled up."""
 _RETRY_S = 5.0
@@ -82,6 +82,8 @@ class Watcher:
         self._retry_at: dict[Path, float] = {}
         self._give_up_at: dict[str, float] = {}
         self._unreachable: set[str] = set()
+        self._live: set[str] = set()
+        """The jobs that were live when last asked about, and of which the master has told no change since."""
         self._reruns = RerunSeries(master, layout.root)
         self._spooler: Spooler
 
@@ -89,9 +91,14 @@ class Watcher:
         self._recover()
         with contextlib.closing(Spooler(self._master, self._ledger.output_folder)) as self._spooler:
             while True:
-                rest_s = self._step()
-                self._spooler.want(entry.job for entry in self._ledger.entries.values())
-                time.sleep(min(max(_PERIOD_S, rest_s), _LONGEST_PERIOD_S))
+                self._rest(*self._step())
+
+    def _rest(self, least_s: float, most_s: float) -> None:
+        """Wait for the next round. After `least_s`, a job's change ends the wait."""
+        least_s = min(least_s, _LONGEST_PERIOD_S)
+        time.sleep(least_s)
+        left_s = min(max(_PERIOD_S, most_s), _LONGEST_PERIOD_S) - least_s
+        self._live.difference_update(self._master.wait_for_changes(self._live, left_s))
 
     def _recover(self) -> None:
         """A result that got to its place has done its part, even if it has since been removed."""
@@ -103,15 +110,20 @@ class Watcher:
         for scratch in self._layout.root.iterdir():
             ResultDraft(scratch).discard()
 
-    def _step(self) -> float:
-        """Returns how long to rest. Only looking counts towards that, not submitting and fetching."""
+    def _step(self) -> tuple[float, float]:
+        """Return the least and the most time to rest, which depend on the time spent scanning."""
         self._ledger.check_held()
         self._unreachable.clear()
         self._take_up_reruns()
         began, began_cpu, under_way = time.monotonic(), time.thread_time(), len(self._ledger.entries)
         new = self._new_files()
         ready = self._settling.ready(new, time.monotonic())
-        views = {view.id: view for view in self._master.views([entry.job for entry in self._ledger.entries.values()])}
+        jobs = {entry.job for entry in self._ledger.entries.values()}
+        views = {view.id: view for view in self._master.views(list(jobs - self._live))}
+        live = [view.id for view in views.values() if view.is_live]
+        self._live.update(live)
+        self._spooler.want(jobs)
+        self._spooler.follow(live)
         looking_s = time.monotonic() - began
         for path, entry in list(self._ledger.entries.items()):
             if self._is_due(path):
@@ -123,7 +135,7 @@ class Watcher:
                 with self._on_its_own(path):
                     self._take(path, stamp)
         idle = not new and len(self._ledger.entries) == under_way
-        return max(_REST_FACTOR * looking_s, _IDLE_REST_FACTOR * (time.thread_time() - began_cpu) if idle else 0)
+        return _REST_FACTOR * looking_s, _IDLE_REST_FACTOR * (time.thread_time() - began_cpu) if idle else 0
 
     def _is_due(self, path: Path) -> bool:
         return self._retry_at.get(path, 0) <= time.monotonic()
@@ -252,11 +264,13 @@ class Watcher:
     def _follow(self, path: Path, entry: LedgerEntry, view: JobView | None) -> None:
         if why := self._why_unwanted(path, entry):
             self._withdraw(path, entry, why)
+        elif entry.job in self._live:
+            return
         elif view is None:  # it never got to the master, or this is another cluster
             content = inputs.read(path, self._limit_bytes)
             if content.digest == entry.sha256:
                 self._submit(path, entry, content)
-        elif not view.is_live:
+        else:
             self._collect(path, entry, self._master.explain(entry.job))
 
     def _why_unwanted(self, path: Path, entry: LedgerEntry) -> str:

@@ -19,8 +19,7 @@ from remote.protocol import messages as m
 from remote.protocol.status import JobView
 
 _PERIOD_S = 0.2
-_REST_FACTOR = 10
-"""Asking after many jobs should take only a small part of the master's time."""
+"""How often ended jobs are passed on and a stop is noticed."""
 _STOPPED_TIMEOUT_S = 5.0
 _CANCEL_S = 15.0
 
@@ -50,6 +49,7 @@ class Replayer:
         self._master, self._warn = master, warn
         self._coming = deque(runs)
         self._live: dict[str, ReplayedJob] = {}
+        self._changed: set[str] = set()
         self._unfit: set[str] = set()
         self._stopping = False
 
@@ -68,9 +68,10 @@ class Replayer:
             elif now >= look_at:
                 if ended := self._look():
                     yield ended
-                look_at = now + max(_PERIOD_S, _REST_FACTOR * (time.monotonic() - now))
+                look_at = time.monotonic() + _PERIOD_S
             else:
-                time.sleep(min(due_at - now, look_at - now, _PERIOD_S))
+                unchanged = self._live.keys() - self._changed
+                self._changed.update(self._master.wait_for_changes(unchanged, min(due_at, look_at) - now))
 
     def cancel_the_rest(self) -> None:
         self.stop()
@@ -88,6 +89,7 @@ class Replayer:
 
     def _submit(self, run: ReplayedJob) -> None:
         self._live[run.task.id] = run  # first, since the master may store it and then fail to answer
+        self._changed.add(run.task.id)
         for stored in submission.submit(self._master, run.command_spec.template(), [run.task]):
             if stored.unfit and stored.unfit not in self._unfit:
                 self._unfit.add(stored.unfit)
@@ -97,9 +99,10 @@ class Replayer:
                 )
 
     def _look(self) -> list[ReplayedJob]:
-        views = self._master.views(list(self._live))
+        changed, self._changed = self._changed & self._live.keys(), set()
+        views = sorted(self._master.views(list(changed)), key=lambda view: view.submitted_at)
         for view in views:
             self._live[view.id].view = view
-        if unknown := self._live.keys() - {view.id for view in views}:
+        if unknown := changed - {view.id for view in views}:
             raise ClusterError(f"the master no longer remembers job {min(unknown)}")
         return [self._live.pop(view.id) for view in views if not view.is_live]

@@ -50,7 +50,7 @@ class ClientService:
         elif client.user != caller.user or message.epoch < client.greeting.epoch:
             raise Refusal("conflict", "that client is attached on another connection")
         if client.peer:
-            del self.at[client.peer]
+            self._forget(client.peer)
         client.greeting, client.peer, client.recovered = message, peer, False
         self.at[peer] = client
 
@@ -61,8 +61,12 @@ class ClientService:
                 client.deadline = self._journal.now + self._settings.client_timeout_s
 
     def disconnect(self, peer: Peer, deadline: float) -> None:
-        if client := self.at.pop(peer, None):
+        if client := self._forget(peer):
             client.peer, client.deadline = None, deadline
+
+    def _forget(self, peer: Peer) -> ClientEntry | None:
+        self._jobs.followers.forget_peer(peer)
+        return self.at.pop(peer, None)
 
     def expire(self) -> None:
         """A client inside a job ends with that job's credential, even if a frozen machine keeps its connection open."""
@@ -78,36 +82,51 @@ class ClientService:
         for client in [client for client in self.clients.values() if client.user == user]:
             self._journal.send(client.peer, m.REVOKED)
             self.drop(client, why)
+        for peer in self._jobs.followers.by_peer.keys() - self.at.keys():  # the commands that wait for jobs
+            if not self._accounts.identify(peer.key):
+                self._journal.send(peer, m.REVOKED)
+                self._forget(peer)
 
     def drop(self, client: ClientEntry, why: str) -> None:
-        self._jobs.followers.forget_client(client)
         del self.clients[client.greeting.client]
         if client.peer:
-            del self.at[client.peer]
+            self._forget(client.peer)
         for job in list(self._jobs.by_client.get(client.greeting.client, {}).values()):
             if not job.spec.detached:
                 self._jobs.cancel(job, why)
 
-    def submit(self, client: ClientEntry, spec: JobSpec) -> m.Message | None:
+    def submit(self, peer: Peer, client: ClientEntry, spec: JobSpec) -> m.Message | None:
         if known := self._jobs.get(spec.id):
             # Listings show client ids, and that of a departed client is free for anyone to take.
             if (known.client, known.user) != (client.greeting.client, client.user):
                 return m.Declined(spec.id, "conflict", "its id is taken")
-            self._jobs.followers.follow(known, client)
+            self._jobs.followers.follow(known, peer)
             return None
         if objection := self._objection(spec, client):
             return objection
+        self._jobs.followers.add(spec.id, peer)
         self._jobs.submit(spec, client)
         return None
 
-    def follow(self, client: ClientEntry, caller: Requester, job_id: str) -> m.Message | None:
+    def follow(self, peer: Peer, caller: Requester, job_id: str) -> m.Message | None:
         job = self._jobs.get(job_id)
         if job is None:
             return m.JobUpdate(job_id, "failed", ending=Ending("lost", "is not known to this cluster"))
         if not caller.may_touch(job.user):
             return m.Declined(job_id, "forbidden", f"it belongs to {job.user}")
-        self._jobs.followers.follow(job, client)
+        self._jobs.followers.follow(job, peer)
         return None
+
+    def follow_states(self, peer: Peer, ids: list[str]) -> None:
+        """Serve a command, which does not attach as a client and may wait for any user's jobs."""
+        for job_id in ids:
+            job = self._jobs.get(job_id)
+            if job is None:
+                self._journal.send(peer, m.JobUpdate(job_id, "failed"))
+            elif job.state == "queued" and not job.attempt:  # a long queue would cost a message for each job
+                self._jobs.followers.add(job_id, peer, state_only=True)
+            else:
+                self._jobs.followers.follow(job, peer, state_only=True)
 
     def _objection(self, spec: JobSpec, client: ClientEntry) -> m.Message | None:
         jobs = self._jobs

@@ -1,48 +1,52 @@
-"""Which clients are told of each live job's changes, and what they are told."""
+"""Which connections are told of each live job's changes, and what they are told."""
 
 from __future__ import annotations
 
 from remote.master.state.job import Job
 from remote.master.state.journal import Journal
-from remote.master.state.members import ClientEntry, WorkerEntry
+from remote.master.state.members import WorkerEntry
 from remote.protocol import messages as m
 from remote.protocol.records import Route
+from remote.transport.listener import Peer
 
 
 class Followers:
+    """A follower is a connection, so a client or a command follows its jobs anew whenever it connects."""
+
     def __init__(self, journal: Journal, workers: dict[str, WorkerEntry]) -> None:
         self._journal, self._workers = journal, workers
-        self.by_job: dict[str, dict[ClientEntry, None]] = {}
+        self.by_job: dict[str, dict[Peer, bool]] = {}
+        """The flag says that the follower is told only the job's state, which every user may see."""
+        self.by_peer: dict[Peer, set[str]] = {}
 
-    def add(self, job: Job, client: ClientEntry) -> None:
-        self.by_job.setdefault(job.spec.id, {})[client] = None
-        client.follows.add(job.spec.id)
+    def add(self, job_id: str, peer: Peer, state_only: bool = False) -> None:
+        self.by_job.setdefault(job_id, {})[peer] = state_only
+        self.by_peer.setdefault(peer, set()).add(job_id)
 
-    def follow(self, job: Job, client: ClientEntry) -> None:
-        """Tell the client how things stand, and of any change from now on."""
+    def follow(self, job: Job, peer: Peer, state_only: bool = False) -> None:
+        """Tell the peer how the job stands, and of any change from now on."""
         if job.is_live:
-            self.add(job, client)
-        self._journal.send(client.peer, self._update(job))
+            self.add(job.spec.id, peer, state_only)
+        self._journal.send(peer, self._update(job, state_only))
 
     def notify(self, job: Job) -> None:
-        if clients := self.by_job.get(job.spec.id):
-            update = self._update(job)
-            for client in clients:
-                self._journal.send(client.peer, update)
+        for peer, state_only in self.by_job.get(job.spec.id, {}).items():
+            self._journal.send(peer, self._update(job, state_only))
 
-    def forget_client(self, client: ClientEntry) -> None:
-        for job in client.follows:
-            del self.by_job[job][client]
-        client.follows.clear()
+    def forget_peer(self, peer: Peer) -> None:
+        for job_id in self.by_peer.pop(peer, ()):
+            del self.by_job[job_id][peer]
 
     def forget_job(self, job: Job) -> None:
-        for client in self.by_job.pop(job.spec.id, ()):
-            client.follows.discard(job.spec.id)
+        for peer in self.by_job.pop(job.spec.id, ()):
+            self.by_peer[peer].discard(job.spec.id)
 
     def route(self, job: Job) -> Route | None:
         if job.state == "running" and job.grant and job.place and job.ended_attempt != job.attempt:
             return Route(job.attempt, self._workers[job.grant.worker].spec, job.place)
         return None
 
-    def _update(self, job: Job) -> m.JobUpdate:
+    def _update(self, job: Job, state_only: bool) -> m.JobUpdate:
+        if state_only:
+            return m.JobUpdate(job.spec.id, job.state)
         return m.JobUpdate(job.spec.id, job.state, self.route(job), job.ending, job.ended_attempt)

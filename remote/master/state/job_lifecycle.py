@@ -81,7 +81,6 @@ class JobLifecycle:
         spec, secrets = job_secrets.set_apart(spec)
         job = Job(spec, client.user, client.greeting.client, client.program, self._journal.wall, secrets=secrets)
         self._admit(job)
-        self.followers.add(job, client)
         self._enqueue(job)
         if spec.group and len(self._groups[spec.group.id]) > 1:
             return  # an earlier rank has passed the check below, which takes long for a big group
@@ -375,7 +374,8 @@ class JobLifecycle:
         self.just_started.add((job.spec.id, job.attempt))
         self._save(job)
         self._send_launch(job)
-        if job.spec.id in self._just_queued:  # otherwise its followers have had an answer, and next hear its route
+        # A client that has been told that its actor is queued needs no news before the actor has a route.
+        if job.spec.command or job.spec.id in self._just_queued:
             self.followers.notify(job)
 
     def _send_launch(self, job: Job) -> None:

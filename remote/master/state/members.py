@@ -36,4 +36,3 @@ class ClientEntry:
     """Counts only while it is away."""
     recovered: bool = False
     """Known only from the store: it has not yet attached to this master."""
-    follows: set[str] = field(default_factory=set)

@@ -109,6 +109,15 @@ class JobViews(Message):
     jobs: list[JobView]
 
 
+class FollowJobs(Message):
+    """Ask for a `JobUpdate`, with only the state, whenever one of these jobs changes while this connection lasts.
+
+    One is also sent at once, unless the job still waits for its first attempt. An unknown job is reported as failed.
+    """
+
+    ids: Annotated[list[Id], _PIECE]
+
+
 class CancelJobs(Message):
     """All, or none if one is another user's."""
 

@@ -1,0 +1,90 @@
+"""The connection on which the master tells a command that its jobs have changed."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable
+
+from remote.access.find_master import Access
+from remote.exceptions import ClusterError
+from remote.protocol import limits
+from remote.protocol import messages as m
+from remote.protocol.records import JobState
+from remote.transport.connection import Connection, TransportError
+from remote.transport.event_loop import EventLoop
+from remote.transport.session import expect, master_target
+from remote.transport.sockets import new_context
+
+_ANSWER_TIMEOUT_S = 5.0
+
+
+class JobUpdates:
+    """Follows each job until it ends. After an error or `close`, the next `wait` connects and follows them anew."""
+
+    def __init__(self, access: Access) -> None:
+        self._access, self._peer = access, f"the master at {access.address}"
+        self._followed: set[str] = set()
+        self._unsent: list[str] = []
+        self._states: dict[str, JobState] = {}
+        self._connection: Connection | None = None
+        self._cleanup = contextlib.ExitStack()
+
+    def follow(self, ids: Iterable[str]) -> None:
+        new = set(ids) - self._followed
+        self._followed |= new
+        self._unsent += new
+
+    def wait(self, timeout_s: float) -> dict[str, JobState]:
+        """Return the states of the jobs that have changed, as soon as there is one, or else nothing at the timeout.
+
+        A newly followed job counts as changed, unless it still waits for its first attempt.
+        """
+        deadline = time.monotonic() + timeout_s
+        try:
+            self._send_unsent(self._connection or self._connect())
+            while not self._states and time.monotonic() < deadline:
+                self._loop.step(min(deadline - time.monotonic(), 3600))
+            count = -1
+            while count < len(self._states):  # one step reads only a part of a long run of updates
+                count = len(self._states)
+                self._loop.step(0)
+        except BaseException:  # an interrupt too, since it may have come in the middle of a frame
+            self.close()
+            raise
+        states, self._states = self._states, {}
+        return states
+
+    def _connect(self) -> Connection:
+        target = master_target(self._access.address.resolved(), self._access.token)
+        context = new_context()
+        self._cleanup.callback(context.term)
+        self._loop = self._cleanup.enter_context(contextlib.closing(EventLoop()))
+        self._connection = Connection(self._loop, context, target, self._peer, self._receive, self._receive)
+        self._cleanup.callback(self._connection.close)
+        self._unsent = list(self._followed)
+        return self._connection
+
+    def _send_unsent(self, connection: Connection) -> None:
+        """Send each piece only when the last is answered, so that the master serves others in between."""
+        while piece := self._unsent[: limits.JOBS_PER_MESSAGE]:
+            del self._unsent[: len(piece)]
+            answers: list[m.Message | ClusterError] = []
+            connection.send(m.FollowJobs(piece), answers.append)
+            deadline = time.monotonic() + _ANSWER_TIMEOUT_S
+            while not answers:
+                if time.monotonic() > deadline:
+                    raise TransportError(f"{self._peer} does not answer", "unreachable")
+                self._loop.step(0.5)
+            expect(answers[0], m.Done)
+
+    def _receive(self, message: m.Message | ClusterError) -> None:
+        """An error or a refusal is raised here, and so comes out of `wait`."""
+        update = expect(message, m.JobUpdate)
+        self._states[update.job] = update.state
+        if update.state not in ("queued", "running"):
+            self._followed.discard(update.job)
+
+    def close(self) -> None:
+        self._connection = None
+        self._cleanup.close()
