@@ -1,4 +1,8 @@
-"""The sockets that carry calls. Each moves frames in order and tells when its connection is gone; nothing more."""
+"""The sockets that carry calls. A channel moves frames in order, and reports when its connection is gone.
+
+A ZeroMQ socket's descriptor signals only changes, and any use of the socket can consume that signal. So a channel sets
+`stirred` after each use, and its owner must then look for frames without waiting for the descriptor.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +12,12 @@ from functools import partial
 
 import zmq
 
-from remote.calls import local_socket
-from remote.calls.local_socket import LocalSocket
+from remote.calls.local_socket import LocalSocket, make_offer
 from remote.calls.stream import FRAME_BYTES
 from remote.protocol.records import Route
 from remote.system.host import Address, machine_id, worker_ip
 from remote.system.shared_memory import Segment
-from remote.transport import sockets
+from remote.transport import authentication, sockets
 from remote.transport.dead_peers import DeadPeerWatch
 from remote.transport.event_loop import EventLoop
 from remote.transport.sockets import EVENTS, NOBLOCK, POLLIN, SEND_MORE, Socket, Target
@@ -23,13 +26,13 @@ _send, _recv, _get = sockets.send, sockets.receive, zmq.Socket.get
 
 
 def actor_target(route: Route, master: Address, secret: bytes) -> Target:
-    """Choose the way to an actor: its ipc socket if we can open that, else TCP."""
+    """Return where to dial an actor: at its ipc socket if this process can open that, and otherwise over TCP."""
     path = os.fsdecode(route.place.ipc)
     distant = route.worker.machine != machine_id() or os.environ.get("XPARL_TRANSPORT") in ("tcp", "relay")
     if not distant and os.access(path, os.W_OK):
         return Target(f"ipc://{path}", None, secret)
     endpoint = f"tcp://{worker_ip(route.worker, master)}:{route.place.port}"
-    key = route.place.key or route.worker.key  # a place that an earlier release stored has no key
+    key = route.place.key or route.worker.key  # A place that an earlier release stored has no key.
     return Target(endpoint, key if route.place.encrypted else None, secret, route.place.silence_s)
 
 
@@ -38,23 +41,21 @@ class CallerChannel:
 
     def __init__(self, socket: Socket) -> None:
         self._socket = socket
-        self._socket_fd = sockets.fd_of(socket)
+        self._socket_fd = socket.fileno()
         self.fds: tuple[int, ...] = (self._socket_fd,)
-        self.lost = False
-        """Set by the owner when the connection is gone. Once all that came before is taken, it is `broken`."""
-        self.broken = False
+        self.lost = False  # The owner sets this when the connection is gone.
+        self.broken = False  # The connection is lost, and every frame that arrived before that has been taken.
         self.stirred = True
-        """The ZeroMQ socket has been used, which may have swallowed its descriptor's signal."""
         self.local_socket: LocalSocket | None = None
         self._offered: tuple[LocalSocket, Segment] | None = None
 
     def offer_local_socket(self, greeting: str) -> str:
-        """Before the first frame. Gives what the actor must be told, which is empty if there can be no lane."""
-        self._offered = local_socket.offer(greeting)
+        """Call this before sending any frame. Return the body for the HELLO, which is empty if there is no offer."""
+        self._offered = make_offer(greeting)
         return self._offered[1].offer if self._offered else ""
 
     def settle_local_socket(self, accepted: bool) -> None:
-        """While handling the actor's first frame."""
+        """Start to use the offered socket, or close it. Call this while handling the actor's first frame."""
         if self._offered:
             (offered, segment), self._offered = self._offered, None
             segment.close()
@@ -73,17 +74,17 @@ class CallerChannel:
         self.stirred = True
         try:
             _send(self._socket, frame, NOBLOCK)
-        except zmq.Again:  # `receive` finds the break, after the replies that came before it
+        except zmq.Again:  # `receive` reports the break, after the replies that arrived before it.
             pass
 
     def receive(self, ready_fd: int, take: Callable[[bytes | memoryview], None]) -> None:
-        """Pass what has come to `take`, which may send. `ready_fd` is the readable descriptor, or -1 if not known."""
+        """Pass each waiting frame to `take`, which may send. `ready_fd` is the readable descriptor, or -1."""
         local_socket, socket = self.local_socket, self._socket
         if local_socket is not None and ready_fd == local_socket.fd and (frame := local_socket.receive()):
             take(frame)
             if not self.stirred:
                 return
-        lost = self.lost  # read first, since another thread sets it
+        lost = self.lost  # Another thread sets this, so it is read before the last frames are.
         while True:
             events: int = _get(socket, EVENTS)  # type: ignore[assignment]
             self.stirred = False
@@ -107,25 +108,25 @@ class CallerChannel:
 
 
 class ActorChannel:
-    """An actor's listener, for all its callers. While it is `stirred`, call `next_sender`."""
+    """An actor's listening socket, which all its callers share. While `stirred` is set, call `next_sender`."""
 
     def __init__(self, loop: EventLoop, admits: Callable[[bytes], bool], silence_s: float) -> None:
         self._context = sockets.new_context(16)
-        self._authenticator = sockets.Authenticator(loop, self._context, admits)
+        self._authenticator = authentication.Authenticator(loop, self._context, admits)
         self._socket = sockets.new_router(self._context, silence_s, FRAME_BYTES)
-        self.fd = sockets.fd_of(self._socket)
+        self.fd = self._socket.fileno()
         self.stirred = True
         self._watch_connection = partial(DeadPeerWatch, loop, silence_s=silence_s)
         self._newest: DeadPeerWatch | None = None
 
     def bind(self, ipc: bytes, host: str, ports: tuple[int, int], secret: bytes | None) -> int:
-        sockets.secure(self._socket, None)
+        authentication.secure(self._socket, None)
         self._socket.bind(f"ipc://{os.fsdecode(ipc)}")
-        sockets.secure(self._socket, secret)
+        authentication.secure(self._socket, secret)
         return sockets.bind_tcp(self._socket, host, ports)
 
     def send(self, caller: bytes, frame: bytes | memoryview) -> bool:
-        """Returns False if the caller is gone."""
+        """Return False if the caller is gone."""
         self.stirred = True
         try:
             _send(self._socket, caller, SEND_MORE)
@@ -135,7 +136,7 @@ class ActorChannel:
         return True
 
     def next_sender(self) -> bytes | None:
-        """Who sent the next frame. `take` must follow."""
+        """Return the address of the next frame's sender, or None. After an address, `take` must be called."""
         self.stirred = bool(_get(self._socket, EVENTS) & POLLIN)  # type: ignore[operator]
         return _recv(self._socket, NOBLOCK) if self.stirred else None
 
@@ -146,15 +147,15 @@ class ActorChannel:
         if not with_key:
             return frame.buffer, b""
         self._newest = self._watch_connection(frame.get(zmq.SRCFD))
-        return frame.buffer, sockets.key_of(frame)
+        return frame.buffer, authentication.key_of(frame)
 
     def bear_with_newest(self, silence_s: float) -> None:
-        """For the caller whose key was last taken."""
+        """Set the silence timeout of the caller whose key `take` returned last."""
         if self._newest:
             self._newest.set_limit(silence_s)
 
     def close(self, linger_ms: int) -> None:
-        """Returns once the last replies have left. The reactor must have stopped."""
+        """Wait up to `linger_ms` for the last replies to leave, and close. The event loop must have stopped."""
         self._socket.close(linger_ms)
         self._authenticator.close()
         self._context.term()

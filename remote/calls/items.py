@@ -1,9 +1,9 @@
-"""The bodies of an EACH record and its answers: several items for one method, and their results.
+"""The format of a pool's batch: the items in the body of an EACH record, and the results in the body of its reply.
 
-Each value is pickled by itself, so none shares an object with its neighbour, and a bad one fails alone. Only the last
-value may be large. It then travels in the record's buffers, and an empty body stands for it.
+Each value is pickled by itself, so no two values share an object, and a bad value fails alone. Only the last value may
+be large. That value then travels in the record's buffers, and an empty body holds its place in the list.
 
-A CANCEL record for a batch that is running is answered with the results so far. The batch's own answer then holds
+A CANCEL record for a running batch is answered with the results so far. The reply to the batch itself then holds
 only the outcome of the item that was running.
 """
 
@@ -17,8 +17,7 @@ import msgspec
 from remote.calls.pickling.values import Payload
 from remote.calls.stream import INLINE_BYTES, CallRecord
 
-BATCH_BYTES = 256 * 1024
-"""A batch takes no further item, or result, once it holds this much."""
+BATCH_BYTES = 256 * 1024  # A batch takes no further item or result once it holds this much.
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[list[bytes], bytes, float]).decode
@@ -27,9 +26,8 @@ _decode = msgspec.msgpack.Decoder(tuple[list[bytes], bytes, float]).decode
 class Items(NamedTuple):
     values: list[Payload]
     extra: bytes = b""
-    """With items, a first argument for all of them. With results, the error of the item after the last result."""
-    seconds: float = 0.0
-    """How long the results took to compute."""
+    """In a request, a first argument for every item. In a reply, the error of the item after the last result."""
+    seconds: float = 0.0  # How long the results took to compute.
 
 
 def is_large(value: Payload) -> bool:

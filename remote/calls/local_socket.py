@@ -1,11 +1,12 @@
-"""The short cut between a caller and an actor on one machine.
+"""A faster path for frames between a caller and an actor on one machine.
 
 ZeroMQ hands each frame to an I/O thread on either side, and those four wake-ups cost more than all the rest of a call.
-So once ZeroMQ has checked the caller's token, the two share a Unix socket for frames and a ring for each direction's
-large buffers. A frame that the Unix socket will not take at once makes a detour through ZeroMQ, so a send never blocks.
+So once ZeroMQ has checked the caller's token, the two sides use a Unix socket for frames, and a ring buffer in shared
+memory for each direction's large buffers. A frame that the Unix socket cannot take at once goes through ZeroMQ instead,
+so a send never blocks. Such a frame is called a detour.
 
-Order holds by two rules. A receiver empties the lane before it takes a frame from ZeroMQ, and counts that frame in
-shared memory. A sender stays off the lane until that count has caught up with its own.
+Two rules keep the frames in order. A receiver empties the Unix socket before it takes a detour, and then counts the
+detour in shared memory. A sender does not use the Unix socket again until the receiver has counted all its detours.
 """
 
 from __future__ import annotations
@@ -19,10 +20,10 @@ from remote.resources import MIB
 from remote.system.shared_memory import Segment, map_offered
 
 RING_BYTES = 8 * MIB
-_COUNTS_BYTES = 4096
+_COUNTS_BYTES = 4096  # The segment's first page holds the number of detours that each side has taken.
 _SEGMENT_BYTES = _COUNTS_BYTES + 2 * RING_BYTES
 _FRAME_BYTES = 160 * 1024
-_UNCLAIMED = 256
+_MOST_UNCLAIMED = 256
 _NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 
@@ -35,49 +36,48 @@ class LocalSocket:
         self._socket, self.fd = sock, sock.fileno()
         memory = memoryview(mapping)
         counts = memory[:16].cast("Q")
-        self._ours, self._theirs = counts[side : side + 1], counts[1 - side : 2 - side]
+        self._taken_here, self._taken_by_peer = counts[side : side + 1], counts[1 - side : 2 - side]
         rings = memory[_COUNTS_BYTES : _COUNTS_BYTES + RING_BYTES], memory[_COUNTS_BYTES + RING_BYTES :]
         self.ring_out, self.ring_in = rings[side], rings[1 - side]
         self._buffer = memoryview(mmap.mmap(-1, _FRAME_BYTES, mmap.MAP_PRIVATE))
-        self._detours = 0
-        self.ended = False
-        """The peer has closed its end, which now reads as ready for ever."""
+        self._detours_sent = 0
+        self.ended = False  # The peer has closed its end, so the descriptor stays readable for ever.
 
     def send(self, frame: bytes | memoryview) -> bool:
-        """Returns False if the frame must make the detour."""
-        if self._detours == self._theirs[0] and len(frame) <= _FRAME_BYTES:
+        """Return False if the frame was not sent and must go through ZeroMQ."""
+        if self._detours_sent == self._taken_by_peer[0] and len(frame) <= _FRAME_BYTES:
             try:
                 self._socket.send(frame, _NO_SIGPIPE)
                 return True
             except OSError as error:
-                if error.errno is None:  # from a signal's handler, so the frame may have gone
+                if error.errno is None:  # A signal handler raised this, so the frame may have been sent.
                     raise
         self.note_own_detour()
         return False
 
     def note_own_detour(self) -> None:
-        self._detours += 1
+        self._detours_sent += 1
 
     def receive(self) -> memoryview | None:
-        """A frame, which is valid until the next call."""
+        """Return the next frame, or None. The frame is valid only until the next call."""
         try:
             size = self._socket.recv_into(self._buffer)
         except BlockingIOError:
             return None
-        except ConnectionResetError:  # the peer left frames of ours unread; its own are still to be had
+        except ConnectionResetError:  # The peer closed with frames unread. What it sent can still be read.
             return self.receive()
         self.ended = not size
         return self._buffer[:size] if size else None
 
     def count_detour(self) -> None:
-        self._ours[0] += 1
+        self._taken_here[0] += 1
 
     def close(self) -> None:
         self._socket.close()
 
 
-def offer(greeting: str) -> tuple[LocalSocket, Segment] | None:
-    """The caller's half. It may be used once the actor has said, over ZeroMQ, that the other end is its own."""
+def make_offer(greeting: str) -> tuple[LocalSocket, Segment] | None:
+    """Make the caller's end. Use it only once the actor has confirmed, over ZeroMQ, that it holds the other end."""
     sock = segment = None
     try:
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
@@ -95,14 +95,14 @@ def offer(greeting: str) -> tuple[LocalSocket, Segment] | None:
 
 
 class LocalSocketListener:
-    """The actor's half. It reads nothing from a connection but an offer, and uses none that ZeroMQ does not repeat."""
+    """Makes the actor's ends. Anyone can connect, so a socket is used only if a HELLO repeats the offer sent on it."""
 
     def __init__(self, greeting: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         self._unclaimed: list[socket.socket] = []
         try:
             self._socket.bind(_address(greeting))
-            self._socket.listen(_UNCLAIMED)
+            self._socket.listen(_MOST_UNCLAIMED)
         except OSError:
             self._socket.close()
 
@@ -115,9 +115,9 @@ class LocalSocketListener:
         return None
 
     def _find(self, offered: bytes) -> socket.socket | None:
-        while len(self._unclaimed) > _UNCLAIMED:
+        while len(self._unclaimed) > _MOST_UNCLAIMED:
             self._unclaimed.pop(0).close()
-        for _ in range(_UNCLAIMED):
+        for _ in range(_MOST_UNCLAIMED):
             try:
                 self._unclaimed.append(self._socket.accept()[0])
             except OSError:

@@ -1,4 +1,4 @@
-"""A process's place among ranks: the JOIN record that tells an actor its own, and other launchers' variables."""
+"""A process's rank: the body of the JOIN record that gives an actor its rank, and other launchers' rank variables."""
 
 from __future__ import annotations
 
@@ -22,17 +22,16 @@ class Membership(Record, frozen=True):
     worker_rank: int
     worker_count: int
     group: str
-    first: WorkerSpec
-    """Where rank 0 runs. Each rank works out for itself at which address it reaches that."""
+    first: WorkerSpec  # The worker that runs rank 0. Each rank works out its own address for that worker.
     port: Port
     spans_hosts: bool
 
 
 def of_no_task(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    """Less what Slurm or MPI tells one of its tasks. Libraries such as Lightning would take a job for that task."""
+    """Remove the variables of a Slurm or MPI task, since libraries such as Lightning would take a job for that task."""
     return {name: value for name, value in env.items() if not _OF_A_TASK.fullmatch(name)}
 
 
 def of_no_rank(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    """Less torchrun's variables too. This is for a worker's own, since a submitter may have set these for the job."""
+    """Remove torchrun's variables too. Use this only on a worker's environment, since a submitter may set them."""
     return {name: value for name, value in of_no_task(env).items() if not _OF_TORCHRUN.fullmatch(name)}

@@ -1,8 +1,25 @@
-"""The format of a link between a caller and an actor: records in order, batched, with large buffers in chunks.
+"""The format of the connection between a caller and an actor.
 
-A frame is a MessagePack array of records. A record with `sizes` is followed by chunks that fill buffers of those
-sizes: first its body, then the body's out-of-band buffers. A chunk lies in the shared ring or, if its record has no
-offset, in the next frame. The receiver acknowledges chunks, which bounds what is under way.
+Each side sends *records*, which arrive in order. A record is the MessagePack array `[kind, seq, name, body, sizes]`.
+The caller numbers its requests in `seq`, and a reply repeats that number. The sockets (`channel.py`) carry *frames*.
+A frame is an array of records, so that many small calls cost one send. `actor.add(1, 2)` on a new connection is:
+
+    caller: [[HELLO, 0, "JOB/ATTEMPT CLIENT", ...]]
+    actor:  [[WELCOME, 0, ...]]
+    caller: [[CALL, 1, "add", <pickled arguments>]]
+    actor:  [[VALUE, 1, "", <pickled result>]]
+
+Large data stays outside its record, to save copies. The record's `sizes` then lists the size of the body (0 if the body
+is inside the record) and of each of the pickle's out-of-band buffers. The receiver allocates buffers of those sizes,
+and the *chunks* that follow fill the buffers in order. Until they are full, only CHUNK and ACK records may come:
+
+    [CALL, 2, "fit", <pickle>, [0, 3000000]]    The pickle needs one buffer of 3,000,000 bytes.
+    [CHUNK, length]                             Over a socket: the next frame is `length` raw bytes.
+    [CHUNK, length, "", b"", [offset]]          On one machine: the bytes are in the shared ring buffer, at `offset`.
+    [ACK, length]                               From the receiver: it has copied `length` more bytes.
+
+A sender has at most `RING_BYTES` unacknowledged. So it never overwrites unread bytes in the ring buffer
+(`local_socket.py`), and a slow receiver never makes the socket's queue grow by more than that.
 """
 
 from __future__ import annotations
@@ -19,29 +36,25 @@ from remote.protocol import limits
 from remote.protocol.messages import BadMessage
 from remote.resources import MIB, Amount
 
-# The stream's own records
 CHUNK, ACK = 0, 1
-# From a caller. CALL runs a method; NEXT and CLOSE name a remote iterator.
+# A caller sends these. CALL runs a method, GET, SET and DELETE act on an attribute, and NEXT and CLOSE on an iterator.
 HELLO, CREATE, CALL, GET, SET, DELETE, NEXT, CLOSE, CANCEL, STOP = range(2, 12)
-# From a caller that broadcasts: one actor on each worker puts the arguments in shared memory, and all map them.
-SHARE, MAP, UNSHARE, CALL_MAPPED = range(20, 24)
-# From a pool: EACH calls a method on several items (`calls.items`). To a group's rank, before its CREATE:
-# `job.actor.rank`.
-EACH, CLAIM_PORT, JOIN = range(30, 33)
-# REACH takes one step of an expression (`calls.chains`). The actor may answer that it has kept the outcome, or kept a
-# coroutine to be awaited. CLOSE releases either.
-REACH, KEPT, AWAITABLE = range(40, 43)
-# UPDATE brings the script's state up to date for the call that follows it (`shipping.state.updates`), and has no
-# answer.
-# An actor asks its caller a QUESTION, such as for a file. The record's name is repeated in the ANSWER.
-UPDATE, QUESTION, ANSWER = range(50, 53)
-# From an actor. ITERATOR says that more follows, to be pulled with NEXT until END.
+# An actor replies with these. ITERATOR says that the result is an iterator, which the caller reads with NEXT until END.
 WELCOME, REJECTED, VALUE, ERROR, CALLABLE, ITERATOR, END, CANCELLED = range(12, 20)
+# In a broadcast, one actor on each worker puts the arguments in shared memory (SHARE), and all actors there MAP them.
+SHARE, MAP, UNSHARE, CALL_MAPPED = range(20, 24)
+# EACH calls a method on a pool's batch (`items.py`). CLAIM_PORT and JOIN set up a group's rank before its CREATE.
+EACH, CLAIM_PORT, JOIN = range(30, 33)
+# REACH runs one step of an expression (`chains.py`). The actor may reply that it has KEPT the outcome, or that it keeps
+# an AWAITABLE. CLOSE releases either.
+REACH, KEPT, AWAITABLE = range(40, 43)
+# UPDATE carries changes to the script's state for the call that follows, and has no reply. An actor sends a QUESTION to
+# ask its caller for something, such as a file, and the ANSWER repeats the question's name.
+UPDATE, QUESTION, ANSWER = range(50, 53)
 
-INLINE_BYTES = 64 * 1024
-"""Anything smaller travels inside its record."""
+INLINE_BYTES = 64 * 1024  # A body or buffer that is smaller than this travels inside its record.
 FRAME_BYTES = 4 * MIB
-EMPTY_FRAME = b"\x90"
+EMPTY_FRAME = b"\x90"  # MessagePack's empty array, with which an actor tests whether a caller is still there.
 RELAYED = b"relayed"
 """The body of a HELLO that comes through the master's relay, which reads no faster than its client does."""
 
@@ -57,8 +70,7 @@ class CallRecord(msgspec.Struct, array_like=True, gc=False):
     name: str = ""
     body: bytes = b""
     sizes: tuple[Amount, ...] = ()
-    buffers: Any = ()
-    """Filled in by the receiver; never sent."""
+    buffers: Any = ()  # The receiver puts the filled buffers here. This field is never sent.
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -66,7 +78,7 @@ _decode = msgspec.msgpack.Decoder(list[CallRecord]).decode
 
 
 class OutgoingRecord:
-    """A record with large buffers, on its way out. Until `detach`, the buffers are their owner's own memory."""
+    """A record with large buffers that is being sent. Until `detach`, the pieces are views of the user's memory."""
 
     __slots__ = ("borrowed", "head", "pieces", "size", "unsent")
 
@@ -79,13 +91,13 @@ class OutgoingRecord:
         return self.size
 
     def detach(self) -> None:
-        """Copy what is still unsent, so that the owner may change its memory."""
+        """Copy what is still unsent, so that the user's code may change the original."""
         if self.borrowed:
-            self.pieces = deque(copy_of(piece) for piece in self.pieces)
+            self.pieces = deque(_copy_of(piece) for piece in self.pieces)
             self.borrowed = False
 
 
-def copy_of(piece: memoryview) -> memoryview:
+def _copy_of(piece: memoryview) -> memoryview:
     if type(piece.obj) is bytes:
         return piece
     copy = memoryview(allocate(len(piece)))
@@ -97,6 +109,7 @@ Outgoing = bytes | OutgoingRecord
 
 
 def pack(kind: int, seq: int, name: str = "", body: bytes = b"", buffers: Sequence[memoryview] = ()) -> Outgoing:
+    """Encode a record for a stream's `outbox`. A small record becomes plain bytes, which is the fast path."""
     if not buffers and len(body) < INLINE_BYTES:
         return _encode((kind, seq, name, body))
     inline = len(body) < INLINE_BYTES
@@ -107,38 +120,35 @@ def pack(kind: int, seq: int, name: str = "", body: bytes = b"", buffers: Sequen
 
 
 def seq_of(item: Outgoing) -> int:
-    """Of a record that has not begun to be sent."""
+    """Return the number of a record of which nothing has been sent yet."""
     return msgspec.msgpack.decode(item if isinstance(item, bytes) else item.head, type=CallRecord).seq
 
 
 class Stream:
-    """One end of a link. Append to `outbox` and `flush`; pass arriving frames to `feed`. Not thread-safe."""
+    """One end of a connection. Append to `outbox` and `flush`; pass arriving frames to `feed`. Not thread-safe."""
 
     def __init__(self, send: Callable[[bytes | memoryview], None], allocate: Callable[[int], Any] = allocate) -> None:
         self._send, self._allocate = send, allocate
         self.outbox: deque[Outgoing] = deque()
         self.ring_out: memoryview | None = None
         self.ring_in: memoryview | None = None
-        self.raw_bytes = 0
-        """If not zero, the next frame is a chunk of this size."""
-        self.ack_due = False
-        """The peer may be waiting for room: flush even with nothing to send."""
-        self.prompt = False
-        """Set on both ends. Each record is then acknowledged to its last chunk, not only when room runs short."""
+        self.ack_due = False  # The peer may be waiting for an ACK, so the owner must flush even an empty outbox.
+        self.prompt = False  # If both ends set this, the last chunk of every record is acknowledged at once.
         self.acknowledged = 0
-        self._unacked = 0
-        self._position = 0
-        self._taken = 0
-        self._filling: CallRecord | None = None
-        self._targets: deque[memoryview] = deque()
+        self._unacked = 0  # Bytes that were sent, and that the peer has not acknowledged.
+        self._position = 0  # Where in `ring_out` the next chunk goes.
+        self._taken = 0  # Bytes that were received, and that this end has not acknowledged.
+        self._raw_bytes = 0  # If not zero, the next frame is a chunk of this size.
+        self._filling: CallRecord | None = None  # The record whose chunks are arriving.
+        self._targets: deque[memoryview] = deque()  # The parts of that record's buffers that are still empty.
 
     @property
     def awaits_ack(self) -> bool:
-        """Chunks may still be in our kernel, which drops them if an ACK arrives after we have closed the connection."""
+        """Whether closing could lose chunks: the kernel drops unsent data if an ACK arrives on a closed socket."""
         return self.prompt and self._unacked > 0 and self.ring_out is None
 
     def flush(self) -> None:
-        """Send all that the peer has room for."""
+        """Send the outbox, up to the first chunk that must wait for an ACK."""
         outbox = self.outbox
         if len(outbox) == 1 and not self._taken and type(outbox[0]) is bytes:
             self._send(b"\x91" + outbox.popleft())  # type: ignore[operator] # MessagePack's "array of one"
@@ -176,18 +186,18 @@ class Stream:
             if not room:
                 return False
             if ring is None:
-                piece = _take(pieces, min(room, _SOCKET_CHUNK_BYTES))
+                piece = _pop_front(pieces, min(room, _SOCKET_CHUNK_BYTES))
                 self._unacked += len(piece)
                 outgoing.unsent -= len(piece)
                 batch.append(_encode((CHUNK, len(piece))))
                 self._send_batch(batch)
                 self._send(piece)
                 continue
-            # Starting over whenever the ring is empty keeps to pages that are mapped and in cache.
+            # An empty ring buffer is used from its start again, since those pages are already mapped and cached.
             start = end = self._position if self._unacked else 0
             limit = min(start + min(room, _RING_CHUNK_BYTES), RING_BYTES)
             while pieces and end < limit:
-                piece = _take(pieces, limit - end)
+                piece = _pop_front(pieces, limit - end)
                 ring[end : end + len(piece)] = piece
                 end += len(piece)
             self._position = end % RING_BYTES
@@ -198,11 +208,11 @@ class Stream:
         return True
 
     def feed(self, frame: bytes | memoryview) -> list[CallRecord]:
-        """Take one frame, and give the records that are now whole. Raises `BadMessage`."""
-        if self.raw_bytes:
-            if len(frame) != self.raw_bytes:
+        """Take one frame, and return the records that are now complete. Raises `BadMessage`."""
+        if self._raw_bytes:
+            if len(frame) != self._raw_bytes:
                 raise BadMessage("a chunk has the wrong size")
-            self.raw_bytes = 0
+            self._raw_bytes = 0
             return self._fill(memoryview(frame))
         try:
             records = _decode(frame)
@@ -221,7 +231,7 @@ class Stream:
                 self._unacked = max(self._unacked - record.seq, 0)
                 self.acknowledged += record.seq
             elif not record.sizes:
-                self.raw_bytes = record.seq
+                self._raw_bytes = record.seq
             elif self.ring_in is not None and record.sizes[0] + record.seq <= RING_BYTES:
                 whole += self._fill(self.ring_in[record.sizes[0] : record.sizes[0] + record.seq])
             else:
@@ -241,7 +251,7 @@ class Stream:
     def _fill(self, chunk: memoryview) -> list[CallRecord]:
         record, targets, done = self._filling, self._targets, 0
         while done < len(chunk) and targets:
-            target = _take(targets, len(chunk) - done)
+            target = _pop_front(targets, len(chunk) - done)
             target[:] = chunk[done : done + len(target)]
             done += len(target)
         if record is None or done < len(chunk):
@@ -257,7 +267,7 @@ class Stream:
         return [record]
 
 
-def _take(pieces: deque[memoryview], limit: int) -> memoryview:
+def _pop_front(pieces: deque[memoryview], limit: int) -> memoryview:
     piece = pieces[0]
     if len(piece) <= limit:
         return pieces.popleft()

@@ -1,1 +1,4 @@
-"""Connections between processes: ZeroMQ sockets, the event loop, sessions, the relay and reconnecting."""
+"""Connections between processes: ZeroMQ sockets, the event loop, and the relay through the master.
+
+Start with `connection.py` and `listener.py`, the two ends of a control connection. `session.py` is the blocking form.
+"""

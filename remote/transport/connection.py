@@ -1,4 +1,4 @@
-"""The dialling end of a control connection."""
+"""The dialling end of a control connection, which carries messages and matches each answer to its question."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import itertools
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import zmq
 
@@ -14,14 +13,15 @@ from remote.exceptions import ClusterError
 from remote.protocol import limits, messages
 from remote.protocol.messages import Message
 from remote.transport import sockets
+from remote.transport.dial import Dial, DialFunction
 from remote.transport.event_loop import EventLoop
 from remote.transport.relay import MARK
-from remote.transport.sockets import NOBLOCK, Context, Dial, ErrorKind, Socket, Target, fd_of
+from remote.transport.sockets import NOBLOCK, Context, ErrorKind, Socket, Target
 
 log = logging.getLogger(__name__)
 
 _BATCH = 256
-_WHY = {
+_ERROR_TEXTS = {
     "unreachable": "{} is unreachable: nothing answers there. Check the address and the firewall",
     "denied": "wrong token: {} does not know it. It may have been revoked",
     "handshake": (
@@ -43,18 +43,8 @@ class TransportError(ClusterError):
 Answer = Callable[[Message | ClusterError], object]
 
 
-class Attempt(Protocol):
-    trouble: str
-
-    def cancel(self, linger_ms: int = 0) -> None: ...
-
-
-DialFunction = Callable[[Target, Callable[[Socket], None], Callable[[ErrorKind], None], Callable[[], None]], Attempt]
-"""Stands in for `Dial`, less its reactor and context."""
-
-
 class Connection:
-    """One connection, on a reactor. It does not reconnect: its owner makes a new line, and says everything anew."""
+    """One connection, run by an event loop. After a break, its owner makes a new one and sends its state again."""
 
     def __init__(
         self,
@@ -74,12 +64,11 @@ class Connection:
         self._refs = itertools.count(1)
         self._drain_due = False
         self.closed = self._lost = False
-        self.on_relayed: Callable[[bytes], None] | None = None
-        """Takes the frames of the relay."""
+        self.on_relayed: Callable[[bytes], None] | None = None  # If set, this takes the relay's frames.
         self._dial = (dial_function or partial(Dial, loop, context))(target, self._opened, self._failed, self._on_lost)
 
     def send(self, message: Message, on_answer: Answer | None = None) -> None:
-        """`on_answer` gets the answer, or the error that ended the line."""
+        """Send a message. `on_answer` gets the answer, or the error that ended the connection."""
         ref = next(self._refs) if on_answer else 0
         frame = messages.encode(message, ref)
         if len(frame) > limits.CONTROL_MESSAGE_BYTES:
@@ -89,7 +78,7 @@ class Connection:
                 self._answers[ref] = on_answer
             self.transmit(frame)
         elif on_answer:
-            on_answer(TransportError(_WHY["closed"].format(self._peer)))
+            on_answer(TransportError(_ERROR_TEXTS["closed"].format(self._peer)))
 
     def transmit(self, frame: bytes) -> None:
         if self._socket is None:
@@ -97,13 +86,13 @@ class Connection:
             return
         try:
             sockets.send(self._socket, frame, NOBLOCK)
-        except zmq.Again:  # the connection is gone, as the drain will find
+        except zmq.Again:  # The connection is gone, which `_drain` will report.
             pass
         self._drain_soon()
 
     def _opened(self, socket: Socket) -> None:
         self._socket = socket
-        self._loop.watch(fd_of(socket), self._drain)
+        self._loop.watch(socket.fileno(), self._drain)
         for frame in self._unsent:
             self.transmit(frame)
         self._unsent.clear()
@@ -119,7 +108,7 @@ class Connection:
             self._loop.soon(self._drain)
 
     def _drain(self) -> None:
-        self._drain_due = True  # what handlers send meanwhile needs no drain of its own
+        self._drain_due = True  # This drain also covers the sends that the handlers make meanwhile.
         socket = self._socket
         assert socket is not None
         for _ in range(_BATCH):
@@ -135,7 +124,7 @@ class Connection:
             try:
                 if self.on_relayed and frame.startswith(MARK):
                     self.on_relayed(frame)
-                elif frame:  # an empty one is the listener's probe
+                elif frame:  # An empty frame is only the listener's probe.
                     self._dispatch(frame)
             except BaseException:
                 self._loop.soon(self._drain)
@@ -153,8 +142,8 @@ class Connection:
             self._answers.pop(ref, self._on_message)(message)
 
     def _failed(self, kind: ErrorKind) -> None:
-        relay = f". By way of the relay: {self._dial.trouble}" if self._dial.trouble else ""
-        self._end(TransportError(_WHY[kind].format(self._peer) + relay, kind))
+        relay = f". Through the relay: {self._dial.trouble}" if self._dial.trouble else ""
+        self._end(TransportError(_ERROR_TEXTS[kind].format(self._peer) + relay, kind))
 
     def _end(self, error: ClusterError) -> None:
         if not self.closed:
@@ -166,7 +155,7 @@ class Connection:
             return
         self.closed = True
         if self._socket is not None:
-            self._loop.unwatch(fd_of(self._socket))
+            self._loop.unwatch(self._socket.fileno())
         self._dial.cancel(0 if self._socket is None or self._lost else linger_ms)
         while self._answers:
-            self._answers.popitem()[1](error or TransportError(_WHY["closed"].format(self._peer)))
+            self._answers.popitem()[1](error or TransportError(_ERROR_TEXTS["closed"].format(self._peer)))

@@ -1,8 +1,8 @@
-"""Breaking a TCP connection whose peer's machine no longer answers, and no other.
+"""Breaks a TCP connection whose peer's machine no longer answers, and no other connection.
 
-Keepalive covers an idle connection, but not one with data on its way, for which Linux waits a quarter of an hour.
-`TCP_USER_TIMEOUT` would shorten that, but it also ends a connection whose peer is only stopped, or behind with reading,
-though its kernel answers every probe. So the kernel is asked whether what it has sent is being answered.
+Keepalive covers an idle connection, but not one with data in flight, for which Linux waits a quarter of an hour.
+`TCP_USER_TIMEOUT` would shorten that, but also ends a connection whose peer is only stopped or slow to read. So this
+module asks the local kernel whether the peer's kernel still acknowledges what is sent to it.
 """
 
 from __future__ import annotations
@@ -13,17 +13,15 @@ import os
 import socket
 import struct
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from remote.transport.event_loop import EventLoop
 
-_CHECKS = 8
-"""Within one period of silence."""
+_CHECKS = 8  # A connection is checked this many times within its silence timeout.
 _LONGEST_S = 86_400
-_TCP_INFO = struct.Struct("=B2xB20xI16xI8xI")
-"""The fields of `Traffic`, in Linux's `struct tcp_info`."""
-_SYN_SENT = 2
-"""Until the connection is made, the times mean nothing."""
+_TCP_INFO = struct.Struct("=B2xB20xI16xI8xI")  # The fields of `Traffic`, in Linux's `struct tcp_info`.
+_SYN_SENT = 2  # In this TCP state the connection is not made yet, so the times mean nothing.
 _RESET_AT_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -36,21 +34,26 @@ class Traffic(NamedTuple):
 
     @property
     def awaits_answer(self) -> bool:
-        """Probes of a full peer come up to two minutes apart, so one that is lost must not count."""
+        """One lost probe does not count, since probes of a peer with a full buffer come up to two minutes apart."""
         sent_since = self.unacknowledged_packets > 0 and self.since_sent_ms <= self.since_acknowledged_ms
         return self.state != _SYN_SENT and (sent_since or self.unanswered_probes > 1)
 
 
 def keepalive(silence_s: float) -> tuple[int, int]:
-    """The seconds before and between probes, and how many may go unanswered."""
+    """Return the seconds before and between keepalive probes, and how many probes may go unanswered."""
     silence_s = min(silence_s, _LONGEST_S)
     probe_s = max(math.ceil(silence_s / _CHECKS), 1)
     return probe_s, max(math.ceil(silence_s / probe_s) - 1, 1)
 
 
-def borrowed(fd: int) -> socket.socket:
-    """A socket that is somebody else's to close: `detach` it. With this type, Python leaves its blocking mode alone."""
-    return socket.socket(type=socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0), fileno=fd)
+@contextlib.contextmanager
+def borrowed(fd: int) -> Iterator[socket.socket]:
+    """Use a descriptor that other code owns as a socket. With this type, Python leaves the blocking mode alone."""
+    sock = socket.socket(type=socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0), fileno=fd)
+    try:
+        yield sock
+    finally:
+        sock.detach()
 
 
 class DeadPeerWatch:
@@ -59,47 +62,38 @@ class DeadPeerWatch:
     def __init__(self, loop: EventLoop, fd: int, silence_s: float) -> None:
         self._loop, self._fd, self._silence_s = loop, fd, silence_s
         self._awaited = False
-        self._inode = 0
-        """By which we know that the descriptor has not been closed and used again."""
+        self._inode = 0  # A different inode shows that the descriptor has been closed and used again.
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 self._inode = os.fstat(fd).st_ino
                 loop.post(self._check)
 
     def set_limit(self, silence_s: float) -> None:
-        """Also sets the connection's keepalive to match."""
+        """Change the silence timeout, and set the connection's keepalive to match."""
         self._silence_s = silence_s
         probe_s, count = keepalive(silence_s)
-        with contextlib.suppress(OSError):
-            sock = self._borrow()
-            try:
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_s)
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_s)
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, count)
-            finally:
-                sock.detach()
+        with contextlib.suppress(OSError), self._borrow() as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_s)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_s)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, count)
 
-    def _borrow(self) -> socket.socket:
+    def _borrow(self) -> contextlib.AbstractContextManager[socket.socket]:
         if os.fstat(self._fd).st_ino != self._inode:
             raise OSError("the connection has been closed")
         return borrowed(self._fd)
 
     def _check(self) -> None:
-        with contextlib.suppress(OSError):  # it is closed, or is not TCP
-            sock = self._borrow()
-            try:
-                if self._is_dead(sock):
-                    # What is unsent must not arrive once the peer is back, since its sender is told that it failed.
-                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
-                    sock.shutdown(socket.SHUT_RDWR)
-                else:
-                    self._loop.later(min(self._silence_s, _LONGEST_S) / _CHECKS, self._check)
-            finally:
-                sock.detach()
+        with contextlib.suppress(OSError), self._borrow() as sock:  # A closed or non-TCP socket ends the watch.
+            if self._is_dead(sock):
+                # Unsent data must not arrive once the peer is back, since its sender is told that the send failed.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
+                sock.shutdown(socket.SHUT_RDWR)
+            else:
+                self._loop.later(min(self._silence_s, _LONGEST_S) / _CHECKS, self._check)
 
     def _is_dead(self, sock: socket.socket) -> bool:
-        """It takes two checks in a row, so that an answer has had time to come."""
+        """A peer is dead only if two checks in a row find it silent, so that an answer has had time to come."""
         traffic = Traffic(*_TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)))
         awaited, self._awaited = self._awaited, traffic.awaits_answer
         return awaited and self._awaited and traffic.since_acknowledged_ms >= self._silence_s * 1000

@@ -24,7 +24,7 @@ class Waker:
     def wake(self, *_: object) -> None:
         try:
             self._writer.send(b"!")
-        except OSError:  # already full of wake-ups, or closed
+        except OSError:  # The socket is closed, or already full of wake-ups.
             pass
 
     def clear(self) -> None:
@@ -51,9 +51,9 @@ class Timer:
 
 
 class EventLoop:
-    """Only `post` and `stop` may be called from outside the thread that runs it.
+    """Runs callbacks on one thread. Only `post` and `stop` may be called from another thread.
 
-    An exception from a callback goes to `on_error`, or out of `run` if there is none.
+    An exception from a callback goes to `on_error`, or out of `run` if there is no `on_error`.
     """
 
     def __init__(self, on_error: Callable[[Exception], None] | None = None) -> None:
@@ -77,12 +77,12 @@ class EventLoop:
         self._ready.append((action, args))
 
     def post(self, action: Callable[..., object], *args: Any) -> None:
-        """Like `soon`, from anywhere. It takes no lock, so it is safe in `__del__`."""
+        """Like `soon`, but for any thread. This takes no lock, so it is safe in `__del__`."""
         self._ready.append((action, args))
         self._waker.wake()
 
     def later(self, delay_s: float, action: Callable[[], object]) -> Timer:
-        if len(self._timers) > self._sweep_at:
+        if len(self._timers) > self._sweep_at:  # Cancelled timers would otherwise pile up until they are due.
             self._timers[:] = sorted(entry for entry in self._timers if entry[2].action)
             self._sweep_at = 2 * len(self._timers) + 1024
         timer = Timer(action)
@@ -105,7 +105,7 @@ class EventLoop:
             self.step()
 
     def step(self, limit_s: float = 3600.0) -> None:
-        """Wait for work, for at most `limit_s`, and do it. Input comes before timers, which may be waiting for it."""
+        """Wait up to `limit_s` for work, and do it. Input comes before timers, which may be timeouts for that input."""
         timers = self._timers
         if self._ready:
             limit_s = 0
@@ -115,7 +115,7 @@ class EventLoop:
         now = time.monotonic()
         watched = self._selector.get_map()
         for key, _ in events:
-            if watched.get(key.fd) is key:  # an earlier callback may have closed it
+            if watched.get(key.fd) is key:  # An earlier callback may have closed the descriptor.
                 self._call(key.data, ())
         for _ in range(len(self._ready)):
             self._call(*self._ready.popleft())

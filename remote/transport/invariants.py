@@ -1,4 +1,4 @@
-"""Ending a daemon whose own state can no longer be trusted. Recovery is then the same as after a crash."""
+"""Ends a daemon whose own state can no longer be trusted. Recovery is then the same as after a crash."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class StateGuard:
         self.error: Exception | None = None
 
     def run(self, action: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
-        """For work on the daemon's own state. If it raises, the loop is stopped, and no such work is done again."""
+        """Run an action on the daemon's own state. If the action raises, stop the loop and skip all later actions."""
         if self.error is None:
             try:
                 action(*args, **kwargs)

@@ -10,11 +10,11 @@ import zmq
 
 from remote.protocol import limits, messages
 from remote.protocol.messages import Message
-from remote.transport import sockets
+from remote.transport import authentication, sockets
 from remote.transport.dead_peers import DeadPeerWatch
 from remote.transport.event_loop import EventLoop
 from remote.transport.relay import MARK
-from remote.transport.sockets import NOBLOCK, SEND_MORE, fd_of
+from remote.transport.sockets import NOBLOCK, SEND_MORE
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _SWEEP_S = 30.0
 
 
 class Peer(NamedTuple):
-    """One connection, and the key that it was admitted with. The routing id alone is the peer's own choice."""
+    """Identifies one connection. The admitted key is included, since a peer can choose any routing id."""
 
     routing_id: bytes
     key: bytes
@@ -39,10 +39,10 @@ class Handler(Protocol):
 
 
 class Listener:
-    """Accepts encrypted connections from known keys, and says when one ends.
+    """Accepts encrypted connections from known keys, and reports when one ends.
 
-    A ROUTER socket names no peer when a connection ends, only a descriptor, which may already have been reused. So the
-    descriptor only picks whom to probe; the proof is a send that finds no route.
+    When a connection ends, a ROUTER socket names only its descriptor, which may already have been reused. So the
+    listener sends an empty probe to each peer that had that descriptor. A peer is gone if the send finds no route.
     """
 
     def __init__(
@@ -56,18 +56,17 @@ class Listener:
         self._loop, self._handler, self._after_batch = loop, handler, after_batch
         self._silence_s = silence_s
         self._context = sockets.new_context()
-        self._authenticator = sockets.Authenticator(loop, self._context, handler.admits)
+        self._authenticator = authentication.Authenticator(loop, self._context, handler.admits)
         self._socket = sockets.new_router(self._context, silence_s, limits.CONTROL_MESSAGE_BYTES)
-        self._socket.set(zmq.RCVHWM, 256)  # a peer that floods us is held back by TCP
-        sockets.secure(self._socket, secret)
+        self._socket.set(zmq.RCVHWM, 256)  # With this limit, TCP slows down a peer that floods the listener.
+        authentication.secure(self._socket, secret)
         self._monitor = sockets.SocketMonitor(loop, self._socket, zmq.EVENT_DISCONNECTED, self._on_event)
         self._fds: dict[Peer, int] = {}
         self._peers: dict[int, set[Peer]] = {}
         self._drain_due = False
         self._paused = False
-        self.on_relayed: Callable[[Peer, memoryview], None] | None = None
-        """Takes the frames of the relay, uncopied."""
-        loop.watch(fd_of(self._socket), self._drain)
+        self.on_relayed: Callable[[Peer, memoryview], None] | None = None  # If set, this takes the relay's frames.
+        loop.watch(self._socket.fileno(), self._drain)
         loop.every(_SWEEP_S, lambda: self._probe(list(self._fds)))
 
     def bind(self, host: str, ports: tuple[int, int]) -> int:
@@ -75,7 +74,7 @@ class Listener:
         return sockets.bind_tcp(self._socket, host, ports)
 
     def send(self, peer: Peer, message: Message, ref: int = 0) -> None:
-        """A message for a peer that is gone is dropped, and the handler hears of the disconnect."""
+        """Send a message. If the peer is gone, the message is dropped and the handler's `on_disconnect` is called."""
         self.transmit(peer, messages.encode(message, ref))
 
     def pause(self, duration_s: float) -> None:
@@ -84,12 +83,12 @@ class Listener:
         def resume() -> None:
             self._paused = False
             if not self._socket.closed:
-                self._loop.watch(fd_of(self._socket), self._drain)
+                self._loop.watch(self._socket.fileno(), self._drain)
                 self._drain()
 
         if not self._paused:
             self._paused = True
-            self._loop.unwatch(fd_of(self._socket))
+            self._loop.unwatch(self._socket.fileno())
             self._loop.later(duration_s, resume)
 
     def transmit(self, peer: Peer, frame: bytes | zmq.Frame) -> None:
@@ -98,7 +97,7 @@ class Listener:
         try:
             sockets.send(self._socket, peer.routing_id, SEND_MORE)
             sockets.send(self._socket, frame, NOBLOCK)
-        except zmq.Again:  # the connection is closing; a probe will find it gone
+        except zmq.Again:  # The connection is closing, and a later probe will find it gone.
             self._loop.later(0.05, lambda: self._probe([peer]))
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
@@ -129,7 +128,7 @@ class Listener:
             if count == _BATCH:
                 self._drain_soon()
                 break
-            try:  # asking first whether there is a message would cost two system calls for each
+            try:  # Asking first whether there is a message would cost two system calls for each one.
                 routing_id = socket.recv(NOBLOCK)
             except zmq.Again:
                 break
@@ -137,7 +136,7 @@ class Listener:
             last = frame = socket.recv(NOBLOCK, copy=False)
             while last.more:
                 last = socket.recv(NOBLOCK, copy=False)
-            peer = Peer(routing_id, sockets.key_of(frame))
+            peer = Peer(routing_id, authentication.key_of(frame))
             if peer not in self._fds:
                 self._fds[peer] = fd = frame.get(zmq.SRCFD)
                 self._peers.setdefault(fd, set()).add(peer)
@@ -165,7 +164,7 @@ class Listener:
     def close(self, linger_ms: int = 0) -> None:
         self._monitor.close()
         if not self._paused:
-            self._loop.unwatch(fd_of(self._socket))
+            self._loop.unwatch(self._socket.fileno())
         self._socket.close(linger_ms)
         self._authenticator.close()
         self._context.term()

@@ -1,7 +1,7 @@
-"""TCP connections carried inside one connection to the master. Both ends of the relay are a `Pipes`.
+"""Carries many TCP connections (pipes) inside one connection to the master. Each end of the relay is a `Pipes`.
 
-The bytes are not looked at. The client shakes hands with the worker or the actor through them, so the far end checks
-the token as it always does, and what is encrypted stays so on the master.
+The relay does not read the bytes. The client's handshake with the worker or the actor passes through the pipe, so the
+far end checks the token as usual, and the master cannot read encrypted traffic.
 """
 
 from __future__ import annotations
@@ -18,16 +18,16 @@ from remote.resources import MIB
 from remote.transport.event_loop import EventLoop, Timer
 
 MARK = bytes([PROTOCOL, 0xC1])
-"""How a frame of the relay starts. No control message can, since MessagePack leaves that byte unused."""
+"""Every frame of the relay starts with this. No control message can, since MessagePack never uses the byte 0xC1."""
 
-# OPEN names a `Goal`. ACK counts bytes that have left the receiver's memory. CLOSE follows the last byte, and may give
-# a reason. PING is sent back as it is.
+# These are the kinds of frame. OPEN names a `Goal`. ACK counts the bytes that the receiver has written to its socket.
+# CLOSE follows a pipe's last byte, and may give a reason. The master sends a PING back unchanged.
 OPEN, DATA, ACK, CLOSE, PING = range(5)
 
 PIECE_BYTES = 128 * 1024
 PIPE_WINDOW_BYTES = 2 * MIB
 SHARED_WINDOW_BYTES = 4 * MIB
-"""What may be under way in each direction, for one pipe and for all. Each may always have one piece under way."""
+"""The limits on unacknowledged bytes in each direction, for one pipe and for all. Any pipe may send one piece."""
 MOST_PIPES = 4096
 
 _HEADER = struct.Struct(">2sBII")
@@ -36,7 +36,7 @@ _LINGER_S = 30.0
 
 
 class Goal(NamedTuple):
-    """A worker or, with `job`, an attempt of an actor there. The master finds its address."""
+    """Where a pipe leads: to a worker or, with `job`, to an attempt of an actor there. The master finds the address."""
 
     worker: str
     job: str = ""
@@ -74,21 +74,20 @@ def unpack(frame: bytes | memoryview) -> Frame:
 
 
 class Pipe:
-    """This end of one connection. What comes before it has a socket waits for one."""
+    """This end of one relayed connection. Data that arrives before the pipe has a socket waits in `backlog`."""
 
     def __init__(self, number: int, on_close: Callable[[str], object]) -> None:
         self.number, self.on_close = number, on_close
         self.socket: socket.socket | None = None
         self.backlog: deque[memoryview] = deque()
-        self.held = self.unacked = 0
-        self.ending = False
-        """The other end has closed. What it sent before is still delivered."""
-        self.interest = False, False
+        self.held = self.unacked = 0  # The bytes in `backlog`, and those that were sent but not acknowledged.
+        self.ending = False  # The other end has closed. What it sent before that is still delivered.
+        self.interest = False, False  # Whether the event loop watches the socket for reading, and for writing.
         self.linger: Timer | None = None
 
 
 class Pipes:
-    """All the pipes of one connection to the master. `send` must be done with its frame when it returns."""
+    """All the pipes of one connection to the master. A frame's memory is reused as soon as `send` returns."""
 
     def __init__(self, loop: EventLoop, send: Callable[[bytes | memoryview], object]) -> None:
         self._loop, self._send = loop, send
@@ -97,7 +96,7 @@ class Pipes:
         self._buffer = memoryview(bytearray(_HEADER.size + PIECE_BYTES))
 
     def add(self, number: int, on_close: Callable[[str], object]) -> Pipe:
-        """`on_close` is called once, when the pipe has ended or the other end has said so, with the reason if any."""
+        """Make a pipe. `on_close` is called once, when either end closes the pipe, with the reason if there is one."""
         self.open[number] = pipe = Pipe(number, on_close)
         return pipe
 
@@ -108,11 +107,11 @@ class Pipes:
         self._write(pipe)
 
     def take(self, frame: Frame) -> None:
-        """Raises `BadMessage`."""
+        """Handle a frame from the other end. Raises `BadMessage`."""
         if frame.kind not in (DATA, ACK, CLOSE):
             raise BadMessage("a frame of the relay is of no known kind")
         pipe = self.open.get(frame.pipe)
-        if pipe is None or pipe.ending:  # it crossed our CLOSE
+        if pipe is None or pipe.ending:  # The other end sent the frame before it saw this end's CLOSE.
             return
         if frame.kind == DATA:
             if pipe.held >= PIPE_WINDOW_BYTES or self._held >= _MOST_HELD_BYTES or not frame.data:
@@ -137,7 +136,7 @@ class Pipes:
             pipe.linger.cancel()
         if pipe.socket:
             self._set_interest(pipe, (False, False))
-            with contextlib.suppress(OSError):  # a forked child may have the socket open too
+            with contextlib.suppress(OSError):  # A forked child may have the socket open too, so `close` is not enough.
                 pipe.socket.shutdown(socket.SHUT_RDWR)
             pipe.socket.close()
         if not pipe.ending:
@@ -145,7 +144,7 @@ class Pipes:
             pipe.on_close(why)
 
     def end_all(self, why: str) -> None:
-        """The connection to the other end is gone."""
+        """End every pipe, because the connection to the other end is gone."""
         for pipe in list(self.open.values()):
             if not pipe.ending:
                 self._end(pipe, why)
@@ -164,7 +163,7 @@ class Pipes:
         self._unacked += size
 
     def _has_credit(self, pipe: Pipe) -> bool:
-        """A pipe without credit is owed an ACK of its own, so it never waits on another, stalled or not."""
+        """Whether the pipe may send. A pipe that may not is owed an ACK, so it never waits for a stalled neighbour."""
         return not pipe.unacked or (pipe.unacked < PIPE_WINDOW_BYTES and self._unacked < SHARED_WINDOW_BYTES)
 
     def _on_ready(self, pipe: Pipe) -> None:
@@ -200,7 +199,7 @@ class Pipes:
                 size = pipe.socket.send(backlog[0])
             except BlockingIOError:
                 break
-            except OSError:  # reading finds the break, after what came before it
+            except OSError:  # `_read` reports the break, after the data that arrived before it.
                 size = len(backlog[0])
             done += size
             backlog[0] = backlog[0][size:]
@@ -211,7 +210,7 @@ class Pipes:
         if done and not pipe.ending:
             self._send(pack(ACK, pipe.number, done))
         if pipe.ending and not (backlog or pipe.linger):
-            # Closing a socket with unread input would reset it, and lose what is still on its way out.
+            # Closing a socket with unread input would reset it, and lose the output that is still in flight.
             with contextlib.suppress(OSError):
                 pipe.socket.shutdown(socket.SHUT_WR)
             pipe.linger = self._loop.later(_LINGER_S, lambda: self.close(pipe))

@@ -49,7 +49,7 @@ def expect(answer: m.Message | ClusterError, kind: type[M]) -> M:
 
 
 class Session:
-    """For one thread at a time. Use it as a context manager."""
+    """A connection with its own event loop, for one thread at a time. Use it as a context manager."""
 
     def __init__(
         self, target: Target, peer: str, timeout_s: float = 20.0, to: tuple[WorkerSpec, Routing] | None = None
@@ -73,13 +73,13 @@ class Session:
     def with_worker(
         cls, worker: WorkerSpec, master: Address, secret: bytes, timeout_s: float = 20.0, routing: Routing | None = None
     ) -> Session:
-        """With `routing`, through the master's relay if need be."""
+        """Connect to a worker. With `routing`, go through the master's relay if a direct connection fails."""
         target = worker_target(worker, master.resolved(), secret)
         peer = f"the worker on {worker.hostname} ({target.endpoint.removeprefix('tcp://')})"
         return cls(target, peer, timeout_s, (worker, routing) if routing else None)
 
     def ask(self, question: m.Message, kind: type[M]) -> M:
-        """Raises `Refusal` if the peer refuses, and another `ClusterError` for any other answer not of `kind`."""
+        """Return the answer. A refusal raises `Refusal`, and any other answer not of `kind` raises `ClusterError`."""
         answers: list[m.Message | ClusterError] = []
         self._connection.send(question, answers.append)
         left_s = self._timeout_s
@@ -88,7 +88,7 @@ class Session:
                 raise TransportError(f"{self._peer} is unreachable: no answer in {self._timeout_s:g} s", "unreachable")
             before = time.monotonic()
             self._loop.step(min(left_s, 0.5))
-            left_s -= min(time.monotonic() - before, 1.0)  # a stall of our own is not the peer's silence
+            left_s -= min(time.monotonic() - before, 1.0)  # Time in which this process stalled does not count.
         return expect(answers[0], kind)
 
     def upload(self, digest: str, data: bytes) -> None:
@@ -96,9 +96,8 @@ class Session:
         for offset in range(0, len(data), limits.CHUNK_BYTES):
             if not isinstance(answer, m.BlobChunk):
                 break
-            answer = self.ask(
-                m.PutBlob(digest, len(data), offset, data[offset : offset + limits.CHUNK_BYTES]), m.Message
-            )
+            chunk = data[offset : offset + limits.CHUNK_BYTES]
+            answer = self.ask(m.PutBlob(digest, len(data), offset, chunk), m.Message)
         expect(answer, m.Done)
 
     def download(self, digest: str) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""The client's end of the relay. For each goal it opens a port on loopback, which takes one connection."""
+"""The client's end of the relay. For each pipe it opens a port on loopback, which accepts one connection."""
 
 from __future__ import annotations
 
@@ -21,22 +21,22 @@ _IDLE_S = 10.0
 
 
 class Tunnel:
-    """One connection to the master, made when a pipe needs it and apart from any that carries control messages.
+    """A connection to the master for relayed traffic only. It is made when a pipe needs it, and closed when idle.
 
-    The kernel cannot tell whether this one lives: behind `ssh -L` it ends on this very machine. So it is pinged, and
-    is given up after the target's `silence_s`.
+    The kernel cannot tell whether the master is alive, since behind `ssh -L` the TCP connection ends on this machine.
+    So the tunnel pings the master, and gives up after the target's `silence_s`.
     """
 
     def __init__(self, loop: EventLoop, context: Context, master: Target) -> None:
         self._loop, self._context, self._master = loop, context, master
-        self._pipes = Pipes(loop, self._send)
+        self.pipes = Pipes(loop, self._send)
         self._numbers = itertools.count(1)
         self._connection: Connection | None = None
         self._timer: Timer | None = None
         self._silent_s = self._idle_s = 0.0
 
     def open(self, goal: Goal, on_close: Callable[[str], object]) -> tuple[str, Pipe]:
-        """Gives the endpoint to dial. Raises `OSError`."""
+        """Open a pipe to `goal`, and return the local endpoint to dial and the pipe. Raises `OSError`."""
         listener = socket.create_server((LOOPBACK, 0))
         listener.setblocking(False)
 
@@ -49,24 +49,21 @@ class Tunnel:
             try:
                 sock = listener.accept()[0]
             except OSError as error:
-                self._pipes.close(pipe, str(error))
+                self.pipes.close(pipe, str(error))
             else:
                 close_listener()
-                self._pipes.attach(pipe, sock)
+                self.pipes.attach(pipe, sock)
 
         def closed(why: str) -> None:
             close_listener()
             on_close(why)
 
-        pipe = self._pipes.add(next(self._numbers), closed)
+        pipe = self.pipes.add(next(self._numbers), closed)
         self._loop.watch(listener.fileno(), accept)
         endpoint = f"tcp://{LOOPBACK}:{listener.getsockname()[1]}"
         self._connect()
         self._send(relay.pack(relay.OPEN, pipe.number, goal.attempt, goal.encode()))
         return endpoint, pipe
-
-    def close_pipe(self, pipe: Pipe) -> None:
-        self._pipes.close(pipe)
 
     def _connect(self) -> None:
         if self._connection is None:
@@ -85,37 +82,37 @@ class Tunnel:
         self._silent_s = 0.0
         try:
             if (frame := relay.unpack(raw)).kind != relay.PING:
-                self._pipes.take(frame)
+                self.pipes.take(frame)
         except m.BadMessage as error:
-            self._hang_up(str(error))
+            self._disconnect(str(error))
 
     def _step(self) -> None:
-        """Time is counted in steps, so that a stall of our own counts for little."""
+        """Count time in steps rather than by the clock, so that a stall of this process is not taken for silence."""
         self._timer = self._loop.later(_STEP_S, self._step)
         self._silent_s += _STEP_S
-        self._idle_s = 0.0 if self._pipes.open else self._idle_s + _STEP_S
+        self._idle_s = 0.0 if self.pipes.open else self._idle_s + _STEP_S
         if self._silent_s > self._master.silence_s or self._idle_s > _IDLE_S:
-            self._hang_up(f"the master was silent for {self._master.silence_s:g} s")
+            self._disconnect(f"the master was silent for {self._master.silence_s:g} s")
         elif self._silent_s >= min(_PING_S, self._master.silence_s / 4):
             self._send(relay.pack(relay.PING))
 
     def _refused(self, message: m.Message) -> None:
         if isinstance(message, m.Refused):
-            self._hang_up(message.text)
+            self._disconnect(message.text)
 
     def _broken(self, error: ClusterError) -> None:
-        """A tunnel to a master that is down breaks off the handshake, which must not be blamed on the token."""
+        """An SSH tunnel to a master that is down breaks off the handshake, which must not be blamed on the token."""
         is_down = isinstance(error, TransportError) and error.kind in ("unreachable", "handshake")
-        self._hang_up("the master is unreachable" if is_down else str(error))
+        self._disconnect("the master is unreachable" if is_down else str(error))
 
-    def _hang_up(self, why: str) -> None:
+    def _disconnect(self, why: str) -> None:
         connection, self._connection = self._connection, None
         if connection and self._timer:
             connection.close()
             self._timer.cancel()
-            self._pipes.end_all(why)
+            self.pipes.end_all(why)
 
     def close(self) -> None:
-        for pipe in list(self._pipes.open.values()):
-            self._pipes.close(pipe)
-        self._hang_up("")
+        for pipe in list(self.pipes.open.values()):
+            self.pipes.close(pipe)
+        self._disconnect("")

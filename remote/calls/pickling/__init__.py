@@ -1,1 +1,4 @@
-"""Users' values and exceptions as bytes. Start with `values.py`."""
+"""Turns users' values and exceptions into bytes and back.
+
+Start with `values.py`. It hands each kind of value that plain pickle would get wrong to one of the other modules.
+"""

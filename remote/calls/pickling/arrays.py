@@ -1,7 +1,7 @@
-"""How NumPy arrays, torch tensors and Arrow data are pickled: only the bytes in view, and loading as writable.
+"""Pickles NumPy arrays, torch tensors and Arrow data so that only the bytes in view travel, and load as writable.
 
-No library is imported here before a value of its own turns up. Most tensors travel by `tensors`, which keeps their
-layout. Here they get one form whatever their layout, which is what a checkpoint's fingerprint needs.
+No library is imported here until one of its values is met. Most tensors are pickled by `tensors.py`, which keeps their
+layout. This module gives a tensor the same form whatever its layout, which a checkpoint's fingerprint needs.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from pickle import PickleBuffer
+from types import SimpleNamespace
 from typing import Any
 
 _ARROW_KINDS = ("Table", "RecordBatch", "ChunkedArray", "Array")
@@ -26,7 +27,7 @@ def reducer_for(kind: type) -> Callable[[Any], Any] | None:
 
 
 def _writable(buffer: Any) -> Any:
-    """Undo pickle's marking of a read-only source: the receiver's copy is its own."""
+    """Return a writable buffer. Pickle keeps a source's read-only mark, but the receiver owns its copy."""
     if type(buffer) is memoryview:
         buffer = buffer.obj
     return bytearray(buffer) if type(buffer) is bytes else buffer
@@ -47,24 +48,14 @@ def _load_ndarray(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str) -
     return numpy.ndarray(shape, dtype, _writable(buffer), order=order)
 
 
-class _Borrowed:
-    def __init__(self, storage: Any, start: int, end: int) -> None:
-        self.storage = storage
-        self.__array_interface__ = {
-            "data": (storage.data_ptr() + start, False),
-            "shape": (end - start,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-
 def bytes_of(storage: Any, start: int, end: int) -> Any:
-    """An array over part of a torch storage. After `Tensor.numpy`, the storage could never be resized again."""
+    """Return an array over part of a torch storage. `Tensor.numpy` would make the storage unresizable for good."""
     import numpy
 
     if end > storage.nbytes() or not storage.data_ptr():
         raise ValueError("the tensor has no data in its storage")
-    return numpy.asarray(_Borrowed(storage, start, end))
+    interface = {"data": (storage.data_ptr() + start, False), "shape": (end - start,), "typestr": "|u1", "version": 3}
+    return numpy.asarray(SimpleNamespace(__array_interface__=interface, kept_alive=storage))
 
 
 def reduce_tensor(tensor: Any) -> Any:
@@ -75,7 +66,7 @@ def reduce_tensor(tensor: Any) -> Any:
     is_parameter = type(tensor) is torch.nn.Parameter
     plain = is_parameter or type(tensor) is torch.Tensor
     dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    if plain and dense and not tensor.numel():  # an empty view would take its whole storage along
+    if plain and dense and not tensor.numel():  # An empty view would take its whole storage along.
         tensor = torch.empty_like(tensor, device="cpu", requires_grad=tensor.requires_grad)
         return (torch.nn.Parameter(tensor, tensor.requires_grad) if is_parameter else tensor).__reduce_ex__(5)
     if not (plain and dense and "numpy" in sys.modules):
@@ -99,7 +90,7 @@ def _load_tensor(
 
 
 def _reduce_arrow(data: Any) -> Any:
-    """Arrow's own pickling copies nothing, but takes along all of a slice's parent. Its IPC format does not."""
+    """Pickle a slice in Arrow's IPC format. Arrow's own pickling saves a copy, but sends all of the slice's parent."""
     import pyarrow
 
     if data.get_total_buffer_size() <= 1.1 * data.nbytes + 4096:

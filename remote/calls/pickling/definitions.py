@@ -1,15 +1,17 @@
-"""Functions and classes that the receiver cannot import, and that therefore travel by value.
+"""Pickles by value the functions and classes (definitions) that the receiver cannot import.
 
-cloudpickle knows how to make a class's skeleton. This module adds what it leaves out: enums with aliases and
+cloudpickle knows how to make a class's skeleton. This module adds what cloudpickle leaves out: enums with aliases and
 attributes, `__slots__`, the wrappers of `functools`, lazy annotations, and one identity across separate pickles.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import enum
 import functools
 import importlib
+import operator
 import os
 import re
 import sys
@@ -23,8 +25,7 @@ import cloudpickle
 script_objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """The classes and functions that have arrived from a client's main script, by name."""
 
-COPIED = "__xparl_copied__"
-"""Marks the globals of a function that arrived with a copy of them."""
+COPIED = "__xparl_copied__"  # This key marks the globals of a function that arrived with a copy of its globals.
 CachedFunction: Any = type(functools.cache(abs))
 
 _HEAP_TYPE = 1 << 9
@@ -46,7 +47,7 @@ _global_names: weakref.WeakKeyDictionary[CodeType, frozenset[str]] = weakref.Wea
 
 
 def token_of(definition: Any) -> str:
-    """The name by which every process knows this function or class."""
+    """Return the random id by which every process knows this function or class."""
     token = _tokens.get(definition)
     if token is None:
         token = _tokens.setdefault(definition, os.urandom(12).hex())
@@ -56,7 +57,7 @@ def token_of(definition: Any) -> str:
 
 
 def known(token: str) -> Any:
-    """The definition with this token, or None if this process does not have it."""
+    """Return the definition with this token, or None if this process does not have it."""
     return _by_token.get(token)
 
 
@@ -70,7 +71,7 @@ def once(token: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> An
 
 
 def fill_once(definition: Any, filling: tuple[Callable[[Any, Any], object], Any]) -> None:
-    """A definition that comes home, or arrives again, must not overwrite the live one."""
+    """Fill a new definition. One that returns to its sender, or arrives again, must not overwrite the live one."""
     if definition not in _complete:
         fill, state = filling
         fill(definition, state)
@@ -88,8 +89,10 @@ def is_importable(definition: Any) -> bool:
     if isinstance(definition, type) and not definition.__flags__ & _HEAP_TYPE:
         return True
     module = getattr(definition, "__module__", None)
-    if module == "__main__" or not isinstance(module, str):
-        return False
+    return module != "__main__" and isinstance(module, str) and is_found_in(module, definition)
+
+
+def is_found_in(module: str, definition: Any) -> bool:
     found = sys.modules.get(module)
     for name in getattr(definition, "__qualname__", "?").split("."):
         found = getattr(found, name, None)
@@ -100,7 +103,7 @@ def is_importable(definition: Any) -> bool:
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of all the functions and classes that it defines."""
+    """Yield the code, and the code of all the functions and classes that it defines."""
     yield code
     for constant in code.co_consts:
         if type(constant) is CodeType:
@@ -118,13 +121,12 @@ def global_names(code: CodeType) -> frozenset[str]:
 
 
 def annotations_of(definition: Any) -> dict[str, Any]:
-    """From Python 3.14 they are evaluated on demand, and may name what was only imported for a type checker."""
+    """Return the annotations. Python 3.14 evaluates them on demand, which fails for names that only mypy imports."""
     if sys.version_info < (3, 14):
         is_class = isinstance(definition, type)
         annotations = vars(definition).get("__annotations__") if is_class else definition.__annotations__
         return annotations if isinstance(annotations, dict) else {}
     annotationlib = importlib.import_module("annotationlib")
-
     try:
         return dict(annotationlib.get_annotations(definition))
     except Exception:
@@ -134,7 +136,7 @@ def annotations_of(definition: Any) -> dict[str, Any]:
 
 
 def annotated_names(annotations: dict[str, Any]) -> set[str]:
-    """The globals that `typing.get_type_hints` would look up for annotations that are written as text."""
+    """Return the globals that `typing.get_type_hints` would look up for annotations that are written as text."""
     return {name for value in annotations.values() for text in _texts_in(value) for name in _IDENTIFIER.findall(text)}
 
 
@@ -154,7 +156,7 @@ def _texts_in(annotation: Any) -> Iterator[str]:
 
 
 def cell_values(function: FunctionType) -> dict[int, Any]:
-    """The closure's values by position. A variable that is not yet assigned is left out."""
+    """Return the closure's values by position. A variable that is not yet assigned is left out."""
     found = {}
     for position, cell in enumerate(function.__closure__ or ()):
         try:
@@ -165,7 +167,7 @@ def cell_values(function: FunctionType) -> dict[int, Any]:
 
 
 def is_stateless(function: FunctionType) -> bool:
-    """Whether nothing in it can change, so that one copy in each process will do."""
+    """Whether the function holds nothing that can change, so that each process needs only one copy of it."""
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     simple = all(value is None or type(value) in (bool, int, float, str) for value in defaults)
     return simple and not (function.__closure__ or function.__dict__)
@@ -189,7 +191,7 @@ def reduce_function(function: FunctionType, namespace: Any, copied: Iterable[str
 
 
 def reduce_with_globals(function: FunctionType, namespaces: dict[int, dict[str, Any]]) -> tuple[Any, ...]:
-    """With a copy of the globals that it uses. Functions that share theirs share the copy, by way of `namespaces`."""
+    """Reduce a function with a copy of the globals that it uses. `namespaces` keeps one copy for each module."""
     own = function.__globals__
     if id(own) not in namespaces:
         namespaces[id(own)] = {COPIED: True} | {name: own[name] for name in _MODULE_IDENTITY if name in own}
@@ -197,7 +199,7 @@ def reduce_with_globals(function: FunctionType, namespaces: dict[int, dict[str, 
 
 
 def _submodules(code: CodeType, used: list[Any]) -> list[str]:
-    """Code that says `xml.etree.ElementTree` needs more to be imported than the `xml` that it has."""
+    """List the submodules to import. Code that says `xml.etree.ElementTree` has only `xml` among its globals."""
     modules = [value for value in used if isinstance(value, ModuleType)]
     names = sorted({name for part in codes_in(code) for name in part.co_names}) if modules else []
     parents = [module.__name__ for module in modules]
@@ -223,7 +225,7 @@ def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
         function.__closure__[position].cell_contents = value  # type: ignore[index]
 
 
-# Wrappers from `functools`, which hold locks and weak references, or insist on being found by name
+# The wrappers of `functools`. Pickle fails on them, since they hold locks or weak references, or pickle only by name.
 
 
 def reduce_wrapper(value: Any) -> tuple[Any, ...] | None:
@@ -262,7 +264,7 @@ class ClassParts(NamedTuple):
 
 def parts_of(cls: type) -> ClassParts:
     make, arguments, (attributes, _), *_ = cloudpickle.Pickler.reducer_override(None, cls)
-    attributes.pop("__slotnames__", None)  # pickle's own cache
+    attributes.pop("__slotnames__", None)  # This is pickle's own cache.
     attributes.pop("__annotations_cache__", None)
     if annotations := annotations_of(cls):
         attributes["__annotations__"] = annotations
@@ -282,14 +284,14 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
 
 
 def reduce_member(member: enum.Enum) -> Any:
-    """By name, since its class may not yet know the member's true value."""
+    """Reduce an enum's member by name, since a class that is still being loaded may not know the member's value."""
     if type(member).__members__.get(member._name_) is member and not is_importable(type(member)):
-        return _member, (type(member), member._name_)
+        return operator.getitem, (type(member), member._name_)
     return None
 
 
 def reduce_descriptor(descriptor: Any) -> Any:
-    """From Python 3.15 all classes share those of `__dict__` and `__weakref__`, which `object` claims but lacks."""
+    """From Python 3.15, classes share `__dict__` and `__weakref__` descriptors, which are not found on `object`."""
     is_shared = descriptor.__objclass__ is object and descriptor.__name__ not in vars(object)
     return (_shared_descriptor, (descriptor.__name__,)) if is_shared else None
 
@@ -299,14 +301,16 @@ def _shared_descriptor(name: str) -> Any:
 
 
 def set_attribute(cls: Any, name: str, value: Any) -> None:
-    if name == "_abc_impl":  # cloudpickle lists the virtual subclasses under this name
+    if name == "_abc_impl":  # cloudpickle lists the virtual subclasses under this name.
         for subclass in value:
             cls.register(subclass)
     elif name == _ENUM_MEMBERS:
         for member_name, fields in value.items():
             vars(cls[member_name]).update(fields)
         cls._value2member_map_.clear()
-        cls._value2member_map_.update(_hashable_values(cls))
+        for member in cls.__members__.values():
+            with contextlib.suppress(TypeError):  # The enum finds an unhashable value by a search.
+                cls._value2member_map_[member._value_] = member
     else:
         setattr(cls, name, value)
 
@@ -326,12 +330,8 @@ def _fill_class(cls: type, attributes: dict[str, Any]) -> None:
         set_attribute(cls, name, value)
 
 
-def _member(cls: type[enum.Enum], name: str) -> enum.Enum:
-    return cls[name]
-
-
 def _enum_values(cls: type[enum.Enum]) -> dict[str, Any]:
-    """With aliases. A member that is a `str` or an `int` is made from that, which its own `__new__` may have chosen."""
+    """Return the values, aliases included. A member that is a `str` or a number is rebuilt from that, not `_value_`."""
     native: Any = next((kind for kind in (str, int, float) if issubclass(cls, kind)), None)
     return {
         name: member._value_ if native is None else native.__getnewargs__(member)[0]
@@ -344,12 +344,3 @@ def _enum_fields(cls: type[enum.Enum]) -> dict[str, dict[str, Any]]:
         name: {field: value for field, value in vars(member).items() if field not in _MEMBER_FIELDS}
         for name, member in cls.__members__.items()
     }
-
-
-def _hashable_values(cls: type[enum.Enum]) -> Iterator[tuple[Any, enum.Enum]]:
-    for member in cls.__members__.values():
-        try:
-            hash(member._value_)
-        except TypeError:  # the enum finds such a value by a search
-            continue
-        yield member._value_, member

@@ -1,4 +1,4 @@
-"""Exceptions on their way from an actor to its caller. The text always arrives; the exception, if it can."""
+"""Pickles an error that an actor raised, for its caller. The text always arrives, and the exception if it can."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _BARE_FRAME = re.compile(r'^  File "(.+)", line (\d+), in .+\n(?!    )', re.MULT
 
 
 def summary(error: BaseException) -> str:
-    """The type's name and the message, even if `__str__` is broken."""
+    """Return the type's name and the message, even if `__str__` is broken."""
     try:
         text = str(error)
     except BaseException:
@@ -25,21 +25,22 @@ def summary(error: BaseException) -> str:
 
 
 def dump(kind: type[RemoteError], headline: str, error: BaseException) -> bytes:
-    """The headline need hold only the first line of the error's message."""
-    # An error that raises when it is asked for its notes would break whatever prints it in the caller.
+    """Pickle an error with its traceback. The traceback has the whole message, so `headline` needs only one line."""
+    # If reading the notes raises, fail here, rather than in the code that prints the error in the caller.
     getattr(error, "__notes__", None)
     trace = "".join(traceback.format_exception(type(error), error, _users_frames(error))).rstrip()
     if trace.startswith("Traceback"):
         text = f"{headline}\n\nRemote t{trace[1:]}"
-    else:  # it opens with a group, or with a cause that was never raised; or there are no frames of the user's
+    else:  # The trace opens with a group or with a cause that was never raised, or has none of the user's frames.
         text = f"{headline}\n\nRemote traceback:\n{trace}" if "\n" in trace else headline
-    attributes = {name: _attempt(value) for name, value in {**slot_values(error), **vars(error)}.items()}
-    parts = _attempt(type(error)), [_attempt(arg) or _attempt(object.__repr__(arg)) for arg in error.args], attributes
-    return values.dump_whole((kind.__name__, text, _attempt(error), parts))
+    attributes = {name: _try_dump(value) for name, value in {**slot_values(error), **vars(error)}.items()}
+    args = [_try_dump(arg) or _try_dump(object.__repr__(arg)) for arg in error.args]
+    parts = _try_dump(type(error)), args, attributes
+    return values.dump_whole((kind.__name__, text, _try_dump(error), parts))
 
 
 def dump_text(kind: type[RemoteError], headline: str, error: BaseException) -> bytes:
-    """For an error that `dump` fails on. It runs none of the error's code, and leaves the error itself behind."""
+    """Pickle only the text of an error on which `dump` fails. This runs none of the error's own code."""
     lines = (
         f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
         for frame, line in traceback.walk_tb(_users_frames(error))
@@ -62,12 +63,12 @@ def load(body: bytes) -> RemoteError:
 
 
 def _with_source(frame: re.Match[str]) -> str:
-    """The main script, or a notebook's cell, is only to be had on the caller's side."""
+    """Add a frame's source line, since only the caller has the source of the main script or of a notebook's cell."""
     source = linecache.getline(frame[1], int(frame[2])).strip()
     return f"{frame[0]}    {source}\n" if source else frame[0]
 
 
-def _attempt(value: Any) -> bytes | None:
+def _try_dump(value: Any) -> bytes | None:
     try:
         return values.dump_whole(value)
     except Exception:
@@ -75,7 +76,7 @@ def _attempt(value: Any) -> bytes | None:
 
 
 def _load_cause(whole: bytes | None, kind: bytes, args: list[bytes], attributes: dict[str, bytes | None]) -> Any:
-    """Pickle calls the constructor with `args`, which often fails or garbles the message; so check, and go by parts."""
+    """Rebuild the exception. Pickle passes `args` to the constructor, which can fail or garble them, so use parts."""
     try:
         cause = values.load(whole or b"")
     except Exception:
@@ -91,6 +92,6 @@ def _load_cause(whole: bytes | None, kind: bytes, args: list[bytes], attributes:
                 if value is not None:
                     setattr(cause, name, values.load(value))
         cause.args = arguments
-    except Exception:  # what was rebuilt so far is the best there is
+    except Exception:  # A partly rebuilt exception is better than none.
         pass
     return cause if isinstance(cause, BaseException) else None

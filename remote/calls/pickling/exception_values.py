@@ -1,4 +1,4 @@
-"""An exception as a plain value. Pickle would call its constructor with `args`, which need not be what that takes."""
+"""Pickles an exception that is passed as a value. Plain pickle gives `args` to a constructor that may refuse them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _HEAP_TYPE = 1 << 9
 
 
 def needs_rebuilding(kind: type[BaseException]) -> bool:
-    """Whether it has a constructor in Python, and leaves its pickling to a built-in class."""
+    """Whether the class has a constructor written in Python, and inherits its pickling from a built-in class."""
     own = [vars(base) for base in kind.__mro__ if base.__flags__ & _HEAP_TYPE]
     if any("__reduce__" in names or "__reduce_ex__" in names for names in own):
         return False
@@ -38,8 +38,8 @@ def _fill(error: Any, state: tuple[tuple[Any, ...], dict[str, Any], dict[str, An
     args, fields, attributes = state
     for name, value in {**fields, "args": args}.items():
         try:
-            object.__setattr__(error, name, value)  # a frozen dataclass refuses `setattr`
-        except AttributeError:  # it is read-only, and `__new__` has set it
+            object.__setattr__(error, name, value)  # A frozen dataclass refuses `setattr`.
+        except AttributeError:  # The attribute is read-only, and `__new__` has set it.
             pass
     if attributes and isinstance(type(error).__setstate__, FunctionType):
         error.__setstate__(attributes)

@@ -1,4 +1,4 @@
-"""The proxies of a `multiprocessing` manager, for a process that is no child of the program and so lacks its key."""
+"""Pickles a `multiprocessing` manager's proxies with their key, which only the program's own children inherit."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from remote.system import host
 _PROXY = "a proxy of a multiprocessing manager that does not listen on a network address", "copy.deepcopy(x)"
 _ANY_HOST = ("", "0.0.0.0")
 
-_managers: dict[Any, SimpleNamespace] = {}
-"""By the address in a proxy's token, what a proxy needs of its manager."""
+_managers: dict[Any, SimpleNamespace] = {}  # What a proxy needs of its manager, by the address in the proxy's token.
 
 
 def reduce_proxy(proxy: Any, pins: list[Any]) -> Any:
@@ -25,7 +24,7 @@ def reduce_proxy(proxy: Any, pins: list[Any]) -> Any:
         return rebuild, arguments, *rest
     if not isinstance(proxy._token.address, tuple):
         shared_files.refuse_if_far(*_PROXY)
-    pins.append(proxy)  # the manager drops an object with its last proxy
+    pins.append(proxy)  # The manager drops an object when its last proxy goes.
     registry = (proxy._manager or managers.SyncManager)._registry
     returned = {name for _, _, methods, _ in registry.values() for name in (methods or {}).values()}
     kinds = {name: (None, None, entry[2], entry[3]) for name, entry in registry.items() if name in returned}
@@ -55,7 +54,7 @@ def _load_proxy(arguments: tuple[Any, ...], key: bytes, kinds: dict[str, Any], m
 
 @functools.cache
 def _rebuilder() -> Any:
-    """A proxy inside a managed object comes straight from the manager, and would be given this process's own key."""
+    """Patch `RebuildProxy` to use the manager's key, since nested proxies come straight from the manager without it."""
     from multiprocessing import managers
 
     original = vars(managers)["RebuildProxy"]
@@ -67,9 +66,7 @@ def _rebuilder() -> Any:
         token = copy.copy(token)
         token.address = manager.address
         proxy = original(make, token, serializer, {**options, "authkey": manager._authkey})
-        proxy._manager = (
-            manager  # a method that returns a proxy, as iterating over a dict does, looks its type up there
-        )
+        proxy._manager = manager  # A method that returns another proxy looks up that proxy's type here.
         return proxy
 
     vars(managers)["RebuildProxy"] = rebuild

@@ -1,4 +1,4 @@
-"""Memory that shows a file travels as a reference to the file: memmaps, `SharedMemory`, and arrays over either."""
+"""Pickles memory that maps a file as a reference to the file: memmaps, `SharedMemory`, and arrays over either."""
 
 from __future__ import annotations
 
@@ -20,20 +20,19 @@ from remote.calls.pickling import storages
 from remote.system import same_file
 from remote.system.same_file import File, Mapped, Stamp
 
-is_far = False
-"""True in an actor on a far worker. It then shares nothing writable, even with a client on the same machine."""
+is_far = False  # An actor on a far worker sets this. It then shares nothing writable, even on the client's machine.
 
 ask_sender: ContextVar[Callable[[bytes], Any]] = ContextVar("ask_sender")
-"""Takes a request to the sender of the value that is being loaded, and gives what `read_mapped` answers there."""
+"""Sends a request to the sender of the value that is being loaded, and returns what `read_mapped` answers there."""
 
 recent_pins: deque[list[Any]] = deque(maxlen=32)
-"""Nobody tells an actor when its result has been loaded, so the latest shared ones are kept alive here."""
+"""An actor never learns when its result has been loaded, so the memory of the latest shared results is kept here."""
 
 _LEAST_REFERRED_BYTES = 64 * 1024
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # without it, a file larger than the memory cannot be mapped
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # This lets a file larger than the memory be mapped.
 _ARRAY = "a writable memmap, or an array in shared memory,", "numpy.array(x)"
 _SEGMENT = "a SharedMemory", "bytes(x.buf)"
-_OF_THE_MAPPING = ("_mmap", "_optinfo", "_basedict")  # a masked array keeps its base's attributes in the last two
+_OF_THE_MAPPING = ("_mmap", "_optinfo", "_basedict")  # A masked array has its base's attributes in the last two.
 _OF_THE_SEGMENT = ("_name", "_fd", "_mmap", "_buf", "_size", "_flags", "_track", "unlink")
 
 
@@ -58,7 +57,7 @@ def refuse_if_far(what: str, copy: str) -> None:
 
 
 class Once:
-    """Pickles as a call. However many views refer to it, the receiver makes that call once for each value."""
+    """Pickles as a function call. Pickle remembers objects, so many views of one `Once` load with a single call."""
 
     __slots__ = ("reduction",)
 
@@ -71,8 +70,7 @@ class Once:
 
 class _Mapping(NamedTuple):
     mapped: Mapped
-    start: int
-    """Its place in the file."""
+    start: int  # The offset in the file at which the mapping starts.
     size: int
     token: str
 
@@ -91,11 +89,11 @@ _attached: weakref.WeakValueDictionary[tuple[str, int, int], mmap.mmap] = weakre
 
 
 def mapping_under(array: Any, ndarray: type) -> tuple[Any, _Mapping] | None:
-    """The owner of an array's memory and its mapping, if that memory shows a file."""
+    """Return the owner of an array's memory and its mapping, or None if that memory does not map a file."""
     owner = array.base
     while owner is not None:
         kind = type(owner)
-        if issubclass(kind, ndarray) or kind.__name__ == "DummyArray":  # `as_strided` puts the latter in between
+        if issubclass(kind, ndarray) or kind.__name__ == "DummyArray":  # `as_strided` makes a `DummyArray`.
             owner = owner.base
         elif kind is memoryview:
             owner = owner.obj
@@ -105,7 +103,7 @@ def mapping_under(array: Any, ndarray: type) -> tuple[Any, _Mapping] | None:
         elif issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
             return _mapping_of_storage(owner.untyped_storage())
         elif type(wrapper := getattr(owner, "_wrapper", None)).__module__ == "multiprocessing.heap":
-            owner = wrapper.create_memoryview()  # type: ignore[union-attr]  # of a `multiprocessing.Array`
+            owner = wrapper.create_memoryview()  # type: ignore[union-attr]  # It is a `multiprocessing.Array`.
         else:
             break
     return None
@@ -114,7 +112,7 @@ def mapping_under(array: Any, ndarray: type) -> tuple[Any, _Mapping] | None:
 def _mapping_of(memory: mmap.mmap) -> _Mapping | None:
     if memory in _mappings and ((mapping := _mappings[memory]) is None or mapping.size == len(memory)):
         return mapping
-    access = mmap.mmap.__repr__(memory)  # nothing else tells how it was opened
+    access = mmap.mmap.__repr__(memory)  # Only the repr shows the access mode.
     mapping = None
     if "ACCESS_COPY" not in access:
         address = _address(sys.modules["numpy"].frombuffer(memory, "u1"))
@@ -141,9 +139,9 @@ def _address(array: Any) -> int:
 
 
 def reduce_array(array: Any, pins: list[Any], private: dict[str, Once] | None) -> Any:
-    """None for an array that is to be copied.
+    """Reduce an array to a reference to its file, or return None if the array is to be copied.
 
-    `private` holds the read-only mappings that this value has referred to so far. Without it they are copied.
+    `private` holds the read-only mappings that the value has referred to so far. If it is None, those are copied too.
     """
     found = mapping_under(array, sys.modules["numpy"].ndarray)
     if not found or not array.nbytes or array.dtype.hasobject:
@@ -154,7 +152,7 @@ def reduce_array(array: Any, pins: list[Any], private: dict[str, Once] | None) -
     form = type(array), array.dtype, array.shape, array.strides, attributes
     if mapped.is_writable:
         refuse_if_far(*_ARRAY)
-        pins.append(owner)  # to pin the array would keep its `SharedMemory` from being closed
+        pins.append(owner)  # Pinning the array itself would keep its `SharedMemory` from being closed.
         return _load_shared, (mapped.file, start + size, offset, array.flags.writeable, *form)
     if private is None or array.nbytes < _LEAST_REFERRED_BYTES:
         return None
@@ -167,7 +165,7 @@ def reduce_array(array: Any, pins: list[Any], private: dict[str, Once] | None) -
 
 
 def map_shared(file: File, size: int, what: str, copy: str) -> mmap.mmap:
-    """A writable mapping of at least the first `size` bytes. Views use the same one, as each costs a descriptor."""
+    """Map at least `size` bytes of a file for writing. Views share one mapping, since each costs a descriptor."""
     refuse_if_far(what, copy)
     memory = _attached.get(file.key)
     if memory is None or memory.closed or len(memory) < size:
@@ -223,9 +221,9 @@ def _view(memory: mmap.mmap, start: int, offset: int, *form: Any) -> Any:
     import numpy
 
     kind, dtype, shape, strides, attributes = form
-    if issubclass(kind, numpy.memmap):  # `flush` needs the mapping itself as the base
+    if issubclass(kind, numpy.memmap):  # `flush` needs the mapping itself as the base.
         array = numpy.ndarray.__new__(kind, shape, dtype, memory, offset, strides)
-        attributes.update(_mmap=memory, offset=start + offset + _reach(shape, strides)[0])
+        attributes.update(_mmap=memory, offset=start + offset + _extent(shape, strides)[0])
     else:
         array = numpy.ndarray(shape, dtype, memory, offset, strides).view(kind)
     if attributes:
@@ -233,21 +231,21 @@ def _view(memory: mmap.mmap, start: int, offset: int, *form: Any) -> Any:
     return array
 
 
-def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
-    """How far before and after the first element the others start."""
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    """Return the offsets of the lowest and the highest element, in bytes from the first element."""
     steps = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)
 
 
 def read_mapped(request: bytes) -> memoryview:
-    """The elements of a read-only view that this process has sent. Raises `ValueError` for any other request."""
+    """Return the elements of a read-only view that this process has sent. Any other request raises `ValueError`."""
     try:
         view = msgspec.msgpack.decode(request, type=_Request)
     except msgspec.DecodeError as error:
         raise ValueError(f"the request for a memmap is malformed: {error}") from None
     if (memory := _sent.get(view.token)) is None or memory.closed:
         raise ValueError("the memmap has been closed, or was never sent")
-    before, after = _reach(view.shape, view.strides)
+    before, after = _extent(view.shape, view.strides)
     is_inside = view.offset + before >= 0 and view.offset + after + view.itemsize <= len(memory)
     if not is_inside or min(view.itemsize, *view.shape, 1) < 1 or math.prod(view.shape) > sys.maxsize:
         raise ValueError("the request lies outside the memmap")
@@ -273,7 +271,7 @@ def _load_segment(kind: Any, name: str, file: File) -> Any:
 
 
 def leave_attached_segments_alone(module: ModuleType) -> None:
-    """Keep `SharedMemory(name)`, in `multiprocessing.shared_memory`, from deleting the segment when we exit."""
+    """Patch `multiprocessing.shared_memory`, so that `SharedMemory(name)` does not delete the segment at exit."""
     construct = module.SharedMemory.__init__
 
     @functools.wraps(construct)
@@ -287,7 +285,7 @@ def leave_attached_segments_alone(module: ModuleType) -> None:
 
 
 def _attach(segment: Any, name: str, descriptor: int) -> None:
-    """What the constructor does, short of telling the resource tracker, which Python before 3.13 cannot leave out."""
+    """Do what the constructor does, but skip the resource tracker, which Python before 3.13 has no option for."""
     segment._name, segment._fd, segment._track = name, descriptor, False
     segment._mmap = mmap.mmap(descriptor, 0)
     segment._size, segment._buf = len(segment._mmap), memoryview(segment._mmap)
@@ -298,7 +296,7 @@ def _unlink(name: str) -> None:
     from multiprocessing import resource_tracker
 
     sys.modules["_posixshmem"].shm_unlink(name)
-    # The tracker knows the name if this process made the segment, and complains of being told to forget any other.
+    # The tracker knows the name only if this process made the segment, and complains when told to forget any other.
     if vars(resource_tracker._resource_tracker).get("_fd") is not None:
         resource_tracker.register(name, "shared_memory")
         resource_tracker.unregister(name, "shared_memory")

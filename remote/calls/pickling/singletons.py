@@ -1,4 +1,4 @@
-"""Objects of which each process has its own, such as the generator behind `random`. They travel by name."""
+"""Pickles by name the objects of which each process has its own, such as the generator behind `random`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _KNOWN = (
     ("random", "_inst"),
     ("os", "environ"),
     ("os", "environb"),
-    ("numpy.random.mtrand", "_rand"),  # scipy.stats draws from it too
+    ("numpy.random.mtrand", "_rand"),  # scipy.stats draws from this generator too.
     ("numpy.random.mtrand", "_rand._bit_generator"),
     ("torch", "default_generator"),
 )
@@ -50,12 +50,12 @@ def name_of(value: Any) -> Name | None:
 
 
 def may_have_name(kind: type) -> bool:
-    """False for nearly every type, and the answer can be kept."""
+    """Whether an instance could be a singleton. This is false for nearly every type, and the answer may be cached."""
     return kind is object or _may_be_stream(kind) or bool(_names_for(kind))
 
 
 def reduce_singleton(value: Any, with_settings: bool) -> Any:
-    """None for an object that is to be copied."""
+    """Reduce a singleton to its name, or return None if the object is to be copied."""
     if type(value) is object:
         return _load_marker, _markers.describe(value)
     if (name := name_of(value)) is None:
@@ -79,7 +79,7 @@ def _load_instance(name: Name, kind: str, settings: dict[str, Any]) -> Any:
 
 
 def _peek(module: str, path: str) -> Any:
-    """As `find`, but it imports nothing, and gives None for what is not there."""
+    """Like `find`, but import nothing, and return None if the object is not there."""
     first, _, second = path.partition(".")
     value = _namespace(module).get(first)
     return getattr(value, second, None) if second else value
@@ -87,18 +87,18 @@ def _peek(module: str, path: str) -> Any:
 
 def _namespace(name: str) -> dict[str, Any]:
     module = sys.modules.get(name)
-    # Any ordinary look at a lazily loaded module would load it.
+    # Ordinary attribute access would load a lazily loaded module.
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 
 
 def _may_be_stream(kind: type) -> bool:
-    """A program may put an object of any class in a stream's place."""
+    """Whether the class has a file's methods. A program may set `sys.stdout` to an object of any such class."""
     is_like_file = any(name in vars(base) for base in kind.__mro__ for name in ("write", "readline", "__getattr__"))
     return is_like_file and not issubclass(kind, (type, ModuleType))
 
 
 def _stream_name(value: Any) -> Name | None:
-    if type(value) is io.StringIO:  # it stands in for a stream to capture text, and is sent for that text
+    if type(value) is io.StringIO:  # It replaces a stream to capture text, and the receiver wants that text.
         return None
     for name in _STREAMS:
         if getattr(sys, name, None) is value:
@@ -116,16 +116,19 @@ def _library_name(value: Any) -> Name | None:
 
 
 def _names_for(kind: type) -> dict[int, Name]:
-    if (names := _names.get(kind)) is None:
-        names = {}
-        if isinstance(home := kind.__module__, str) and home != "builtins":
-            if _is_installed(home) and not _is_copied(kind):
-                for module in (home, home.partition(".")[0]):
-                    for name, value in list(_namespace(module).items()):
-                        if type(value) is kind and name not in _rebound_names(module):
-                            names.setdefault(id(value), (module, name))
-            names.update({id(value): name for name in _KNOWN if type(value := _peek(*name)) is kind})
-        _names[kind] = names
+    if (names := _names.get(kind)) is not None:
+        return names
+    names, home = {}, kind.__module__
+    if isinstance(home, str) and home != "builtins":
+        if _is_installed(home) and not _is_copied(kind):
+            for module in (home, home.partition(".")[0]):
+                for name, value in list(_namespace(module).items()):
+                    if type(value) is kind and name not in _rebound_names(module):
+                        names.setdefault(id(value), (module, name))
+        for known in _KNOWN:
+            if type(value := _peek(*known)) is kind:
+                names[id(value)] = known
+    _names[kind] = names
     return names
 
 
@@ -141,7 +144,7 @@ def _is_installed(module: str) -> bool:
 
 
 def _is_copied(kind: type) -> bool:
-    """Settings and collections are copied, which carries the program's changes. The rest have a way of their own."""
+    """Settings and collections are copied, to carry the program's changes. The other types here have reducers."""
     return (
         issubclass(kind, (Collection, enum.Enum, type, ModuleType))
         or any(base.__name__.endswith("Namespace") for base in kind.__mro__)
@@ -152,7 +155,7 @@ def _is_copied(kind: type) -> bool:
 
 @functools.cache
 def _rebound_names(module: str) -> frozenset[str]:
-    """What the module's functions assign to. That is made on demand, so another process need not have it."""
+    """Return the globals that the module's functions assign. Those are made on demand, so a receiver may lack them."""
     namespace = _namespace(module)
     members = list(namespace.values())
     members += [member for cls in members if issubclass(type(cls), type) for member in vars(cls).values()]
@@ -167,7 +170,7 @@ def _assigned_globals(code: CodeType) -> Iterator[str]:
 
 
 class _Markers:
-    """A bare `object()` has nothing but its identity. A module's name for it keeps that, or else a token."""
+    """Keeps the identity of each bare `object()` between processes: by a module's name for it, or else by a token."""
 
     def __init__(self) -> None:
         self._named: dict[int, Name] = {}
@@ -179,7 +182,7 @@ class _Markers:
     def name_of(self, marker: object) -> Name | None:
         if self._module_count != len(sys.modules):
             named: dict[int, Name] = {}
-            modules = list(sys.modules)  # a module comes after those that it imports, so the first name is the origin
+            modules = list(sys.modules)  # A module follows those that it imports, so the first name is the origin.
             for module in modules:
                 namespace = _namespace(module)
                 if module != "__main__" and namespace.get("__name__") == module:
@@ -213,11 +216,11 @@ class _Markers:
         return self._descriptions.setdefault(id(marker), (token, name))
 
     def _forget_unused(self) -> None:
-        """It cannot be referred to weakly. But once only this table holds it, nothing can be compared with it."""
+        """Drop the markers that only this table holds, by reference count, since `object()` has no weak references."""
         unused = _references({b"": object()}, b"")
         for token in list(self._objects):
             if _references(self._objects, token) == unused:
-                marker = self._objects.pop(token, None)  # held, so that no new object has its `id` meanwhile
+                marker = self._objects.pop(token, None)  # While it is held, no new object can get its `id`.
                 self._descriptions.pop(id(marker), None)
         self._limit = max(_LEAST_MARKERS, 2 * len(self._objects))
 

@@ -1,4 +1,4 @@
-"""The storages that torch keeps in shared memory, under either of its sharing strategies."""
+"""Finds and attaches the storages that torch keeps in shared memory, under either of its sharing strategies."""
 
 from __future__ import annotations
 
@@ -16,18 +16,17 @@ _MAKER = re.compile(r"/torch_(\d+)_")
 class Shared(NamedTuple):
     file: File
     size: int
-    names: tuple[bytes, bytes] | None
-    """The manager's socket and the segment, under the strategy "file_system"."""
+    names: tuple[bytes, bytes] | None  # The manager's socket and the segment, under the strategy "file_system".
 
 
 def describe(storage: Any) -> Shared | Mapped | None:
-    """How a storage in the host's memory is shared. None if it is not, or if the program did not ask for that."""
+    """Return how a CPU storage is shared, or None if it is not shared or the program did not ask for that."""
     if storage.is_shared() and (shared := _in_shared_memory(storage)):
         if _is_batch(shared):
             return None
         _remember(shared, storage)
         return shared
-    # Memory that is not torch's own, as after `from_numpy`, may be that of a memmap.
+    # Memory that torch did not allocate, as after `from_numpy`, may belong to a memmap.
     if storage.resizable() or not storage.nbytes() or not same_file.may_be_mapped(storage.data_ptr()):
         return None
     mapped = same_file.mapped_at(storage.data_ptr())
@@ -35,7 +34,7 @@ def describe(storage: Any) -> Shared | Mapped | None:
 
 
 def attach(shared: Shared) -> Any:
-    """None if it is out of reach."""
+    """Map a shared storage into this process. Return None if it cannot be opened from here."""
     import torch
 
     known = _known().get(shared.file.key)
@@ -58,7 +57,7 @@ def attach(shared: Shared) -> Any:
 
 @functools.cache
 def _known() -> Any:
-    """Weak references to the storages that were sent or received, so that each is mapped only once."""
+    """Return weak references to the storages that were sent or received, so that each is mapped only once."""
     from torch.multiprocessing.reductions import SharedCache
 
     return SharedCache()
@@ -71,7 +70,7 @@ def _remember(shared: Shared, storage: Any) -> None:
 
 
 def _in_shared_memory(storage: Any) -> Shared | None:
-    """None for a file that torch has mapped, which it also calls shared."""
+    """Describe the storage's segment. Return None for a file that torch has mapped, which torch also calls shared."""
     try:
         descriptor = storage._get_shared_fd()
     except RuntimeError:
@@ -80,15 +79,15 @@ def _in_shared_memory(storage: Any) -> Shared | None:
         return Shared(File.at(path) if os.path.exists(path) else same_file.UNKNOWN, size, (manager, segment))
     if descriptor < 0:
         return None
-    link = f"/proc/self/fd/{descriptor}"
-    return Shared(File.at(os.readlink(link) if os.path.islink(link) else "", descriptor), storage.nbytes(), None)
+    symlink = f"/proc/self/fd/{descriptor}"
+    return Shared(File.at(os.readlink(symlink) if os.path.islink(symlink) else "", descriptor), storage.nbytes(), None)
 
 
 def _is_batch(shared: Shared) -> bool:
-    """Whether it is in shared memory only because that is how a DataLoader's worker hands a batch over.
+    """Whether the storage is in shared memory only because that is how a DataLoader's worker hands a batch over.
 
-    torch lists what crossed its queues, and names each segment after the process that made it. What this process or
-    its parent made is the program's own, though it may have crossed a queue too.
+    torch lists the storages that crossed its queues, and names each segment after the process that made it. A segment
+    that this process or its parent made is the program's own, even if it has crossed a queue too.
     """
     import multiprocessing
 

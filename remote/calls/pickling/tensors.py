@@ -1,4 +1,4 @@
-"""How dense torch tensors are pickled: with their strides, and as views of the storages that they have in common."""
+"""Pickles dense torch tensors so that they keep their strides, and views of one storage still share a storage."""
 
 from __future__ import annotations
 
@@ -23,8 +23,7 @@ class _View(NamedTuple):
 
     start: int
     end: int
-    size: int
-    """That of its distinct elements, at most."""
+    size: int  # An upper limit on the size of the tensor's distinct elements.
     itemsize: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -52,13 +51,13 @@ class _Storage(NamedTuple):
 
 
 class Views:
-    """The tensors of one value. Each is sent by itself, until `join` has seen which belong together."""
+    """The tensors of one value. Each gets a storage of its own, until `join` has found those that must share one."""
 
     def __init__(self) -> None:
         self._storages: dict[int, _Storage] = {}
 
     def reduce(self, tensor: Any, pins: list[Any], shares: bool) -> Any:
-        """None for a kind of tensor that has no strides, or that pickles in its own way."""
+        """Reduce a tensor. Return None for a kind of tensor that has no strides, or that defines its own pickling."""
         torch = sys.modules["torch"]
         kind = type(tensor)
         is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
@@ -76,32 +75,30 @@ class Views:
             if known.shared:
                 pins.append(storage)
                 place = known.shared, tensor.storage_offset(), view.strides
-                grad = None  # as under torch.multiprocessing, where each process finds its own gradients
+                grad = None  # Each process computes its own gradients, as under torch.multiprocessing.
             elif (place := known.places.get(view)) is None:
                 place = known.places[view] = _place_alone(storage, view)
         else:
             place = None, 0, tensor.stride()
         if grad is not None and (grad.shape, grad.dtype) != (tensor.shape, tensor.dtype):
-            grad = None  # it is left from before `data` was replaced, and torch would refuse it
+            grad = None  # The gradient dates from before `data` was replaced, and torch would refuse it.
         bits = tensor.is_conj(), tensor.is_neg(), tensor.requires_grad
         state = vars(tensor) if is_plain else torch._utils._get_obj_state(tensor)
         dtype = str(tensor.dtype).removeprefix("torch.")
         return _load_view, (kind, *place, dtype, tuple(tensor.shape), *bits, grad, state)
 
     def join(self) -> bool:
-        """Give the views of one storage a common one again. True if the value must be pickled anew for that."""
-        groups = [
-            (known, group)
-            for known in self._storages.values()
-            if len(known.places) > 1
-            for group in _groups(sorted(known.places))
-        ]
-        for known, group in groups:
-            start = group[0].start - group[0].start % max(view.itemsize for view in group)
-            block = _block(known.storage, start, max(view.end for view in group))
-            for view in group:
-                known.places[view] = block, (view.start - start) // view.itemsize, view.strides
-        return bool(groups)
+        """Give the views of one storage a common storage. Return whether the value must be pickled again for that."""
+        joined = False
+        for known in self._storages.values():
+            if len(known.places) > 1:
+                for group in _groups(sorted(known.places)):
+                    start = group[0].start - group[0].start % max(view.itemsize for view in group)
+                    block = _block(known.storage, start, max(view.end for view in group))
+                    for view in group:
+                        known.places[view] = block, (view.start - start) // view.itemsize, view.strides
+                    joined = True
+        return joined
 
 
 def _is_thin_subclass(kind: Any) -> bool:
@@ -119,7 +116,7 @@ def _is_worth_sending(span: int, size: int) -> bool:
 
 
 def _groups(views: list[_View]) -> list[list[_View]]:
-    """Of the views of one storage, in order, those that travel together."""
+    """Return the groups of views that travel in one block. `views` are the sorted views of one storage."""
     if _fill_their_span(views):
         return [views]
     runs: list[list[_View]] = []
@@ -137,12 +134,12 @@ def _fill_their_span(views: list[_View]) -> bool:
 
 
 def _have_common_elements(views: list[_View]) -> bool:
-    """Columns interleave without touching. These views are sparse, so it is cheap to list their elements."""
+    """Whether any views overlap, which interleaved columns do not. The views are sparse, so listing them is cheap."""
     numpy = sys.modules["numpy"]
     unit = min(view.itemsize for view in views)
     listed = []
     for view in views:
-        if view.size == view.end - view.start:  # windows may list each element many times
+        if view.size == view.end - view.start:  # Sliding windows would list each element many times.
             offsets = numpy.arange(view.start, view.end, unit)
         else:
             offsets = numpy.arange(view.start, view.start + view.itemsize, unit)
@@ -160,7 +157,7 @@ def _place_alone(storage: Any, view: _View) -> _Place:
     torch = sys.modules["torch"]
     order = sorted((axis for axis, stride in enumerate(view.strides) if stride), key=lambda axis: -view.strides[axis])
     shape = [view.shape[axis] for axis in order]
-    unit = min(view.itemsize, 8)  # whole numbers of that size are copied bit for bit, whatever they stand for
+    unit = min(view.itemsize, 8)  # Integers of this size are copied bit for bit, whatever the real dtype is.
     parts = view.itemsize // unit
     source = torch.empty(0, dtype=getattr(torch, f"int{8 * unit}"), device=storage.device)
     source.set_(storage, view.start // unit, [*shape, parts], [*(view.strides[axis] * parts for axis in order), 1])
@@ -189,14 +186,14 @@ def _share(storage: Any) -> Once | None:
 
 
 def _load_storage(buffer: Any) -> Any:
-    """A copy, since torch cannot resize memory that it has borrowed."""
+    """Copy the buffer into a new storage, since torch cannot resize memory that it has borrowed."""
     import ctypes
 
     import torch
 
     data = memoryview(buffer)
     storage = torch.UntypedStorage(len(data), device="cpu")
-    if len(data) >= _HUGE_BYTES and sys.platform == "linux":  # small fresh pages would cost more than the copy
+    if len(data) >= _HUGE_BYTES and sys.platform == "linux":  # Small fresh pages would cost more than the copy.
         address = storage.data_ptr()
         first_page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(first_page, ctypes.c_size_t(len(data)), mmap.MADV_HUGEPAGE)

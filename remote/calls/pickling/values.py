@@ -1,4 +1,4 @@
-"""Users' values as bytes: pickle protocol 5 through cloudpickle, with large buffers left out of band."""
+"""Pickles users' values with cloudpickle and protocol 5, and leaves large buffers outside the pickle, uncopied."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _Make = Callable[[io.BytesIO, int, _InBand | None], "Pickler"]
 _Reducer = Callable[["Pickler", Any], Any]
 
 class_reducers: list[Callable[[type], Any]] = []
-"""Each may give a reduction for a class, or None. The decorator adds one, since it rebinds classes' names."""
+"""Each returns a reduction for a class, or None. `remote_class` adds one, since it rebinds the names of classes."""
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _PLAIN_ITEMS = 16
@@ -37,7 +37,7 @@ _reducers: weakref.WeakKeyDictionary[type, _Reducer | None] = weakref.WeakKeyDic
 
 
 class Attached(list[memoryview]):
-    """The buffers of a payload whose pickler ended with `pins` or `needs`."""
+    """The buffers of a payload, together with the `pins` and `needs` that its pickler collected."""
 
     def __init__(self, buffers: Sequence[memoryview] = (), pins: Sequence[Any] = (), needs: Any = None) -> None:
         super().__init__(buffers)
@@ -47,16 +47,13 @@ class Attached(list[memoryview]):
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     refers_to_files = False
-    """Whether the sender answers `sharing.ask_sender`. Its settings of a library's singletons then travel too."""
-    shares = True
-    """Whether arrays and tensors in shared memory stay shared."""
+    """Whether the sender answers `shared_files.ask_sender`. If so, the settings of library singletons travel too."""
+    shares = True  # Whether arrays and tensors in shared memory stay shared.
 
     def __init__(self, file: Any, protocol: int = 5, buffer_callback: _InBand | None = None) -> None:
         super().__init__(file, protocol, buffer_callback)
-        self.pins: list[Any] = []
-        """What must stay alive until the receiver has loaded the value."""
-        self.needs: Any = None
-        """For a subclass to say what the receiver must have first."""
+        self.pins: list[Any] = []  # Objects that must stay alive until the receiver has loaded the value.
+        self.needs: Any = None  # A subclass notes here what the receiver must have before it loads the value.
         self._views = tensors.Views()
         self._read_only: dict[str, shared_files.Once] = {}
 
@@ -68,7 +65,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reducer = _reducers[kind] = _reducer_for(kind)
         if reducer and (reduction := reducer(self, value)) is not None:
             return reduction
-        if kind is CodeType:  # cloudpickle replaces the file's name, which tracebacks need
+        if kind is CodeType:  # cloudpickle replaces the file's name, which tracebacks need.
             make, arguments = self.dispatch_table[CodeType](value)
             return _with_file, (make, arguments, value.co_filename)
         if issubclass(kind, type):
@@ -92,13 +89,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduction = super().reducer_override(value)
         if reduction is NotImplemented or len(reduction) < 6:
             return reduction
-        # Its module is one of those that the program has told cloudpickle to send by value.
+        # The program has told cloudpickle to send this definition's module by value.
         return self.reduce_class(value) if issubclass(kind, type) else self.reduce_function(value)
 
-    # For a subclass to change
+    # A subclass may override the following methods.
 
     def note_importable(self, module: str) -> None:
-        """Something of this module travels by name."""
+        """Called when `module`, or something in it, is pickled by name."""
 
     def reduce_callable(self, function: Any) -> Any:
         return definitions.reduce_wrapper(function) or self.reduce_function(function)
@@ -116,24 +113,20 @@ class CopyingPickler(Pickler):
     shares = False
 
 
-class _KeepingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """For a later run of the same program. The script's classes go by name, and so load as that run's own."""
+class _CheckpointPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles for a later run of the same program. The script's classes go by name, and so load as that run's own."""
 
     has_code = False
 
     def reducer_override(self, value: Any) -> Any:
         self.has_code |= type(value) is CodeType
-        if issubclass(type(value), type | FunctionType):
-            named = sys.modules.get(value.__module__)
-            for name in value.__qualname__.split("."):
-                named = getattr(named, name, None)
-            if named is value:
-                return NotImplemented
+        if issubclass(type(value), type | FunctionType) and definitions.is_found_in(value.__module__, value):
+            return NotImplemented
         return super().reducer_override(value)
 
 
 def _reducer_for(kind: type) -> _Reducer | None:
-    """What it gives must not refer to the type, which would then never be freed."""
+    """Choose the reducer for a type. The reducer must not refer to the type, or `_reducers` would keep both alive."""
 
     def is_a(module: str, name: str) -> bool:
         return issubclass(kind, getattr(sys.modules.get(module), name, ()))
@@ -148,7 +141,7 @@ def _reducer_for(kind: type) -> _Reducer | None:
         return lambda _, value: reducer(value)
     if is_a("multiprocessing.shared_memory", "SharedMemory"):
         return lambda pickler, segment: shared_files.reduce_segment(segment, pickler.pins)
-    if is_a("multiprocessing.shared_memory", "ShareableList"):  # its own way is to attach by name
+    if is_a("multiprocessing.shared_memory", "ShareableList"):  # Its own `__reduce__` attaches by name.
         return lambda _, items: (object.__new__, (type(items),), vars(items))
     if is_a("multiprocessing.managers", "BaseProxy"):
         return lambda pickler, proxy: proxies.reduce_proxy(proxy, pickler.pins)
@@ -186,12 +179,12 @@ def _with_file(make: Callable[..., CodeType], arguments: tuple[Any, ...], file: 
 
 
 def _fill(value: Any, filling: tuple[Callable[[Any, Any], object], Any]) -> None:
-    """Constructors that the master has stored may name this function."""
+    """Constructors that the master has stored name this function (see `pickle_migration.py`)."""
     definitions.fill_once(value, filling)
 
 
 def _is_plain(value: Any, ndarray: type | None, depth: int) -> bool:
-    """Whether it is only atoms and unshared arrays of numbers, in a few small containers."""
+    """Whether the value is only atoms and unshared arrays of numbers, in a few small containers."""
     kind = type(value)
     if kind is ndarray:
         dtype = value.dtype
@@ -204,7 +197,7 @@ def _is_plain(value: Any, ndarray: type | None, depth: int) -> bool:
 
 
 def _pickle(value: Any, make: _Make, in_band: _InBand | None, buffers: list[memoryview]) -> tuple[io.BytesIO, Pickler]:
-    """Which tensors are views of one storage is known only at the end, and then it takes a second pass."""
+    """Pickle the value, and do so again if the first pass found tensors that are views of one storage."""
     pickler = make(file := io.BytesIO(), 5, in_band)
     pickler.dump(value)
     if (views := pickler._views).join():
@@ -216,7 +209,7 @@ def _pickle(value: Any, make: _Make, in_band: _InBand | None, buffers: list[memo
 
 
 def dump(value: Any, make: _Make = Pickler) -> Payload:
-    """`make` is not called for plain data, and may be called twice."""
+    """Pickle a value. `make` makes the pickler: it is not called for plain data, and may be called twice."""
     if type(value) in _ATOMS:
         return pickle.dumps(value, 5), ()
     buffers: list[memoryview] = []
@@ -229,7 +222,7 @@ def dump(value: Any, make: _Make = Pickler) -> Payload:
         return False
 
     ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
-    if _is_plain(value, ndarray, 3):  # as a step's observation is; cloudpickle would cost more than all the rest
+    if _is_plain(value, ndarray, 3):  # For plain data, cloudpickle would cost more than the rest of the call.
         plain = pickle.Pickler(file := io.BytesIO(), 5, buffer_callback=in_band)
         plain.dispatch_table = {ndarray: arrays.reduce_ndarray} if ndarray else {}
         plain.dump(value)
@@ -237,7 +230,7 @@ def dump(value: Any, make: _Make = Pickler) -> Payload:
         file, pickler = _pickle(value, make, in_band, buffers)
         if pickler.pins or pickler.needs is not None:
             buffers = Attached(buffers, pickler.pins, pickler.needs)
-        if pickler.pins and not pickler.refers_to_files:  # a call holds its own pins until it is answered
+        if pickler.pins and not pickler.refers_to_files:  # A call holds its own pins until it is answered.
             shared_files.recent_pins.append(pickler.pins)
     if buffers and (size := file.tell() + sum(map(len, buffers))) > limits.VALUE_BYTES:
         raise ValueError(f"{format_size(size)} is over the limit of {format_size(limits.VALUE_BYTES)} for one value")
@@ -245,7 +238,7 @@ def dump(value: Any, make: _Make = Pickler) -> Payload:
 
 
 def captured(payload: Payload) -> Payload:
-    """A payload that no longer depends on its value's memory, so that it can be sent later, or again."""
+    """Return a payload that no longer depends on its value's memory, so that it can be sent later, or again."""
     body, buffers = payload
     if not buffers:
         return payload
@@ -258,7 +251,7 @@ def size_of(payload: Payload) -> int:
 
 
 def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], make: _Make = Pickler) -> Payload:
-    """Empty if there are none."""
+    """Pickle a call's arguments. The body is empty if there are none."""
     if not kwargs:
         if not args:
             return b"", ()
@@ -268,7 +261,7 @@ def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], make: _Make = 
 
 
 def dump_whole(value: Any, make: _Make = Pickler) -> bytes:
-    """One string of bytes, for storing."""
+    """Pickle a value into one string of bytes, which can be stored."""
     file, pickler = _pickle(value, make, None, [])
     if pickler.pins:
         shared_files.recent_pins.append(pickler.pins)
@@ -276,15 +269,15 @@ def dump_whole(value: Any, make: _Make = Pickler) -> bytes:
 
 
 def dump_in_band(value: Any, make: _Make) -> Payload:
-    """As `dump`, but with all its buffers inside the pickle."""
+    """Like `dump`, but put all the buffers inside the pickle."""
     file, pickler = _pickle(value, make, None, [])
     return file.getvalue(), Attached((), pickler.pins, pickler.needs)
 
 
 def dump_to_keep(value: Any) -> tuple[bytes, bool]:
-    """A pickle that needs nothing of ours to load, and whether it holds bytecode, which only this Python can run."""
+    """Return a pickle that loads without xparl, and whether it holds bytecode, which only this Python can run."""
     file = io.BytesIO()
-    pickler = _KeepingPickler(file, 5)
+    pickler = _CheckpointPickler(file, 5)
     pickler.dump(value)
     return file.getvalue(), pickler.has_code
 

@@ -145,7 +145,7 @@ def test_tensors_arrive_writable_and_private(transport):
 
 
 def test_calls_of_every_size_keep_their_order_when_they_outrun_the_actor(transport):
-    """On one machine this overfills the short cut both ways, so that frames alternate between it and ZeroMQ."""
+    """On one machine this overfills the Unix socket in both directions, so frames alternate between it and ZeroMQ."""
 
     @remote.remote_class(n_cpu=0, wait=False)
     class Ledger:

@@ -150,10 +150,10 @@ def test_neither_a_dead_actor_nor_a_busy_one_is_mistaken_for_a_blocked_port(scen
             client("held = busy.run('hold_gil(2)')")
             assert newcomer("busy.add(1).get()") == 1
             assert WARNING not in newcomer.output
-            until(lambda: not scene.relayed_connections(), "the way that lost to be closed")
+            until(lambda: not scene.relayed_connections(), "the connection that lost to be closed")
 
 
-def test_a_client_that_holds_the_gil_keeps_its_links_and_the_last_replies_of_ended_actors(scene):
+def test_a_client_that_holds_the_gil_keeps_its_connections_and_the_last_replies_of_ended_actors(scene):
     client = Console(scene.laptop)
     client(f"""
         a, ending = start(host="node"), start(host="node")

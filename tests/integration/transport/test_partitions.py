@@ -64,7 +64,7 @@ def test_a_client_stops_calling_an_actor_that_the_master_has_given_up_on(network
     until_gone([process])
 
 
-def test_a_link_cut_while_both_reach_the_master_fails_pending_calls_and_repeats_none(network, client):
+def test_a_connection_cut_while_both_reach_the_master_fails_pending_calls_and_repeats_none(network, client):
     _, node, laptop = network.hosts
     go = node.project / "go"
     client(
