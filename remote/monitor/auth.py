@@ -1,11 +1,15 @@
-"""What every request passes: a key, and the headers that confine the page.
+"""Checks the key of every request, and adds security headers to every response.
 
-No cookie opens anything, since browsers send a host's cookies to all of its ports. The page keeps the key in storage
+A cookie is never accepted, since browsers send a host's cookies to all of its ports. The page keeps the key in storage
 that only its own port can read, and sends it in a header. So no other site can make a request in the viewer's name.
 """
 
 from __future__ import annotations
 
+import secrets
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from starlette.concurrency import run_in_threadpool
@@ -16,11 +20,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from remote.monitor.master_connection import MasterConnection, MasterDown
 from remote.monitor.replies import error_response
-from remote.monitor.tickets import Tickets
 
 STATIC = Path(__file__).parent / "static"
-PUBLIC = "/static"
-"""The scripts and styles need no key, since they are what sends it. They say nothing of the cluster."""
+PUBLIC = "/static"  # The scripts and styles need no key, since the scripts send the key. They hold no cluster data.
+TICKET_VALID_S = 60.0
 
 _NO_KEY = "this needs a key, or the key has been revoked. `xparl monitor` prints an address with yours"
 _HEADERS = {
@@ -31,33 +34,54 @@ _HEADERS = {
 }
 
 
+class Tickets:
+    """A download link cannot send a header, so it carries a ticket for the key. Each is valid for one path, once."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._lock = clock, threading.Lock()
+        self._issued: dict[tuple[str, str], tuple[str, float]] = {}
+
+    def issue(self, key: str, path: str) -> str:
+        ticket, now = secrets.token_urlsafe(24), self._clock()
+        with self._lock:
+            self._issued = {name: entry for name, entry in self._issued.items() if entry[1] > now}
+            self._issued[ticket, path] = key, now + TICKET_VALID_S
+        return ticket
+
+    def redeem(self, ticket: str, path: str) -> str:
+        """Return the key that the ticket stands for, or "" if the ticket is not valid."""
+        with self._lock:
+            key, expires = self._issued.pop((ticket, path), ("", 0.0))
+        return key if expires > self._clock() else ""
+
+
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, source: MasterConnection, tickets: Tickets) -> None:
-        self._app, self._source, self._tickets = app, source, tickets
-        # Through tunnels, several clusters can take turns at one address, so the page keeps a key for each.
-        self._page = (STATIC / "index.html").read_text().replace("{cluster}", source.cluster_id)
-        self._old_cookie = f"xparl_{source.cluster_id}"
+    def __init__(self, app: ASGIApp, master: MasterConnection, tickets: Tickets) -> None:
+        self._app, self._master, self._tickets = app, master, tickets
+        # Through SSH tunnels, one address can lead to different clusters, so the page keeps a key for each.
+        self._page = (STATIC / "index.html").read_text().replace("{cluster}", master.cluster_id)
+        self._old_cookie = f"xparl_{master.cluster_id}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_confined(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
-                if self._old_cookie in request.cookies:  # earlier releases kept the key there
+                if self._old_cookie in request.cookies:  # A browser may still hold a key in this cookie.
                     headers.append("Set-Cookie", f"{self._old_cookie}=; Max-Age=0; Path=/")
             await send(message)
 
         request = Request(scope)
-        instead = None if scope["path"].startswith(f"{PUBLIC}/") else await run_in_threadpool(self._check, request)
-        await (instead or self._app)(scope, receive, send_confined)
+        response = None if scope["path"].startswith(f"{PUBLIC}/") else await run_in_threadpool(self._check, request)
+        await (response or self._app)(scope, receive, send_with_headers)
 
     def _check(self, request: Request) -> Response | None:
-        """The answer, unless the request may pass."""
+        """Return the response to send at once, or None if the request may go on to its route."""
         is_page = request.scope["path"] == "/" and request.method in ("GET", "HEAD")
         key = self._key_of(request, is_page)
         try:
-            viewer = self._source.viewer(key)
+            viewer = self._master.viewer(key)
         except MasterDown as error:
             return HTMLResponse(self._page, 503) if is_page else error_response(503, str(error))
         if viewer is None:

@@ -1,4 +1,4 @@
-"""The monitor's picture of the cluster, kept up at little cost to the master."""
+"""The monitor's copy of the cluster's status, which is kept current at little cost to the master."""
 
 from __future__ import annotations
 
@@ -15,34 +15,32 @@ from remote.protocol.status import ClusterView, JobView
 
 QUEUED_LISTED = 5000
 ENDED_LISTED = 10_000
-_FIRST_LOOK = 50
+_FIRST_ENDED_COUNT = 50
 
 
 class ClusterCache:
-    def __init__(self, source: MasterConnection, history: UsageHistory) -> None:
-        self.source, self.history = source, history
-        self.listing = CachedAnswer(self._listing)
-        """With every running job, the head of the queue, and the latest jobs that ended."""
+    def __init__(self, master: MasterConnection, history: UsageHistory) -> None:
+        self.master, self.history = master, history
+        self.listing = CachedAnswer(self._listing)  # Has the running jobs, the queue's head, and recent ended jobs.
         self.status = CachedAnswer(lambda: self._ask(m.FULL_STATUS))
-        self._ended: dict[str, JobView] = {}
-        """Newest first."""
+        self._ended: dict[str, JobView] = {}  # The newest job comes first.
         self._latest_rerun: str | None = None
         self._lock = threading.Lock()
 
-    def glance(self) -> None:
-        """Keep the history going, and the keys fresh for a time when the master is down."""
-        self.source.refresh_viewers()
+    def poll(self) -> None:
+        """Add a sample to the history, and refresh the keys, which are needed if the master goes down."""
+        self.master.refresh_viewers()
         self._ask(m.GetStatus(queued=0, ended=0, running=0))
 
     def _ask(self, query: m.GetStatus) -> ClusterView:
-        with self._lock:  # an older view, seen after a newer one, would make a new worker look dead
-            view = self.source.ask(query, m.Status).cluster
+        with self._lock:  # If the history saw an older view after a newer one, a new worker would look dead.
+            view = self.master.ask(query, m.Status).cluster
             self.history.observe(view, time.time())
         return view
 
     def _listing(self) -> ClusterView:
-        """Only a rerun changes an ended job, so otherwise they are fetched only back to one that is known."""
-        for count in (_FIRST_LOOK, 20 * _FIRST_LOOK, ENDED_LISTED):
+        """Fetch the jobs. Only a rerun changes an ended job, so ended jobs are fetched back to a known one only."""
+        for count in (_FIRST_ENDED_COUNT, 20 * _FIRST_ENDED_COUNT, ENDED_LISTED):
             view = self._ask(m.GetStatus(queued=QUEUED_LISTED, ended=count))
             fresh = {job.id: job for job in view.jobs if not job.is_live}
             if view.latest_rerun != self._latest_rerun:

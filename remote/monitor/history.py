@@ -1,4 +1,4 @@
-"""What only watching tells: the last hour's use, the workers that have gone, and how long GPUs have been idle."""
+"""Records what one status cannot show: the last hour's use, the workers that have gone, and the idle time of GPUs."""
 
 from __future__ import annotations
 
@@ -20,22 +20,19 @@ STEP_S = 10
 _DEAD_KEPT_S = 86_400
 _DEAD_KEPT = 100
 _IDLE_PERCENT = 2
-_IDLE_S = 60
-"""A job that is loading its data, or between two steps, is not idle yet."""
-_OUTSIDER_BYTES = 256 << 20
-"""A driver or a display holds less."""
+_IDLE_S = 60  # A shorter pause is not idleness, since a job may be loading its data or be between two steps.
+_OUTSIDER_BYTES = 256 << 20  # A driver or a display holds less GPU memory than this.
 _PLANNED_CAUSE = re.compile(r"the worker on .*? (was stopped|left after|had its token revoked)")
-"""Only for stored records that have no `planned` field."""
+"""This tells a planned exit from a death in stored records that have no `planned` field."""
 
 
 class Level(msgspec.Struct, array_like=True):
-    """Of one resource: how much there is, how much jobs have booked, and how much is measured to be in use."""
+    """How much of one resource there is, how much jobs have booked, and how much is measured to be in use."""
 
     total: float
     booked: float
     used: float
-    free: float = 0
-    """What a new job could have. Only the present value is shown, so stored samples need not have it."""
+    free: float = 0  # What a new job could have. Only the present value is shown, so stored samples may lack it.
 
 
 class Sample(msgspec.Struct):
@@ -52,10 +49,9 @@ class GoneWorker(msgspec.Struct):
     planned: bool | None = None
 
 
-class _Kept(msgspec.Struct):
+class _HistoryFile(msgspec.Struct):
     samples: list[Sample] = []
-    dead: list[GoneWorker] = []
-    """Those that left as planned are among them."""
+    dead: list[GoneWorker] = []  # This includes the workers that left as planned.
 
 
 def sample_of(view: ClusterView, now: float) -> Sample:
@@ -66,13 +62,14 @@ def sample_of(view: ClusterView, now: float) -> Sample:
             hosts.setdefault(worker.hostname, []).append(worker)
     cpu = gpu = memory = free_memory = 0.0
     for workers in hosts.values():
-        gpu += sum((gpu.utilisation or 0) / 100 for worker in workers for gpu in worker.gpus)
+        gpu += sum((each.utilisation or 0) / 100 for worker in workers for each in worker.gpus)
         unbooked = sum(worker.memory.free for worker in workers)
         measured = [worker for worker in workers if worker.machine_cpus] or workers
         cpu += fmean(worker.cpu_percent / 100 * (worker.machine_cpus or worker.cpu.total) for worker in measured)
-        memory += (used := fmean(worker.memory_used for worker in measured))
+        used = fmean(worker.memory_used for worker in measured)
+        memory += used
         size = max(worker.machine_memory or worker.memory.total for worker in measured)
-        free_memory += min(unbooked, max(size - used, 0))  # few jobs book the memory that they use
+        free_memory += min(unbooked, max(size - used, 0))  # Few jobs book the memory that they use.
     return Sample(
         int(now),
         Level(view.cpu.total, view.cpu.booked, round(cpu, 2), view.cpu.free),
@@ -86,20 +83,19 @@ def has_outsider(gpu: GpuView) -> bool:
 
 
 class UsageHistory:
-    """Any thread may read the lists: they are replaced, never changed."""
+    """Any thread may read `samples`, `dead` and `left`, since those lists are replaced and never changed."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.samples: list[Sample] = []
         self.dead: list[GoneWorker] = []
-        self.left: list[GoneWorker] = []
-        """They went as planned, and need no look."""
+        self.left: list[GoneWorker] = []  # These workers left as planned, and need no attention.
         self._alive: list[WorkerView] = []
         self._quiet_since: dict[tuple[str, int], float] = {}
 
     def load(self, path: Path) -> None:
         try:
-            kept = msgspec.json.decode(path.read_bytes(), type=_Kept)
+            kept = msgspec.json.decode(path.read_bytes(), type=_HistoryFile)
         except (OSError, msgspec.DecodeError) as error:
             log.info("starting without history: %s", error)
         else:
@@ -111,7 +107,7 @@ class UsageHistory:
 
     def save(self, path: Path) -> None:
         try:
-            locations.write_private(path, msgspec.json.encode(_Kept(self.samples, [*self.dead, *self.left])))
+            locations.write_private(path, msgspec.json.encode(_HistoryFile(self.samples, [*self.dead, *self.left])))
         except OSError as error:
             log.warning("the history was not saved: %s", error)
 
@@ -121,31 +117,30 @@ class UsageHistory:
                 recent = [sample for sample in self.samples if 0 < now - sample.time <= SPAN_S]
                 self.samples = [*recent, sample_of(view, now)]
             self._note_exits(view, now)
-            self._quiet_since = {
-                (worker.id, gpu.index): self._quiet_since.get((worker.id, gpu.index), now)
-                for worker in view.workers
-                for gpu in worker.gpus
-                if worker.state != "away"
-                and gpu.jobs
-                and gpu.utilisation is not None
-                and gpu.utilisation <= _IDLE_PERCENT
-            }
+            quiet_since = {}
+            for worker in view.workers:
+                for gpu in worker.gpus:
+                    is_quiet = gpu.utilisation is not None and gpu.utilisation <= _IDLE_PERCENT
+                    if is_quiet and gpu.jobs and worker.state != "away":
+                        quiet_since[worker.id, gpu.index] = self._quiet_since.get((worker.id, gpu.index), now)
+            self._quiet_since = quiet_since
 
     def idle_s(self, worker: WorkerView, gpu: GpuView, now: float) -> float:
-        """How long the GPU has been booked but idle, or 0."""
+        """Return how long the GPU has been booked but idle, or 0."""
         quiet_s = now - self._quiet_since.get((worker.id, gpu.index), now)
         return quiet_s if quiet_s >= _IDLE_S else 0
 
     def _note_exits(self, view: ClusterView, now: float) -> None:
         present = {worker.id for worker in view.workers}
         exits = {event.subject: event for event in view.events if event.kind in ("lost", "left")}
-        went = [
-            GoneWorker(worker, told.time, told.text, planned=told.kind == "left")
-            if (told := exits.get(worker.id))
-            else GoneWorker(worker, now, f"the worker on {worker.hostname} is gone", planned=False)
-            for worker in self._alive
-            if worker.id not in present
-        ]
+        went = []
+        for worker in self._alive:
+            if worker.id in present:
+                continue
+            if event := exits.get(worker.id):
+                went.append(GoneWorker(worker, event.time, event.text, planned=event.kind == "left"))
+            else:
+                went.append(GoneWorker(worker, now, f"the worker on {worker.hostname} is gone", planned=False))
         self._alive = view.workers
         known = *went, *self.dead, *self.left
         self._sort_gone([gone for gone in known if gone.worker.id not in present and now - gone.time < _DEAD_KEPT_S])

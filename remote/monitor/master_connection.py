@@ -20,10 +20,8 @@ T = TypeVar("T")
 M = TypeVar("M", bound=m.Message)
 
 _TIMEOUT_S = 5.0
-_REST_FACTOR = 10
-"""However many watch, the master spends about a tenth of its time at most on each kind of listing..."""
-_LONGEST_REST_S = 5.0
-"""...unless that would leave the pages further behind than this."""
+_REUSE_FACTOR = 10  # However many people watch, each kind of listing takes about a tenth of the master's time at most.
+_LONGEST_REUSE_S = 5.0  # This limit keeps the pages from falling far behind.
 
 
 class MasterDown(ClusterError):
@@ -31,7 +29,7 @@ class MasterDown(ClusterError):
 
 
 class MasterConnection:
-    """Once the master is down, questions fail at once. Only `reconnect` waits for it, so requests never pile up."""
+    """While the master is down, `ask` fails at once. Only `reconnect` waits, so web requests never pile up."""
 
     def __init__(self, address: Address, token: Token) -> None:
         self.address, self._token = address, token
@@ -61,10 +59,10 @@ class MasterConnection:
                 except TransportError:
                     self._session.close()
                     self._session = None
-        raise self._down()
+        raise MasterDown(f"the master on port {self.address.port} does not answer")
 
     def viewer(self, key: str) -> Principal | None:
-        """Whose key it is. The master is asked each time, so that a revocation holds at once."""
+        """Return whose key this is, or None. The master is asked each time, so that a revocation holds at once."""
         try:
             self.refresh_viewers()
         except MasterDown:
@@ -77,15 +75,12 @@ class MasterConnection:
         self._viewers = self.ask(m.GetViewers(), m.Viewers).by_digest
 
     def worker(self, spec: WorkerSpec) -> Session:
-        """This session has the owner's rights: check the viewer's first."""
+        """Connect to a worker. The session has the owner's rights, so check the viewer's rights first."""
         return Session.with_worker(spec, self.address, self._token.secret, _TIMEOUT_S)
-
-    def _down(self) -> MasterDown:
-        return MasterDown(f"the master on port {self.address.port} does not answer")
 
 
 class CachedAnswer(Generic[T]):
-    """A costly answer, reused for a multiple of the time that it took: a small cluster's is as good as new."""
+    """Reuses an answer for a multiple of the time that fetching it took. So a small cluster's answer is always new."""
 
     def __init__(self, fetch: Callable[[], T], clock: Callable[[], float] = time.monotonic) -> None:
         self._fetch, self._clock = fetch, clock
@@ -98,7 +93,7 @@ class CachedAnswer(Generic[T]):
             if self._kept is None or began >= self._kept[0]:
                 value = self._fetch()
                 now = self._clock()
-                self._kept = now + min((now - began) * _REST_FACTOR, _LONGEST_REST_S), value
+                self._kept = now + min((now - began) * _REUSE_FACTOR, _LONGEST_REUSE_S), value
             return self._kept[1]
 
     def expire(self) -> None:

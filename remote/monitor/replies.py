@@ -1,4 +1,4 @@
-"""What the routes share: who asks, and the form of answers."""
+"""Helpers that the routes share, to read a request and to build its JSON response."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def rights_of(request: Request) -> privacy.MayTouch:
 
 
 def listing_of(request: Request) -> ClusterView:
-    """As the viewer may see it. Searches go over this too, or they would give away what it leaves out."""
+    """Return the listing as the viewer may see it. Searches must use this too, or they would reveal hidden text."""
     return privacy.cluster_for(cache_of(request).listing.get(), rights_of(request))
 
 
@@ -43,7 +43,7 @@ def whole_number(request: Request, name: str) -> int | None:
 
 
 def reply(**fields: object) -> Response:
-    """Pages count ages from `now`, since the browser's clock may be off."""
+    """Return the fields as JSON, and the time in `now`. Pages count ages from it, as a browser's clock may be off."""
     return Response(msgspec.json.encode({"now": time.time(), **fields}), media_type="application/json")
 
 

@@ -24,12 +24,11 @@ from remote.transport.event_loop import EventLoop
 log = logging.getLogger(__name__)
 
 _SAVE_S = 60.0
-_SETTLE_S = 2.0
-"""The workers of a cluster that is starting join within this, so its history does not open with a dip."""
+_SETTLE_S = 2.0  # The first sample waits this long for a new cluster's workers, or the history would open with a dip.
 
 
 class Monitor:
-    """`listener` is a socket that already listens. Serves in `run`, until `stop`."""
+    """Serves in `run`, until `stop`. `listener` is a socket that already listens."""
 
     def __init__(self, listener: socket.socket, master: Address, token: Token, folder: Path) -> None:
         self._listener = listener
@@ -38,15 +37,15 @@ class Monitor:
         self._loop = EventLoop()
         self._stopped = threading.Event()
         self._record = daemon_records.Daemon.of_this_process("monitor", master).path
-        self._serving = self._web_was_heard = False
+        self._serving = self._web_is_alive = False
 
     def connect(self) -> None:
         self._cache.history.load(self._history_file)
-        self._cache.source.reconnect()
+        self._cache.master.reconnect()
 
     def run(self) -> None:
         self._in_thread("xparl-history", self._keep_history)
-        # Most clusters are seldom looked at, and the web libraries are a third of this process's start and memory.
+        # The web server starts at the first visit, since its libraries are a third of this process's start and memory.
         self._loop.watch(self._listener.fileno(), self._first_visit)
         try:
             self._loop.run()
@@ -55,11 +54,11 @@ class Monitor:
             self._cache.history.save(self._history_file)
 
     def stop(self) -> None:
-        """Safe from any thread, and from a signal handler."""
+        """Any thread or signal handler may call this."""
         self._loop.stop()
 
     def _in_thread(self, name: str, work: Callable[[], None]) -> None:
-        """Half a monitor would never be restarted, so the end of either thread ends the whole."""
+        """Run `work` in a thread whose end stops the monitor. Only a monitor that exits is restarted."""
 
         def run() -> None:
             try:
@@ -81,38 +80,38 @@ class Monitor:
 
         from remote.monitor.app import make_app
 
-        # No access log: the address that signs a browser in holds a key.
+        # There is no access log, since the address that signs a browser in holds a key.
         config = uvicorn.Config(make_app(self._cache), log_config=None, access_log=False, lifespan="off", ws="none")
-        config.callback_notify, config.timeout_notify = self._hear_from_web, 0
+        config.callback_notify, config.timeout_notify = self._note_web_alive, 0
         uvicorn.Server(config).run([self._listener])
 
-    async def _hear_from_web(self) -> None:
-        self._web_was_heard = True
+    async def _note_web_alive(self) -> None:
+        self._web_is_alive = True
 
-    def _show_life(self) -> None:
-        """The master kills a monitor whose record stays untouched. That takes only one of the two threads to hang."""
-        if self._web_was_heard or not self._serving:
-            self._web_was_heard = False
+    def _touch_record(self) -> None:
+        """Show that both threads are alive. The master kills a monitor whose record stays untouched."""
+        if self._web_is_alive or not self._serving:
+            self._web_is_alive = False
             with contextlib.suppress(OSError):
                 os.utime(self._record)
 
     def _keep_history(self) -> None:
-        source, backoff = self._cache.source, Backoff()
-        next_glance, next_save = time.monotonic() + _SETTLE_S, time.monotonic() + _SAVE_S
+        master, backoff = self._cache.master, Backoff()
+        next_poll, next_save = time.monotonic() + _SETTLE_S, time.monotonic() + _SAVE_S
         while True:
             now = time.monotonic()
             try:
-                if not source.is_up:
-                    source.reconnect()
+                if not master.is_up:
+                    master.reconnect()
                     backoff.reset()
-                if now >= next_glance:
-                    next_glance = now + STEP_S
-                    self._cache.glance()
+                if now >= next_poll:
+                    next_poll = now + STEP_S
+                    self._cache.poll()
             except ClusterError as error:
                 log.debug("%s", error)
             if now >= next_save:
                 next_save = now + _SAVE_S
                 self._cache.history.save(self._history_file)
-            self._show_life()
-            if self._stopped.wait(1 if source.is_up else backoff.next_delay_s()):
+            self._touch_record()
+            if self._stopped.wait(1 if master.is_up else backoff.next_delay_s()):
                 return

@@ -1,4 +1,4 @@
-"""A listing boiled down to who holds what, what waits and what happened. The page and the terminal both show it."""
+"""Sums a listing up into who holds what, what waits and what happened, for both the page and the terminal."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ class Waiting(msgspec.Struct):
 
 
 class EventSummary(msgspec.Struct):
-    """The latest of a run of events with one cause."""
+    """The latest of consecutive events with one cause, and their number."""
 
     event: Event
     count: int = 1
 
 
 def holders(view: ClusterView) -> list[UserSummary]:
-    """The largest first."""
+    """Return what each user holds and has queued, with the largest holder first."""
     # A listing has only the head of a long queue, but the shares count all of it.
     found = {share.user: UserSummary(share.user, queued=share.queued) for share in view.shares if share.queued}
     for job in view.jobs:
@@ -49,7 +49,7 @@ def holders(view: ClusterView) -> list[UserSummary]:
 
 
 def waiting(jobs: Iterable[JobView], by_name: bool = False) -> list[Waiting]:
-    """The longest wait first."""
+    """Group the queued jobs by user and reason, with the longest wait first."""
     groups: dict[tuple[str, str, str], Waiting] = {}
     for job in sorted((job for job in jobs if job.state == "queued"), key=lambda job: job.submitted_at):
         key = job.user, job.reason, job.name if by_name else ""
@@ -61,7 +61,7 @@ def waiting(jobs: Iterable[JobView], by_name: bool = False) -> list[Waiting]:
 
 
 def happenings(events: list[Event]) -> list[EventSummary]:
-    """The latest first. A program that ends a hundred actors takes one line, and does not bury a death."""
+    """Merge consecutive events with one cause, latest first, so that a hundred exits do not bury a death."""
     runs: list[EventSummary] = []
     for event in reversed(events):
         if runs and _cause(event) == _cause(runs[-1].event):

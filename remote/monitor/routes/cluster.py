@@ -1,4 +1,4 @@
-"""The cluster as a whole."""
+"""The routes for the cluster as a whole: its status, its overview and its connected programs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def status(request: Request) -> Response:
 
 
 def whoami(request: Request) -> Response:
-    view = cache_of(request).source.ask(m.GetStatus(queued=0, ended=0, running=0), m.Status).cluster
+    view = cache_of(request).master.ask(m.GetStatus(queued=0, ended=0, running=0), m.Status).cluster
     return reply(user=viewer_of(request).user, address=view.address)
 
 
@@ -42,4 +42,14 @@ def overview(request: Request) -> Response:
     )
 
 
-ROUTES = [Route("/api/v1/cluster", status), Route("/ui/whoami", whoami), Route("/ui/overview", overview)]
+def clients(request: Request) -> Response:
+    view = cache_of(request).listing.get()
+    return reply(address=view.address, clients=view.clients)
+
+
+ROUTES = [
+    Route("/api/v1/cluster", status),
+    Route("/ui/whoami", whoami),
+    Route("/ui/overview", overview),
+    Route("/ui/clients", clients),
+]

@@ -1,4 +1,4 @@
-"""One job. Everyone sees its record; only its user and the owner may read it, look inside it, end it or rerun it."""
+"""The routes for one job. Everyone sees its record, but only its user and the cluster's owner may do more."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _rerunning = threading.Lock()
 
 
 def _find(request: Request) -> m.Explanation:
-    return cache_of(request).source.ask(m.Explain(request.path_params["id"][:100]), m.Explanation)
+    return cache_of(request).master.ask(m.Explain(request.path_params["id"][:100]), m.Explanation)
 
 
 def _find_own(request: Request) -> m.Explanation:
@@ -35,12 +35,12 @@ def _find_own(request: Request) -> m.Explanation:
     return known
 
 
-def _holder(request: Request, known: m.Explanation) -> Session:
+def _worker_session(request: Request, known: m.Explanation) -> Session:
     if not known.job.attempts:
         raise HTTPException(409, "the job has not started")
     if known.holder is None:
         raise HTTPException(409, "the log is on the job's machine, where no worker runs now")
-    return cache_of(request).source.worker(known.holder)
+    return cache_of(request).master.worker(known.holder)
 
 
 def _reader(known: m.Explanation, worker: Session) -> LogReader:
@@ -56,23 +56,23 @@ def record(request: Request) -> Response:
 
 def activity(request: Request) -> Response:
     known = _find_own(request)
-    with _holder(request, known) as worker:
+    with _worker_session(request, known) as worker:
         assert known.holder
         found = worker.ask(m.Inspect(known.job.id, "stack" in request.query_params), m.Activity)
         return reply(activity=found, ip=known.holder.ip)
 
 
 def log(request: Request) -> Response:
-    """A page from `offset` on, or up to `before`. Without a place in the log on `storage`, it is the last page."""
+    """Return the page from `offset` on or up to `before`, or the last page if that position is not in this log."""
     known, offset, before = _find_own(request), whole_number(request, "offset"), whole_number(request, "before")
-    with _holder(request, known) as worker:
+    with _worker_session(request, known) as worker:
         assert known.holder
         storage, reader = known.holder.storage, _reader(known, worker)
         end = reader.end()
         if request.query_params.get("storage") != storage or max(offset or 0, before or 0) > end:
             offset = before = None
         if "following" in request.query_params and end - (offset or 0) > PAGE_BYTES:
-            offset = None  # a page that is this far behind would never catch up with a flood
+            offset = None  # A browser that is this far behind would never catch up, so it skips to the end.
         page = reader.before(end if before is None else before) if offset is None else reader.after(offset)
     return reply(
         pieces=page.pieces,
@@ -86,25 +86,24 @@ def log(request: Request) -> Response:
 
 
 def ticket(request: Request) -> Response:
-    """A link cannot carry the page's key, so the page fetches one that is good for a single download."""
+    """Issue a ticket for one download of the log, since a link cannot send the page's key."""
     path = f"/ui/jobs/{_find_own(request).job.id}/log.txt"
     return reply(ticket=request.app.state.tickets.issue(request.state.key, path))
 
 
 def download(request: Request) -> Response:
-    known, source = _find_own(request), cache_of(request).source
-    with _holder(request, known) as worker:
+    known, master = _find_own(request), cache_of(request).master
+    with _worker_session(request, known) as worker:
         end = _reader(known, worker).end()
 
     def parts() -> Iterator[bytes]:
-        """No connection stays open while the browser reads, since it may never come back for more."""
+        """Connect anew for each part, since the browser may never ask for the next one."""
         offset = 0
         while offset < end:
-            if not source.viewer(request.state.key):
+            if not master.viewer(request.state.key):
                 raise ClusterError("the key was revoked during the download")
-            with _holder(request, known) as worker:
-                reader = _reader(known, worker)
-                data, offset = reader.plain(offset, min(offset + _DOWNLOAD_BYTES, end))
+            with _worker_session(request, known) as worker:
+                data, offset = _reader(known, worker).plain(offset, min(offset + _DOWNLOAD_BYTES, end))
             yield data
 
     headers = {"Content-Disposition": f'attachment; filename="{known.job.id}.log"'}
@@ -113,18 +112,18 @@ def download(request: Request) -> Response:
 
 def cancel(request: Request) -> Response:
     cache, job = cache_of(request), _find_own(request).job
-    cache.source.ask(m.Cancel(job.id, f"was cancelled by {viewer_of(request).user} in the monitor"), m.Done)
+    cache.master.ask(m.Cancel(job.id, f"was cancelled by {viewer_of(request).user} in the monitor"), m.Done)
     cache.listing.expire()
     return reply()
 
 
 def rerun(request: Request) -> Response:
-    """Asked twice, as from two tabs, it gives the same copy."""
+    """Submit a copy of the job. A second request, as from another tab, returns the same copy."""
     cache = cache_of(request)
     with _rerunning:
         job = _find_own(request).job
         copy = job.rerun_as or tokens.new_id()
-        missing = [] if job.rerun_as else cache.source.ask(m.Rerun([(job.id, copy)]), m.Queued).missing
+        missing = [] if job.rerun_as else cache.master.ask(m.Rerun([(job.id, copy)]), m.Queued).missing
     cache.listing.expire()
     return reply(id=copy, missing=missing)
 

@@ -1,7 +1,8 @@
-"""The list of jobs: searched, filtered, sorted and cut into pages here, so that a browser gets only what it shows."""
+"""The route for the list of jobs. It searches, sorts and cuts pages here, so a browser gets only what it shows."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -45,7 +46,7 @@ def jobs(request: Request) -> Response:
     if state := query.get("state"):
         found = [job for job in found if job.state == state or (state == "ended" and not job.is_live)]
     found = sorted(found, key=lambda job: order(job, now), reverse=sort.startswith("-"))
-    pages = max(-(-len(found) // _PAGE), 1)
+    pages = max(math.ceil(len(found) / _PAGE), 1)
     page = min(whole_number(request, "page") or 1, pages)
     unlisted_queued = view.job_counts["queued"] - sum(job.state == "queued" for job in view.jobs)
     return reply(

@@ -1,4 +1,4 @@
-"""The cluster in Prometheus's text format. The names and labels are public."""
+"""The route that gives the cluster's state in Prometheus's text format. The names and labels are public."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def _of_workers(view: ClusterView) -> Iterator[Metric]:
     yield _gauge("worker_end_time_seconds", "When its allocation ends.", [(at, w.ends_at) for at, w in workers])
     states = [(at | {"state": worker.state, "origin": worker.origin}, 1) for at, worker in workers]
     yield _gauge("worker_info", "Always 1. The labels give the worker's state, and what started it.", states)
-    gpus = [(at | {"gpu": str(c.index), "model": c.model}, c) for at, worker in workers for c in worker.gpus]
+    gpus = [(at | {"gpu": str(gpu.index), "model": gpu.model}, gpu) for at, worker in workers for gpu in worker.gpus]
     busy = [(at, gpu.utilisation / 100) for at, gpu in gpus if gpu.utilisation is not None]
     yield _gauge("gpu_utilisation_ratio", "The GPU's measured utilisation.", busy)
     for name, meaning, field in (
@@ -92,16 +92,12 @@ def _of_workers(view: ClusterView) -> Iterator[Metric]:
 
 
 def _of_sharing(gpus: list[tuple[dict[str, str], GpuView]]) -> Iterator[Metric]:
-    """Jobs are counted, not named: each id as a label would be a time series of its own."""
-    counts = [
-        (at | {"priority": priority}, count)
-        for at, gpu in gpus
-        for priority, count in (
-            ("high", len(gpu.high)),
-            ("normal", len(gpu.jobs) - len(gpu.high) - len(gpu.low)),
-            ("low", len(gpu.low)),
-        )
-    ]
+    """Jobs are counted and not named, since each id in a label would make a time series of its own."""
+    counts = []
+    for at, gpu in gpus:
+        normal = len(gpu.jobs) - len(gpu.high) - len(gpu.low)
+        for priority, count in (("high", len(gpu.high)), ("normal", normal), ("low", len(gpu.low))):
+            counts.append((at | {"priority": priority}, count))
     yield _gauge("gpu_jobs", "Jobs on the GPU, by priority.", counts)
     throttles = [(at, gpu.throttle) for at, gpu in gpus if gpu.throttle]
     states = [(at | {"state": throttle.state}, 1) for at, throttle in throttles]

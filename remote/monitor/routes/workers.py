@@ -1,4 +1,4 @@
-"""Workers and their GPUs."""
+"""The routes for workers and their GPUs."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _SHOWN = ("id", "name", "item", "user", "priority")
 
 
 def _as_json(worker: WorkerView) -> dict[str, Any]:
-    """`asdict` would give the attributes' names, which differ from the public keys."""
+    """Return the fields under their public keys. `asdict` would use the attributes' names, which differ."""
     return dict(zip(worker.__struct_encode_fields__, astuple(worker), strict=True))
 
 
 def worker_rows(view: ClusterView, history: UsageHistory) -> list[dict[str, Any]]:
-    """Every worker, gone or not, with what the monitor knows of its GPUs."""
+    """Return a row for every worker, present or gone, with what the monitor knows of its GPUs."""
     now, on_gpus = time.time(), {job.id: job for job in view.jobs if job.state == "running" and job.n_gpu}
 
     def gpu_row(worker: WorkerView, gpu: GpuView) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def worker_rows(view: ClusterView, history: UsageHistory) -> list[dict[str, Any]
             "outsider": has_outsider(gpu),
         }
 
-    running = Counter(job.worker for job in view.jobs if job.state == "running")  # low jobs book no slot
+    running = Counter(job.worker for job in view.jobs if job.state == "running")  # Low jobs count, unlike in slots.
     alive = [
         _as_json(worker) | {"job_count": running[worker.id], "cards": [gpu_row(worker, gpu) for gpu in worker.gpus]}
         for worker in view.workers

@@ -1,4 +1,4 @@
-// Building elements, and bringing the page into line with new ones. Text only ever becomes text nodes, never markup.
+// Builds elements, and updates the page to match them. Text only ever becomes text nodes, never markup.
 
 const SVG_TAGS = new Set(["svg", "path", "line"]);
 const HANDLERS = ["onclick", "oninput", "onchange", "onpointermove", "onpointerleave"];

@@ -2,7 +2,7 @@
 
 const NAME = `xparl-key-${document.documentElement.dataset.cluster}`;
 
-/** From the address that `xparl monitor` prints. It replaces the stored key only once the monitor has taken it. */
+/** The key from the address that `xparl monitor` prints. It is stored only once the monitor has accepted it. */
 let offered = new URLSearchParams(location.search).get("key") || null;
 if (offered) history.replaceState(null, "", location.pathname + location.hash);
 

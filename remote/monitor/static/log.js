@@ -6,9 +6,9 @@ import { Stretch } from "./stretch.js";
 import { Terminal, lineElement } from "./terminal.js";
 
 const NEAR_PX = 600;
-const UNASKED_BYTES = 32 * 2 ** 20; // how far it goes through progress bars by itself, in search of other lines
+const UNASKED_BYTES = 32 * 2 ** 20; // The log fetches this much by itself, to find lines between progress bars.
 
-/** For the little output that the master keeps. */
+/** Render the short end of a job's output that the master keeps. */
 export function printed(text) {
   const terminal = new Terminal();
   terminal.write(1, new TextEncoder().encode(text));
@@ -39,20 +39,20 @@ export class Log {
     return this.#known.more || this.#stretch.end < this.#known.end;
   }
 
-  /** The regular update. */
+  /** Fetch new output. The page calls this at each regular update. */
   load() {
     return this.#inTurn(async () => {
       if (!this.#stretch) return this.#fetch({});
       if (this.#known.final && !this.error) return;
       if (!this.#following && this.#stretch.isFull && !this.error) {
-        this.#known.more = true; // it is fetched when the reader comes back down
+        this.#known.more = true; // New output is fetched when the reader comes back down.
         return;
       }
       await this.#fetch({ offset: this.#stretch.end, ...(this.#following && { following: 1 }) });
     });
   }
 
-  /** Each page is asked for by where the stretch ends, so only one can be on its way. */
+  /** Only one request may be in flight, since each starts from where the part of the log that is held ends. */
   #inTurn(work) {
     const done = this.#queue.then(work);
     this.#queue = done.catch(() => {});
@@ -100,15 +100,15 @@ export class Log {
           this.draw();
         });
       }
-    } catch (failure) {
-      if (!failure.isGeneral) throw failure; // the regular update reports the others
+    } catch (error) {
+      if (!error.isGeneral) throw error; // The regular update reports general errors.
     } finally {
       this.#filling = false;
     }
   }
 
   async #jump(place) {
-    await this.#inTurn(() => this.#fetch(place, true)).catch((failure) => (this.error = failure.message));
+    await this.#inTurn(() => this.#fetch(place, true)).catch((error) => (this.error = error.message));
     this.draw();
   }
 
@@ -119,7 +119,7 @@ export class Log {
 
   #onScroll() {
     const box = this.#box;
-    if (box.scrollTop === this.#scrolledTo) return; // it was not the reader who scrolled
+    if (box.scrollTop === this.#scrolledTo) return; // The script scrolled, not the reader.
     this.#scrolledTo = box.scrollTop;
     this.#following = !this.#hasLater && box.scrollHeight - box.scrollTop - box.clientHeight < 4;
     this.#goOn();
@@ -139,7 +139,7 @@ export class Log {
     return this.#lineAt(height)?.row ?? 0;
   }
 
-  /** For the panel's heading. */
+  /** Return the controls for the panel's heading. */
   controls() {
     return [
       h("button.link", { key: "start", onclick: () => this.#jump({ offset: 0 }) }, "Start"),
@@ -166,7 +166,7 @@ export class Log {
     }
     const [list, terminal] = [box.firstChild, this.#stretch.terminal];
     const anchor = this.#lineAt(box.scrollTop);
-    if (anchor) this.#onScroll(); // its event may not have come yet
+    if (anchor) this.#onScroll(); // The reader may have scrolled, and the event may not have come yet.
     const distance = anchor && box.scrollTop - anchor.offsetTop;
     const elements = terminal.shown.map((line, index) => Object.assign((line.element ??= lineElement(line)), { row: terminal.top + index }));
     const wanted = new Set(elements);

@@ -1,9 +1,9 @@
-// The frame: it finds the page that the address names, keeps it fresh, and says when it cannot.
+// The entry point. It finds the page that the address names, refreshes that page, and shows any error.
 //
 // A page is a function from a view, { id, query, setQuery, draw, refresh }, to { title, load(), render(data) }. It may
 // also have drawn(main), which is called after each drawing.
 
-import { Failure, ask } from "./api.js";
+import { RequestError, ask } from "./api.js";
 import { h, update } from "./dom.js";
 import { moment, sentence } from "./format.js";
 import { currentKey, signOut } from "./key.js";
@@ -39,7 +39,7 @@ function open() {
   const [, path, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/);
   const [name, id] = path.split("/");
   const section = SECTIONS.find((section) => section.path === name);
-  const shown = { section, data: null, failure: null };
+  const shown = { section, data: null, error: null };
   const view = {
     id: id && new URLSearchParams(`id=${id}`).get("id"), // unlike decodeURIComponent, this takes any text
     query: Object.fromEntries(new URLSearchParams(query)),
@@ -62,7 +62,7 @@ function open() {
   refresh(shown);
 }
 
-const nowhere = () => ({ title: "Not found", load: () => Promise.reject(new Failure(404, "there is no such page")) });
+const nowhere = () => ({ title: "Not found", load: () => Promise.reject(new RequestError(404, "there is no such page")) });
 
 /** One load at a time for a page; a request during one is served right after it. */
 async function refresh(shown) {
@@ -90,25 +90,25 @@ async function load(shown) {
   if (key !== currentKey()) return open(); // another tab has signed in or out, and nothing of the last user may stay
   try {
     const [data, who] = await Promise.all([shown.page.load(), me ?? ask("whoami")]);
-    if (shown === current) [shown.data, shown.failure, me] = [data, null, who];
-  } catch (failure) {
-    if (!(failure instanceof Failure)) throw failure;
-    shown.failure = failure;
-    if (failure.status === 401 && shown === current) me = shown.data = null;
+    if (shown === current) [shown.data, shown.error, me] = [data, null, who];
+  } catch (error) {
+    if (!(error instanceof RequestError)) throw error;
+    shown.error = error;
+    if (error.status === 401 && shown === current) me = shown.data = null;
   }
 }
 
 function draw(shown) {
   if (shown !== current) return;
-  const { page, data, failure } = shown;
-  const trouble = failure && TROUBLES[failure.status];
+  const { page, data, error } = shown;
+  const trouble = error && TROUBLES[error.status];
   document.title = [trouble && "⚠", page.title, "·", "xparl", me?.address].filter(Boolean).join(" ");
   update(top,
     h("a.brand", { href: "#/" }, h("img", { src: "static/icon.svg", alt: "" }), "xparl"),
     h("nav", { "aria-label": "Pages" }, SECTIONS.map((section) =>
       h("a", { href: `#/${section.path}`, "aria-current": section === shown.section && "page" }, section.title))),
     h("div.whoami", me && h("span.wide", `${me.user} @ ${me.address}`),
-      failure?.status !== 401 && [
+      error?.status !== 401 && [
         h("button.link", { key: "sign out", onclick: leave }, "Sign out"),
         h(trouble ? "span.pulse.bad" : "span.pulse", trouble ? "offline" : "live"),
       ]));
@@ -116,7 +116,7 @@ function draw(shown) {
     h("strong", trouble[0]), " ", trouble[1], trouble[2] && h("code", trouble[2]), trouble[3],
     data && ` This is how things stood at ${moment(data.now, Date.now() / 1000)}; the page recovers by itself.`));
   main.classList.toggle("stale", Boolean(trouble));
-  if (failure && !trouble) update(main, heading(page.title), empty(sentence(failure.message)));
+  if (error && !trouble) update(main, heading(page.title), empty(sentence(error.message)));
   else update(main, data && page.render(data));
   page.drawn?.(main);
 }

@@ -68,7 +68,7 @@ export class Stretch {
     this.#head = head;
   }
 
-  /** Both drop whole pages, and none that has a row from `first` to `last`, which the reader sees. */
+  /** The two methods below drop whole pages, but none that has a row from `first` to `last`, which the reader sees. */
   trimTop(first) {
     while (this.#marks.length > 2 && this.#marks[1].cursor.row < first && this.isFull) {
       this.#marks.shift();

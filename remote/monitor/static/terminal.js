@@ -21,7 +21,7 @@ export class Terminal {
   /** `held` has, for each descriptor, the start of a character or a code whose end is yet to come. */
   cursor = { row: 0, column: 0, pen: { css: "" }, held: {} };
 
-  /** Unless it is at the log's start, the cursor may go up into lines that an earlier stretch will supply. */
+  /** Unless the stretch begins at the log's start, the cursor may go up into lines that an earlier stretch will supply. */
   constructor(isAtStart = true) {
     this.highest = isAtStart ? 0 : -HEIGHT;
   }
@@ -121,7 +121,7 @@ export class Terminal {
     this.cursor = { ...cursor };
   }
 
-  /** Without the empty line on which the next output will go. */
+  /** This leaves out the empty line on which the next output will go. */
   get shown() {
     return this.lines.at(-1).length ? this.lines : this.lines.slice(0, -1);
   }
@@ -129,7 +129,7 @@ export class Terminal {
 
 export const lineElement = (line) => h("div", line.runs.map(([style, text]) => (style ? h("span", { style }, text) : text)));
 
-/** How many of the bytes are left without a UTF-8 character that is cut off at their end. */
+/** Return the number of bytes, not counting an incomplete UTF-8 character at their end. */
 function wholeLength(bytes) {
   for (let back = 1; back <= 3; back++) {
     const byte = bytes.at(-back);

@@ -82,18 +82,18 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens the monitor. The test fails if a script does, or if the page loads again or asks anyone else."""
-    context, faults = browser.new_context(), []
+    context, errors = browser.new_context(), []
 
     def open_page(visitor, fragment=""):
         page, origin = context.new_page(), f"http://{visitor.where}/"
-        page.on("pageerror", faults.append)
-        page.on("console", lambda note: "Content Security Policy" in note.text and faults.append(note.text))
-        page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
+        page.on("pageerror", errors.append)
+        page.on("console", lambda note: "Content Security Policy" in note.text and errors.append(note.text))
+        page.on("request", lambda request: request.url.startswith(origin) or errors.append(request.url))
         page.goto(visitor.url + fragment)
-        page.on("load", lambda _: faults.append("the page was loaded again"))
+        page.on("load", lambda _: errors.append("the page was loaded again"))
         assert visitor.key not in page.url
         return page
 
     yield open_page
     context.close()
-    assert not faults
+    assert not errors

@@ -118,14 +118,14 @@ def test_a_costly_answer_is_reused_for_ten_times_its_cost():
         now += 0.125
         return now
 
-    rationed = CachedAnswer(fetch, lambda: now)
-    assert rationed.get() == 0.125
+    cached = CachedAnswer(fetch, lambda: now)
+    assert cached.get() == 0.125
     now = 1.25
-    assert rationed.get() == 0.125
+    assert cached.get() == 0.125
     now = 1.5
-    assert rationed.get() == 1.625
-    rationed.expire()
-    assert rationed.get() == 1.75
+    assert cached.get() == 1.625
+    cached.expire()
+    assert cached.get() == 1.75
 
 
 def test_the_kind_of_the_event_says_whether_a_worker_left_as_planned():

@@ -6,7 +6,6 @@ import pytest
 
 from remote.monitor import log_reader
 from remote.monitor.log_reader import LogReader
-from remote.monitor.tickets import VALID_S, Tickets
 from remote.protocol import messages as m
 from remote.worker.jobs.log import JobLog
 
@@ -66,12 +65,3 @@ def test_a_long_stretch_that_was_cut_from_the_log_is_crossed_in_few_questions(lo
     text = b"".join(data for page in backwards(reader_of(JobLog(tmp_path), asked)) for _, data in page.pieces)
     assert text.startswith(b"the start\n") and text.endswith(b"the end\n") and text.count(b"was cut") == 1
     assert len(asked) < 100
-
-
-def test_a_ticket_runs_out():
-    now = 0.0
-    tickets = Tickets(lambda: now)
-    first, second = tickets.issue("key", "/path"), tickets.issue("key", "/path")
-    assert tickets.redeem(first, "/path") == "key"
-    now = VALID_S
-    assert tickets.redeem(second, "/path") == ""

@@ -1,4 +1,4 @@
-// One job: what it booked and uses, what it is doing, its log and stack, and the ways to end and to rerun it.
+// One job: what it booked and uses, what it is doing, its log and stack, and the buttons that cancel and rerun it.
 
 import { ask, askPart } from "../api.js";
 import { h } from "../dom.js";
@@ -24,7 +24,7 @@ export function job(view) {
     const data = await ask(path);
     const { job, mine } = data;
     const running = job.state === "running";
-    // A refusal, a question or a stack is about the job as it then was.
+    // A refusal, a confirmation or a stack trace is out of date once the job's state has changed.
     const latest = `${job.state} ${job.attempts} ${job.rerun_as}`;
     if (latest !== phase) [phase, stack, confirming, refusal] = [latest, stack?.activity && !isLive(job) ? stack : null, false, null];
     if (performance.now() > refusal?.until) refusal = null;
@@ -49,8 +49,8 @@ export function job(view) {
     refusal = null;
     try {
       await action();
-    } catch (failure) {
-      refusal = { text: `${ifRefused}: ${failure.message}`, until: performance.now() + REFUSAL_MS };
+    } catch (error) {
+      refusal = { text: `${ifRefused}: ${error.message}`, until: performance.now() + REFUSAL_MS };
     }
     view.draw();
     view.refresh();
@@ -93,7 +93,7 @@ export function job(view) {
     job.kind === "command" && !job.rerun_as && h("div.actions", { key: "afterwards" }, h("button", { onclick: rerun }, "Rerun"));
 
   function output({ job, mine, stderr: last }) {
-    const stderr = !isLive(job) && last; // while it lives, that is an earlier attempt's
+    const stderr = !isLive(job) && last; // A live job's stderr is from an earlier attempt.
     if (!mine) return empty(`Only ${job.user} and the cluster's owner can read it.`);
     if (!job.attempts) return empty(isLive(job) ? "It has not started." : "It never started.");
     const error = log.error && empty(sentence(log.error));
@@ -177,7 +177,7 @@ function details(job, now) {
     ["Ended", job.ended_at && date(job.ended_at)],
     ["Process id", job.pid],
     ["Attempt", job.attempts > 1 && job.attempts],
-    ["Gave way", job.preemptions && count(job.preemptions, "time")],
+    ["Preempted", job.preemptions && count(job.preemptions, "time")],
     ["Exit code", job.exit_code?.toString()],
     ["Signal", job.signal],
     ["Rerun of", job.rerun_of && link("jobs", job.rerun_of, job.rerun_of)],
