@@ -1,5 +1,6 @@
 """What the release stored, and opens without a cluster."""
 
+import importlib.util
 import json
 import sqlite3
 from contextlib import closing
@@ -59,6 +60,9 @@ def test_a_slurm_launch_is_found_and_its_ticket_opens(tmp_path, monkeypatch):
     fields = msgspec.msgpack.decode(ticket)
     assert fields.pop("type") == "Ticket"
     release.assert_kept(fields, msgspec.msgpack.decode(ticket, type=Ticket))
+    # Slurm keeps the script of a pending allocation, so the module that the script runs must stay.
+    words = (folder / "launch/first.sh").read_text().split()
+    assert importlib.util.find_spec(words[words.index("-m") + 1])
 
 
 def test_what_users_pickled_themselves_loads(machine):

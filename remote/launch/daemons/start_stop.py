@@ -57,7 +57,7 @@ class Starting:
 
 
 def launch(config: DaemonConfig) -> Starting:
-    command, folder = subprocesses.own_command("remote.launch.daemons.main")
+    command, folder = subprocesses.own_command("remote.launch.daemon")
     env = {name: value for name, value in subprocesses.own_environment().items() if name != "XPARL_TOKEN"}
     process = subprocess.Popen(
         [*command, config.role],

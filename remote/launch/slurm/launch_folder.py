@@ -36,7 +36,7 @@ class LaunchFolder:
 
     def script(self, name: str, ticket: Ticket) -> Path:
         """It needs nothing of our environment, which `--export=NONE` would withhold."""
-        command, cwd = subprocesses.own_command("remote.launch.daemons.main")
+        command, cwd = subprocesses.own_command("remote.launch.daemon")
         root, start, config = (shlex.quote(str(path)) for path in (locations.root(), cwd, self.folder / name))
         text = f"#!/bin/sh\nexport XPARL_HOME={root}\ncd {start} && exec {shlex.join(command)} worker < {config}\n"
         locations.write_private(self.folder / name, msgspec.msgpack.encode(ticket))

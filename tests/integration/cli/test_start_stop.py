@@ -164,7 +164,7 @@ def test_stop_ends_one_cluster_and_spares_a_look_alike_with_a_recorded_pid(machi
     message = refusal(machine, "status")
     assert doomed in message and spared in message
 
-    look_alike = psutil.Process(machine.spawn("-c", "input()", "-m", "remote.launch.daemons.main", "master").pid)
+    look_alike = psutil.Process(machine.spawn("-c", "input()", "-m", "remote.launch.daemon", "master").pid)
     paths = list(machine.home.glob("hosts/*/daemons/master-*.json"))
     record = next(
         record for record in map(json.loads, (path.read_text() for path in paths)) if record["address"] == doomed

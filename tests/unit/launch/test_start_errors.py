@@ -5,7 +5,8 @@ import pytest
 
 from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
-from remote.launch.daemons import main, start_stop
+from remote.launch import daemon
+from remote.launch.daemons import start_stop
 from remote.launch.daemons.config import StartError, WorkerConfig
 from remote.system.host import Address
 from remote.transport.connection import TransportError
@@ -36,7 +37,7 @@ def test_a_name_that_cannot_be_resolved_counts_as_unreachable(order, monkeypatch
         raise ClusterError("no such name")
 
     monkeypatch.setattr(Address, "resolved", fail)
-    monkeypatch.setattr(main, "_settle_in", lambda *_: None)
+    monkeypatch.setattr(daemon, "_settle_in", lambda *_: None)
     with pytest.raises(TransportError, match="no such name") as caught:
-        main._run_worker(order(TOKEN))
+        daemon._run_worker(order(TOKEN))
     assert caught.value.kind == "unreachable"

@@ -39,7 +39,7 @@ from remote.system import host
 from remote.transport import sockets
 from remote.transport.connection import TransportError
 
-log = logging.getLogger("remote.launch.daemons.main")
+log = logging.getLogger("remote.launch.daemon")
 
 _AnyConfig = MasterConfig | MonitorConfig | WorkerConfig | LauncherConfig | Ticket
 
