@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import signal
-import subprocess
-from collections.abc import Iterator
 
 import click
 
@@ -14,7 +10,7 @@ from remote.access import find_master
 from remote.cli.common import NO_CLUSTER, Parsed, address_option, find_address
 from remote.cli.worker_flags import Flags, duration, ip_address, worker_flags
 from remote.exceptions import ClusterError
-from remote.home import daemon_records, locations, stored_tokens
+from remote.home import daemon_records, stored_tokens
 from remote.launch.daemons import monitor_supervisor, saved_flags, start_stop
 from remote.launch.daemons.config import MasterConfig, WorkerConfig
 from remote.launch.slurm import launch_folder
@@ -25,7 +21,6 @@ from remote.system.host import Address
 _PORT = click.IntRange(1, 65535)
 _DEFAULTS = Settings()
 _EVERYWHERE = "0.0.0.0"
-Started = list[subprocess.Popen[bytes]]
 
 
 def _timeout(text: str) -> float:
@@ -105,14 +100,13 @@ def start(
     monitor_supervisor.stop(local)  # left by a master that crashed; its pages and its history carry over to the new one
     bound, options = "" if ip in (None, _EVERYWHERE) else str(ip), flags.options
     listening = contextlib.nullcontext() if no_monitor else monitor_supervisor.listen(monitor_host, monitor_port, port)
-    with supervised(flags) as started, listening as listener:
+    with start_stop.supervised(flags.foreground) as started, listening as listener:
         where = Address(*listener.getsockname()) if listener else None
         settings = Settings(bound, not no_encryption, worker_timeout, client_timeout, _url(where, bound))
-        common = {"folder": _folder(flags, local), "foreground": flags.foreground, "debug": flags.debug}
-        config = MasterConfig(port, settings, where, **common)  # type: ignore[arg-type]
+        config = MasterConfig(port, settings, where, **flags.daemon_fields(port))
         master, outcome = start_stop.start(config)
         started.append(master)
-        saved_flags.keep(port, kept)
+        saved_flags.save(port, kept)
         lines = [f"The cluster is running at {outcome.address}.", *recalled]
         token = stored_tokens.stored_token(local).reveal()
         launching = monitor_supervisor.launch(config, token, listener) if listener else contextlib.nullcontext()
@@ -128,8 +122,8 @@ def start(
             if starting:
                 started.append(starting.ready()[0])
         if where:
-            moved = where.port not in (monitor_port, usual := monitor_supervisor.usual_port(port))
-            remark = f" (port {usual} is not available)" if moved else ""
+            usual = port + monitor_supervisor.PORT_OFFSET
+            remark = "" if where.port in (monitor_port, usual) else f" (port {usual} is not available)"
             lines.append(f"The monitor is at {settings.monitor_url}{remark}.")
         click.echo("\n".join([*lines, "", _how_to_join(Address.parse(outcome.address), monitored=bool(where))]))
 
@@ -167,53 +161,17 @@ def _how_to_join(address: Address, monitored: bool) -> str:
 def connect(address: Address | None, flags: Flags) -> None:
     """Add this machine to a cluster as a worker."""
     access, _ = find_master.sign_in(find_address(address))
-    with supervised(flags) as started:
+    with start_stop.supervised(flags.foreground) as started:
         click.echo("\n".join(_start_worker(access.address, access.token.reveal(), flags, started)))
 
 
-def _start_worker(address: Address, token: str, flags: Flags, started: Started, with_master: bool = False) -> list[str]:
-    common = {"folder": _folder(flags, address), "foreground": flags.foreground, "debug": flags.debug}
-    process, outcome = start_stop.start(WorkerConfig(str(address), token, flags.options, with_master, **common))  # type: ignore[arg-type]
+def _start_worker(
+    address: Address, token: str, flags: Flags, started: start_stop.Started, with_master: bool = False
+) -> list[str]:
+    config = WorkerConfig(str(address), token, flags.options, with_master, **flags.daemon_fields(address.port))
+    process, outcome = start_stop.start(config)
     started.append(process)
     return [f"Worker {outcome.worker} offers {outcome.offer} of {host.hostname()}.", *outcome.remarks]
-
-
-def _folder(flags: Flags, master: Address) -> bytes:
-    return os.fsencode(locations.state_folder(master.port, flags.state_dir))
-
-
-@contextlib.contextmanager
-def supervised(flags: Flags) -> Iterator[Started]:
-    """End what was started if anything fails, or in the foreground once we are told to stop or a daemon ends."""
-    started: Started = []
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if flags.foreground and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
-    try:
-        yield started
-        if not flags.foreground:
-            started = []
-            return
-        with contextlib.suppress(KeyboardInterrupt):
-            ended = _first_end(started)
-            if ended.si_status:
-                # As after a crash in the background, the others stay, and a new `start` takes up where this left off.
-                started = []
-                raise ClusterError(f"process {ended.si_pid} has failed; see its log above")
-    finally:
-        for process in started:
-            start_stop.end(process)
-
-
-def _first_end(started: Started) -> os.waitid_result:
-    """Of a master or a worker. A monitor's end is not ours: the master starts another."""
-    while True:
-        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
-        assert ended
-        process = next(process for process in started if process.pid == ended.si_pid)
-        if start_stop.role_of(process) != "monitor":
-            return ended
-        process.wait()
 
 
 @click.command()

@@ -11,11 +11,9 @@ import click
 from msgspec.structs import replace
 
 from remote.access import find_master
-from remote.cli.cluster import supervised
 from remote.cli.common import Parsed, address_option, cluster_at, find_address, note, plain
 from remote.cli.worker_flags import Flags, duration, unlisted, worker_flags
 from remote.exceptions import ClusterError
-from remote.home import locations
 from remote.launch.daemons import start_stop
 from remote.launch.daemons.config import LauncherConfig, Ticket
 from remote.launch.slurm import commands as slurm
@@ -24,8 +22,6 @@ from remote.launch.worker_access import WorkerAccess
 from remote.protocol import messages as m
 from remote.resources import UNIT, format_duration
 from remote.system.host import Address
-
-_WORDS = {"joined": "joined", "present": "already there", "failed": "failed"}
 
 
 @click.group()
@@ -57,11 +53,13 @@ def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address
 
     The flags of `connect` apply on each host. It exits with 1 if any host failed.
     """
-    from remote.launch.ssh import launcher  # asyncio is slow to import
+    import asyncio  # This is slow to import, and no other command needs it.
+
+    from remote.launch.ssh import launcher
 
     def report(result: launcher.HostResult) -> None:
         counts[result.state] += 1
-        click.echo(plain(f"{str(result.login).ljust(width)}  {_WORDS[result.state]}: {result.text}"))
+        click.echo(plain(f"{str(result.login).ljust(width)}  {result.state}: {result.text}"))
         for remark in result.remarks:
             click.echo(plain(f"{'':{width}}  {remark}"))
 
@@ -74,10 +72,9 @@ def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address
     with cluster_at(address) as cluster:
         worker_access = WorkerAccess(*cluster)
         workers = cluster.master.ask(m.GetWorkers(), m.Workers).workers
-        launcher.SshLauncher(worker_access, workers, _ticket(worker_access.address(), flags), python, timeout).run(
-            logins, report
-        )
-    summary = ", ".join(f"{counts[state]} {words}" for state, words in _WORDS.items() if counts[state])
+        ticket = _ticket(worker_access.address(), flags)
+        asyncio.run(launcher.SshLauncher(worker_access, workers, ticket, python, timeout, report).run(logins))
+    summary = ", ".join(f"{counts[state]} {state}" for state in ("joined", "already there", "failed") if counts[state])
     if unsettled := len(logins) - counts.total():
         raise ClusterError(f"interrupted, and nothing is left on {unsettled} host(s){summary and '; '}{summary}")
     if counts["failed"]:
@@ -133,19 +130,10 @@ def on_slurm(
         raise click.UsageError(str(error)) from None
     flags = flags._replace(options=replace(options, cpu=0 if options.cpu == 0 else None))
     access, _ = find_master.sign_in(find_address(address))
-    folder = locations.state_folder(access.address.port, flags.state_dir)
-    config = LauncherConfig(
-        _ticket(access.address, flags, access.token.reveal()),
-        workers,
-        max_workers or 0,
-        list(map(os.fsencode, asked)),
-        os.getcwdb(),
-        wait,
-        folder=os.fsencode(folder),
-        foreground=flags.foreground,
-        debug=flags.debug,
-    )
-    with supervised(flags) as started:
+    ticket, fields = _ticket(access.address, flags, access.token.reveal()), flags.daemon_fields(access.address.port)
+    sbatch_arguments = list(map(os.fsencode, asked))
+    config = LauncherConfig(ticket, workers, max_workers or 0, sbatch_arguments, os.getcwdb(), wait, **fields)
+    with start_stop.supervised(flags.foreground) as started:
         if workers and wait:
             note(f"Submitting {workers} worker(s), and waiting up to {format_duration(wait)} for them to join.")
         process, outcome = start_stop.start(config)
@@ -153,6 +141,7 @@ def on_slurm(
         if not flags.foreground:
             for line in outcome.remarks:
                 click.echo(plain(line))
-            click.echo(f"What Slurm does from here on is logged in {folder}/logs/launcher-{process.pid}.log")
+            log = f"{os.fsdecode(config.folder)}/logs/launcher-{process.pid}.log"
+            click.echo(f"What Slurm does from here on is logged in {log}")
     if outcome.failed_workers:
         raise ClusterError(f"{outcome.failed_workers} of {workers} workers did not start; the others stay")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import click
 
 from remote.cli.common import Parsed
+from remote.home import locations
 from remote.resources import parse_count, parse_duration
 from remote.system.host import Address
 from remote.worker.options import WorkerOptions
@@ -21,6 +23,11 @@ class Flags(NamedTuple):
     state_dir: Path | None
     foreground: bool
     debug: bool
+
+    def daemon_fields(self, master_port: int) -> dict[str, Any]:
+        """Return the fields that every daemon's config has."""
+        folder = os.fsencode(locations.state_folder(master_port, self.state_dir))
+        return {"folder": folder, "foreground": self.foreground, "debug": self.debug}
 
 
 def _cpus(text: str) -> int:

@@ -1,7 +1,7 @@
-"""A master, monitor, worker or launcher as a process of its own. Run as `python -m`, by `daemons` or by Slurm.
+"""The program that a master, monitor, worker or Slurm launcher runs. Stored Slurm scripts name this module.
 
-Its order comes on standard input, since it may hold a token. It answers with one line on standard output, once it is
-ready or has failed, and logs to a bounded file or, in the foreground, to standard error.
+The configuration comes on standard input, since it may hold a token. The daemon answers with one line on standard
+output once it is ready or has failed, and logs to a bounded file or, in the foreground, to standard error.
 """
 
 from __future__ import annotations
@@ -22,16 +22,8 @@ from remote.access import find_master
 from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
 from remote.home import daemon_records, locations, stored_tokens
-from remote.launch.daemons.config import (
-    DaemonConfig,
-    LauncherConfig,
-    MasterConfig,
-    MonitorConfig,
-    StartOutcome,
-    Ticket,
-    WorkerConfig,
-    describe_offer,
-)
+from remote.launch.daemons import config as configs
+from remote.launch.daemons.config import StartOutcome
 from remote.protocol.messages import Welcome
 from remote.protocol.records import printable
 from remote.resources import MIB
@@ -41,25 +33,25 @@ from remote.transport.connection import TransportError
 
 log = logging.getLogger("remote.launch.daemon")
 
-_AnyConfig = MasterConfig | MonitorConfig | WorkerConfig | LauncherConfig | Ticket
+_LOGS_KEPT = 40
 
 
 def main() -> int:
-    config = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_AnyConfig)
+    config = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=configs.AnyConfig)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sockets.raise_descriptor_limit()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         match config:
-            case MasterConfig():
+            case configs.MasterConfig():
                 _run_master(config)
-            case MonitorConfig():
+            case configs.MonitorConfig():
                 _run_monitor(config)
-            case WorkerConfig():
+            case configs.WorkerConfig():
                 _run_worker(config)
-            case Ticket():
+            case configs.Ticket():
                 _run_worker(config.config(foreground=True))
-            case LauncherConfig():
+            case configs.LauncherConfig():
                 _run_launcher(config)
     except (ClusterError, OSError) as error:
         unreachable = isinstance(error, TransportError) and error.kind == "unreachable"
@@ -69,12 +61,12 @@ def main() -> int:
     return 0
 
 
-def _run_master(config: MasterConfig) -> None:
+def _run_master(config: configs.MasterConfig) -> None:
     from remote.launch.daemons import monitor_supervisor
     from remote.master.server import Master
 
-    gc.set_threshold(50_000, 20, 100)  # by default the collector walks every waiting job again and again
-    folder = _settle_in(config, "master.log")
+    gc.set_threshold(50_000, 20, 100)  # By default, the collector would walk every waiting job again and again.
+    folder = _set_up_folder_and_log(config, "master.log")
     master = Master(folder, config.port, config.settings)
     local = host.Address(host.LOOPBACK, master.port)
     stored_tokens.store_token(local, master.token)
@@ -85,83 +77,86 @@ def _run_master(config: MasterConfig) -> None:
         with monitor_supervisor.kept_running(config, local, master.token.reveal()):
             master.run()
 
-    _recorded(daemon_records.Daemon.of_this_process("master", local), master.stop, serve)
+    _serve_recorded(daemon_records.Daemon.of_this_process("master", local), master.stop, serve)
 
 
-def _run_monitor(config: MonitorConfig) -> None:
+def _run_monitor(config: configs.MonitorConfig) -> None:
     from remote.monitor.server import Monitor
 
-    folder = _settle_in(config, "monitor.log")
+    folder = _set_up_folder_and_log(config, "monitor.log")
     local = host.Address(host.LOOPBACK, config.master_port)
-    monitor = Monitor(socket.socket(fileno=config.listener), local, Token.parse(config.token, "the order"), folder)
+    monitor = Monitor(socket.socket(fileno=config.listener), local, Token.parse(config.token, "the config"), folder)
     monitor.connect()
 
     def serve() -> None:
         _answer(StartOutcome(), config)
         monitor.run()
 
-    _recorded(daemon_records.Daemon.of_this_process("monitor", local), monitor.stop, serve)
+    _serve_recorded(daemon_records.Daemon.of_this_process("monitor", local), monitor.stop, serve)
 
 
-def _run_worker(config: WorkerConfig) -> None:
+def _run_worker(config: configs.WorkerConfig) -> None:
     from remote.launch.slurm import allocation
     from remote.worker.server import Worker
 
-    folder = _settle_in(config, f"worker-{os.getpid()}.log")
+    folder = _set_up_folder_and_log(config, f"worker-{os.getpid()}.log")
     address = host.Address.parse(config.address)
     try:
         address.resolved()
     except ClusterError as error:
         raise TransportError(str(error), "unreachable") from None
     access, welcome = find_master.sign_in(address, config.token)
-    options, remarks, why = config.options, list[str](), "was stopped"
+    options, remarks, stop_reason = config.options, list[str](), "was stopped"
     if found := allocation.find(os.environ):
-        options, remarks = allocation.fitted(options, found, with_gpus=config.launched)
-        why = f"was stopped: Slurm job {found.job} was cancelled or ran out of time" if config.launched else why
+        options, remarks = allocation.fit_options(options, found, with_gpus=config.launched)
+        if config.launched:
+            stop_reason = f"was stopped: Slurm job {found.job} was cancelled or ran out of time"
         if not config.foreground:
             remarks.append(f"It ends with Slurm job {found.job}. In a job's script, add --foreground to keep both.")
     worker = Worker(access, welcome, options, folder)
-    spec, offer = worker.spec, describe_offer(worker.spec)
+    spec, offer = worker.spec, configs.describe_offer(worker.spec.cpu, worker.spec.gpus)
 
     def ready() -> None:
         _answer(StartOutcome(worker=spec.id, offer=offer, remarks=worker.remarks + remarks), config)
         log.info("worker %s has joined %s with %s", spec.id, address, offer)
 
-    record = daemon_records.Daemon.of_this_process("worker", _known_as(address, welcome), config.with_master)
-    _recorded(record, lambda: worker.stop(why), lambda: worker.run(ready))
+    record = daemon_records.Daemon.of_this_process("worker", _recorded_address(address, welcome), config.with_master)
+    _serve_recorded(record, lambda: worker.stop(stop_reason), lambda: worker.run(ready))
 
 
-def _run_launcher(config: LauncherConfig) -> None:
+def _run_launcher(config: configs.LauncherConfig) -> None:
     from remote.launch.slurm.launcher import SlurmLauncher
 
-    _settle_in(config, f"launcher-{os.getpid()}.log")
+    _set_up_folder_and_log(config, f"launcher-{os.getpid()}.log")
     address = host.Address.parse(config.ticket.address)
     access, welcome = find_master.sign_in(address, config.ticket.token)
     launcher = SlurmLauncher(config, access, welcome)
-    record = daemon_records.Daemon.of_this_process("launcher", _known_as(address, welcome))
-    _recorded(record, launcher.stop, lambda: launcher.run(record, lambda outcome: _answer(outcome, config)))
+    record = daemon_records.Daemon.of_this_process("launcher", _recorded_address(address, welcome))
+    _serve_recorded(record, launcher.stop, lambda: launcher.run(record, lambda outcome: _answer(outcome, config)))
 
 
-def _known_as(master: host.Address, welcome: Welcome) -> host.Address:
+def _recorded_address(master: host.Address, welcome: Welcome) -> host.Address:
+    """A master on this machine is recorded under its loopback address, whichever address was used to reach it."""
     return host.Address(host.LOOPBACK, master.port) if welcome.machine == host.machine_id() else master
 
 
-def _settle_in(config: DaemonConfig, log_name: str) -> Path:
+def _set_up_folder_and_log(config: configs.DaemonConfig, log_name: str) -> Path:
     folder = locations.private_folder(Path(os.fsdecode(config.folder)))
     handler: logging.Handler = logging.StreamHandler()
     if not config.foreground:
         logs = locations.private_folder(folder / "logs")
-        for old in sorted(logs.glob("*-*"), key=lambda path: -path.stat().st_mtime)[40:]:
+        for old in sorted(logs.glob("*-*"), key=lambda path: -path.stat().st_mtime)[_LOGS_KEPT:]:
             old.unlink(missing_ok=True)
         handler = logging.handlers.RotatingFileHandler(logs / log_name, "a", 4 * MIB, 1, "utf-8", errors="replace")
         sys.excepthook = lambda *error: log.critical("crashed", exc_info=error) or sys.__excepthook__(*error)  # type: ignore[func-returns-value]
-    logging.raiseExceptions = False  # a full disk must not stop us
+    logging.raiseExceptions = False  # A full disk must not stop the daemon.
     level = logging.DEBUG if config.debug else logging.INFO
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     return folder
 
 
-def _recorded(daemon: daemon_records.Daemon, stop: Callable[[], None], serve: Callable[[], None]) -> None:
+def _serve_recorded(daemon: daemon_records.Daemon, stop: Callable[[], None], serve: Callable[[], None]) -> None:
+    """Serve until a signal comes, with a record on disk by which `xparl stop` finds this process."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop())
     daemon.record()
@@ -171,22 +166,22 @@ def _recorded(daemon: daemon_records.Daemon, stop: Callable[[], None], serve: Ca
         daemon.erase()
 
 
-def _answer(outcome: StartOutcome, config: DaemonConfig | None = None) -> bool:
-    """Tell whoever started us, then let go of their pipes. Returns False if they have been told already."""
-    if os.path.samestat(os.fstat(0), os.fstat(1)):
+def _answer(outcome: StartOutcome, config: configs.DaemonConfig | None = None) -> bool:
+    """Answer the process that started this one, and release its pipes. Return False if it was answered before."""
+    if os.path.samestat(os.fstat(0), os.fstat(1)):  # Both are /dev/null after the first answer.
         return False
     try:
         os.write(1, msgspec.json.encode(outcome) + b"\n")
     except BrokenPipeError:
         pass
-    nowhere = os.open(os.devnull, os.O_WRONLY)
+    devnull = os.open(os.devnull, os.O_WRONLY)
     for fd in (1, 2) if config and not config.foreground else (1,):
-        os.dup2(nowhere, fd)
-    os.close(nowhere)
+        os.dup2(devnull, fd)
+    os.close(devnull)
     return True
 
 
 if __name__ == "__main__":
     code = main()
-    gc.freeze()  # `xparl stop` need not wait while all that we imported is collected
+    gc.freeze()  # This spares `xparl stop` the wait for a last collection of every imported object.
     sys.exit(code)

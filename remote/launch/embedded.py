@@ -1,13 +1,13 @@
-"""The embedded cluster's process: a master and a worker, on loopback, for as long as its parent lives.
+"""The program of an embedded cluster: a master and a worker on loopback, for as long as the parent process lives.
 
-Run as `python -m`, by `remote.client.embedded`.
+`remote.client.embedded` runs this module with `python -m`.
 """
 
 from __future__ import annotations
 
 import gc
 
-if __name__ == "__main__":  # imports leave next to no garbage, and looking for it takes a twentieth of their time
+if __name__ == "__main__":  # Imports leave little garbage, and looking for it takes a twentieth of their time.
     gc.disable()
 
 import contextlib
@@ -30,7 +30,6 @@ from remote.home import rescue
 from remote.job import template
 from remote.protocol.messages import Welcome
 from remote.protocol.records import Settings, printable
-from remote.resources import UNIT, format_count
 from remote.system import host, linux
 from remote.transport import sockets
 from remote.worker.jobs import templates
@@ -48,7 +47,7 @@ def main(request: EmbeddedRequest) -> None:
     try:
         _serve(request, folder, preforked)
     except (ClusterError, OSError) as error:
-        _say(EmbeddedReady(error=printable(str(error))))
+        _answer(EmbeddedReady(error=printable(str(error))))
     finally:
         clear_away(folder, rescue.place())
     os._exit(0)
@@ -61,54 +60,52 @@ def _warm_up() -> None:
 
 
 def _serve(request: EmbeddedRequest, folder: Path, preforked: PreforkedTemplate | None) -> None:
-    # Only now, so that the template neither waits for these nor carries them.
+    # These are imported after the template has forked, so that it neither waits for them nor carries them.
+    from remote.launch.daemons.config import describe_offer
     from remote.master.server import Master
     from remote.worker.server import Worker
 
     gc.enable()
     settings = Settings(host=host.LOOPBACK)
     master = Master(folder, 0, settings, durable=False)
-    broken = threading.Event()
-    threading.Thread(target=_run_master, args=(master.run, broken), name="xparl-master", daemon=True).start()
+    master_ended = threading.Event()
+    threading.Thread(target=_run_master, args=(master.run, master_ended), name="xparl-master", daemon=True).start()
     access = Access(master.address, master.token, master.token.secret)
     welcome = Welcome("", "owner", settings, host.machine_id(), VERSION, time.time())
     options = WorkerOptions(cpu=request.cpu, gpu_num="all" if request.gpu_num is None else request.gpu_num)
     worker = Worker(access, welcome, options, folder)
     if preforked:
         worker.adopt(preforked)
+
+    def watch_parent() -> None:
+        # This polls, since the parent's forked children would hold a pipe open, and a parent-death signal is also
+        # sent when just one of the parent's threads ends.
+        while os.getppid() == request.parent_pid and not master_ended.wait(0.25):
+            pass
+        worker.stop()
+
     signal.signal(signal.SIGTERM, lambda *_: worker.stop())
-    threading.Thread(
-        target=_outlive, args=(request.parent_pid, broken, worker.stop), name="xparl-parent", daemon=True
-    ).start()
-    offer = f"{format_count(worker.spec.cpu, 'CPU')} and {format_count(len(worker.spec.gpus) * UNIT, 'GPU')}"
+    threading.Thread(target=watch_parent, name="xparl-parent", daemon=True).start()
+    offer = describe_offer(worker.spec.cpu, worker.spec.gpus)
     remarks = worker.remarks if request.gpu_num != 0 else []
     linux.trim_heap()
     worker.run(
-        lambda: _say(EmbeddedReady("", master.port, master.token.reveal(), offer, remarks)), check_template=False
+        lambda: _answer(EmbeddedReady("", master.port, master.token.reveal(), offer, remarks)), check_template=False
     )
 
 
-def _run_master(run: Callable[[], None], broken: threading.Event) -> None:
+def _run_master(run: Callable[[], None], master_ended: threading.Event) -> None:
     """Nobody will start this master again, so the whole cluster ends with it."""
     try:
-        with contextlib.suppress(ClusterError):  # it has logged its report
+        with contextlib.suppress(ClusterError):  # The master has logged the error.
             run()
     finally:
-        broken.set()
+        master_ended.set()
 
 
-def _outlive(parent_pid: int, broken: threading.Event, stop: Callable[[], None]) -> None:
-    """A pipe would be held open by the parent's forked children, and a death signal fires when a mere thread ends."""
-    while os.getppid() == parent_pid and not broken.wait(0.25):
-        pass
-    stop()
-
-
-def _say(ready: EmbeddedReady) -> None:
-    try:
+def _answer(ready: EmbeddedReady) -> None:
+    with contextlib.suppress(BrokenPipeError):  # The parent has had its answer already, or is gone.
         os.write(1, msgspec.json.encode(ready) + b"\n")
-    except BrokenPipeError:  # the parent has heard from us already, or is gone
-        pass
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
-"""What a daemon is told when it is started, and what it answers."""
+"""The configuration that a daemon is given when it is started, and the outcome that it answers with."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sized
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from remote.exceptions import ClusterError
 from remote.home import locations
-from remote.protocol.records import Settings, WorkerSpec
+from remote.protocol.records import Settings
 from remote.resources import UNIT, format_count
 from remote.system.host import Address
 from remote.worker.options import WorkerOptions
@@ -29,7 +31,7 @@ class MasterConfig(DaemonConfig):
     port: int
     settings: Settings
     monitor: tuple[str, int] | None
-    """Where the monitor listens, for when it has to be started again."""
+    """The monitor's address, which the master needs to restart the monitor."""
 
 
 class MonitorConfig(DaemonConfig):
@@ -44,13 +46,13 @@ class WorkerConfig(DaemonConfig):
     token: str
     options: WorkerOptions
     with_master: bool = False
-    """This is the worker that `xparl start` runs."""
+    """Whether `xparl start` ran this worker beside its master."""
     launched: bool = False
-    """It came by a `Ticket`. A Slurm allocation that it finds itself in is then all its own, GPUs included."""
+    """Whether `xparl launch` started the worker. If so, the worker offers the GPUs of its Slurm allocation too."""
 
 
 class Ticket(msgspec.Struct, tag=True):
-    """A worker's order as it travels to another machine, which alone knows where its state belongs."""
+    """A worker's configuration for another machine, which chooses the state folder. Slurm launches store it."""
 
     address: str
     token: str
@@ -59,28 +61,23 @@ class Ticket(msgspec.Struct, tag=True):
     debug: bool = False
 
     def config(self, foreground: bool = False) -> WorkerConfig:
-        top = Path(os.fsdecode(self.state_dir)) if self.state_dir else None
-        folder = os.fsencode(locations.state_folder(Address.parse(self.address).port, top))
-        return WorkerConfig(
-            self.address,
-            self.token,
-            self.options,
-            launched=True,
-            folder=folder,
-            foreground=foreground,
-            debug=self.debug,
-        )
+        state_dir = Path(os.fsdecode(self.state_dir)) if self.state_dir else None
+        folder = os.fsencode(locations.state_folder(Address.parse(self.address).port, state_dir))
+        fields: dict[str, Any] = {"folder": folder, "foreground": foreground, "debug": self.debug}
+        return WorkerConfig(self.address, self.token, self.options, launched=True, **fields)
 
 
 class LauncherConfig(DaemonConfig):
     ticket: Ticket
-    """With the launcher's own address and token, which it replaces for the workers."""
+    """Holds the launcher's own address and token. The workers get a copy with theirs."""
     workers: int
-    most: int
-    arguments: list[bytes]
-    """For sbatch, which runs in `cwd`."""
+    max_workers: int
+    sbatch_arguments: list[bytes]
     cwd: bytes
     wait_s: float
+
+
+AnyConfig = MasterConfig | MonitorConfig | WorkerConfig | LauncherConfig | Ticket
 
 
 class StartOutcome(msgspec.Struct):
@@ -91,7 +88,7 @@ class StartOutcome(msgspec.Struct):
     offer: str = ""
     remarks: list[str] = []
     failed_workers: int = 0
-    """Of a launcher: how many of its first workers did not start."""
+    """How many of a Slurm launcher's first workers did not start."""
 
 
 class StartError(ClusterError):
@@ -102,5 +99,5 @@ class StartError(ClusterError):
         self.master_unreachable = master_unreachable
 
 
-def describe_offer(spec: WorkerSpec) -> str:
-    return f"{format_count(spec.cpu, 'CPU')} and {format_count(len(spec.gpus) * UNIT, 'GPU')}"
+def describe_offer(cpu: int, gpus: Sized) -> str:
+    return f"{format_count(cpu, 'CPU')} and {format_count(len(gpus) * UNIT, 'GPU')}"

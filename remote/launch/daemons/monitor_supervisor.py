@@ -1,4 +1,4 @@
-"""Placing the monitor on a port, and starting it again when it dies or hangs."""
+"""Supervises the monitor's process: gives it a port, and restarts it when it dies or hangs."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import socket
 import subprocess
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 from remote.exceptions import ClusterError
 from remote.home import daemon_records
@@ -20,26 +21,22 @@ from remote.system.host import Address
 
 log = logging.getLogger(__name__)
 
-_OFFSET = 100
+PORT_OFFSET = 100
+"""The monitor's usual port is this far above the master's."""
 _PORTS_TRIED = 50
 _CHECK_S = 1.0
 _LONGEST_PAUSE_S = 60.0
 _SLOW_ANSWERS_S = 10.0
-"""A sound monitor may wait this long on a busy master."""
-
-
-def usual_port(master_port: int) -> int:
-    return master_port + _OFFSET
+"""A healthy monitor may wait this long for a busy master."""
 
 
 def listen(ip: str, port: int | None, master_port: int) -> socket.socket:
-    """A port that was asked for must be had. Else the first free one of a fixed series will do, so that a cluster
-    that is started again has the same address, and open pages find it."""
+    """Listen on `port`, or else on the first free one of a fixed series, so that open pages survive a restart."""
     if port == master_port:
         raise ClusterError(f"--monitor_port must differ from the master's port, {port}")
-    usual = usual_port(master_port)
-    first = usual if usual + _PORTS_TRIED <= 65536 else master_port - _OFFSET
-    ports = [port] if port else [usual] * (usual <= 65535) + list(range(first, first + _PORTS_TRIED))
+    usual = master_port + PORT_OFFSET
+    first = usual if usual + _PORTS_TRIED <= 65536 else master_port - PORT_OFFSET
+    ports = [port] if port else [one for one in (usual, *range(first, first + _PORTS_TRIED)) if one <= 65535]
     for candidate in ports:
         try:
             return socket.create_server((ip, candidate))
@@ -51,9 +48,9 @@ def listen(ip: str, port: int | None, master_port: int) -> socket.socket:
     raise ClusterError(f"the monitor cannot listen on {ip}:{candidate}: {why}. See --monitor_host and --monitor_port")
 
 
-def launch(master: MasterConfig, token: str, listener: socket.socket) -> start_stop.Starting:
-    common = {"folder": master.folder, "foreground": master.foreground, "debug": master.debug}
-    return start_stop.launch(MonitorConfig(master.port, token, listener.fileno(), **common))  # type: ignore[arg-type]
+def launch(master: MasterConfig, token: str, listener: socket.socket) -> start_stop.StartingDaemon:
+    fields: dict[str, Any] = {"folder": master.folder, "foreground": master.foreground, "debug": master.debug}
+    return start_stop.StartingDaemon(MonitorConfig(master.port, token, listener.fileno(), **fields))
 
 
 def _monitors_of(master: Address) -> Iterator[daemon_records.Daemon]:
@@ -66,12 +63,12 @@ def stop(master: Address) -> None:
 
 @contextlib.contextmanager
 def kept_running(config: MasterConfig, master: Address, token: str) -> Iterator[None]:
-    """For the master's process. A master that stops takes its monitor along; one that is killed leaves it to say so."""
+    """Supervise from the master's process. A clean stop ends the monitor; after a crash it stays to report that."""
     if config.monitor is None:
         yield
         return
     done = threading.Event()
-    thread = threading.Thread(target=_revive, args=(config, master, token, done), name="xparl-monitor", daemon=True)
+    thread = threading.Thread(target=_supervise, args=(config, master, token, done), name="xparl-monitor", daemon=True)
     thread.start()
     try:
         yield
@@ -82,7 +79,7 @@ def kept_running(config: MasterConfig, master: Address, token: str) -> Iterator[
 
 
 class _Watchdog:
-    """A monitor touches its record every second. Checks are counted, not time, so a stall of ours counts for little."""
+    """Kills a monitor that stops touching its record. It counts checks, not time, in case the master was stalled."""
 
     def __init__(self, master: Address, timeout_s: float) -> None:
         self._master, self._timeout_s = master, timeout_s
@@ -101,14 +98,14 @@ class _Watchdog:
                 os.kill(self._monitor.pid, signal.SIGKILL)
 
 
-def _revive(config: MasterConfig, master: Address, token: str, done: threading.Event) -> None:
-    """The port is the sign of life: it is free only when no monitor runs, and none is being started."""
+def _supervise(config: MasterConfig, master: Address, token: str, done: threading.Event) -> None:
+    """Restart the monitor whenever its port is free, which means that no monitor runs and none is being started."""
     assert config.monitor
     child: subprocess.Popen[bytes] | None = None
     pause_s = _CHECK_S
     watchdog = _Watchdog(master, 2 * config.settings.worker_timeout_s + _SLOW_ANSWERS_S)
     while not done.wait(pause_s):
-        with contextlib.suppress(OSError):  # it has just ended
+        with contextlib.suppress(OSError):  # The monitor has just ended.
             watchdog.check()
         if child and child.poll() is None:
             continue

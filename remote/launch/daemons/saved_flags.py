@@ -1,4 +1,4 @@
-"""The flags that `xparl start` keeps for each port, so that starting again gives the same cluster and the same page."""
+"""The flags that `xparl start` saves for each port, so that a restart finds the same state and monitor port."""
 
 from __future__ import annotations
 
@@ -25,15 +25,14 @@ def _path(port: int) -> Path:
 
 
 def fill_in(port: int, state_dir: Path | None, monitor_port: int | None) -> SavedFlags:
-    """The given flags, and last time's in place of those that were left out."""
+    """Return the given flags, with the saved ones in place of those that were left out."""
+    path = _path(port)
     try:
-        last = msgspec.json.decode(_path(port).read_bytes(), type=SavedFlags)
+        last = msgspec.json.decode(path.read_bytes(), type=SavedFlags)
     except FileNotFoundError:
         last = SavedFlags()
     except msgspec.DecodeError as error:
-        raise ClusterError(
-            f"{_path(port)} is damaged ({error}). Remove it, and give --state_dir if you use one"
-        ) from None
+        raise ClusterError(f"{path} is damaged ({error}). Remove it, and give --state_dir if you use one") from None
     if state_dir is None and last.folder and not locations.state_folder(port, last.folder).is_dir():
         raise ClusterError(
             f"the cluster on port {port} last had its state in {last.folder}, where it is no longer. "
@@ -44,6 +43,6 @@ def fill_in(port: int, state_dir: Path | None, monitor_port: int | None) -> Save
     return SavedFlags(chosen, monitor_port or last.monitor_port)
 
 
-def keep(port: int, flags: SavedFlags) -> None:
+def save(port: int, flags: SavedFlags) -> None:
     if flags != SavedFlags():
         locations.write_private(_path(port), msgspec.json.encode(flags))

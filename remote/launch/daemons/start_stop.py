@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -18,15 +18,27 @@ from remote.home import daemon_records, subprocesses
 from remote.launch.daemons.config import DaemonConfig, MonitorConfig, StartError, StartOutcome
 
 _STOP_S = 20.0
+Started = list[subprocess.Popen[bytes]]
 
 
-class Starting:
-    """A daemon on its way up. Use it as a context manager: unless it gets `ready`, it is not left running."""
+class StartingDaemon:
+    """A daemon that is being started. The `with` block ends the daemon, unless `ready` has returned in it."""
 
-    def __init__(self, config: DaemonConfig, process: subprocess.Popen[bytes]) -> None:
-        self._config, self._process, self._ready = config, process, False
+    def __init__(self, config: DaemonConfig) -> None:
+        self._config, self._ready = config, False
+        command, folder = subprocesses.own_command("remote.launch.daemon")
+        self._process = subprocess.Popen(
+            [*command, config.role],  # The role is there for `ps` and for `_wait_for_first_end`.
+            cwd=folder,
+            env={name: value for name, value in subprocesses.own_environment().items() if name != "XPARL_TOKEN"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if config.foreground else subprocess.PIPE,
+            start_new_session=True,
+            pass_fds=[config.listener] if isinstance(config, MonitorConfig) else [],
+        )
 
-    def __enter__(self) -> Starting:
+    def __enter__(self) -> StartingDaemon:
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin:
             self._process.stdin.write(msgspec.msgpack.encode(self._config))
@@ -37,11 +49,13 @@ class Starting:
         assert process.stdout
         line = process.stdout.readline()
         if not line:
-            last_words = process.stderr and process.stderr.read()
-            said = (last_words or b"").decode(errors="replace").strip().rpartition("\n")[2]
+            stderr = process.stderr and process.stderr.read()
+            last_line = (stderr or b"").decode(errors="replace").strip().rpartition("\n")[2]
             code = process.wait()
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            raise ClusterError(f"the {self._config.role} {how} while starting" + (f": {said}" if said else ""))
+            raise ClusterError(
+                f"the {self._config.role} {how} while starting" + (f": {last_line}" if last_line else "")
+            )
         outcome = msgspec.json.decode(line, type=StartOutcome)
         if outcome.error:
             raise StartError(outcome.error, outcome.master_unreachable)
@@ -56,33 +70,50 @@ class Starting:
                 pipe.close()
 
 
-def launch(config: DaemonConfig) -> Starting:
-    command, folder = subprocesses.own_command("remote.launch.daemon")
-    env = {name: value for name, value in subprocesses.own_environment().items() if name != "XPARL_TOKEN"}
-    process = subprocess.Popen(
-        [*command, config.role],
-        cwd=folder,
-        env=env,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=None if config.foreground else subprocess.PIPE,
-        start_new_session=True,
-        pass_fds=[config.listener] if isinstance(config, MonitorConfig) else [],
-    )
-    return Starting(config, process)
-
-
 def start(config: DaemonConfig) -> tuple[subprocess.Popen[bytes], StartOutcome]:
-    """Returns once the daemon is ready. If it fails, or we are interrupted, it is not left running."""
+    """Start a daemon and return once it is ready. After an error or an interruption, it is not left running."""
     if sys.platform != "linux":
         raise ClusterError(f"a {config.role} needs Linux. From this machine you can use a cluster that runs elsewhere")
-    with launch(config) as starting:
+    with StartingDaemon(config) as starting:
         return starting.ready()
 
 
-def role_of(process: subprocess.Popen[bytes]) -> str:
-    assert isinstance(process.args, list)
-    return str(process.args[-1])
+@contextlib.contextmanager
+def supervised(foreground: bool) -> Iterator[Started]:
+    """Give a list for the daemons that the block starts, and end them if the block raises.
+
+    In the foreground, then wait until a signal comes or a daemon ends, and end the others.
+    """
+    started: Started = []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if foreground and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    try:
+        yield started
+        if not foreground:
+            started = []
+            return
+        with contextlib.suppress(KeyboardInterrupt):
+            ended = _wait_for_first_end(started)
+            if ended.si_status:
+                # The others keep running, as after a crash in the background, so that a new `xparl start` can resume.
+                started = []
+                raise ClusterError(f"process {ended.si_pid} has failed; see its log above")
+    finally:
+        for process in started:
+            end(process)
+
+
+def _wait_for_first_end(started: Started) -> os.waitid_result:
+    """A monitor's end does not count, since the master starts another."""
+    while True:
+        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+        assert ended
+        process = next(process for process in started if process.pid == ended.si_pid)
+        assert isinstance(process.args, list)
+        if process.args[-1] != "monitor":
+            return ended
+        process.wait()
 
 
 def end(process: subprocess.Popen[bytes]) -> None:
@@ -104,10 +135,11 @@ def _is_exiting(pid: int) -> bool:
 
 
 def stop(daemons: Iterable[daemon_records.Daemon]) -> None:
-    """Ask them to end and wait; kill those that do not. Masters go first, so that jobs are told why they end."""
+    """Ask the daemons to end, and kill those that do not. Masters go first, so that jobs are told why they end."""
     listed = list(daemons)
     for role in ("master", "monitor", "launcher", "worker"):
         batch = [daemon for daemon in listed if daemon.role == role]
+        # A stopped process acts on SIGTERM only after SIGCONT.
         for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
             for daemon in batch:
                 for number in signals:
@@ -115,9 +147,7 @@ def stop(daemons: Iterable[daemon_records.Daemon]) -> None:
                         with contextlib.suppress(ProcessLookupError):
                             os.kill(daemon.pid, number)
             deadline = time.monotonic() + _STOP_S
-            while (
-                any(daemon.is_running() or _is_exiting(daemon.pid) for daemon in batch) and time.monotonic() < deadline
-            ):
+            while time.monotonic() < deadline and any(one.is_running() or _is_exiting(one.pid) for one in batch):
                 time.sleep(0.01)
         for daemon in batch:
             daemon.erase()

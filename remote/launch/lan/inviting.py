@@ -12,7 +12,7 @@ from remote.access import find_master
 from remote.credentials import invitations, tokens
 from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
-from remote.launch.lan.conversation import LINGER_MS, STEP_S, Conversation
+from remote.launch.lan.conversation import LINGER_MS, STEP_TIMEOUT_S, Conversation
 from remote.launch.lan.offers import Offer
 from remote.launch.lan.terminal import TRUST, Terminal
 from remote.protocol import messages as m
@@ -30,7 +30,7 @@ _ADDRESSES_TRIED = 8
 
 
 class Inviter(NamedTuple):
-    """The cluster's owner. `published` is where the master says that it is."""
+    """The cluster's owner, signed in. `published` is the address that the master gives as its own."""
 
     access: find_master.Access
     welcome: m.Welcome
@@ -51,31 +51,27 @@ class Inviter(NamedTuple):
         return cls(access, welcome, published)
 
     def master_for(self, ip: str) -> Address:
-        """Where the machine at `ip` most likely reaches the master, which may have several network interfaces."""
+        """Return the address that the machine at `ip` most likely reaches the master by, since it may have several."""
         if self.welcome.settings.host:
             return self.published
         if self.welcome.machine == host.machine_id():
             return self.published._replace(host=host.address_towards(ip))
         dialled = self.access.address.resolved()
-        return self.published if host.is_loopback(dialled.host) else dialled  # loopback is a tunnel's near end
-
-
-class _Invitation(NamedTuple):
-    conversation: Conversation
-    knock: Knock
-    commit: Commit
+        # A loopback address is this end of a tunnel, which the other machine cannot use.
+        return self.published if host.is_loopback(dialled.host) else dialled
 
 
 def invite(inviter: Inviter, offer: Offer, terminal: Terminal, timeout_s: float, confirm: bool) -> None:
-    """Returns once the machine has joined. Without `confirm`, the caller vouches for the offer's key."""
+    """Return once the machine has joined. Without `confirm`, the caller vouches for the offer's key."""
     say, owner = terminal.say, f"the owner of {offer.name}"
     _check_versions(inviter, offer, terminal)
     secret = tokens.new_secret()
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(EventLoop()))
-        conversation, knock, commit = _call(stack, loop, inviter, offer, secret, timeout_s)
-        stack.enter_context(conversation.telling_why())
-        conversation.send(challenge := Challenge(tokens.new_secret()))
+        conversation, knock, commit = _connect(stack, loop, inviter, offer, secret, timeout_s)
+        stack.enter_context(conversation.sharing_errors())
+        challenge = Challenge(tokens.new_secret())
+        conversation.send(challenge)
         reveal = conversation.expect(Reveal)
         if invitations.commitment(reveal.nonce) != commit.digest:
             raise ClusterError(f"{offer.name} tried to choose the code. Somebody may be posing as that machine")
@@ -98,7 +94,7 @@ def invite(inviter: Inviter, offer: Offer, terminal: Terminal, timeout_s: float,
 
 
 def token_name(machine: str) -> str:
-    """New for each invitation, and safe to paste into a shell."""
+    """Return a name that is new for each invitation, and safe to paste into a shell."""
     return "-".join([*re.findall(r"\w+", machine[:40], re.ASCII), tokens.new_id()[:8]])
 
 
@@ -117,38 +113,38 @@ def _check_versions(inviter: Inviter, offer: Offer, terminal: Terminal) -> None:
         )
 
 
-def _call(
+def _connect(
     stack: contextlib.ExitStack, loop: EventLoop, inviter: Inviter, offer: Offer, secret: bytes, timeout_s: float
-) -> _Invitation:
-    """Knock at each address in turn. Only the holder of the announced key can answer."""
+) -> tuple[Conversation, Knock, Commit]:
+    """Send the first step to each of the offer's addresses in turn. Only the announced key's holder can answer."""
     context = sockets.new_context()
     stack.callback(context.term)
     user, hostname = inviter.welcome.user[:NAME_LENGTH], host.hostname()[:NAME_LENGTH]
 
-    def knock_at(ip: str) -> _Invitation:
+    def connect_to(ip: str) -> tuple[Conversation, Knock, Commit]:
         knock = Knock(user, hostname, str(inviter.master_for(ip)), timeout_s)
         conversation = Conversation(
             loop, lambda step: connection.send(step), "the inviter", f"the owner of {offer.name}"
         )
-        target = sockets.Target(f"tcp://{ip}:{offer.port}", offer.key, secret, STEP_S)
-        connection: Connection = Connection(loop, context, target, offer.name, conversation.hear, conversation.end)
+        target = sockets.Target(f"tcp://{ip}:{offer.port}", offer.key, secret, STEP_TIMEOUT_S)
+        connection: Connection = Connection(loop, context, target, offer.name, conversation.receive, conversation.end)
         stack.callback(connection.close, LINGER_MS)
         conversation.send(knock)
-        return _Invitation(conversation, knock, conversation.expect(Commit))
+        return conversation, knock, conversation.expect(Commit)
 
     tried = offer.addresses[:_ADDRESSES_TRIED]
     for ip in tried:
         with contextlib.suppress(TransportError, OSError):
-            return knock_at(ip)
+            return connect_to(ip)
     raise ClusterError(
         f"{offer.name} does not answer on port {offer.port} of {' or '.join(tried)}. The offer has ended, "
-        "or a firewall is in the way; `xparl offer --port_range` chooses the ports"
+        "or a firewall blocks it; `xparl offer --port_range` chooses the ports"
     )
 
 
 @contextlib.contextmanager
 def _new_token(access: find_master.Access, holder: str, terminal: Terminal) -> Iterator[Token]:
-    """A worker's token, which is revoked unless the block ends well."""
+    """Make a worker token, and revoke it if the block raises."""
     try:
         with Session.with_master(access.address, access.token) as master:
             secret = master.ask(m.AddToken(holder, "worker", until_stop=True), m.NewToken).secret
@@ -156,7 +152,8 @@ def _new_token(access: find_master.Access, holder: str, terminal: Terminal) -> I
     except BaseException:
         try:
             with Session.with_master(access.address, access.token) as master:
-                master.ask(m.RevokeToken(holder), m.Message)  # refused if it was never made, or has been handed back
+                # A refusal is fine: the token was never made, or the worker has revoked it already.
+                master.ask(m.RevokeToken(holder), m.Message)
         except ClusterError:
             terminal.say(f"Warning: the master is out of reach. When it is back, run: xparl token revoke {holder}")
         raise

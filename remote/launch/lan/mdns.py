@@ -1,4 +1,4 @@
-"""Announcing and finding offers. The one place that talks to zeroconf, which is imported only when used."""
+"""Announces and finds offers by mDNS. Only this module uses zeroconf, which is optional and so is imported late."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import importlib.util
 import ipaddress
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -25,10 +25,10 @@ def require() -> None:
 
 
 def network_interfaces() -> list[ipaddress.IPv4Interface]:
-    """Our address and network on each GPU that is up."""
+    """Return this machine's address and network on each interface that is up."""
     import psutil
 
-    up = {name for name, gpu in psutil.net_if_stats().items() if gpu.isup}
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     found = [
         ipaddress.IPv4Interface(f"{address.address}/{address.netmask or 32}")
         for name, addresses in psutil.net_if_addrs().items()
@@ -45,8 +45,8 @@ def _instance(offer: Offer) -> str:
 
 
 @contextlib.contextmanager
-def announced(offer: Offer, gpus: Sequence[str]) -> Iterator[None]:
-    """`gpus` are the addresses of the network interfaces to speak on."""
+def announced(offer: Offer, own_ips: list[str]) -> Iterator[None]:
+    """Announce the offer, during the block, on the network interfaces that have these addresses."""
     from zeroconf import ServiceInfo, Zeroconf
 
     # Both names come from a fresh key, so they need no probing, and the machine's own mDNS name is left alone.
@@ -58,16 +58,16 @@ def announced(offer: Offer, gpus: Sequence[str]) -> Iterator[None]:
         server=f"xparl-{offer.id}.local.",
         parsed_addresses=list(offer.addresses),
     )
-    with Zeroconf(list(gpus)) as zeroconf:  # closing it withdraws the announcement
+    with Zeroconf(own_ips) as zeroconf:  # Closing it withdraws the announcement.
         zeroconf.register_service(service, cooperating_responders=True)
         yield
 
 
 def browse(wait_s: float, enough: Callable[[list[Offer]], object] = lambda _: True) -> list[Offer]:
-    """Listen for `wait_s`, and a few times as long while what was heard is not `enough`."""
+    """Listen for `wait_s`, and again, a few times at most, while the offers that were found are not `enough`."""
     from zeroconf import BadTypeInNameException, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
 
-    gpus = network_interfaces()
+    interfaces = network_interfaces()
     states: dict[str, ServiceStateChange] = {}
 
     def on_change(name: str, state_change: ServiceStateChange, **_: object) -> None:
@@ -80,11 +80,12 @@ def browse(wait_s: float, enough: Callable[[list[Offer]], object] = lambda _: Tr
                 if state is not ServiceStateChange.Removed and service.load_from_cache(zeroconf):
                     offer = offers.read(service.properties, service.parsed_addresses(), service.port)
                     if offer and _instance(offer) == name:
-                        yield replace(offer, addresses=tuple(offers.nearest_first(offer.addresses, gpus)))
+                        yield replace(offer, addresses=tuple(offers.nearest_first(offer.addresses, interfaces)))
 
-    with Zeroconf([str(gpu.ip) for gpu in gpus]) as zeroconf, ServiceBrowser(zeroconf, SERVICE, [on_change]):
+    with Zeroconf([str(one.ip) for one in interfaces]) as zeroconf, ServiceBrowser(zeroconf, SERVICE, [on_change]):
         for _ in range(_ROUNDS):
             time.sleep(wait_s)
-            if enough(found := sorted(heard(), key=lambda offer: (offer.name, offer.id))):
+            found = sorted(heard(), key=lambda offer: (offer.name, offer.id))
+            if enough(found):
                 break
     return found

@@ -1,6 +1,6 @@
 """`xparl offer`: announce this machine until its owner accepts an invitation, then be that cluster's worker.
 
-The worker runs in this very process, so that it cannot outlive the terminal from which its owner can stop it.
+The worker runs in this process, so that it cannot outlive the terminal from which the owner can stop it.
 """
 
 from __future__ import annotations
@@ -15,13 +15,12 @@ from remote._version import VERSION
 from remote.access import find_master
 from remote.exceptions import ClusterError
 from remote.home import locations, rescue, subprocesses
+from remote.launch.daemons.config import describe_offer
 from remote.launch.lan import mdns
 from remote.launch.lan.invitation_listener import InvitationListener, PendingInvitation
 from remote.launch.lan.offers import Offer, OfferedGpu
 from remote.launch.lan.terminal import Terminal, on_stop_signals
 from remote.protocol import messages as m
-from remote.protocol.messages import Joined
-from remote.resources import UNIT, format_count
 from remote.system import host
 from remote.system.host import Address
 from remote.transport import sockets
@@ -30,33 +29,30 @@ from remote.worker.machine import hardware
 from remote.worker.options import WorkerOptions
 from remote.worker.server import Worker, find_gpus
 
-_HAND_BACK_S = 3.0
+_REVOKE_TIMEOUT_S = 3.0
+_NOBODY_TO_ASK = (
+    "nobody could accept an invitation, since standard input is closed or is no terminal. "
+    "To join unattended, use `xparl connect` with a token from `xparl token add NAME --worker`"
+)
 
 
 def offer(name: str, options: WorkerOptions, state_dir: Path | None, terminal: Terminal) -> None:
-    """Returns when the machine has left the cluster that it joined. Raises `KeyboardInterrupt` if it joined none."""
+    """Return when the machine has left the cluster that it joined. Raise `KeyboardInterrupt` if it joined none."""
     if sys.platform != "linux":
         raise ClusterError("a worker needs Linux, so this machine cannot be offered")
     if not terminal.can_answer():
-        raise _nobody_to_ask()
+        raise ClusterError(_NOBODY_TO_ASK)
     sockets.raise_descriptor_limit()
     parent = state_dir and locations.private_folder(state_dir.expanduser().absolute())
-    folder, lasting = tempfile.mkdtemp(prefix="xparl-offer-", dir=parent), rescue.place()
+    folder, rescue_folder = tempfile.mkdtemp(prefix="xparl-offer-", dir=parent), rescue.place()
     try:
-        # In the owner's own home, the worker would become the cluster that their commands mean by default.
+        # In the owner's XPARL_HOME, the worker's cluster would become the default for the owner's other commands.
         os.environ.update(subprocesses.own_environment(), XPARL_HOME=folder)
         with contextlib.ExitStack() as advertising:
             _Offering(name, options, terminal, advertising).run()
     finally:
-        if said := rescue.clear_away(Path(folder), "hosts/*/*/jobs/*", lasting):
-            terminal.say(f"{said[0].upper()}{said[1:]}.")
-
-
-def _nobody_to_ask() -> ClusterError:
-    return ClusterError(
-        "nobody could accept an invitation, since standard input is closed or is no terminal. "
-        "To join unattended, use `xparl connect` with a token from `xparl token add NAME --worker`"
-    )
+        if remark := rescue.clear_away(Path(folder), "hosts/*/*/jobs/*", rescue_folder):
+            terminal.say(f"{remark[0].upper()}{remark[1:]}.")
 
 
 class _Offering:
@@ -66,13 +62,13 @@ class _Offering:
 
     def run(self) -> None:
         listener = self._stack.enter_context(contextlib.closing(InvitationListener(self._terminal, self._name)))
-        what = self._announce(listener)
+        resources = self._announce(listener)
         while not self._joined:
             try:
-                with listener.visit() as guest:
-                    self._work(guest, *listener.interview(guest, what))
+                with listener.next_invitation() as pending:
+                    self._work(pending, *listener.ask_owner(pending, resources))
             except EOFError:
-                raise _nobody_to_ask() from None
+                raise ClusterError(_NOBODY_TO_ASK) from None
             except (ClusterError, ValueError) as error:
                 if self._joined:
                     raise
@@ -82,7 +78,7 @@ class _Offering:
         options, say = self._options, self._terminal.say
         gpus, remarks = find_gpus(options)
         cpu = hardware.usable_cpu() if options.cpu is None else options.cpu
-        own = [str(gpu.ip) for gpu in mdns.network_interfaces()]
+        own = [str(interface.ip) for interface in mdns.network_interfaces()]
         offer = Offer(
             name=self._name,
             key=listener.key,
@@ -96,17 +92,17 @@ class _Offering:
             gpus=tuple(OfferedGpu(gpu.model, gpu.memory) for gpu in gpus),
         )
         self._stack.enter_context(mdns.announced(offer, [options.advertise] if options.advertise in own else own))
-        what = f"{format_count(cpu, 'CPU')} and {format_count(len(gpus) * UNIT, 'GPU')}"
-        say(f"Offering {what} as {offer.name}, with the id {offer.id}, at {', '.join(offer.addresses)}.")
+        resources = describe_offer(cpu, gpus)
+        say(f"Offering {resources} as {offer.name}, with the id {offer.id}, at {', '.join(offer.addresses)}.")
         for line in [*remarks, "Nothing runs here until you accept an invitation. Ctrl-C withdraws the offer."]:
             say(line)
-        return what
+        return resources
 
-    def _work(self, guest: PendingInvitation, master: Address, token: str) -> None:
+    def _work(self, pending: PendingInvitation, master: Address, token: str) -> None:
         def on_ready() -> None:
             self._joined = True
-            guest.conversation.send(Joined(worker.spec.id))
-            self._stack.close()
+            pending.conversation.send(m.Joined(worker.spec.id))
+            self._stack.close()  # This ends the announcement and closes the listener.
             self._terminal.say(f"This machine is worker {worker.spec.id} of {master}. Ctrl-C ends its jobs and leaves.")
 
         def stop(*_: object) -> None:
@@ -119,8 +115,11 @@ class _Offering:
             with on_stop_signals(stop):
                 worker.run(on_ready)
         finally:
-            # Nobody else has the secret, so a master that cannot be told is left with no more than a name.
-            with contextlib.suppress(ClusterError), Session.with_master(master, access.token, _HAND_BACK_S) as session:
+            # A failed revocation does no harm, since nobody else has the token's secret.
+            with (
+                contextlib.suppress(ClusterError),
+                Session.with_master(master, access.token, _REVOKE_TIMEOUT_S) as session,
+            ):
                 session.ask(m.RevokeToken(welcome.user), m.Done)
         if not self._joined:
             raise KeyboardInterrupt if self._stopped else ClusterError("the cluster was stopped")

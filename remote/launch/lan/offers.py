@@ -1,4 +1,4 @@
-"""What a machine says of itself, as a DNS-SD text record, and which machine a user means. None of it is proven."""
+"""An offer: what a machine claims about itself in a DNS-SD text record, none of which is proven."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from remote.protocol.records import Capacity, Key, Port
 
 NOTHING_HEARD = "Run `xparl offer` on the machine. It must be on this network segment, with UDP port 5353 open"
 _MODEL_LENGTH = 48
-"""An entry of a text record holds 255 bytes."""
+"""Model names are cut to this length, since an entry of a text record holds only 255 bytes."""
 
 
 class OfferedGpu(msgspec.Struct, frozen=True):
@@ -24,7 +24,7 @@ class OfferedGpu(msgspec.Struct, frozen=True):
 
 
 class Offer(msgspec.Struct, frozen=True):
-    """Every later release must keep these entries, so that an earlier one can say that the two differ."""
+    """Every later release must keep these entries, so that an earlier one can report the version mismatch."""
 
     name: Name
     key: Key
@@ -51,7 +51,7 @@ class Offer(msgspec.Struct, frozen=True):
 
 
 def read(record: Mapping[bytes, bytes | None], addresses: Iterable[str], port: int | None) -> Offer | None:
-    """None for anything malformed."""
+    """Return the offer that an announcement describes, or None if it is malformed."""
     text = {name.decode(errors="replace"): (value or b"").decode(errors="replace") for name, value in record.items()}
     gpus: list[dict[str, str]] = []
     while entry := text.get(f"gpu{len(gpus)}"):
@@ -65,13 +65,13 @@ def read(record: Mapping[bytes, bytes | None], addresses: Iterable[str], port: i
 
 
 def is_remote(ip: str) -> bool:
-    """Whether one machine could know another by this address."""
+    """Return whether another machine could reach this address."""
     address = ipaddress.ip_address(ip)
     return address.version == 4 and not (address.is_loopback or address.is_multicast or address.is_unspecified)
 
 
 def matching(offers: Sequence[Offer], wanted: str) -> list[Offer]:
-    """An id comes first, so that no machine can pass for another by taking its id for a name."""
+    """Match by id before name, so that no machine can pass for another by taking that one's id as its name."""
     by_id = [offer for offer in offers if offer.has_id(wanted)]
     return by_id or [offer for offer in offers if offer.name.casefold() == wanted.strip().casefold()]
 
@@ -88,10 +88,10 @@ def choose(offers: Sequence[Offer], wanted: str) -> Offer:
 
 
 def nearest_first(addresses: Iterable[str], own: Sequence[ipaddress.IPv4Interface]) -> list[str]:
-    """Those on a network of ours, then the rest. One that we have too, as a container bridge's, comes last."""
+    """Put addresses on this machine's networks first, and last those that it has too, such as a Docker bridge's."""
 
     def distance(text: str) -> tuple[bool, bool]:
         ip = ipaddress.IPv4Address(text)
-        return any(ip == gpu.ip for gpu in own), not any(ip in gpu.network for gpu in own)
+        return any(ip == one.ip for one in own), not any(ip in one.network for one in own)
 
     return sorted(addresses, key=distance)

@@ -1,4 +1,4 @@
-"""The person at this end of an invitation, who is heard without blocking the connection."""
+"""The terminal of the user at this end of an invitation. Input is read on the event loop, so that it never blocks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LINE_BYTES = 200
 
 
 def on_stop_signals(handler: Callable[..., None]) -> contextlib.ExitStack:
-    """For a `with` block: Ctrl-C, SIGTERM and a closed terminal, except those that we were told to ignore."""
+    """Within a `with` block, handle Ctrl-C, SIGTERM and a closed terminal, except signals that are being ignored."""
     stack = contextlib.ExitStack()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -29,7 +29,7 @@ class Terminal:
     def __init__(self, say: Callable[[str], None], fd: int = 0) -> None:
         self.say, self._fd = say, fd
         self.on_line: Callable[[str], None] | None = None
-        """What is typed while nobody asks is dropped."""
+        """Gets each typed line. While it is None, lines are dropped."""
         self.closed = False
         self._partial = b""
 

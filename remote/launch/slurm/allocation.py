@@ -1,4 +1,4 @@
-"""The Slurm allocation that this process runs in. Many sites set no cgroup limits, so only its variables tell."""
+"""Reads this process's Slurm allocation from Slurm's variables, since many sites set no cgroup limits to read."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _ENDLESS_S = 364 * 24 * 3600
 
 
 class Allocation(NamedTuple):
-    """This process's part of it, on this node."""
+    """The part of an allocation that this process may use on this node."""
 
     job: str
     cpus: int
@@ -32,29 +32,25 @@ def origin(job: str) -> str:
 
 
 def find(env: Mapping[str, str]) -> Allocation | None:
-    """The shell that `salloc` opens on a login node has a job's id too, but no node's name."""
+    """Return None outside an allocation. The shell that `salloc` opens on a login node has a job id, but no node."""
 
     def number(name: str) -> int:
         return int(env[name]) if env.get(name, "").isdecimal() else 0
 
-    if not (env.get("SLURM_JOB_ID") and env.get("SLURMD_NODENAME") and (cpus := number("SLURM_CPUS_ON_NODE"))):
+    job, cpus = env.get("SLURM_JOB_ID"), number("SLURM_CPUS_ON_NODE")
+    if not (job and env.get("SLURMD_NODENAME") and cpus):
         return None
     gpus = number("SLURM_GPUS_ON_NODE") or len(env.get("SLURM_JOB_GPUS", "").replace(",", " ").split())
     mib = number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * cpus or number("SLURM_MEM_PER_GPU") * gpus
-    tasks = env.get("SLURM_GTIDS", "").count(",") + 1  # `srun` runs the same command once for each
-    return Allocation(
-        env["SLURM_JOB_ID"],
-        max(cpus // tasks, 1),
-        mib * MIB // tasks or None,
-        gpus,
-        number("SLURM_JOB_END_TIME") or None,
-    )
+    tasks = env.get("SLURM_GTIDS", "").count(",") + 1  # `srun` runs the command once for each task on the node.
+    ends_at = number("SLURM_JOB_END_TIME") or None
+    return Allocation(job, max(cpus // tasks, 1), mib * MIB // tasks or None, gpus, ends_at)
 
 
-def fitted(options: WorkerOptions, allocation: Allocation, with_gpus: bool) -> tuple[WorkerOptions, list[str]]:
-    """The options for a worker in there, and remarks for the user. Slurm names the GPUs, by CUDA_VISIBLE_DEVICES."""
+def fit_options(options: WorkerOptions, allocation: Allocation, with_gpus: bool) -> tuple[WorkerOptions, list[str]]:
+    """Return a worker's options within the allocation, and remarks. CUDA_VISIBLE_DEVICES says which GPUs are meant."""
     ends_at, remarks = allocation.ends_at, []
-    if ends_at is None:  # Slurm has the variable only since 23.02
+    if ends_at is None:  # Slurm sets SLURM_JOB_END_TIME only since 23.02.
         try:
             left_s = slurm.seconds_left(allocation.job)
             ends_at = None if left_s is None or left_s > _ENDLESS_S else time.time() + left_s

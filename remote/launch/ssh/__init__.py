@@ -1,1 +1,2 @@
-"""`xparl launch ssh`: starting workers on other machines through ssh."""
+"""`xparl launch ssh`: starts workers on other machines through ssh.
+Start with `launcher.py`, which runs `remote_end.py` on each host."""

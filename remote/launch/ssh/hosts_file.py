@@ -1,4 +1,4 @@
-"""The file of `xparl launch ssh --hosts`."""
+"""Reads the file that is given to `xparl launch ssh --hosts`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# No part may start with a dash or hold what a shell acts on: ssh puts them into the user's ProxyCommand.
+# No part may start with a dash or hold shell syntax, because ssh puts the parts into the user's ProxyCommand.
 _LINE = re.compile(
     r"(?:ssh://)?(?:(?P<user>\w[\w.@-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<ipv6>[0-9a-f.]*:[0-9a-f:.]*)\])(?::(?P<port>\d{1,5}))?",
     re.ASCII | re.IGNORECASE,
@@ -15,7 +15,7 @@ _LINE = re.compile(
 
 
 class Login(NamedTuple):
-    """What is left out is for the user's ssh config to say."""
+    """One host to log in to. An empty user or port is left to the user's ssh config."""
 
     host: str
     user: str = ""
@@ -27,7 +27,7 @@ class Login(NamedTuple):
 
 
 def read(lines: Iterable[str], source: str) -> list[Login]:
-    """Each host once, in the file's order. One bad line refuses the whole file."""
+    """Return each host once, in the file's order. One bad line makes the whole file an error."""
     logins: dict[Login, Login] = {}
     for number, line in enumerate(lines, 1):
         # Joined files and pasted text carry format characters, such as a byte-order mark or a zero-width space.

@@ -1,4 +1,4 @@
-"""Starting workers side by side, through the system's ssh. The far end is `remote.launch.ssh.remote_end`."""
+"""Starts workers on many hosts at once, through the system's ssh. Each host runs `remote_end`."""
 
 from __future__ import annotations
 
@@ -25,26 +25,26 @@ from remote.exceptions import ClusterError
 from remote.launch.daemons.config import StartOutcome, Ticket
 from remote.launch.ssh.hosts_file import Login
 from remote.launch.ssh.remote_end import KEEP, MARK, Greeting
-from remote.launch.worker_access import WorkerAccess, is_private
+from remote.launch.worker_access import WorkerAccess, is_loopback_name
 from remote.protocol.records import WorkerSpec
 from remote.resources import MIB, format_duration
 from remote.system.host import PYTHON_VERSION, Address
 from remote.transport.backoff import Backoff
 
-_AT_ONCE = 32
+_HOSTS_AT_ONCE = 32
 _RETRIES = 10
 """How often a dropped connection is tried again."""
 _LONGEST_DELAY_S = 4.0
-_PARTING_S = 5.0
-_LAST_WORDS_BYTES = 4096
+_UNDO_TIMEOUT_S = 5.0
+_STDERR_TAIL_BYTES = 4096
 _OPTIONS = (
     "BatchMode=yes",
-    "RequestTTY=no",  # a terminal would echo the token
+    "RequestTTY=no",  # A terminal would echo the token.
     "RemoteCommand=none",
     "ClearAllForwardings=yes",
-    "LogLevel=ERROR",  # no banners, and no silence about the cause
+    "LogLevel=ERROR",  # This hides banners, but shows errors even if the user's config says QUIET.
 )
-# These two pass through the user's login shell, which may be csh or fish: so one line each, with no ! or backslash.
+# The next two pass through the user's login shell, which may be csh or fish, so each is one line without ! or \.
 _FIRST_PYTHON = (
     'code=$1; shift; for python; do case $python in "~/"*) python=$HOME/${python#??};; esac; '
     'if command -v "$python" >/dev/null; then exec "$python" -c "$code"; fi; done; exit 127'
@@ -54,7 +54,7 @@ _PROGRAM = (
     f'from remote._version import VERSION; print("{MARK.decode()}" + VERSION, flush=True); '
     "from remote.launch.ssh.remote_end import main; main()"
 )
-"""Its first two lines of output work with any release, or none."""
+"""The first two marked lines name the interpreter and the version, even if the host has another release or none."""
 _SSH_FAILED, _NOT_FOUND = 255, 127
 _SSH_CAUSES = (
     ("HOST IDENTIFICATION HAS CHANGED", "host key: it has changed. If that is expected, mend your known_hosts"),
@@ -65,12 +65,12 @@ _SSH_CAUSES = (
 
 
 class _DroppedError(ClusterError):
-    pass
+    """The server closed the connection without a reason, so another try may succeed."""
 
 
 class HostResult(NamedTuple):
     login: Login
-    state: Literal["joined", "present", "failed"]
+    state: Literal["joined", "already there", "failed"]
     text: str
     remarks: Sequence[str] = ()
 
@@ -88,12 +88,13 @@ def token_name(login: Login) -> str:
 
 
 def diagnose(code: int, stderr: str, python: str, pythons: Sequence[str]) -> str:
-    """Why ssh ended early. `python` is the far interpreter, if one got to run."""
+    """Explain why ssh ended early. `python` is the host's interpreter, or empty if none was started."""
     lines = [line.strip() for line in stderr.splitlines() if line.strip()] or [f"exit code {code}"]
     if code == _SSH_FAILED:
         for sign, cause in _SSH_CAUSES:
-            if line := next((line for line in lines if re.search(sign, line)), None):
-                return cause.format(line.removeprefix("ssh: "))
+            for line in lines:
+                if re.search(sign, line):
+                    return cause.format(line.removeprefix("ssh: "))
         return f"ssh failed: {' '.join(lines[-2:])}"
     if not python and code == _NOT_FOUND:
         return f"xparl missing: there is no {' or '.join(pythons)}. Name the interpreter with --python"
@@ -103,9 +104,9 @@ def diagnose(code: int, stderr: str, python: str, pythons: Sequence[str]) -> str
 
 
 def was_dropped(code: int, stderr: str) -> bool:
-    """Whether a server hung up without a reason, as sshd does past its `MaxStartups`, by default ten logins at once.
+    """Return whether a server closed the connection without a reason, as sshd does with over ten logins at once.
 
-    A jump host's other failures also end in a closed connection, but name their cause first.
+    That limit is `MaxStartups`. A jump host's other errors also close the connection, but name their cause first.
     """
     named = re.search("Permission denied|Too many auth|Host key|connect to host|resolve hostname|open failed", stderr)
     return code == _SSH_FAILED and not named and bool(re.search("Connection (closed|reset)|MaxStartups", stderr))
@@ -113,47 +114,45 @@ def was_dropped(code: int, stderr: str) -> bool:
 
 @dataclass
 class _SshProcess:
-    """One running ssh."""
-
     process: asyncio.subprocess.Process
     stderr: IO[bytes]
     pythons: Sequence[str]
     python: str = ""
-    """The far interpreter, once it has spoken."""
+    """The host's interpreter, once it has reported its path."""
 
-    def say(self, line: bytes) -> None:
+    def send(self, line: bytes) -> None:
         assert self.process.stdin
         self.process.stdin.write(line)
 
-    async def hear(self) -> str:
+    async def receive(self) -> str:
         assert self.process.stdout
         async for line in self.process.stdout:
             if line.startswith(MARK):
                 return line.removeprefix(MARK).decode(errors="replace").strip()
         code = await self.process.wait()
-        self.stderr.seek(max(self.stderr.tell() - _LAST_WORDS_BYTES, 0))
-        said = self.stderr.read().decode(errors="replace")
-        error_class = _DroppedError if not self.python and was_dropped(code, said) else ClusterError
-        raise error_class(diagnose(code, said, self.python, self.pythons))
+        self.stderr.seek(max(self.stderr.tell() - _STDERR_TAIL_BYTES, 0))
+        stderr = self.stderr.read().decode(errors="replace")
+        error_class = _DroppedError if not self.python and was_dropped(code, stderr) else ClusterError
+        raise error_class(diagnose(code, stderr, self.python, self.pythons))
 
-    async def hang_up(self) -> None:
+    async def close(self) -> None:
         assert self.process.stdin
         self.process.stdin.close()
         try:
-            if self.python:  # the far end may have something to undo
-                await asyncio.wait([asyncio.ensure_future(self.process.wait())], timeout=_PARTING_S)
+            if self.python:  # The remote end may have a worker to end.
+                await asyncio.wait([asyncio.ensure_future(self.process.wait())], timeout=_UNDO_TIMEOUT_S)
         finally:
             if self.process.returncode is None:
                 with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self.process.pid, signal.SIGKILL)  # with its ProxyCommand
+                    os.killpg(self.process.pid, signal.SIGKILL)  # The group includes the ProxyCommand.
                 await self.process.wait()
 
 
 @contextlib.asynccontextmanager
-async def _calling(login: Login, pythons: Sequence[str]) -> AsyncIterator[_SshProcess]:
-    """Without a terminal or a dialog, not even a jump host's ssh can ask: BatchMode is not passed on to that one."""
+async def _running_ssh(login: Login, pythons: Sequence[str]) -> AsyncIterator[_SshProcess]:
+    """Run ssh with no terminal and no dialog, so that a jump host's ssh, which gets no BatchMode, cannot prompt."""
     env = {name: value for name, value in os.environ.items() if name != "XPARL_TOKEN"}
-    with tempfile.TemporaryFile(buffering=0) as stderr:  # a pipe could be held open by a ControlPersist process
+    with tempfile.TemporaryFile(buffering=0) as stderr:  # A ControlPersist process could hold a pipe open.
         process = await asyncio.create_subprocess_exec(
             *command(login, pythons),
             stdin=asyncio.subprocess.PIPE,
@@ -163,69 +162,36 @@ async def _calling(login: Login, pythons: Sequence[str]) -> AsyncIterator[_SshPr
             start_new_session=True,
             limit=MIB,
         )
-        call = _SshProcess(process, stderr, pythons)
+        ssh = _SshProcess(process, stderr, pythons)
         try:
-            yield call
+            yield ssh
         finally:
-            await call.hang_up()
+            await ssh.close()
 
 
+@dataclass
 class SshLauncher:
     """`ticket` lacks only each host's token and origin. `workers` are those that the cluster has now."""
 
-    def __init__(
-        self,
-        worker_access: WorkerAccess,
-        workers: list[WorkerSpec],
-        ticket: Ticket,
-        python: str | None,
-        timeout_s: float,
-    ) -> None:
-        self._worker_access, self._ticket, self._timeout_s = worker_access, ticket, timeout_s
-        self._pythons = [python] if python else [sys.executable, "python3"]
-        self._by_origin = {worker.origin: worker.id for worker in workers}
-        self._by_machine = {worker.machine: worker.id for worker in workers}
-        self._turns: dict[str, asyncio.Lock] = {}
+    worker_access: WorkerAccess
+    workers: list[WorkerSpec]
+    ticket: Ticket
+    python: str | None
+    timeout_s: float
+    report: Callable[[HostResult], object]
 
-    def run(self, logins: list[Login], report: Callable[[HostResult], object]) -> None:
-        """Reports each host as it is settled. A signal undoes those that are not, and ends the run."""
+    def __post_init__(self) -> None:
+        self._pythons = [self.python] if self.python else [sys.executable, "python3"]
+        self._by_origin = {worker.origin: worker.id for worker in self.workers}
+        self._by_machine = {worker.machine: worker.id for worker in self.workers}
+        self._machine_locks: dict[str, asyncio.Lock] = {}
+        self._slots = asyncio.Semaphore(_HOSTS_AT_ONCE)
+
+    async def run(self, logins: list[Login]) -> None:
+        """Report each host as soon as its result is known. A signal undoes the other hosts, and ends the run."""
         if not shutil.which("ssh"):
             raise ClusterError("there is no ssh on this machine's PATH. Install OpenSSH's client")
-        asyncio.run(self._run(logins, report))
-
-    async def _run(self, logins: list[Login], report: Callable[[HostResult], object]) -> None:
-        async def settle(login: Login) -> None:
-            if worker := self._by_origin.get(f"ssh:{login}"):
-                report(_present(login, worker))
-                return
-            async with room:
-                deadline, backoff = time.monotonic() + self._timeout_s, Backoff(_LONGEST_DELAY_S)
-                for _ in range(_RETRIES):
-                    pause_s = backoff.next_delay_s()
-                    if await attempt(login, deadline, retry_until=deadline - pause_s):
-                        return
-                    await asyncio.sleep(pause_s)
-                await attempt(login, deadline, retry_until=0.0)
-
-        async def attempt(login: Login, deadline: float, retry_until: float) -> bool:
-            """Gives whether the host is settled."""
-            async with _calling(login, self._pythons) as call:
-                try:
-                    result = await asyncio.wait_for(self._join(login, call), deadline - time.monotonic())
-                except asyncio.TimeoutError:
-                    cause = "too slow: no worker" if call.python else "unreachable: no answer"
-                    result = HostResult(
-                        login, "failed", f"{cause} in {format_duration(self._timeout_s)}; see --timeout"
-                    )
-                except (ClusterError, ValueError) as error:
-                    if isinstance(error, _DroppedError) and time.monotonic() < retry_until:
-                        return False
-                    result = HostResult(login, "failed", str(error))
-                report(result)
-                return True
-
-        room = asyncio.Semaphore(_AT_ONCE)
-        everything = asyncio.gather(*map(settle, logins), return_exceptions=True)
+        everything = asyncio.gather(*map(self._launch_on, logins), return_exceptions=True)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, everything.cancel)
@@ -233,17 +199,48 @@ class SshLauncher:
             for error in filter(None, await everything):
                 raise error
 
-    async def _join(self, login: Login, call: _SshProcess) -> HostResult:
-        call.python = await call.hear() or "python"
-        if (version := await call.hear()) != VERSION:
+    async def _launch_on(self, login: Login) -> None:
+        if worker := self._by_origin.get(f"ssh:{login}"):
+            self.report(_present(login, worker))
+            return
+        async with self._slots:
+            deadline, backoff = time.monotonic() + self.timeout_s, Backoff(_LONGEST_DELAY_S)
+            for _ in range(_RETRIES):
+                pause_s = backoff.next_delay_s()
+                if await self._attempt(login, deadline, retry_until=deadline - pause_s):
+                    return
+                await asyncio.sleep(pause_s)
+            await self._attempt(login, deadline, retry_until=0.0)
+
+    async def _attempt(self, login: Login, deadline: float, retry_until: float) -> bool:
+        """Report the host's result and return True, or return False if the host should be tried again."""
+        async with _running_ssh(login, self._pythons) as ssh:
+            try:
+                result = await asyncio.wait_for(self._join(login, ssh), deadline - time.monotonic())
+            except asyncio.TimeoutError:
+                cause = "too slow: no worker" if ssh.python else "unreachable: no answer"
+                result = HostResult(login, "failed", f"{cause} in {format_duration(self.timeout_s)}; see --timeout")
+            except (ClusterError, ValueError) as error:
+                if isinstance(error, _DroppedError) and time.monotonic() < retry_until:
+                    return False
+                result = HostResult(login, "failed", str(error))
+            self.report(result)
+            return True
+
+    async def _join(self, login: Login, ssh: _SshProcess) -> HostResult:
+        ssh.python = await ssh.receive() or "python"
+        version = await ssh.receive()
+        if version != VERSION:
             raise ClusterError(
-                f"wrong version: {call.python} has xparl {version}, and this is {VERSION}. Install the same release"
+                f"wrong version: {ssh.python} has xparl {version}, and this is {VERSION}. Install the same release"
             )
-        greeting = msgspec.json.decode(await call.hear(), type=Greeting)
-        async with self._turns.setdefault(greeting.machine, asyncio.Lock()):  # one machine may go by several names
+        greeting = msgspec.json.decode(await ssh.receive(), type=Greeting)
+        async with self._machine_locks.setdefault(
+            greeting.machine, asyncio.Lock()
+        ):  # One machine may have several names.
             if worker := self._by_machine.get(greeting.machine):
                 return _present(login, worker)
-            outcome = await self._start_worker(login, call)
+            outcome = await self._start_worker(login, ssh)
             self._by_machine[greeting.machine] = outcome.worker
         if greeting.python != PYTHON_VERSION:
             outcome.remarks.append(
@@ -251,26 +248,26 @@ class SshLauncher:
             )
         return HostResult(login, "joined", f"worker {outcome.worker} offers {outcome.offer}", outcome.remarks)
 
-    async def _start_worker(self, login: Login, call: _SshProcess) -> StartOutcome:
-        options = replace(self._ticket.options, origin=f"ssh:{login}")
-        ticket = replace(self._ticket, token=self._worker_access.grant(token_name(login)), options=options)
+    async def _start_worker(self, login: Login, ssh: _SshProcess) -> StartOutcome:
+        options = replace(self.ticket.options, origin=f"ssh:{login}")
+        ticket = replace(self.ticket, token=self.worker_access.new_token(token_name(login)), options=options)
         try:
-            call.say(msgspec.json.encode(ticket) + b"\n")
-            outcome = msgspec.json.decode(await call.hear(), type=StartOutcome)
+            ssh.send(msgspec.json.encode(ticket) + b"\n")
+            outcome = msgspec.json.decode(await ssh.receive(), type=StartOutcome)
             if outcome.error:
                 raise ClusterError(self._unreachable(outcome.error) if outcome.master_unreachable else outcome.error)
         except BaseException:
-            self._worker_access.withdraw(token_name(login))
+            self.worker_access.revoke_token(token_name(login))
             raise
-        call.say(KEEP)
+        ssh.send(KEEP)
         return outcome
 
     def _unreachable(self, error: str) -> str:
-        address = self._ticket.address
-        if is_private(Address.parse(address)):
+        address = self.ticket.address
+        if is_loopback_name(Address.parse(address)):
             return f"cannot reach the master: it listens only on {address}. Start it without --host"
-        return f"cannot reach the master: {error}. --address names another way to it"
+        return f"cannot reach the master: {error}. --address names another address for it"
 
 
 def _present(login: Login, worker: str) -> HostResult:
-    return HostResult(login, "present", f"worker {worker} runs there")
+    return HostResult(login, "already there", f"worker {worker} runs there")

@@ -1,6 +1,6 @@
-"""The far end of `xparl launch ssh`. It greets, reads a ticket, starts a worker, and is told to keep it.
+"""What `xparl launch ssh` runs on each host. It greets, reads a ticket, starts a worker, and waits for `KEEP`.
 
-The command that ssh runs outlives ssh. So the end of standard input, at any step, is the order to undo everything.
+A command that ssh runs outlives ssh. So if standard input ends before `KEEP` has come, the worker is ended again.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from remote.protocol.records import printable
 from remote.system import host
 
 MARK = b"xparl-says "
-"""Opens each of our lines, since the login shell may print its own."""
+"""Starts each line for the launcher, to tell it from what the login shell prints."""
 KEEP = b"keep\n"
 
 
@@ -32,32 +32,32 @@ class Greeting(msgspec.Struct):
 def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
-        _say(Greeting(host.machine_id(), host.PYTHON_VERSION))
+        _send(Greeting(host.machine_id(), host.PYTHON_VERSION))
         if line := sys.stdin.buffer.readline():
             try:
                 _start(msgspec.json.decode(line, type=Ticket))
             except (ClusterError, OSError) as error:
                 unreachable = isinstance(error, StartError) and error.master_unreachable
-                _say(StartOutcome(error=printable(str(error)), master_unreachable=unreachable))
+                _send(StartOutcome(error=printable(str(error)), master_unreachable=unreachable))
 
 
 def _start(ticket: Ticket) -> None:
-    def await_verdict() -> None:
+    def wait_for_keep() -> None:
         if os.read(0, len(KEEP)) == KEEP:
             kept.set()
         else:
             signal.pthread_kill(main_thread, signal.SIGINT)
 
     main_thread, kept = threading.get_ident(), threading.Event()
-    threading.Thread(target=await_verdict, name="xparl-verdict", daemon=True).start()
+    threading.Thread(target=wait_for_keep, name="xparl-keep", daemon=True).start()
     process, outcome = start_stop.start(ticket.config())
     try:
-        _say(outcome)
+        _send(outcome)
         kept.wait()
     except BaseException:
         start_stop.end(process)
         raise
 
 
-def _say(message: Greeting | StartOutcome) -> None:
+def _send(message: Greeting | StartOutcome) -> None:
     os.write(1, MARK + msgspec.json.encode(message) + b"\n")

@@ -32,12 +32,12 @@ def drop(host, ports):
 
 def doctor(host):
     result = host.xparl("doctor", "--json", check=False)
-    failures = [finding for finding in json.loads(result.stdout) if finding["result"] == "failed"]
-    assert result.returncode == bool(failures) and not result.stderr
-    return failures
+    failed = [finding for finding in json.loads(result.stdout) if finding["result"] == "failed"]
+    assert result.returncode == bool(failed) and not result.stderr
+    return failed
 
 
-def test_with_two_gpus_or_no_default_route_the_address_that_reaches_the_master_is_used(network):
+def test_with_two_interfaces_or_no_default_route_the_address_that_reaches_the_master_is_used(network):
     head, node, laptop = map(network.host, ("head", "node", "laptop"))
     add_gpu(node, "10.88.0.2", default_route=True)
     assert f"xparl connect --address {head.ip}:6006" in head.xparl("start").stdout
@@ -54,7 +54,7 @@ def test_with_two_gpus_or_no_default_route_the_address_that_reaches_the_master_i
     assert "cannot be resolved" in refusal(laptop, "status", "--address", "misspelt:6006")
 
 
-def test_the_masters_own_worker_is_reached_the_way_the_master_is(network):
+def test_the_masters_own_worker_is_reached_at_the_masters_address(network):
     head, laptop = network.host("head"), network.host("laptop")
     add_gpu(head, "10.88.0.1", default_route=True)
     head.start()

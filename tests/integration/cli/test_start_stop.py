@@ -94,7 +94,7 @@ def test_parls_flags_and_a_worker_that_joins_later(machine, machines):
     assert first <= machine.status()["workers"][0]["port"] <= first + 20
 
     report = """[os.environ["XPARL"], "XPARL_TOKEN" in os.environ,
-        *{link.laddr.port for link in psutil.Process().net_connections() if link.status == "LISTEN"}]"""
+        *{one.laddr.port for one in psutil.Process().net_connections() if one.status == "LISTEN"}]"""
     flag, has_token, port = eval(in_a_job(node, report, env=token))
     assert (flag, has_token) == ("True", False) and first <= port <= first + 20
 

@@ -189,7 +189,7 @@ def test_the_worker_itself_keeps_users_apart(owner):
                 worker.ask(question, m.Done)
 
 
-def test_a_revoked_token_stops_working_on_open_links(owner, member):
+def test_a_revoked_token_stops_working_on_open_connections(owner, member):
     leaver = member("leaver")
     job, handle = write_diary(leaver, "diary")
     reader = leaver.spawn(leaver.write("reader.py", READER), handle)

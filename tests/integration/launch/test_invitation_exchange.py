@@ -46,10 +46,10 @@ class Person:
 
 
 class Scene:
-    """A door with its owner. `visits` gets each visit's error, or the token that it brought."""
+    """An invitation listener with its owner. `outcomes` gets each invitation's error, or the token that it brought."""
 
     def __init__(self, stack, inviter):
-        self.inviter, self.visits = inviter, queue.Queue()
+        self.inviter, self.outcomes = inviter, queue.Queue()
         readers = stack.enter_context(contextlib.ExitStack())  # closed last: the threads end when their input does
         self._threads = stack.enter_context(ThreadPoolExecutor(4))
         self._pipes = readers, stack
@@ -64,21 +64,21 @@ class Scene:
         with contextlib.closing(self.listener), contextlib.suppress(EOFError):
             while True:
                 try:
-                    with self.listener.visit() as guest:
-                        _, token = self.listener.interview(guest, "1 CPU")
-                        self.visits.put(token)
+                    with self.listener.next_invitation() as pending:
+                        _, token = self.listener.ask_owner(pending, "1 CPU")
+                        self.outcomes.put(token)
                         if self.trouble:
                             raise ClusterError(self.trouble)
-                        guest.conversation.send(Joined("w1"))
+                        pending.conversation.send(Joined("w1"))
                 except ClusterError as error:
-                    self.visits.put(error)
+                    self.outcomes.put(error)
 
     def invite(self, timeout_s=30, confirm=True, **changes):
         person, offer = Person(*self._pipes), replace(self.offer, **changes)
         return person, self._threads.submit(inviting.invite, self.inviter, offer, person.terminal, timeout_s, confirm)
 
-    def visit(self):
-        return self.visits.get(timeout=30)
+    def outcome(self):
+        return self.outcomes.get(timeout=30)
 
     def worker_tokens(self):
         with Session.with_master(self.inviter.access.address, self.inviter.access.token) as master:
@@ -101,7 +101,7 @@ def scene(tmp_path, monkeypatch):
     scene.serving.result()
 
 
-def failure(invitation):
+def error_of(invitation):
     error = invitation.exception(30)
     assert isinstance(error, ClusterError)
     return str(error)
@@ -112,10 +112,10 @@ def test_a_workers_token_is_made_only_once_both_have_typed_the_code(scene):
     assert inviter.code() == scene.owner.code()
     scene.owner.types(scene.owner.code().replace("-", " ") + "\r")
     scene.owner.sees("Accepted")
-    assert scene.worker_tokens() == [] and scene.visits.empty()
+    assert scene.worker_tokens() == [] and scene.outcomes.empty()
     inviter.types(inviter.code())
     invitation.result(30)
-    _, welcome = find_master.sign_in(scene.inviter.published, scene.visit())
+    _, welcome = find_master.sign_in(scene.inviter.published, scene.outcome())
     assert welcome.role == "worker" and scene.worker_tokens() == [welcome.user]
     inviter.sees(f"xparl token revoke {welcome.user}")
     for person in (inviter, scene.owner):
@@ -138,7 +138,7 @@ def test_anything_but_the_code_declines(scene, answers):
     _, invitation = scene.invite()
     scene.owner.code()
     scene.owner.types("\n".join(answers))
-    assert failure(invitation) == str(scene.visit()) == "the owner of desk declined"
+    assert error_of(invitation) == str(scene.outcome()) == "the owner of desk declined"
     assert scene.worker_tokens() == []
 
 
@@ -156,28 +156,28 @@ def test_a_machine_that_accepts_gets_nothing_if_the_inviter_says_no(scene):
     scene.owner.sees("Accepted")
     inviter.code()
     inviter.types("no")
-    assert failure(invitation) == str(scene.visit()) == "the inviter declined"
+    assert error_of(invitation) == str(scene.outcome()) == "the inviter declined"
     assert scene.worker_tokens() == []
 
 
 def test_an_unanswered_invitation_ends_on_both_sides(scene):
     _, invitation = scene.invite(timeout_s=0.1, confirm=False)
-    assert failure(invitation) == str(scene.visit()) == "the owner of desk did not answer in 0.1 s"
+    assert error_of(invitation) == str(scene.outcome()) == "the owner of desk did not answer in 0.1 s"
     assert scene.worker_tokens() == []
 
 
-def test_an_owner_whose_input_ends_declines_and_closes_the_door(scene):
+def test_an_owner_whose_input_ends_declines_and_stops_listening(scene):
     _, invitation = scene.invite()
     scene.owner.code()
     scene.owner.keyboard.close()
-    assert "standard input has ended" in failure(invitation)
+    assert "standard input has ended" in error_of(invitation)
     assert scene.serving.exception(30) is None
 
 
 def test_a_second_invitation_is_turned_away_and_the_first_goes_on(scene):
     _, first = scene.invite(confirm=False)
     code = scene.owner.code()
-    assert "desk is busy with another invitation" in failure(scene.invite()[1])
+    assert "desk is busy with another invitation" in error_of(scene.invite()[1])
     scene.owner.types(code)
     first.result(30)
     assert len(scene.worker_tokens()) == 1
@@ -187,25 +187,25 @@ def test_the_token_of_a_machine_that_fails_to_join_is_revoked(scene):
     scene.trouble = "the worker cannot run jobs"
     _, invitation = scene.invite(confirm=False)
     scene.owner.types(scene.owner.code())
-    assert failure(invitation) == scene.trouble
+    assert error_of(invitation) == scene.trouble
     with pytest.raises(ClusterError, match="may have been revoked"):
-        find_master.sign_in(scene.inviter.published, scene.visit())
+        find_master.sign_in(scene.inviter.published, scene.outcome())
 
 
 def test_an_offer_that_reveals_another_number_than_it_committed_to_gets_no_code(scene, monkeypatch):
     monkeypatch.setattr(invitation_listener, "Commit", lambda _: Commit(bytes(32)))
     inviter, invitation = scene.invite(confirm=False)
-    assert "tried to choose the code" in failure(invitation)
+    assert "tried to choose the code" in error_of(invitation)
     assert inviter.lines == [] and scene.worker_tokens() == []
 
 
 def test_a_stale_announcement_does_not_reach_whoever_has_the_port_now(scene):
-    assert "desk does not answer on port" in failure(scene.invite(key=public_key(new_secret()))[1])
+    assert "desk does not answer on port" in error_of(scene.invite(key=public_key(new_secret()))[1])
     assert scene.owner.lines == []
 
 
 def test_another_protocol_is_refused_and_another_python_warned_of(scene):
-    assert "version mismatch: desk runs xparl 9.0" in failure(scene.invite(protocol=99, version="9.0")[1])
+    assert "version mismatch: desk runs xparl 9.0" in error_of(scene.invite(protocol=99, version="9.0")[1])
     assert scene.owner.lines == []
     inviter, _ = scene.invite(python="2.7", version="9.0")
     inviter.sees(r"Warning: desk runs xparl 9\.0.*\nWarning: desk runs Python 2\.7")

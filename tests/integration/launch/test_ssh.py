@@ -80,7 +80,7 @@ def test_hosts_join_once_with_tokens_of_their_own_and_run_cartpole(head, server)
     until(lambda: not strays(one) + strays(two), "the workers to leave")
 
 
-def test_each_failure_is_named_and_leaves_nothing(network, head, server):
+def test_each_error_is_named_and_leaves_nothing(network, head, server):
     def with_package(port, **files):
         for name, text in files.items():
             odd.write(f"{port}/remote/{name}.py", text)

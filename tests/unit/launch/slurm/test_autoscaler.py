@@ -6,7 +6,7 @@ import pytest
 
 from remote.launch.slurm import allocation
 from remote.launch.slurm import commands as slurm
-from remote.launch.slurm.autoscaler import ANY_SHAPE, START_S, TRIES, Autoscaler
+from remote.launch.slurm.autoscaler import ANY_SHAPE, START_TIMEOUT_S, TRIES, Autoscaler
 from remote.launch.slurm.commands import SlurmJobState
 from remote.protocol.records import WorkerSpec
 from remote.resources import MIB, UNIT
@@ -17,9 +17,9 @@ HOUR = 3600
 class Site:
     """Slurm and a master, as the launcher's loop meets them each second. `becomes` is a new job's state."""
 
-    def __init__(self, most, becomes="JOINED", first=0):
-        self.autoscaler, self.becomes, self.states = Autoscaler(most, idle_s=300), becomes, {}
-        self.now = self.looks = 0
+    def __init__(self, max_workers, becomes="JOINED", first=0):
+        self.autoscaler, self.becomes, self.states = Autoscaler(max_workers, idle_s=300), becomes, {}
+        self.now = self.polls = 0
         self._ids = map(str, itertools.count(1))
         for _ in range(first):
             self._submit(added=False)
@@ -37,13 +37,11 @@ class Site:
                 for job in self.jobs("JOINED")
             ]
             autoscaler.saw_workers(workers, self.now, self.now)
-            if autoscaler.take_look(self.now):
-                self.looks += 1
-                standings = {
-                    job: SlurmJobState(state.replace("JOINED", "RUNNING")) for job, state in self.states.items()
-                }
-                for member in autoscaler.saw_queue(standings, self.now):
-                    if not (member.joined or member.dismissed):
+            if autoscaler.should_poll(self.now):
+                self.polls += 1
+                states = {job: SlurmJobState(state.replace("JOINED", "RUNNING")) for job, state in self.states.items()}
+                for tracked in autoscaler.saw_queue(states, self.now):
+                    if not (tracked.joined or tracked.dismissed):
                         autoscaler.failed_to_start(self.now)
             plan = autoscaler.plan(min(max(wanted - len(workers), 0), autoscaler.launchable(self.now)[1]), self.now)
             self.states |= dict.fromkeys(plan.unwanted + plan.stuck, "CANCELLED")
@@ -55,7 +53,7 @@ class Site:
 
 
 def test_it_grows_to_the_demand_and_never_past_its_limit():
-    site = Site(most=25)
+    site = Site(max_workers=25)
     site.run(10, wanted=0)
     assert not site.states
     site.run(10, wanted=3)
@@ -65,7 +63,7 @@ def test_it_grows_to_the_demand_and_never_past_its_limit():
 
 
 def test_one_worker_shows_the_shape_before_more_are_submitted():
-    site = Site(most=5, becomes="PENDING")
+    site = Site(max_workers=5, becomes="PENDING")
     site.run(100, wanted=5)
     assert list(site.states) == ["1"] and site.autoscaler.launchable(0) == (ANY_SHAPE, 1)
     site.states["1"] = "JOINED"
@@ -76,19 +74,19 @@ def test_one_worker_shows_the_shape_before_more_are_submitted():
 
 
 def test_slurm_is_asked_once_a_minute_while_jobs_pend_and_never_once_they_have_joined():
-    site = Site(most=0, becomes="PENDING", first=50)
+    site = Site(max_workers=0, becomes="PENDING", first=50)
     site.run(HOUR, wanted=0)
-    assert 55 < site.looks < 75
-    site.states, site.looks = dict.fromkeys(site.states, "JOINED"), 0
+    assert 55 < site.polls < 75
+    site.states, site.polls = dict.fromkeys(site.states, "JOINED"), 0
     site.run(HOUR, wanted=0)
-    assert site.looks == 0
+    assert site.polls == 0
     site.states["7"] = "TIMEOUT"
     site.run(2, wanted=100)
-    assert len(site.autoscaler.members) == 49 and len(site.states) == 50
+    assert len(site.autoscaler.allocations) == 49 and len(site.states) == 50
 
 
 def test_added_jobs_that_pend_unwanted_are_cancelled_but_not_the_first_ones():
-    site = Site(most=4, first=1)
+    site = Site(max_workers=4, first=1)
     site.becomes = "PENDING"
     site._submit(added=False)
     site.run(10, wanted=4)
@@ -100,15 +98,15 @@ def test_added_jobs_that_pend_unwanted_are_cancelled_but_not_the_first_ones():
 
 @pytest.mark.parametrize("becomes", ["FAILED", "RUNNING"])
 def test_workers_that_fail_or_hang_at_their_start_are_not_submitted_for_ever(becomes):
-    site = Site(most=8, first=1)
+    site = Site(max_workers=8, first=1)
     site.becomes = becomes
-    site.run(int((TRIES + 2) * START_S), wanted=8)
+    site.run(int((TRIES + 2) * START_TIMEOUT_S), wanted=8)
     assert len(site.states) == 8 + TRIES - 1 and not site.autoscaler.grows
-    assert list(site.autoscaler.members) == ["1"] and site.autoscaler.launchable(0)[1] == 0
+    assert list(site.autoscaler.allocations) == ["1"] and site.autoscaler.launchable(0)[1] == 0
 
 
-def test_a_worker_that_joins_makes_up_for_earlier_failures():
-    site = Site(most=4, becomes="FAILED")
+def test_a_worker_that_joins_makes_up_for_earlier_errors():
+    site = Site(max_workers=4, becomes="FAILED")
     site.run(20, wanted=4)
     assert len(site.jobs("FAILED")) == TRIES - 1
     site.becomes = "JOINED"
@@ -117,7 +115,7 @@ def test_a_worker_that_joins_makes_up_for_earlier_failures():
 
 
 def test_a_rejection_delays_the_next_try_ever_longer():
-    autoscaler, tries = Autoscaler(most=1, idle_s=300), []
+    autoscaler, tries = Autoscaler(max_workers=1, idle_s=300), []
     for now in range(HOUR):
         if autoscaler.plan(1, now).submit:
             autoscaler.rejected(now)
