@@ -1,6 +1,7 @@
 """When a launch submits, cancels and asks Slurm, over simulated hours; and how it reads an allocation."""
 
 import itertools
+import time
 
 import pytest
 
@@ -10,6 +11,7 @@ from remote.launch.slurm.autoscaler import ANY_SHAPE, START_TIMEOUT_S, TRIES, Au
 from remote.launch.slurm.commands import SlurmJobState
 from remote.protocol.records import WorkerSpec
 from remote.resources import MIB, UNIT
+from remote.worker.options import WorkerOptions
 
 HOUR = 3600
 
@@ -138,6 +140,16 @@ NODE = {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1", "SLURM_CPUS_ON_NODE": "8"}
 )
 def test_an_allocation_is_read_from_its_variables(env, found):
     assert allocation.find(env) == found
+
+
+@pytest.mark.parametrize(
+    ("shown", "left_s"),
+    [("UNLIMITED", None), ("364-23:59:58", None), ("363-00:00:00", 363 * 24 * HOUR), ("5:00", 300)],
+)
+def test_a_year_left_counts_as_no_time_limit(shown, left_s, monkeypatch):
+    monkeypatch.setattr(slurm, "_run", lambda _: f"{shown}\n")
+    options, remarks = allocation.fit_options(WorkerOptions(), allocation.find(NODE), with_gpus=True)
+    assert options.ends_at == (left_s and pytest.approx(time.time() + left_s, abs=60)) and not remarks
 
 
 @pytest.mark.parametrize(
