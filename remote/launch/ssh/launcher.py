@@ -100,6 +100,8 @@ def diagnose(code: int, stderr: str, python: str, pythons: Sequence[str]) -> str
         return f"xparl missing: there is no {' or '.join(pythons)}. Name the interpreter with --python"
     if python and re.search(r"No module named 'remote(\._version)?'", lines[-1]):
         return f"xparl missing: {python} does not have it. Install xparl {VERSION}, or name another with --python"
+    if python and "No module named 'remote.launch" in lines[-1]:  # Two builds can have one version number.
+        return f"wrong version: {python} has another build of xparl {VERSION}. Install the same one"
     return f"{python or 'the login shell'} failed: {lines[-1]}"
 
 

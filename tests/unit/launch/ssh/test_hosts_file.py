@@ -71,6 +71,7 @@ def test_long_hosts_get_token_names_that_fit_and_differ():
         (255, "ann@jump: Permission denied (publickey).\nConnection closed by UNKNOWN port 65535", "", "refused login"),
         (255, "Bad owner or permissions on /home/ann/.ssh/config", "", "ssh failed: Bad owner"),
         (1, "ModuleNotFoundError: No module named 'remote._version'", "/bin/python3", "xparl missing"),
+        (1, "ModuleNotFoundError: No module named 'remote.launch.ssh.remote_end'", "/bin/python3", "wrong version"),
         (1, "This account is currently not available.", "", "the login shell failed: This account"),
     ],
 )
