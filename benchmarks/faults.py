@@ -75,7 +75,7 @@ class Xparl:
     def free_cpus(self):
         from remote.protocol.messages import GetStatus
 
-        return self.remote.client.get_global_client()._ask(GetStatus(0, 0)).cluster.cpu.free
+        return self.remote.client.get_global_client()._core.ask(GetStatus(0, 0)).cluster.cpu.free
 
 
 class Ray:

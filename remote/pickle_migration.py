@@ -25,7 +25,9 @@ MOVED = {
 # cloudpickle imports `remote.a.b` for any function that uses `remote` and happens to use the words `a` and `b` too.
 # Such a module need only exist, so those of the release that are in no row above load as empty.
 _GONE_PACKAGES = ("many", "wire")
-_GONE_FROM_CLIENT = "actor_ref control creation dialler interrupts link options pump shipping waiting watch"
+_GONE_FROM_CLIENT = (
+    "actor_ref client control creation dialler interrupts iterators link options pump shipping waiting watch"
+)
 
 
 class _OldModuleFinder:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import sys
 from typing import Any
 
 from remote.calls import stream as s
@@ -12,16 +13,16 @@ from remote.calls.pickling import values
 from remote.calls.pickling.values import Payload
 from remote.client import connect
 from remote.client import handle as handles
-from remote.client.creator import Creator
-from remote.client.io import sending
-from remote.client.io.call_queue import NOTHING
+from remote.client.io.state_sender import StateSender
 from remote.client.output import notice
+from remote.client.payloads import NOTHING, pickled, view_for
+from remote.client.project_server import ProjectServer
 from remote.credentials import tokens
 from remote.exceptions import RemoteSerializeError
 from remote.files import bundle
 from remote.options import actor_options as opts
 from remote.protocol import limits
-from remote.protocol.records import Group
+from remote.protocol.records import Group, JobSpec, printable
 from remote.resources import format_size
 from remote.shipping import project, startup
 from remote.shipping.code.modules import pack
@@ -32,6 +33,7 @@ from remote.shipping.state.module_changes import history
 from remote.shipping.state.pickling import CallPickler, StoredPickler, needs_of
 from remote.shipping.state.updates import Pickle, Sent
 from remote.shipping.state.views import Tracker
+from remote.system import host
 
 
 class ActorDefinition:
@@ -40,8 +42,8 @@ class ActorDefinition:
     def __init__(
         self, cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any], keeps: bool = True
     ) -> None:
-        self.client, self._cls, self.label = connect.get_global_client(), cls, cls.__name__
-        client, file_selection, detached = self.client, self.client._file_selection, bool(options.get("detached"))
+        self.client, self._cls, self.label = connect.current_core(), cls, cls.__name__
+        client, file_selection, detached = self.client, self.client.file_selection, bool(options.get("detached"))
         self.interface = handles.interface_of(cls, options)
         self.tracker = Tracker(cls, True, notice, keeps)
         self._numbers = itertools.count()
@@ -61,13 +63,13 @@ class ActorDefinition:
         self._blobs = {digest: data for digest, data in blobs.items() if digest and data}
 
         told = context.capture(
-            client.client_id, self._follows, file_selection.patterns, [*self._env], client._show_logs
+            client.cluster.client_id, self._follows, file_selection.patterns, [*self._env], client.show_logs
         )
-        self._creator = Creator(client._trees, file_selection, told)
-        if client._embedded:
-            told.near_variables = self._creator.near_variables
+        self._project = ProjectServer(client.trees, file_selection, told)
+        if client.embedded:
+            told.near_variables = self._project.near_variables
         elif detached:
-            told.unaided = self._creator.unaided()
+            told.unaided = self._project.unaided()
 
         is_stored = detached or bool(options.get("max_restarts"))
         self.payload = startup.pack(told, stages, self._buffers, is_stored)
@@ -78,8 +80,8 @@ class ActorDefinition:
 
     def _bundle(self) -> Packed:
         if not self._follows:
-            return self.client._file_selection.private_bundle()
-        return Packed() if self.client._embedded else self.client._file_selection.named_bundle()
+            return self.client.file_selection.private_bundle()
+        return Packed() if self.client.embedded else self.client.file_selection.named_bundle()
 
     def _stages(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Stage]:
         first = Tracker(None, True, notice, keeps=False)
@@ -88,22 +90,22 @@ class ActorDefinition:
         if environments := libraries.environments():
             with contextlib.suppress(RemoteSerializeError):  # Gymnasium says so if the actor does ask for one of them
                 stages.append(self._stage(first, startup.ENVIRONMENTS, environments))
-        if setup := self.client._file_selection.setup:
+        if setup := self.client.file_selection.setup:
             stages.append(self._stage(first, startup.SETUP, setup, "the setup function"))
         constructor = self._cls, args, kwargs
         return [*stages, self._stage(self.tracker, startup.CONSTRUCTOR, constructor, f"an argument of {self.label}")]
 
     def _can_send(self, value: Any) -> bool:
         try:
-            payload = handles.pickled(values.dump, "", value, self._pickler)
-            sending.view_for(Tracker(None, False, notice), "", needs_of(payload))
+            payload = pickled(values.dump, "", value, self._pickler)
+            view_for(Tracker(None, False, notice), "", needs_of(payload))
         except RemoteSerializeError:
             return False
         return True
 
     def _stage(self, tracker: Tracker, name: str, value: Any, what: str = "") -> Stage:
-        payload = handles.pickled(values.dump, what, value, self._pickler)
-        view = sending.view_for(tracker, "__init__", needs_of(payload))
+        payload = pickled(values.dump, what, value, self._pickler)
+        view = view_for(tracker, "__init__", needs_of(payload))
         self._pins += getattr(payload[1], "pins", ())
         update, _ = self._sent.advance(view, self._buffers, counts=False)
         return Stage(name, update, Pickle.of(payload, self._buffers))
@@ -131,16 +133,35 @@ class ActorDefinition:
         first: tuple[int, str, Payload] | None = None,
     ) -> Any:
         """`first` is a record to send in the constructor's place. The caller must then send that later."""
-        job, options = tokens.new_id(), options | {"env": tuple(sorted(self._env.items()))}
-        blobs = opts.Blobs(self._files.digest, self._code if self._code in self._blobs else None, self._stored)
-        spec = opts.job_spec(job, self.label, options, self.interface, blobs, self._follows, group)
-        lease = self.client._create(spec, self._blobs)
-        ref, concurrent = lease.ref, self.interface.methods if self.interface.concurrency > 1 else ()
-        assert ref.creation
-        ref.creation.quiet, ref.creation.pins = quiet, self._pins
-        lease.call_queue.sender = sending.Sender(self.tracker, self._sent.copy(), concurrent)
-        lease.call_queue.sender.sent.is_near = self._creator.is_embedded
-        ref.creation.creator = self._creator
-        ref.construction = lease.call_queue.submit(*(first or self.construction()))
-        self.client._post(ref.begin)
+        lease = self.client.create(self._job_spec(options, group), self._blobs)
+        driver, concurrent = lease.driver, self.interface.methods if self.interface.concurrency > 1 else ()
+        assert driver.creation
+        driver.creation.quiet, driver.creation.pins = quiet, self._pins
+        lease.call_queue.sender = StateSender(self.tracker, self._sent.copy(), concurrent)
+        lease.call_queue.sender.sent.is_near = self._project.is_embedded
+        driver.questions.project = self._project
+        driver.construction = lease.call_queue.submit(*(first or self.construction()))
+        driver.begin()
         return handles.new_handle(lease, self._cls)
+
+    def _job_spec(self, options: opts.Checked, group: Group | None) -> JobSpec:
+        return JobSpec(
+            id=tokens.new_id(),
+            label=printable(self.label, 200),
+            resources=opts.resources(options),
+            interface=self.interface,
+            name=options.get("name"),
+            detached=options.get("detached", False),
+            group=group,
+            start_timeout_s=options.get("start_timeout", opts.START_TIMEOUT_S),
+            waits_if_unfit="start_timeout" in options,
+            python=options.get("python", os.fsencode(sys.executable)),
+            python_required="python" in options,
+            python_version=host.PYTHON_VERSION,
+            env=tuple(sorted(self._env.items())),
+            cwd=options.get("cwd", b""),
+            bundle=self._files.digest,
+            code=self._code if self._code in self._blobs else None,
+            constructor=self._stored,
+            follows_client=self._follows,
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,12 +12,12 @@ import msgspec
 
 from remote.calls import stream as s
 from remote.calls.pickling.values import Payload, size_of
-from remote.calls.stream import CallRecord
 from remote.client import handle as handles
-from remote.client.futures import FutureObject
+from remote.client.futures import FutureObject, abandon, is_settled, reply_of
 from remote.client.gathering import gather, wait
-from remote.client.io.call_queue import NOTHING, CallQueue
-from remote.client.io.waiting import wait_until
+from remote.client.io.call_queue import CallQueue
+from remote.client.payloads import NOTHING, pickle_arguments
+from remote.client.threads.waiting import wait_until
 from remote.credentials import tokens
 from remote.resources import MIB
 from remote.system.shared_memory import Segment
@@ -37,8 +38,8 @@ def broadcast(actors: Iterable[object], method: str, /, *args: Any, **kwargs: An
     for actor in targets:
         if not handles.is_handle(actor):
             raise TypeError(f"remote.broadcast takes actors' handles, not {type(actor).__name__}")
-    futures = submit_to_all(targets, method, handles.arguments(method, args, kwargs))
-    waits = [handles.lease_of(actor).ref.interface.wait for actor in targets]
+    futures = submit_to_all(targets, method, pickle_arguments(method, args, kwargs))
+    waits = [handles.lease_of(actor).driver.interface.wait for actor in targets]
     results = iter(gather(future for future, waited in zip(futures, waits, strict=True) if waited))
     return [next(results) if waited else future for future, waited in zip(futures, waits, strict=True)]
 
@@ -49,7 +50,8 @@ def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[Futu
     name, leases = tokens.new_id(), [handles.lease_of(actor) for actor in actors]
     by_worker: defaultdict[str, dict[CallQueue, None]] = defaultdict(dict)
     for lease in leases:
-        if (route := lease.ref.route) and method not in lease.ref.interface.generators:
+        route = lease.driver.route
+        if route and method not in lease.driver.interface.generators:
             by_worker[route.worker.id][lease.call_queue] = None
     groups = [list(call_queues) for call_queues in by_worker.values() if len(call_queues) > 1]
     try:
@@ -60,9 +62,10 @@ def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[Futu
             futures.append(future or handles.submit(actor, method, payload))
         return futures
     finally:
-        for call_queue in (call_queue for call_queues in groups for call_queue in call_queues if call_queue.fds):
-            call_queue.submit(s.UNSHARE, name, NOTHING)._abandon()
-            call_queue.flush()
+        for call_queue in itertools.chain(*groups):
+            if call_queue.fds:
+                _ask(call_queue, s.UNSHARE, name, NOTHING)
+                call_queue.flush()
 
 
 def _share(groups: list[list[CallQueue]], name: str, payload: Payload) -> dict[CallQueue, object]:
@@ -79,17 +82,14 @@ def _share(groups: list[list[CallQueue]], name: str, payload: Payload) -> dict[C
     try:
         offers += [(call_queues, segment.offer) for call_queues in near if segment]
         sizes = [len(piece) for piece in pieces]
-        asked = {
-            call_queue: (
-                call_queue.connection,
-                _ask(call_queue, s.MAP, name, (msgspec.msgpack.encode((offer, sizes)), ())),
-            )
-            for call_queues, offer in offers
-            for call_queue in call_queues
-            if offer
-        }
+        asked = {}
+        for call_queues, offer in offers:
+            if offer:
+                request = msgspec.msgpack.encode((offer, sizes)), ()
+                for call_queue in call_queues:
+                    asked[call_queue] = call_queue.channel, _ask(call_queue, s.MAP, name, request)
         wait([future for _, future in asked.values()], len(asked), _TIMEOUT_S)
-        return {call_queue: connection for call_queue, (connection, future) in asked.items() if _answer(future)}
+        return {call_queue: channel for call_queue, (channel, future) in asked.items() if _answer(future)}
     finally:
         if segment:
             segment.close()
@@ -99,27 +99,28 @@ def _store(call_queues: list[CallQueue], name: str, payload: Payload) -> list[st
     """Send the payload to one actor on each worker, side by side. Gives where each has put it, or an empty text."""
     lent = [call_queue.lend(s.SHARE, name, payload) for call_queue in call_queues]
     try:
-        unsent, deadline = -1, 0.0
-        while not wait_until(
-            call_queues, lambda: all(future._is_settled() for future, _ in lent), time.monotonic() + 0.1
-        ):
-            if unsent != (unsent := sum(outgoing.unsent for _, outgoing in lent)):
+        futures, last_unsent, deadline = [future for future, _ in lent], -1, 0.0
+        while not wait_until(call_queues, lambda: all(map(is_settled, futures)), time.monotonic() + 0.1):
+            unsent = sum(outgoing.unsent for _, outgoing in lent)
+            if unsent != last_unsent:  # the timeout starts again for as long as bytes move
+                last_unsent = unsent
                 size = max(len(outgoing) for _, outgoing in lent)
                 deadline = time.monotonic() + _TIMEOUT_S * (2 + size / (256 * MIB))
             elif time.monotonic() > deadline:
                 break
     finally:
         for call_queue, (future, outgoing) in zip(call_queues, lent, strict=True):
-            future._abandon()
+            abandon(future)
             call_queue.take_back(outgoing)
     return [_answer(future) for future, _ in lent]
 
 
 def _ask(call_queue: CallQueue, kind: int, name: str, payload: Payload) -> FutureObject[Any]:
     future = call_queue.submit(kind, name, payload)
-    future._abandon()
+    abandon(future)
     return future
 
 
 def _answer(future: FutureObject[Any]) -> str:
-    return future._outcome.name if type(future._outcome) is CallRecord else ""
+    reply = reply_of(future)
+    return reply.name if reply else ""

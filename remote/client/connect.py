@@ -7,6 +7,7 @@ import functools
 import importlib
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -20,16 +21,58 @@ from remote.shipping.files.selection import FileSelection, Patterns
 from remote.system.host import Address
 
 if TYPE_CHECKING:
-    from remote.client.client import Client
+    from remote.client.core import ClientCore
 
-_MakeShipment = Callable[[FileSelection | None], FileSelection]
+_SelectFiles = Callable[[FileSelection | None], FileSelection]
 """Given the one that the program had until now, if any."""
 
-current: Client | None = None
-_revive: Callable[[], Client] | None = None
+current: ClientCore | None = None
+_revive: Callable[[], ClientCore] | None = None
 """In a forked child: makes a client like the parent's."""
-_parents: list[Client] = []
+_parents: list[ClientCore] = []
+_clients: weakref.WeakValueDictionary[ClientCore, Client] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
+
+
+class Client:
+    """What `connect` returns. As a context manager it disconnects at the end of the block."""
+
+    def __init__(self, core: ClientCore) -> None:
+        self._core = core
+
+    @property
+    def client_id(self) -> str:
+        """This client's id, as `xparl status` shows it."""
+        return self._core.cluster.client_id
+
+    @property
+    def actor_num(self) -> int:
+        """How many of the actors that this client created have not ended."""
+        return sum(1 for driver in self._core.drivers() if driver.creation and not driver.has_ended)
+
+    @property
+    def monitor_url(self) -> str | None:
+        """This client's page in the cluster's monitor, if the cluster has one."""
+        welcome = self._core.cluster.state.master.welcome
+        base = welcome.settings.monitor_url if welcome else self._core.monitor_url
+        return f"{base}/#/clients/{self.client_id}" if base else None
+
+    def disconnect(self, timeout: float | str = 10) -> None:
+        """See `remote.disconnect`."""
+        _end(self._core, timeout)
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.disconnect()
+
+    def __repr__(self) -> str:
+        return f"<xparl client {self.client_id} of {self._core.access.address}>"
+
+
+def _client_of(core: ClientCore) -> Client:
+    return _clients.setdefault(core, Client(core))
 
 
 def connect(
@@ -52,7 +95,7 @@ def connect(
     global current
     if not (setup is None or callable(setup)):
         raise TypeError(f"setup must be a function, not {setup!r}")
-    file_selection = functools.partial(FileSelection, distributed_files, setup)
+    select_files = functools.partial(FileSelection, distributed_files, setup)
     size = None if cpu_num is None else parse_count(cpu_num, "cpu_num"), _gpu_count(gpu_num)
     sized = size != (None, None)
     if sized and master_address is not None:
@@ -63,26 +106,30 @@ def connect(
     with _lock:
         if identity.hosted and token is None:
             return get_global_client()  # the user's module may connect at import, and is imported in the actor too
-        existing = get_global_client() if current or _revive else None
-        if existing and existing._control.state.error:
-            end(existing, 0)
+        existing = current_core() if current or _revive else None
+        if existing and existing.error:
+            _end(existing, 0)
             existing = None
-        if existing and (existing._embedded and existing._embedded.size == size if sized else not (address or token)):
-            return existing._renew(file_selection, show_logs)
-        if not sized:
-            address = address or (existing._access.address if existing else find_master.default_address())
-        if address:
-            client = _join(address, token, file_selection, show_logs, existing)
-        elif token is not None:
-            raise ValueError("a token goes with a cluster's address, and none was given or found")
+        if existing and (existing.embedded and existing.embedded.size == size if sized else not (address or token)):
+            core = existing
         else:
-            client = _embed(size, file_selection, show_logs)
-        if existing and client is not existing:
-            notice(f"leaving the cluster at {existing._access.address}")
-            end(existing, 10)
-        current = client
-        _disconnect_at_exit()
-        return client
+            if not sized:
+                address = address or (existing.access.address if existing else find_master.default_address())
+            if not address and token is not None:
+                raise ValueError("a token goes with a cluster's address, and none was given or found")
+            if address:
+                core = _join(address, token, select_files, show_logs, existing)
+            else:
+                core = _embed(size, select_files, show_logs)
+        if core is existing:
+            core.configure(select_files(core.file_selection), show_logs)
+        elif existing:
+            notice(f"leaving the cluster at {existing.access.address}")
+            _end(existing, 10)
+        if core is not existing:
+            current = core
+            _disconnect_at_exit()
+        return _client_of(core)
 
 
 def _gpu_count(gpu_num: int | None) -> int | None:
@@ -92,46 +139,51 @@ def _gpu_count(gpu_num: int | None) -> int | None:
 
 
 def _join(
-    address: Address, token: str | None, file_selection: _MakeShipment, show_logs: bool, existing: Client | None
-) -> Client:
-    if existing and token is None and address.resolved() == existing._access.address:
-        return existing._renew(file_selection, show_logs)
+    address: Address, token: str | None, select_files: _SelectFiles, show_logs: bool, existing: ClientCore | None
+) -> ClientCore:
+    """Return `existing` if it is already a client of that cluster with that token."""
+    if existing and token is None and address.resolved() == existing.access.address:
+        return existing
     try:
         access, welcome = find_master.sign_in(address, token)
-    except ClusterError as error:  # as the public type, and without the frames of the transport
+    except ClusterError as error:  # raised again as the public type, and without the frames of the transport
         raise ClusterError(str(error)) from None
     if welcome.role == "worker":
         raise ClusterError("wrong token: a worker's token can only be used to join as a worker")
-    if existing and existing._access.token == access.token:
-        return existing._renew(file_selection, show_logs)
-    client = _new_client(access, file_selection(None), show_logs)
-    client._monitor_url = welcome.settings.monitor_url
-    page = f"; its page is {client.monitor_url}" if client.monitor_url else ""
-    notice(f"connected to the cluster at {address} as {welcome.user}{page}")
-    return client
+    if existing and existing.access.token == access.token:
+        return existing
+    core = _new_core(access, select_files(None), show_logs)
+    core.monitor_url = welcome.settings.monitor_url
+    url = Client(core).monitor_url
+    notice(f"connected to the cluster at {address} as {welcome.user}" + (f"; its page is {url}" if url else ""))
+    return core
 
 
-def _embed(size: tuple[int | None, int | None], make_shipment: _MakeShipment, show_logs: bool) -> Client:
+def _embed(size: tuple[int | None, int | None], select_files: _SelectFiles, show_logs: bool) -> ClientCore:
     embedded = EmbeddedCluster(*size)
     try:
-        file_selection = make_shipment(None)
+        file_selection = select_files(None)
         importlib.import_module("remote.client.actors")  # most of the client, while we would only wait
         access, ready = embedded.wait_until_ready()
         notice(" ".join([f"started an embedded cluster with {ready.offer}.", *ready.remarks]))
-        return _new_client(access, file_selection, show_logs, embedded)
+        return _new_core(access, file_selection, show_logs, embedded)
     except BaseException:
         embedded.close()
         raise
 
 
-def _new_client(*args: Any, **options: Any) -> Client:
-    from remote.client.client import Client
+def _new_core(*args: Any, **options: Any) -> ClientCore:
+    from remote.client.core import ClientCore  # imported late, so that an embedded cluster can start meanwhile
 
-    return Client(*args, **options)
+    return ClientCore(*args, **options)
 
 
 def get_global_client() -> Client:
     """The client that `connect` made. In an actor or a forked child, one is made when it is first needed."""
+    return _client_of(current_core())
+
+
+def current_core() -> ClientCore:
     global current
     if client := current:
         return client
@@ -140,14 +192,14 @@ def get_global_client() -> Client:
             if _revive:
                 current = _revive()
             elif identity.hosted and (access := find_master.job_access()):
-                current = _new_client(access, _inherited_shipment(), show_logs=True)
+                current = _new_core(access, _inherited_files(), show_logs=True)
             else:
                 raise ClusterError("not connected to a cluster: call remote.connect() first")
             _disconnect_at_exit()
         return current
 
 
-def _inherited_shipment() -> FileSelection:
+def _inherited_files() -> FileSelection:
     file_selection = FileSelection(setup=identity.setup)
     file_selection.patterns, file_selection.inherited = identity.patterns, os.environ["XPARL_JOB_BUNDLE"] or None
     return file_selection
@@ -157,18 +209,18 @@ def disconnect(timeout: float | str = 10) -> None:
     """Leave the cluster. Calls under way get `timeout` seconds; then this client's actors end, except detached ones."""
     global _revive
     if client := current:
-        end(client, timeout)
+        _end(client, timeout)
     _revive = None
 
 
-def end(client: Client, timeout: float | str) -> None:
+def _end(client: ClientCore, timeout: float | str) -> None:
     global current, _revive
     timeout_s = parse_duration(timeout, "timeout")
     with _lock:
-        if client._closed or client._io_thread.orphaned:
+        if client.cluster.closed or client.io_thread.orphaned:
             return
         try:
-            client._close(timeout_s)
+            client.close(timeout_s)
         finally:
             if current is client:
                 current = _revive = None
@@ -185,12 +237,11 @@ def _after_fork() -> None:
     if parent := current:
         current = None
         _parents.append(parent)  # collecting it here would touch sockets that are the parent's
-        parent._io_thread.orphaned = True
-        parent._control.release_in_child()
-        parent._file_selection.after_fork()
-        _revive = lambda: _new_client(  # noqa: E731
-            parent._access, parent._file_selection, parent._show_logs, routing=parent._routing
-        )
+        parent.io_thread.orphaned = True
+        parent.cluster.release_in_child()
+        parent.file_selection.after_fork()
+        arguments = parent.access, parent.file_selection, parent.show_logs
+        _revive = functools.partial(_new_core, *arguments, routing=parent.routing)
 
 
 os.register_at_fork(after_in_child=_after_fork)

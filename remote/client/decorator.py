@@ -154,7 +154,7 @@ class RemoteClass(abc.ABCMeta):
         if hasattr(type(instance), "__xparl_lease__"):
             from remote.client import handle as handles
 
-            return handles.qualified_name(written) in instance.__xparl_lease__.ref.interface.lineage
+            return handles.qualified_name(written) in instance.__xparl_lease__.driver.interface.lineage
         return isinstance(instance, written)
 
     def __subclasscheck__(cls, subclass: type) -> bool:

@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 from remote.access import transfer
 from remote.access.find_master import Access
-from remote.client.io.io_thread import TaskThread
 from remote.client.output import notice
+from remote.client.threads.io_thread import TaskThread
 from remote.exceptions import ClusterError
 from remote.files.receipts import stamp_of
 from remote.protocol import limits

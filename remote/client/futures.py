@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from remote.calls import stream as s
 from remote.calls.pickling import errors, values
 from remote.calls.stream import CallRecord
-from remote.client.io.waiting import deadline_after, wait_until
 from remote.client.output import notice
+from remote.client.threads.io_thread import Pollable
+from remote.client.threads.waiting import deadline_after, wait_until
 from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError
 from remote.resources import parse_duration
-
-if TYPE_CHECKING:
-    from remote.client.io.call_queue import CallQueue
 
 T = TypeVar("T")
 _settlements = itertools.count()
@@ -38,8 +36,13 @@ class ErrorFactory:
 
     __slots__ = ("make", "told")
 
-    def __init__(self, make: Callable[[], BaseException], told: bool = False) -> None:
-        self.make, self.told = make, told
+    def __init__(self, make: Callable[[], BaseException]) -> None:
+        self.make, self.told = make, False
+
+    def tell(self) -> BaseException:
+        """Make the exception for a caller, so that the error is not printed as unread."""
+        self.told = True
+        return self.make()
 
     @classmethod
     def of_reply(cls, record: CallRecord) -> ErrorFactory:
@@ -73,23 +76,23 @@ class UnreadError:
                 pass
 
 
+class CallSource(Pollable, Protocol):
+    """What a future needs of the `CallQueue` that made it."""
+
+    title: str
+
+    def wait_reason(self) -> str: ...
+    def cancel(self, future: FutureObject[Any]) -> None: ...
+    def refuse_deadlock(self) -> None: ...
+
+
 class FutureObject(Generic[T]):
     """The result of a call that was not waited for. It may be used from any thread, and awaited."""
 
-    __slots__ = (
-        "__weakref__",
-        "_call_queue",
-        "_listeners",
-        "_made_at_ns",
-        "_order",
-        "_outcome",
-        "_pins",
-        "_seq",
-        "_size",
-    )
+    __slots__ = ("__weakref__", "_listeners", "_made_at_ns", "_order", "_outcome", "_pins", "_queue", "_seq", "_size")
 
-    def __init__(self, call_queue: CallQueue, seq: int) -> None:
-        self._call_queue, self._seq = call_queue, seq
+    def __init__(self, queue: CallSource, seq: int) -> None:
+        self._queue, self._seq = queue, seq
         self._size = 0
         self._made_at_ns: int
         self._pins: object
@@ -107,11 +110,11 @@ class FutureObject(Generic[T]):
                 timeout = parse_duration(timeout, "timeout")
             deadline = deadline_after(timeout if block else 0)
             if deadline == math.inf:
-                self._call_queue.refuse_deadlock()
-            if not wait_until((self._call_queue,), self._is_settled, deadline):
+                self._queue.refuse_deadlock()
+            if not wait_until((self._queue,), self._is_settled, deadline):
                 waited = f" after {timeout:g} s" if block and timeout else ""
-                reason = f": {self._call_queue.wait_reason}" if self._call_queue.wait_reason else ""
-                raise FutureObjectEmpty(f"the call to {self._call_queue.title} has no result yet{waited}{reason}")
+                text, reason = f"the call to {self._queue.title} has no result yet{waited}", self._queue.wait_reason()
+                raise FutureObjectEmpty(f"{text}: {reason}" if reason else text)
         return self._result()
 
     def get_nowait(self) -> T:
@@ -120,7 +123,7 @@ class FutureObject(Generic[T]):
 
     def done(self) -> bool:
         """Whether the call has returned, failed or been cancelled."""
-        return self._outcome is not None or wait_until((self._call_queue,), self._is_settled, 0)
+        return self._outcome is not None or wait_until((self._queue,), self._is_settled, 0)
 
     def empty(self) -> bool:
         """The opposite of `done`."""
@@ -129,7 +132,7 @@ class FutureObject(Generic[T]):
     def cancel(self) -> bool:
         """Drop the call if it has not started, and say whether it was dropped."""
         if self._outcome is None:
-            self._call_queue.cancel(self)
+            self._queue.cancel(self)
         return type(self._outcome) is CallRecord and self._outcome.kind == s.CANCELLED
 
     def add_done_callback(self, callback: Callable[[FutureObject[T]], object]) -> None:
@@ -137,9 +140,9 @@ class FutureObject(Generic[T]):
         if self._outcome is not None:
             callback(self)
             return
-        io_thread = self._call_queue.io_thread
-        self._listen(lambda future: io_thread.callbacks.add(callback, future))
-        io_thread.adopt_now(self._call_queue)
+        io_thread = self._queue.io_thread
+        listen(self, lambda future: io_thread.callbacks.add(callback, future))
+        io_thread.adopt_now(self._queue)
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._outcome is None:
@@ -147,7 +150,7 @@ class FutureObject(Generic[T]):
 
             loop = asyncio.get_running_loop()
             if (task := asyncio.current_task()) and task.get_name() == CALL_TASK:
-                self._call_queue.refuse_deadlock()
+                self._queue.refuse_deadlock()
             settled = asyncio.Event()
 
             def wake(_: object) -> None:
@@ -156,8 +159,8 @@ class FutureObject(Generic[T]):
                 except RuntimeError:  # the loop is closed
                     pass
 
-            self._listen(wake)
-            self._call_queue.io_thread.adopt_now(self._call_queue)
+            listen(self, wake)
+            self._queue.io_thread.adopt_now(self._queue)
             yield from settled.wait().__await__()
         return self._result()
 
@@ -165,7 +168,7 @@ class FutureObject(Generic[T]):
         raise TypeError("a future cannot be sent or copied: call its get() and pass the result")
 
     def __repr__(self) -> str:
-        return f"<FutureObject of {self._call_queue.title}: {'pending' if self._outcome is None else 'done'}>"
+        return f"<FutureObject of {self._queue.title}: {'pending' if self._outcome is None else 'done'}>"
 
     def _is_settled(self) -> bool:
         return self._outcome is not None
@@ -176,12 +179,6 @@ class FutureObject(Generic[T]):
         if self._listeners:
             self._call_listeners()
 
-    def _listen(self, listener: Callable[[FutureObject[T]], object]) -> None:
-        """`listener` runs exactly once, perhaps under the link's lock, so it must not block."""
-        self._listeners.append(listener)
-        if self._outcome is not None:
-            self._call_listeners()
-
     def _call_listeners(self) -> None:
         while True:
             try:
@@ -190,14 +187,6 @@ class FutureObject(Generic[T]):
                 return
             listener(self)
 
-    def _abandon(self) -> None:
-        """Nobody will read this, and nobody need be told if it fails."""
-        self._listen(_hush)
-
-    @property
-    def _error(self) -> ErrorFactory | None:
-        return self._outcome.error if type(self._outcome) is UnreadError else None
-
     def _result(self) -> T:
         outcome = self._outcome
         if type(outcome) is CallRecord:
@@ -205,24 +194,59 @@ class FutureObject(Generic[T]):
         if type(outcome) is tuple:
             return outcome[0]
         assert isinstance(outcome, UnreadError)
-        outcome.error.told = True
-        raise outcome.error.make()
+        raise outcome.error.tell()
 
     def _load(self, record: CallRecord) -> tuple[Any] | UnreadError:
         if record.kind == s.VALUE:
             try:
                 return (values.load(record.body, record.buffers),)
             except Exception as error:
-                return UnreadError(ErrorFactory.of_loading(self._call_queue.title, error))
+                return UnreadError(ErrorFactory.of_loading(self._queue.title, error))
         if record.kind == s.CANCELLED:
-            raise CancelledError(f"the call to {self._call_queue.title} was cancelled")
-        if record.kind == s.ITERATOR:
-            from remote.client.iterators import RemoteIterator
-
-            return (RemoteIterator(self._call_queue, self._seq),)
+            raise CancelledError(f"the call to {self._queue.title} was cancelled")
         return (_MARKS.get(record.kind, CALLABLE),)
 
 
-def _hush(future: FutureObject[Any]) -> None:
+# The package's own operations on futures. They are functions so that users do not take them for public methods.
+
+
+def is_settled(future: FutureObject[Any]) -> bool:
+    """Like `done`, but without reading the connection."""
+    return future._outcome is not None
+
+
+def reply_of(future: FutureObject[Any]) -> CallRecord | None:
+    """Return the actor's reply, if the call has one that is no error and that nobody has loaded."""
+    return future._outcome if type(future._outcome) is CallRecord else None
+
+
+def error_of(future: FutureObject[Any]) -> ErrorFactory | None:
+    return future._outcome.error if type(future._outcome) is UnreadError else None
+
+
+def first_error(futures: Iterable[FutureObject[Any]]) -> ErrorFactory | None:
+    """Return the error of the call that failed first."""
+    failed = list(filter(error_of, futures))
+    return error_of(min(failed, key=lambda future: future._order)) if failed else None
+
+
+def cancel_key(future: FutureObject[Any]) -> str:
+    """Return the name that a CANCEL record must have to mean this call."""
+    return str(future._seq)
+
+
+def listen(future: FutureObject[T], listener: Callable[[FutureObject[T]], object]) -> None:
+    """Call `listener` once, when the future is settled. It may run under the queue's lock, so it must not block."""
+    future._listeners.append(listener)
+    if future._outcome is not None:
+        future._call_listeners()
+
+
+def abandon(future: FutureObject[Any]) -> None:
+    """Note that nobody will read the future, so that its error is not printed."""
+    listen(future, _silence)
+
+
+def _silence(future: FutureObject[Any]) -> None:
     if type(future._outcome) is UnreadError:
         future._outcome.quiet = True

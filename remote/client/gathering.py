@@ -9,8 +9,8 @@ from contextlib import closing, contextmanager
 from operator import attrgetter
 from typing import Any, Literal, TypeVar, overload
 
-from remote.client.futures import FutureObject
-from remote.client.io.waiting import deadline_after, wait_until
+from remote.client.futures import FutureObject, listen
+from remote.client.threads.waiting import deadline_after, wait_until
 from remote.exceptions import FutureObjectEmpty
 from remote.resources import parse_duration
 
@@ -34,23 +34,29 @@ def _seconds(timeout: float | str | None) -> float | None:
     return parse_duration(timeout, "timeout") if isinstance(timeout, str) else timeout
 
 
+def _split(futures: Iterable[FutureObject[T]]) -> tuple[list[FutureObject[T]], list[FutureObject[T]]]:
+    """Return the futures that are done, and the others."""
+    done: list[FutureObject[T]] = []
+    pending: list[FutureObject[T]] = []
+    for future in futures:
+        (pending if future._outcome is None else done).append(future)
+    return done, pending
+
+
 def _completions(futures: list[FutureObject[T]], deadline: float) -> Generator[FutureObject[T], None, None]:
     """Each distinct future, in the order of finishing. It ends early at the deadline."""
     finished: deque[FutureObject[T]] = deque()
     note = finished.append
-    early: list[FutureObject[T]] = []
-    late: list[FutureObject[T]] = []
-    for future in dict.fromkeys(futures):
-        (late if future._outcome is None else early).append(future)
+    early, late = _split(dict.fromkeys(futures))
     for future in late:
-        future._listen(note)
-    call_queues, left = {future._call_queue for future in late}, len(late)
+        listen(future, note)
+    call_queues, left = {future._queue for future in late}, len(late)
     try:
         yield from sorted(early, key=attrgetter("_order"))
         while left:
             if not finished:
-                for call_queue in call_queues if deadline == math.inf else ():
-                    if not call_queue.is_idle:
+                for call_queue in call_queues:
+                    if call_queue.pending and deadline == math.inf:
                         call_queue.refuse_deadlock()
                 if not wait_until(call_queues, finished.__len__, deadline):
                     return
@@ -94,11 +100,7 @@ def wait(
     with closing(_completions(listed, deadline_after(_seconds(timeout)))) as completions:
         for _ in zip(range(n), completions, strict=False):
             pass
-    done: list[FutureObject[T]] = []
-    pending: list[FutureObject[T]] = []
-    for future in listed:
-        (pending if future._outcome is None else done).append(future)
-    return done, pending
+    return _split(listed)
 
 
 @overload

@@ -13,22 +13,21 @@ import msgspec
 
 from remote.calls import chains
 from remote.calls import stream as s
-from remote.calls.pickling import errors, values
+from remote.calls.pickling import values
 from remote.calls.pickling.values import Payload
-from remote.client import connect
+from remote.client import connect, identity
 from remote.client.attributes import lookahead
 from remote.client.attributes.proxy import AttributePath
-from remote.client.client import Lease
+from remote.client.core import Lease
 from remote.client.futures import CALLABLE, END, FutureObject
-from remote.client.io.call_queue import NOTHING
-from remote.client.iterators import RemoteIterator, StreamFuture
-from remote.exceptions import RemoteSerializeError
+from remote.client.io.iterators import RemoteIterator, StreamFuture
+from remote.client.payloads import NOTHING, pickle_arguments, pickled
+from remote.exceptions import ClusterError
 from remote.protocol.records import Interface, Route
 from remote.shipping.state.pickling import CallPickler
 
-_VALUE_DUNDERS = ("__len__", "__getitem__", "__setitem__", "__delitem__", "__contains__", "__bool__")
-"""Python needs their results at once, so they wait in both modes."""
-_DUNDERS = (*_VALUE_DUNDERS, "__iter__", "__next__", "__call__")
+_DUNDERS = ("__len__", "__getitem__", "__setitem__", "__delitem__", "__contains__", "__bool__", "__iter__", "__next__")
+"""The special methods whose results Python needs at once, so that they wait even with `wait=False`."""
 _METHOD_WRAPPERS = (staticmethod, classmethod, functools.partialmethod, functools.singledispatchmethod)
 
 _Description = tuple[str, str, Interface, Route | None]
@@ -47,7 +46,7 @@ def _methods_of(cls: type) -> dict[str, Any]:
     return {
         name: member
         for name, member in members.items()
-        if (name in _DUNDERS or not _is_dunder(name))
+        if (name in (*_DUNDERS, "__call__") or not _is_dunder(name))
         and (
             issubclass(type(member), _METHOD_WRAPPERS)
             or (callable(member) and hasattr(type(member), "__get__") and not issubclass(type(member), type))
@@ -71,18 +70,6 @@ def interface_of(cls: type, options: dict[str, Any]) -> Interface:
     )  # fmt: skip
 
 
-def pickled(dump: Callable[..., Payload], what: str, *args: Any) -> Payload:
-    try:
-        return dump(*args)
-    except Exception as error:
-        raise _unpicklable(what, error) from error
-
-
-def _unpicklable(what: str, error: Exception) -> Exception:
-    text = f"{what} could not be pickled in the caller: {errors.summary(error)}"
-    return RemoteSerializeError.caused_by(text, error)
-
-
 class Handle:
     """Its one attribute has a name that no user would choose; every other name is the actor's."""
 
@@ -103,10 +90,10 @@ class Handle:
         lease_of(self).call_queue.call(s.DELETE, name, NOTHING)
 
     def __eq__(self, other: object) -> bool:
-        return is_handle(other) and self.__xparl_lease__.ref.job == other.__xparl_lease__.ref.job  # type: ignore[attr-defined]
+        return is_handle(other) and self.__xparl_lease__.driver.job == other.__xparl_lease__.driver.job  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:
-        return hash(self.__xparl_lease__.ref.job)
+        return hash(self.__xparl_lease__.driver.job)
 
     def __repr__(self) -> str:
         return f"<actor {self.__xparl_lease__.call_queue.title}>"
@@ -118,9 +105,9 @@ class Handle:
         return self
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        ref = self.__xparl_lease__.ref
-        ref.shared = True
-        return _load_handle, (msgspec.msgpack.encode((ref.job, ref.label, ref.interface, ref.route)),)
+        driver = self.__xparl_lease__.driver
+        driver.shared = True
+        return _load_handle, (msgspec.msgpack.encode((driver.job, driver.label, driver.interface, driver.route)),)
 
 
 def is_handle(thing: object) -> bool:
@@ -131,37 +118,46 @@ def lease_of(handle: Handle) -> Lease:
     """The handle's lease with the present client: another one after a fork, or after connecting again."""
     lease = handle.__xparl_lease__
     if lease.client is not connect.current:
-        ref = lease.ref
-        lease = connect.get_global_client()._lease(ref.job, ref.label, ref.interface, ref.route)
+        driver = lease.driver
+        lease = connect.current_core().lease(driver.job, driver.label, driver.interface, driver.route)
         object.__setattr__(handle, "__xparl_lease__", lease)
     return lease
 
 
 def new_handle(lease: Lease, cls: type | None = None) -> Any:
-    handle: Handle = object.__new__(_handle_class(lease.ref.label, lease.ref.interface, cls))
+    handle: Handle = object.__new__(_handle_class(lease.driver.label, lease.driver.interface, cls))
     object.__setattr__(handle, "__xparl_lease__", lease)
     return handle
 
 
 def _load_handle(description: bytes) -> Any:
-    return new_handle(connect.get_global_client()._lease(*msgspec.msgpack.decode(description, type=_Description)))
+    return new_handle(connect.current_core().lease(*msgspec.msgpack.decode(description, type=_Description)))
+
+
+def destroy(actor: Handle, force: bool = False) -> None:
+    """End the actor after the calls already sent or, with `force`, at once. Returns when its resources are free."""
+    if actor.__xparl_lease__.driver.freed.is_set() and not connect.current:
+        return
+    lease = lease_of(actor)
+    driver = lease.driver
+    if force:
+        driver.abandon_construction()
+        driver.kill("was destroyed by force")
+    else:
+        driver.stop()
+    if not identity.is_this_process(driver.job):  # an actor cannot wait for its own end
+        driver.freed.wait()
+        lease.client.wait_for_files()
+        if driver.state.refusal:
+            raise ClusterError(f"actor {lease.call_queue.title} cannot be ended: {driver.state.refusal}")
 
 
 # Calls
 
 
-def arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
-    if not (args or kwargs):
-        return NOTHING
-    try:
-        return values.dump_arguments(args, kwargs, CallPickler)
-    except Exception as error:
-        raise _unpicklable(f"an argument of {name}", error) from error
-
-
 def submit(handle: Handle, name: str, payload: Payload) -> FutureObject[Any]:
     lease = lease_of(handle)
-    if name not in lease.ref.interface.generators:
+    if name not in lease.driver.interface.generators:
         return lease.call_queue.submit(s.CALL, name, payload)
     future = lease.call_queue.submit(s.CALL, name, payload, StreamFuture)
     future.handle = handle  # type: ignore[attr-defined]
@@ -195,11 +191,11 @@ def _read(handle: Handle, path: str, reader: FrameType | None) -> Any:
 def _read_item(handle: Handle, index: Any, reader: FrameType | None) -> Any:
     if chain := lookahead.without_last_reads(lookahead.chain_after(reader, chains.ITEM)):
         return _own_object(handle).act(chains.ITEM, (index,), "__getitem__", chain)
-    return _call(handle, "__getitem__", arguments("__getitem__", (index,), {}))
+    return _call(handle, "__getitem__", pickle_arguments("__getitem__", (index,), {}))
 
 
 def _own_object(handle: Handle) -> AttributePath:
-    return AttributePath(handle, lease_of(handle).call_queue, arguments)
+    return AttributePath(handle, lease_of(handle).call_queue)
 
 
 class RemoteCallable:
@@ -212,8 +208,8 @@ class RemoteCallable:
         object.__setattr__(self, "__name__", path)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        send = _call if lease_of(self.__self__).ref.interface.wait else submit
-        return send(self.__self__, self.__name__, arguments(self.__name__, args, kwargs))
+        send = _call if lease_of(self.__self__).driver.interface.wait else submit
+        return send(self.__self__, self.__name__, pickle_arguments(self.__name__, args, kwargs))
 
     def __getattr__(self, name: str) -> Any:
         if _is_dunder(name):
@@ -239,12 +235,10 @@ class RemoteCallable:
 @functools.lru_cache(maxsize=256)
 def _handle_class(label: str, interface: Interface, cls: type | None) -> type[Handle]:
     """`cls`, if it is at hand, lends its documentation and signatures."""
-    from remote.client.actors import destroy
-
     members = _methods_of(cls) if cls else {}
     namespace: dict[str, Any] = {"__slots__": (), "destroy": destroy}
     for name in interface.methods:
-        waits = interface.wait or (name in _DUNDERS and name != "__call__")
+        waits = interface.wait or name in _DUNDERS
         namespace[name] = _stub(label, name, _call if waits else submit, members.get(name))
     if cls:
         namespace |= {"__doc__": cls.__doc__, "__module__": cls.__module__, "__class__": property(lambda _: cls)}
@@ -255,11 +249,11 @@ def _handle_class(label: str, interface: Interface, cls: type | None) -> type[Ha
 
 def _stub(label: str, name: str, send: Callable[[Handle, str, Payload], Any], member: Any) -> Callable[..., Any]:
     def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
-        return send(self, name, arguments(name, args, kwargs))
+        return send(self, name, pickle_arguments(name, args, kwargs))
 
     def item(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:
-            return send(self, name, arguments(name, args, kwargs))
+            return send(self, name, pickle_arguments(name, args, kwargs))
         return _read_item(self, args[0], sys._getframe().f_back)
 
     if name == "__getitem__":

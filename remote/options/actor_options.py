@@ -1,46 +1,21 @@
 """The options of `remote_class`: checked where they are written, and turned into a job's request."""
 
-from __future__ import annotations
-
 import difflib
+import functools
 import numbers
 import os
-import sys
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypedDict, get_args
+from collections.abc import Mapping
+from typing import Annotated, Any, TypedDict, get_args
 
 from remote.protocol import limits
-from remote.protocol.records import Group, Interface, JobSpec, printable
 from remote.resources import UNIT, Priority, Resources, parse_count, parse_duration, parse_size
-from remote.system import host
-
-
-class Options(TypedDict, total=False):
-    """What `remote_class` takes. docs/reference.md explains each."""
-
-    wait: bool
-    n_cpu: float | None
-    n_gpu: float
-    gpu_memory: float | str | None
-    gpu_model: str | None
-    host: str | None
-    max_memory: float | str | None
-    priority: Priority
-    start_timeout: float | str
-    python: str | os.PathLike[str] | None
-    env: Mapping[str, str] | None
-    cwd: str | os.PathLike[str] | None
-    private_folder: bool
-    name: str | None
-    detached: bool
-    max_restarts: int
-    max_concurrency: int
-
 
 Checked = dict[str, Any]
 """Options in the units that the cluster counts in. None stands for the default."""
 
+START_TIMEOUT_S = 300.0
+"""The default of `start_timeout`."""
 _RESERVED_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "XPARL_TOKEN")
 
 
@@ -58,15 +33,12 @@ def _text(value: Any, what: str) -> str:
     return value
 
 
-def whole_number(least: int) -> Callable[[Any, str], int]:
-    def check(value: Any, what: str) -> int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{what} must be a whole number, not {value!r}")
-        if not least <= int(value) <= 1 << 62:
-            raise ValueError(f"{what} must be {least} or more, not {value!r}")
-        return int(value)
-
-    return check
+def whole_number(value: Any, what: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be a whole number, not {value!r}")
+    if not least <= int(value) <= 1 << 62:
+        raise ValueError(f"{what} must be {least} or more, not {value!r}")
+    return int(value)
 
 
 def _path(value: Any, what: str) -> bytes:
@@ -104,25 +76,29 @@ def _priority(value: Any, what: str) -> str:
     return str(value)
 
 
-_CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "wait": _flag,
-    "n_cpu": parse_count,
-    "n_gpu": parse_count,
-    "gpu_memory": parse_size,
-    "gpu_model": _text,
-    "host": _text,
-    "max_memory": parse_size,
-    "priority": _priority,
-    "start_timeout": parse_duration,
-    "python": _path,
-    "env": _env,
-    "cwd": _path,
-    "private_folder": _flag,
-    "name": _text,
-    "detached": _flag,
-    "max_restarts": whole_number(0),
-    "max_concurrency": whole_number(1),
-}
+class Options(TypedDict, total=False):
+    """What `remote_class` takes, each with the function that checks it. docs/reference.md explains them."""
+
+    wait: Annotated[bool, _flag]
+    n_cpu: Annotated[float | None, parse_count]
+    n_gpu: Annotated[float, parse_count]
+    gpu_memory: Annotated[float | str | None, parse_size]
+    gpu_model: Annotated[str | None, _text]
+    host: Annotated[str | None, _text]
+    max_memory: Annotated[float | str | None, parse_size]
+    priority: Annotated[Priority, _priority]
+    start_timeout: Annotated[float | str, parse_duration]
+    python: Annotated[str | os.PathLike[str] | None, _path]
+    env: Annotated[Mapping[str, str] | None, _env]
+    cwd: Annotated[str | os.PathLike[str] | None, _path]
+    private_folder: Annotated[bool, _flag]
+    name: Annotated[str | None, _text]
+    detached: Annotated[bool, _flag]
+    max_restarts: Annotated[int, functools.partial(whole_number, least=0)]
+    max_concurrency: Annotated[int, whole_number]
+
+
+_CHECKS = {name: annotation.__metadata__[0] for name, annotation in Options.__annotations__.items()}
 _OTHER_NAMES = {
     "num_cpus": "n_cpu",
     "num_gpus": "n_gpu",
@@ -140,7 +116,7 @@ def check(given: Mapping[str, Any]) -> Checked:
             advice = f"Did you mean {nearest!r}?" if nearest else f"The options are: {', '.join(_CHECKS)}"
             raise TypeError(f"unknown option {name!r}. {advice}")
         checked[name] = None if value is None else _CHECKS[name](value, name)
-    Resources(gpu=checked.get("n_gpu") or 0)
+    Resources(gpu=checked.get("n_gpu") or 0)  # raises for an amount that cannot be booked, such as 1.5 GPUs
     return checked
 
 
@@ -163,43 +139,4 @@ def resources(options: Checked) -> Resources:
         gpu_model=options.get("gpu_model", "") if gpu or gpu_memory else "",
         host=options.get("host", ""),
         priority=options.get("priority", "normal"),
-    )
-
-
-class Blobs(NamedTuple):
-    """Digests."""
-
-    bundle: str | None
-    code: str | None
-    constructor: str | None
-
-
-def job_spec(
-    job: str,
-    label: str,
-    options: Checked,
-    interface: Interface,
-    blobs: Blobs,
-    follows_client: bool,
-    group: Group | None,
-) -> JobSpec:
-    return JobSpec(
-        id=job,
-        label=printable(label, 200),
-        resources=resources(options),
-        interface=interface,
-        name=options.get("name"),
-        detached=options.get("detached", False),
-        group=group,
-        start_timeout_s=options.get("start_timeout", 300.0),
-        waits_if_unfit="start_timeout" in options,
-        python=options.get("python", os.fsencode(sys.executable)),
-        python_required="python" in options,
-        python_version=host.PYTHON_VERSION,
-        env=options.get("env", ()),
-        cwd=options.get("cwd", b""),
-        bundle=blobs.bundle,
-        code=blobs.code,
-        constructor=blobs.constructor,
-        follows_client=follows_client,
     )

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 from remote.calls import stream as s
 from remote.client.cluster import phases
-from remote.client.futures import FutureObject
-from remote.client.io.actor_ref import ActorRef, Creation
-from remote.client.io.call_queue import NOTHING
-from remote.client.io.control import Control
+from remote.client.futures import FutureObject, abandon, error_of, listen
+from remote.client.io.actor_driver import ActorDriver, Creation
+from remote.client.io.cluster_driver import ClusterDriver
+from remote.client.payloads import NOTHING
 from remote.exceptions import ActorDiedError, ResourceError
 from remote.protocol import messages as m
 from remote.protocol.records import Group, Interface, JobSpec
@@ -48,13 +48,13 @@ class Wish:
     life_s: float
     constructor_fails: bool = False
     group: list["Wish"] = field(default_factory=list)
-    refs: list[ActorRef] = field(default_factory=list)
+    drivers: list[ActorDriver] = field(default_factory=list)
     """Its creator's, and then those of the clients that were given a handle."""
 
     @property
     def unwanted(self):
-        was_told_of_end = self.refs and self.refs[0].freed.is_set()
-        return was_told_of_end or any(ref.state.stopping or ref.state._cancel_reason for ref in self.refs)
+        was_told_of_end = self.drivers and self.drivers[0].freed.is_set()
+        return was_told_of_end or any(driver.state.stopping or driver.state._cancel_reason for driver in self.drivers)
 
 
 class Call(FutureObject):
@@ -62,18 +62,18 @@ class Call(FutureObject):
         super().__init__(call_queue, seq)
         self._world, self._wish, self.number = world, wish, len(world.calls)
         self.ran_on = None
-        self._abandon()
+        abandon(self)
         world.calls.append(self)
 
     def _settle(self, outcome):
         if self._is_settled():
             raise Violation(f"two outcomes: {self}")
         super()._settle(outcome)
-        if not self._error:
+        if not error_of(self):
             if outcome.name and (outcome.name != str(self.number) or not self.ran_on):
                 raise Violation(f"wrong result: {self} got that of call {outcome.name}")
         elif not (self._world.faults or self._wish.constructor_fails):
-            self._check_error(self._error.make())
+            self._check_error(error_of(self).make())
 
     def _check_error(self, error):
         """While nothing has gone wrong, a call fails only if its actor was refused, or ended before it ran the call."""
@@ -86,9 +86,10 @@ class Client(Node):
     def __init__(self, world):
         super().__init__(world)
         access = SimpleNamespace(address="master", token=None, call_secret=b"")
-        self.control = Control(IoThreadOnLoop(self), access, None, show_logs=False, restartable=True)
-        self.id = self.control.client_id
-        self._post = self.control.io_thread.loop.post
+        self.cluster = ClusterDriver(IoThreadOnLoop(self), access, None, master_can_return=True)
+        self.drivers = {}
+        self.id = self.cluster.client_id
+        self._post = self.cluster.io_thread.loop.post
         self._handles = []
         """Pairs of a wish and this client's reference to its actor."""
         self._calls = []
@@ -114,26 +115,26 @@ class Client(Node):
             )
             jobs[spec.id] = wish = Wish(self, spec, life_s, random.random() < 0.05, group)
             group.append(wish)
-            ref = self._new_handle(wish, creation=Creation(spec, {}))
-            ref.construction = self._call(wish, ref, s.CREATE, "")
-            self._post(ref.begin)
+            driver = self._new_handle(wish, creation=Creation(spec, {}))
+            driver.construction = self._call(wish, driver, s.CREATE, "")
+            driver.begin()
             if size > 1:
-                ref.construction._listen(partial(self._end_group_on_error, group))
+                listen(driver.construction, partial(self._end_group_on_error, group))
 
     def _end_group_on_error(self, group, construction):
-        if construction._error:
+        if error_of(construction):
             for wish in group:
-                self._post(wish.refs[0].kill, "was ended with its group")
+                wish.drivers[0].kill("was ended with its group")
 
     def _new_handle(self, wish, route=None, creation=None):
         spec = wish.spec
-        self.control.actors[spec.id] = ref = ActorRef(self.control, spec.id, "Actor", spec.interface, route, creation)
-        wish.refs.append(ref)
-        self._handles.append((wish, ref))
-        return ref
+        driver = ActorDriver(self.cluster, self.drivers, spec.id, "Actor", spec.interface, route, creation)
+        wish.drivers.append(driver)
+        self._handles.append((wish, driver))
+        return driver
 
-    def _call(self, wish, ref, kind, name):
-        self._calls.append(ref.call_queue.submit(kind, name, NOTHING, partial(Call, self.world, wish)))
+    def _call(self, wish, driver, kind, name):
+        self._calls.append(driver.call_queue.submit(kind, name, NOTHING, partial(Call, self.world, wish)))
         return self._calls[-1]
 
     def use_an_actor(self):
@@ -141,57 +142,63 @@ class Client(Node):
         if random.random() < 0.15:
             self._take_a_handle()
         elif self._handles:
-            wish, ref = random.choice(self._handles[-6:])
+            wish, driver = random.choice(self._handles[-6:])
             action = random.random()
             if action < 0.06:
-                self._post(ref.kill, "was destroyed by force")
+                driver.kill("was destroyed by force")
             elif action < 0.12:
-                self._post(ref.stop)
+                driver.stop()
             else:
                 for _ in range(random.randint(1, 3)):  # NEXT is a call that ships none of the program's state
-                    self._call(wish, ref, s.NEXT, str(len(self.world.calls)))
+                    self._call(wish, driver, s.NEXT, str(len(self.world.calls)))
 
     def _take_a_handle(self):
         """As from `get_actor`, or from a pickle, whose route may be out of date."""
         known = {wish for wish, _ in self._handles}
-        wishes = [wish for wish in self.world.jobs.values() if wish.refs and wish not in known]
+        wishes = [wish for wish in self.world.jobs.values() if wish.drivers and wish not in known]
         if wishes:
             wish = self.clock.random.choice(wishes[-4:])
-            self._post(self._new_handle(wish, wish.refs[0].route).begin)
+            self._new_handle(wish, wish.drivers[0].route).begin()
 
     def finish(self):
         """Drop the handles that came from others, and destroy the actors that would never end by themselves."""
-        for wish, ref in self._handles:
-            if not ref.creation:
-                self._post(ref.on_dropped, threading.RLock())
+        for wish, driver in self._handles:
+            if not driver.creation:
+                self._post(driver.on_dropped, threading.RLock())
             elif wish.life_s == math.inf:
-                self._post(ref.kill, "was destroyed by force")
+                driver.kill("was destroyed by force")
 
     def waits(self):
         """All that the program still waits for, and the actors that the client has not forgotten."""
         calls = [call for call in self._calls if not call._is_settled()]
-        unfreed = [ref for _, ref in self._handles if (ref.creation or ref.state.stopping) and not ref.freed.is_set()]
-        refs = [*unfreed, *self.control.actors.values()]
-        return calls + [(ref.job, [phase.__name__ for phase in ref.state.story]) for ref in refs]
+        unfreed = [
+            driver
+            for _, driver in self._handles
+            if (driver.creation or driver.state.stopping) and not driver.freed.is_set()
+        ]
+        drivers = [*unfreed, *self.drivers.values()]
+        return calls + [(driver.job, [phase.__name__ for phase in driver.state.story]) for driver in drivers]
 
     def check_waits(self):
         """Whenever a call has no outcome, the client can say why, and something is under way that will end the wait."""
-        for ref in self.control.actors.values():
-            if not ref.call_queue.is_idle and not (ref.wait_reason and self._is_under_way(ref)):
-                raise Violation(f"wait with no reason: {ref.job} after {[phase.__name__ for phase in ref.state.story]}")
+        for driver in self.drivers.values():
+            if not driver.call_queue.is_idle and not (driver.wait_reason() and self._is_under_way(driver)):
+                raise Violation(
+                    f"wait with no reason: {driver.job} after {[phase.__name__ for phase in driver.state.story]}"
+                )
 
-    def _is_under_way(self, ref):
-        match ref.state.phase:
+    def _is_under_way(self, driver):
+        match driver.state.phase:
             case phases.Submitting() | phases.Locating():
-                return ref.state.needs_master and self.control._ticking
+                return driver.state.needs_master and self.cluster._ticking
             case phases.Connecting():
-                return ref._dialler._attempt is not None
+                return driver._connector._attempt is not None
             case phases.Connected():
-                return ref._dialler.channel.end in self.ends and not ref.call_queue.in_doubt
+                return driver._connector.channel.end in self.ends and not driver.call_queue.in_doubt
             case _:
-                return self.control._ticking
+                return self.cluster._ticking
 
     def depart(self):
         self.troubled = True
-        self.control.apply(self.control.state.master.tell, m.Detach())
+        self.cluster.apply(self.cluster.state.master.tell, m.Detach())
         self.die()

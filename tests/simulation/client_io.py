@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from remote.client.cluster.actor_state import ActorState
-from remote.client.io import actor_ref, control, dialler, watch
+from remote.client.io import actor_connector, actor_driver, cluster_driver, job_watch
 from remote.protocol import messages as m
 from remote.transport import backoff
 from remote.transport.connection import TransportError
@@ -38,7 +38,7 @@ class Loop:
 
 
 class IoThreadOnLoop:
-    context = None
+    context, orphaned = None, False
     buffer_pool = SimpleNamespace(allocate=bytearray)
 
     def __init__(self, node):
@@ -119,9 +119,8 @@ class CallConnection:
 
     def _arrived(self, frame):
         self._frames.append(frame)
-        for ref in list(self._node.control.actors.values()):
-            if ref.job == self._goal.job:
-                self._node.control.io_thread.attend(ref.call_queue)
+        if self._goal.job in self._node.drivers:
+            self._node.cluster.io_thread.attend(self._node.drivers[self._goal.job].call_queue)
 
     def send(self, frame):
         self.end.other.carry(frame)
@@ -163,7 +162,7 @@ def simulated_io(world):
 
     with (
         mock.patch.multiple(
-            control,
+            cluster_driver,
             Connection=ControlConnection,
             Router=WorkerRouter,
             TaskThread=nothing,
@@ -171,15 +170,15 @@ def simulated_io(world):
             master_target=nothing,
             tokens=SimpleNamespace(new_id=lambda: next(numbers)),
         ),
-        mock.patch.multiple(watch, Connection=ControlConnection, worker_target=nothing),
+        mock.patch.multiple(job_watch, Connection=ControlConnection, worker_target=nothing),
         mock.patch.multiple(
-            dialler,
+            actor_connector,
             RoutedDial=CallConnection,
             CallerChannel=lambda connection: connection,
             actor_target=lambda *_: target,
             time=SimpleNamespace(monotonic=lambda: world.clock.now),
         ),
-        mock.patch.object(actor_ref, "notice", nothing),
+        mock.patch.object(actor_driver, "notice", nothing),
         mock.patch.object(backoff._system_random, "random", world.random.random),
         mock.patch.object(ActorState, "_enter", noting_enter),
     ):

@@ -5,23 +5,19 @@ from __future__ import annotations
 import io
 import itertools
 import tempfile
-from collections.abc import Callable
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from remote.calls import chains as c
 from remote.calls import stream as s
 from remote.calls.chains import Chain, ChainRequest
 from remote.calls.pickling import values
+from remote.calls.pickling.values import Payload
 from remote.client.futures import AWAITABLE, END, KEPT
-from remote.client.io.call_queue import NOTHING, CallQueue
-from remote.client.iterators import RemoteIterator
+from remote.client.io.call_queue import CallQueue
+from remote.client.io.iterators import RemoteIterator
+from remote.client.payloads import pickle_arguments
 from remote.exceptions import RemoteSerializeError
-
-if TYPE_CHECKING:
-    from remote.calls.pickling.values import Payload
-
-    Pickler = Callable[[str, tuple[Any, ...], dict[str, Any]], Payload]
 
 _keys = itertools.count()
 _FILES = (io.IOBase, tempfile._TemporaryFileWrapper, tempfile.SpooledTemporaryFile)
@@ -30,13 +26,11 @@ _FILES = (io.IOBase, tempfile._TemporaryFileWrapper, tempfile.SpooledTemporaryFi
 class AttributePath:
     """An object in an actor, and the steps that the program has yet to take from it."""
 
-    __slots__ = ("call_queue", "chain", "handle", "held", "key", "path", "pickler")
+    __slots__ = ("call_queue", "chain", "handle", "held", "key", "path")
 
-    def __init__(
-        self, handle: object, call_queue: CallQueue, pickler: Pickler, chain: Chain = (), path: str = ""
-    ) -> None:
-        """Until it has a key, it is the actor's own object. `handle` keeps the actor alive."""
-        self.handle, self.call_queue, self.pickler, self.chain, self.path = handle, call_queue, pickler, chain, path
+    def __init__(self, handle: object, call_queue: CallQueue, chain: Chain = (), path: str = "") -> None:
+        """Without a key, the object is the actor's own instance. `handle` keeps the actor alive."""
+        self.handle, self.call_queue, self.chain, self.path = handle, call_queue, chain, path
         self.key = ""
         self.held = False
         """Whether the actor may be keeping the object for us."""
@@ -93,15 +87,15 @@ class AttributePath:
         return self._send(self._payload(action, following, last_use, args, {}), following, last_use)
 
     def _following(self, path: str, rest: Chain) -> AttributePath:
-        place = AttributePath(self.handle, self.call_queue, self.pickler, rest, path)
-        place.key = f"kept {next(_keys)}"
-        return place
+        following = AttributePath(self.handle, self.call_queue, rest, path)
+        following.key = f"kept {next(_keys)}"
+        return following
 
     def _payload(
         self, action: str, following: AttributePath, last_use: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Payload:
         request = ChainRequest(action, self.key, last_use, following.key, following.chain)
-        return self.pickler(following.path, (request, *args), kwargs)
+        return pickle_arguments(following.path, (request, *args), kwargs)
 
     def _send(self, payload: Payload, following: AttributePath, last_use: bool) -> Any:
         following.held = True
@@ -133,8 +127,8 @@ def _target_in_caller(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def _release(call_queue: CallQueue, key: str, handle: object) -> None:
-    if call_queue.fd >= 0:
-        call_queue.submit(s.CLOSE, key, NOTHING)._abandon()
+    """`handle` is passed only to keep the actor alive until then."""
+    call_queue.release(key)
 
 
 class AttributeProxy:

@@ -14,11 +14,12 @@ from remote.calls.channel import CallerChannel
 from remote.calls.pickling.values import Attached, Payload, size_of
 from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord, Stream
 from remote.client import identity
-from remote.client.futures import ErrorFactory, FutureObject, UnreadError
-from remote.client.io.interrupts import uninterrupted
-from remote.client.io.io_thread import IoThread
-from remote.client.io.sending import Sender
-from remote.client.io.waiting import wait_until
+from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, cancel_key
+from remote.client.io.state_sender import StateSender
+from remote.client.payloads import NOTHING
+from remote.client.threads.interrupts import uninterrupted
+from remote.client.threads.io_thread import IoThread
+from remote.client.threads.waiting import wait_until
 from remote.protocol import limits
 from remote.protocol.messages import BadMessage
 from remote.shipping.state.views import View
@@ -28,24 +29,16 @@ _BATCH_CALLS = 64
 _STALL_S = 0.01
 _SEE_STATE = frozenset({s.CALL, s.GET, s.SET, s.DELETE, s.REACH, s.EACH})
 """The records that run the user's code."""
-NOTHING: Payload = b"", ()
 
 
 class CallQueueOwner(Protocol):
-    """Called on the pump's thread."""
+    """What a queue needs of its `ActorDriver`, where these methods are explained."""
 
-    @property
-    def wait_reason(self) -> str:
-        """Why a call has no outcome yet. Unlike the methods, it is read on any thread."""
-
-    def on_wanted(self) -> None:
-        """There is something to send, and no connection."""
-
-    def on_broken(self, channel: CallerChannel, why: str) -> None:
-        """The connection is gone. Close the channel, and decide with `fail_sent` what its calls are told."""
-
-    def on_question(self, record: CallRecord, connection: object) -> None:
-        """Unlike the others, on any thread and under the link's lock. `answer` must follow."""
+    def wait_reason(self) -> str: ...
+    def on_wanted(self) -> None: ...
+    def on_broken(self, channel: CallerChannel, why: str) -> None: ...
+    def on_question(self, record: CallRecord, connection: object) -> None: ...
+    def new_iterator(self, seq: int) -> object: ...
 
 
 class CallQueue:
@@ -69,8 +62,8 @@ class CallQueue:
         self.touched = False
         self.expects_questions = False
         """The actor may ask for a file at any time, so the link is watched even while no call is under way."""
-        self.sender = Sender.of_guest(identity.hosted is not None)
-        self._channel: CallerChannel | None = None
+        self.sender = StateSender.of_guest(identity.hosted is not None)
+        self.channel: CallerChannel | None = None
         self._stream: Stream | None = None
         self._wanted = self._stopped = False
 
@@ -87,7 +80,7 @@ class CallQueue:
             self._enqueue(future, item, view, kind, name)
             wait_until((self,), future._is_settled)
         except BaseException:
-            future._abandon()
+            abandon(future)
             raise
         finally:
             if type(item) is OutgoingRecord:
@@ -138,7 +131,7 @@ class CallQueue:
         future._pins = getattr(payload[1], "pins", None)
         self._wait_for_room()
         with self._lock:
-            if connection is None or connection is not self._channel:
+            if connection is None or connection is not self.channel:
                 return None
             size += self._update(view, s.CALL, method)
             self._add(future, s.pack(s.CALL_MAPPED, future._seq, method, name.encode()), size)
@@ -146,13 +139,14 @@ class CallQueue:
         self.flush()
         return future
 
-    @property
-    def connection(self) -> object:
-        return self._channel
+    def release(self, key: str) -> None:
+        """Let the actor drop the iterator or object that it keeps under `key`. A closed connection has dropped it."""
+        if self.fds:
+            abandon(self.submit(s.CLOSE, key, NOTHING))
 
     def answer(self, name: str, payload: Payload, connection: object) -> None:
         with self._lock:
-            if connection is self._channel:
+            if connection is self.channel:
                 self.outbox.append(s.pack(s.ANSWER, 0, name, *payload))
         self.service()
         self.io_thread.attend(self)
@@ -175,14 +169,14 @@ class CallQueue:
         with self._lock:
             if future._seq not in self.pending:
                 return
-            if self._channel is None:
+            if self.channel is None:
                 self.outbox.remove(next(item for item in self.outbox if s.seq_of(item) == future._seq))
                 self._accept(CallRecord(s.CANCELLED, future._seq))
                 self._wake()
                 return
             answer: FutureObject[Any] = FutureObject(self, next(self._numbers))
-            answer._abandon()
-            self.outbox.append(s.pack(s.CANCEL, answer._seq, str(future._seq)))
+            abandon(answer)
+            self.outbox.append(s.pack(s.CANCEL, answer._seq, cancel_key(future)))
             self.pending[answer._seq] = answer
         wait_until((self,), lambda: answer._is_settled() or future._is_settled())
 
@@ -218,7 +212,7 @@ class CallQueue:
         if self.error:
             future._settle(UnreadError(self.error))
             return
-        if self._channel is None:
+        if self.channel is None:
             self._want()
         future._size = size
         if self.expects_questions:
@@ -238,7 +232,7 @@ class CallQueue:
         return not count or (count < limits.UNANSWERED_CALLS and self._pending_bytes < limits.UNANSWERED_BYTES)
 
     def _want(self) -> None:
-        if self._channel is None and not self._wanted:
+        if self.channel is None and not self._wanted:
             self.io_thread.loop.post(self._owner.on_wanted)
             self._wanted = True
 
@@ -262,7 +256,7 @@ class CallQueue:
 
     def _service(self, ready_fd: int | None) -> None:
         with self._lock:
-            channel, stream = self._channel, self._stream
+            channel, stream = self.channel, self._stream
             if channel is None or stream is None:
                 return
             try:
@@ -291,23 +285,24 @@ class CallQueue:
             self._wake()
 
     def _accept(self, record: CallRecord) -> None:
-        if future := self.pending.pop(record.seq, None):
+        future = self.pending.pop(record.seq, None)
+        if future:
             self._pending_bytes = self._pending_bytes - future._size if self.pending else 0
             if record.kind == s.VALUE:
                 future._settle(record)
             elif record.kind == s.ITERATOR:  # at once, so that dropping the future closes the actor's generator
-                future._settle(future._load(record))
+                future._settle((self._owner.new_iterator(record.seq),))
             else:
                 future._settle(UnreadError(ErrorFactory.of_reply(record)) if record.kind == s.ERROR else record)
         elif record.kind == s.QUESTION:
-            self._owner.on_question(record, self._channel)
+            self._owner.on_question(record, self.channel)
         elif record.kind == s.REJECTED:
             raise BadMessage(record.name)
-        elif record.kind == s.WELCOME and self._channel and self._stream:
-            self._channel.settle_local_socket(accepted=record.name == "local")
-            if local_socket := self._channel.local_socket:
+        elif record.kind == s.WELCOME and self.channel and self._stream:
+            self.channel.settle_local_socket(accepted=record.name == "local")
+            if local_socket := self.channel.local_socket:
                 self._stream.ring_in, self._stream.ring_out = local_socket.ring_in, local_socket.ring_out
-                self.fds = self._channel.fds
+                self.fds = self.channel.fds
                 self.io_thread.attend(self)
 
     def _wake(self) -> None:
@@ -324,7 +319,7 @@ class CallQueue:
 
     def open(self, channel: CallerChannel, greeting: str, shares_memory: bool, relayed: bool = False) -> None:
         with self._lock:
-            self._channel, self.fds = channel, channel.fds
+            self.channel, self.fds = channel, channel.fds
             self._stream = Stream(channel.send, self.io_thread.buffer_pool.allocate)
             self._stream.outbox, self._stream.prompt = self.outbox, relayed or self._stopped
             offer = channel.offer_local_socket(greeting.partition(" ")[0]) if shares_memory else ""
@@ -336,18 +331,18 @@ class CallQueue:
     def sever(self) -> CallerChannel | None:
         """Stop using the connection, and give it back to be closed. Later calls wait for the next one."""
         with self._lock:
-            channel = self._channel
+            channel = self.channel
             if channel:
-                self._channel, self._stream, self.fds, self._wanted = None, None, (), False
+                self.channel, self._stream, self.fds, self._wanted = None, None, (), False
                 self.in_doubt += self._take_pending()
                 self._wake()
             return channel
 
-    def ask_again(self, future: FutureObject[Any], kind: int) -> None:
-        """Put a record that is in doubt first in line for the next connection. It must be harmless to repeat."""
+    def repeat_construction(self, future: FutureObject[Any]) -> None:
+        """Ask the next attempt how its constructor went. That attempt is built from what the master has stored."""
         with self._lock:
             self.in_doubt.remove(future)
-            self.outbox.appendleft(s.pack(kind, future._seq))
+            self.outbox.appendleft(s.pack(s.CREATE, future._seq))
             self.pending[future._seq] = future
             self._pending_bytes += future._size
             self._want()
@@ -377,11 +372,6 @@ class CallQueue:
         self._wake()
 
     @property
-    def fd(self) -> int:
-        """Below zero while there is no connection."""
-        return self.fds[0] if self.fds else -1
-
-    @property
     def has_local_socket(self) -> bool:
         return len(self.fds) > 1
 
@@ -391,9 +381,8 @@ class CallQueue:
         with self._lock:
             return getattr(next(iter(self.pending.values()), None), "_made_at_ns", 0)
 
-    @property
     def wait_reason(self) -> str:
-        return self._owner.wait_reason
+        return self._owner.wait_reason()
 
     @property
     def is_idle(self) -> bool:

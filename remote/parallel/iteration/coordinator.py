@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import TimeoutError as NoAnswer
 from typing import Any
 
-from remote.calls.pickling.values import Payload
-from remote.client import actors
+from remote.calls.pickling.values import Payload, size_of
 from remote.client import handle as handles
+from remote.client.actor_definition import ActorDefinition
 from remote.client.broadcasting import submit_to_all
-from remote.client.futures import FutureObject
+from remote.client.futures import FutureObject, abandon
 from remote.client.gathering import as_completed, wait
 from remote.client.output import notice
+from remote.client.payloads import pickle_arguments
 from remote.exceptions import ActorDiedError, ClusterError
 from remote.options import actor_options as opts
 from remote.parallel.iteration.shard_actor import ShardActor
@@ -52,14 +53,14 @@ class Coordinator:
         self._policy = Policy(options.get("max_restarts", _RESTARTS))
         self._options = options | {"wait": False, "max_restarts": 0, "max_concurrency": 1}
         self._count = shards
-        self._homeless = list(range(shards))
+        self._unplaced = list(range(shards))
         self._members: list[_ActorRecord] = []
 
     def __enter__(self) -> Coordinator:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        _dismiss(self._members, force=kind is not None)
+        _end_actors(self._members, force=kind is not None)
 
     def run(self, function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> list[Any]:
         """`function(*arguments)` for each of the calls, spread over the actors."""
@@ -80,11 +81,11 @@ class Coordinator:
         """Every shard's answer, in order. Only the shards that are lost before they answer are asked again."""
         answers: dict[int, Any] = {}
         for _ in self._attempts():
-            if self._homeless:
+            if self._unplaced:
                 self._load()
             wanted = set(range(self._count)) - set(answers) if answers else None
             asked = [member for member in self._members if wanted is None or wanted.intersection(member.shards)]
-            payload = handles.arguments("step", (state, wanted), {})
+            payload = pickle_arguments("step", (state, wanted), {})
             asked = [member for member in asked if not member.loss]
             futures = submit_to_all([member.handle for member in asked], "step", payload)
             members = dict(zip(futures, asked, strict=True))
@@ -98,8 +99,8 @@ class Coordinator:
     def _attempts(self) -> Iterator[None]:
         """Yields again, with the lost actors replaced, until an attempt has lost none."""
         for attempt in itertools.count():
-            if self._homeless:
-                self._hire()
+            if self._unplaced:
+                self._add_actors()
             yield
             lost = [member for member in self._members if member.loss]
             if not lost:
@@ -110,22 +111,22 @@ class Coordinator:
                 text = f"iterate lost {_named(shards)}, and gives up, as max_restarts is {attempt} for a round: {loss}"
                 raise type(loss)(text) from None
             notice(f"iterate lost {_named(shards)}, and rebuilds: {loss}")
-            _dismiss(lost, force=True)  # which waits, so that their room can be had again
+            _end_actors(lost, force=True)  # which waits, so that their room can be had again
             self._members = [member for member in self._members if not member.loss]
-            self._homeless += shards
+            self._unplaced += shards
 
-    def _hire(self) -> None:
+    def _add_actors(self) -> None:
         """Add an actor for each shard that has none, as far as there is room."""
-        while sum(not member.shards for member in self._members) < len(self._homeless):
-            member = _ActorRecord(actors.request(self._class, self._options, (), {}))
+        while sum(not member.shards for member in self._members) < len(self._unplaced):
+            member = _ActorRecord(ActorDefinition(self._class, self._options, (), {}).request(self._options))
             self._members.append(member)
-            construction = member.lease.ref.construction
+            construction = member.lease.driver.construction
             assert construction
-            construction._abandon()  # if it fails, so does the first call
+            abandon(construction)  # if it fails, so does the first call
             if _is_granted(member):
                 continue
             if len(self._members) > 1:
-                _dismiss([self._members.pop()], force=True)
+                _end_actors([self._members.pop()], force=True)
                 return
             if not _succeeded(member, construction):
                 return
@@ -135,11 +136,11 @@ class Coordinator:
     def _load(self) -> None:
         """Build the shards that have no actor, side by side, with few pieces under way: each may be a copy."""
         given: dict[_ActorRecord, list[int]] = {}
-        for shard in self._homeless:
+        for shard in self._unplaced:
             member = min(self._members, key=lambda member: len(member.shards))
             member.shards.append(shard)
             given.setdefault(member, []).append(shard)
-        self._homeless = []
+        self._unplaced = []
         if any(len(member.shards) > 1 for member in given):
             room = "1 actor" if len(self._members) == 1 else f"{len(self._members)} actors"
             notice(f"iterate found room for {room}, so its {self._count} shards take turns")
@@ -150,7 +151,7 @@ class Coordinator:
                 while ready and sum(size for _, _, size in under_way.values()) < _UNDER_WAY_BYTES:
                     member, calls = ready.popleft()
                     for method, payload in itertools.islice(calls, 1):
-                        size = len(payload[0]) + sum(map(len, payload[1]))
+                        size = size_of(payload)
                         under_way[handles.submit(member.handle, method, payload)] = member, calls, size
                         del payload
                 for future in wait(under_way)[0]:
@@ -159,25 +160,25 @@ class Coordinator:
                         ready.append((member, calls))
         finally:
             for future in under_way:
-                future._abandon()
+                abandon(future)
 
     def _calls(self, shards: list[int]) -> Iterator[tuple[str, Payload]]:
         for shard in shards:
             for piece in self.parts(shard):
-                yield "receive", handles.arguments(self._class.__name__, tuple(piece), {})
-            yield "build", handles.arguments("build", (shard,), {})
+                yield "receive", pickle_arguments(self._class.__name__, tuple(piece), {})
+            yield "build", pickle_arguments("build", (shard,), {})
 
 
-def _dismiss(members: list[_ActorRecord], force: bool) -> None:
+def _end_actors(members: list[_ActorRecord], force: bool) -> None:
     if members:
-        refs = [member.lease.ref for member in members]
-        killed, stopped = (refs, []) if force else ([], refs)
+        drivers = [member.lease.driver for member in members]
+        killed, stopped = (drivers, []) if force else ([], drivers)
         end_all(members[0].lease.client, killed, stopped, "was no longer needed by iterate")
 
 
 def _finishing(futures: list[FutureObject[Any]]) -> Iterator[FutureObject[Any]]:
     for future in futures:
-        future._abandon()  # the first failure speaks for all
+        abandon(future)  # the first failure speaks for all
     return as_completed(futures)
 
 
@@ -186,7 +187,7 @@ def _succeeded(member: _ActorRecord, future: FutureObject[Any]) -> bool:
     try:
         future.get()
     except (ActorDiedError, ClusterError) as error:
-        if member.lease.client._closed or member.lease.client._control.state.error:
+        if member.lease.client.error:
             raise
         member.loss = member.loss or error
         return False
@@ -194,11 +195,11 @@ def _succeeded(member: _ActorRecord, future: FutureObject[Any]) -> bool:
 
 
 def _is_granted(member: _ActorRecord) -> bool:
-    client, ref = member.lease.client, member.lease.ref
-    assert ref.creation
+    client, driver = member.lease.client, member.lease.driver
+    assert driver.creation
     with contextlib.suppress(NoAnswer, ClusterError):  # without a master there is no room to be had
-        ref.creation.answered.result(_MASTER_S)
-        answer = client._ask(m.GetJobs([ref.job]), _MASTER_S)
+        driver.creation.answered.result(_MASTER_S)
+        answer = client.ask(m.GetJobs([driver.job]), _MASTER_S)
         return isinstance(answer, m.JobViews) and any(job.state == "running" for job in answer.jobs)
     return False
 

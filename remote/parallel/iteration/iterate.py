@@ -54,7 +54,7 @@ def iterate(
     for name, function in (("combine", combine), ("update", update)):
         if not callable(function):
             raise TypeError(f"{name} must be a function, not {function!r}")
-    shards, max_rounds = opts.whole_number(1)(shards, "shards"), opts.whole_number(1)(max_rounds, "max_rounds")
+    shards, max_rounds = opts.whole_number(shards, "shards"), opts.whole_number(max_rounds, "max_rounds")
     merged = opts.merge(options_of(shard_class), opts.check(options))
     if "name" in merged or merged.get("detached"):
         raise ValueError("the actors of iterate end with it, so they cannot have a name or be detached")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from remote.calls.pickling.values import Payload, captured
 from remote.client.broadcasting import submit_to_all
-from remote.client.futures import ErrorFactory, FutureObject
+from remote.client.futures import ErrorFactory, FutureObject, error_of, is_settled
 from remote.parallel.pools.pool_actor import PoolActor, is_death
 from remote.parallel.pools.work_queue import with_note
 
@@ -63,7 +63,7 @@ class Broadcasts:
     @property
     def refusal(self) -> ErrorFactory | None:
         """Why no work can be done, unless a `set_state` is about to mend that."""
-        return None if any(announcement.repeated for announcement in self.waiting) else self.loss
+        return None if any(broadcast.repeated for broadcast in self.waiting) else self.loss
 
     def note_death(self, error: ErrorFactory) -> None:
         if self.unrepeated and not self.loss:
@@ -79,16 +79,18 @@ class Broadcasts:
             return False
         first = self.waiting[0]
         if first.sent:
-            answered = all(future._is_settled() for _, future in first.sent)  # read first: one may fail meanwhile
+            answered = all(is_settled(future) for _, future in first.sent)  # read first: one may fail meanwhile
             # Behind a broken link an actor lives on, and may lack the call. With a failed step, it is replaced.
             lost = [
-                (each, future) for each, future in first.sent if each.step is not future and is_death(future._error)
+                (each, future)
+                for each, future in first.sent
+                if each.prerequisite is not future and is_death(error_of(future))
             ]
             for member, future in lost:
-                member.step = future
+                member.prerequisite = future
             return self._conclude(first) if answered else bool(lost)
         if first.repeated:
-            targets = [member for member in members if member.working or not member.step]
+            targets = [member for member in members if member.working or not member.prerequisite]
         elif self.loss:
             self.waiting.popleft().fail(self.loss)
             return True
@@ -108,13 +110,13 @@ class Broadcasts:
         sent, first.sent = first.sent, []
         futures = [future for _, future in sent]
         if first.repeated:
-            survivors = [future for future in futures if not is_death(future._error)]
+            survivors = [future for future in futures if not is_death(error_of(future))]
             if not survivors and first.tries < TRIES:
                 return True  # it is sent again, to their replacements
             futures = survivors or futures
-            if not any(future._error for future in futures):
+            if not any(error_of(future) for future in futures):
                 self._record(first, [member for member, _ in sent])
-            elif not all(future._error for future in futures):
+            elif not all(error_of(future) for future in futures):
                 self.unrepeated = first.method  # some have had it, and it cannot be trusted to work on others
         self.waiting.popleft().answer.put(futures)
         return True

@@ -16,10 +16,10 @@ from remote.calls import stream as s
 from remote.calls.pickling import errors
 from remote.calls.pickling.values import captured
 from remote.client.actor_definition import ActorDefinition
-from remote.client.futures import ErrorFactory
-from remote.client.io.call_queue import NOTHING
-from remote.client.io.waiting import own_waker, wait_until
+from remote.client.futures import ErrorFactory, error_of, is_settled
 from remote.client.output import notice
+from remote.client.payloads import NOTHING
+from remote.client.threads.waiting import own_waker, wait_until
 from remote.exceptions import ClusterError, ResourceError
 from remote.options import actor_options as opts
 from remote.parallel.pools.broadcasts import TRIES, Broadcast, Broadcasts
@@ -32,7 +32,7 @@ from remote.transport.event_loop import Waker
 
 _VACATING_S = 2.0
 """A replacement is asked for once the dead actor's room is free, or after this long."""
-_GLANCE_S = 0.02
+_POLL_S = 0.02
 """How often to look at what cannot wake us."""
 _MOST_WAITING = 16
 """Requests in the master's queue at a time, or as many as there are actors. A pool's size may be far too hopeful."""
@@ -56,9 +56,10 @@ class Dispatcher:
         self.slots = self._concurrency * (size if calls else 1)
         """How many items can run at once: for an executor, at its full size; for a pool, now."""
         self._members: list[PoolActor] = []
-        self._vacating: list[tuple[PoolActor, float]] = []
+        self._vacating: dict[PoolActor, float] = {}
+        """The lost actors whose resources may not be free yet, and when to replace each regardless."""
         self._works: deque[WorkQueue] = deque([calls] if calls else [])
-        self._announcements = Broadcasts()
+        self._broadcasts = Broadcasts()
         self._inbox: deque[WorkQueue | Broadcast] = deque()
         self._opening: SimpleQueue[ErrorFactory | None] | None = SimpleQueue()
         self._starved_since = math.inf
@@ -66,7 +67,7 @@ class Dispatcher:
         self._draining = self._disconnecting = self._ended = False
         self.error: ErrorFactory | None = None
         """Why it takes no more work."""
-        self._stirred = False
+        self._woken = False
         self._waker: Waker | None = None
         self._thread = threading.Thread(target=self._run, name="xparl-pool", daemon=True)
 
@@ -85,7 +86,7 @@ class Dispatcher:
             raise
 
     def check(self) -> None:
-        if self._client._io_thread.orphaned:
+        if self._client.io_thread.orphaned:
             raise ClusterError(f"{self.title} was made before a fork, and only the parent process can use it")
         if self.error:
             raise self.error.make()
@@ -93,24 +94,27 @@ class Dispatcher:
     def post(self, task: WorkQueue | Broadcast) -> None:
         self.check()
         self._inbox.append(task)
-        self.stir()
+        self.wake()
         if self._ended:
             self._refuse_inbox()
 
-    def stir(self, *_: object) -> None:
-        if not self._stirred:
-            self._stirred = True
-            if (waker := self._waker) and threading.get_ident() != self._thread.ident:
+    def wake(self, *_: object) -> None:
+        if not self._woken:
+            self._woken = True
+            waker = self._waker
+            if waker and threading.get_ident() != self._thread.ident:
                 waker.wake()
 
     def drain(self) -> None:
         """End once the work that has been posted is done. It takes no lock, so it is safe in `__del__`."""
+        if self._calls:
+            self._calls.closed = True
         self._draining = True
-        self.stir()
+        self.wake()
 
     def close(self) -> None:
         self.error = self.error or ErrorFactory.saying(RuntimeError, f"{self.title} is closed")
-        self.stir()
+        self.wake()
         self.join()
 
     def join(self) -> None:
@@ -126,10 +130,10 @@ class Dispatcher:
                 self._calls.start()
             self._add_member(first=True)
             while not self.error:
-                self._stirred = False
+                self._woken = False
                 deadline = self._step(time.monotonic())
                 queues = [member.call_queue for member in self._members]
-                wait_until(queues, lambda: self._stirred or any(each.error for each in queues), deadline)  # noqa: B023
+                wait_until(queues, lambda: self._woken or any(each.error for each in queues), deadline)  # noqa: B023
         except BaseException as error:  # whoever waits must hear of it
             self.error = ErrorFactory(lambda error=error: error)  # type: ignore[misc]
         finally:
@@ -140,39 +144,42 @@ class Dispatcher:
         draining = self._draining  # read first: what was posted before it is in the inbox
         while self._inbox:
             task = self._inbox.popleft()
-            self._works.append(task) if isinstance(task, WorkQueue) else self._announcements.waiting.append(task)
+            if isinstance(task, WorkQueue):
+                self._works.append(task)
+            else:
+                self._broadcasts.waiting.append(task)
         for member in list(self._members):
-            self._tend(member, now)
-        if self._announcements.advance(self._members, self._is_starting):
-            self.stir()
-        if refusal := self._announcements.refusal:
+            self._advance(member, now)
+        if self._broadcasts.advance(self._members, self._is_starting):
+            self.wake()
+        if refusal := self._broadcasts.refusal:
             self._fail_works(refusal)
         if not self._calls:
             self.slots = self._concurrency * max(sum(member.working for member in self._members), 1)
-        self._works = deque(work for work in self._works if work.tidy(self.slots) or work.queue or work.out)
-        if self._disconnecting or self._client._control.state.error:
-            if not any(member.flights for member in self._members):
-                why = self._client._control.state.error or "this client has disconnected"
+        self._works = deque(work for work in self._works if work.refresh(self.slots) or work.queue or work.out)
+        if self._disconnecting or self._client.error:
+            if not any(member.batches for member in self._members):
+                why = self._client.error or "this client has disconnected"
                 self._stop(ErrorFactory.saying(ClusterError, f"{self.title} cannot go on: {why}"))
-        elif draining and not (self._works or self._announcements.waiting):
+        elif draining and not (self._works or self._broadcasts.waiting):
             self._stop(ErrorFactory.saying(RuntimeError, f"{self.title} is closed"))
         elif not self.error:
             self._dispatch()
-            self._recruit(now)
+            self._add_missing(now)
             return self._watch_for_room(now)
         return math.inf
 
     def _stop(self, error: ErrorFactory) -> None:
         self.error = self.error or error
-        self.stir()
+        self.wake()
 
     def _dispatch(self) -> None:
-        if self._announcements.holds_work:
+        if self._broadcasts.holds_work:
             return
         working = [member for member in self._members if member.working]
         for busy in range(self._concurrency):
             for member in working:
-                if len(member.flights) == busy and not member.step and not self._load(member, len(working)):
+                if len(member.batches) == busy and not member.prerequisite and not self._load(member, len(working)):
                     return
 
     def _load(self, member: PoolActor, actors: int) -> bool:
@@ -181,59 +188,56 @@ class Dispatcher:
             work = self._works[0]
             self._works.rotate(-1)
             if batch := work.take(actors if self._concurrency == 1 else len(work.queue) + 1):
-                member.flights.append(SentBatch(work, batch, member))
+                member.batches.append(SentBatch(work, batch, member))
                 return True
         return False
 
     # Actors
 
-    def _tend(self, member: PoolActor, now: float) -> None:
+    def _advance(self, member: PoolActor, now: float) -> None:
         error = member.call_queue.error  # read first: replies come before it
-        member.flights = [flight for flight in member.flights if not flight.advance(now)]
-        busy = member.step and not member.step._is_settled()  # read first: it may fail at any moment
-        error = (member.step and member.step._error) or error
-        if error := error or next((flight.error for flight in member.flights if flight.error), None):
+        member.batches = [batch for batch in member.batches if not batch.advance(now)]
+        busy = member.prerequisite and not is_settled(member.prerequisite)  # read first: it may fail at any moment
+        error = (member.prerequisite and error_of(member.prerequisite)) or error
+        error = error or next((batch.error for batch in member.batches if batch.error), None)
+        if error:
             self._lose(member, error, now)
             return
         if busy:
             return
-        member.step = None
-        announcements = self._announcements
-        if state := announcements.state_after(member.version):
-            member.step, member.version = member.send(s.CALL, state.method, state.payload), state.version
-        elif not (member.is_connected or member.flights):
-            member.step = member.send(s.CREATE, "", NOTHING)  # does nothing, so no item is blamed if it is dead
-        elif not (member.working or announcements.under_way):
-            if not announcements.unrepeated:
+        member.prerequisite = None
+        broadcasts = self._broadcasts
+        if state := broadcasts.state_after(member.version):
+            member.prerequisite, member.version = member.send(s.CALL, state.method, state.payload), state.version
+        elif not (member.is_connected or member.batches):
+            member.prerequisite = member.send(s.CREATE, "", NOTHING)  # does nothing, so no item is blamed if it is dead
+        elif not (member.working or broadcasts.under_way):
+            if not broadcasts.unrepeated:
                 member.working, member.failed_starts = True, 0
-            elif not (self._told_of_holding or announcements.loss):
+            elif not (self._told_of_holding or broadcasts.loss):
                 self._told_of_holding = True
                 notice(
                     f"{self.title} has a new actor, which gets no work until the next set_state, "
-                    f"since it has missed {announcements.unrepeated!r}"
+                    f"since it has missed {broadcasts.unrepeated!r}"
                 )
 
     def _lose(self, member: PoolActor, error: ErrorFactory, now: float) -> None:
         self._members.remove(member)
         # The client stops an actor whose constructor has raised, and otherwise only when it disconnects.
-        self._disconnecting |= bool(
-            self._client._control.state.error or (member.ref.state.stopping and is_death(error))
-        )
+        self._disconnecting |= bool(self._client.error or (member.driver.state.stopping and is_death(error)))
         if member.working:
-            self._announcements.note_death(error)
-            if refusal := self._announcements.refusal:
+            self._broadcasts.note_death(error)
+            if refusal := self._broadcasts.refusal:
                 self._fail_works(refusal)
-        while member.flights:
-            member.flights.pop().lose(error, for_good=self._disconnecting)
+        while member.batches:
+            member.batches.pop().lose(error, for_good=self._disconnecting)
         if self._disconnecting:
             return
-        self._client._post(member.ref.kill, f"was given up on by {self.title}")
-        self._vacating.append((member, now + _VACATING_S))
+        member.driver.kill(f"was given up on by {self.title}")
+        self._vacating[member] = now + _VACATING_S
         if self._opening:
             self._stop(error)
-        elif not (
-            member.working or member.ref.state.location.preempted
-        ):  # to give way says nothing of whether it can start
+        elif not (member.working or member.driver.state.location.preempted):  # a preempted actor might have started
             member.failed_starts += 1
             if member.failed_starts == TRIES:
                 self._give_up_place(error)
@@ -248,16 +252,18 @@ class Dispatcher:
         else:
             self._stop(with_note(error, f"\nNo actor is left in {self.title}: {TRIES} in a row failed to start."))
 
-    def _recruit(self, now: float) -> None:
-        for entry in [entry for entry in self._vacating if entry[0].ref.freed.is_set() or now > entry[1]]:
-            self._vacating.remove(entry)
-            if entry[0].failed_starts < TRIES:
-                self._add_member(entry[0].failed_starts)
+    def _add_missing(self, now: float) -> None:
+        for member, deadline in list(self._vacating.items()):
+            if member.driver.freed.is_set() or now > deadline:
+                del self._vacating[member]
+                if member.failed_starts < TRIES:
+                    self._add_member(member.failed_starts)
         wanted = self._size
         if self._calls:
-            demand = sum(len(work.queue) for work in self._works) + sum(len(each.flights) for each in self._members)
+            demand = sum(len(work.queue) for work in self._works) + sum(len(each.batches) for each in self._members)
             wanted = min(wanted, -(-demand // self._concurrency))
-        if (missing := wanted - len(self._members) - len(self._vacating)) > 0:
+        missing = wanted - len(self._members) - len(self._vacating)
+        if missing > 0:
             waiting = sum(member.waits_for_room for member in self._members)
             for _ in range(min(missing, max(_MOST_WAITING, len(self._members) - waiting) - waiting)):
                 self._add_member()
@@ -265,38 +271,38 @@ class Dispatcher:
     def _add_member(self, failed_starts: int = 0, first: bool = False) -> None:
         """The first waits, warns and fails as any actor does. The rest wait for as long as it takes, in silence."""
         options = self._options if first else self._options | {"start_timeout": math.inf}
-        self._members.append(PoolActor(self._definition.request(options, quiet=not first), failed_starts, self.stir))
+        self._members.append(PoolActor(self._definition.request(options, quiet=not first), failed_starts, self.wake))
 
     def _is_starting(self, member: PoolActor) -> bool:
         """It has room, or will know in a moment whether it has."""
-        unanswered = not member.creation.answered.done() and self._client._control.state.master.is_present
+        unanswered = not member.creation.answered.done() and self._client.is_master_present
         return not member.working and (unanswered or not member.waits_for_room)
 
     def _watch_for_room(self, now: float) -> float:
         members = self._members
-        deadline = min((flight.cut_at for member in members for flight in member.flights), default=math.inf)
+        deadline = min((batch.cut_at for member in members for batch in member.batches), default=math.inf)
         if self._vacating:
-            deadline = min(deadline, now + _GLANCE_S)
-        elif self._opening or self._announcements.waiting:  # the master may go away while we wait for its answer
+            deadline = min(deadline, now + _POLL_S)
+        elif self._opening or self._broadcasts.waiting:  # the master may go away while we wait for its answer
             deadline = min(deadline, now + 1)
         if self._opening:
             if any(member.working for member in members) and not any(map(self._is_starting, members)):
                 self._opening.put(None)
                 self._opening = None
             return deadline
-        needed = self._announcements.waiting or any(work.queue for work in self._works)
+        needed = self._broadcasts.waiting or any(work.queue for work in self._works)
         starved = needed and members and all(member.waits_for_room for member in members)
         if members:
             members[0].creation.quiet = not starved
         self._starved_since = min(self._starved_since, now) if starved else math.inf
-        timeout_s = self._options.get("start_timeout", 300.0)
+        timeout_s = self._options.get("start_timeout", opts.START_TIMEOUT_S)
         if starved and now >= self._starved_since + timeout_s:
-            control, waited = self._client._control, format_duration(timeout_s)
-            absent = f"got no other in {waited}: the master at {control.access.address} is absent"
-            why = f"found no room for another in {waited}" if control.state.master.is_present else absent
+            waited = format_duration(timeout_s)
+            absent = f"got no other in {waited}: the master at {self._client.access.address} is absent"
+            why = f"found no room for another in {waited}" if self._client.is_master_present else absent
             text = f"{self.title} has lost all its actors, and {why}"
             self._fail_works(ErrorFactory.saying(ResourceError, text))
-            self._announcements.fail(ErrorFactory.saying(ResourceError, text))
+            self._broadcasts.fail(ErrorFactory.saying(ResourceError, text))
             self._starved_since = math.inf
         return min(deadline, self._starved_since + timeout_s)
 
@@ -318,16 +324,16 @@ class Dispatcher:
         assert self.error
         self._ended = True
         self._fail_works(self.error)
-        self._announcements.fail(self.error)
+        self._broadcasts.fail(self.error)
         self._refuse_inbox()
-        members = self._members + [member for member, _ in self._vacating]
+        members = [*self._members, *self._vacating]
         if not self._disconnecting:
-            unready = [member.ref for member in members if member.step or member not in self._members]
-            ready = [member.ref for member in members if member.ref not in unready]
+            unready = [member.driver for member in members if member.prerequisite or member not in self._members]
+            ready = [member.driver for member in members if member.driver not in unready]
             end_all(self._client, unready, ready, f"was ended with {self.title}")
         if self._opening:
             self._opening.put(self.error)
-        self._members, self._vacating, self._announcements = [], [], Broadcasts()
+        self._members, self._vacating, self._broadcasts = [], {}, Broadcasts()
         self._works.clear()
         self._definition.payload, self._waker = NOTHING, None
         if self._calls:

@@ -15,10 +15,9 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from remote.calls.pickling import values
-from remote.client import handle as handles
-from remote.client.client import Client
-from remote.client.io.sending import view_for
-from remote.client.io.waiting import deadline_after
+from remote.client.core import ClientCore
+from remote.client.payloads import pickled, view_for
+from remote.client.threads.waiting import deadline_after
 from remote.exceptions import RemoteSerializeError
 from remote.options import actor_options as opts
 from remote.parallel import arguments
@@ -74,20 +73,20 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         if not (initializer is None or callable(initializer)):
             raise TypeError(f"initializer must be a function, not {initializer!r}")
-        self._retries = opts.whole_number(0)(retries, "retries")
+        self._retries = opts.whole_number(retries, "retries", least=0)
         checked = arguments.options_for("remote.Executor", Tasks, options)
         definition = arguments.definition_for(Tasks, checked, (initializer, tuple(initargs)), None, keeps=False)
         if max_workers is None:
             max_workers = _capacity(definition.client, opts.resources(checked))
-        size = opts.whole_number(1)(max_workers, "max_workers")
-        self._submissions = ExecutorCalls("call", self._retries, _TITLE)
-        self._dispatcher = dispatcher = Dispatcher(_TITLE, definition, checked, size, self._submissions)
+        size = opts.whole_number(max_workers, "max_workers")
+        self._calls = ExecutorCalls("call", self._retries, _TITLE)
+        self._dispatcher = dispatcher = Dispatcher(_TITLE, definition, checked, size, self._calls)
         self._max_workers = dispatcher.slots
         """Dask reads this, to know how many tasks to keep under way."""
         self._lock = threading.RLock()
-        self._mappings: weakref.WeakSet[OrderedMap] = weakref.WeakSet()
+        self._maps: weakref.WeakSet[OrderedMap] = weakref.WeakSet()
         dispatcher.open()
-        _unfinished[dispatcher] = self._submissions
+        _unfinished[dispatcher] = self._calls
         atexit.unregister(_finish_all)
         atexit.register(_finish_all)  # after the client's own handler, so as to run before it
 
@@ -97,15 +96,15 @@ class Executor(concurrent.futures.Executor):
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
         what = f"{_name_of(fn)}, or an argument of it,"
         try:
-            payload = handles.pickled(values.dump_arguments, what, (fn, args, kwargs), {}, CallPickler)
+            payload = pickled(values.dump_arguments, what, (fn, args, kwargs), {}, CallPickler)
             item = WorkItem(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
         except RemoteSerializeError as error:
             future.set_exception(error)
             return future
         with self._lock:
             self._check()
-            self._submissions.queue.append(item)
-            self._dispatcher.stir()
+            self._calls.queue.append(item)
+            self._dispatcher.wake()
             if ended := self._dispatcher.error:  # it may have ended without seeing the item
                 self._dispatcher.join()
                 if not (future.running() or future.done()):
@@ -128,19 +127,19 @@ class Executor(concurrent.futures.Executor):
         deadline, dispatcher = deadline_after(timeout), self._dispatcher
         if buffersize is not None:
             futures = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
-            ahead = deque(itertools.islice(futures, opts.whole_number(1)(buffersize, "buffersize")))
+            ahead = deque(itertools.islice(futures, opts.whole_number(buffersize, "buffersize")))
             return _results_in_turn(ahead, futures, deadline)
-        pace = BatchSizer(opts.whole_number(1)(chunksize, "chunksize"))
-        shared = handles.pickled(values.dump_in_band, _name_of(fn), fn, CallPickler)
+        sizer = BatchSizer(opts.whole_number(chunksize, "chunksize"))
+        shared = pickled(values.dump_in_band, _name_of(fn), fn, CallPickler)
         source = zip(*iterables, strict=False)
         work = OrderedMap(
-            "map", source, self._retries, dispatcher.slots, dispatcher.stir, dispatcher.tracker, shared, bounded=False
+            "map", source, self._retries, dispatcher.slots, dispatcher.wake, dispatcher.tracker, shared, bounded=False
         )
-        work.pace = pace
+        work.sizer = sizer
         try:
             with self._lock:
                 self._check()
-                self._mappings.add(work)
+                self._maps.add(work)
                 dispatcher.post(work)
             work.feed()
         except BaseException:
@@ -159,17 +158,17 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls, and end the actors once the earlier ones are done."""
         with self._lock:
-            _drain(self._dispatcher, self._submissions)
-            mappings = list(self._mappings)
+            self._dispatcher.drain()
+            maps = list(self._maps)
         if cancel_futures:
-            for work in mappings:
+            for work in maps:
                 work.cancel()
-            for item in self._submissions.queue.copy():
+            for item in self._calls.queue.copy():
                 item.key.cancel()
-            self._dispatcher.stir()
+            self._dispatcher.wake()
         if wait:
             _unfinished.pop(self._dispatcher, None)  # after Ctrl-C here, the program's exit does not wait again
-            self._submissions.join()
+            self._calls.join()
 
     def joblib(self) -> AbstractContextManager[Any]:
         """In this `with` block, joblib runs its tasks here, and so does scikit-learn for `n_jobs`."""
@@ -179,10 +178,10 @@ class Executor(concurrent.futures.Executor):
 
     def __del__(self) -> None:
         if hasattr(self, "_dispatcher"):
-            _drain(self._dispatcher, self._submissions)
+            self._dispatcher.drain()
 
     def _check(self) -> None:
-        if self._submissions.closed:
+        if self._calls.closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
         self._dispatcher.check()
 
@@ -204,9 +203,9 @@ def _name_of(function: object) -> str:
     return f"the function {getattr(function, '__qualname__', type(function).__name__)}"
 
 
-def _capacity(client: Client, wanted: Resources) -> int:
+def _capacity(client: ClientCore, wanted: Resources) -> int:
     """A rough count of the actors that the present workers could hold. One that books nothing counts as one CPU."""
-    workers = expect(client._ask(m.GetWorkers()), m.Workers).workers
+    workers = expect(client.ask(m.GetWorkers()), m.Workers).workers
     if wanted.gpu:
         return max(1, sum(len(worker.gpus) * UNIT // wanted.gpu for worker in workers))
     if wanted.gpu_memory:
@@ -214,13 +213,8 @@ def _capacity(client: Client, wanted: Resources) -> int:
     return max(1, sum(worker.cpu // (wanted.cpu or UNIT) for worker in workers))
 
 
-def _drain(dispatcher: Dispatcher, submissions: ExecutorCalls) -> None:
-    submissions.closed = True
-    dispatcher.drain()
-
-
 def _finish_all() -> None:
     """As with the standard executors, a program does not exit before the calls that it has submitted are done."""
-    for dispatcher, submissions in list(_unfinished.items()):
-        _drain(dispatcher, submissions)
-        submissions.join()
+    for dispatcher, calls in list(_unfinished.items()):
+        dispatcher.drain()
+        calls.join()

@@ -45,7 +45,7 @@ class ExecutorCalls(WorkQueue):
                 self._running.remove(item.key)
                 self._outcomes.put((item.key, outcome))
 
-    def tidy(self, slots: int) -> bool:
+    def refresh(self, slots: int) -> bool:
         expecting = not self.closed
         while self.queue and self.queue[0].key.cancelled():
             self.queue.popleft().key.set_running_or_notify_cancel()

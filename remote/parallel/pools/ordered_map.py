@@ -16,9 +16,8 @@ from time import monotonic
 from typing import Any
 
 from remote.calls.pickling.values import Attached, Payload, size_of
-from remote.client import handle as handles
 from remote.client.futures import ErrorFactory
-from remote.client.io.sending import view_for
+from remote.client.payloads import pickle_arguments, view_for
 from remote.exceptions import RemoteSerializeError
 from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue
 from remote.resources import MIB
@@ -43,7 +42,7 @@ class OrderedMap(WorkQueue):
         source: Iterator[tuple[Any, ...]],
         retries: int,
         slots: int,
-        stir: Callable[[], object],
+        wake: Callable[[], object],
         tracker: Tracker,
         shared: Payload = (b"", ()),
         bounded: bool = True,
@@ -52,7 +51,7 @@ class OrderedMap(WorkQueue):
         super().__init__(method, retries, shared[0])
         self._tracker, self._needs, self._pins = tracker, needs_of(shared), shared[1]
         self._view = view_for(tracker, method, self._needs)
-        self._source, self._slots, self._stir, self._bounded = source, slots, stir, bounded
+        self._source, self._slots, self._wake, self._bounded = source, slots, wake, bounded
         self._arrivals: SimpleQueue[_Finished | ErrorFactory | None] = SimpleQueue()
         self._room: SimpleQueue[None] = SimpleQueue()
         self._feeder_waits = self._held_up = self._exhausted = self._stopped = self._cancelled = False
@@ -71,7 +70,7 @@ class OrderedMap(WorkQueue):
                 self._end_input()
                 return
             try:
-                payload = handles.arguments(method, args, {})
+                payload = pickle_arguments(method, args, {})
                 if type(payload[1]) is Attached and not (needs := needs_of(payload)) <= self._needs:
                     self._view = view_for(self._tracker, method, self._needs | needs)
                     self._needs |= needs
@@ -82,7 +81,7 @@ class OrderedMap(WorkQueue):
                 self._bytes_pulled += item.size
                 queue.append(item)
                 if len(queue) <= self._slots:  # with more, no actor is idle for want of one
-                    self._stir()
+                    self._wake()
             self._pulled += 1
 
     def feed_in_background(self) -> None:
@@ -107,13 +106,13 @@ class OrderedMap(WorkQueue):
         if self._exhausted or not self._bounded or ahead < 2 * slots:
             return not self._exhausted
         # A reader that takes only a few results should not cost its input thousands of items.
-        most = max(_AHEAD_ITEMS * slots, min(_AHEAD_BATCHES * slots * self.pace.size, self._read))
+        most = max(_AHEAD_ITEMS * slots, min(_AHEAD_BATCHES * slots * self.sizer.size, self._read))
         return ahead < most and self._bytes_pulled - self._bytes_done < _AHEAD_BYTES
 
     def _end_input(self) -> None:
         self._exhausted = True
         self._arrivals.put(None)
-        self._stir()
+        self._wake()
 
     def _wake_feeder(self) -> None:
         if self._feeder_waits and self._room.empty():
@@ -146,7 +145,7 @@ class OrderedMap(WorkQueue):
             self._arrivals.put(([item.key for item in batch], outcomes))
             self._wake_feeder()
 
-    def tidy(self, slots: int) -> bool:
+    def refresh(self, slots: int) -> bool:
         if slots != self._slots:
             self._slots = slots
             self._wake_feeder()
@@ -195,16 +194,16 @@ class OrderedMap(WorkQueue):
         if not isinstance(outcome, ErrorFactory):
             self._bytes_read += size_of(outcome)
         if self._held_up:
-            self._stir()
+            self._wake()
         self._wake_feeder()
 
     def cancel(self) -> None:
         """Items that have not started fail as cancelled."""
         self._cancelled = True
-        self._stir()
+        self._wake()
 
     def stop(self) -> None:
         """No further result is wanted."""
         self._stopped = True
         self._room.put(None)
-        self._stir()
+        self._wake()

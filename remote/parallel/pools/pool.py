@@ -7,15 +7,14 @@ from contextlib import closing
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from remote.client import handle as handles
-from remote.client.futures import ErrorFactory, FutureObject
+from remote.client.futures import ErrorFactory, FutureObject, error_of
 from remote.client.gathering import progress_bar
-from remote.client.io import sending
+from remote.client.payloads import pickle_arguments, view_for, with_view
 from remote.options import actor_options as opts
 from remote.parallel import arguments
-from remote.parallel.pools import ordered_map
 from remote.parallel.pools.broadcasts import Broadcast
 from remote.parallel.pools.dispatcher import Dispatcher
+from remote.parallel.pools.ordered_map import OrderedMap
 from remote.parallel.pools.work_queue import load
 from remote.shipping.state.pickling import needs_of
 
@@ -38,7 +37,7 @@ class Pool:
         kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[opts.Options],
     ) -> None:
-        self._size = opts.whole_number(1)(size, "size")
+        self._size = opts.whole_number(size, "size")
         checked = arguments.options_for("remote.Pool", cls, options)
         definition = arguments.definition_for(cls, checked, args, kwargs)
         self._label, self._generators = definition.label, definition.interface.generators
@@ -87,16 +86,16 @@ class Pool:
 
     def set_state(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Call the method on every actor, and wait. A later actor first gets the latest such call of each method."""
-        for future in self._announce(method, args, kwargs, repeated=True):
-            if future._error:
-                raise future._error.make()
+        for future in self._call_all(method, args, kwargs, repeated=True):
+            if error := error_of(future):
+                raise error.make()
 
     def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call the method on every actor, and give the results.
 
         It is never repeated. So until the next `set_state` a death is an error, and the pool does not grow.
         """
-        return [future._result() for future in self._announce(method, args, kwargs, repeated=False)]
+        return [future.get() for future in self._call_all(method, args, kwargs, repeated=False)]
 
     def close(self) -> None:
         """End the actors, and withdraw the requests that still wait. Returns when their resources are free."""
@@ -124,24 +123,22 @@ class Pool:
         if method in self._generators:
             raise TypeError(f"{self._label}.{method} is a generator, which a pool cannot stream. Have it return a list")
 
-    def _start(self, method: str, items: Iterable[Any], retries: int) -> ordered_map.OrderedMap:
+    def _start(self, method: str, items: Iterable[Any], retries: int) -> OrderedMap:
         self._check(method)
-        retries, dispatcher = opts.whole_number(0)(retries, "retries"), self._dispatcher
-        work = ordered_map.OrderedMap(
-            method, zip(items), retries, dispatcher.slots, dispatcher.stir, dispatcher.tracker
-        )
+        retries, dispatcher = opts.whole_number(retries, "retries", least=0), self._dispatcher
+        work = OrderedMap(method, zip(items), retries, dispatcher.slots, dispatcher.wake, dispatcher.tracker)
         dispatcher.post(work)
         return work
 
-    def _announce(
+    def _call_all(
         self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: bool
     ) -> list[FutureObject[Any]]:
         self._check(method)
-        payload = handles.arguments(method, args, kwargs)
-        view = sending.view_for(self._dispatcher.tracker, method, needs_of(payload))
-        announcement = Broadcast(method, sending.with_view(payload, view), repeated)
-        self._dispatcher.post(announcement)
-        answer = announcement.answer.get()
+        payload = pickle_arguments(method, args, kwargs)
+        view = view_for(self._dispatcher.tracker, method, needs_of(payload))
+        broadcast = Broadcast(method, with_view(payload, view), repeated)
+        self._dispatcher.post(broadcast)
+        answer = broadcast.answer.get()
         if isinstance(answer, ErrorFactory):
             raise answer.make()
         return answer

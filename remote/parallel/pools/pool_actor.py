@@ -11,10 +11,10 @@ from remote.calls import items
 from remote.calls import stream as s
 from remote.calls.pickling.values import Payload
 from remote.calls.stream import CallRecord
-from remote.client.futures import ErrorFactory, FutureObject
-from remote.client.io.actor_ref import ActorRef
-from remote.client.io.call_queue import NOTHING, CallQueue
-from remote.client.io.sending import with_view
+from remote.client.futures import ErrorFactory, FutureObject, abandon, cancel_key, error_of, listen, reply_of
+from remote.client.io.actor_driver import ActorDriver
+from remote.client.io.call_queue import CallQueue
+from remote.client.payloads import NOTHING, with_view
 from remote.exceptions import ActorDiedError, ClusterError
 from remote.parallel.pools.work_queue import WorkItem, WorkQueue
 
@@ -38,25 +38,26 @@ class SentBatch:
     @property
     def error(self) -> ErrorFactory | None:
         """An item's own error is part of the answer, so this means that the actor is lost."""
-        return self._answer._error
+        return error_of(self._answer)
 
     def advance(self, now: float) -> bool:
         """Pass on what has been heard, and say whether the batch is over."""
-        answer = self._answer._outcome  # read first: the answer to a cut comes before it
-        if self._cut and isinstance(so_far := self._cut._outcome, CallRecord):
+        answer = reply_of(self._answer)  # read first, since the reply to a cut arrives before the batch's own
+        so_far = reply_of(self._cut) if self._cut else None
+        if so_far:
             self._cut = None
             if so_far.kind == s.VALUE:
-                self.work.pace.note_slow_item()
+                self.work.sizer.note_slow_item()
                 self._hand_over(items.unpack(so_far), running=1)
             self._plan_cut()
-        if isinstance(answer, CallRecord):
+        if answer:
             results = items.unpack(answer) if answer.kind == s.VALUE else items.Items([])
-            self.work.pace.note(len(self._batch), len(results.values), results.seconds)
+            self.work.sizer.note(len(self._batch), len(results.values), results.seconds)
             self._hand_over(results, running=0)
             return True
         if now >= self.cut_at:
             self.cut_at = math.inf
-            self._cut = self._member.send(s.CANCEL, str(self._answer._seq), NOTHING)
+            self._cut = self._member.send(s.CANCEL, cancel_key(self._answer), NOTHING)
         return False
 
     def _hand_over(self, results: items.Items, running: int) -> None:
@@ -74,18 +75,18 @@ class SentBatch:
         if for_good:  # they wait with the rest, to be told of the cluster's end and not of one actor's
             self.work.give_back(self._batch)
         else:
-            self.work.lose(self._batch, error, self._member.ref.state.location.preempted)
+            self.work.lose(self._batch, error, self._member.driver.state.location.preempted)
 
 
 class PoolActor:
-    def __init__(self, handle: Any, failed_starts: int, stir: Callable[..., object]) -> None:
-        self.handle, self._stir = handle, stir
-        self.ref: ActorRef = handle.__xparl_lease__.ref
-        self.call_queue: CallQueue = self.ref.call_queue
-        assert self.ref.creation and self.ref.construction
-        self.creation = self.ref.creation
-        self.creation.answered.add_done_callback(stir)
-        self.step: FutureObject[Any] | None = self.watch(self.ref.construction)
+    def __init__(self, handle: Any, failed_starts: int, wake: Callable[..., object]) -> None:
+        self.handle, self._wake = handle, wake
+        self.driver: ActorDriver = handle.__xparl_lease__.driver
+        self.call_queue: CallQueue = self.driver.call_queue
+        assert self.driver.creation and self.driver.construction
+        self.creation = self.driver.creation
+        self.creation.answered.add_done_callback(wake)
+        self.prerequisite: FutureObject[Any] | None = self.watch(self.driver.construction)
         """What must succeed before it can take work: its constructor, a repeated `set_state`, or a new connection."""
         self.version = 0
         """The latest `set_state` that it has had."""
@@ -93,11 +94,11 @@ class PoolActor:
         """It has been let in, having had all that the others have had."""
         self.failed_starts = failed_starts
         """How many in a row have failed to start in its place."""
-        self.flights: list[SentBatch] = []
+        self.batches: list[SentBatch] = []
 
     def watch(self, future: FutureObject[Any]) -> FutureObject[Any]:
-        future._abandon()
-        future._listen(self._stir)
+        abandon(future)
+        listen(future, self._wake)
         return future
 
     def send(self, kind: int, name: str, payload: Payload) -> FutureObject[Any]:
@@ -105,11 +106,11 @@ class PoolActor:
 
     @property
     def waits_for_room(self) -> bool:
-        return not self.working and (self.ref.state.is_unborn or not self.creation.answered.done())
+        return not self.working and (self.driver.state.is_unborn or not self.creation.answered.done())
 
     @property
     def is_connected(self) -> bool:
-        return bool(self.call_queue.fds and self.ref.route)
+        return bool(self.call_queue.fds and self.driver.route)
 
 
 def is_death(error: ErrorFactory | None) -> bool:

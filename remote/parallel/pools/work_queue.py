@@ -64,7 +64,7 @@ class WorkQueue(abc.ABC):
     def __init__(self, method: str, retries: int, shared: bytes = b"") -> None:
         self.method, self.shared, self._policy = method, shared, for_item(retries)
         self.queue: deque[WorkItem] = deque()
-        self.pace = BatchSizer()
+        self.sizer = BatchSizer()
         self.out = 0
         """Items that actors have."""
 
@@ -72,7 +72,7 @@ class WorkQueue(abc.ABC):
         """The next batch, which leaves the other actors their share."""
         queue, size = self.queue, 0
         batch: list[WorkItem] = []
-        for _ in range(min(self.pace.size, -(-len(queue) // actors))):
+        for _ in range(min(self.sizer.size, -(-len(queue) // actors))):
             if batch and (
                 queue[0].alone or batch[0].alone or size >= items.BATCH_BYTES or queue[0].view is not batch[0].view
             ):
@@ -113,7 +113,7 @@ class WorkQueue(abc.ABC):
     def deliver(self, batch: list[WorkItem], outcomes: Sequence[Outcome]) -> None: ...
 
     @abc.abstractmethod
-    def tidy(self, slots: int) -> bool:
+    def refresh(self, slots: int) -> bool:
         """Note how many items can run at once, drop those that nobody wants, and say whether more may be added."""
 
     @abc.abstractmethod

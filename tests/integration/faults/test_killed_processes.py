@@ -191,7 +191,7 @@ def test_status_goes_on_while_workers_come_and_go(machine):
         from remote.protocol.messages import GetStatus
         counts = set()
         while not os.path.exists("enough"):
-            counts.add(len(remote.client.get_global_client()._ask(GetStatus()).cluster.workers))
+            counts.add(len(remote.client.get_global_client()._core.ask(GetStatus()).cluster.workers))
             time.sleep(0.001)
         sorted(counts)
     """)

@@ -73,7 +73,7 @@ def test_one_ranks_failure_ends_those_that_wait_for_it(client, capsys, trouble, 
     assert client.actor_num == 0 and "never read" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("step", ["remote.client.io.sending.Sender", "remote.client.handle.new_handle"])
+@pytest.mark.parametrize("step", ["remote.client.actor_definition.StateSender", "remote.client.handle.new_handle"])
 def test_an_interrupt_while_a_rank_is_requested_leaves_no_request(client, monkeypatch, step):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -284,5 +284,5 @@ def test_an_actor_that_freezes_after_its_last_answer_does_not_outlive_the_run(mo
         os.kill(pid, signal.SIGSTOP)
         return psutil.Process(pid), True
 
-    monkeypatch.setattr(shutdown, "_FAREWELL_S", 0)
+    monkeypatch.setattr(shutdown, "_EXIT_S", 0)
     assert not is_running(run(shard(lambda part, state: os.getpid()), [1], update=freeze, shards=1).state)

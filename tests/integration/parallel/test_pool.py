@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import remote
-from remote.client import creation
+from remote.client.cluster import start_wait
 from remote.exceptions import (
     ActorDiedError,
     RemoteAttributeError,
@@ -348,7 +348,7 @@ def test_a_constructor_that_raises_is_reported_at_the_start_and_later(embedded, 
 
 
 def test_it_starts_with_what_fits_and_grows_without_a_warning(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(creation, "_FIRST_WARNING_S", 0.05)
+    monkeypatch.setattr(start_wait, "_FIRST_WARNING_S", 0.05)
     blocker = Probe.options(n_cpu=4)()
     with remote.Pool(remote.remote_class(n_cpu=4, wait=False, max_restarts=2)(Hand), 3) as pool:
         capsys.readouterr()
@@ -428,7 +428,7 @@ def test_closing_ends_busy_actors_and_waiting_requests_and_fails_running_maps(em
 
 
 def test_closing_kills_an_idle_actor_that_is_frozen(monkeypatch):
-    monkeypatch.setattr(shutdown, "_FAREWELL_S", 0)
+    monkeypatch.setattr(shutdown, "_EXIT_S", 0)
     pool = remote.Pool(Hand, 1)
     process = psutil.Process(*pool.map("pid", [0]))
     with frozen(process):
@@ -437,10 +437,10 @@ def test_closing_kills_an_idle_actor_that_is_frozen(monkeypatch):
 
 
 def test_closing_warns_and_returns_if_no_word_of_the_end_comes(monkeypatch, capsys):
-    for limit in ("_GRACE_S", "_FAREWELL_S", "_CONFIRMATION_S"):
+    for limit in ("_GRACE_S", "_EXIT_S", "_CONFIRMATION_S"):
         monkeypatch.setattr(shutdown, limit, 0)
     pool = remote.Pool(Hand, 1, n_cpu=0)
-    monkeypatch.setattr(pool._dispatcher._members[0].ref.freed, "wait", lambda _: False)
+    monkeypatch.setattr(pool._dispatcher._members[0].driver.freed, "wait", lambda _: False)
     pool.close()
     assert "has not confirmed the end of Hand" in capsys.readouterr().err
 

@@ -19,8 +19,8 @@ DEATH = ErrorFactory.saying(ActorDiedError, "it died")
 
 
 def fed(source, retries=0, batch=1):
-    work = OrderedMap("run", zip(source), retries, slots=2, stir=lambda: None, tracker=Tracker(None, False, print))
-    work.pace = BatchSizer(batch)
+    work = OrderedMap("run", zip(source), retries, slots=2, wake=lambda: None, tracker=Tracker(None, False, print))
+    work.sizer = BatchSizer(batch)
     work.feed()
     return work
 
@@ -35,10 +35,10 @@ def as_record(payload):
 
 @pytest.mark.parametrize(("item_s", "settled"), [(1e-6, 512), (1e-3, 5), (0.1, 1)])
 def test_batches_start_at_one_item_and_settle_at_a_few_milliseconds(item_s, settled):
-    pace, sizes = BatchSizer(), []
+    sizer, sizes = BatchSizer(), []
     for _ in range(8):
-        sizes.append(pace.size)
-        pace.note(pace.size, pace.size, pace.size * item_s)
+        sizes.append(sizer.size)
+        sizer.note(sizer.size, sizer.size, sizer.size * item_s)
     assert sizes[0] == 1 and sizes[-1] == max(sizes) == settled
 
 

@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from remote.calls.buffer_pool import BufferPool
 from remote.client.output import notice
 from remote.transport import sockets
-from remote.transport.event_loop import EventLoop
-
-if TYPE_CHECKING:
-    from remote.client.io.call_queue import CallQueue
+from remote.transport.event_loop import EventLoop, Waker
 
 _TICK_S = 0.002
 _QUIET_TICKS = 2
+
+
+class Pollable(Protocol):
+    """What the threads need of a `CallQueue`, where these members are explained."""
+
+    io_thread: IoThread
+    fds: tuple[int, ...]
+    waiters: dict[int, Waker]
+    outbox: deque[Any]
+    pending: dict[int, Any]
+    touched: bool
+    expects_questions: bool
+
+    def service(self, ready_fd: int = -1, defers: bool | None = None) -> None: ...
+    def flush(self, defers: bool | None = None) -> None: ...
 
 
 class TaskThread:
@@ -70,14 +83,14 @@ class IoThread:
         self.callbacks = TaskThread("xparl-callbacks")
         self.orphaned = False
         """True in a forked child, where none of this works."""
-        self._active: set[CallQueue] = set()
-        self._adopted: dict[CallQueue, tuple[int, ...]] = {}
+        self._active: set[Pollable] = set()
+        self._adopted: dict[Pollable, tuple[int, ...]] = {}
         self._ticking = False
         self._quiet = 0
-        self._thread = threading.Thread(target=self.loop.run, name="xparl-pump", daemon=True)
+        self._thread = threading.Thread(target=self.loop.run, name="xparl-io", daemon=True)
         self._thread.start()
 
-    def attend(self, call_queue: CallQueue) -> None:
+    def attend(self, call_queue: Pollable) -> None:
         """See to it that the link's calls get sent and its replies taken. From any thread."""
         if not call_queue.fds:  # it is attended to when it opens
             return
@@ -86,14 +99,14 @@ class IoThread:
             self._ticking = True
             self.loop.post(self.loop.later, _TICK_S, self._tick)
 
-    def adopt_now(self, call_queue: CallQueue) -> None:
+    def adopt_now(self, call_queue: Pollable) -> None:
         """For a caller that wants to be called back rather than to wait. From any thread."""
         if call_queue.outbox:
             call_queue.flush()
         if call_queue not in self._adopted:
             self.loop.post(self._adopt, call_queue)
 
-    def release(self, call_queue: CallQueue) -> None:
+    def release(self, call_queue: Pollable) -> None:
         for fd in self._adopted.pop(call_queue, ()):
             self.loop.unwatch(fd)
 
@@ -116,7 +129,7 @@ class IoThread:
             self._ticking = True
         self.loop.later(_TICK_S, self._tick)
 
-    def _adopt(self, call_queue: CallQueue) -> None:
+    def _adopt(self, call_queue: Pollable) -> None:
         call_queue.service()
         if self._adopted.get(call_queue, ()) != (fds := call_queue.fds):
             self.release(call_queue)
@@ -125,7 +138,7 @@ class IoThread:
             for fd in fds:
                 self.loop.watch(fd, partial(self._on_readable, call_queue, fd))
 
-    def _on_readable(self, call_queue: CallQueue, fd: int) -> None:
+    def _on_readable(self, call_queue: Pollable, fd: int) -> None:
         if call_queue.waiters:
             self.release(call_queue)
             self.attend(call_queue)  # in case they have just left

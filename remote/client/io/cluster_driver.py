@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from remote.access.find_master import Access
 from remote.calls.pickling import errors
@@ -14,13 +14,12 @@ from remote.client.cluster import actions as a
 from remote.client.cluster.attachment import Attachment
 from remote.client.cluster.client_state import ClientState
 from remote.client.file_download import FileDownloader
-from remote.client.io.io_thread import IoThread, TaskThread
-from remote.client.io.watch import WorkerConnection
-from remote.client.output import Printer
+from remote.client.io.job_watch import WorkerConnections
+from remote.client.threads.io_thread import IoThread, TaskThread
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
-from remote.protocol.records import Route, printable
+from remote.protocol.records import printable
 from remote.system import host
 from remote.transport import sockets
 from remote.transport.backoff import Backoff
@@ -28,34 +27,35 @@ from remote.transport.connection import Connection, TransportError
 from remote.transport.routing import Router, Routing
 from remote.transport.session import Session, master_target
 
-if TYPE_CHECKING:
-    from remote.client.io.actor_ref import ActorRef
-
 _TICK_S = 0.25
 """Each tick counts as this long, however late it is, so a stall of the client's own is not blamed on the master."""
 
 
-class Control:
-    def __init__(
-        self, io_thread: IoThread, access: Access, routing: Routing, show_logs: bool, restartable: bool
-    ) -> None:
+class ClusterDriver:
+    def __init__(self, io_thread: IoThread, access: Access, routing: Routing, master_can_return: bool) -> None:
         self.io_thread, self.access = io_thread, access
         self.router = Router(io_thread.loop, io_thread.context, routing)
         self.client_id = f"c{tokens.new_id()}"
         script = printable(sys.argv[0] if getattr(sys, "argv", None) else "")
         attach = m.Attach(self.client_id, 0, host.hostname(), os.getpid(), script)
-        self.state = ClientState(Attachment(str(access.address), attach), restartable)
-        self.actors: dict[str, ActorRef] = {}
+        self.state = ClientState(Attachment(str(access.address), attach), master_can_return)
+        self.performers: dict[str, Callable[[a.ActorAction], None]] = {}
+        """For each actor's job, the function that carries out its actions."""
+        self.workers = WorkerConnections(io_thread, access, self.router, self.client_id)
+        self.closed = False
         self._master: Connection | None = None
-        self._workers: dict[str, WorkerConnection] = {}
         self._performing = self._ticking = False
-        self.printer = (TaskThread("xparl-output"), Printer()) if show_logs else None
         self.answers = TaskThread("xparl-answers")
         self._uploads = TaskThread("xparl-uploads")
         self._uploading: dict[str, list[Callable[[ClusterError | None], None]]] = {}
         self._upload_backoff = Backoff()
         self.downloader = FileDownloader(access, routing, self._uploads)
         io_thread.loop.post(self.apply, self.state.master.dial)
+
+    def post(self, action: Callable[..., object], *args: Any) -> None:
+        """Run the action on the I/O thread, if that still runs. Any thread may call this."""
+        if not (self.closed or self.io_thread.orphaned):
+            self.io_thread.loop.post(action, *args)
 
     def apply(self, event: Callable[..., object], *args: Any) -> None:
         """Give a state machine an event, and carry out the actions that follow from it."""
@@ -83,12 +83,10 @@ class Control:
                 job, action = actions.popleft()
                 if isinstance(action, a.ClientAction):
                     self._perform(action)
-                elif job in self.actors:
-                    self.actors[job].perform(action)
+                elif job in self.performers:
+                    self.performers[job](action)
         finally:
             self._performing = False
-
-    # The master
 
     def _perform(self, action: a.ClientAction) -> None:
         match action:
@@ -149,26 +147,13 @@ class Control:
             self._uploads.add(run)
         self._uploading.setdefault(digest, []).append(then)
 
-    # Workers
-
-    def worker_connection(self, route: Route) -> WorkerConnection:
-        if route.worker.id not in self._workers:
-            self._workers[route.worker.id] = WorkerConnection(self, route)
-        return self._workers[route.worker.id]
-
-    def sweep(self) -> None:
-        """Close the connections to workers on which nothing is watched."""
-        for worker, connection in list(self._workers.items()):
-            if not connection.watches:
-                self._workers.pop(worker).close()
-
     def release_in_child(self) -> None:
         """After a fork, let go of the parent's connections, or the master and workers would not see the parent die."""
-        endpoints = {connection.target.endpoint for connection in self._workers.values()}
+        endpoints = {connection.target.endpoint for connection in self.workers.by_worker.values()}
         sockets.disown({*endpoints, f"tcp://{self.access.address}"})
 
     def close(self, why: str = "this client has disconnected") -> None:
-        for connection in self._workers.values():
+        for connection in self.workers.by_worker.values():
             connection.close()
         self.apply(self.state.close, why)
         self.router.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -17,13 +16,13 @@ from remote.client.cluster import actions as a
 from remote.client.cluster.actions import Do, ErrorSpec
 from remote.client.cluster.actor_state import ActorState
 from remote.client.cluster.phases import WAIT_REASONS
-from remote.client.creator import Creator
-from remote.client.futures import ErrorFactory, FutureObject
-from remote.client.io.answering import Answering
+from remote.client.futures import ErrorFactory, FutureObject, abandon, error_of, listen
+from remote.client.io.actor_connector import ActorConnector
 from remote.client.io.call_queue import CallQueue
-from remote.client.io.control import Control
-from remote.client.io.dialler import Dialler
-from remote.client.io.watch import JobWatch
+from remote.client.io.cluster_driver import ClusterDriver
+from remote.client.io.iterators import RemoteIterator
+from remote.client.io.job_watch import JobWatch
+from remote.client.io.question_handler import QuestionHandler
 from remote.client.output import notice
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
@@ -44,43 +43,46 @@ class Creation:
     """Done once the master has accepted the request, or the actor has failed."""
     quiet: bool = False
     """The actor's wait for room holds nobody up, so it is no cause for a warning. This may change."""
-    creator: Creator | None = None
     pins: object = None
     """Shared memory among the constructor's arguments, which must outlast the actor's start."""
 
 
-def no_lease() -> None:
-    return None
+class ActorDriver:
+    """A driver enters itself in `drivers`, the client's table, and leaves it once nothing more can happen to the actor.
 
-
-class ActorRef:
-    """The methods run on the I/O thread, unless they say otherwise. Any thread may read `state`."""
+    Any thread may read `state`, but only the I/O thread changes it.
+    """
 
     def __init__(
         self,
-        control: Control,
+        cluster: ClusterDriver,
+        drivers: dict[str, ActorDriver],
         job: str,
         label: str,
         interface: Interface,
         route: Route | None = None,
         creation: Creation | None = None,
     ) -> None:
-        self._control, self.job, self.label, self.interface, self.creation = control, job, label, interface, creation
+        self._cluster, self.job, self.label, self.interface, self.creation = cluster, job, label, interface, creation
         spec = creation.spec if creation else None
-        self.state = ActorState(control.state.master, self, job, interface.max_restarts, route, spec)
-        self.call_queue = CallQueue(control.io_thread, self, job, f"{label} ({job})", interface.concurrency)
+        self.state = ActorState(cluster.state.master, self, job, interface.max_restarts, route, spec)
+        self.call_queue = CallQueue(cluster.io_thread, self, job, f"{label} ({job})", interface.concurrency)
         self.construction: FutureObject[Any] | None = None
-        self.lease: weakref.ref[Any] | Callable[[], None] = no_lease
+        self.lease: Callable[[], Any] = lambda: None
+        """A weak reference to the `Lease` that the actor's handles share."""
         self.shared = False
         """A handle has been pickled, so other processes may still want the actor when this one no longer does."""
         self.freed = threading.Event()
         """The job has ended and its resources are free, or this client will never hear of it again."""
         self._located = threading.Event()
-        self.answering = Answering(control, self)
-        self.on_question = self.answering.on_question
-        self.watch = JobWatch(control, job, label, partial(self._report, self.state.reported), self._forget_if_over)
-        on_open = partial(self._report, self.state.connected)
-        self._dialler = Dialler(control, self.call_queue, job, on_open, partial(self._report, self.state.unreachable))
+        self.questions = QuestionHandler(cluster, job, self.call_queue, self.state.location)
+        self.on_question = self.questions.on_question
+        on_report = partial(self._report, self.state.reported)
+        self.watch = JobWatch(cluster.workers, job, label, on_report, self._forget_if_over)
+        on_open, on_error = partial(self._report, self.state.connected), partial(self._report, self.state.unreachable)
+        self._connector = ActorConnector(cluster, self.call_queue, job, on_open, on_error)
+        self._drivers = drivers
+        cluster.performers[job], drivers[job] = self._perform, self
 
     @property
     def route(self) -> Route | None:
@@ -96,6 +98,15 @@ class ActorRef:
         return self.creation is not None and not self.creation.spec.detached
 
     @property
+    def is_private(self) -> bool:
+        """Whether no other process can have a handle of this client's actor, or find it by name."""
+        return self.creation is not None and self.is_owned and not self.shared and self.creation.spec.name is None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.freed.is_set() or self.call_queue.error is not None
+
+    @property
     def has_calls(self) -> bool:
         pending = self.call_queue.pending
         return len(pending) > 1 or list(pending.values()) not in ([], [self.construction])
@@ -108,41 +119,56 @@ class ActorRef:
     def is_awaited(self) -> bool:
         return self.creation is not None and not self.creation.quiet
 
-    @property
     def wait_reason(self) -> str:
+        """Say why a call has no outcome yet."""
         return WAIT_REASONS.get(type(self.state.phase), "")
 
-    # Events for the state machine
+    def new_iterator(self, seq: int) -> RemoteIterator:
+        """Make the result of the call `seq`, which returned an iterator."""
+        return RemoteIterator(self.call_queue, seq)
 
-    def _report(self, event: Callable[..., object], *args: Any) -> None:
-        if self._control.actors.get(self.job) is self:  # a forgotten actor has nothing left to decide
-            self._control.apply(event, *args)
+    # Events from any thread
 
     def begin(self) -> None:
-        """A creator must have queued the constructor's call."""
-        if self.construction:
-            self.construction._listen(lambda _: self._control.io_thread.loop.post(self._on_constructed))
-        self._report(self._control.state.add, self.state)
+        """Start the state machine. The actor's creator must have queued the constructor's call first."""
+        self._cluster.post(self._begin)
 
     def stop(self, grace_s: float | None = None) -> None:
-        self._report(self.state.stop, grace_s)
+        self._cluster.post(self._report, self.state.stop, grace_s)
 
     def kill(self, why: str) -> None:
-        self._report(self.state.kill, why)
+        self._cluster.post(self._report, self.state.kill, why)
+
+    def abandon_construction(self) -> None:
+        """Do not print the constructor's error if nobody reads it."""
+        if self.construction:
+            abandon(self.construction)
+
+    # Events on the I/O thread
+
+    def _report(self, event: Callable[..., object], *args: Any) -> None:
+        if self._drivers.get(self.job) is self:  # a forgotten actor has nothing left to decide
+            self._cluster.apply(event, *args)
+
+    def _begin(self) -> None:
+        if self.construction:
+            listen(self.construction, lambda _: self._cluster.io_thread.loop.post(self._on_constructed))
+        self._report(self._cluster.state.add, self.state)
 
     def on_wanted(self) -> None:
+        """The call queue has something to send, and no connection."""
         self._report(self.state.call_queued)
 
     def on_broken(self, channel: CallerChannel, why: str) -> None:
-        if channel is self._dialler.channel:  # or else we have hung up meanwhile, and dealt with its calls
-            self._report(self.state.connection_broke, self._dialler.explain(why))
+        if channel is self._connector.channel:  # or else we have hung up meanwhile, and dealt with its calls
+            self._report(self.state.connection_broke, self._connector.explain(why))
 
     def _on_constructed(self) -> None:
-        if self.construction and self.construction._error and not self.call_queue.error:
+        if self.construction and error_of(self.construction) and not self.call_queue.error:
             if self.interface.max_restarts:  # the master would start it again if it only exited
-                self.kill("failed in its constructor")
+                self._report(self.state.kill, "failed in its constructor")
             else:
-                self.stop()
+                self._report(self.state.stop)
 
     def _on_uploaded(self, error: ClusterError | None) -> None:
         if error is None or isinstance(error, TransportError):  # the master then asks again for what it lacks
@@ -154,27 +180,27 @@ class ActorRef:
         """The last handle in this process has gone. `lock` keeps new handles from being made."""
         if self.creation:
             self._let_go_of_construction()
-            if not (self.shared or self.creation.spec.detached or self.creation.spec.name is not None):
-                self.stop()
+            if self.is_private:
+                self._report(self.state.stop)
         elif not self.call_queue.is_idle or (self.state.stopping and not self.freed.is_set()):
-            self._control.io_thread.loop.later(_CHECK_S, lambda: self.on_dropped(lock))
+            self._cluster.io_thread.loop.later(_CHECK_S, lambda: self.on_dropped(lock))
         else:
             with lock:
                 if self.lease() is None:
-                    self._dialler.hang_up()
+                    self._connector.hang_up()
                     self._forget()
 
     # The state machine's actions
 
-    def perform(self, action: a.ActorAction) -> None:
+    def _perform(self, action: a.ActorAction) -> None:
         match action:
             case Do.SUBMIT if self.creation:
                 try:
-                    self._control.send(m.Submit(self.creation.spec))
+                    self._cluster.send(m.Submit(self.creation.spec))
                 except ClusterError as error:
                     self._report(self.state.give_up, ErrorSpec(ClusterError, f"cannot be requested: {error}"))
             case a.UploadBlob(digest) if self.creation and digest in self.creation.blobs:
-                self._control.upload(digest, self.creation.blobs[digest], self._on_uploaded)
+                self._cluster.upload(digest, self.creation.blobs[digest], self._on_uploaded)
             case a.UploadBlob():
                 self._on_uploaded(ClusterError("the master has lost its shipped files"))
             case Do.NOTE_ACCEPTED:
@@ -184,12 +210,12 @@ class ActorRef:
             case Do.NOTE_UNLOCATED:
                 self._located.clear()
             case Do.NOTE_FREED:
-                self.answering.on_ended(lost=True)
+                self.questions.on_ended(lost=True)
                 self.freed.set()
             case a.WatchAttempt(route):
                 self.watch.follow(route, with_logs=self.creation is not None)
             case a.ConnectToActor(route):
-                self._dialler.connect(route)
+                self._connector.connect(route)
             case Do.GREET:
                 self.call_queue.tell(s.CREATE)
             case a.SendStop(grace_s):
@@ -197,15 +223,15 @@ class ActorRef:
             case a.KillOnWorker(why):
                 self.watch.kill(why)
             case Do.READ_REPLIES:
-                self._control.io_thread.adopt_now(self.call_queue)
+                self._cluster.io_thread.adopt_now(self.call_queue)
             case Do.HANG_UP:
-                self._dialler.hang_up()
+                self._connector.hang_up()
             case a.CollectFiles(lost):
-                self.answering.on_ended(lost)
+                self.questions.on_ended(lost)
                 if lost:
                     self.watch.logs_shown.set()
-            case Do.ABANDON_CONSTRUCTOR if self.construction:
-                self.construction._abandon()
+            case Do.ABANDON_CONSTRUCTOR:
+                self.abandon_construction()
             case a.FailCalls():
                 self._fail_calls(action)
             case a.Notify(text):
@@ -215,11 +241,9 @@ class ActorRef:
     def _fail_calls(self, action: a.FailCalls) -> None:
         error = self._error(action.error)
         if action.which == "all" and self.construction:  # the constructor's own error explains more
-            error = self.construction._error or error
+            error = error_of(self.construction) or error
         if action.which == "attempt" and self.construction in self.call_queue.in_doubt:
-            self.call_queue.ask_again(
-                self.construction, s.CREATE
-            )  # the next attempt is built from what the master stored
+            self.call_queue.repeat_construction(self.construction)
         if action.which in ("unsent", "all"):
             self.call_queue.fail_unsent(error, for_good=action.which == "all")
         if action.which != "unsent":
@@ -244,9 +268,9 @@ class ActorRef:
 
     def _forget(self) -> None:
         self.watch.close()
-        if self._control.actors.get(self.job) is self:
-            del self._control.actors[self.job]
-            self._control.state.actors.pop(self.job, None)
+        if self._drivers.get(self.job) is self:
+            del self._cluster.performers[self.job], self._drivers[self.job]
+            self._cluster.state.actors.pop(self.job, None)
         self._let_go_of_construction()
 
     def _let_go_of_construction(self) -> None:
@@ -256,12 +280,12 @@ class ActorRef:
 
     # Waits, on the user's threads
 
-    def locate(self, post: Callable[..., None]) -> Route:
+    def locate(self) -> Route:
         """Where the actor runs or, after its end, where it last ran."""
-        post(self._report, self.state.follow)
+        self._cluster.post(self._report, self.state.follow)
         absent_s = 0.0
         while not self._located.wait(_CHECK_S):
-            absent_s = 0.0 if self._control.state.master.is_present else absent_s + _CHECK_S
+            absent_s = 0.0 if self._cluster.state.master.is_present else absent_s + _CHECK_S
             if absent_s and self.route:
                 break
             if absent_s > self.state.locate_timeout_s:
@@ -269,13 +293,12 @@ class ActorRef:
         if self.last_route:
             return self.last_route
         assert self.call_queue.error
-        self.call_queue.error.told = True
-        raise self.call_queue.error.make()
+        raise self.call_queue.error.tell()
 
     def await_end(self, deadline: float, margin_s: float) -> bool:
         """An actor that waits for its threads to finish has `margin_s` from the end of that wait."""
         while not self.freed.is_set():
-            left_s = max(deadline, self.answering.lingers_until + margin_s) - time.monotonic()
+            left_s = max(deadline, self.questions.lingers_until + margin_s) - time.monotonic()
             if left_s <= 0:
                 return False
             self.freed.wait(min(left_s, 3600))

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from remote.calls.pickling import errors, shared_files, values
 from remote.calls.stream import CallRecord
+from remote.client.cluster.location import Location
+from remote.client.io.call_queue import CallQueue
+from remote.client.io.cluster_driver import ClusterDriver
 from remote.client.output import notice
+from remote.client.project_server import ProjectServer
 from remote.protocol.records import Route
 
-if TYPE_CHECKING:
-    from remote.client.io.actor_ref import ActorRef
-    from remote.client.io.control import Control
 
-
-class Answering:
-    def __init__(self, control: Control, ref: ActorRef) -> None:
-        self._control, self._ref = control, ref
+class QuestionHandler:
+    def __init__(self, cluster: ClusterDriver, job: str, call_queue: CallQueue, location: Location) -> None:
+        self._cluster, self._job, self._call_queue, self._location = cluster, job, call_queue, location
+        self.project: ProjectServer | None = None
+        """Only the actor's creator has one, and answers questions about files and variables."""
         self.lingers_until = 0.0
         """It has been told to end, and waits for its threads until then."""
         self.mirrored: Route | None = None
@@ -25,7 +27,7 @@ class Answering:
 
     def on_question(self, record: CallRecord, connection: object) -> None:
         """From any thread. A transfer may take long, and must not hold up other actors' small questions."""
-        task_thread = self._control.downloader.task_thread if record.name.startswith("take ") else self._control.answers
+        task_thread = self._cluster.downloader.task_thread if record.name.startswith("take ") else self._cluster.answers
         task_thread.add(self._answer, record, connection)
 
     def _answer(self, record: CallRecord, connection: object) -> None:
@@ -34,34 +36,31 @@ class Answering:
             answer = self._find(record.name.partition(" ")[0], values.load(record.body, record.buffers)), None
         except Exception as error:
             answer = None, error if isinstance(error, OSError) else RuntimeError(errors.summary(error))
-        self._ref.call_queue.answer(record.name, values.dump(answer), connection)
+        self._call_queue.answer(record.name, values.dump(answer), connection)
 
     def _find(self, question: str, args: tuple[Any, ...]) -> Any:
-        ref = self._ref
-        creator = ref.creation and ref.creation.creator
+        project, call_queue, route = self.project, self._call_queue, self._location.last_route
         if question == "say":
-            return notice(f"{ref.call_queue.title} {args[0]}")
+            return notice(f"{call_queue.title} {args[0]}")
         if question == "linger":
             self.lingers_until = time.monotonic() + args[0]
             return None
         if question == "read_mapped":
             return shared_files.read_mapped(*args)
-        if creator and ref.last_route and question == "take":
-            return self._control.downloader.take(
-                ref.job, ref.call_queue.title, ref.last_route.worker, args[0], ref.call_queue.oldest_call_ns
-            )
-        if creator and question == "arrived":
-            ref.call_queue.sender.sent.is_near, is_mirrored = args
-            self.mirrored = ref.last_route if is_mirrored else None
-            ref.call_queue.expects_questions = is_mirrored
-            return creator.variables(args[0])
-        if creator and question in creator.QUESTIONS:
-            return getattr(creator, question)(*args)
+        if project and route and question == "take":
+            downloader = self._cluster.downloader
+            return downloader.take(self._job, call_queue.title, route.worker, args[0], call_queue.oldest_call_ns)
+        if project and question == "arrived":
+            call_queue.sender.sent.is_near, is_mirrored = args
+            self.mirrored = route if is_mirrored else None
+            call_queue.expects_questions = is_mirrored
+            return project.variables(args[0])
+        if project and question in project.QUESTIONS:
+            return getattr(project, question)(*args)
         raise ValueError(f"an actor cannot ask {question!r} of this process")
 
     def on_ended(self, lost: bool) -> None:
         """`lost` says that the actor's worker has gone, or that the client has given up on hearing from it."""
         route, self.mirrored = self.mirrored, None
         if route:
-            downloader, ref = self._control.downloader, self._ref
-            downloader.collect_later(ref.job, ref.call_queue.title, route.worker, lost)
+            self._cluster.downloader.collect_later(self._job, self._call_queue.title, route.worker, lost)

@@ -8,14 +8,11 @@ import select
 import threading
 import time
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
 
-from remote.client.io.interrupts import can_defer
+from remote.client.threads.interrupts import can_defer
+from remote.client.threads.io_thread import Pollable
 from remote.exceptions import ClusterError
 from remote.transport.event_loop import Waker
-
-if TYPE_CHECKING:
-    from remote.client.io.call_queue import CallQueue
 
 _local = threading.local()
 os.register_at_fork(after_in_child=lambda: vars(_local).clear())
@@ -33,7 +30,7 @@ def deadline_after(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
 
 
-def wait_until(call_queues: Collection[CallQueue], ready: Callable[[], object], deadline: float = math.inf) -> bool:
+def wait_until(call_queues: Collection[Pollable], ready: Callable[[], object], deadline: float = math.inf) -> bool:
     """Tend the links until `ready()` is true, or return False at the deadline. Ctrl-C interrupts it."""
     waker, thread = own_waker(), threading.get_ident()
     defers = can_defer()

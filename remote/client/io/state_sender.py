@@ -9,33 +9,20 @@ import msgspec
 from remote.calls import stream as s
 from remote.calls.pickling.values import Attached, Payload
 from remote.client.output import notice
-from remote.exceptions import RemoteSerializeError
-from remote.shipping.state.pickling import NO_NEEDS, Needs, needs_of
-from remote.shipping.state.script_globals import Unsendable
+from remote.client.payloads import view_for
+from remote.shipping.state.pickling import needs_of
 from remote.shipping.state.updates import ALL_CALLS, Sent
 from remote.shipping.state.views import Tracker, View
 
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def view_for(tracker: Tracker, method: str, needs: Needs = NO_NEEDS) -> View:
-    try:
-        return tracker.view(method, needs)
-    except Unsendable as error:
-        raise RemoteSerializeError.caused_by(str(error), error.__cause__) from error.__cause__
-
-
-def with_view(payload: Payload, view: View) -> Payload:
-    """For a call that is sent later than it is made."""
-    return payload[0], Attached(payload[1], getattr(payload[1], "pins", ()), view)
-
-
-class Sender:
+class StateSender:
     def __init__(self, tracker: Tracker, sent: Sent, concurrent_methods: Sequence[str] = ()) -> None:
         self.tracker, self.sent, self._concurrent_methods = tracker, sent, concurrent_methods
 
     @classmethod
-    def of_guest(cls, is_actor: bool) -> Sender:
+    def of_guest(cls, is_actor: bool) -> StateSender:
         """For a handle in a process that did not make the actor. It sends only what its arguments need."""
         return cls(Tracker(None, False, notice), Sent(not is_actor, notice, {}))
 

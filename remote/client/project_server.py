@@ -19,7 +19,7 @@ from remote.shipping.files.selection import FileSelection
 from remote.shipping.files.tree import Tree, TreeEntry
 
 
-class Trees:
+class TreeCache:
     """What one client knows of its folders. The lock is held while a tree is in use."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Trees:
                 each.close()
 
 
-class Creator:
+class ProjectServer:
     """The methods in `QUESTIONS` are an actor's to call, on the thread for answers.
 
     `job/actor/process_setup.py` asks most.
@@ -49,7 +49,7 @@ class Creator:
 
     QUESTIONS = ("is_same_folder", "changes", "look_up", "list_folder", "read")
 
-    def __init__(self, trees: Trees, file_selection: FileSelection, told: Context) -> None:
+    def __init__(self, trees: TreeCache, file_selection: FileSelection, told: Context) -> None:
         self._trees, self._file_selection, self._told = trees, file_selection, told
         self.near_variables = variables.for_near()
         self._far_variables: tuple[Variables, list[bytes]] | None = None

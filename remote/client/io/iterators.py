@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, NoReturn
 
 from remote.calls import stream as s
-from remote.client.futures import END, FutureObject
-from remote.client.io.call_queue import NOTHING, CallQueue
-from remote.client.io.waiting import wait_until
+from remote.client.futures import END, FutureObject, abandon
+from remote.client.io.call_queue import CallQueue
+from remote.client.payloads import NOTHING
+from remote.client.threads.waiting import wait_until
 
 AHEAD = 8
 """The most items that a generator is asked for before they are wanted."""
@@ -84,10 +85,10 @@ class RemoteIterator:
 
 
 def _close(call_queue: CallQueue, name: str, steps: deque[FutureObject[Any]], handle: object) -> None:
+    """`handle` is passed only to keep the actor alive until then."""
     while steps:
-        steps.pop()._abandon()
-    if call_queue.fd >= 0:
-        call_queue.submit(s.CLOSE, name, NOTHING)._abandon()
+        abandon(steps.pop())
+    call_queue.release(name)
 
 
 class StreamFuture(FutureObject[Any]):
