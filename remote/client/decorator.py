@@ -61,8 +61,39 @@ class _ProxyTarget:
         return joined
 
 
+class _Recipe(functools.partial[type]):
+    """A call that makes a class again, in the guise of that class's only base.
+
+    cloudpickle copies a class that it cannot import, and has no hook by which a metaclass could say how. It does pickle
+    the class's bases, and gives them to the metaclass on loading. So cloudpickle alone is shown a recipe instead.
+    """
+
+    def __mro_entries__(self, bases: object) -> tuple[()]:
+        return ()
+
+
+def _recipe_in(namespace: dict[str, Any]) -> _Recipe | None:
+    return next((base for base in namespace.get("__orig_bases__", ()) if type(base) is _Recipe), None)
+
+
+def _cloudpickle_asks() -> bool:
+    """Whether the caller's caller is cloudpickle, or a copy of it such as joblib's."""
+    return str(sys._getframe(2).f_globals.get("__name__")).endswith("cloudpickle.cloudpickle")
+
+
 class _Inert(type):
-    """A stand-in's metaclass while it serves as a base, so that the subclass does not inherit its ways."""
+    """The metaclass of a joined class, and of a proxy while it serves as a base. It passes nothing on."""
+
+    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
+        recipe = _recipe_in(namespace)
+        return recipe() if recipe else super().__new__(mcs, name, bases, namespace, **keywords)
+
+    def _shown_bases(cls) -> Any:
+        if _JOINED_FOR in vars(cls) and _cloudpickle_asks():
+            return (_Recipe(plain_class, vars(cls)[_JOINED_FOR]),)
+        return vars(type)["__bases__"].__get__(cls)
+
+    __bases__: Any = property(_shown_bases, vars(type)["__bases__"].__set__)
 
 
 class _SubclassCheck(type):
@@ -95,10 +126,10 @@ def _stand_in(written: type, options: opts.Checked, joins: bool, earlier: tuple[
     namespace = {"__slots__": (), "__module__": written.__module__, "__qualname__": written.__qualname__}
     proxy = _Inert(written.__name__, (), {**namespace, "__doc__": written.__doc__})
     setattr(proxy, _BEHIND, _ProxyTarget(proxy, written, options, joins, earlier))
-    proxy.__class__ = _SubclassCheck  # type: ignore[assignment]
+    proxy.__class__ = _SubclassCheck
     with contextlib.suppress(TypeError):  # a base from C can have fields that do not show
         proxy.__bases__ = (object,)  # has Python ask for the order anew
-    proxy.__class__ = RemoteClass  # type: ignore[assignment]
+    proxy.__class__ = RemoteClass
     let_pickle_find(written)
     return proxy
 
@@ -108,6 +139,8 @@ class RemoteClass(abc.ABCMeta):
 
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
         """A subclass of a remote class is a remote class, with the same options."""
+        if recipe := _recipe_in(namespace):
+            return recipe()
         plain_bases = tuple(plain_class(base) for base in bases)
         meta, _, keywords = types.prepare_class(name, plain_bases, keywords)
         written = meta(name, plain_bases, namespace, **keywords)
@@ -135,6 +168,9 @@ class RemoteClass(abc.ABCMeta):
             return inspect.signature(behind.written)
         if name == "__class__":
             return RemoteClass
+        if name in ("__bases__", "__dict__", "_abc_impl") and _cloudpickle_asks():
+            recipe = _Recipe(_stand_in, behind.written, behind.options, behind.joins, behind.earlier)
+            return {"__bases__": (recipe,), "__dict__": {}, "_abc_impl": vars(abc.ABC)["_abc_impl"]}[name]
         return getattr(behind.written if name in _AS_WRITTEN else behind.plain, name)
 
     def __setattr__(cls, name: str, value: Any) -> None:
