@@ -1,6 +1,6 @@
 """A keeper's work for a command: preparing its folder and variables, and starting its programs.
 
-They are started without a copy of the keeper being made, which would cost a short command a third of its time.
+The programs are started without forking the keeper, since that would take a third of a short command's time.
 """
 
 from __future__ import annotations
@@ -27,14 +27,14 @@ from remote.protocol.records import UNBUFFERED, printable
 from remote.system import host, linux
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
-"""As shells have them."""
+"""The exit codes that shells use."""
 _decode_variables = msgspec.msgpack.Decoder(job_messages.Variables).decode
 _IGNORED = [
     number
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD}
     if signal.getsignal(number) == signal.SIG_IGN
 ]
-"""By whoever started the worker. `subprocess` sees to those that Python itself ignores."""
+"""The signals that the worker's parent left ignored. `subprocess` resets those that Python itself ignores."""
 
 
 def run(
@@ -45,9 +45,9 @@ def run(
     wait: Callable[[int], tuple[int, bool]],
     held: contextlib.ExitStack,
 ) -> int:
-    """Gives the exit code. `wait` gives that of a process, and whether the job was told to end.
+    """Run the command and return its exit code. The caller closes `held` once no process of the job is left.
 
-    The caller closes `held` once no process of the job is left.
+    `wait(pid)` returns a process's exit code, and whether the job was told to end.
     """
     program = spawn.program
     assert program
@@ -70,10 +70,8 @@ def run(
         folder = _move_in(spawn, program, held)
         env = _environment(spawn, program) | {b"PWD": folder}
     except (OSError, ValueError, msgspec.DecodeError) as error:
-        job_messages.send(
-            worker,
-            job_messages.Stopping("not_started", printable(f"could not be started on {host.hostname()}: {error}")),
-        )
+        why = printable(f"could not be started on {host.hostname()}: {error}")
+        job_messages.send(worker, job_messages.Stopping("not_started", why))
         return 1
     for number in _IGNORED:
         signal.signal(number, signal.SIG_DFL)
@@ -82,16 +80,15 @@ def run(
         complain("every port in the worker's --port_range is in use, so XPARL_PORT is not set")
     if not program.container:
         return step(program.argv)[0]
-    os.chdir(os.path.dirname(spawn.claim))  # Podman leaves a file behind when a container runs out of memory
+    os.chdir(os.path.dirname(spawn.claim))  # Podman leaves a file behind when a container runs out of memory.
     if program.container.fetch:
         code, told_to_end = step(program.container.fetch)
-        if told_to_end:  # any other failure is left for the engine's `run` to explain
+        if told_to_end:  # If the fetch fails otherwise, the engine's `run` explains the error.
             return code
     code, told_to_end = step(program.container.fill_data) if program.container.fill_data else (0, False)
     if code or told_to_end:
-        job_messages.send(
-            worker, job_messages.Stopping("crashed", f"could not fill /data: its data image exited with code {code}")
-        )
+        why = f"could not fill /data: its data image exited with code {code}"
+        job_messages.send(worker, job_messages.Stopping("crashed", why))
         return code
     return step(program.container.run)[0]
 
@@ -115,12 +112,12 @@ def _move_in(spawn: job_messages.Spawn, program: job_messages.CommandProgram, he
 
 
 def _lock(folder: bytes, held: contextlib.ExitStack) -> bool:
-    """Returns False if an earlier attempt still runs there, as it does under a stalled worker."""
+    """Lock the folder. Return False if an earlier attempt still runs there, as it does under a stalled worker."""
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     held.callback(os.close, fd)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # on a file system without locks, a retry still gets its checkpoint
+    except OSError as error:  # On a file system without locks, a retry must still get its checkpoint.
         return not isinstance(error, BlockingIOError)
     return True
 
@@ -147,7 +144,7 @@ def _environment(spawn: job_messages.Spawn, program: job_messages.CommandProgram
 
 
 def _describe_error(error: OSError | ValueError, name: bytes, env: dict[bytes, bytes]) -> tuple[int, str]:
-    if isinstance(error, ValueError):  # such as a NUL byte
+    if isinstance(error, ValueError):  # An argument has a NUL byte, for example.
         return _NOT_EXECUTABLE, str(error)
     if error.errno == errno.ENOEXEC:
         return _NOT_EXECUTABLE, "it is no program for this machine, and has no #! line"

@@ -19,8 +19,8 @@ _YES = b"finds a GPU"
 
 
 def is_spoiled(gpus: bytes) -> bool | None:
-    """`gpus` is a job's `CUDA_VISIBLE_DEVICES`. None if even a fresh process cannot use them, which proves nothing."""
-    with_torch = bool(getattr(sys.modules.get("torch.version"), "cuda", None))  # torch remembers its own answer
+    """Test with a job's `CUDA_VISIBLE_DEVICES`. Return None if even a fresh process fails, which proves nothing."""
+    with_torch = bool(getattr(sys.modules.get("torch.version"), "cuda", None))  # torch caches its own answer.
     if _forked_finds_a_gpu(gpus, with_torch):
         return False
     command = [sys.executable, "-m", __name__, *["torch"] * with_torch]

@@ -1,8 +1,9 @@
-"""The small process above each job. When the job or the worker ends, it ends every descendant, and then says so."""
+"""The small process above each job. When the job or the worker ends, it kills all descendants and reports that."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import select
 import signal
@@ -40,10 +41,8 @@ def _keep(spawn: job_messages.Spawn, worker: socket.socket, job_fds: list[int]) 
     contained = spawn.program and spawn.program.container
     held = contextlib.ExitStack()
     if spawn.program:
-        signals = _catch_signals()
-        code = command.run(
-            spawn, worker, job_fds[0], job_fds[1], lambda job: _wait(job, worker, signals, bool(contained)), held
-        )
+        wait = functools.partial(_wait, worker=worker, signals=_catch_signals(), contained=bool(contained))
+        code = command.run(spawn, worker, job_fds[0], job_fds[1], wait, held)
     else:
         code, _ = _wait(_fork_actor(spawn, worker, job_fds), worker, _catch_signals(), False)
     job_messages.send(worker, job_messages.Exited(code))
@@ -62,11 +61,12 @@ def _keep(spawn: job_messages.Spawn, worker: socket.socket, job_fds: list[int]) 
 
 def _fork_actor(spawn: job_messages.Spawn, worker: socket.socket, job_fds: list[int]) -> int:
     keeper_pid = os.getpid()
-    if not (job := os.fork()):
+    job = os.fork()
+    if not job:
         worker.close()
         os.setsid()
         linux.die_with_parent()
-        if os.getppid() == keeper_pid:
+        if os.getppid() == keeper_pid:  # Otherwise the keeper died before `die_with_parent` took effect.
             main.run(spawn, *job_fds)
         os._exit(1)
     for fd in job_fds:
@@ -75,7 +75,7 @@ def _fork_actor(spawn: job_messages.Spawn, worker: socket.socket, job_fds: list[
 
 
 def _catch_signals() -> int:
-    """Gives a descriptor from which their numbers can be read."""
+    """Catch the signals that concern the keeper, and return a descriptor from which their numbers can be read."""
     signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -84,16 +84,17 @@ def _catch_signals() -> int:
 
 
 def _wait(job: int, worker: socket.socket, signals: int, contained: bool) -> tuple[int, bool]:
-    """Reap children until the job has ended. The end of the worker's socket, or SIGTERM, means: kill it.
+    """Reap children until the job has ended. Return its exit code, and whether it was told to end.
 
-    Gives its exit code, and whether it was told to end.
+    A message from the worker asks the job to terminate. If the worker's socket closes, or the keeper itself is
+    signalled, the job is killed.
     """
     poller = select.poll()
     poller.register(signals, select.POLLIN)
     poller.register(worker, select.POLLIN)
     code, terminating = None, False
     with contextlib.suppress(ChildProcessError):
-        # A shell dies of SIGTERM at once, while its child saves its work.
+        # Wait for all descendants then, since a shell dies of SIGTERM at once while its child still saves its work.
         while code is None or (terminating and not contained):
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == job:
@@ -105,7 +106,7 @@ def _wait(job: int, worker: socket.socket, signals: int, contained: bool) -> tup
                     return _kill(job) if code is None else code, True
                 terminating = True
                 if contained:
-                    os.kill(job, signal.SIGTERM)  # the engine passes it on
+                    os.kill(job, signal.SIGTERM)  # The engine passes the signal on to the container.
                 else:
                     _signal_descendants(signal.SIGTERM, signal.SIGCONT)
     assert code is not None
@@ -118,7 +119,7 @@ def _kill(job: int) -> int:
 
 
 def _remove_containers(record: Path) -> None:
-    """A container outlives the engine's command that started it. If the record stays, a worker tries again."""
+    """A container outlives the engine's command that started it. If this fails, the record makes a worker retry."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         for argv in container.removals(record):
             subprocess.run(argv, check=True, timeout=container.ENGINE_TIMEOUT_S)
@@ -133,7 +134,7 @@ def _signal_descendants(*numbers: int) -> None:
 
 
 def _end_descendants() -> None:
-    """Each orphan becomes our child, so none is left once we have no child."""
+    """Every orphan becomes the keeper's child, so no descendant is left once the keeper has no child."""
     with contextlib.suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
@@ -142,7 +143,7 @@ def _end_descendants() -> None:
 
 
 def _tidy(spawn: job_messages.Spawn) -> None:
-    """Leave only what the job wrote."""
+    """Remove the job's socket and the files that were shipped to it, leaving only what the job wrote."""
     with contextlib.suppress(OSError):
         os.unlink(spawn.ipc)
     steps.remove(steps.path_for(spawn.ipc))

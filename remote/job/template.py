@@ -1,4 +1,4 @@
-"""A process that has done the slow imports, and forks a keeper for each job. Run as `python -m`.
+"""The template: a process that has done the slow imports, and forks a keeper for each job. Run with `python -m`.
 
 It opens no ZeroMQ socket, starts no thread and touches no GPU, since none of these survive a fork.
 """
@@ -27,9 +27,9 @@ _SPOILED = (
 
 
 def warm_up(*preload: str) -> None:
-    """A module with a question mark before its name is preloaded only if it is installed."""
+    """Import the modules. One with a question mark before its name is imported only if it is installed."""
     if sys.path[0] == os.getcwd():
-        sys.path.append(sys.path.pop(0))  # it is there to find us, not to shadow the user's or the standard modules
+        sys.path.append(sys.path.pop(0))  # The folder is there to find `remote`, and must not shadow other modules.
     for name in preload:
         if not name.startswith("?") or importlib.util.find_spec(name[1:].partition(".")[0]):
             importlib.import_module(name.removeprefix("?"))
@@ -41,7 +41,7 @@ def serve(fd: str, socket_folder: str, preloaded: Sequence[str] = ()) -> None:
     sock = socket.socket(fileno=int(fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.collect()
-    gc.freeze()  # a collection in a job would otherwise touch, and so copy, every page
+    gc.freeze()  # A garbage collection in a job would otherwise touch, and so copy, every page.
     job_messages.send(sock, job_messages.TemplateReady(messages.PROTOCOL, VERSION, host.PYTHON_VERSION))
     while True:
         fds: list[int] = []

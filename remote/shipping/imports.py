@@ -1,8 +1,8 @@
-"""One hook in the import system, from `import remote` on.
+"""The hook in the import system, which `import remote` installs.
 
-It notes the code of the program's own modules as they are imported, since their files may be edited later. It lets
-others act around such an import, or after that of a library. In an actor it gives the client's code in place of the
-file's.
+The hook keeps the code of the program's own modules as they are imported, since their files may be edited later. It
+runs observers around each such import, and actions after the import of a library. In an actor it runs the client's
+code instead of the file's. Every process loads this module and `project.py`, so both use only the standard library.
 """
 
 from __future__ import annotations
@@ -23,12 +23,13 @@ class Imported(NamedTuple):
     path: str
     source: bytes
     code: CodeType | None
-    """None if its file was edited before we saw it, so that the code that runs is lost."""
+    """None if the file was edited before xparl saw the module, so that the code that runs is lost."""
 
 
 class Provider(Protocol):
-    def find(self, name: str, search: Callable[[], ModuleSpec | None]) -> ModuleSpec | None:
-        """`search` asks the other finders."""
+    """The source of the client's code in an actor. `code/modules.py` implements and explains it."""
+
+    def find(self, name: str, search: Callable[[], ModuleSpec | None]) -> ModuleSpec | None: ...
 
     def imported(self, name: str, path: str) -> Imported | None: ...
 
@@ -38,28 +39,32 @@ Observer = Callable[[ModuleType], contextlib.AbstractContextManager[object]]
 running: dict[str, Imported] = {}
 """The program's own modules, by name."""
 counts = {"imports": 0}
-"""In a dict, so that a `ChangeCheck` can watch it."""
+"""The count is kept in a dict, so that a `ChangeCheck` can watch it."""
 around_import: list[Observer] = []
-"""Entered while one of the program's modules is executed, the first outermost."""
+"""These are entered while one of the program's modules is executed. The first is the outermost."""
 provider: Provider | None = None
 
 _after_import: dict[str, list[Callable[[Any], object]]] = {}
 
 
 def when_imported(name: str, action: Callable[[Any], object]) -> None:
-    """Call `action(module)` now if the library is imported, and otherwise right after it is. This never imports it."""
+    """Call `action(module)` now if the library is imported, and otherwise right after somebody imports it."""
     if name in sys.modules:
         action(sys.modules[name])
     else:
         _after_import.setdefault(name, []).append(action)
 
 
+def note_running(name: str, module: Imported) -> None:
+    running[name] = module
+    counts["imports"] += 1
+
+
 class ProjectLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType | None:
         module = provider and provider.imported(fullname, self.path)
         module = module or Imported(self.path, self.get_data(self.path), super().get_code(fullname))
-        running[fullname] = module
-        counts["imports"] += 1
+        note_running(fullname, module)
         return module.code
 
     def exec_module(self, module: ModuleType) -> None:
@@ -100,7 +105,7 @@ def _act_after(name: str, loader: Any) -> None:
 
 
 def unseen_modules() -> list[str]:
-    """The program's modules that did not come through this hook."""
+    """Return the names of the program's modules that did not come through this hook."""
     files = {name: project.namespace_of(module).get("__file__") for name, module in sys.modules.copy().items()}
     own = (name for name, file in files.items() if name not in running and project.is_own(name, file))
     return [name for name in own if str(files[name]).endswith(".py")]

@@ -1,4 +1,4 @@
-"""Telling the program's own code from what is installed."""
+"""Where the program's own code lies, as opposed to installed libraries."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import functools
 import os
 import site
 import sys
+from collections.abc import Iterable
 from typing import Any
 
-_OWN_PACKAGE = __name__.partition(".")[0]
+OWN_PACKAGE = __name__.partition(".")[0]
 
 
 class PathMapping:
-    """Between the paths of the first client and those of this process. They differ in an actor that has a mirror."""
+    """Translates between the client's paths (`home`) and this process's (`local`). They differ only with a mirror."""
 
     is_mirrored = False
     top = ""
@@ -30,7 +31,7 @@ mapping = PathMapping()
 
 @functools.cache
 def installed_folders() -> tuple[str, ...]:
-    """Each ends with a slash."""
+    """Return the folders of the standard library and of installed packages, each with a slash at its end."""
     library = os.path.dirname(os.__file__)
     paths = [library, os.path.join(sys.prefix, "bin"), *site.getsitepackages(), site.getusersitepackages()]
     return tuple({os.path.join(variant, "") for path in paths for variant in (path, os.path.realpath(path))})
@@ -43,13 +44,13 @@ def is_installed(path: str) -> bool:
 
 def is_own(name: str, file: object) -> bool:
     """Whether the module of this name and file belongs to the program."""
-    if not isinstance(file, str) or name.partition(".")[0] in (_OWN_PACKAGE, "__main__", "__mp_main__"):
+    if not isinstance(file, str) or name.partition(".")[0] in (OWN_PACKAGE, "__main__", "__mp_main__"):
         return False
     return not is_installed(file)
 
 
 def namespace_of(module: object) -> dict[str, Any]:
-    """A module's globals, without waking a lazy module. Libraries put other things in `sys.modules` too."""
+    """Return a module's globals without loading a lazy module. `sys.modules` may also hold objects that have none."""
     try:
         namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
     except AttributeError:
@@ -57,16 +58,20 @@ def namespace_of(module: object) -> dict[str, Any]:
     return namespace
 
 
+def main_namespace() -> dict[str, Any]:
+    return namespace_of(sys.modules.get("__main__"))
+
+
 def script_file() -> str | None:
-    """None for a notebook, and for an installed program such as a test runner."""
-    file = namespace_of(sys.modules.get("__main__")).get("__file__")
+    """Return the script's path, or None in a notebook and in an installed program such as a test runner."""
+    file = main_namespace().get("__file__")
     if not isinstance(file, str) or not os.path.isfile(file) or is_installed(os.path.abspath(file)):
         return None
     return os.path.abspath(file)
 
 
 def working_folder() -> str:
-    """If it has been removed, a path at which there is nothing."""
+    """Return the working folder or, if it has been removed, a path that cannot exist."""
     try:
         return os.getcwd()
     except FileNotFoundError:
@@ -74,8 +79,8 @@ def working_folder() -> str:
 
 
 def project_root() -> str:
-    """The folder that the program imports its own modules from. Without a script, that is the working folder."""
-    file, spec = script_file(), namespace_of(sys.modules.get("__main__")).get("__spec__")
+    """Return the folder that the program imports its own modules from: without a script, the working folder."""
+    file, spec = script_file(), main_namespace().get("__spec__")
     if file is None:
         return working_folder()
     folder = os.path.dirname(file if spec else os.path.realpath(file))
@@ -86,3 +91,7 @@ def project_root() -> str:
 
 def is_inside(path: str, folder: str) -> bool:
     return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+def is_in_any(path: str, folders: Iterable[str]) -> bool:
+    return any(is_inside(path, folder) for folder in folders)

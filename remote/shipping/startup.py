@@ -1,4 +1,4 @@
-"""The body of a CREATE record: all that an actor needs in order to be built, in the order in which it needs it."""
+"""The body of a CREATE record, which holds all that is needed to build an actor, in the order of its use."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from remote.calls.pickling import values
-from remote.calls.pickling.values import Payload
 from remote.shipping.environment.context import Context
 from remote.shipping.state.updates import Pickle, Update
 
@@ -16,7 +15,7 @@ SETTINGS, LOGGING, ENVIRONMENTS, SETUP, CONSTRUCTOR = "settings", "logging", "en
 
 
 class Stage(msgspec.Struct):
-    """A value, after the update that it needs."""
+    """One step of an actor's start: a value, and the update of the program's state that must be applied first."""
 
     name: str
     update: Update
@@ -25,22 +24,22 @@ class Stage(msgspec.Struct):
 
 class Startup(msgspec.Struct, array_like=True):
     context: bytes
-    """A pickle of the fields, which are plain values."""
+    """The pickled fields of a `Context`, which are plain values."""
     stages: list[Stage]
     buffers: list[bytes] = []
-    """In a stored one. Otherwise they travel as the record's own."""
+    """Used only if the master stores the body. Otherwise the buffers travel as the record's own."""
 
 
 _decode = msgspec.msgpack.Decoder(Startup).decode
 
 
-def pack(context: Context, stages: list[Stage], buffers: list[memoryview], stored: bool) -> Payload:
+def pack(context: Context, stages: list[Stage], buffers: list[memoryview], stored: bool) -> values.Payload:
     startup = Startup(values.dump_whole(vars(context)), stages, buffers if stored else [])  # type: ignore[arg-type]
     return msgspec.msgpack.encode(startup), () if stored else buffers
 
 
 def is_bare_constructor(body: bytes) -> bool:
-    """Format 1 of the master's blobs has a pickle of the class's own pickle and its arguments, with no context."""
+    """Whether the body is in the master's format 1: just the pickled class and its arguments, with no context."""
     return bytes(body[:1]) == b"\x80"
 
 

@@ -9,12 +9,11 @@ from typing import Any
 
 from remote.calls import chains as c
 from remote.calls import stream as s
-from remote.calls.chains import ChainRequest
 from remote.client.handle import is_handle
 from remote.job.actor import copy_policy
 
 _EXHAUSTED = object()
-_ACTIONS: dict[str, Callable[..., Any]] = {
+ACTIONS: dict[str, Callable[..., Any]] = {
     c.ITEM: operator.getitem,
     c.CALL: lambda method, /, *args, **kwargs: method(*args, **kwargs),
     c.NEXT: lambda iterator: next(iterator, _EXHAUSTED),
@@ -33,23 +32,13 @@ def stays_to_be_called(value: Any) -> bool:
     return callable(value) and not (isinstance(value, type) or is_handle(value))
 
 
-def source_of(request: ChainRequest, kept: dict[str, Any]) -> Any:
-    if request.source not in kept:
-        raise RuntimeError("the object is lost, since the actor restarted or the link to it broke in mid-expression")
-    return kept.pop(request.source) if request.last_use else kept[request.source]
-
-
-def perform(request: ChainRequest, source: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    return _ACTIONS[request.action](source, *args, **kwargs)
-
-
-def answer(request: ChainRequest, path: str, value: Any, kept: dict[str, Any]) -> tuple[int, Any]:
-    """The kind of the reply to a step that gave `value`, and what it carries if it is a VALUE."""
+def answer(request: c.ChainRequest, path: str, value: Any, kept: dict[str, Any]) -> tuple[int, Any]:
+    """Return the kind of reply to a step that produced `value`, and what the reply carries if it is a VALUE."""
     following = request.rest[0].kind if request.rest else None
     called = request.action == c.CALL
     if called and type(value) is CoroutineType:
         if following == c.DISCARD:
-            return s.VALUE, value  # the call loop runs it
+            return s.VALUE, value  # The call loop runs the coroutine.
         kept[request.target] = value
         return s.AWAITABLE, None
     if following is None:

@@ -1,4 +1,4 @@
-"""The actor's call loop, in its three forms: one call at a time, on threads, and on an event loop."""
+"""The actor's call loop, in its three forms: one call at a time, on threads, and on an asyncio event loop."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from typing import Any
 import msgspec
 
 from remote.calls import stream as s
-from remote.calls.stream import CallRecord, Outgoing
 from remote.client.futures import CALL_TASK
 from remote.job.actor import shutdown, stacks
 from remote.job.actor.call_server import Call, CallServer
@@ -29,13 +28,13 @@ from remote.shipping.state.updates import ALL_CALLS
 from remote.system.linux import trim_heap
 
 _QUICK_S = 0.0002
-_TIMEOUT_S = 10.0
-_MOURNING_S = 2.0
-"""How long an actor whose constructor failed stays to tell its callers why."""
+_HELD_BACK_NOTICE_S = 10.0
+_REFUSING_S = 2.0
+"""How long an actor whose constructor failed stays alive to tell its callers why."""
 
 
 def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spawn) -> Call | None:
-    """Build the actor and run its calls. Gives the order to stop, once the running calls have finished."""
+    """Build the actor and run its calls. Return the STOP record's call, once the running calls have finished."""
     if xparl_steps.VARIABLE in os.environ:
         _count_steps(actor)
     creation = None if spawn.constructor else call_server.next_call()
@@ -51,7 +50,7 @@ def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spa
         nonlocal constructor
         if constructor:
             actor.construct(*constructor)
-            constructor = None  # the arguments may be large
+            constructor = None  # Free the arguments, which may be large.
         actor.gauge.end()
         trim_heap()
         if creation:
@@ -64,20 +63,17 @@ def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spa
     if on_loop:
         stop = _serve_on_loop(actor, call_server, spawn.concurrency, construct)
     elif construct():
-        stop = (
-            _serve_on_threads(actor, call_server, spawn.concurrency)
-            if spawn.concurrency > 1
-            else _serve_in_turn(actor, call_server)
-        )
+        threads = spawn.concurrency
+        stop = _serve_on_threads(actor, call_server, threads) if threads > 1 else _serve_in_turn(actor, call_server)
     if actor.error:
-        deadline = monotonic() + _MOURNING_S
+        deadline = monotonic() + _REFUSING_S
         while (call := call_server.next_call(deadline)) and call[1].kind != s.STOP:
             call_server.reply(call[0], actor.refusal(call[1]))
     return stop
 
 
 def _count_steps(actor: ActorInstance) -> None:
-    """For a high job: its calls and optimizer steps, and those of any Python program that it starts."""
+    """Count a high-priority job's calls and optimizer steps, and those of any Python program that it starts."""
     page = xparl_steps.page()
     actor.gauge.spans = None if page is None else steps.Spans(page)
     xparl_steps.watch_optimizers()
@@ -86,16 +82,14 @@ def _count_steps(actor: ActorInstance) -> None:
 
 def _has_async_methods(cls: type) -> bool:
     members = (getattr(member, "__func__", member) for base in cls.__mro__ for member in vars(base).values())
-    return any(
-        inspect.isfunction(member) and (inspect.iscoroutinefunction(member) or inspect.isasyncgenfunction(member))
-        for member in members
-    )
+    functions = filter(inspect.isfunction, members)
+    return any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in functions)
 
 
-def _perform(actor: ActorInstance, caller: Caller, record: CallRecord) -> Outgoing:
+def _perform(actor: ActorInstance, caller: Caller, record: s.CallRecord) -> s.Outgoing:
     try:
         result = actor.begin(caller, record)
-        if is_coroutine(result):  # from an `async def` behind a plain wrapper
+        if is_coroutine(result):  # The method is an `async def` behind a plain wrapper.
             import asyncio
 
             result = asyncio.run(result)
@@ -114,13 +108,13 @@ def _serve_in_turn(actor: ActorInstance, call_server: CallServer) -> Call | None
         started = monotonic()
         gauge.begin(record.name if record.kind == s.CALL else caller.method_of(record), started)
         reply = _perform(actor, caller, record)
-        if os.getpid() != pid:  # the method forked, and its child came back here, as through sys.exit
+        if os.getpid() != pid:  # The method forked, and its child came back here, as it does through `sys.exit`.
             os._exit(0)
         gauge.end()
         if record.kind == s.CALL:
             quick[record.name] = monotonic() - started < _QUICK_S
         call_server.reply(caller, reply)
-        del call, record, reply  # or the arguments and the result would live until the next call
+        del call, record, reply  # The arguments and the result would otherwise live until the next call.
     return call
 
 
@@ -139,7 +133,7 @@ def _update(actor: ActorInstance, call: Call, await_calls: Callable[[list[str]],
 def _feed(
     actor: ActorInstance, call_server: CallServer, concurrency: int, start: Callable[[Call, Callable[[], None]], object]
 ) -> Call | None:
-    """Start calls in order as slots come free. `start` is given the call, and what to call when it is over."""
+    """Start calls in order, at most `concurrency` at a time. `start` gets the call and a callback for its end."""
     running: list[str] = []
     ended = threading.Condition()
 
@@ -149,13 +143,13 @@ def _feed(
             ended.notify()
 
     def await_calls(methods: list[str]) -> None:
-        """There is one namespace, and the calls that run must go on seeing it as it was when they were made."""
+        """Delay an update, since all calls share one namespace and running calls must keep seeing their old values."""
 
         def are_over() -> bool:
             return not running if ALL_CALLS in methods else set(methods).isdisjoint(running)
 
         with ended:
-            if not ended.wait_for(are_over, _TIMEOUT_S) and ALL_CALLS not in methods:
+            if not ended.wait_for(are_over, _HELD_BACK_NOTICE_S) and ALL_CALLS not in methods:
                 actor.program.questions.say(
                     f"holds a call back until {', '.join(sorted(set(methods) & set(running)))} returns, since both use "
                     "a global that the script has changed in between. Pass that value as an argument instead"
@@ -171,7 +165,8 @@ def _feed(
         if call[1].kind == s.UPDATE:
             _update(actor, call, await_calls)
         else:
-            running.append(method := call[0].method_of(call[1]))
+            method = call[0].method_of(call[1])
+            running.append(method)
             start(call, functools.partial(release, method))
         del call
     await_calls([ALL_CALLS])
@@ -197,7 +192,7 @@ def _serve_on_threads(actor: ActorInstance, call_server: CallServer, concurrency
 
     def start(call: Call, release: Callable[[], None]) -> None:
         if not idle.acquire(blocking=False):
-            # The threads that a method starts take after this one, and should be waited for as at home.
+            # A thread that a method starts inherits `daemon` from this one, and must be waited for at the actor's end.
             threading.Thread(target=run, name=shutdown.CALL_THREAD, daemon=False).start()
         work.put((call, release))
         begun.acquire()

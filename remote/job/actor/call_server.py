@@ -1,8 +1,8 @@
-"""An actor's end of its links: it takes calls from every caller, in order, and carries the replies back.
+"""An actor's end of its connections: it takes calls from every caller, in order, and carries the replies back.
 
 The thread that runs the calls also does the socket's work, which saves a hand-over on every call. While that thread is
-busy in a method, the reactor's thread stands in: at first on a short timer, which costs the calls nothing, and for a
-long method by watching the socket.
+busy in a method, the I/O thread stands in for it: first on a short timer, which costs the calls nothing, and during a
+long method by watching the socket. A *backed-up* caller is one whose replies could not all be sent yet.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+
+import msgspec
 
 from remote.calls import stream as s
 from remote.calls.buffer_pool import BufferPool
@@ -29,13 +31,11 @@ from remote.transport.event_loop import EventLoop, Waker
 
 _TICK_S = 0.005
 _HOLD_S = 0.001
-"""Replies wait at most about this long for others, and only behind methods that have proved quick."""
+"""A reply waits at most about this long to be sent with others, and only behind methods that have proved quick."""
 _STALL_S = 0.02
 _SWEEP_S = 10.0
-_FAREWELL_S = 30.0
+_LAST_REPLIES_S = 30.0
 _PROBE_S = 0.05
-
-
 _EVENTS = 32
 
 Call = tuple[Caller, CallRecord]
@@ -59,7 +59,7 @@ class CallServer:
         self._flushed_at = 0.0
         self.quick: dict[str, bool] = {}
         self._created = bool(spawn.constructor)
-        """Calls from others can overtake the creator's constructor, and wait for it."""
+        """Whether the constructor has arrived. Other callers' calls can overtake it, and must then wait for it."""
         self._waker = Waker()
         self._local_listener = LocalSocketListener(self._greeting)
         self._local_sockets: dict[int, Caller] = {}
@@ -68,13 +68,14 @@ class CallServer:
         self._poller.register(self._channel.fd, select.EPOLLIN)
         self._poller.register(self._waker.fd, select.EPOLLIN)
         self._idle = False
-        self._taken = self._taken_at_tick = 0
+        self._activity = self._activity_at_tick = 0
+        """Rises whenever a thread other than the I/O thread attends to the socket."""
         self._ticking = self._watching = False
         loop.every(_SWEEP_S, self._sweep)
         self._start_ticking()
 
     def next_call(self, deadline: float = math.inf) -> Call | None:
-        """Wait for a call, for one thread at a time. None only if there is none by the deadline."""
+        """Wait for a call, or return None at the deadline. Only one thread at a time may wait."""
         calls = self._calls
         ready: _Ready = ()
         while True:
@@ -85,7 +86,7 @@ class CallServer:
                 elif self._unflushed and not self._may_hold(calls[0][1]):
                     self._service()
                 if calls and self._created and not (self._backed_up and self._is_choked()):
-                    self._taken += 1
+                    self._activity += 1
                     if not (self._ticking or self._watching):
                         self._start_ticking()
                     return calls.popleft()
@@ -97,7 +98,7 @@ class CallServer:
             ready = self._poller.poll(-1 if deadline == math.inf else 0.1, _EVENTS)
 
     def reply(self, caller: Caller, item: Outgoing, now: bool = False) -> None:
-        """Unless `now`, the reply leaves with the coming `next_call`. On return the result may be changed."""
+        """Send a reply: at once if `now`, and otherwise in `next_call`. On return, the result's memory may change."""
         with self._lock:
             if caller.gone:
                 return
@@ -110,7 +111,7 @@ class CallServer:
         self._push(caller, item)  # type: ignore[arg-type]
 
     def finish_replies(self) -> None:
-        """Waits for as long as the callers go on taking them."""
+        """Send the remaining replies, for as long as the callers go on taking them."""
         deadline, probed_at, progress = math.inf, 0.0, -1
         while (now := time.monotonic()) < deadline:
             with self._lock:
@@ -118,15 +119,16 @@ class CallServer:
                 streams = [caller.stream for caller in self._callers.values()]
                 if not (self._backed_up or any(stream.awaits_ack for stream in streams)):
                     return
-                if progress != (progress := sum(stream.acknowledged for stream in streams)):
-                    deadline = now + _FAREWELL_S
+                acknowledged = sum(stream.acknowledged for stream in streams)
+                if acknowledged != progress:
+                    progress, deadline = acknowledged, now + _LAST_REPLIES_S
                 if now - probed_at > _PROBE_S:
                     probed_at = now
                     self._probe()
             self._pause()
 
     def ask(self, caller: Caller, name: str, payload: Payload) -> CallRecord | None:
-        """Put a question, and wait for the answer. None if the caller has gone."""
+        """Ask a caller a question and wait for the answer. Return None if the caller has gone."""
         caller.answers[name] = None
         try:
             self.reply(caller, s.pack(s.QUESTION, 0, name, *payload), now=True)
@@ -147,7 +149,7 @@ class CallServer:
         probed_at = time.monotonic()
         while True:
             with self._lock:
-                self._taken += 1  # we are at the socket ourselves
+                self._activity += 1
                 self._service()
                 if (now := time.monotonic()) - probed_at > 10 * _PROBE_S:
                     probed_at = now
@@ -173,11 +175,11 @@ class CallServer:
         return self._ticking and self.quick.get(following.name, False) and time.monotonic() - self._flushed_at < _HOLD_S
 
     def _push(self, caller: Caller, outgoing: OutgoingRecord) -> None:
-        """Send straight from the result's memory while the caller keeps up; if it stalls, keep a copy and go on."""
+        """Send straight from the result's memory while the caller keeps up. If it stalls, keep a copy and go on."""
         left, deadline = math.inf, 0.0
         while True:
             with self._lock:
-                self._taken += 1  # we are at the socket ourselves
+                self._activity += 1
                 self._service()
                 if not outgoing.pieces or caller.gone:
                     return
@@ -199,7 +201,7 @@ class CallServer:
     def _flush(self, caller: Caller) -> None:
         caller.stream.flush()
         if caller.gone:
-            caller.stream.outbox.clear()  # what it sent before it went is still to be read; the sweep then drops it
+            caller.stream.outbox.clear()  # The caller stays until the sweep, since its last calls are still to be read.
         if caller.stream.outbox:
             self._backed_up.add(caller)
         elif self._backed_up:
@@ -208,7 +210,7 @@ class CallServer:
     # Receiving
 
     def _service(self, ready: _Ready | None = None) -> None:
-        """Send what is ready and take in what has come. `ready` is what a poll has just found. Hold the lock."""
+        """Send and receive whatever can be without waiting. `ready` is the result of a fresh poll. Hold the lock."""
         while self._unflushed:
             self._flush(self._unflushed.pop())
         channel, count = self._channel, len(self._calls)
@@ -217,7 +219,7 @@ class CallServer:
                 self._read_local_socket(caller, everything=ready is None)
             elif fd == channel.fd:
                 channel.stirred = True
-            elif not self._idle:  # the wake-up is for the thread in `next_call`
+            elif not self._idle:  # While idle, the wake-up is meant for the thread in `next_call`.
                 self._waker.clear()
         while channel.stirred and (address := channel.next_sender()) is not None:
             frame, key = channel.take(with_key=address not in self._callers)
@@ -258,7 +260,7 @@ class CallServer:
                     self._calls.append((caller, record))
                 else:
                     self._handle(caller, record)
-        except BadMessage as error:
+        except (BadMessage, msgspec.DecodeError, UnicodeDecodeError) as error:
             self._reject(caller, str(error))
         else:
             if stream.ack_due or stream.outbox:
@@ -295,7 +297,7 @@ class CallServer:
         if record.kind != s.HELLO or greeting != self._greeting or not name or caller.key not in self._keys:
             raise BadMessage("this is not the actor that was asked for")
         for earlier in [other for other in self._callers.values() if other.name == name]:
-            # It has been told that those calls failed, and they must not run after its new ones.
+            # The caller was told that its old connection's calls failed, so they must not run after its new ones.
             self._drop(earlier)
             for call in [call for call in self._calls if call[0] is earlier and call[1].kind != s.CREATE]:
                 self._calls.remove(call)
@@ -335,6 +337,7 @@ class CallServer:
             self._waker.wake()
 
     def _probe(self) -> None:
+        """Find and drop the callers that have gone, by sending each one an empty frame."""
         self._service()
         for caller in list(self._callers.values()):
             caller.send(s.EMPTY_FRAME)
@@ -347,7 +350,7 @@ class CallServer:
         with self._lock:
             self._probe()
 
-    # Standing in
+    # The I/O thread's part, while a method runs
 
     def _start_ticking(self) -> None:
         self._ticking = True
@@ -357,8 +360,8 @@ class CallServer:
         with self._lock:
             if not self._idle:
                 self._service()
-            if self._taken != self._taken_at_tick:
-                self._taken_at_tick = self._taken
+            if self._activity != self._activity_at_tick:
+                self._activity_at_tick = self._activity
                 self._loop.later(_TICK_S, self._tick)
                 return
             self._ticking = False

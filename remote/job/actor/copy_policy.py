@@ -1,6 +1,6 @@
-"""Whether the rest of a caller's expression needs the actor's own object, or does as well with a copy.
+"""Whether the rest of a caller's expression needs the actor's own object, or can run on a copy in the caller.
 
-A copy is better where it will do: `.cuda()`, `.plot()` and `out=` are meant to act in the caller.
+A copy is preferred where it is enough, since `.cuda()`, `.plot()` and `out=` are meant to act in the caller.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from types import ModuleType
 from typing import Any
 
 from remote.calls import chains as c
-from remote.calls.chains import Chain
 from remote.client.handle import is_handle
 
 _CONSTANTS = (
@@ -42,7 +41,7 @@ _MAY_GIVE_VIEWS = frozenset({
 })  # fmt: skip
 
 
-def is_needed(value: Any, rest: Chain) -> bool:
+def is_needed(value: Any, rest: c.Chain) -> bool:
     kind, first = type(value), rest[0]
     if is_handle(value):
         return False
@@ -57,7 +56,7 @@ def is_needed(value: Any, rest: Chain) -> bool:
 
 
 def holds_its_items(value: Any) -> bool:
-    """As against a loader, say, which makes new ones for each loop."""
+    """Whether a loop over the value yields its own items. A data loader, for example, makes new ones each time."""
     kind = type(value)
     is_list_of_layers = kind.__module__ == "torch.nn.modules.container"
     return issubclass(kind, _CONTAINERS) or is_list_of_layers or _array_library(kind) in ("numpy", "torch")
@@ -73,14 +72,14 @@ def _array_library(kind: type) -> str | None:
     return None
 
 
-def _changes_array(library: str, rest: Chain) -> bool:
+def _changes_array(library: str, rest: c.Chain) -> bool:
     for step in rest:
         if step.kind != c.CALL:
             continue
         name = step.name
         if step.inplace or c.is_in_place_name(name) or name in _IN_PLACE[library] or _IN_PLACE_SPECIAL.match(name):
             return True
-        if not name:  # it comes from `getattr`, and may be any method
+        if not name:  # The method comes from `getattr`, and may be any.
             return True
         if name not in _MAY_GIVE_VIEWS:
             return False

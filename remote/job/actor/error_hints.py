@@ -1,4 +1,4 @@
-"""What to add to an error that may come from where the actor runs, and not from the user's code."""
+"""Hints to add to an error that may be caused by where the actor runs, rather than by the user's code."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import traceback
 
 from remote.shipping import project
 from remote.shipping.environment import variables
-from remote.shipping.state.packing import Withheld
+from remote.shipping.state.pack_changes import Withheld
 from remote.system import host
 
 in_private_folder = True

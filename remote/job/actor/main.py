@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from remote.calls.pickling import definitions
-from remote.client import actors, broadcasting, gathering, identity, progress  # noqa: F401 - so that no job loads them
+from remote.client import actors, broadcasting, gathering, identity, progress  # noqa: F401 - imported once for all jobs
 from remote.exceptions import ClusterError
 from remote.files import bundle
 from remote.job.actor import call_loop, shutdown, stacks
@@ -45,14 +45,14 @@ def run(
     control = socket.socket(fileno=control_fd)
     faulthandler.enable()
     stacks.write_on_signal(stacks_fd)
-    _become(spawn)
+    _take_identity(spawn)
     loop = EventLoop()
     try:
         call_server = CallServer(loop, spawn)
         job_messages.send(control, job_messages.Listening(os.getpid(), call_server.port))
         loop.watch(control_fd, lambda: _hear_worker(control, loop, call_server))
-        helper = threading.Thread(target=_help, args=(loop,), name="xparl-io", daemon=True)
-        helper.start()
+        io_thread = threading.Thread(target=_run_io_thread, args=(loop,), name="xparl-io", daemon=True)
+        io_thread.start()
         _move_in(spawn)
     except (OSError, ValueError, ClusterError) as error:
         _announce(control, "not_started", f"could not be started on {host.hostname()}: {error}")
@@ -63,7 +63,7 @@ def run(
     call_server.finish_replies()
     _end(actor, stop, control, questions)
     loop.stop()
-    helper.join()
+    io_thread.join()
     call_server.close(_LINGER_MS)
     os._exit(1 if actor.error else 0)
 
@@ -77,11 +77,9 @@ def _end(actor: ActorInstance, stop: Call | None, control: socket.socket, questi
         _announce(control, "crashed", f"failed in its constructor: {actor.error}", grace_s)
     else:
         _announce(control, "finished", "was destroyed", grace_s)
-    actor.let_go()
-    if shutdown.unfinished() and (names := shutdown.finish_threads(grace_s)):
-        questions.say(
-            f"cuts short {', '.join(names)}, still running after a grace period of {format_duration(grace_s)}"
-        )
+    actor.release()
+    if shutdown.unfinished() and (names := ", ".join(shutdown.finish_threads(grace_s))):
+        questions.say(f"cuts short {names}, still running after a grace period of {format_duration(grace_s)}")
     actor.finalize()
     shutdown.run_exit_handlers()
 
@@ -90,10 +88,10 @@ def _announce(control: socket.socket, cause: Cause, text: str, threads_s: float 
     job_messages.send(control, job_messages.Stopping(cause, printable(text), threads_s))
 
 
-def _help(loop: EventLoop) -> None:
+def _run_io_thread(loop: EventLoop) -> None:
     try:
         loop.run()
-    except BaseException:  # without this thread callers would wait for ever
+    except BaseException:  # Without this thread, callers would wait for ever.
         traceback.print_exc()
         os._exit(1)
 
@@ -110,7 +108,7 @@ def _redirect_output(stdout: int, stderr: int) -> None:
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)
-    # The old objects believe that they can seek.
+    # The old stream objects still take their descriptors to be seekable, which a pipe is not.
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(open(fd, "wb", closefd=False), "utf-8", "backslashreplace", line_buffering=True)  # noqa: SIM115
         for fd in (1, 2)
@@ -118,8 +116,8 @@ def _redirect_output(stdout: int, stderr: int) -> None:
     libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))
 
 
-def _become(spawn: job_messages.Spawn) -> None:
-    """Shed what a forked process would share with its siblings."""
+def _take_identity(spawn: job_messages.Spawn) -> None:
+    """Replace the variables, the arguments and the `__main__` that were inherited from the template."""
     for name, value in spawn.env:
         os.environb[name] = value
     identity.hosted = spawn.job, os.getpid()

@@ -1,4 +1,4 @@
-"""A pool's batch while it runs. The thread at the socket may cut it short, when one item turns out to be slow."""
+"""A pool's batch of items while it runs. The thread at the socket may cut it short when one item is slow."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from remote.calls.stream import CallRecord
 
 
 class Batch:
-    """It is in `running` until it is closed."""
+    """A batch stays in `running` until it is closed."""
 
     def __init__(self, record: CallRecord, running: dict[str, Batch]) -> None:
         self.items, self.shared, _ = items.unpack(record)
         self._lock = threading.Lock()
         self._results: list[Payload] = []
         self._left, self._bytes = len(self.items), 0
-        """`_left` counts the item that is running, and those that are still to."""
+        """`_left` counts the item that is running and those that have not started."""
         self._began = monotonic()
         self._running, self._name = running, str(record.seq)
         running[self._name] = self
@@ -32,7 +32,7 @@ class Batch:
             return self._left > 0
 
     def cut(self) -> Payload | None:
-        """Let no further item start, and give the results so far. None if the batch's own answer is on its way."""
+        """Let no further item start. Return the results so far, or None if the batch is about to reply anyway."""
         with self._lock:
             if not self._left:
                 return None

@@ -1,4 +1,4 @@
-"""Making this process like its creator: the folder, the variables, the code, and the state of Python and libraries."""
+"""Making an actor's process like its creator's: the folder, variables and code, and the settings of libraries."""
 
 from __future__ import annotations
 
@@ -8,46 +8,41 @@ import os
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 
 from remote.calls.pickling import shared_files
 from remote.client import identity
-from remote.job.actor import error_hints
-from remote.job.actor.mirror.repeated_imports import RepeatedImports
+from remote.job.actor import error_hints, repeated_imports
 from remote.job.actor.questions import Absent, Questions
 from remote.job_protocol import messages as job_messages
 from remote.job_protocol import steps
 from remote.job_protocol.startup import xparl_steps
 from remote.shipping import imports, project
-from remote.shipping.code.modules import Catalog
-from remote.shipping.environment import context as contexts
-from remote.shipping.environment import libraries, logging_setup, variables
-from remote.shipping.environment.context import Context, Identity
+from remote.shipping.code import modules, namespaces
+from remote.shipping.environment import context, libraries, random_streams, variables, warning_filters
+from remote.shipping.environment.context import Context
 from remote.shipping.files.tree import TreeEntry
-from remote.shipping.state import namespaces
 
 if TYPE_CHECKING:
     from remote.job.actor.mirror.local_copy import Mirror
     from remote.job.actor.mirror.write_back import WriteBack
 
 _DETACHED_TIMEOUT_S = 1.0
-"""For a creator that may have gone long ago."""
+"""How long a restarted detached actor waits for its creator, which may have gone long ago."""
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "wekafs", "panfs")
 
 
 def move_in(told: Context, spawn: job_messages.Spawn, questions: Questions) -> WriteBack | None:
-    """Gives what sends the files home, if the actor has a mirror."""
+    """Set the variables and enter the client's folder or a mirror of it. Return the mirror's `WriteBack`, if any."""
     questions.creator, questions.shows_logs = told.client, told.shows_logs
     os.umask(told.umask)
     if told.near_variables is not None:
         _set_variables(told, told.near_variables, [])
         return _enter(told, spawn, None)
-    timeout_s = (
-        spawn.settings.client_timeout_s if not told.unaided else 10 if spawn.attempt == 1 else _DETACHED_TIMEOUT_S
-    )
-    questions.await_creator(timeout_s)
+    detached_timeout_s = 10 if spawn.attempt == 1 else _DETACHED_TIMEOUT_S
+    questions.await_creator(detached_timeout_s if told.unaided else spawn.settings.client_timeout_s)
     is_near = _is_shared(told, told.cwd, questions)
     others = list(told.roots)[1:]
     far_roots = [root for root in others if not _is_shared(told, root, questions)] if is_near else list(told.roots)
@@ -61,14 +56,7 @@ def move_in(told: Context, spawn: job_messages.Spawn, questions: Questions) -> W
             raise
         _set_variables(told, *told.unaided[:2])
         entries = (TreeEntry(*entry) for entry in told.unaided[3])
-        first = (
-            0,
-            [
-                entry
-                for entry in entries
-                if not is_near or any(project.is_inside(entry.path, root) for root in far_roots)
-            ],
-        )
+        first = 0, [entry for entry in entries if not is_near or project.is_in_any(entry.path, far_roots)]
     if not (is_mirrored and first):
         return _enter(told, spawn, None)
     from remote.job.actor.mirror.local_copy import Mirror
@@ -79,25 +67,26 @@ def move_in(told: Context, spawn: job_messages.Spawn, questions: Questions) -> W
 
 
 def _is_shared(told: Context, root: str, questions: Questions) -> bool:
-    """Whether the folder at this path is the client's own, and we can write in it whatever the client can."""
-    (theirs, is_writable), ours = told.roots[root], contexts.identity_of(root)
+    """Whether the folder at this path is the client's own, and this process can write there if the client can."""
+    (theirs, is_writable), ours = told.roots[root], context.identity_of(root)
     if theirs is None or ours is None or os.geteuid() not in (told.user_id, 0):
         return False
     if not os.access(root, os.R_OK | os.X_OK | (os.W_OK if is_writable else 0)):
         return False
+    # On one machine, equal identities mean yes and different inodes mean no. Any other case needs the client's help.
     if ours == theirs or (ours[0] == theirs[0] and ours[2] != theirs[2]):
         return ours == theirs
     try:
         verdict = questions.ask("is_same_folder", root, ours, "")
         return bool(_is_marker_seen(root, ours, questions) if verdict is None else verdict)
-    except Absent:  # an inode's number is the same on all the machines that mount one network file system
+    except Absent:  # An inode has the same number on all the machines that mount one network file system.
         mounts = [mount for mount in psutil.disk_partitions(all=True) if project.is_inside(root, mount.mountpoint)]
         mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
         return ours[2] == theirs[2] and mount is not None and mount.fstype in _NETWORK_FILE_SYSTEMS
 
 
-def _is_marker_seen(root: str, ours: Identity, questions: Questions) -> bool:
-    """Another machine's copy of a folder can be alike in every way. Only a write that arrives is proof."""
+def _is_marker_seen(root: str, ours: context.Identity, questions: Questions) -> bool:
+    """Ask whether the client sees a file that is created here. A copy of a folder can be alike in every other way."""
     marker = Path(root, f".xparl-{os.urandom(8).hex()}")
     try:
         marker.touch(exist_ok=False)
@@ -113,7 +102,7 @@ def _is_marker_seen(root: str, ours: Identity, questions: Questions) -> bool:
 def _set_variables(told: Context, given: variables.Variables, withheld: list[bytes]) -> None:
     variables.fixed.update(told.fixed_variables)
     variables.apply(given.items())
-    if xparl_steps.VARIABLE in os.environ:  # a high job's child programs count their steps through this
+    if xparl_steps.VARIABLE in os.environ:  # A high-priority job's child programs count their steps through this path.
         os.environb[b"PYTHONPATH"] = steps.python_path(os.environb)
     if withheld:
         variables.note_misses(withheld)
@@ -122,15 +111,15 @@ def _set_variables(told: Context, given: variables.Variables, withheld: list[byt
 
 def _enter(told: Context, spawn: job_messages.Spawn, mirror: Mirror | None) -> WriteBack | None:
     locate = mirror.paths.locate if mirror else str
-    is_built_here = told.follows and not mirror
-    imports.provider = Catalog(spawn.code, locate if told.follows else None, [] if is_built_here else told.compiled)
+    compiled = [] if told.follows and not mirror else told.compiled  # In a shared folder, the client's build works.
+    imports.provider = modules.Catalog(spawn.code, locate if told.follows else None, compiled)
     if told.follows:
         os.chdir(locate(told.cwd))
         os.environ["PWD"] = os.getcwd()
         error_hints.in_private_folder = False
-        sys.path[:1] = map(locate, told.search_path)  # in place of the private folder
+        sys.path[:1] = map(locate, told.search_path)  # The first entry is the private folder.
     identity.patterns = told.patterns
-    _pose_as_script(told, told.script_file and (locate(told.script_file) if told.follows else told.script_file))
+    _pose_as_script(told, told.script_file and locate(told.script_file))
     if mirror is None:
         return None
     from remote.job.actor.mirror import file_hooks, write_back
@@ -141,7 +130,7 @@ def _enter(told: Context, spawn: job_messages.Spawn, mirror: Mirror | None) -> W
 
 
 def _pose_as_script(told: Context, file: str | None) -> None:
-    """`multiprocessing` imports the main script in a process that it spawns, unless its name is `__main__`."""
+    """Make `__main__` pass for the script. `multiprocessing` reads its spec to decide what a spawned child imports."""
     script = vars(sys.modules["__main__"])
     namespaces.adopt(told.script, script)
     if file:
@@ -153,14 +142,13 @@ def _pose_as_script(told: Context, file: str | None) -> None:
 
 
 def adopt_state(told: Context, number: str) -> None:
-    """All that needs none of the program's code."""
-    contexts.lineage = f"{told.number}.{number}"
+    """Apply the part of the context that needs none of the program's code."""
+    context.lineage = f"{told.number}.{number}"
     sys.setrecursionlimit(max(told.recursion_limit, sys.getrecursionlimit()))
-    logging_setup.apply_warning_filters(told.warning_filters)
-    if told.follows:
-        imports.around_import.insert(1, RepeatedImports(list(told.roots)).importing)
-    imports.around_import.append(libraries.Streams(told.seeds, contexts.lineage).importing)
+    warning_filters.apply(told.warning_filters)
+    if told.follows:  # Only the change history, which is the first observer, stays outside this one.
+        imports.around_import.insert(1, functools.partial(repeated_imports.protect_files, list(told.roots)))
+    imports.around_import.append(random_streams.RandomStreams(told.seeds, context.lineage).importing)
     imports.when_imported("multiprocessing.shared_memory", shared_files.leave_attached_segments_alone)
-    state: Any
     for library, state in told.switches.items():
         imports.when_imported(library, functools.partial(libraries.apply_switches, library, state))

@@ -17,8 +17,7 @@ from remote.job.actor.caller import Caller
 from remote.job.actor.questions import Questions
 from remote.job_protocol import messages as job_messages
 from remote.shipping import imports, startup
-from remote.shipping.environment import libraries, logging_setup, variables
-from remote.shipping.startup import Stage
+from remote.shipping.environment import libraries, logging_setup, random_streams, variables
 from remote.shipping.state.apply_changes import import_for_effect
 from remote.shipping.state.pickling import ResultPickler
 from remote.shipping.state.receiver import Receiver
@@ -34,16 +33,15 @@ decode_update = msgspec.msgpack.Decoder(Update).decode
 class ClientProgram:
     def __init__(self, spawn: job_messages.Spawn, questions: Questions) -> None:
         self._spawn, self.questions = spawn, questions
-        self._receiver = Receiver()
-        self.replay = self._receiver.replay
+        self.receiver = Receiver()
         self.write_back: WriteBack | None = None
         self._classes: defaultdict[str, set[str]] = defaultdict(set)
         """For each caller, the tokens of the classes that it has sent."""
 
     def load(self, body: bytes, buffers: Sequence[Any], number: str, run_setup: Callable[[Any], None]) -> Constructor:
-        """`number` tells this actor from the others that are made of the same body."""
+        """Set up the process and load the constructor. `number` tells apart the actors made from the same body."""
         if startup.is_bare_constructor(body):
-            libraries.Streams({}, "")
+            random_streams.RandomStreams({}, "")
             variables.note_start(())
             class_body, args, kwargs = values.load(body, buffers)
             return values.load(class_body), args, kwargs
@@ -52,45 +50,40 @@ class ClientProgram:
         process_setup.adopt_state(told, f"{number}.{self._spawn.attempt}")
         shared_files.ask_sender.set(functools.partial(self.questions.ask, "read_mapped"))
 
-        def load(stage: Stage) -> Any:
-            self._receiver.apply(stage.update, buffers, self._classes[told.client])
-            return values.load(*stage.value.payload(buffers))
+        def load(stage: startup.Stage) -> Any:
+            self.receiver.apply(stage.update, buffers, self._classes[told.client])
+            payload = stage.value.payload(buffers)
+            # Loading the environments would import Gymnasium, so that waits until the actor imports it.
+            return payload if stage.name == startup.ENVIRONMENTS else values.load(*payload)
 
         *preparations, last = stages
         for stage in preparations:
+            value = load(stage)
             if stage.name == startup.ENVIRONMENTS:
-                self._receiver.apply(stage.update, buffers, self._classes[told.client])
-                payload = stage.value.payload(buffers)
-                imports.when_imported("gymnasium", functools.partial(_register_environments, payload))
+                imports.when_imported("gymnasium", functools.partial(libraries.register_environments, value))
             elif stage.name == startup.LOGGING:
-                logging_setup.apply_logging(load(stage))
+                logging_setup.apply_logging(value)
                 for module in told.registering:
                     import_for_effect(module)
             elif stage.name == startup.SETUP:
-                identity.setup = load(stage)
-                run_setup(identity.setup)
-            else:
-                load(stage)
+                identity.setup = value
+                run_setup(value)
         constructor: Constructor = load(last)
         return constructor
 
     def update(self, caller: Caller, update: Update, record: CallRecord) -> None:
-        """A failure is kept for the call that follows."""
-        self.serve(caller)
+        """Apply an update. An error is kept, and raised by the call that follows."""
+        self.expect_values_from(caller)
         try:
-            self._receiver.apply(update, record.buffers, self._classes[caller.name])
+            self.receiver.apply(update, record.buffers, self._classes[caller.name])
         except Exception as error:
             caller.update_error = error
 
-    def serve(self, caller: Caller) -> None:
-        """Before a value from this caller is loaded."""
+    def expect_values_from(self, caller: Caller) -> None:
+        """Make the values that are loaded next ask this caller for any mapped file that this machine lacks."""
         if caller.read_mapped is None:
             caller.read_mapped = functools.partial(self.questions.ask, "read_mapped", of=caller)
         shared_files.ask_sender.set(caller.read_mapped)
 
     def pickler_for(self, caller: Caller, shares: bool) -> Callable[..., values.Pickler]:
         return functools.partial(ResultPickler, self._classes[caller.name], shares)
-
-
-def _register_environments(payload: values.Payload, gymnasium: Any) -> None:
-    libraries.register_environments(gymnasium, values.load(*payload))

@@ -1,4 +1,4 @@
-"""An actor's questions to a caller, most of them to its creator. `client/io/answering.py` answers."""
+"""An actor's questions to a caller, usually its creator. The client's `answering.py` answers them."""
 
 from __future__ import annotations
 
@@ -21,18 +21,16 @@ class Questions:
     def __init__(self, call_server: CallServer) -> None:
         self._call_server, self._numbers = call_server, itertools.count()
         self.creator = ""
-        """The name of its connections."""
+        """The name of the creator's connections."""
         self.shows_logs = True
 
-    def await_creator(self, timeout_s: float) -> bool:
-        return self._call_server.caller_named(self.creator, time.monotonic() + timeout_s) is not None
+    def await_creator(self, timeout_s: float) -> None:
+        self._call_server.caller_named(self.creator, time.monotonic() + timeout_s)
 
     def ask(self, question: str, *args: Any, of: Caller | None = None) -> Any:
-        """Raises `Absent`, or the error that the caller met."""
-        caller = of or self._call_server.caller_named(self.creator)
-        record = (
-            self._call_server.ask(caller, f"{question} {next(self._numbers)}", values.dump(args)) if caller else None
-        )
+        """Ask `of`, or else the creator, and return the answer. Raises `Absent`, or the error that the caller met."""
+        caller, name = of or self._call_server.caller_named(self.creator), f"{question} {next(self._numbers)}"
+        record = self._call_server.ask(caller, name, values.dump(args)) if caller else None
         if record is None:
             raise Absent("the program that made this actor is not connected")
         answer, error = values.load(record.body, record.buffers)
@@ -40,14 +38,13 @@ class Questions:
             raise error
         return answer
 
-    def tell(self, question: str, *args: Any, of: Caller | None = None) -> bool:
-        """Without waiting for an answer. Says whether anybody is there."""
+    def tell(self, question: str, *args: Any, of: Caller | None = None) -> None:
+        """Send a question that needs no answer, if the caller is connected."""
         if caller := of or self._call_server.caller_named(self.creator):
             self._call_server.reply(caller, s.pack(s.QUESTION, 0, question, *values.dump(args)), now=True)
-        return caller is not None
 
     def say(self, text: str, to: Caller | None = None) -> None:
-        """To the log, and to the user even if the log is not shown. `text` completes "The actor ..."."""
+        """Write to the log, and reach the user even if the log is not shown. `text` completes "This actor ..."."""
         print(f"xparl: this actor {text}", file=sys.stderr)
         if (to and to.name != self.creator) or not self.shows_logs:
             self.tell("say", text, of=to)

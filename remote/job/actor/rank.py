@@ -7,18 +7,17 @@ import os
 import msgspec
 
 from remote.calls.ranks import Membership
-from remote.protocol.messages import BadMessage
 from remote.shipping.environment import variables
 from remote.system import host, ports
 
 _ANY_PORT = 20_000, 32_000
-"""Below the ports that Linux gives to outgoing connections, one of which could take ours before the user binds it."""
+"""These lie below the ports of Linux's outgoing connections, which could take the port before the user binds it."""
 
 _claims: list[ports.Claim] = []
 
 
 def claim_port(allowed: tuple[int, int]) -> str:
-    """A free port, which no other job here is given while this one lives. Empty if there is none."""
+    """Return a free port that no other job here gets while this one lives, or an empty string if there is none."""
     claim = ports.claim(allowed if allowed[0] else _ANY_PORT)
     if claim is None:
         return ""
@@ -27,12 +26,9 @@ def claim_port(allowed: tuple[int, int]) -> str:
 
 
 def join(body: bytes) -> None:
-    try:
-        member = msgspec.msgpack.decode(body, type=Membership)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise BadMessage(str(error)) from None
+    member = msgspec.msgpack.decode(body, type=Membership)
     address = host.worker_ip(member.first, host.Address.parse(os.environ["XPARL_ADDRESS"]))
-    if member.spans_hosts and host.is_loopback(address):  # some libraries listen on just this address
+    if member.spans_hosts and host.is_loopback(address):  # Some libraries listen on just this address.
         address = member.first.ip
     place = _variables(member, bool(os.environ["XPARL_JOB_GPUS"])) | {"MASTER_ADDR": address}
     os.environ.update(place)
@@ -40,7 +36,7 @@ def join(body: bytes) -> None:
 
 
 def _variables(member: Membership, has_gpus: bool) -> dict[str, str]:
-    """Those of torchrun, in which a "group" is the ranks of one node.
+    """Return the variables that torchrun sets. In their names, a "group" is the ranks of one node.
 
     Programs choose `cuda:LOCAL_RANK` or `cuda:0`. CUDA refuses a list that names a GPU twice, so both are the rank's
     own GPU only if LOCAL_RANK is 0. A rank with GPUs is therefore told that it is a node by itself.

@@ -15,11 +15,11 @@ from remote.system.linux import libc
 
 CALL_THREAD = "xparl-call"
 GRACE_S = 10.0
-"""For threads, unless whoever ends the actor gives another."""
+"""How long the actor's threads may go on, unless whoever ends the actor gives another time."""
 
 
 def unfinished() -> list[Any]:
-    """The threads and the `multiprocessing` children that Python would wait for."""
+    """Return the threads and the `multiprocessing` children that Python would wait for at its exit."""
     ours = (threading.main_thread().name, CALL_THREAD)
     threads = [thread for thread in threading.enumerate() if not thread.daemon and thread.name not in ours]
     processes = sys.modules.get("multiprocessing.process")
@@ -27,9 +27,9 @@ def unfinished() -> list[Any]:
 
 
 def finish_threads(grace_s: float) -> list[str]:
-    """Gives the names of those that are still running after the grace period."""
+    """Wait for the threads and children, and return the names of those that outlast the grace period."""
     deadline = time.monotonic() + grace_s
-    # These have the standard executors end their idle threads and processes, and wait for the busy ones.
+    # These handlers make the standard executors end their idle threads and processes, and wait for the busy ones.
     for handler in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
         threading.Thread(target=handler, daemon=True).start()
     while (left := unfinished()) and time.monotonic() < deadline:
@@ -38,13 +38,13 @@ def finish_threads(grace_s: float) -> list[str]:
 
 
 def run_exit_handlers() -> None:
-    """What matters of an interpreter's exit, without taking each module apart."""
+    """Run the exit handlers and flush open files, as an interpreter's exit does, but without tearing down modules."""
     for child in unfinished():
-        if hasattr(child, "kill"):  # or the handler of `multiprocessing` would wait for it
+        if hasattr(child, "kill"):  # The exit handler of `multiprocessing` would otherwise wait for this child.
             child.kill()
     atexit._run_exitfuncs()
     gc.collect()
-    any_file: Any = io.IOBase.__base__  # the abstract class would take milliseconds to answer for every object
+    any_file: Any = io.IOBase.__base__  # Testing every object against the abstract class would take milliseconds.
     files = [thing for thing in gc.get_objects() if issubclass(type(thing), any_file)]
     for file in sorted(files, key=_depth):
         with contextlib.suppress(Exception):
@@ -56,6 +56,6 @@ def run_exit_handlers() -> None:
 
 
 def _depth(file: io.IOBase) -> int:
-    """A wrapper must be closed before what it wraps: text, then such as gzip, then the buffer, then the descriptor."""
+    """Order files so that a wrapper closes before what it wraps: text, then gzip and its like, buffer, descriptor."""
     layers: Any = io.TextIOBase, (), (io.BufferedWriter, io.BufferedRandom), io.RawIOBase
     return next((depth for depth, kinds in enumerate(layers) if isinstance(file, kinds)), 1)

@@ -16,19 +16,19 @@ if TYPE_CHECKING:
 
 _MOST_TASKS = 200
 _GENERATOR_STEPS = ("anext_awaitable", "async_generator_asend")
-"""They stand between a coroutine and the async generator that it awaits, and show it to the collector alone."""
+"""These stand between a coroutine and the async generator that it awaits. Only `gc` can see what they refer to."""
 _fd = -1
 
 
 def write_on_signal(fd: int) -> None:
-    """The threads' stacks come from C, so they are written even while the GIL is held."""
+    """Have the signal write each thread's stack. `faulthandler` does that in C, even while the GIL is held."""
     global _fd
     _fd = fd
     faulthandler.register(job_messages.stack_signal(), fd)
 
 
 def include_tasks(loop: asyncio.AbstractEventLoop) -> None:
-    """A coroutine that waits is on no thread's stack."""
+    """Have the signal write the tasks' stacks too, since a waiting coroutine is on no thread's stack."""
     import asyncio
 
     def write(*_: object) -> None:
@@ -43,7 +43,7 @@ def include_tasks(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def _awaits(waiting: Any) -> Iterator[str]:
-    """The frames of a coroutine and of those that it awaits, less our own."""
+    """Yield the frames of a coroutine and of those that it awaits, leaving out xparl's own."""
     while waiting is not None:
         if type(waiting).__name__ in _GENERATOR_STEPS:
             waiting = gc.get_referents(waiting)[0]

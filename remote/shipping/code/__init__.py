@@ -1,1 +1,4 @@
-"""The program's modules, and what importing them does."""
+"""The program's code: its modules as the client imported them, and its main script's imports and namespace.
+
+Start with `modules.py`.
+"""

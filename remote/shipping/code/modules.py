@@ -24,7 +24,7 @@ class Module(msgspec.Struct):
     path: bytes
     source: bytes
     bytecode: bytes
-    """Empty if the file was edited before xparl saw it."""
+    """Empty if the file was edited before xparl saw the module."""
 
 
 _decode_catalog = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
@@ -33,15 +33,12 @@ _packed: tuple[dict[str, Imported], str, bytes] | None = None
 
 
 def module_of(module: Imported) -> Module:
-    return Module(
-        os.fsencode(project.mapping.home(module.path)),
-        module.source,
-        marshal.dumps(module.code) if module.code else b"",
-    )
+    bytecode = marshal.dumps(module.code) if module.code else b""
+    return Module(os.fsencode(project.mapping.home(module.path)), module.source, bytecode)
 
 
 def pack() -> tuple[dict[str, Imported], str, bytes]:
-    """The modules that are in the blob, its digest and its bytes."""
+    """Return the modules that are in the blob, its digest and its bytes. The blob is reused until a module changes."""
     global _packed
     modules = dict(imports.running)
     if _packed is None or list(map(id, _packed[0].values())) != list(map(id, modules.values())):
@@ -51,21 +48,19 @@ def pack() -> tuple[dict[str, Imported], str, bytes]:
     return _packed
 
 
-def compiled_packages() -> list[str]:
-    """The program's top-level packages of which an extension module is loaded."""
-    return _compiled_packages(len(sys.modules))
-
-
 @functools.lru_cache(maxsize=1)
-def _compiled_packages(_module_count: int) -> list[str]:
-    tops = {name.partition(".")[0] for name in imports.running}
-    loaded = ((name, module) for name, module in sys.modules.copy().items() if name.partition(".")[0] in tops)
-    files = ((name, str(project.namespace_of(module).get("__file__"))) for name, module in loaded)
-    return sorted({name.partition(".")[0] for name, file in files if file.endswith(tuple(EXTENSION_SUFFIXES))})
+def compiled_packages(_module_count: int) -> list[str]:
+    """Return the program's top-level packages that have loaded an extension module. The count is the cache's key."""
+    tops, found = {name.partition(".")[0] for name in imports.running}, set()
+    for name, module in sys.modules.copy().items():
+        top = name.partition(".")[0]
+        if top in tops and str(project.namespace_of(module).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES)):
+            found.add(top)
+    return sorted(found)
 
 
 def places() -> list[str]:
-    """The folder of each of the program's top-level packages, and the folder that each lone module lies in."""
+    """Return the folder of each of the program's top-level packages, and the folder that holds each lone module."""
     found = set()
     for name, module in imports.running.copy().items():
         folder = os.path.dirname(project.mapping.home(module.path))
@@ -77,16 +72,16 @@ def places() -> list[str]:
 
 
 class Catalog:
-    """In an actor: has the import system run the client's code.
+    """Makes an actor's import system run the client's code.
 
-    `blob` is the path of the blob, if there is one. `locate` gives the place here of a path of the client's.
-    Without it, as in a private folder, modules are where the other finders say.
+    `blob` is the path of the blob, if there is one. `locate` translates a path of the client's into the actor's. It is
+    None in a private folder, where the other finders say where each module lies.
     """
 
     def __init__(self, blob: bytes, locate: Callable[[str], str] | None, compiled: list[str]) -> None:
         self.modules: dict[str, msgspec.Raw | Module] = {}
         if blob:
-            with open(blob, "rb", buffering=0) as file:  # mapped, since an actor reads only the modules that it imports
+            with open(blob, "rb", buffering=0) as file:  # A mapping lets the actor read only the modules it imports.
                 self.modules.update(_decode_catalog(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
         self._locate, self._compiled, self._own_path = locate, compiled, list(sys.path)
         self._installed: set[str] = set()
@@ -96,6 +91,7 @@ class Catalog:
         return _decode_module(module) if isinstance(module, msgspec.Raw) else module
 
     def find(self, name: str, search: Callable[[], ModuleSpec | None]) -> ModuleSpec | None:
+        """Find a module. `search` asks the other finders."""
         # Extension modules are built for one machine, so the worker's own installation goes first.
         if name in self._compiled and (installed := PathFinder.find_spec(name, self._own_path)) and installed.loader:
             self._installed.add(name)
@@ -112,7 +108,7 @@ class Catalog:
         return importlib.util.spec_from_file_location(name, path, loader=imports.ProjectLoader(name, path))
 
     def _bare_package(self, name: str) -> ModuleSpec | None:
-        """A folder without `__init__.py`, which the client found in a way that this process does not have."""
+        """Stand in for a folder without `__init__.py` that the client could find and this process cannot."""
         is_package = any(module.startswith(f"{name}.") for module in self.modules)
         return ModuleSpec(name, None, is_package=True) if is_package else None
 
@@ -127,12 +123,12 @@ class Catalog:
             )
         code = marshal.loads(module.bytecode)
         lines = io.StringIO(importlib.util.decode_source(module.source)).readlines()
-        for file in (path, code.co_filename):  # without a time of change, `linecache` never looks at the file
+        for file in (path, code.co_filename):  # Without a modification time, `linecache` never reads the file.
             linecache.cache[file] = len(module.source), None, lines, file
         return Imported(os.fsdecode(module.path), module.source, code)
 
     def update(self, modules: dict[str, Module]) -> None:
-        """The client has imported these since. One that it has reloaded is reloaded here."""
+        """Add the modules that the client has imported since, and reload those that it has reloaded."""
         self.modules.update(modules)
         for name, module in modules.items():
             if name in imports.running and name in sys.modules and imports.running[name].source != module.source:

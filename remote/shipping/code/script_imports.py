@@ -1,4 +1,4 @@
-"""What the main script imports, read from its code: which names came from where, and which imports only register."""
+"""What the main script imports, read from its bytecode: where its names came from, and which imports only register."""
 
 from __future__ import annotations
 
@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 from remote.calls.pickling import definitions
 from remote.shipping import imports, project
-from remote.shipping.state.snapshots import ATTRIBUTE, ITEM, Steps
 
 _REGISTER_NOTHING = {
     *("jax", "matplotlib", "numpy", "pandas", "pytest", "remote", "scipy", "seaborn", "sklearn", "tensorflow"),
     *("torch", "torch.nn", "torch.nn.functional", "torch.optim", "torchvision", "tqdm", "matplotlib.pyplot"),
 }
-"""Slow to import, and often left in a script that no longer uses them."""
+"""These are slow to import, have no wanted side effect, and are often left in a script that no longer uses them."""
 _STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
 
 _codes: dict[object, CodeType] = {}
@@ -34,8 +33,8 @@ class Statement(NamedTuple):
 
 
 def script_codes() -> list[CodeType]:
-    """The script, or a notebook's cells. The script's code is on the stack only while it runs, so it is remembered."""
-    main = project.namespace_of(sys.modules.get("__main__"))
+    """Return the code of the script or of a notebook's cells. It is remembered, since it leaves the stack when done."""
+    main = project.main_namespace()
     file = main.get("__file__")
     if isinstance(file, str) and project.is_installed(file):
         return []
@@ -54,7 +53,7 @@ def script_codes() -> list[CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def _read(script: CodeType) -> tuple[list[Statement], set[str]]:
-    """Its import statements, and every name that it reads otherwise."""
+    """Return the script's import statements, and every name that it reads."""
     statements = []
     used: set[object] = set()
     for code in definitions.codes_in(script):
@@ -80,8 +79,8 @@ def _read(script: CodeType) -> tuple[list[Statement], set[str]]:
 
 
 def _absolute(statement: Statement) -> Statement:
-    """Under `python -m`, a script may import relative to its package."""
-    package = project.namespace_of(sys.modules.get("__main__")).get("__package__")
+    """Resolve an import that is relative to the script's package, as is possible under `python -m`."""
+    package = project.main_namespace().get("__package__")
     while statement.module not in sys.modules and package:
         if (name := f"{package}.{statement.module}".rstrip(".")) in sys.modules:
             return statement._replace(module=name)
@@ -94,7 +93,7 @@ def _statements() -> Iterator[Statement]:
 
 
 def origin_of(name: str, value: object) -> tuple[str, str] | None:
-    """The program's own module, and the name in it, from which the script imported this global."""
+    """Return the program's module from which the script imported this global, and the global's name there."""
     for statement in _statements():
         if statement.is_global and statement.module in imports.running:
             attribute = name if statement.attribute == "*" else statement.bound_to == name and statement.attribute
@@ -103,32 +102,8 @@ def origin_of(name: str, value: object) -> tuple[str, str] | None:
     return None
 
 
-def assigned_places() -> Iterator[tuple[str, Steps]]:
-    """For each assignment such as `config.OPTIONS["lr"] = ...` at the top level, the global and the way from it."""
-    return (place for script in script_codes() for place in _assigned_places(script))
-
-
-@functools.lru_cache(maxsize=4096)
-def _assigned_places(script: CodeType) -> list[tuple[str, Steps]]:
-    found, root = [], ""
-    steps: Steps = ()
-    for instruction in dis.get_instructions(script):
-        operation, argument = instruction.opname, instruction.argval
-        if operation in ("LOAD_NAME", "LOAD_GLOBAL"):
-            root, steps = argument, ()
-        elif operation in ("LOAD_ATTR", "STORE_ATTR"):
-            steps += ((ATTRIBUTE, argument),)
-        elif operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            steps += ((ITEM, argument),)
-        elif not (operation in ("EXTENDED_ARG", "BINARY_SUBSCR", "STORE_SUBSCR") or instruction.argrepr == "[]"):
-            root = ""
-        if root and steps and operation in ("STORE_ATTR", "STORE_SUBSCR"):
-            found.append((root, steps))
-    return found
-
-
 def registering_modules() -> list[str]:
-    """The modules that the script imported and never mentions again, so that it must want their effect."""
+    """Return the modules that the script imports and never mentions again. It must want their side effects."""
     return _registering_modules(len(sys.modules), len(script_codes()))
 
 
@@ -148,7 +123,7 @@ def _registering_modules(_module_count: int, _cell_count: int) -> list[str]:
         standard = module.partition(".")[0] in (*sys.stdlib_module_names, "remote") and module not in imports.running
         if unused and module in sys.modules and not standard and module not in _REGISTER_NOTHING:
             found.append(module)
-    for module, attribute, bound_to, _ in _statements():
-        if attribute and module in found and (bound_to in used or attribute == "*"):
-            found = [name for name in found if name != module]
-    return list(dict.fromkeys(found))
+    needed = {
+        module for module, attribute, name, _ in _statements() if attribute == "*" or (attribute and name in used)
+    }
+    return [module for module in dict.fromkeys(found) if module not in needed]

@@ -1,1 +1,4 @@
-"""What a new actor takes from its creator's process: variables, logging and libraries' settings."""
+"""What a new actor inherits from its creator's process: variables, logging, warnings, seeds and libraries' settings.
+
+Start with `context.py`.
+"""

@@ -1,4 +1,4 @@
-"""What a new actor is told of the program that makes it, besides the script's globals."""
+"""What a new actor is told about the program that creates it, apart from the program's code and globals."""
 
 from __future__ import annotations
 
@@ -12,17 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from remote.shipping import project
-from remote.shipping.code import modules, script_imports
-from remote.shipping.environment import libraries, logging_setup, variables
-from remote.shipping.environment.variables import Variables
-from remote.shipping.state import namespaces
+from remote.shipping.code import modules, namespaces, script_imports
+from remote.shipping.environment import libraries, random_streams, variables, warning_filters
 from remote.system import host
 
 Identity = tuple[str, int, int]
-"""Of a folder: the boot of the machine that looks at it, its device and its inode."""
+"""Identifies a folder by the boot id of the machine that looks at it, its device and its inode."""
 
 lineage = ""
-"""In an actor, its own number, with which those of its actors begin."""
+"""In an actor, its own `Context.number`, which is the prefix of the numbers of the actors that it creates."""
 _numbers = itertools.count()
 
 
@@ -32,21 +30,21 @@ class Context:
 
     client: str
     number: str
-    """The same in each run of the program."""
+    """Tells this definition from the program's others, for seeding. It is the same in each run of the program."""
     made_at_ns: int
     follows: bool
-    """The actor runs in the client's folder or in a mirror of it."""
+    """Whether the actor runs in the client's folder or a mirror of it, rather than in a private folder."""
     roots: dict[str, tuple[Identity | None, bool]]
-    """The working folder and then the others that hold the program's code, and whether the client can write there."""
+    """The working folder, then the other folders with the program's code, each with whether the client can write."""
     user_id: int
     patterns: list[str]
-    """Its `distributed_files`."""
+    """The client's `distributed_files`."""
     script: str
-    """The token of its main namespace."""
+    """The token of the script's namespace."""
     script_file: str | None
     script_package: str
     script_module: str | None
-    """What a process that the actor spawns imports to get the script's functions. Empty for the script's file."""
+    """The module that a process spawned by the actor imports as its script. Empty means the script's file."""
     search_path: list[str]
     compiled: list[str]
     registering: list[str]
@@ -58,12 +56,12 @@ class Context:
     switches: dict[str, Any]
     fixed_variables: list[bytes]
     own_variables: list[bytes]
-    """The names of those that the program has set."""
+    """The names of the variables that the program has set."""
     shows_logs: bool
-    near_variables: Variables | None = None
-    """Only for an embedded cluster. Elsewhere an actor asks once it knows where it is, so that no secret goes far."""
+    near_variables: variables.Variables | None = None
+    """Set only for an embedded cluster. Other actors ask once they know where they are, so that no secret goes far."""
     unaided: tuple[Any, ...] | None = None
-    """For a detached actor, which may start without its creator: what a far one would be told."""
+    """The answers that a far actor would get, for a detached actor, which may start without its creator."""
 
     @property
     def cwd(self) -> str:
@@ -90,16 +88,16 @@ def capture(client: str, follows: bool, patterns: list[str], fixed: list[bytes],
         patterns=patterns,
         script=namespaces.main_token(),
         script_file=script_file and home(script_file),
-        script_package=project.namespace_of(sys.modules["__main__"]).get("__package__") or "",
+        script_package=project.main_namespace().get("__package__") or "",
         script_module=_script_module() if script_file and follows else None,
         search_path=[home(path) for path in _search_path() if os.path.exists(path) and not project.is_installed(path)],
-        compiled=modules.compiled_packages(),
+        compiled=modules.compiled_packages(len(sys.modules)),
         registering=script_imports.registering_modules(),
         argv=list(map(str, getattr(sys, "argv", ()))),
         umask=_umask(),
         recursion_limit=sys.getrecursionlimit(),
-        warning_filters=logging_setup.warning_filters(),
-        seeds=libraries.seeds(),
+        warning_filters=warning_filters.capture(),
+        seeds=random_streams.seeds(),
         switches=libraries.switches(),
         fixed_variables=fixed,
         own_variables=list(variables.set_by_program()),
@@ -111,13 +109,13 @@ def _roots(follows: bool) -> list[str]:
     home = project.mapping.home
     roots = [home(project.working_folder())]
     for folder in sorted({home(project.project_root()), *modules.places()}) if follows else ():
-        if not any(project.is_inside(folder, root) for root in roots) and os.path.isdir(project.mapping.local(folder)):
+        if not project.is_in_any(folder, roots) and os.path.isdir(project.mapping.local(folder)):
             roots.append(folder)
     return roots
 
 
 def _describe(root: str) -> tuple[Identity | None, bool]:
-    """A mirror is nobody else's folder, since only this process knows which of its files are real."""
+    """A mirrored folder gets no identity. No actor may share it, since only this process can fill its placeholders."""
     is_mirrored = project.mapping.local(root) != root
     return (None, True) if is_mirrored else (identity_of(root), os.access(root, os.W_OK))
 
@@ -128,15 +126,15 @@ def _search_path() -> list[str]:
 
 
 def _script_module() -> str | None:
-    """None for a script that does not test `__name__`, since importing it would run the whole program again."""
+    """Return None for a script that does not test `__name__`, since importing it would run the whole program again."""
     if not any("__main__" in code.co_consts and "__name__" in code.co_names for code in script_imports.script_codes()):
         return None
-    spec = project.namespace_of(sys.modules["__main__"]).get("__spec__")
+    spec = project.main_namespace().get("__spec__")
     return spec.name if spec else ""
 
 
 def _umask() -> int:
-    """`os.umask` tells it only by changing it, which another thread could see."""
+    """Read the umask from /proc if possible, since `os.umask` changes it for a moment, which other threads see."""
     try:
         return int(re.findall(r"Umask:\s*(\d+)", Path("/proc/self/status").read_text(errors="replace"))[0], 8)
     except (OSError, IndexError):

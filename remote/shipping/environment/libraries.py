@@ -1,6 +1,6 @@
-"""The state of well-known libraries that decides a program's results: random seeds, and a few global switches.
+"""The global settings of well-known libraries that affect a program's results, such as torch's default dtype.
 
-No library is imported for this. An actor gets its state when, and if, the actor imports it.
+No library is imported for this. An actor applies a library's settings when, and if, it imports the library.
 """
 
 from __future__ import annotations
@@ -8,18 +8,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import hashlib
-import os
-import random
 import sys
-import threading
 import warnings
-from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 from remote.calls.pickling import definitions, values
-from remote.shipping import imports
 
 _TORCH_SWITCHES = (
     ("backends.cudnn", "deterministic"),
@@ -30,86 +23,29 @@ _TORCH_SWITCHES = (
 )
 
 
-def _loaded(name: str) -> Any:
-    """None while it is still being imported."""
+def loaded(name: str) -> Any:
+    """Return a library, or None unless its import has finished."""
     module = sys.modules.get(name)
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
-def _states() -> dict[str, Any]:
-    states: dict[str, Any] = {"random": random.getstate()}
-    if numpy_random := _loaded("numpy.random"):
-        states["numpy.random"] = numpy_random.get_state(legacy=False)
-    if torch := _loaded("torch"):
-        states["torch"] = torch.get_rng_state()
-    return states
-
-
-def seeds() -> dict[str, bytes]:
-    """A digest of each generator's state, which is not advanced. If the script has not seeded one, that is random."""
-    states = _states()
-    if "torch" in states:
-        states["torch"] = states["torch"].tolist()
-    return {name: hashlib.sha256(values.dump_whole(state)).digest() for name, state in states.items()}
-
-
-class Streams:
-    """In an actor. `number` is one that no other actor of the program has, and that is the same in every run."""
-
-    def __init__(self, digests: dict[str, bytes], number: str) -> None:
-        self._digests, self._number = digests, number
-        self._thread = threading.local()
-        for name in ("numpy.random", "torch"):  # a template may have imported them, and each fork would draw alike
-            if name not in digests and name in sys.modules:
-                self._seed(name, sys.modules[name])
-        for name in digests:
-            imports.when_imported(name, functools.partial(self._seed, name))
-
-    def _seed(self, name: str, library: Any) -> None:
-        digest = self._digests.get(name)
-        seed = hashlib.sha256(digest + self._number.encode()).digest() if digest else os.urandom(32)
-        if name == "torch":
-            library.manual_seed(int.from_bytes(seed[:8], "big") >> 1)
-        else:
-            library.seed(seed if name == "random" else memoryview(seed).cast("I").tolist())
-
-    @contextlib.contextmanager
-    def importing(self, module: ModuleType) -> Iterator[None]:
-        """A module that seeds at import did so once at home. Here it would give every actor the same numbers."""
-        if getattr(self._thread, "importing", False):
-            yield
-            return
-        before, self._thread.importing = _states(), True
-        try:
-            yield
-        finally:
-            self._thread.importing = False
-        for name in _states():
-            library = sys.modules[name]
-            if name in before:
-                restore = {"random": "setstate", "numpy.random": "set_state", "torch": "set_rng_state"}[name]
-                getattr(library, restore)(before[name])
-            else:
-                self._seed(name, library)
-
-
 def switches() -> dict[str, Any]:
-    """Only plain values, by library."""
+    """Return the settings of each library that is imported, as plain values."""
     found: dict[str, Any] = {}
-    if numpy := _loaded("numpy"):
+    if numpy := loaded("numpy"):
         found["numpy"] = _numpy_switches(numpy)
-    if torch := _loaded("torch"):
+    if torch := loaded("torch"):
         found["torch"] = _torch_switches(torch)
-    if sklearn := _loaded("sklearn"):
+    if sklearn := loaded("sklearn"):
         found["sklearn"] = sklearn.get_config()
-    if decimal := _loaded("decimal"):
+    if decimal := loaded("decimal"):
         found["decimal"] = decimal.getcontext().prec, decimal.getcontext().rounding
     return found
 
 
 def environments() -> list[Any]:
-    """Those that the program has registered with Gymnasium. Where it can be, an entry point is named as text."""
-    gymnasium = _loaded("gymnasium")
+    """Return the environments that the program has registered with Gymnasium, with entry points as text if possible."""
+    gymnasium = loaded("gymnasium")
     specs = [copy.copy(spec) for spec in gymnasium.registry.values()] if gymnasium else []
     for spec in specs:
         if definitions.is_importable(spec.entry_point) and "." not in spec.entry_point.__qualname__:
@@ -117,10 +53,10 @@ def environments() -> list[Any]:
     return [spec for spec in specs if not _is_builtin_environment(spec)]
 
 
-def register_environments(gymnasium: Any, specs: list[Any]) -> None:
-    for spec in specs:
+def register_environments(specs: values.Payload, gymnasium: Any) -> None:
+    for spec in values.load(*specs):
         gymnasium.registry.setdefault(spec.id, spec)
-    # The module that registered one at home does so again if the actor imports it.
+    # The module that registered an environment in the client registers it again if the actor imports that module.
     warnings.filterwarnings("ignore", ".*Overriding environment")
 
 
@@ -130,7 +66,7 @@ def _is_builtin_environment(spec: Any) -> bool:
 
 @functools.cache
 def _builtin_ids() -> set[str]:
-    """A script may register one of Gymnasium's own classes under a new id, so the class does not tell."""
+    """Find Gymnasium's own ids in its source, since a script may register one of Gymnasium's classes under a new id."""
     source = sys.modules["gymnasium.envs"].__loader__.get_source("gymnasium.envs") or ""  # type: ignore[union-attr]
     return {name for name in sys.modules["gymnasium"].registry if f'"{name}"' in source}
 
@@ -145,7 +81,7 @@ def _torch_switches(torch: Any) -> dict[str, Any]:
         "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "deterministic": torch.get_deterministic_debug_mode(),
     }
-    # Older releases lack some, and newer ones refuse the old TF32 switches once the new ones have been used.
+    # Older releases of torch lack some switches, and newer ones refuse the old TF32 switches after use of the new ones.
     with contextlib.suppress(RuntimeError):
         found["matmul"] = torch.get_float32_matmul_precision()
     for module, name in _TORCH_SWITCHES:
@@ -156,11 +92,11 @@ def _torch_switches(torch: Any) -> dict[str, Any]:
 
 def apply_switches(library: str, state: Any, module: Any) -> None:
     if library == "numpy":
-        for change, wanted, present in zip(
-            (module.seterr, module.set_printoptions), state, _numpy_switches(module), strict=True
-        ):
-            if wanted != present:
-                change(**wanted)
+        (errors, printing), (present_errors, present_printing) = state, _numpy_switches(module)
+        if errors != present_errors:
+            module.seterr(**errors)
+        if printing != present_printing:
+            module.set_printoptions(**printing)
     elif library == "sklearn":
         module.set_config(**{name: state[name] for name in state.keys() & module.get_config().keys()})
     elif library == "decimal":

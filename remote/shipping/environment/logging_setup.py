@@ -1,4 +1,4 @@
-"""The client's logging set-up and warning filters, for a new actor."""
+"""Copying the client's loggers, with their levels, handlers and formats, to a new actor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import logging
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,17 +18,17 @@ _STDOUT, _STDERR = "<stdout>", "<stderr>"
 
 
 def _target(handler: logging.Handler) -> str | None:
-    """A file's path, or a standard stream. None for a handler that sends its records where an actor cannot."""
+    """Return a handler's file or standard stream, or None if it sends its records where an actor cannot."""
     if isinstance(handler, logging.FileHandler):
         return None if handler.baseFilename == os.devnull else project.mapping.home(handler.baseFilename)
     if isinstance(handler, logging.StreamHandler):
         streams = {id(sys.stdout): _STDOUT, id(sys.__stdout__): _STDOUT, id(sys.stderr): _STDERR}
         return (streams | {id(sys.__stderr__): _STDERR}).get(id(handler.stream))
-    return _STDERR if hasattr(handler, "console") else None  # as Rich's
+    return _STDERR if hasattr(handler, "console") else None  # Rich's handler has a console.
 
 
 def _format_of(formatter: Any) -> tuple[str | None, str | None, str]:
-    """A formatter of another class is reduced to its format, without colours, since an actor has no terminal."""
+    """Reduce a library's formatter to its format, without colours, since an actor has no terminal."""
     style = getattr(formatter, "_style", None)
     symbol = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}.get(type(style), "%")  # type: ignore[arg-type]
     text = getattr(style, "_fmt", None)
@@ -38,7 +37,7 @@ def _format_of(formatter: Any) -> tuple[str | None, str | None, str]:
 
 
 def _write_at_end(handler: logging.Handler) -> None:
-    """A handler of mode "w" keeps its own place in the file, and would write over the lines that actors add."""
+    """Make a handler of mode "w" append. It would otherwise write over the lines that actors add to its file."""
     if isinstance(handler, logging.FileHandler) and handler.mode.startswith("w") and not vars(handler).get("_closed"):
         stream = handler.stream = handler.stream or handler._open()
         if not stream.closed:
@@ -46,7 +45,7 @@ def _write_at_end(handler: logging.Handler) -> None:
 
 
 def logging_setup(can_send: Callable[[Any], bool]) -> dict[str, Any]:
-    """Plain values, and those of the program's own formatters and filters that can be sent."""
+    """Describe the loggers in plain values, plus those of the program's own formatters and filters that can be sent."""
 
     def own(thing: Any) -> Any:
         module = getattr(thing, "__module__", None)
@@ -78,21 +77,15 @@ def logging_setup(can_send: Callable[[Any], bool]) -> dict[str, Any]:
     }
 
 
-class _Shipped(logging.Filter):
-    """Silences a handler that came from the client once an import here has added the same one."""
-
-    def __init__(self, logger: logging.Logger, handler: logging.Handler) -> None:
-        super().__init__()
-        self._logger, self._handler = logger, handler
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        others = (other for other in self._logger.handlers if not hasattr(other, "from_client"))
-        return _target(self._handler) not in map(_target, others)
+def _is_not_doubled(logger: logging.Logger, handler: logging.Handler, _record: logging.LogRecord) -> bool:
+    """Silence a handler that came from the client once an import in the actor has added one with the same target."""
+    others = (other for other in logger.handlers if not hasattr(other, "from_client"))
+    return _target(handler) not in map(_target, others)
 
 
 class _FileHandler(logging.FileHandler):
     def _open(self) -> Any:
-        """A far worker need not have the folder of a log that lies outside the project."""
+        """Create the folder first, since a far worker may lack that of a log that lies outside the project."""
         os.makedirs(os.path.dirname(self.baseFilename), exist_ok=True)
         return super()._open()
 
@@ -112,7 +105,7 @@ def apply_logging(setup: dict[str, Any]) -> None:
         logger.filters += filters
         if level != logger.level:
             logger.setLevel(level)
-        if name and level:  # a library may set its own level as it is imported
+        if name and level:  # A library may set its own level as it is imported.
             imports.when_imported(name.partition(".")[0], functools.partial(_set_level, logger, level))
         for target, least, formatter, handler_filters in handlers:
             stream = {_STDOUT: sys.stdout, _STDERR: sys.stderr}.get(target)
@@ -120,50 +113,9 @@ def apply_logging(setup: dict[str, Any]) -> None:
             handler.from_client = True
             handler.setLevel(least)
             handler.setFormatter(logging.Formatter(*formatter) if type(formatter) is tuple else formatter)
-            handler.filters += [_Shipped(logger, handler), *handler_filters]
+            handler.filters += [functools.partial(_is_not_doubled, logger, handler), *handler_filters]
             logger.addHandler(handler)
 
 
 def _set_level(logger: logging.Logger, level: int, _: object) -> None:
     logger.setLevel(level)
-
-
-class _NamedCategory(type):
-    """Stands for a library's category of warnings, so that the library need not be imported for its filter."""
-
-    def __subclasscheck__(cls, other: type) -> bool:
-        return any((base.__module__, base.__name__) == (cls.__module__, cls.__name__) for base in other.__mro__)
-
-
-def _as_plain(entry: tuple[Any, ...], category: type) -> tuple[Any, ...]:
-    """A pattern goes as text and flags. Compiling one costs a new actor memory, and most it has already."""
-    action, message, _, module, line = entry
-    message, module = (
-        (each.pattern, each.flags) if isinstance(each, re.Pattern) else each for each in (message, module)
-    )
-    return action, message, (category.__module__, category.__name__), module, line
-
-
-def _filters_by_plain_form() -> dict[tuple[Any, ...], tuple[Any, ...]]:
-    return {
-        _as_plain(entry, category): (*entry[:2], category, *entry[3:])
-        for entry in list(warnings.filters)
-        for category in (entry[2] if isinstance(entry[2], tuple) else [entry[2]])
-    }
-
-
-def warning_filters() -> list[tuple[Any, ...]]:
-    return list(_filters_by_plain_form())
-
-
-def apply_warning_filters(filters: list[tuple[Any, ...]]) -> None:
-    present = _filters_by_plain_form()
-    if list(present) != filters:
-        warnings.resetwarnings()
-        warnings.filters.extend(present.get(plain) or _filter_of(*plain) for plain in filters)  # type: ignore[attr-defined]
-
-
-def _filter_of(action: str, message: Any, name: tuple[str, str], module: Any, line: int) -> tuple[Any, ...]:
-    category = getattr(sys.modules["builtins"], name[1], None) if name[0] == "builtins" else None
-    message, module = (re.compile(*each) if type(each) is tuple else each for each in (message, module))
-    return action, message, category or _NamedCategory(name[1], (Warning,), {"__module__": name[0]}), module, line

@@ -37,7 +37,7 @@ _NAMED = re.compile(rb"""(?:["'`]|\$\{?|env:) ?([A-Za-z_]\w*)""")
 
 
 def _at_start() -> dict[bytes, bytes]:
-    """The kernel keeps the variables that the process began with. Elsewhere, those of this moment must do."""
+    """Return the variables that the process began with, which Linux keeps. Without /proc, use the present ones."""
     try:
         entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     except OSError:
@@ -47,32 +47,32 @@ def _at_start() -> dict[bytes, bytes]:
 
 initial = _at_start()
 fixed: set[bytes] = set()
-"""In an actor, the variables of its `env` option, and those that make it a rank of a group."""
+"""In an actor, the variables that the client must not override: those of its `env` option and of its rank."""
 missed: list[str] = []
-"""In an actor, the variables that were held back from it and that its code has asked for."""
+"""In an actor, the variables that were withheld and that its code has asked for."""
 
 
 def note_start(own: Container[bytes]) -> None:
-    """In an actor. What its creator's program has set counts as set by this one too."""
+    """In an actor, record the starting variables. `own` are those that its creator set, which count as set here too."""
     global initial
     initial = {name: value for name, value in os.environ._data.items() if name not in own}  # type: ignore[attr-defined]
 
 
-def set_by_program() -> dict[bytes, bytes | None]:
-    """None for one that it removed."""
+def set_by_program() -> Variables:
+    """Return the variables that the program has set, changed or removed."""
     now: dict[bytes, bytes] = os.environ._data.copy()  # type: ignore[attr-defined]
     names = {name for name, _ in now.items() ^ initial.items()}
     return {name: now.get(name) for name in names if not _DECIDED_BY_THE_CLUSTER.fullmatch(name)}
 
 
 def needed_at_start() -> dict[bytes, bytes]:
-    """Those that come too late for a forked process: thread counts that the program set, and the seed of `hash`."""
+    """Return the variables that must be set before Python starts: the program's thread counts and the hash seed."""
     now = os.environb
     found = {name: now[name] for name in THREADS if name in now and now[name] != initial.get(name)}
     return found | {name: initial[name] for name in (b"PYTHONHASHSEED",) if name in initial}
 
 
-def for_near() -> dict[bytes, bytes | None]:
+def for_near() -> Variables:
     now = os.environ._data.copy()  # type: ignore[attr-defined]
     return {name: value for name, value in now.items() if not _OF_A_MACHINE_OR_JOB.fullmatch(name)} | set_by_program()
 
@@ -81,10 +81,8 @@ def may_go_far(name: bytes, value: bytes) -> bool:
     return not (_OF_THE_CLIENTS_MACHINE.fullmatch(name) or looks_secret(name, value))
 
 
-def for_far(
-    near: dict[bytes, bytes | None], own: Iterable[bytes], texts: Iterable[bytes]
-) -> tuple[dict[bytes, bytes | None], list[bytes]]:
-    """The variables that the program set or that its `texts` name, and the names of the others."""
+def for_far(near: Variables, own: Iterable[bytes], texts: Iterable[bytes]) -> tuple[Variables, list[bytes]]:
+    """Return the variables that the program set or that its `texts` mention, and the names of the withheld ones."""
     wanted = {*own, *(name for text in texts for name in _NAMED.findall(text))}
     sent = {name: value for name, value in near.items() if name in wanted and may_go_far(name, value or b"")}
     return sent, [name for name, value in near.items() if name not in sent and value is not None]
@@ -104,18 +102,18 @@ def apply(variables: Iterable[tuple[bytes, bytes | None]]) -> None:
 
 
 def earlier_values(earlier: dict[str, Variables], now: Variables) -> dict[str, Variables]:
-    """For each module, what the variables that have changed since any import were at its own. No secrets."""
-    names = {name for then in earlier.values() if then != now for name, _ in then.items() ^ now.items()}
-    values = {module: {name: then.get(name, initial.get(name)) for name in names} for module, then in earlier.items()}
-    return {
-        module: {name: value for name, value in then.items() if may_go_far(name, value or b"")}
-        for module, then in values.items()
-        if then
-    }
+    """For each module, return the values at its import of all variables that differ now from any import's."""
+    changed = {name for then in earlier.values() if then != now for name, _ in then.items() ^ now.items()}
+    found = {}
+    for module, then in earlier.items() if changed else ():
+        values = {name: then.get(name, initial.get(name)) for name in changed}
+        found[module] = {name: value for name, value in values.items() if may_go_far(name, value or b"")}
+    return found
 
 
 @contextlib.contextmanager
 def as_they_were(then: Variables, keeps_changes: bool) -> Iterator[None]:
+    """Set variables for one block. With `keeps_changes`, a variable that the block itself changes is not restored."""
     before = {name: os.environb.get(name) for name in then}
     apply(then.items())
     try:
@@ -125,7 +123,7 @@ def as_they_were(then: Variables, keeps_changes: bool) -> Iterator[None]:
 
 
 def note_misses(withheld: Iterable[bytes]) -> None:
-    """Have `os.environ` note when one of these is asked for in vain, so that an error can say why it is absent."""
+    """Make `os.environ` note each lookup of a withheld variable, so that a later error can say why it is absent."""
     names = {os.fsdecode(name) for name in withheld if name not in os.environb}
 
     class Noting(os._Environ):  # type: ignore[type-arg]

@@ -1,1 +1,3 @@
-"""Which of the program's files its actors get."""
+"""Which of the program's files its actors get. `selection.py` packs those that are sent in bundles, and `tree.py`
+describes the project's folders to far actors.
+"""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ Rules = list[tuple[Path, Any]]
 
 
 def rules_above(root: Path) -> Rules:
-    """Those of the folders between the root and the top of its repository."""
-    above = next((root.parents[: n + 1] for n, folder in enumerate(root.parents) if (folder / ".git").exists()), ())
-    return [] if (root / ".git").exists() else [rule for folder in reversed(above) for rule in rules_in(folder)]
+    """Return the rules of the folders above the root, from the top of its repository down."""
+    for depth, folder in enumerate([root, *root.parents]):
+        if (folder / ".git").exists():
+            return [rule for above in reversed(root.parents[:depth]) for rule in rules_in(above)]
+    return []
 
 
 def rules_in(folder: Path) -> Rules:
@@ -23,13 +26,12 @@ def rules_in(folder: Path) -> Rules:
 
     patterns: list[Any] = []
     for line in lines:
-        try:
+        with contextlib.suppress(ValueError):  # Git, too, skips a pattern that it cannot read.
             patterns += GitIgnoreSpec.from_lines([line]).patterns
-        except ValueError:  # git, too, passes over a pattern that it cannot read
-            continue
     return [(folder, GitIgnoreSpec(patterns))]
 
 
 def is_ignored(path: Path, suffix: str, rules: Rules) -> bool:
+    """`suffix` is a slash for a folder. The innermost `.gitignore` with a matching pattern decides."""
     verdicts = (spec.check_file(f"{path.relative_to(folder)}{suffix}").include for folder, spec in reversed(rules))
     return next((verdict for verdict in verdicts if verdict is not None), False)

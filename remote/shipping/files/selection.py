@@ -1,4 +1,4 @@
-"""Which of the program's files follow its actors."""
+"""Choosing the files that are sent in a bundle: those that the user names, and those for a private folder."""
 
 from __future__ import annotations
 
@@ -19,25 +19,23 @@ from remote.protocol import limits
 from remote.protocol.messages import Stamp
 from remote.resources import format_size
 from remote.shipping import project
-from remote.shipping.files import gitignore
-from remote.shipping.files.tree import CONFIG_SUFFIXES, SMALL_BYTES
+from remote.shipping.files import gitignore, tree
 
 _TICK_NS = 50_000_000
-"""A file that was written this recently may be written again without its time changing."""
+"""A file that was written this recently may be written again without a change of its modification time."""
 _CONFIG_DEPTH = 3
 _CONFIG_ENTRIES = 20_000
-"""A script may sit in a home folder or beside a data set; the search for its configuration looks no further."""
-_OWN_PACKAGE = __name__.partition(".")[0]
+"""A script may lie in a home folder or beside a data set, so the search for configuration files stops here."""
 
 Files = dict[str, Path]
 Patterns = Iterable[str | os.PathLike[str]]
 
 
 class FileSelection:
-    """The files that follow this program's actors, and its `setup` function.
+    """The files that this program's actors get, and its `setup` function.
 
-    An actor in a private folder gets a bundle of all that it may need. One that follows its client gets only the
-    named files that way, and asks for the rest if its worker turns out to be far (`shipping/files/tree.py`).
+    An actor in a private folder gets a bundle of all that it may need. Any other actor gets only the named files in a
+    bundle, and asks for the rest if its worker turns out to be far (`tree.py`).
     """
 
     def __init__(
@@ -46,42 +44,42 @@ class FileSelection:
         setup: Callable[[], object] | None = None,
         earlier: FileSelection | None = None,
     ) -> None:
-        """What it is not given it keeps from `earlier`, since any module may connect again."""
+        """An argument that is not given keeps its value from `earlier`, since any module may call `connect` again."""
         self._lock = threading.Lock()
         self.setup: Callable[[], object] | None = setup or (earlier.setup if earlier else None)
         self.patterns: list[str] = [os.fspath(pattern) for pattern in _listed(distributed_files or ())]
-        self._places = Path(project.working_folder()), Path(project.project_root())
+        self._cwd, self._root = Path(project.working_folder()), Path(project.project_root())
         if not self.patterns and earlier:
-            self.patterns, self._places = earlier.patterns, earlier._places
+            self.patterns, self._cwd, self._root = earlier.patterns, earlier._cwd, earlier._root
         self._private: tuple[object, Packed] = None, Packed()
         self._named: Packed | None = None
         self.inherited: str | None = None
-        """In an actor with a private folder, that folder's bundle, which its own actors get too."""
+        """In an actor with a private folder, the digest of that folder's bundle, which its own actors get too."""
         if distributed_files:
-            check_size(packed_sizes(named_files(self.patterns, self._places[1])))
+            check_size(packed_sizes(named_files(self.patterns, self._root)))
 
     def named(self) -> Files:
-        """The files that the patterns match now."""
+        """Return the files that the patterns match now."""
         found: Files = {}
         for pattern in self.patterns:
-            with contextlib.suppress(ValueError):  # it matched at first, and the program has removed the files since
-                found |= named_files([pattern], self._places[1], cwd=self._places[0])
+            with contextlib.suppress(ValueError):  # The pattern matched at first, but the files have been removed.
+                found |= named_files([pattern], self._root, cwd=self._cwd)
         return found
 
     def named_bundle(self) -> Packed:
-        """By their absolute paths. It is packed once: a file that changes later is sent by itself."""
+        """Pack the named files under their absolute paths, once. A file that changes later is sent by itself."""
         with self._lock:
             if self._named is None:
                 self._named = _packed({project.mapping.home(str(path))[1:]: path for path in self.named().values()})
             return self._named
 
     def private_bundle(self) -> Packed:
-        """As the files are now."""
+        """Pack the files for a private folder. The last bundle is reused unless a file has changed."""
         if self.inherited:
             return Packed(self.inherited)
         with self._lock:
             named = self.named()
-            files = _module_files(dict(sys.modules), named.values()) | _project_files(self._places[1]) | named
+            files = _module_files(dict(sys.modules), named.values()) | _project_files(self._root) | named
             files = {name: path for name, path in files.items() if os.access(path, os.R_OK)}
             stamps = {name: stamp_of(path.stat()) for name, path in files.items()}
             if stamps != self._private[0]:
@@ -117,7 +115,7 @@ def _project_files(root: Path) -> Files:
         path = Path(entry.path)
         if entry.name.endswith(".py") and entry.is_file():
             paths.append(path)
-        elif entry.name != _OWN_PACKAGE and entry.name.isidentifier() and os.path.isfile(path / "__init__.py"):
+        elif entry.name != project.OWN_PACKAGE and entry.name.isidentifier() and os.path.isfile(path / "__init__.py"):
             paths += _sources(path)
     return {str(path.relative_to(root)): path for path in paths}
 
@@ -131,7 +129,7 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _walk(folder: Path, importable: bool, above: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """The files below a folder, through links but not round their loops."""
+    """Yield the files below a folder. Links are followed, unless they form a loop."""
     if (real := os.path.realpath(folder)) in above:
         return
     for entry in _entries(folder):
@@ -146,13 +144,13 @@ def _could_be_package(folder: os.DirEntry[str]) -> bool:
 
 
 def _sources(package: Path) -> list[Path]:
-    """None, if the package has compiled modules: a copy without them would hide an installed one that works."""
+    """Return a package's `.py` files, or none if it has compiled modules: such a copy would hide an installed one."""
     files = list(_walk(package, importable=True))
     return [] if any(path.suffix == ".so" for path in files) else [path for path in files if path.suffix == ".py"]
 
 
 def _module_files(modules: dict[str, Any], named: Collection[Path]) -> Files:
-    """The imported modules that are not installed, with the rest of their top-level packages."""
+    """Return the files of the imported modules that are not installed, with the rest of their top-level packages."""
     tops = set()
     files: Files = {}
     for name, module in modules.items():
@@ -162,8 +160,9 @@ def _module_files(modules: dict[str, Any], named: Collection[Path]) -> Files:
             continue
         path = Path(file).absolute()
         place = path.parent if path.name == "__init__.py" else path.with_suffix("")
-        if parts[0] != _OWN_PACKAGE and list(place.parts[-len(parts) :]) == parts and path.is_file():
-            tops.add(place.parents[len(parts) - 2] if len(parts) > 1 else path.parent if place == path.parent else path)
+        if parts[0] != project.OWN_PACKAGE and list(place.parts[-len(parts) :]) == parts and path.is_file():
+            is_lone_module = len(parts) == 1 and path.name != "__init__.py"
+            tops.add(path if is_lone_module else [place, *place.parents][len(parts) - 1])
     for top in tops:
         paths = _package_files(top, named) if top.is_dir() else [top]
         files |= {str(path.relative_to(top.parent)): path for path in paths}
@@ -171,7 +170,7 @@ def _module_files(modules: dict[str, Any], named: Collection[Path]) -> Files:
 
 
 def _package_files(package: Path, named: Collection[Path]) -> list[Path]:
-    """A package from `src/` moves to the top. The data that it finds by `__file__` must move with it."""
+    """Include the package's data, which it finds by `__file__`, since a package from `src/` moves to the top."""
     sources, inside = _sources(package), os.path.join(os.path.abspath(package), "")
     data = (package / str(path).removeprefix(inside) for path in named if str(path).startswith(inside))
     return sources and [*sources, *_config_files(package), *data]
@@ -181,37 +180,36 @@ def _config_files(root: Path) -> Iterator[Path]:
     folders, budget = [(root, 0, gitignore.rules_above(root))], _CONFIG_ENTRIES
     for folder, depth, outer in folders:
         entries = _entries(folder)
-        if depth and any(entry.name in ("pyvenv.cfg", "conda-meta") for entry in entries):
+        if depth and any(entry.name in tree.ENVIRONMENT_MARKERS for entry in entries):
             continue
         rules = outer + gitignore.rules_in(folder)
         for entry in entries[:budget]:
             path = Path(entry.path)
             if entry.is_dir(follow_symlinks=False):
-                if (
-                    depth < _CONFIG_DEPTH
-                    and entry.name != "node_modules"
-                    and not gitignore.is_ignored(path, "/", rules)
-                ):
+                may_descend = depth < _CONFIG_DEPTH and entry.name != "node_modules"
+                if may_descend and not gitignore.is_ignored(path, "/", rules):
                     folders.append((path, depth + 1, rules))
             elif _is_config(entry) and not gitignore.is_ignored(path, "", rules):
                 yield path
-        if (budget := budget - len(entries)) <= 0:
+        budget -= len(entries)
+        if budget <= 0:
             return
 
 
 def _is_config(entry: os.DirEntry[str]) -> bool:
-    return entry.name.endswith(CONFIG_SUFFIXES) and entry.is_file() and entry.stat().st_size <= SMALL_BYTES
+    return entry.name.endswith(tree.CONFIG_SUFFIXES) and entry.is_file() and entry.stat().st_size <= tree.SMALL_BYTES
 
 
 def named_files(patterns: Patterns, root: Path, what: str = "distributed_files", cwd: Path | None = None) -> Files:
-    """A relative pattern is tried from the working folder, then from the script's, and its path is kept."""
+    """Return the matching files by their relative names. A relative pattern is tried in `cwd`, and then in `root`."""
     files: Files = {}
     cwd = cwd or Path.cwd()
     for given in _listed(patterns):
         pattern = os.path.expanduser(given)
         for base in (cwd, root):
             exact = pattern and (base / pattern).exists()
-            if matches := [pattern] if exact else glob.glob(pattern, root_dir=base, recursive=True):
+            matches = [pattern] if exact else glob.glob(pattern, root_dir=base, recursive=True)
+            if matches:
                 break
         else:
             places = " or ".join(dict.fromkeys(map(str, (cwd, root))))
@@ -231,12 +229,12 @@ def named_files(patterns: Patterns, root: Path, what: str = "distributed_files",
 
 
 def pack(files: Files) -> bytes:
-    """A bundle of just these."""
     check_size(packed_sizes(files))
     return bundle.pack(files)
 
 
 def packed_sizes(files: Mapping[str, Path]) -> Counter[str]:
+    """Estimate each file's share of a bundle, with room for its header."""
     return Counter({name: path.stat().st_size + 100 + 4 * len(name) for name, path in files.items()})
 
 

@@ -1,7 +1,7 @@
-"""The client's project folders, as a far actor is told of them. For one thread.
+"""The client's project folders, as they are described to a far actor. A `Tree` is for one thread at a time.
 
-The first folders are walked and then watched, so that an actor can ask what has changed since it last asked. The walk
-is bounded. Whatever lies beyond it is looked up path by path, when an actor comes to it.
+The folders are walked and then watched, so that an actor can ask what has changed since it last asked. The walk stops
+after a fixed number of entries. Whatever lies beyond is looked up path by path, when an actor needs it.
 """
 
 from __future__ import annotations
@@ -25,10 +25,11 @@ from remote.shipping.files import gitignore
 from remote.system.folder_watch import FolderWatch
 
 FILE, FOLDER, UNLISTED, GONE = "file", "folder", "unlisted", "gone"
-"""All that is in a FOLDER has an entry too. An UNLISTED folder was not walked."""
-STAYS, LINK, SHIPPED, NAMED, PACKED = range(5)
-"""How a file gets there: when it is read; as a link; with its entry; as soon as it is heard of; or in the bundle."""
+"""The kinds of entry. Everything in a FOLDER has an entry too, whereas an UNLISTED folder was not walked."""
+ON_DEMAND, LINK, SHIPPED, NAMED, PACKED = range(5)
+"""How a file reaches the actor: when it is read, as a link, inside its entry, by a fetch at once, or in the bundle."""
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg")
+ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 SMALL_BYTES = MIB
 WALKED_ENTRIES = 10_000
 LISTED_ENTRIES = 200_000
@@ -38,7 +39,6 @@ _SHIPPED_BYTES = 32 * MIB
 _CHUNK_BYTES = 4 * MIB
 _TRUSTED_S = 1.0
 """A new actor gets a fresh walk after this long, since a watch misses what other machines write to a shared disk."""
-_NOT_THE_PROJECT = ("pyvenv.cfg", "conda-meta")
 
 
 class TreeEntry(NamedTuple):
@@ -46,12 +46,12 @@ class TreeEntry(NamedTuple):
     kind: str
     stamp: Stamp = (0, 0)
     mode: int = 0
-    delivery: int = STAYS
+    delivery: int = ON_DEMAND
     content: bytes | None = None
 
 
 def entry_at(path: str) -> TreeEntry:
-    """Links are followed. What is neither a file nor a folder counts as absent."""
+    """Describe a path, following links. Anything that is neither a file nor a folder counts as absent."""
     try:
         status = os.stat(project.mapping.local(path))
     except (OSError, ValueError):
@@ -61,7 +61,7 @@ def entry_at(path: str) -> TreeEntry:
 
 
 def names_in(folder: str, most: int) -> list[str] | None:
-    """None if there are more, or if it cannot be read."""
+    """Return the names in a folder, or None if it has more than `most` or cannot be read."""
     try:
         with os.scandir(project.mapping.local(folder)) as entries:
             names = [entry.name for entry in itertools.islice(entries, most + 1)]
@@ -75,14 +75,14 @@ def _is_shown(name: str) -> bool:
 
 
 class Tree:
-    """`named` gives the paths that `distributed_files` matches now, and `packed` the versions in its bundle."""
+    """`named` returns the paths that `distributed_files` matches now. `packed` has the versions in their bundle."""
 
     def __init__(self, roots: Iterable[str], named: Callable[[], Iterable[str]], packed: Mapping[str, Stamp]) -> None:
         self._roots, self._find_named, self._packed = list(roots), named, packed
         self._watch = FolderWatch(wanted=not project.mapping.is_mirrored)  # a mirror learns of changes only by asking
         self._entries: dict[str, TreeEntry] = {}
         self._changed: dict[str, int] = {}
-        """When each path last changed, the latest last."""
+        """The generation in which each path last changed, in rising order."""
         self._generation = 0
         self._walked_at = -_TRUSTED_S
         self._rules: dict[str, gitignore.Rules] = {}
@@ -90,15 +90,14 @@ class Tree:
         self._named: set[str] = set()
 
     def changes(self, since: int, also: Iterable[str] = ()) -> tuple[int, list[TreeEntry]]:
-        """The entries that changed after generation `since`, with the present generation. A new actor says 0.
+        """Return the present generation, and the entries that changed after `since`, which is 0 for a new actor.
 
-        Those of the paths in `also` that are gone are added.
+        Each path in `also` that no longer exists is reported too.
         """
         self._refresh(thorough=not since and time.monotonic() - self._walked_at >= _TRUSTED_S)
         paths = list(itertools.takewhile(lambda path: self._changed[path] > since, reversed(self._changed)))
-        paths += (
-            path for path in also if path not in self._entries and not os.path.lexists(project.mapping.local(path))
-        )
+        unknown = (path for path in also if path not in self._entries)
+        paths += (path for path in unknown if not os.path.lexists(project.mapping.local(path)))
         entries, room = [], _SHIPPED_BYTES
         for path in sorted(paths, key=lambda path: (path.count(os.sep), path)):
             entry = self._entries.get(path) or entry_at(path)
@@ -110,7 +109,7 @@ class Tree:
         return self._generation, entries
 
     def read(self, path: str, offset: int) -> tuple[Stamp, bytes] | None:
-        """None for a hidden file, which stays home unless it is named."""
+        """Return a file's stamp and one chunk, or None for a hidden file that `distributed_files` does not name."""
         if path not in self._named and self._is_hidden(path):
             return None
         with open(project.mapping.local(path), "rb") as file:
@@ -121,11 +120,12 @@ class Tree:
         self._watch.close()
 
     def _is_hidden(self, path: str) -> bool:
-        """The project itself may lie in a hidden folder."""
+        """Only the part below the project counts, since the project itself may lie in a hidden folder."""
         shared = max((os.path.commonpath([root, path]) for root in self._roots), key=len)
         return any(part.startswith(".") for part in path[len(shared) :].split(os.sep))
 
     def _refresh(self, thorough: bool) -> None:
+        """Update the entries one by one if the watch saw only files change, and otherwise walk the folders again."""
         touched = self._watch.changes()
         self._generation += 1
         if touched is not None and not thorough:
@@ -140,7 +140,7 @@ class Tree:
                 return
         walked = self._walk()
         for path in self._entries.keys() - walked.keys():
-            self._note(TreeEntry(path, GONE))  # or now beyond the walk: `changes` looks at it again
+            self._note(TreeEntry(path, GONE))  # The path may only be beyond the walk now, so `changes` looks again.
         for path, entry in walked.items():
             if entry != self._entries.get(path) or path in (touched or ()):
                 self._note(entry)
@@ -154,7 +154,7 @@ class Tree:
         self._changed[entry.path] = self._generation
 
     def _walk(self) -> dict[str, TreeEntry]:
-        """Near folders first, and ignored ones last."""
+        """Walk breadth first, and the folders that git ignores last."""
         self._walked_at, self._named = time.monotonic(), set(self._find_named())
         self._tracked = {path for root in self._roots for path in _tracked(root)}
         found = {root: entry_at(root) for root in self._roots}
@@ -163,36 +163,34 @@ class Tree:
         while (waiting or ignored) and len(found) < WALKED_ENTRIES:
             queue = waiting or ignored
             folder, rules = queue.popleft()
-            self._watch.add(folder)  # first, so that nothing falls between the look and the watch
+            self._watch.add(folder)  # Watch before listing, so that no change falls between the two.
             names = None if found[folder].kind != UNLISTED else names_in(folder, _FOLDER_ENTRIES)
-            if names is None or (folder not in self._roots and any(name in names for name in _NOT_THE_PROJECT)):
+            if names is None or (folder not in self._roots and any(name in names for name in ENVIRONMENT_MARKERS)):
                 continue
             found[folder] = found[folder]._replace(kind=FOLDER)
             self._rules[folder] = rules = rules + (gitignore.rules_in(Path(folder)) if ".gitignore" in names else [])
             for name in names:
-                entry = self._entry_at(path := os.path.join(folder, name))
-                if entry.kind != GONE and path not in found:
-                    found[path] = entry
-                    if (
-                        entry.kind == UNLISTED
-                        and name[0] != "."
-                        and name != "node_modules"
-                        and not os.path.islink(path)
-                    ):
-                        is_ignored = queue is ignored or gitignore.is_ignored(Path(path), "/", rules)
-                        (ignored if is_ignored else waiting).append((path, rules))
+                path = os.path.join(folder, name)
+                entry = self._entry_at(path)
+                if entry.kind == GONE or path in found:
+                    continue
+                found[path] = entry
+                if entry.kind == UNLISTED and name[0] != "." and name != "node_modules" and not os.path.islink(path):
+                    is_ignored = queue is ignored or gitignore.is_ignored(Path(path), "/", rules)
+                    (ignored if is_ignored else waiting).append((path, rules))
         for path in {*itertools.islice(sorted(self._tracked), WALKED_ENTRIES), *self._named} - found.keys():
-            if (entry := self._with_delivery(self._entry_at(path))).delivery != STAYS:
+            entry = self._with_delivery(self._entry_at(path))
+            if entry.delivery != ON_DEMAND:
                 found[path] = entry
                 self._watch.add(os.path.dirname(path))
         return {path: self._with_delivery(entry) for path, entry in found.items()}
 
     def _entry_at(self, path: str) -> TreeEntry:
-        """A link within the project stays a link. One that leads out of it stands for what it leads to."""
+        """Describe a link within the project as a link, and one that leads out of the project as its target."""
         if os.path.islink(path) and not project.mapping.is_mirrored:
             with contextlib.suppress(OSError):
                 target = os.path.realpath(path)
-                is_within = any(project.is_inside(target, root) for root in self._roots) and not self._is_hidden(target)
+                is_within = project.is_in_any(target, self._roots) and not self._is_hidden(target)
                 if is_within and not any(project.is_inside(named, path) for named in self._named):
                     return TreeEntry(path, FILE, stamp_of(os.lstat(path)), 0o777, LINK, os.fsencode(os.readlink(path)))
         return entry_at(path)
@@ -215,7 +213,7 @@ def _with_content(entry: TreeEntry) -> TreeEntry:
     try:
         with open(project.mapping.local(entry.path), "rb") as file:
             return entry._replace(stamp=stamp_of(os.fstat(file.fileno())), content=file.read())
-    except OSError:  # the actor is told why if it reads the file
+    except OSError:  # The actor gets the error if it reads the file.
         return entry
 
 
@@ -225,6 +223,6 @@ def _tracked(root: str) -> list[str]:
     try:
         command = "git", "ls-files", "-z", "--recurse-submodules"
         listed = subprocess.run(command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):  # without git, a file is still fetched when it is read
+    except (OSError, subprocess.SubprocessError):  # Without git, a file is still fetched when it is read.
         return []
     return [os.path.join(root, os.fsdecode(name)) for name in listed.split(b"\0") if name]

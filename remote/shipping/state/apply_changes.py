@@ -1,7 +1,7 @@
-"""In an actor: applying the client's changes to its modules (`module_changes.py`), once each is imported here.
+"""Applying the client's changes to its modules (`module_changes.py`) in an actor, once each module is imported there.
 
-While a module is imported, the others are as they were when the client imported it. So a default that a module took
-from `settings.LR` is the same as at home, whether the program changed `LR` before that import or after it.
+While a module is imported, the other modules are as they were when the client imported that one. So a default that it
+takes from `settings.LR` is the same as in the client, whether the program changed `LR` before that import or after it.
 """
 
 from __future__ import annotations
@@ -17,17 +17,17 @@ from types import ModuleType
 from typing import Any
 
 from remote.calls.pickling import definitions, values
-from remote.shipping.code.import_effects import RunPath
 from remote.shipping.environment import variables
 from remote.shipping.state import snapshots
-from remote.shipping.state.packing import PackedChange
+from remote.shipping.state.pack_changes import PackedChange
+from remote.shipping.state.run_folders import RunPath
 from remote.shipping.state.snapshots import ATTRIBUTE, CELL, Step, Steps
 
 _ABSENT = object()
 
 
 def import_for_effect(name: str) -> None:
-    """The actor may not need it, so its absence on this worker does not stop it."""
+    """Import a module for its side effects. The actor may not need those, so a missing module does not stop it."""
     try:
         importlib.import_module(name)
     except ImportError as error:
@@ -35,7 +35,7 @@ def import_for_effect(name: str) -> None:
 
 
 class _Swap:
-    """One edit. Swapping applies it, and swapping again takes it back."""
+    """One edit in the actor. `swap` applies it, and a second `swap` takes it back."""
 
     def __init__(self, module: str, steps: Steps, action: str, value: Any) -> None:
         self._module, self._steps, self._refills = module, steps, action == snapshots.REFILL
@@ -51,7 +51,8 @@ class _Swap:
         present = _get(holder, step)
         if type(self._other) is RunPath:
             self._other = self._other.instead_of(present)
-        if self._refills and (before := _refill(present, self._other)) is not None:
+        before = _refill(present, self._other) if self._refills else None
+        if before is not None:
             self._other = before
         else:
             _put(holder, step, self._other)
@@ -83,13 +84,12 @@ def _put(holder: Any, step: Step, value: Any) -> None:
 
 
 def _refill(target: Any, source: Any) -> Any:
-    """Give `target` the content of `source`, and return a copy of what it had. None if it must be replaced instead."""
+    """Give `target` the content of `source`, and return a copy of the old content, or None if that is impossible."""
     if type(target) is not type(source):
         return None
     if hasattr(target, "shape") and type(target).__module__.partition(".")[0] in ("numpy", "torch"):
-        target, source = (
-            getattr(array, "data", array) if hasattr(array, "grad") else array for array in (target, source)
-        )
+        if hasattr(target, "grad"):  # Autograd refuses a write to a parameter, but not to its data.
+            target, source = getattr(target, "data", target), getattr(source, "data", source)
         if (target.shape, target.dtype) != (source.shape, source.dtype):
             return None
         before = copy.deepcopy(target)
@@ -117,17 +117,17 @@ class ChangeApplier:
         self.registrars: dict[str, list[str]] = {}
         self.variables: dict[str, variables.Variables] = {}
         self.error: Exception | None = None
-        """Why an imported module is not as it is at home. No call may run meanwhile."""
+        """Why an imported module differs from the client's. No call may run while this is set."""
         self._lock = threading.RLock()
         self._swaps: dict[str, list[_Swap] | None] = {}
-        """None while a change is being loaded, which may import modules."""
+        """The edits of each change, by its id. The value is None during loading, which may import further modules."""
         self._applied: list[PackedChange] = []
         self._importing: list[str] = []
 
     @contextlib.contextmanager
     def importing(self, module: ModuleType) -> Iterator[None]:
         name = module.__name__
-        self._take_back([change for change in self._applied if change.module == name])  # it is being reloaded
+        self._take_back([change for change in self._applied if change.module == name])  # This may be a reload.
         self._importing.append(name)
         try:
             with variables.as_they_were(self.variables.get(name, {}), keeps_changes=len(self._importing) > 1):
@@ -138,7 +138,7 @@ class ChangeApplier:
         self.align()
 
     def align(self) -> None:
-        """Apply the changes that hold at this point, to the modules that are here, and take back all others."""
+        """Apply the changes that hold at this point to the modules that are imported, and take back all the others."""
         if not (self.changes or self._applied or self.registrars):
             return
         if not self._importing:
@@ -153,18 +153,21 @@ class ChangeApplier:
                 ids = {change.id for change in wanted}
                 self._take_back([change for change in self._applied if change.id not in ids])
                 ids = {change.id for change in self._applied}
-                self._apply([change for change in wanted if change.id not in ids])
+                for change in wanted:
+                    if change.id not in ids:
+                        for swap in self._swaps[change.id] or ():
+                            swap.swap()
+                        self._applied.append(change)
         except Exception as error:
             self.error = error
             raise
 
     def replace(self, changes: list[PackedChange]) -> None:
-        """A change that replaces part of an older one comes in that one's place, so all after it are applied anew."""
+        """Adopt the client's new list. Order matters, so all from the first difference on is to be applied anew."""
         with self._lock:
-            pairs = zip(self.changes, changes, strict=False)
-            same = next(
-                (n for n, (old, new) in enumerate(pairs) if old.id != new.id), min(len(self.changes), len(changes))
-            )
+            same = 0
+            while same < min(len(self.changes), len(changes)) and self.changes[same].id == changes[same].id:
+                same += 1
             later = {change.id for change in self.changes[same:]}
             self._take_back([change for change in self._applied if change.id in later])
             self._swaps = {change.id: self._swaps[change.id] for change in changes if change.id in self._swaps}
@@ -185,12 +188,6 @@ class ChangeApplier:
             except BaseException:
                 del self._swaps[change.id]
                 raise
-
-    def _apply(self, changes: list[PackedChange]) -> None:
-        for change in changes:
-            for swap in self._swaps[change.id] or ():
-                swap.swap()
-            self._applied.append(change)
 
     def _take_back(self, changes: list[PackedChange]) -> None:
         for change in reversed(changes):

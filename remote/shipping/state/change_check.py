@@ -1,4 +1,4 @@
-"""A quick check that some values have not changed. It runs before every call."""
+"""A quick check that some values have not changed, which runs before every call."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _WRAPPERS = (
 
 
 class ChangeCheck:
-    """Holds as long as each watched place has the very object that it had, and each container its length."""
+    """Holds as long as each watched place has the same object as before, and each container has the same length."""
 
     def __init__(self) -> None:
         self._checks = 0
@@ -50,7 +50,7 @@ class ChangeCheck:
         self._absent: dict[int, tuple[Any, set[str]]] = {}
 
     def holds(self) -> bool:
-        """A guard that is asked often is compiled, and must not be added to from then on."""
+        """A check that runs often is compiled, and nothing may be added to it from then on."""
         self._checks += 1
         if self._checks == _CHECKS_BEFORE_COMPILING:
             self.holds = self._compiled()  # type: ignore[method-assign]
@@ -66,7 +66,7 @@ class ChangeCheck:
             return False
 
     def _compiled(self) -> Callable[[], bool]:
-        """The same test as one expression, which is several times quicker. Only our own names are in its source."""
+        """Build the same test as one expression, which is several times quicker. Its source holds no user's text."""
         objects: dict[str, Any] = {}
 
         def name(thing: Any) -> str:
@@ -86,7 +86,7 @@ class ChangeCheck:
         return objects.pop("holds")  # type: ignore[no-any-return]
 
     def watch_place(self, container: Any, key: Any) -> None:
-        """The place itself, and not what is inside its object."""
+        """Watch which object is at `container[key]`, but not what is inside that object."""
         if isinstance(container, list | tuple) or key in container:
             self._containers.append(container)
             self._keys.append(key)
@@ -109,7 +109,7 @@ class ChangeCheck:
         self._absent.setdefault(id(container), (container, set()))[1].update(names)
 
     def watch_inside(self, value: Any) -> list[Any]:
-        """Watch what is plain in the value, and give the parts that only a pickle can compare."""
+        """Watch the plain parts of the value, and return the opaque ones, which only a pickle can compare."""
         inner, opaque, seen, waiting = ChangeCheck(), [], {id(value)}, [value]
         while waiting:
             current = waiting.pop()
@@ -126,7 +126,7 @@ class ChangeCheck:
         return opaque
 
     def _watch_one(self, value: Any) -> Iterable[Any] | None:
-        """Gives the value's parts, or None if it is not plain."""
+        """Watch one level of the value and return its parts, or None if it is not plain."""
         if type(value) is types.FunctionType:
             return self._watch_function(value)
         if type(value) in _WRAPPERS:
@@ -142,7 +142,7 @@ class ChangeCheck:
             parts += [container[key] for key in keys]
             if not isinstance(container, tuple):
                 self.watch_size(container)
-                if type(container) is not dict and isinstance(container, dict):  # a defaultdict would add what is gone
+                if type(container) is not dict and isinstance(container, dict):
                     container = _Items(container)
                 for key in keys:
                     self.watch_place(container, key)
@@ -151,7 +151,7 @@ class ChangeCheck:
     def _watch_function(self, function: types.FunctionType) -> Iterable[Any]:
         if definitions.is_stateless(function) or definitions.is_importable(function):
             return ()
-        if project.is_installed(function.__code__.co_filename):  # a library's decorator, whose closure is its own
+        if project.is_installed(function.__code__.co_filename):  # A library's decorator has its own closure.
             registry = getattr(function, "registry", None)
             if type(registry) is types.MappingProxyType:
                 self.watch_size(registry)
@@ -175,7 +175,7 @@ class ChangeCheck:
 
 
 class _Items:
-    """A dict's subclass, read without its `__missing__`."""
+    """Reads a subclass of dict without its `__missing__`, with which a defaultdict would put back a removed key."""
 
     def __init__(self, items: dict[Any, Any]) -> None:
         self._items = items

@@ -1,4 +1,4 @@
-"""The check, before each call, that the modules which the actor's code can reach are as they were."""
+"""Checking, before each call, that the modules which the actor's code can reach have not changed."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ from remote.shipping.state.module_changes import history
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> frozenset[str]:
-    """Of globals, attributes and imports."""
+    """Return the names of all the globals, attributes and imports that the code mentions."""
     return frozenset(name for part in definitions.codes_in(code) for name in part.co_names)
 
 
 class ModuleWatch:
-    """`names` are those in the script's code that the actor has."""
+    """Watches what is reachable from `modules` and from `names`, which the actor's part of the script mentions."""
 
     def __init__(self, modules: frozenset[str], names: frozenset[str]) -> None:
         self.roots, self.guard = (modules, names), ChangeCheck()
         self.guard.watch_place(imports.counts, "imports")
         self.opaque: list[tuple[Any, snapshots.Fingerprint]] = []
         self.large: list[tuple[str, str]] = []
-        """The globals, each with its module, that `History.check_large` compares."""
+        """The module and name of each global that is left to `ChangeHistory.check_large`."""
         self._watched: set[int] = set()
         self._version = history.version
         used = set(names)
@@ -40,17 +40,16 @@ class ModuleWatch:
                 used.update(*(names_in(part) for part in code.co_consts if type(part) is types.CodeType))
         for module in reached:
             self._watch(project.namespace_of(sys.modules[module]), module, used)
-            snapshot = history.snapshots.get(module)
-            for (_, name), node in ((snapshot and snapshot.parts) or {}).items():
+            for (_, name), node in history.nodes_of(module).items():
                 if (name in used or issubclass(node.kind, type)) and snapshots.large_bytes(node):
                     self.large.append((module, name))
-        if isinstance(cells := project.namespace_of(sys.modules.get("__main__")).get("_ih"), list):
-            self.guard.watch_size(cells)  # before a notebook runs a cell, it may give functions new code
+        if isinstance(cells := project.main_namespace().get("_ih"), list):
+            self.guard.watch_size(cells)  # Before a notebook runs a cell, autoreload may give functions new code.
         if not used.isdisjoint(("environ", "environb", "getenv", "expandvars")):
             self.guard.watch_copy(os.environ._data)  # type: ignore[attr-defined]
 
     def _watch(self, members: Any, module: str, used: set[str]) -> None:
-        """A library may read a class's attributes, and `getattr` any name. Otherwise only those in the code matter."""
+        """Watch the members in `used`. Watch all if the code computes names, or in a class, which a library reads."""
         is_class = type(members) is types.MappingProxyType
         everything = is_class or not used.isdisjoint(("getattr", "vars", "globals"))
         self.guard.watch_size(members)
@@ -58,9 +57,8 @@ class ModuleWatch:
             if issubclass(type(value), type) and value.__module__ == module and id(value) not in self._watched:
                 self._watched.add(id(value))
                 self._watch(vars(value), module, used)
-            is_code = mutability.is_definition(value) and (
-                is_class or name not in used or type(value) is not types.FunctionType
-            )
+            is_used_function = not is_class and name in used and type(value) is types.FunctionType
+            is_code = mutability.is_definition(value) and not is_used_function
             if is_code or not (everything or name in used) or not snapshots.is_setting(name, value, module):
                 continue
             self.guard.watch_place(members, name)
@@ -71,13 +69,9 @@ class ModuleWatch:
                     self.guard.watch_place(vars(value), key)
             if id(value) not in self._watched and not mutability.is_definition(value):
                 self._watched.add(id(value))
-                if not self._is_large(module, name):
+                node = history.nodes_of(module).get((snapshots.ATTRIBUTE, name))
+                if not (node and node.is_large):
                     self._watch_opaque(self.guard.watch_inside(value))
-
-    def _is_large(self, module: str, name: str) -> bool:
-        snapshot = history.snapshots.get(module)
-        node = snapshot and snapshot.parts and snapshot.parts.get((snapshots.ATTRIBUTE, name))
-        return bool(node and type(node.content) is snapshots.Fingerprint and node.content.size > snapshots.LARGE_BYTES)
 
     def _watch_opaque(self, parts: list[Any]) -> None:
         for part in parts:
@@ -103,16 +97,15 @@ def _reachable(roots: Iterable[str]) -> list[str]:
         found[module], namespace = None, project.namespace_of(sys.modules[module])
         for value in list(namespace.values()):
             kind = value if issubclass(type(value), type | types.FunctionType) else type(value)
-            waiting.append(
-                project.namespace_of(value).get("__name__", "") if kind is types.ModuleType else kind.__module__
-            )
+            is_module = kind is types.ModuleType
+            waiting.append(project.namespace_of(value).get("__name__", "") if is_module else kind.__module__)
         if code := imports.running[module].code:
             waiting += _imported_by(names_in(code), namespace.get("__package__") or "")
     return list(found)
 
 
 def _imported_by(names: frozenset[str], package: str) -> Iterator[str]:
-    """The program's modules that code with these names may import."""
+    """Yield the program's modules that code with these names may import."""
     parents = [""]
     while package:
         parents.append(f"{package}.")

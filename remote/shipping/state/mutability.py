@@ -1,4 +1,4 @@
-"""Which values can change in place, and which of them are plain enough to be looked into."""
+"""Which values can change in place, and which are *plain*: made of containers that can be compared part by part."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import sys
 import types
 from typing import Any
 
-from remote.shipping import imports
+from remote.shipping import imports, project
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), object})
 MOST_PARTS = 2000
@@ -40,28 +40,24 @@ _GENERATOR_TYPES = {
 }
 
 
-def _lineage(kind: type) -> set[str]:
+@functools.lru_cache(maxsize=1024)
+def _base_names(kind: Any) -> set[str]:
     return {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_constant_type(kind: type) -> bool:
-    named = kind.__module__ in _CONSTANT_MODULES or not _CONSTANT_TYPES.isdisjoint(_lineage(kind))
+    named = kind.__module__ in _CONSTANT_MODULES or not _CONSTANT_TYPES.isdisjoint(_base_names(kind))
     return named or issubclass(kind, _DEFINITIONS)
 
 
 def is_random_generator(value: Any) -> bool:
     kind: Any = type(value)
-    return _is_generator_type(kind)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_generator_type(kind: type) -> bool:
-    return not _GENERATOR_TYPES.isdisjoint(_lineage(kind))
+    return not _GENERATOR_TYPES.isdisjoint(_base_names(kind))
 
 
 def is_constant(value: Any) -> bool:
-    """Whether being the same object means being unchanged. Classes and modules are watched apart."""
+    """Whether the value cannot change while it is the same object. Classes and modules are watched separately."""
     kind: Any = type(value)
     return kind in ATOMS or _is_constant_type(kind) or _is_frozen_array(value)
 
@@ -78,14 +74,14 @@ def _is_frozen_array(value: Any) -> bool:
 
 
 def is_definition(value: Any) -> bool:
-    """A function, or something that a class holds in a function's place."""
+    """Whether the value is a module, a class, a function, or a descriptor such as a property."""
     return hasattr(type(value), "__get__") or issubclass(type(value), _DEFINITIONS[:3])
 
 
 @functools.lru_cache(maxsize=1024)
 def _keeps_state_in_dict(kind: type) -> bool:
-    """A library's objects may have caches and connections in there, which are not the program's settings."""
-    if kind is types.SimpleNamespace or "argparse.Namespace" in _lineage(kind):
+    """Whether an instance's `__dict__` is all its state. A library's objects may keep caches and connections there."""
+    if kind is types.SimpleNamespace or "argparse.Namespace" in _base_names(kind):
         return True
     own = kind.__module__ == "__main__" or kind.__module__ in imports.running or dataclasses.is_dataclass(kind)
     hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__new__")
@@ -94,23 +90,14 @@ def _keeps_state_in_dict(kind: type) -> bool:
 
 
 def containers(value: Any) -> tuple[Any, dict[str, Any] | None] | None:
-    """The dict, list or tuple with the value's items, and the dict with its attributes. None if it is not plain."""
+    """Return the container of the value's items and the dict of its attributes, or None if the value is not plain."""
     kind: Any = type(value)
     if kind in (dict, list, tuple):
         return value, None
+    has_dict = bool(kind.__dictoffset__)
     if issubclass(kind, tuple) or (issubclass(kind, dict) and kind.__getitem__ is dict.__getitem__):
-        return value, _attributes(value)
-    if _keeps_state_in_dict(kind) and (attributes := _attributes(value)) is not None:
-        return None, attributes
-    return None
-
-
-def _attributes(value: Any) -> dict[str, Any] | None:
-    try:
-        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return None
-    return attributes
+        return value, project.namespace_of(value) if has_dict else None
+    return (None, project.namespace_of(value)) if has_dict and _keeps_state_in_dict(kind) else None
 
 
 def keys_of(items: Any) -> list[Any]:

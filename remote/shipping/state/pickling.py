@@ -1,6 +1,6 @@
-"""Pickling for a call. What belongs to the script is named, not copied, and noted as a need of the call.
+"""The picklers that refer to the script's functions and classes by name, and note them as *needs* of the call.
 
-A need is a `Key` of a global or of a class, the key of one of the program's modules, or a function's code.
+A need is the `Key` of a global or a class, the key of one of the program's modules, or a function's code.
 """
 
 from __future__ import annotations
@@ -13,14 +13,13 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from remote.calls.pickling import definitions, values
-from remote.calls.pickling.values import Payload
 from remote.shipping import imports, project
-from remote.shipping.state import mutability, namespaces
-from remote.shipping.state.namespaces import SHELL, Key
+from remote.shipping.code import namespaces
+from remote.shipping.state import mutability
 
 MODULE = "module"
-"""In place of a token, in the key of a module."""
-Need = Key | CodeType
+"""Takes the place of the token in the key of a module."""
+Need = namespaces.Key | CodeType
 Needs = frozenset[Need]
 NO_NEEDS: Needs = frozenset()
 
@@ -30,7 +29,7 @@ _SET_BY_THE_ACTOR = ("__file__", "__name__", "__builtins__", "__spec__", "__load
 
 
 class Reference:
-    """Loads as `find(*arguments)`."""
+    """An object that unpickles as `find(*arguments)`."""
 
     def __init__(self, find: Any, *arguments: Any) -> None:
         self._reduction = find, arguments
@@ -53,7 +52,7 @@ class CallPickler(values.Pickler):
             self.need((MODULE, module))
 
     def reduce_callable(self, function: Any) -> Any:
-        main = project.namespace_of(sys.modules["__main__"])
+        main = project.main_namespace()
         name = getattr(function, "__qualname__", "")
         if self.names_functions and main.get(name) is function and (token := namespaces.token_of(main)):
             self.need((token, name))
@@ -70,26 +69,26 @@ class CallPickler(values.Pickler):
             self.need(function.__code__, *((token, name) for name in names if name not in _SET_BY_THE_ACTOR))
             return definitions.reduce_function(function, Reference(namespaces.find_namespace, token))
         module = own.get("__name__", "")
-        is_modules = module in imports.running and project.namespace_of(sys.modules.get(module)) is own
-        if is_modules and any(not _is_borrowed(own[name], module) for name in used if name in own):
+        is_of_module = module in imports.running and project.namespace_of(sys.modules.get(module)) is own
+        if is_of_module and any(not _is_borrowed(own[name], module) for name in used if name in own):
             self.need(function.__code__, (MODULE, module))
             return definitions.reduce_function(function, Reference(namespaces.find_module_globals, module))
         return super().reduce_function(function)
 
     def reduce_class(self, cls: type) -> Any:
         token = definitions.token_of(cls)
-        self.need((token, SHELL))
+        self.need((token, namespaces.SHELL))
         return namespaces.find_class, (token,)
 
 
 class StoredPickler(CallPickler):
-    """For what must load without this process's help."""
+    """For a pickle that the master stores, which must load after this process has exited."""
 
     refers_to_files = False
 
 
 class StatePickler(CallPickler):
-    """For a global or a setting. A lock in one stands for a new lock."""
+    """For a global or a setting. A lock inside the value becomes a new lock in the actor."""
 
     names_functions = False
 
@@ -100,14 +99,15 @@ class StatePickler(CallPickler):
 
 
 class ResultPickler(values.Pickler):
-    """Only names the classes that came from the caller, whose globals here need not be fit to travel."""
+    """For a result. It names the classes that the caller sent, since their globals here may be impossible to send."""
 
     def __init__(self, callers_classes: Container[str], shares: bool, *args: Any) -> None:
         super().__init__(*args)
         self._callers_classes, self.shares = callers_classes, shares
 
     def reducer_override(self, value: Any) -> Any:
-        if project.mapping.is_mirrored and isinstance(value, PurePath):  # whole, so that the mirror shows in it
+        # A path is pickled as one string, so that the mirror's prefix can be found and removed.
+        if project.mapping.is_mirrored and isinstance(value, PurePath):
             return type(value), (str(value),)
         return super().reducer_override(value)
 
@@ -117,17 +117,17 @@ class ResultPickler(values.Pickler):
 
 
 def _may_be_looked_up(name: str, value: Any) -> bool:
-    """By a name that is computed, as in `globals()[args.model]`."""
+    """Whether code may reach this global by a computed name, as in `globals()[args.model]`."""
     is_own = isinstance(value, type | FunctionType) and value.__module__ in ("__main__", *imports.running)
     return name[0] != "_" and (is_own or type(value) in mutability.ATOMS)
 
 
 def _is_borrowed(value: Any, module: str) -> bool:
-    """Whether a module's global is another's module, function or class, which is as good from its source."""
+    """Whether a module's global is only an imported module, function or class, which the actor can import itself."""
     is_definition = isinstance(value, type | FunctionType) and value.__module__ != module
     return isinstance(value, ModuleType) or (is_definition and definitions.is_importable(value))
 
 
-def needs_of(payload: Payload) -> Needs:
+def needs_of(payload: values.Payload) -> Needs:
     needs = getattr(payload[1], "needs", None)
     return frozenset(needs) if needs else NO_NEEDS

@@ -1,4 +1,4 @@
-"""In an actor: applying an `Update`."""
+"""Applying an `Update` in an actor."""
 
 from __future__ import annotations
 
@@ -8,26 +8,26 @@ from typing import Any
 
 from remote.calls.pickling import definitions, values
 from remote.shipping import imports
+from remote.shipping.code import namespaces
 from remote.shipping.code.modules import Catalog
+from remote.shipping.code.namespaces import SHELL, Key
 from remote.shipping.environment import variables
-from remote.shipping.state import namespaces, packing
+from remote.shipping.state import pack_changes
 from remote.shipping.state.apply_changes import ChangeApplier
 from remote.shipping.state.module_changes import history
-from remote.shipping.state.namespaces import SHELL, Key
-from remote.shipping.state.packing import PackedChange
 from remote.shipping.state.updates import Update, Values
 
 
 class Receiver:
     def __init__(self) -> None:
-        self.replay = ChangeApplier()
-        imports.around_import.append(self.replay.importing)
+        self.applier = ChangeApplier()
+        imports.around_import.append(self.applier.importing)
         self._versions: dict[Key, str] = {}
         self._classes: list[type] = []
-        """A caller sends a class once, so it must stay though no object of it does."""
+        """Keeps the classes alive even when they have no instance, since a caller sends each class only once."""
 
     def apply(self, update: Update, buffers: Sequence[Any], callers_classes: set[str]) -> None:
-        """Applies all that it can, and then raises the first error. A global that failed is removed, not left stale."""
+        """Apply as much as possible, then raise the first error. A global that fails is removed, not left stale."""
         errors: list[Exception] = []
         for slot_group in update.values:
             callers_classes.update(token for (token, name), _ in slot_group.versions if name == SHELL)
@@ -36,7 +36,7 @@ class Receiver:
                 namespaces.arriving.update(dict.fromkeys(keys, load))
         variables.apply(update.variables)
         if update.earlier_variables is not None:
-            self.replay.variables = update.earlier_variables
+            self.applier.variables = update.earlier_variables
         if update.settings is not None:
             try:
                 self._apply_to_modules(update, buffers)
@@ -85,26 +85,24 @@ class Receiver:
             namespaces.find_namespace(token).pop(name, None)
 
     def _apply_to_modules(self, update: Update, buffers: Sequence[Any]) -> None:
-        replay, had = self.replay, {change.id: change for change in self.replay.changes}
+        applier, had = self.applier, {change.id: change for change in self.applier.changes}
         changes = []
-        for setting in update.settings or ():
-            if setting.id not in had and setting.pickle:
-                body, pieces = setting.pickle.payload(buffers)
-                attached = values.Attached([memoryview(bytes(piece)) for piece in pieces], needs=set(setting.needs))
-                had[setting.id] = PackedChange(
-                    setting.id, setting.module, setting.epoch, (body, attached), setting.error
-                )
-            changes.append(had[setting.id])
-        replay.epochs, replay.registrars = update.epochs, update.registrars
+        for new in update.settings or ():
+            if new.id not in had and new.pickle:
+                body, pieces = new.pickle.payload(buffers)
+                attached = values.Attached([memoryview(bytes(piece)) for piece in pieces], needs=set(new.needs))
+                had[new.id] = pack_changes.PackedChange(new.id, new.module, new.epoch, (body, attached), new.error)
+            changes.append(had[new.id])
+        applier.epochs, applier.registrars = update.epochs, update.registrars
         history.epoch = max(history.epoch, *update.epochs.values(), 0)
-        packing.inherited[:] = changes
-        if not (changes or replay.changes or update.modules or history.snapshots):
+        pack_changes.inherited[:] = changes
+        if not (changes or applier.changes or update.modules or history.snapshots):
             return
-        with history.overlooking():
-            replay.replace(changes)
+        with history.ignoring_changes():
+            applier.replace(changes)
             if isinstance(imports.provider, Catalog):
                 imports.provider.update(update.modules)
-            replay.align()
+            applier.align()
 
 
 def _is_there(key: Key) -> bool:

@@ -1,7 +1,7 @@
-"""The script's globals, and the attributes of its classes, each pickled by itself with a version.
+"""Slots: the script's globals and the attributes of its classes, each pickled by itself with a version.
 
-A slot is never changed. When its value has changed, a new slot with a new version takes its place. So a call that
-holds its slots can be sent late, or again, and still sees what was there when it was made.
+A slot never changes. When its value has changed, a new slot with a new version takes its place. So a call that holds
+its slots can be sent late, or again, and still sees the values from when it was made.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 from remote.calls.pickling import definitions, errors, singletons, values
 from remote.calls.pickling.values import Payload
 from remote.shipping import project
-from remote.shipping.code import script_imports
-from remote.shipping.state import module_changes, mutability, namespaces, snapshots
+from remote.shipping.code import namespaces, script_imports
+from remote.shipping.code.namespaces import SHELL, Key
+from remote.shipping.state import module_changes, mutability, snapshots
 from remote.shipping.state.change_check import ChangeCheck
-from remote.shipping.state.namespaces import SHELL, Key
 from remote.shipping.state.pickling import MODULE, Need, Reference, StatePickler, needs_of
 
 SHELLS, DEFINITIONS, CLASS_DATA, DATA = range(4)
-"""The order of loading. An object may need its class's methods and attributes in order to be loaded."""
+"""A slot's rank, which is the order of loading. Loading an object may need its class's methods and attributes."""
 
 _ABSENT = object()
 _COSTLY_S = 0.0005
@@ -43,14 +43,14 @@ class Slot:
         self._owner = namespaces.by_token.get(key[0])
         self._class: Any = definitions.known(key[0]) if self._owner is None else None
         self._is_reference = self.is_exact = True
-        """`is_exact` says that the guard alone tells of every change."""
+        """`is_exact` means that `guard` alone detects every change, so that no pickle need be compared."""
         self._opaque: list[tuple[Any, snapshots.Fingerprint | None]] = []
         began = time.perf_counter()
         self._object, self.value, self.rank = self._read(previous)
         self.is_absent = self._object is _ABSENT
         self.payload, self.mutables = pickle_together([self])
         self.needs |= needs_of(self.payload)
-        if self.rank == SHELLS:  # each must load by itself, as another's base
+        if self.rank == SHELLS:  # A shell joins no group: it must load by itself, as it may be another class's base.
             self.mutables = {}
         slow = time.perf_counter() - began > _COSTLY_S or values.size_of(self.payload) > snapshots.LARGE_BYTES
         self.is_costly = slow and not self.is_exact
@@ -65,7 +65,7 @@ class Slot:
         return f"{self._class.__name__}.{name}" if name else f"the class {self._class.__name__}"
 
     def _read(self, previous: Slot | None) -> tuple[Any, Any, int]:
-        """The object, what is pickled for it, and its rank."""
+        """Watch the slot's place, and return its object, what is pickled for that object, and its rank."""
         token, name = self.key
         if self._owner is not None:
             return self._read_global(self._owner, name, previous)
@@ -74,7 +74,7 @@ class Slot:
             parts = definitions.parts_of(cls)
             self.guard.watch_size(members)
             self.needs = {(token, attribute) for attribute in parts.attributes}
-            self.needs |= {need for need in (previous.needs if previous else ()) if _is_key_of(need, token)}
+            self.needs |= {n for n in (previous.needs if previous else ()) if isinstance(n, tuple) and n[0] == token}
             if cls.__module__ == "__main__" and (main := namespaces.main_token()):
                 self.needs |= {(main, name) for name in definitions.annotated_names(definitions.annotations_of(cls))}
             return cls, Reference(definitions.once, *parts[:3]), SHELLS
@@ -93,7 +93,7 @@ class Slot:
         if type(value) in (list, dict) and (found := singletons.name_of(value)):
             return value, Reference(singletons.find, *found), DEFINITIONS
         if origin := _origin_of(name, value):
-            # The module's own object, so that what the module computes is computed in the actor.
+            # The object belongs to a module, so the slot only refers to it, and the actor's own import computes it.
             self.guard.watch_place(vars(sys.modules[origin[0]]), origin[1])
             self._opaque = [(part, snapshots.fingerprint(part)) for part in self.guard.watch_inside(value)]
             self._opaque = [(part, fingerprint) for part, fingerprint in self._opaque if fingerprint]
@@ -110,7 +110,7 @@ class Slot:
         self.is_exact = all(map(singletons.name_of, self.guard.watch_inside(value)))
 
     def has_same_content(self) -> bool:
-        """The slow part of the check, for a slot that is not exact."""
+        """Do the slow part of the check, which a slot needs unless it is exact."""
         if self._is_reference:
             return all(snapshots.fingerprint(part) == fingerprint for part, fingerprint in self._opaque)
         try:
@@ -120,27 +120,25 @@ class Slot:
 
 
 def current(key: Key, skip_costly: bool = False) -> Slot:
+    """Return the slot for the key's present value. With `skip_costly`, a slow comparison is taken to find no change."""
     slot = _latest.get(key)
-    if not (
-        slot and slot.guard.holds() and (slot.is_exact or (skip_costly and slot.is_costly) or slot.has_same_content())
-    ):
-        slot = _latest[key] = Slot(key, slot)
-    return slot
-
-
-def _is_key_of(need: Need, token: str) -> bool:
-    return isinstance(need, tuple) and need[0] == token
+    if slot and slot.guard.holds() and (slot.is_exact or (skip_costly and slot.is_costly) or slot.has_same_content()):
+        return slot
+    _latest[key] = fresh = Slot(key, slot)
+    return fresh
 
 
 def _origin_of(name: str, value: Any) -> tuple[str, str] | None:
+    """Return the module and the attribute that a global came from, if the actor can find the same object there."""
     if value is _ABSENT or (mutability.is_definition(value) and definitions.is_importable(value)):
         return None
-    if (origin := script_imports.origin_of(name, value)) or mutability.is_constant(value):
+    origin = script_imports.origin_of(name, value)
+    if origin or mutability.is_constant(value):
         return origin
-    edits = ((change.module, edit) for change in module_changes.history.changes for edit in change.edits)
-    assigned = {
-        (module, edit.steps[0][1]) for module, edit in edits if edit.action == snapshots.SET and not edit.steps[1:]
-    }
+    assigned = set()
+    for change in module_changes.history.changes:
+        edits = (edit for edit in change.edits if edit.action == snapshots.SET and len(edit.steps) == 1)
+        assigned |= {(change.module, edit.steps[0][1]) for edit in edits}
     for module in () if type(value) is tuple else list(module_changes.history.snapshots):
         for attribute, other in project.namespace_of(sys.modules.get(module)).copy().items():
             if other is value and (module, attribute) not in assigned:
@@ -153,7 +151,7 @@ def _box(slots: Iterable[Slot]) -> SimpleNamespace:
 
 
 def pickle_together(slots: list[Slot]) -> tuple[Payload, dict[int, Any]]:
-    """Also gives the objects in the pickle that can change, by id. Another slot that has one must travel along."""
+    """Return the pickle, and its mutable objects by id. Another slot that holds one of those must join this pickle."""
     picklers: list[StatePickler] = []
 
     def make(*args: Any) -> StatePickler:
@@ -179,7 +177,7 @@ def _is_mutable(value: Any) -> bool:
 
 
 def _is_equal(kept: Payload, fresh: Payload) -> bool:
-    """`kept` holds views of whole `bytes`, whose `startswith` is a memcmp. Comparing views goes item by item."""
+    """Compare with `startswith`, a memcmp, since `==` on views goes item by item. `kept` has views of whole `bytes`."""
     if kept[0] != fresh[0] or len(kept[1]) != len(fresh[1]):
         return False
     pairs = zip(kept[1], fresh[1], strict=True)
@@ -187,14 +185,14 @@ def _is_equal(kept: Payload, fresh: Payload) -> bool:
 
 
 class SlotGroup(NamedTuple):
-    """Slots that share objects, in one pickle."""
+    """Slots that share objects. They are sent in one pickle, so that they share those objects in the actor too."""
 
     slots: list[Slot]
     payload: Payload
 
 
 def slot_groups_of(slots: Mapping[Key, Slot], earlier: Iterable[SlotGroup] = ()) -> list[SlotGroup]:
-    """In the order of loading. `earlier` ones are used again where they still hold."""
+    """Group the slots, in the order of loading. An `earlier` group with the same slots is not pickled again."""
     groups: dict[Key, list[Slot]] = {key: [slot] for key, slot in slots.items()}
     holders: dict[int, Key] = {}
     for key, slot in slots.items():
@@ -210,6 +208,4 @@ def slot_groups_of(slots: Mapping[Key, Slot], earlier: Iterable[SlotGroup] = ())
         slot_groups.append(slot_group or SlotGroup(group, pickle_together(group)[0] if group[1:] else group[0].payload))
     tokens = {token for token, _ in slots} & namespaces.by_token.keys()
     defined = {(token, name): n for token in tokens for n, name in enumerate(list(namespaces.by_token[token]))}
-    return sorted(
-        slot_groups, key=lambda slot_group: max((slot.rank, defined.get(slot.key, 0)) for slot in slot_group.slots)
-    )
+    return sorted(slot_groups, key=lambda group: max((slot.rank, defined.get(slot.key, 0)) for slot in group.slots))

@@ -1,6 +1,6 @@
-"""A record of a module's globals, from which later changes can be told one by one.
+"""Snapshots: records of a module's globals, against which later changes are found as a list of edits.
 
-A snapshot holds numbers and text, and only the ids of other objects, so it keeps nothing large alive.
+A snapshot holds numbers and text, but only the ids and checksums of other objects, so it keeps nothing large alive.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from remote.shipping.state import mutability
 
 ATTRIBUTE, ITEM, CELL = "attribute", "item", "cell"
 SET, DELETE, REFILL = "set", "delete", "refill"
-"""REFILL changes an object in place, so that its other names see the change too."""
+"""The actions of an edit. REFILL changes an object in place, so that its other names see the change too."""
 LARGE_BYTES = 64 * 1024
 
 Step = tuple[str, Any]
 Steps = tuple[Step, ...]
-"""The way from a module to a value."""
+"""The path from a module to a value, such as `.OPTIONS` and then `["lr"]`."""
 
 _DEEPEST = 12
 
@@ -42,20 +42,24 @@ class Fingerprint(NamedTuple):
 
 
 class Node:
-    """`parts` is None for a value that is not looked into. `content` then tells whether it has changed."""
+    """The snapshot of one value: its `parts` or, if it is not looked into, its `content`, a copy or a fingerprint."""
 
     __slots__ = ("content", "identity", "kind", "parts")
 
     def __init__(self, value: Any, content: Any = None, parts: dict[Step, Node] | None = None) -> None:
         self.identity, self.kind, self.content, self.parts = id(value), type(value), content, parts
 
+    @property
+    def is_large(self) -> bool:
+        return type(self.content) is Fingerprint and self.content.size > LARGE_BYTES
 
-class _TooMany(Exception):
+
+class _TooManyParts(Exception):
     pass
 
 
 def is_setting(name: str, value: Any, module: str) -> bool:
-    """As against what Python itself keeps in a module or a class."""
+    """Whether a member of a module or a class is the program's, rather than one that Python itself keeps there."""
     if name[:2] == "__" == name[-2:]:
         return isinstance(value, types.FunctionType)
     is_submodule = type(value) is types.ModuleType and value.__name__ == f"{module}.{name}"
@@ -63,7 +67,7 @@ def is_setting(name: str, value: Any, module: str) -> bool:
 
 
 def parts_of(value: Any, module: str) -> dict[Step, Any] | None:
-    """A class is looked into only in the module that defines it."""
+    """Return the value's parts, or None if it is not looked into. A class is looked into only in its own module."""
     is_class = issubclass(type(value), type)
     if value is sys.modules.get(module) or (is_class and value.__module__ == module):
         names = dict(vars(value))
@@ -84,7 +88,7 @@ def parts_of(value: Any, module: str) -> dict[Step, Any] | None:
 
 
 def function_state(function: types.FunctionType) -> dict[Step, Any]:
-    """The numbers and texts among its attributes and in its closure. An object there is most often a cache."""
+    """Return the numbers and texts in a function's attributes and closure. Another object there is usually a cache."""
     if not (function.__closure__ or vars(function)) or project.is_installed(function.__code__.co_filename):
         return {}
     state: dict[Step, Any] = {(ATTRIBUTE, name): part for name, part in vars(function).items()}
@@ -93,7 +97,7 @@ def function_state(function: types.FunctionType) -> dict[Step, Any]:
 
 
 class Survey:
-    """One look at modules. Without `thorough`, a large value that is still the same object counts as unchanged."""
+    """One pass over modules. Without `thorough`, a large value that is still the same object counts as unchanged."""
 
     def __init__(self, thorough: bool) -> None:
         self._thorough = thorough
@@ -108,7 +112,7 @@ class Survey:
         self._budget = mutability.MOST_PARTS
         try:
             return self._node(value, module, ())
-        except _TooMany:
+        except _TooManyParts:
             return Node(value, self._fingerprint(value))
 
     def _node(self, value: Any, module: str, above: tuple[int, ...]) -> Node:
@@ -123,7 +127,7 @@ class Survey:
             return Node(value, self._fingerprint(value))
         self._budget -= len(parts)
         if self._budget < 0:
-            raise _TooMany
+            raise _TooManyParts
         above += (id(value),)
         return Node(value, parts={step: self._node(part, module, above) for step, part in parts.items()})
 
@@ -135,7 +139,7 @@ class Survey:
         return self._fingerprints[id(value)][1]
 
     def edits(self, node: Node, value: Any, module: str, steps: Steps = ()) -> Iterator[Edit]:
-        """How the parts of `value` differ from `node`, which is brought up to date."""
+        """Yield how the parts of `value` differ from `node`, and bring `node` up to date."""
         assert node.parts is not None
         parts = parts_of(value, module)
         if parts is None or (isinstance(value, list) and len(parts) != len(node.parts)):
@@ -144,7 +148,7 @@ class Survey:
             yield Edit(steps, REFILL, value)
             return
         if node.kind is types.FunctionType and not node.parts.keys() <= parts.keys():
-            node.parts = None  # it has made an object on demand, and the actor does that by itself
+            node.parts = None  # The function has created an object on demand, which the actor's copy will do too.
             return
         for step in [step for step in node.parts if step not in parts]:
             del node.parts[step]
@@ -158,17 +162,13 @@ class Survey:
                 yield from self.edits_inside(old, part, module, (*steps, step))
 
     def edits_inside(self, node: Node, value: Any, module: str, steps: Steps) -> Iterable[Edit]:
-        """For the very object that `node` was made of."""
+        """Return the edits inside `value`, which must be the very object that `node` was made of."""
         if node.parts is not None:
             return self.edits(node, value, module, steps)
-        return [Edit(steps, REFILL, value)] if self._has_changed_inside(node, value) else ()
-
-    def _has_changed_inside(self, node: Node, value: Any) -> bool:
-        before = node.content
-        if type(before) is not Fingerprint or (before.size > LARGE_BYTES and not self._thorough):
-            return False
-        node.content = self._fingerprint(value)
-        return bool(node.content != before)
+        if type(node.content) is not Fingerprint or (node.is_large and not self._thorough):
+            return ()
+        before, node.content = node.content, self._fingerprint(value)
+        return () if node.content == before else [Edit(steps, REFILL, value)]
 
 
 def _is_same(node: Node, value: Any) -> bool:
@@ -182,14 +182,14 @@ def _is_same(node: Node, value: Any) -> bool:
 
 
 def large_bytes(node: Node) -> int:
-    """The size of the parts that only a thorough survey compares."""
-    if type(node.content) is Fingerprint:
-        return node.content.size if node.content.size > LARGE_BYTES else 0
-    return sum(map(large_bytes, node.parts.values())) if node.parts else 0
+    """Return the size of the parts that only a thorough survey compares."""
+    if node.parts:
+        return sum(map(large_bytes, node.parts.values()))
+    return int(node.content.size) if node.is_large else 0
 
 
 def forget_identities(node: Node) -> Node:
-    """For a snapshot of an equal value that was made anew."""
+    """Make the node match any equal value, since it was made of a rebuilt value and not of the module's own."""
     node.identity = None  # type: ignore[assignment]
     for part in (node.parts or {}).values():
         forget_identities(part)
@@ -197,7 +197,10 @@ def forget_identities(node: Node) -> Node:
 
 
 class _Checksum(pickle.Pickler):
-    """Keeps nothing of the pickle, and goes by identity where pickling would be slow or have an effect."""
+    """Computes the checksum of a pickle without keeping it. Where pickling is slow or has effects, an id is used.
+
+    The pickle is never loaded, so `max` serves as an arbitrary function in the reductions.
+    """
 
     def __init__(self) -> None:
         self.checksum = self.size = 0
@@ -215,7 +218,7 @@ class _Checksum(pickle.Pickler):
         # Each actor has its own random stream, so drawing from a module's generator is no change of a setting.
         if mutability.is_random_generator(value) or isinstance(getattr(value, "_mmap", None), mmap.mmap):
             return max, (id(value),)
-        # A constant that its holder makes anew for each pickle, as an array does its shape, has no lasting identity.
+        # Only a lasting object may go by its id. Other constants, like an array's shape, are made anew for each pickle.
         is_lasting = mutability.is_definition(value) or hasattr(kind, "__xparl_lease__")
         if is_lasting or (mutability.is_constant(value) and hasattr(value, "__array_interface__") and value.ndim):
             return max, (id(value),)
@@ -225,12 +228,12 @@ class _Checksum(pickle.Pickler):
 def _elements(tensor: Any) -> Any:
     try:
         return tensor.detach().numpy()
-    except (TypeError, RuntimeError):  # on a GPU, or of a type that NumPy lacks
+    except (TypeError, RuntimeError):  # The tensor is on a GPU, or of a type that NumPy lacks.
         return None
 
 
 def fingerprint(value: Any) -> Fingerprint | None:
-    """None if the value cannot be pickled."""
+    """Return the checksum and the size of the value's pickle, or None if the value cannot be pickled."""
     pickler = _Checksum()
     try:
         pickler.dump(value)

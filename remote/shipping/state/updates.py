@@ -1,7 +1,8 @@
-"""Bringing one actor from the view that it has to the view that a call needs."""
+"""Updates, which bring one actor from the view that it has to the view that a call needs."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,24 +11,25 @@ import msgspec
 from remote.calls.pickling.values import Payload, size_of
 from remote.resources import format_size
 from remote.shipping.code.modules import Module, module_of
+from remote.shipping.code.namespaces import Key
 from remote.shipping.environment import variables
 from remote.shipping.environment.variables import Variables
 from remote.shipping.imports import Imported
 from remote.shipping.state import mutability
 from remote.shipping.state.module_changes import history
-from remote.shipping.state.namespaces import Key
 from remote.shipping.state.pickling import MODULE, needs_of
 from remote.shipping.state.script_globals import Slot
 from remote.shipping.state.views import View
 
 ALL_CALLS = "*"
 _NOTICEABLE_BYTES = 100 * 1024 * 1024
+_warned_about: set[Key] = set()
 
 
 class Pickle(msgspec.Struct):
     body: bytes
     buffers: tuple[int, int]
-    """Where its buffers start and end, among those of the record."""
+    """The start and the end of this pickle's buffers in the record's list of buffers."""
 
     @classmethod
     def of(cls, payload: Payload, buffers: list[memoryview]) -> Pickle:
@@ -50,40 +52,40 @@ class Setting(msgspec.Struct):
     error: str
     needs: list[Key]
     pickle: Pickle | None
-    """None if the actor has it."""
+    """None if the actor already has this change."""
 
 
 class Update(msgspec.Struct, omit_defaults=True):
     """The master stores one with a restartable actor's constructor, so a new field needs a default."""
 
     overrides: bool = True
-    """If not, it only adds what the actor lacks: one actor's globals are no news for another."""
+    """If false, the update only adds what the actor lacks, since one actor must not overwrite another's globals."""
     values: list[Values] = []
     settings: list[Setting] | None = None
-    """All that hold now."""
+    """All the changes to modules that hold now, or None if they are as before."""
     epochs: dict[str, int] = {}
     registrars: dict[str, list[str]] = {}
     modules: dict[str, Module] = {}
     variables: list[tuple[bytes, bytes | None]] = []
     earlier_variables: dict[str, Variables] | None = None
-    """What each module saw as it was imported."""
+    """The variables that each module saw as it was imported."""
     waits_for: list[str] = []
     """The methods whose running calls must end first."""
 
 
 class Sent:
-    """What one actor has been sent. The link's lock guards it."""
+    """What one actor has been sent. The lock of the actor's call queue guards it."""
 
     def __init__(self, overrides: bool, say: Callable[[str], object], modules: dict[str, Imported]) -> None:
         self._overrides, self._say, self._first_modules = overrides, say, modules
         self.is_near = False
-        """The actor shares the client's folder, and so may be told secrets."""
+        """Whether the actor shares the client's folder, and so may be told secrets."""
         self._slots: dict[Key, Slot] = {}
-        self._variables: dict[bytes, bytes | None] | None = None
+        self._variables: Variables | None = None
         self.forget()
 
     def forget(self) -> None:
-        """What was on its way may be lost. All is sent again, and the actor passes over the versions that it has."""
+        """Send everything again, since updates in transit may be lost. The actor skips the versions that it has."""
         self.view: View | None = None
         self._sure: set[Key] = set()
         self._changes: list[str] | None = None
@@ -91,15 +93,14 @@ class Sent:
         self._variables = self._variables and dict.fromkeys(self._variables, b"\0")
 
     def copy(self) -> Sent:
-        twin = Sent(self._overrides, self._say, self._first_modules)
-        twin.view, twin._slots, twin._sure = self.view, dict(self._slots), set(self._sure)
-        twin._changes, twin._modules, twin._variables = self._changes, self._modules, self._variables
+        twin = copy.copy(self)
+        twin._slots, twin._sure = dict(self._slots), set(self._sure)
         for slot in self._slots.values():
             self._count_receiver(slot)
         return twin
 
     def advance(self, view: View, buffers: list[memoryview], counts: bool = True) -> tuple[Update, set[Key]]:
-        """Also gives the slots that it changes, as against those that it adds."""
+        """Return the update that leads to the view, and the keys of the slots that it changes rather than adds."""
         update, changed = Update(self._overrides), set()
         for slots, payload in view.slot_groups:
             stale = [slot for slot in slots if self._is_stale(slot)]
@@ -135,13 +136,17 @@ class Sent:
             for change in view.changes:
                 pickle = None if change.id in (self._changes or ()) else Pickle.of(change.payload, buffers)
                 if pickle and (size := size_of(change.payload)) > _NOTICEABLE_BYTES:
-                    self._tell_of_size(change.module, size)
+                    self._warn_once(
+                        (MODULE, change.module),
+                        f"the program has put {format_size(size)} into the globals of {change.module}, and each actor "
+                        "gets a copy. If that is a cache, empty it before you make actors",
+                    )
                 needs = [need for need in needs_of(change.payload) if isinstance(need, tuple)]
                 update.settings.append(Setting(change.id, change.module, change.epoch, change.error, needs, pickle))
         self._changes, self._modules = ids, view.code
 
     def _advance_variables(self, view: View, update: Update) -> None:
-        """Those of the first view reach the actor with the rest of its environment."""
+        """Add the variables that have changed. Those of the first view reach the actor at its start instead."""
         before, now = self._variables, view.variables
         for name in () if before is None else before.keys() | now.keys():
             value = now[name] if name in now else variables.initial.get(name)
@@ -152,24 +157,16 @@ class Sent:
             update.earlier_variables = variables.earlier_values(dict(history.variables), now)
         self._variables = now
 
-    def _tell_of_size(self, module: str, size: int) -> None:
-        if (MODULE, module) not in _told:
-            _told.add((MODULE, module))
-            self._say(
-                f"the program has put {format_size(size)} into the globals of {module}, and each actor gets a copy. "
-                "If that is a cache, empty it before you make actors"
-            )
-
     def _count_receiver(self, slot: Slot) -> None:
         slot.receivers += 1
-        if slot.receivers != 2 or slot.key in _told:
-            return
-        if any(map(mutability.is_random_generator, slot.mutables.values())):
-            _told.add(slot.key)
-            self._say(
+        if slot.receivers == 2 and any(map(mutability.is_random_generator, slot.mutables.values())):
+            self._warn_once(
+                slot.key,
                 f"{slot.title} holds a random generator. Each actor gets a copy, so all draw the same numbers. "
-                "For different ones, make a generator in each actor"
+                "For different ones, make a generator in each actor",
             )
 
-
-_told: set[Key] = set()
+    def _warn_once(self, key: Key, text: str) -> None:
+        if key not in _warned_about:
+            _warned_about.add(key)
+            self._say(text)

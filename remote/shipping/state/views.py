@@ -1,8 +1,8 @@
-"""The program's state as one call must see it.
+"""Views: the program's state as one call must see it.
 
-A call's pickle says what it needs (`pickling.py`). Those needs lead to slots, and these to further ones. A view holds
-them all, with the changes to modules and to variables. A tracker keeps the view until its guard says that something
-has changed. `updates.py` then sends each actor the difference from what it has.
+A call's pickle says what it needs (`pickling.py`). Those needs lead to slots, which have further needs. A view holds
+all these slots, with the changes to modules and to variables. A tracker reuses a view until something in it has
+changed. `updates.py` then sends each actor the difference from the view that it has.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from types import CodeType
 
 from remote.calls.pickling import definitions
 from remote.shipping import imports
+from remote.shipping.code.namespaces import SHELL, Key
 from remote.shipping.environment import variables
-from remote.shipping.state import mutability, packing, script_globals
+from remote.shipping.state import mutability, pack_changes, script_globals
 from remote.shipping.state.change_check import ChangeCheck
 from remote.shipping.state.module_changes import history
 from remote.shipping.state.module_watch import ModuleWatch, names_in
-from remote.shipping.state.namespaces import SHELL, Key
 from remote.shipping.state.pickling import MODULE, NO_NEEDS, Need, Needs, needs_of
 from remote.shipping.state.script_globals import Slot, SlotGroup
 
@@ -29,7 +29,7 @@ _PASSIVE_BASES = ("builtins", "abc", "typing")
 
 
 class View:
-    """It never changes. A view that is not `whole` has only slots: the rest is for an actor's creator to decide."""
+    """A view never changes. Unless `whole`, it has only slots, since only an actor's creator sends it settings."""
 
     def __init__(self, needs: Needs, whole: bool, earlier: View | None, skips: Callable[[Key], bool]) -> None:
         self.slots: dict[Key, Slot] = {}
@@ -40,16 +40,15 @@ class View:
         if whole:
             self.modules = self._watch_modules(earlier.modules if earlier else None)
             self.guard.extend(self.modules.guard)
-            self.changes = packing.packed_changes()
+            self.changes = pack_changes.packed_changes()
             self.code, self.variables = dict(imports.running), variables.set_by_program()
             self._add([need for change in self.changes for need in needs_of(change.payload)], skips)
         for slot in self.slots.values():
             self.guard.extend(slot.guard)
         self.inexact = [slot for slot in self.slots.values() if not slot.is_exact]
         self.is_exact = not (self.inexact or (self.modules and (self.modules.opaque or self.modules.large)))
-        self.slot_groups: list[SlotGroup] = script_globals.slot_groups_of(
-            self.slots, earlier.slot_groups if earlier else ()
-        )
+        earlier_groups = earlier.slot_groups if earlier else ()
+        self.slot_groups: list[SlotGroup] = script_globals.slot_groups_of(self.slots, earlier_groups)
 
     def _add(self, needs: Iterable[Need], skips: Callable[[Key], bool]) -> None:
         waiting = list(needs)
@@ -72,10 +71,10 @@ class View:
 
 
 class Tracker:
-    """For the calls of one handle, pool or executor. Safe from any thread.
+    """Finds the view for each call of one handle, pool or executor. It is safe to use from any thread.
 
-    With a class, what one call needs is kept for all later ones, since the object may hold on to it. An executor's
-    calls have no object, and each has only its own needs.
+    With `keeps`, what one call needs is kept for all later calls, since the actor's object may hold on to it. An
+    executor's calls have no such object, so each has only its own needs.
     """
 
     def __init__(self, cls: type | None, whole: bool, say: Callable[[str], object], keeps: bool = True) -> None:
@@ -88,7 +87,7 @@ class Tracker:
         self._comparing_s = 0.0
 
     def view(self, method: str, needs: Needs = NO_NEEDS) -> View:
-        """Raises `Unsendable`."""
+        """Return the view for a call that is made now. Raises `Unsendable`."""
         if self._keeps and needs <= self._needs:
             needs, view = self._needs, self.latest
         else:
@@ -129,12 +128,13 @@ class Tracker:
         return same
 
     def reach(self, method: str, generous: bool = True) -> set[Key]:
-        """The slots that a method may use. `generous` adds all that the object could have been handed and kept."""
+        """Return the slots that a method may use. `generous` adds all that the object may have been given and kept."""
         if (method, generous) not in self._reach and self.latest:
             self._reach[method, generous] = self._find_reach(self.latest, method, generous)
         return self._reach.get((method, generous), set())
 
     def _find_reach(self, view: View, method: str, generous: bool) -> set[Key]:
+        """Follow the needs, but enter a method only if reached code names it, or Python or a base class may call it."""
         own = [cls for cls in self._lineage if not definitions.is_importable(cls)]
         tokens = {definitions.token_of(cls) for cls in own}
         hooked = any(cls not in own and cls.__module__ not in _PASSIVE_BASES for cls in self._lineage)
@@ -160,7 +160,7 @@ class Tracker:
         return view.slots.keys() & reached
 
     def conflicts(self, method: str, methods: Iterable[str], changed: set[Key]) -> list[str]:
-        """The methods whose running calls must end before `method` can be shown the changed slots."""
+        """Return the methods whose running calls must end before `method` can be shown the changed slots."""
         uses = functools.partial(self.reach, generous=False)
         return [] if changed.isdisjoint(uses(method)) else [name for name in methods if changed & uses(name)]
 

@@ -193,8 +193,8 @@ def test_a_folder_beyond_the_walk_is_looked_into_when_it_is_needed(far):
         there(lambda: Path("../beside/b.txt").write_text(Path("../beside/a.txt").read_text()))
 
         def list_with_a_low_limit():
-            from remote.job.actor.mirror import local_copy as mirror
-            mirror.tree.LISTED_ENTRIES = mirror._SHOWN_ENTRIES = 10
+            from remote.job.actor.mirror import on_demand
+            on_demand.tree.LISTED_ENTRIES = on_demand._SHOWN_ENTRIES = 10
             return os.path.exists("many/3.txt") and os.listdir("many")
 
         assert "distributed_files" in str(error_of(Runner().run, list_with_a_low_limit))

@@ -1,4 +1,4 @@
-"""In an actor with a mirror: fetching the files that a subprocess is told of, since it cannot ask for them itself."""
+"""Fetching the files that a subprocess's arguments name, since the subprocess cannot ask for them itself."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ import subprocess
 from collections.abc import Callable
 from typing import Any
 
-from remote.job.actor.mirror.local_copy import LIST, LOOK, READ
+from remote.job.actor.mirror.on_demand import LIST, LOOK, READ
 from remote.resources import MIB
 from remote.shipping import project
 
 _WORD = re.compile(r"""[^\s'"`=<>|;&(),]+""")
 _SCRIPT_BYTES = 64 * 1024
 _FOLDER_BYTES, _FOLDER_FILES = 256 * MIB, 5000
-"""A command may name a folder only to look at it, so one that holds more is not fetched whole."""
+"""A command may name a folder only to list it, so a folder that holds more than this is not fetched."""
 
 
 class CommandHooks:
-    """`route` prepares a path, and gives the one to use. `top` is the mirror's folder."""
+    """`route` prepares a path and returns the one to use. `top` is the mirror's folder."""
 
     def __init__(self, route: Callable[[Any, int], Any], top: str) -> None:
         self._route, self._top = route, top
@@ -43,19 +43,19 @@ class CommandHooks:
         subprocess.Popen.__init__ = __init__  # type: ignore[method-assign, assignment]
 
     def _routed(self, command: Any, folder: str) -> Any:
-        """The command or argument, with the client's absolute paths led into the mirror."""
+        """Return the command or argument, with the client's absolute paths translated into the mirror's."""
         if isinstance(command, list | tuple):
             return [self._routed(argument, folder) for argument in command]
         if not isinstance(command, str | bytes | os.PathLike):
             return command
         text = os.fsdecode(command)
         if " " in text and "\n" not in text and os.path.lexists(os.path.join(folder, os.path.dirname(text) or text)):
-            return self._routed_word(text, folder)  # one path with spaces in it
+            return self._routed_word(text, folder)  # The text is one path with spaces in it.
         return _WORD.sub(lambda word: self._routed_word(word[0], folder), text)
 
     def _routed_word(self, word: str, folder: str, reads_scripts: bool = True) -> str:
         local = word
-        with contextlib.suppress(RuntimeError, OSError):  # if it does need the file, it fails on the placeholder
+        with contextlib.suppress(RuntimeError, OSError):  # A command that needs the file fails on the placeholder.
             local = self._route(os.path.join(folder, word), LOOK)
             if project.is_inside(os.path.abspath(local), self._top):
                 for path in glob.glob(local) if glob.has_magic(word) else [local]:

@@ -1,7 +1,7 @@
-"""In an actor with a mirror: wrapping Python's file functions, so that each path is prepared before it is used.
+"""Wrapping Python's file functions in a far actor, so that each path is prepared before it is used.
 
-The wrappers also lead the absolute paths of the client's project into the mirror. They reach C code and other programs
-only through the arguments of the functions that are listed here. Anything else fails on a placeholder, as it should.
+The wrappers also translate the absolute paths of the client's project into the mirror's. C code and other programs are
+helped only through the arguments of the functions listed here. Any other access fails on a placeholder, as it should.
 """
 
 from __future__ import annotations
@@ -18,14 +18,15 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from remote.job.actor.mirror import builtin_wrappers
+from remote.job.actor import builtin_wrappers
 from remote.job.actor.mirror.command_hooks import CommandHooks
-from remote.job.actor.mirror.local_copy import APPEND, LIST, LOOK, READ, REWRITE, TREE, UPDATE, Mirror
+from remote.job.actor.mirror.local_copy import Mirror
+from remote.job.actor.mirror.on_demand import APPEND, LIST, LOOK, READ, REWRITE, TREE, UPDATE, PathPreparer
 from remote.shipping import imports, project
 from remote.shipping.files.tree import FILE, TreeEntry
 
 _Parameter = tuple[int, str, int]
-"""A path's position and keyword among the arguments, and what is done with it."""
+"""A path's position and keyword among a function's arguments, and what the function does with the path."""
 
 _OS_FUNCTIONS: dict[str, list[_Parameter]] = {
     **{name: [(0, "path", LOOK)] for name in ("mkdir", "remove", "unlink", "readlink", "statvfs")},
@@ -55,32 +56,8 @@ _LIBRARY_FUNCTIONS: dict[str, dict[str, _Parameter]] = {
 }
 
 
-class _Placeholder:
-    """In the place of a placeholder's `os.DirEntry`."""
-
-    def __init__(self, real: os.DirEntry[Any], path: Any, entry: TreeEntry) -> None:
-        self.name, self.path, self.inode, self._real, self._entry = real.name, path, real.inode, real, entry
-
-    def __fspath__(self) -> Any:
-        return self.path
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return self._entry.kind != FILE
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return self._entry.kind == FILE
-
-    def is_symlink(self) -> bool:
-        return False
-
-    is_junction = is_symlink
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return _status_at_home(self._real.stat(), self._entry)
-
-
-class _Moved:
-    """An `os.DirEntry` under the path that the caller gave for its folder."""
+class _DirEntry:
+    """An `os.DirEntry` in the mirror, under the path by which the caller named its folder."""
 
     def __init__(self, real: os.DirEntry[Any], path: Any) -> None:
         self._real, self.path = real, path
@@ -92,8 +69,24 @@ class _Moved:
         return getattr(self._real, name)
 
 
+class _PlaceholderEntry(_DirEntry):
+    """Shows a placeholder as the client's file or folder that it stands for."""
+
+    def __init__(self, real: os.DirEntry[Any], path: Any, entry: TreeEntry) -> None:
+        self._real, self.path, self._entry = real, path, entry
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return self._entry.kind != FILE
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return self._entry.kind == FILE
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return _status_at_home(self._real.stat(), self._entry)
+
+
 class _Listing(contextlib.closing):  # type: ignore[type-arg]
-    """What `os.scandir` gives."""
+    """The result of `os.scandir`, which is both an iterator and a context manager."""
 
     def __iter__(self) -> _Listing:
         return self
@@ -117,11 +110,11 @@ def _status_at_home(status: os.stat_result, entry: TreeEntry) -> os.stat_result:
 
 class _Hooks:
     def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
-        self.resolve: Callable[[str, int], tuple[str | None, TreeEntry | None]] = mirror.resolve
+        self._mirror, self._preparer = mirror, PathPreparer(mirror)
+        self.resolve: Callable[[str, int], tuple[str | None, TreeEntry | None]] = self._preparer.resolve
 
     def route(self, path: Any, intent: int) -> tuple[Any, TreeEntry | None]:
-        """The path to use, and the client's entry if a placeholder is there."""
+        """Prepare a path. Return the path to use, and the client's entry if a placeholder is there."""
         mirror = self._mirror
         if not isinstance(path, str | bytes | os.PathLike) or mirror.is_busy:
             return path, None
@@ -129,12 +122,13 @@ class _Hooks:
         text = os.fsdecode(given)
         try:
             absolute = os.path.abspath(text)
-        except OSError:  # the working folder has been removed
+        except OSError:  # The working folder has been removed.
             return path, None
         if not text or "\0" in text or mirror.paths.is_plainly_workers(absolute):
             return path, None
         home, entry = self.resolve(absolute, intent)
-        if home is None or ((local := (mirror.top + home).rstrip(os.sep)) == absolute and ".." not in text):
+        local = None if home is None else (mirror.top + home).rstrip(os.sep)
+        if local is None or (local == absolute and ".." not in text):
             return path, entry
         local += os.sep if text.endswith(os.sep) else ""
         return os.fsencode(local) if isinstance(given, bytes) else local, entry
@@ -170,7 +164,7 @@ class _Hooks:
         if intent == REWRITE and not flags & os.O_CREAT:
             intent = UPDATE
         if intent == READ:
-            self.route(path, LIST)  # a folder's descriptor is for listing it
+            self.route(path, LIST)  # A folder is opened in order to list it.
         return original(self.route(path, intent)[0], flags, mode)
 
     def stat(self, original: Any, path: Any, **options: Any) -> Any:
@@ -188,11 +182,9 @@ class _Hooks:
     def scandir(self, original: Any, path: Any = None) -> Any:
         path = "." if path is None else path
         local = self.route(path, LIST)[0]
-        if (
-            isinstance(path, int)
-            or self._mirror.is_busy
-            or not project.is_inside(os.fsdecode(os.path.abspath(local)), self._mirror.top)
-        ):
+        if isinstance(path, int) or self._mirror.is_busy:
+            return original(path)
+        if not project.is_inside(os.fsdecode(os.path.abspath(local)), self._mirror.top):
             return original(path)
         return _Listing(self._entries(list(original(local)), os.fspath(path), is_moved=local is not path))
 
@@ -200,15 +192,15 @@ class _Hooks:
         for real in entries:
             path = os.path.join(folder, real.name)
             if not (real.is_file() or real.is_dir() or real.is_symlink()) and (entry := self._known(real)):
-                yield _Placeholder(real, path, entry)
+                yield _PlaceholderEntry(real, path, entry)
             else:
-                yield _Moved(real, path) if is_moved else real
+                yield _DirEntry(real, path) if is_moved else real
 
     def _known(self, real: os.DirEntry[Any]) -> TreeEntry | None:
         known = self._mirror.known.get(self._mirror.paths.home(os.fsdecode(os.path.abspath(real.path))))
-        if known or self.resolve == self._mirror.resolve:
+        if known or self.resolve == self._preparer.resolve:
             return known.entry if known else None
-        return self.route(real.path, LOOK)[1]  # our parent has learnt of it since the fork
+        return self.route(real.path, LOOK)[1]  # This is a forked child, whose parent may have learnt of the path since.
 
     def create_dynamic(self, original: Any, spec: Any, *args: Any) -> Any:
         self.route(spec.origin, READ)
@@ -260,7 +252,7 @@ def _wrap_library(hooks: _Hooks, functions: dict[str, _Parameter], module: Any) 
 
 
 def _serve_forked_children(hooks: _Hooks) -> None:
-    """A forked child, such as a DataLoader's, has no link to the client. It has its parent prepare each path."""
+    """Have each forked child, such as a DataLoader's, ask its parent to prepare paths, since it has no connection."""
     forking = threading.local()
 
     def before() -> None:

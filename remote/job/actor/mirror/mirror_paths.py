@@ -1,4 +1,4 @@
-"""Which paths in a far actor mean the client's files, and where those lie in the mirror."""
+"""Which paths in a far actor mean the client's files, and where those files lie in the mirror."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class MirrorPaths(project.PathMapping):
 
     def __init__(self, top: str, told: Context, roots: list[str]) -> None:
         self.top, self._roots, self._is_all_far = top, roots, told.cwd in roots
-        # A program that runs in `/` or in `/tmp` does not mean the client's files by every path in there.
+        # If the project is `/` or `/tmp`, most paths in it still mean the worker's own files.
         self._clients = {root for root in roots if not project.is_inside("/tmp", root)}
         near = [root for root in told.roots if root not in roots]
         self._workers = {*near, sys.prefix, os.path.dirname(os.path.dirname(os.path.dirname(top)))}
@@ -28,8 +28,8 @@ class MirrorPaths(project.PathMapping):
         self._lstat = os.lstat
 
     def locate(self, path: str) -> str:
-        """Where a folder or a module of the program is, here."""
-        is_far = self._is_all_far or any(project.is_inside(path, root) for root in self._roots)
+        """Return where one of the program's folders or modules is in this actor."""
+        is_far = self._is_all_far or project.is_in_any(path, self._roots)
         return (self.top + path).rstrip(os.sep) if is_far else path
 
     def home(self, path: str) -> str:
@@ -39,20 +39,20 @@ class MirrorPaths(project.PathMapping):
         return path if project.is_inside(path, self.top) else self.locate(path)
 
     def claim(self, path: str) -> None:
-        """From now on this path, and all beneath it, is the client's."""
+        """Treat this path, and all beneath it, as the client's from now on."""
         self._clients.add(path)
 
     def is_plainly_workers(self, absolute: str) -> bool:
-        """A quick answer for most of what libraries touch."""
-        if project.is_inside(absolute, self.top) or any(project.is_inside(absolute, root) for root in self._roots):
+        """Whether the path is surely the worker's own. This is a quick answer for most of what libraries touch."""
+        if project.is_inside(absolute, self.top) or project.is_in_any(absolute, self._roots):
             return project.is_installed(absolute) and not project.is_inside(absolute, self.top)
         return absolute.startswith(_OF_A_MACHINE) or project.is_installed(absolute)
 
     def client_path(self, absolute: str, client_has: Callable[[str], bool]) -> str | None:
-        """None for a path that is the worker's own.
+        """Return the client's name for a path, or None if the path is the worker's own.
 
-        Outside the project, a path is the worker's if the worker has it. Otherwise it is the client's if the client
-        has more of it, as of a temporary folder that it made, or if it is beside the project, as `../results` is.
+        Outside the project, a path is the worker's if the worker has it. Otherwise it is the client's if the client has
+        the first part that the worker lacks, or if it lies beside the project, as `../results` does.
         """
         if project.is_inside(absolute, self.top):
             return self.home(absolute)
@@ -75,7 +75,7 @@ class MirrorPaths(project.PathMapping):
         return absolute
 
     def _first_missing(self, path: str) -> str | None:
-        """The shortest start of the path that this machine lacks."""
+        """Return the shortest prefix of the path that this machine lacks."""
         missing = None
         while True:
             try:

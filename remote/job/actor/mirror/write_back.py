@@ -1,4 +1,4 @@
-"""Having the client take what a call has written in the mirror, before the call's result is sent."""
+"""Having the client take the files that a call has written in the mirror, before the call's result is sent."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ class WriteBack:
     def __init__(self, mirror: Mirror, job: str) -> None:
         self.mirror, self._job, self._pid = mirror, job, os.getpid()
         self._waiting: dict[str, bool] = {}
-        """Paths that may hold news for the client, each with whether it is known to have been written."""
+        """The paths that may have changed, each with whether it is known to have been written."""
         self._told: set[str] = set()
-        """The callers, and the folders, of which something has been said."""
+        """The callers and the folders that the user has already been warned about."""
         with mirror.working():
             mirror.watch.changes()
             self._waiting = dict.fromkeys(self._beneath(os.sep), False)
         self._is_due = True
 
     def deliver(self, caller: Caller | None) -> None:
-        """Raises `OSError` if a file could not be written at home."""
+        """Send what has changed. Raises `OSError` if the client could not write a file."""
         mirror = self.mirror
         if os.getpid() != self._pid:
             return
@@ -69,15 +69,12 @@ class WriteBack:
 
     def _send(self, caller: Caller | None) -> None:
         mirror = self.mirror
-        news = [entry for path, written in self._waiting.items() if (entry := self._news_at(path, written))]
-        still_open = {mirror.paths.home(path) for path in _open_for_writing()} if news or mirror.appending else set()
-        files = [
-            entry
-            for entry in news
-            if entry.receipt and (entry.receipt.appending or os.fsdecode(entry.name) not in still_open)
-        ]
+        files = list(filter(None, (self._change_at(path, written) for path, written in self._waiting.items())))
+        still_open = {mirror.paths.home(path) for path in _open_for_writing()} if files or mirror.appending else set()
+        # A file that is still open waits, unless it is only being appended to.
+        files = [f for f in files if f.receipt and (f.receipt.appending or os.fsdecode(f.name) not in still_open)]
         try:
-            taken, trouble = mirror.questions.ask("take", files) if files else ([], None)
+            taken, error = mirror.questions.ask("take", files) if files else ([], None)
         except Absent:
             self._is_due = True
             self._tell_of_absence(caller)
@@ -98,13 +95,13 @@ class WriteBack:
                 mirror.appending.discard(path)
             mirror.note(path, known)
         for path in mirror.appending - still_open - {os.fsdecode(entry.name) for entry in files}:
-            if not self._news_at(path, False):  # it was opened and closed, and nothing was added
+            if not self._change_at(path, False):  # The file was opened and closed, and nothing was added.
                 mirror.appending.discard(path)
                 mirror.note(path, mirror.known.get(path))
-        if trouble:
-            raise trouble
+        if error:
+            raise error
 
-    def _news_at(self, path: str, written: bool) -> FileEntry | None:
+    def _change_at(self, path: str, written: bool) -> FileEntry | None:
         mirror = self.mirror
         status, known = mirror.status(path), mirror.known.get(path)
         if status is None or stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
@@ -115,13 +112,13 @@ class WriteBack:
                 return None
         elif known and known.copy == stamp and (not written or path in mirror.appending):
             return None
-        elif known and known.copy and stamp[0] < known.copy[0]:  # whoever cut it short did more than append
+        elif known and known.copy and stamp[0] < known.copy[0]:  # A file that has shrunk was not only appended to.
             mirror.appending.discard(path)
         link = os.fsencode(os.readlink(mirror.top + path)) if stat.S_ISLNK(status.st_mode) else b""
         return FileEntry(os.fsencode(path), stamp, status.st_mode, link, mirror.receipt_for(path, known))
 
     def _tell_of_strays(self, caller: Caller | None) -> None:
-        """Both machines may have a folder of one name, outside the project, that is not the same folder."""
+        """Warn of a file outside the project that stays here, though the client has a folder of the same name."""
         mirror = self.mirror
         while mirror.written_here:
             path = mirror.written_here.pop()
@@ -149,8 +146,9 @@ class WriteBack:
 
 
 def _open_for_writing() -> Iterator[str]:
-    """The link of a descriptor has its access mode as permissions."""
+    """Yield the paths of this process's writable files. A link in /proc has its descriptor's mode as permissions."""
     for number in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            if os.lstat(link := f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR:
+            link = f"/proc/self/fd/{number}"
+            if os.lstat(link).st_mode & stat.S_IWUSR:
                 yield os.readlink(link)

@@ -1,13 +1,13 @@
-"""A script's globals in another process: one dict for each script, shared by all that comes from it.
+"""A script's namespace in other processes: one dict for each script, which all its functions there share.
 
-The pickles that `script_globals.py` makes name the functions here, and the master stores some of them.
+A random *token* identifies each script and each of its classes. The pickles that `state/pickling.py` makes name the
+`find_` functions of this module, and the master stores some of those pickles.
 """
 
 from __future__ import annotations
 
 import importlib
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,16 +17,16 @@ from remote.shipping import project
 Key = tuple[str, str]
 """The token of a script's namespace or of a class, and a name in it."""
 SHELL = ""
-"""The name of the key that stands for a class itself, without its attributes."""
+"""The name in the key of a class's *shell*, which is the class itself without its attributes."""
 
 by_token: dict[str, dict[str, Any]] = {}
 arriving: dict[Key, Callable[[], None]] = {}
-"""While an update is applied, how to load each value that is still to come. One may be needed out of turn."""
+"""While an update is applied, the function that loads each outstanding value, since one may be needed early."""
 _tokens: dict[int, str] = {}
 
 
 def token_of(namespace: dict[str, Any]) -> str | None:
-    """None if these are not a script's globals."""
+    """Return the token of a script's namespace, or None if these are not a script's globals."""
     token = _tokens.get(id(namespace))
     if token is None and namespace.get("__name__") == "__main__" and definitions.COPIED not in namespace:
         token = adopt(os.urandom(12).hex(), namespace)
@@ -34,7 +34,7 @@ def token_of(namespace: dict[str, Any]) -> str | None:
 
 
 def main_token() -> str:
-    return token_of(project.namespace_of(sys.modules["__main__"])) or ""
+    return token_of(project.main_namespace()) or ""
 
 
 def adopt(token: str, namespace: dict[str, Any]) -> str:

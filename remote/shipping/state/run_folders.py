@@ -1,6 +1,7 @@
-"""A folder that a module makes for this run as it is imported, such as `runs/2027-01-05_1210`, is the actors' too.
+"""Giving actors the folder that a module creates for this run as it is imported, such as `runs/2027-01-05_1210`.
 
-An actor computes a module's values again, and would come to another name. So the paths in such a folder travel.
+An actor imports the module again, and would come up with another name. So the client sends the module's paths that lie
+in such a folder, as edits.
 """
 
 from __future__ import annotations
@@ -15,13 +16,13 @@ from remote.shipping import project
 from remote.shipping.state.snapshots import SET, Edit, Steps, parts_of
 
 _TICK_NS = 10_000_000
-"""A file system's clock may be this far behind."""
+"""A file system's clock may lag this far behind the system's."""
 
 _abandoned: set[str] = set()
 
 
 class RunPath:
-    """In an edit, a path that replaces the actor's own only if the two differ."""
+    """The value of an edit that replaces the actor's own path only if the two paths differ."""
 
     def __init__(self, path: str | PurePath) -> None:
         self.path = type(path)(project.mapping.home(str(path)))
@@ -34,16 +35,17 @@ class RunPath:
 
 
 def is_abandoned(folder: str) -> bool:
-    """Whether it is, or lies in, a folder that this actor named for itself and then gave up for its client's."""
-    return any(project.is_inside(folder, own) for own in _abandoned)
+    """Whether the folder lies in one that this actor created on import and then gave up for its client's."""
+    return project.is_in_any(folder, _abandoned)
 
 
 def run_paths(module: Any, name: str, began_ns: int) -> list[Edit]:
-    """For a module that has just been imported."""
+    """Return an edit for each of the module's paths that lies in a folder that was created since `began_ns`."""
     paths = [(steps, path) for steps, path in _paths(module, name, (), 2) if "\0" not in str(path)]
-    fresh = [os.path.abspath(path) for _, path in paths if _is_new_folder(path, began_ns)]
-    inside = ((steps, path) for steps, path in paths if any(project.is_inside(os.path.abspath(path), f) for f in fresh))
-    return [Edit(steps, SET, RunPath(path)) for steps, path in inside]
+    new_folders = [os.path.abspath(path) for _, path in paths if _is_new_folder(path, began_ns)]
+    if not new_folders:
+        return []
+    return [Edit(steps, SET, RunPath(p)) for steps, p in paths if project.is_in_any(os.path.abspath(p), new_folders)]
 
 
 def _paths(value: Any, module: str, steps: Steps, depth: int) -> Iterator[tuple[Steps, Any]]:
@@ -56,7 +58,7 @@ def _paths(value: Any, module: str, steps: Steps, depth: int) -> Iterator[tuple[
 
 
 def _is_new_folder(path: Any, began_ns: int) -> bool:
-    """Only a name with a digit in it can be one that is made for each run, from the time or by chance."""
+    """A name that differs in each run comes from the time or from a random number, and so has a digit."""
     if not any(map(str.isdigit, os.path.basename(os.path.normpath(path)))):
         return False
     try:

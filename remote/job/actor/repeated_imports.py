@@ -1,8 +1,8 @@
-"""Keeping a module's import from doing to the project's files a second time what it has done once at home.
+"""Keeping a module's import from repeating, in the project's files, what it has already done in the client.
 
-A module may empty a log or an output folder as it is imported. Each actor imports it again, in the same folder. So
-during such an import, what was in the project before is not written to, removed or replaced. A file that the module
-keeps open, as a log handler does, is appended to from then on.
+A module may empty a log or an output folder as it is imported, and each actor imports it again in the same folder. So
+during such an import, whatever was in the project before is not written to, removed or replaced. A file that the module
+keeps open, as a log handler does, is appended to after the import.
 """
 
 from __future__ import annotations
@@ -17,56 +17,45 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from remote.job.actor.mirror import builtin_wrappers
+from remote.job.actor import builtin_wrappers
 from remote.shipping import imports, project
-from remote.shipping.code import import_effects
 from remote.shipping.code.modules import Catalog
+from remote.shipping.state import run_folders
 from remote.system.linux import memory_file
 
 _REMOVES = re.compile(r"(^|[;&|(]) *(rm|mv) ")
+_shielding = threading.Lock()
 
 
-class RepeatedImports:
-    def __init__(self, roots: list[str]) -> None:
-        self._roots = roots
-        self._lock = threading.Lock()
-
-    @contextlib.contextmanager
-    def importing(self, module: ModuleType) -> Iterator[None]:
-        is_repeat = isinstance(imports.provider, Catalog) and module.__name__ in imports.provider.modules
-        if not (is_repeat and self._lock.acquire(blocking=False)):
-            yield
-            return
-        try:
-            shield = _Shield(self._roots)
-            try:
-                yield
-            finally:
-                shield.lift()
-        finally:
-            self._lock.release()
+@contextlib.contextmanager
+def protect_files(roots: list[str], module: ModuleType) -> Iterator[None]:
+    is_repeat = isinstance(imports.provider, Catalog) and module.__name__ in imports.provider.modules
+    with contextlib.ExitStack() as stack:
+        if is_repeat and _shielding.acquire(blocking=False):  # A nested import is under the outer one's shield.
+            stack.callback(_shielding.release)
+            stack.callback(_Shield(roots).lift)
+        yield
 
 
 class _Shield:
-    """Until it is lifted, and only for the thread that made it."""
+    """Wraps the file functions until it is lifted. It acts only on the thread that created it."""
 
     def __init__(self, roots: list[str]) -> None:
         self._roots, self._thread = roots, threading.get_ident()
         self._made: list[str] = []
-        """What this import has made is its own to change."""
+        """The paths that this import has created, and so may change."""
         self._diverted: list[tuple[int, os.stat_result, str]] = []
         self._os_open, self._rmdir = os.open, os.rmdir
         functions: dict[Any, Callable[..., Any]] = {open: self._open, os.open: self._open_descriptor}
         functions |= {os.mkdir: self._mkdir, os.rename: self._rename, os.replace: self._rename, os.system: self._system}
         functions |= dict.fromkeys((os.remove, os.unlink, os.rmdir, os.truncate), self._remove)
-        self._restore = builtin_wrappers.replace(
-            {old: self._while_down(old, new) for old, new in functions.items()}, False
-        )
+        wrappers = {original: self._wrapped(original, guard) for original, guard in functions.items()}
+        self._restore = builtin_wrappers.replace(wrappers, everywhere=False)
         self._rmtree = shutil.rmtree
-        shutil.rmtree = self._while_down(shutil.rmtree, self._remove)  # type: ignore[assignment]
+        shutil.rmtree = self._wrapped(shutil.rmtree, self._remove)  # type: ignore[assignment]
 
-    def _while_down(self, original: Any, guard: Callable[..., Any]) -> Callable[..., Any]:
-        """A module may keep what it imports from `os`, so a wrapper can outlast the shield."""
+    def _wrapped(self, original: Any, guard: Callable[..., Any]) -> Callable[..., Any]:
+        """The wrapper checks that the shield still stands, since a module may keep what it imports from `os`."""
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             is_plain = args and isinstance(args[0], str | bytes | os.PathLike) and kwargs.get("dir_fd") is None
@@ -77,7 +66,7 @@ class _Shield:
         return wrapper
 
     def _protects(self, path: Any) -> bool:
-        """A path that is not protected may be about to be made, and is noted."""
+        """Whether the path was in the project before this import. A missing path is noted as the import's own."""
         absolute = project.mapping.home(os.path.abspath(os.fsdecode(path)))
         root = next((root for root in self._roots if project.is_inside(absolute, root)), None)
         if root is None or project.is_installed(absolute) or re.search(r"/\.|/__pycache__", absolute[len(root) :]):
@@ -126,11 +115,11 @@ class _Shield:
         self._thread, shutil.rmtree = 0, self._rmtree
         self._restore()
         for fd, status, path in self._diverted:
-            with contextlib.suppress(OSError):  # the module has closed it
+            with contextlib.suppress(OSError):  # The module has closed the file.
                 if os.path.samestat(os.fstat(fd), status):
                     self._reopen(fd, path)
         for path in reversed(self._made):
-            if import_effects.is_abandoned(path):
+            if run_folders.is_abandoned(path):
                 with contextlib.suppress(OSError):
                     self._rmdir(project.mapping.local(path))
 

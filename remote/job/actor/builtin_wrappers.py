@@ -10,12 +10,12 @@ from typing import Any
 
 _HOLDERS = ("builtins", "io", "os", "pathlib", "pathlib._local", "pathlib._os")
 _EARLY_HOLDERS = ("_io", "posix", "bz2", "dbm.dumb", "glob", "tarfile", "tempfile", "tokenize")
-"""The import system's own, and those that take a function at their import and may be imported already."""
+"""The import system's own modules, and those that keep a function from their import, which may be past."""
 _CAPABILITIES = ("supports_fd", "supports_dir_fd", "supports_follow_symlinks", "supports_effective_ids")
 
 
 class _Builtin:
-    """Like a function in C, it does not become a method when a class holds it."""
+    """A callable that, like a function in C, does not become a method when a class holds it."""
 
     def __init__(self, wrapper: Callable[..., Any], original: Any) -> None:
         functools.update_wrapper(self, original, updated=())
@@ -29,14 +29,14 @@ class _Builtin:
 
 
 def replace(wrappers: Mapping[Any, Callable[..., Any]], everywhere: bool) -> Callable[[], None]:
-    """`wrappers` is by the function that each replaces. Gives what puts the functions back."""
+    """Replace each key of `wrappers` by its value, and return a function that puts the originals back."""
     by_id = {id(original): _Builtin(wrapper, original) for original, wrapper in wrappers.items()}
     holders: list[Any] = [sys.modules[name] for name in _HOLDERS + _EARLY_HOLDERS * everywhere if name in sys.modules]
-    holders += filter(None, [getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)])  # of Python 3.10
+    holders += filter(None, [getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)])  # Python 3.10 has this.
     names = {original.__name__ for original in wrappers}
     if everywhere:
         names |= {"bltn_open", "_builtin_open"}
-        holders += filter(None, [getattr(sys.modules.get("glob"), "_StringGlobber", None)])  # from Python 3.13
+        holders += filter(None, [getattr(sys.modules.get("glob"), "_StringGlobber", None)])  # Python 3.13 added this.
     replaced = []
     for holder in holders:
         for name in names & vars(holder).keys():

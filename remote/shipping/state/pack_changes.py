@@ -1,8 +1,8 @@
-"""Pickling the changes to the program's modules. Those of one module travel together or not at all.
+"""Pickling the changes to the program's modules. The changes to one module are sent together or not at all.
 
-If one cannot be pickled, an actor must not go on with the values from before. It may still use the rest of the module:
-the changed names are taken away there, so that using one is an error that gives the reason. A cache that the module
-fills by itself is simply left for the actor to fill again.
+If one cannot be pickled, an actor must not go on with the old values, but it may still use the rest of the module. So
+the changed names are removed in the actor, and using one raises an error that gives the reason. A cache that the module
+fills by itself is left for the actor to fill again.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ class PackedChange(NamedTuple):
     epoch: int
     payload: Payload
     error: str = ""
-    """Why an actor cannot import the module at all."""
+    """If set, the reason why an actor cannot import the module at all."""
 
 
 class Withheld:
-    """In an actor, the `__getattr__` of a module whose changed names were taken away."""
+    """In an actor, the `__getattr__` of a module whose changed names were removed."""
 
     def __init__(self, module: str, names: list[str], why: str) -> None:
         self.module, self.names, self.why = module, names, why
@@ -48,20 +48,25 @@ inherited: list[PackedChange] = []
 
 
 def packed_changes() -> list[PackedChange]:
-    for module in _unpicklable():
-        history.drop(module, _cache_names(module))
-    failed, changes = _unpicklable(), history.changes
+    for module in _pack_new_changes():
+        _drop_caches(module)
+    failed, changes = _pack_new_changes(), history.changes
     packed = [*inherited, *(change.packed for change in changes if change.module not in failed)]
     for module, why in failed.items():
-        packed += _in_place_of([change for change in changes if change.module == module], why)
+        packed.append(_in_place_of([change for change in changes if change.module == module], why))
     return packed
 
 
-def _unpicklable() -> dict[str, str]:
-    """Pickles what is new, and gives the modules of which something cannot be pickled, each with why."""
+def _pack_new_changes() -> dict[str, str]:
+    """Return the modules that have a change that cannot be pickled, each with the reason."""
     for change in history.changes:
         change.packed = change.packed or PackedChange(change.id, change.module, change.epoch, *_pack(change))
     return {change.module: change.packed.error for change in history.changes if change.packed.error}
+
+
+def _drop_caches(module: str) -> None:
+    names = _cache_names(module)
+    history.keep_edits(module, lambda edit, _: edit.steps[0][1] not in names)
 
 
 def _dump(edits: Iterable[Edit]) -> Payload:
@@ -89,17 +94,16 @@ def _can_travel(edit: Edit) -> bool:
     return True
 
 
-def _in_place_of(changes: list[Change], why: str) -> list[PackedChange]:
+def _in_place_of(changes: list[Change], why: str) -> PackedChange:
     module, epoch = changes[0].module, changes[0].epoch
-    edits = [edit for change in changes for edit in change.edits]
-    names = sorted({edit.steps[0][1] for edit in edits})
+    names = sorted({edit.steps[0][1] for change in changes for edit in change.edits})
     code = imports.running[module].code
     identity = " ".join([module, *names])
     if not code or not _are_reached_only_by_name(names, code):
-        return [PackedChange(identity, module, epoch, (b"", ()), why)]
+        return PackedChange(identity, module, epoch, (b"", ()), why)
     removals = [Edit(((ATTRIBUTE, name),), snapshots.DELETE) for name in names]
     explanation = Edit(((ATTRIBUTE, "__getattr__"),), snapshots.SET, Withheld(module, names, why))
-    return [PackedChange(identity, module, epoch, _dump([*removals, explanation]))]
+    return PackedChange(identity, module, epoch, _dump([*removals, explanation]))
 
 
 def _names(code: CodeType, *operations: str) -> Iterator[str]:
@@ -107,7 +111,7 @@ def _names(code: CodeType, *operations: str) -> Iterator[str]:
 
 
 def _are_reached_only_by_name(names: list[str], module: CodeType) -> bool:
-    """False if the import itself handed one of the objects on, as to a default argument, or if one is a class."""
+    """Return False if one of the names is a class, or if the import passed its object on, as to a default argument."""
     bodies = [code for code in definitions.codes_in(module) if not code.co_flags & inspect.CO_OPTIMIZED]
     loaded = (name for code in bodies for name in _names(code, "LOAD_NAME", "LOAD_GLOBAL", "IMPORT_FROM"))
     taken = {*loaded, *(code.co_name for code in bodies)}
@@ -115,7 +119,7 @@ def _are_reached_only_by_name(names: list[str], module: CodeType) -> bool:
 
 
 def _cache_names(module: str) -> set[str]:
-    """The unsendable objects that a function makes when it finds them missing, and the flags that it sets with them."""
+    """Return the unsendable globals that a function creates when it finds them missing, and the flags set with them."""
     changes, source = [change for change in history.changes if change.module == module], imports.running[module].code
     stuck = [edit for change in changes if change.packed.error for edit in change.edits if not _can_travel(edit)]
     names = {edit.steps[0][1] for edit in stuck}

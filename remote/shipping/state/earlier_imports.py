@@ -1,4 +1,7 @@
-"""Working out, after the fact, what a module was when it was imported, if xparl did not see the import."""
+"""Working out what a module was at its import, for a module that was imported before `remote`.
+
+The module's code is recovered from its file or its cached bytecode. Its source shows the first values of some globals.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,8 @@ import argparse
 import ast
 import contextlib
 import dataclasses
+import dis
+import functools
 import importlib.util
 import marshal
 import operator
@@ -18,10 +23,10 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
+from remote.calls.pickling.definitions import codes_in
 from remote.shipping import imports, project
 from remote.shipping.code import script_imports
-from remote.shipping.imports import Imported
-from remote.shipping.state.snapshots import ATTRIBUTE, Steps
+from remote.shipping.state.snapshots import ATTRIBUTE, ITEM, Steps
 
 _PYC_HEADER_BYTES = 16
 _SETTINGS_TYPES = (SimpleNamespace, argparse.Namespace, dict, list, set)
@@ -36,8 +41,8 @@ _OPERATORS: dict[type, Any] = {
 }
 
 
-def recover(namespace: dict[str, Any]) -> Imported | None:
-    """The code that a module runs: its file's or, if that was edited since, that of its cached bytecode."""
+def recover(namespace: dict[str, Any]) -> imports.Imported | None:
+    """Return the code that a module runs: that of its file or, if the file was edited since, its cached bytecode."""
     path = os.path.abspath(namespace["__file__"])
     try:
         source, edited_at = Path(path).read_bytes(), os.stat(path).st_mtime_ns
@@ -45,9 +50,9 @@ def recover(namespace: dict[str, Any]) -> Imported | None:
         return None
     candidates = _candidates(path, source)
     if edited_at > process_start_ns():
-        live = {_outline(code) for code in _live_code(namespace)}
-        candidates = (code for code in candidates if live <= set(map(_outline, _nested(code))))
-    return Imported(path, source, next(candidates, None))
+        live = _live_outlines(namespace)
+        candidates = (code for code in candidates if live <= _outlines(code))
+    return imports.Imported(path, source, next(candidates, None))
 
 
 def _candidates(path: str, source: bytes) -> Iterator[CodeType]:
@@ -58,20 +63,19 @@ def _candidates(path: str, source: bytes) -> Iterator[CodeType]:
 
 
 def follow_patched_code() -> None:
-    """IPython's autoreload puts the code of an edited file into the old functions, without importing it again."""
+    """Note the code that IPython's autoreload has put into a module's old functions without importing the module."""
     for name, old in list(imports.running.items()):
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             if old.code and (source := Path(old.path).read_bytes()) != old.source:
                 code = compile(source, old.path, "exec", dont_inherit=True)
-                fresh = set(map(_outline, _nested(code))) - set(map(_outline, _nested(old.code)))
+                fresh = _outlines(code) - _outlines(old.code)
                 live = _functions(project.namespace_of(sys.modules.get(name)))
                 if any(_outline(function.__code__) in fresh for function in live):
-                    imports.running[name] = Imported(old.path, source, code)
-                    imports.counts["imports"] += 1
+                    imports.note_running(name, imports.Imported(old.path, source, code))
 
 
 def process_start_ns() -> int:
-    """In Unix time, and a little early. Where it cannot be told, every file counts as newer."""
+    """Return this process's start in Unix time, a little early. If it is unknown, 0 makes every file count as newer."""
     try:
         ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
         booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
@@ -80,12 +84,11 @@ def process_start_ns() -> int:
         return 0
 
 
-def _live_code(namespace: dict[str, Any]) -> Iterator[CodeType]:
-    if type(namespace.get("__loader__")).__name__ != "SourceFileLoader":  # another loader may have rewritten it
-        return
-    for function in _functions(namespace):
-        if function.__code__.co_filename == namespace["__file__"]:
-            yield from _nested(function.__code__)
+def _live_outlines(namespace: dict[str, Any]) -> set[tuple[Any, ...]]:
+    if type(namespace.get("__loader__")).__name__ != "SourceFileLoader":  # Another loader may have rewritten the code.
+        return set()
+    codes = [function.__code__ for function in _functions(namespace)]
+    return set().union(*(_outlines(code) for code in codes if code.co_filename == namespace["__file__"]))
 
 
 def _functions(namespace: dict[str, Any]) -> list[FunctionType]:
@@ -95,53 +98,70 @@ def _functions(namespace: dict[str, Any]) -> list[FunctionType]:
     return [value for value in [*namespace.values(), *members] if type(value) is FunctionType]
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _nested(constant)
+def _outlines(code: CodeType) -> set[tuple[Any, ...]]:
+    return set(map(_outline, codes_in(code)))
 
 
 def _outline(code: CodeType) -> tuple[Any, ...]:
-    """What a function does, wherever in its file it stands."""
+    """Return what identifies a function's behaviour, leaving out its line numbers."""
     constants = tuple(constant for constant in code.co_consts if type(constant) is not CodeType)
     return code.co_name, code.co_code, code.co_names, constants
 
 
 def literal_settings(source: bytes, namespace: dict[str, Any]) -> Iterator[tuple[Steps, Any]]:
-    """The values that the source spells out, such as `LR = 0.1`. Any other value there now is the program's change."""
+    """Yield the values that the source spells out, such as `LR = 0.1`. A different value now is a setting."""
     try:
         statements = ast.parse(source).body
     except (SyntaxError, ValueError):
         return
-    mentions = Counter(_names_used_at_import(statements))
-    for name, expression in _assignments(statements):
-        if mentions[name] == 1:
-            yield from _literal(((ATTRIBUTE, name),), expression, namespace)
+    yield from _literals(statements, (), namespace)
+    mentioned = set(_names_used_at_import(statements))
     for cls in statements:
-        if isinstance(cls, ast.ClassDef) and not (cls.decorator_list or cls.bases or mentions[cls.name]):
-            inner = Counter(_names_used_at_import(cls.body))
-            for name, expression in _assignments(cls.body):
-                if inner[name] == 1:
-                    yield from _literal(((ATTRIBUTE, cls.name), (ATTRIBUTE, name)), expression, namespace)
+        if isinstance(cls, ast.ClassDef) and not (cls.decorator_list or cls.bases or cls.name in mentioned):
+            yield from _literals(cls.body, ((ATTRIBUTE, cls.name),), namespace)
+
+
+def _literals(body: list[ast.stmt], steps: Steps, namespace: dict[str, Any]) -> Iterator[tuple[Steps, Any]]:
+    mentions = Counter(_names_used_at_import(body))
+    for statement in body:
+        if not (isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value):
+            continue
+        target, *others = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        # If the import mentions a name a second time, the import itself may have changed the value.
+        if isinstance(target, ast.Name) and not others and mentions[target.id] == 1:
+            with contextlib.suppress(Exception):  # The value is computed, so the actor computes it too.
+                yield (*steps, (ATTRIBUTE, target.id)), _evaluate(statement.value, namespace)
 
 
 def assigned_by_script(module: str) -> Iterator[Steps]:
-    """The places in the module that the script assigns to, as with `config.LR = ...`. It may have done so already."""
-    main = project.namespace_of(sys.modules.get("__main__"))
-    for name, steps in script_imports.assigned_places():
-        if name in main and main[name] is sys.modules[module]:
-            yield steps
-        elif name in main and (origin := script_imports.origin_of(name, main[name])) and origin[0] == module:
-            yield (ATTRIBUTE, origin[1]), *steps
+    """Yield the places in the module that the script assigns to, as in `config.LR = ...`, perhaps already."""
+    main = project.main_namespace()
+    for script in script_imports.script_codes():
+        for name, steps in _assigned_places(script):
+            if name in main and main[name] is sys.modules[module]:
+                yield steps
+            elif name in main and (origin := script_imports.origin_of(name, main[name])) and origin[0] == module:
+                yield (ATTRIBUTE, origin[1]), *steps
 
 
-def _assignments(statements: list[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
-    for statement in statements:
-        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-            if len(targets) == 1 and isinstance(targets[0], ast.Name):
-                yield targets[0].id, statement.value
+@functools.lru_cache(maxsize=4096)
+def _assigned_places(script: CodeType) -> list[tuple[str, Steps]]:
+    """For each top-level assignment such as `config.OPTIONS["lr"] = ...`, return the global and the steps from it."""
+    found, root = [], ""
+    steps: Steps = ()
+    for instruction in dis.get_instructions(script):
+        operation, argument = instruction.opname, instruction.argval
+        if operation in ("LOAD_NAME", "LOAD_GLOBAL"):
+            root, steps = argument, ()
+        elif operation in ("LOAD_ATTR", "STORE_ATTR"):
+            steps += ((ATTRIBUTE, argument),)
+        elif operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            steps += ((ITEM, argument),)
+        elif not (operation in ("EXTENDED_ARG", "BINARY_SUBSCR", "STORE_SUBSCR") or instruction.argrepr == "[]"):
+            root = ""
+        if root and steps and operation in ("STORE_ATTR", "STORE_SUBSCR"):
+            found.append((root, steps))
+    return found
 
 
 def _names_used_at_import(nodes: list[Any]) -> Iterator[str]:
@@ -152,14 +172,6 @@ def _names_used_at_import(nodes: list[Any]) -> Iterator[str]:
             yield from _names_used_at_import(list(ast.iter_child_nodes(node)))
 
 
-def _literal(path: Steps, expression: ast.expr, namespace: dict[str, Any]) -> Iterator[tuple[Steps, Any]]:
-    try:
-        value = _evaluate(expression, namespace)
-    except Exception:  # it is computed, so the actor computes it too
-        return
-    yield path, value
-
-
 def _evaluate(expression: ast.expr, namespace: dict[str, Any]) -> Any:
     if isinstance(expression, ast.BinOp):
         operands = _evaluate(expression.left, namespace), _evaluate(expression.right, namespace)
@@ -168,8 +180,7 @@ def _evaluate(expression: ast.expr, namespace: dict[str, Any]) -> Any:
         return ast.literal_eval(expression)
     name, *attributes = ast.unparse(expression.func).split(".")
     make: Any = namespace.get(name) or {"dict": dict, "list": list, "set": set}[name]
-    for attribute in attributes:
-        make = getattr(make, attribute)
+    make = functools.reduce(getattr, attributes, make)
     if make not in (*_SETTINGS_TYPES, *_PATH_MAKERS) and not _is_passive_dataclass(make):
         raise ValueError("not a literal")
     keywords: dict[Any, Any] = {keyword.arg: _evaluate(keyword.value, namespace) for keyword in expression.keywords}
@@ -177,7 +188,7 @@ def _evaluate(expression: ast.expr, namespace: dict[str, Any]) -> Any:
 
 
 def _is_passive_dataclass(cls: Any) -> bool:
-    """Making another one runs none of the user's code."""
+    """Whether this is a dataclass whose constructor runs none of the user's code."""
     if not (isinstance(cls, type) and dataclasses.is_dataclass(cls)) or hasattr(cls, "__post_init__"):
         return False
     return all(field.default_factory in (dataclasses.MISSING, *_SETTINGS_TYPES) for field in dataclasses.fields(cls))
