@@ -49,17 +49,16 @@ def answer(request: c.ChainRequest, path: str, value: Any, kept: dict[str, Any])
     if is_own_attribute and following not in (c.ITEM, c.STORE_ITEM) and stays_to_be_called(value):
         return s.CALLABLE, None
     if following == c.CHANGING_LOOP:
-        if c.gives_own_parts(path.rpartition(".")[2]) if called else copy_policy.holds_its_items(value):
+        has_own_items = c.gives_own_parts(path.rpartition(".")[2]) if called else copy_policy.holds_its_items(value)
+        if has_own_items:
             raise c.changing_loop_error(path)
-        return s.VALUE, value
-    if following == c.CHANGING_FUNCTION:
+    elif following == c.CHANGING_FUNCTION:
         if not called and copy_policy.holds_its_items(value):
             raise TypeError(
                 f"{request.rest[0].name} would change a copy of {path}, and leave the actor's as it is. Call it in a "
                 "method of the actor, or put the copy in a variable, change that, and assign it back"
             )
-        return s.VALUE, value
-    if not copy_policy.is_needed(value, request.rest):
-        return s.VALUE, value
-    kept[request.target] = value
-    return s.KEPT, None
+    elif copy_policy.is_needed(value, request.rest):
+        kept[request.target] = value
+        return s.KEPT, None
+    return s.VALUE, value

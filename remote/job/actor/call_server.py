@@ -33,7 +33,7 @@ _TICK_S = 0.005
 _HOLD_S = 0.001
 """A reply waits at most about this long to be sent with others, and only behind methods that have proved quick."""
 _STALL_S = 0.02
-_SWEEP_S = 10.0
+_ROUTINE_PROBE_S = 10.0
 _LAST_REPLIES_S = 30.0
 _PROBE_S = 0.05
 _EVENTS = 32
@@ -71,7 +71,7 @@ class CallServer:
         self._activity = self._activity_at_tick = 0
         """Rises whenever a thread other than the I/O thread attends to the socket."""
         self._ticking = self._watching = False
-        loop.every(_SWEEP_S, self._sweep)
+        loop.every(_ROUTINE_PROBE_S, self._probe)
         self._start_ticking()
 
     def next_call(self, deadline: float = math.inf) -> Call | None:
@@ -85,7 +85,7 @@ class CallServer:
                     self._service(ready)
                 elif self._unflushed and not self._may_hold(calls[0][1]):
                     self._service()
-                if calls and self._created and not (self._backed_up and self._is_choked()):
+                if calls and self._created and not (self._backed_up and self._has_too_much_unsent()):
                     self._activity += 1
                     if not (self._ticking or self._watching):
                         self._start_ticking()
@@ -151,7 +151,8 @@ class CallServer:
             with self._lock:
                 self._activity += 1
                 self._service()
-                if (now := time.monotonic()) - probed_at > 10 * _PROBE_S:
+                now = time.monotonic()
+                if now - probed_at > 10 * _PROBE_S:
                     probed_at = now
                     self._probe()
             if ready() or now >= deadline:
@@ -195,13 +196,13 @@ class CallServer:
         poller.register(self._poller, select.POLLIN)
         poller.poll(2)
 
-    def _is_choked(self) -> bool:
+    def _has_too_much_unsent(self) -> bool:
         return sum(len(item) for caller in self._backed_up for item in caller.stream.outbox) > limits.UNSENT_REPLY_BYTES
 
     def _flush(self, caller: Caller) -> None:
         caller.stream.flush()
         if caller.gone:
-            caller.stream.outbox.clear()  # The caller stays until the sweep, since its last calls are still to be read.
+            caller.stream.outbox.clear()  # The caller stays until a probe, since its last calls are still to be read.
         if caller.stream.outbox:
             self._backed_up.add(caller)
         elif self._backed_up:
@@ -242,7 +243,7 @@ class CallServer:
                 self._take(caller, frame)
             elif local_socket.ended:
                 self._unwatch_local_socket(local_socket.fd)
-                self._loop.post(self._loop.later, 0.1, self._sweep)
+                self._loop.post(self._loop.later, 0.1, self._probe)
             if not (frame and everything):
                 return
 
@@ -338,17 +339,14 @@ class CallServer:
 
     def _probe(self) -> None:
         """Find and drop the callers that have gone, by sending each one an empty frame."""
-        self._service()
-        for caller in list(self._callers.values()):
-            caller.send(s.EMPTY_FRAME)
-            if caller.gone:
-                self._read_local_socket(caller, everything=True)
-                self._drop(caller)
-        self._service()
-
-    def _sweep(self) -> None:
         with self._lock:
-            self._probe()
+            self._service()
+            for caller in list(self._callers.values()):
+                caller.send(s.EMPTY_FRAME)
+                if caller.gone:
+                    self._read_local_socket(caller, everything=True)
+                    self._drop(caller)
+            self._service()
 
     # The I/O thread's part, while a method runs
 

@@ -50,10 +50,10 @@ def run(
     try:
         call_server = CallServer(loop, spawn)
         job_messages.send(control, job_messages.Listening(os.getpid(), call_server.port))
-        loop.watch(control_fd, lambda: _hear_worker(control, loop, call_server))
+        loop.watch(control_fd, lambda: _read_worker_note(control, loop, call_server))
         io_thread = threading.Thread(target=_run_io_thread, args=(loop,), name="xparl-io", daemon=True)
         io_thread.start()
-        _move_in(spawn)
+        _enter_private_folder(spawn)
     except (OSError, ValueError, ClusterError) as error:
         _announce(control, "not_started", f"could not be started on {host.hostname()}: {error}")
         os._exit(1)
@@ -96,7 +96,7 @@ def _run_io_thread(loop: EventLoop) -> None:
         os._exit(1)
 
 
-def _hear_worker(control: socket.socket, loop: EventLoop, call_server: CallServer) -> None:
+def _read_worker_note(control: socket.socket, loop: EventLoop, call_server: CallServer) -> None:
     note = job_messages.receive(control)
     if isinstance(note, job_messages.Keys):
         call_server.admit(note.keys)
@@ -136,7 +136,7 @@ def _script_object(name: str) -> Any:
         raise AttributeError(f"the main script is not run in an actor, and its {name!r} was not sent here") from None
 
 
-def _move_in(spawn: job_messages.Spawn) -> None:
+def _enter_private_folder(spawn: job_messages.Spawn) -> None:
     folder = os.fsdecode(spawn.folder)
     if spawn.bundle:
         bundle.unpack(Path(os.fsdecode(spawn.bundle)), Path(folder))

@@ -21,7 +21,8 @@ from remote.job_protocol import steps
 from remote.job_protocol.startup import xparl_steps
 from remote.shipping import imports, project
 from remote.shipping.code import modules, namespaces
-from remote.shipping.environment import context, libraries, random_streams, variables, warning_filters
+from remote.shipping.environment import context as contexts
+from remote.shipping.environment import libraries, random_streams, variables, warning_filters
 from remote.shipping.environment.context import Context
 from remote.shipping.files.tree import TreeEntry
 
@@ -34,42 +35,43 @@ _DETACHED_TIMEOUT_S = 1.0
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "wekafs", "panfs")
 
 
-def move_in(told: Context, spawn: job_messages.Spawn, questions: Questions) -> WriteBack | None:
+def enter_project(context: Context, spawn: job_messages.Spawn, questions: Questions) -> WriteBack | None:
     """Set the variables and enter the client's folder or a mirror of it. Return the mirror's `WriteBack`, if any."""
-    questions.creator, questions.shows_logs = told.client, told.shows_logs
-    os.umask(told.umask)
-    if told.near_variables is not None:
-        _set_variables(told, told.near_variables, [])
-        return _enter(told, spawn, None)
+    questions.creator, questions.shows_logs = context.client, context.shows_logs
+    os.umask(context.umask)
+    if context.near_variables is not None:
+        _set_variables(context, context.near_variables, [])
+        return _enter(context, spawn, None)
     detached_timeout_s = 10 if spawn.attempt == 1 else _DETACHED_TIMEOUT_S
-    questions.await_creator(detached_timeout_s if told.unaided else spawn.settings.client_timeout_s)
-    is_near = _is_shared(told, told.cwd, questions)
-    others = list(told.roots)[1:]
-    far_roots = [root for root in others if not _is_shared(told, root, questions)] if is_near else list(told.roots)
-    is_mirrored = told.follows and bool(far_roots)
+    questions.await_creator(detached_timeout_s if context.unaided else spawn.settings.client_timeout_s)
+    is_near = _is_shared(context, context.cwd, questions)
+    far_roots = list(context.roots)
+    if is_near:  # The first root is the working folder, which has just been tested.
+        far_roots = [root for root in far_roots[1:] if not _is_shared(context, root, questions)]
+    is_mirrored = context.follows and bool(far_roots)
     shared_files.is_far = not is_near
     try:
-        _set_variables(told, *questions.ask("arrived", is_near, is_mirrored))
+        _set_variables(context, *questions.ask("arrived", is_near, is_mirrored))
         first = questions.ask("changes", far_roots, 0) if is_mirrored else None
     except Absent:
-        if told.unaided is None:
+        if context.unaided is None:
             raise
-        _set_variables(told, *told.unaided[:2])
-        entries = (TreeEntry(*entry) for entry in told.unaided[3])
+        _set_variables(context, *context.unaided[:2])
+        entries = (TreeEntry(*entry) for entry in context.unaided[3])
         first = 0, [entry for entry in entries if not is_near or project.is_in_any(entry.path, far_roots)]
     if not (is_mirrored and first):
-        return _enter(told, spawn, None)
+        return _enter(context, spawn, None)
     from remote.job.actor.mirror.local_copy import Mirror
 
-    mirror = Mirror(spawn, told, far_roots, questions)
+    mirror = Mirror(spawn, context, far_roots, questions)
     mirror.fill(*first)
-    return _enter(told, spawn, mirror)
+    return _enter(context, spawn, mirror)
 
 
-def _is_shared(told: Context, root: str, questions: Questions) -> bool:
+def _is_shared(context: Context, root: str, questions: Questions) -> bool:
     """Whether the folder at this path is the client's own, and this process can write there if the client can."""
-    (theirs, is_writable), ours = told.roots[root], context.identity_of(root)
-    if theirs is None or ours is None or os.geteuid() not in (told.user_id, 0):
+    (theirs, is_writable), ours = context.roots[root], contexts.identity_of(root)
+    if theirs is None or ours is None or os.geteuid() not in (context.user_id, 0):
         return False
     if not os.access(root, os.R_OK | os.X_OK | (os.W_OK if is_writable else 0)):
         return False
@@ -85,7 +87,7 @@ def _is_shared(told: Context, root: str, questions: Questions) -> bool:
         return ours[2] == theirs[2] and mount is not None and mount.fstype in _NETWORK_FILE_SYSTEMS
 
 
-def _is_marker_seen(root: str, ours: context.Identity, questions: Questions) -> bool:
+def _is_marker_seen(root: str, ours: contexts.Identity, questions: Questions) -> bool:
     """Ask whether the client sees a file that is created here. A copy of a folder can be alike in every other way."""
     marker = Path(root, f".xparl-{os.urandom(8).hex()}")
     try:
@@ -99,27 +101,27 @@ def _is_marker_seen(root: str, ours: context.Identity, questions: Questions) -> 
             marker.unlink()
 
 
-def _set_variables(told: Context, given: variables.Variables, withheld: list[bytes]) -> None:
-    variables.fixed.update(told.fixed_variables)
+def _set_variables(context: Context, given: variables.Variables, withheld: list[bytes]) -> None:
+    variables.fixed.update(context.fixed_variables)
     variables.apply(given.items())
     if xparl_steps.VARIABLE in os.environ:  # A high-priority job's child programs count their steps through this path.
         os.environb[b"PYTHONPATH"] = steps.python_path(os.environb)
     if withheld:
         variables.note_misses(withheld)
-    variables.note_start(told.own_variables)
+    variables.note_start(context.own_variables)
 
 
-def _enter(told: Context, spawn: job_messages.Spawn, mirror: Mirror | None) -> WriteBack | None:
+def _enter(context: Context, spawn: job_messages.Spawn, mirror: Mirror | None) -> WriteBack | None:
     locate = mirror.paths.locate if mirror else str
-    compiled = [] if told.follows and not mirror else told.compiled  # In a shared folder, the client's build works.
-    imports.provider = modules.Catalog(spawn.code, locate if told.follows else None, compiled)
-    if told.follows:
-        os.chdir(locate(told.cwd))
+    compiled = [] if context.follows and not mirror else context.compiled  # A shared folder's own build works here.
+    imports.provider = modules.Catalog(spawn.code, locate if context.follows else None, compiled)
+    if context.follows:
+        os.chdir(locate(context.cwd))
         os.environ["PWD"] = os.getcwd()
         error_hints.in_private_folder = False
-        sys.path[:1] = map(locate, told.search_path)  # The first entry is the private folder.
-    identity.patterns = told.patterns
-    _pose_as_script(told, told.script_file and locate(told.script_file))
+        sys.path[:1] = map(locate, context.search_path)  # The first entry is the private folder.
+    identity.patterns = context.patterns
+    _pose_as_script(context, context.script_file and locate(context.script_file))
     if mirror is None:
         return None
     from remote.job.actor.mirror import file_hooks, write_back
@@ -129,26 +131,26 @@ def _enter(told: Context, spawn: job_messages.Spawn, mirror: Mirror | None) -> W
     return write_back.WriteBack(mirror, spawn.job)
 
 
-def _pose_as_script(told: Context, file: str | None) -> None:
+def _pose_as_script(context: Context, file: str | None) -> None:
     """Make `__main__` pass for the script. `multiprocessing` reads its spec to decide what a spawned child imports."""
     script = vars(sys.modules["__main__"])
-    namespaces.adopt(told.script, script)
+    namespaces.adopt(context.script, script)
     if file:
         script["__file__"] = file
-    if told.script_module != "":
-        script["__spec__"] = ModuleSpec(told.script_module or f"{told.script_package}.__main__".lstrip("."), None)
-    script["__package__"] = told.script_package
-    sys.argv = told.argv
+    if context.script_module != "":
+        script["__spec__"] = ModuleSpec(context.script_module or f"{context.script_package}.__main__".lstrip("."), None)
+    script["__package__"] = context.script_package
+    sys.argv = context.argv
 
 
-def adopt_state(told: Context, number: str) -> None:
+def adopt_state(context: Context, number: str) -> None:
     """Apply the part of the context that needs none of the program's code."""
-    context.lineage = f"{told.number}.{number}"
-    sys.setrecursionlimit(max(told.recursion_limit, sys.getrecursionlimit()))
-    warning_filters.apply(told.warning_filters)
-    if told.follows:  # Only the change history, which is the first observer, stays outside this one.
-        imports.around_import.insert(1, functools.partial(repeated_imports.protect_files, list(told.roots)))
-    imports.around_import.append(random_streams.RandomStreams(told.seeds, context.lineage).importing)
+    contexts.lineage = f"{context.number}.{number}"
+    sys.setrecursionlimit(max(context.recursion_limit, sys.getrecursionlimit()))
+    warning_filters.apply(context.warning_filters)
+    if context.follows:  # Only the change history, which is the first observer, stays outside this one.
+        imports.around_import.insert(1, functools.partial(repeated_imports.protect_files, list(context.roots)))
+    imports.around_import.append(random_streams.RandomStreams(context.seeds, contexts.lineage).importing)
     imports.when_imported("multiprocessing.shared_memory", shared_files.leave_attached_segments_alone)
-    for library, state in told.switches.items():
+    for library, state in context.switches.items():
         imports.when_imported(library, functools.partial(libraries.apply_switches, library, state))

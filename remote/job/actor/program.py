@@ -45,13 +45,13 @@ class ClientProgram:
             variables.note_start(())
             class_body, args, kwargs = values.load(body, buffers)
             return values.load(class_body), args, kwargs
-        told, stages, buffers = startup.unpack(body, buffers)
-        self.write_back = process_setup.move_in(told, self._spawn, self.questions)
-        process_setup.adopt_state(told, f"{number}.{self._spawn.attempt}")
+        context, stages, buffers = startup.unpack(body, buffers)
+        self.write_back = process_setup.enter_project(context, self._spawn, self.questions)
+        process_setup.adopt_state(context, f"{number}.{self._spawn.attempt}")
         shared_files.ask_sender.set(functools.partial(self.questions.ask, "read_mapped"))
 
         def load(stage: startup.Stage) -> Any:
-            self.receiver.apply(stage.update, buffers, self._classes[told.client])
+            self.receiver.apply(stage.update, buffers, self._classes[context.client])
             payload = stage.value.payload(buffers)
             # Loading the environments would import Gymnasium, so that waits until the actor imports it.
             return payload if stage.name == startup.ENVIRONMENTS else values.load(*payload)
@@ -63,7 +63,7 @@ class ClientProgram:
                 imports.when_imported("gymnasium", functools.partial(libraries.register_environments, value))
             elif stage.name == startup.LOGGING:
                 logging_setup.apply_logging(value)
-                for module in told.registering:
+                for module in context.registering:
                     import_for_effect(module)
             elif stage.name == startup.SETUP:
                 identity.setup = value

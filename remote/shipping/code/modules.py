@@ -93,7 +93,8 @@ class Catalog:
     def find(self, name: str, search: Callable[[], ModuleSpec | None]) -> ModuleSpec | None:
         """Find a module. `search` asks the other finders."""
         # Extension modules are built for one machine, so the worker's own installation goes first.
-        if name in self._compiled and (installed := PathFinder.find_spec(name, self._own_path)) and installed.loader:
+        installed = PathFinder.find_spec(name, self._own_path) if name in self._compiled else None
+        if installed and installed.loader:
             self._installed.add(name)
             return installed
         module = self._get(name)

@@ -82,7 +82,8 @@ def _absolute(statement: Statement) -> Statement:
     """Resolve an import that is relative to the script's package, as is possible under `python -m`."""
     package = project.main_namespace().get("__package__")
     while statement.module not in sys.modules and package:
-        if (name := f"{package}.{statement.module}".rstrip(".")) in sys.modules:
+        name = f"{package}.{statement.module}".rstrip(".")
+        if name in sys.modules:
             return statement._replace(module=name)
         package = package.rpartition(".")[0]
     return statement

@@ -79,7 +79,7 @@ class Tree:
 
     def __init__(self, roots: Iterable[str], named: Callable[[], Iterable[str]], packed: Mapping[str, Stamp]) -> None:
         self._roots, self._find_named, self._packed = list(roots), named, packed
-        self._watch = FolderWatch(wanted=not project.mapping.is_mirrored)  # a mirror learns of changes only by asking
+        self._watch = FolderWatch(wanted=not project.mapping.is_mirrored)  # A watch misses a mirror's changes.
         self._entries: dict[str, TreeEntry] = {}
         self._changed: dict[str, int] = {}
         """The generation in which each path last changed, in rising order."""

@@ -52,11 +52,9 @@ class _Swap:
         if type(self._other) is RunPath:
             self._other = self._other.instead_of(present)
         before = _refill(present, self._other) if self._refills else None
-        if before is not None:
-            self._other = before
-        else:
+        if before is None:
             _put(holder, step, self._other)
-            self._other = present
+        self._other = present if before is None else before
 
 
 def _get(holder: Any, step: Step) -> Any:

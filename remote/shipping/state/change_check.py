@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterable
-from operator import getitem, is_
+from itertools import starmap
+from operator import contains, eq, getitem, is_
 from typing import Any
 
 from remote.calls.pickling import definitions
@@ -35,19 +36,17 @@ _WRAPPERS = (
 
 
 class ChangeCheck:
-    """Holds as long as each watched place has the same object as before, and each container has the same length."""
+    """A guard that holds as long as each watched place has the same object, and each container the same length."""
 
     def __init__(self) -> None:
         self._checks = 0
-        self._containers: list[Any] = []
-        self._keys: list[Any] = []
+        self._places: list[tuple[Any, Any]] = []
         self._objects: list[Any] = []
         self._sized: list[Any] = []
         self._sizes: list[int] = []
         self._cells: list[tuple[types.CellType, Any]] = []
-        self._originals: list[dict[bytes, bytes]] = []
-        self._copies: list[dict[bytes, bytes]] = []
-        self._absent: dict[int, tuple[Any, set[str]]] = {}
+        self._copies: list[tuple[dict[bytes, bytes], dict[bytes, bytes]]] = []
+        self._empty_places: list[tuple[Any, Any]] = []
 
     def holds(self) -> bool:
         """A check that runs often is compiled, and nothing may be added to it from then on."""
@@ -56,11 +55,11 @@ class ChangeCheck:
             self.holds = self._compiled()  # type: ignore[method-assign]
         try:
             return (
-                all(map(is_, map(getitem, self._containers, self._keys), self._objects))
+                all(map(is_, starmap(getitem, self._places), self._objects))
                 and all(cell.cell_contents is contents for cell, contents in self._cells)
-                and all(container.keys().isdisjoint(names) for container, names in self._absent.values())
+                and not any(starmap(contains, self._empty_places))
                 and [*map(len, self._sized)] == self._sizes
-                and self._originals == self._copies
+                and all(starmap(eq, self._copies))
             )
         except (LookupError, ValueError):
             return False
@@ -73,14 +72,14 @@ class ChangeCheck:
             objects[f"_{len(objects)}"] = thing
             return f"_{len(objects) - 1}"
 
-        places = zip(self._containers, self._keys, self._objects, strict=True)
+        places = zip(self._places, self._objects, strict=True)
         tests = [
             "True",
-            *(f"{name(container)}[{name(key)}] is {name(value)}" for container, key, value in places),
+            *(f"{name(container)}[{name(key)}] is {name(value)}" for (container, key), value in places),
             *(f"{name(cell)}.cell_contents is {name(contents)}" for cell, contents in self._cells),
-            *(f"{name(key)} not in {name(container)}" for container, keys in self._absent.values() for key in keys),
+            *(f"{name(key)} not in {name(container)}" for container, key in self._empty_places),
             *(f"len({name(sized)}) == {size}" for sized, size in zip(self._sized, self._sizes, strict=True)),
-            *(f"{name(one)} == {name(copy)}" for one, copy in zip(self._originals, self._copies, strict=True)),
+            *(f"{name(one)} == {name(copy)}" for one, copy in self._copies),
         ]
         exec(_HOLDS.format(" and ".join(tests)), objects)
         return objects.pop("holds")  # type: ignore[no-any-return]
@@ -88,11 +87,10 @@ class ChangeCheck:
     def watch_place(self, container: Any, key: Any) -> None:
         """Watch which object is at `container[key]`, but not what is inside that object."""
         if isinstance(container, list | tuple) or key in container:
-            self._containers.append(container)
-            self._keys.append(key)
+            self._places.append((container, key))
             self._objects.append(container[key])
         else:
-            self._watch_absence(container, {key})
+            self._empty_places.append((container, key))
 
     def watch_size(self, container: Any) -> None:
         self._sized.append(container)
@@ -102,11 +100,7 @@ class ChangeCheck:
         self._cells.append((cell, cell.cell_contents))
 
     def watch_copy(self, variables: dict[bytes, bytes]) -> None:
-        self._originals.append(variables)
-        self._copies.append(variables.copy())
-
-    def _watch_absence(self, container: Any, names: set[str]) -> None:
-        self._absent.setdefault(id(container), (container, set()))[1].update(names)
+        self._copies.append((variables, variables.copy()))
 
     def watch_inside(self, value: Any) -> list[Any]:
         """Watch the plain parts of the value, and return the opaque ones, which only a pickle can compare."""
@@ -116,7 +110,7 @@ class ChangeCheck:
             parts = () if mutability.is_constant(current) else inner._watch_one(current)
             if parts is None:
                 opaque.append(current)
-            elif len(inner._keys) > mutability.MOST_PARTS:
+            elif len(inner._places) > mutability.MOST_PARTS:
                 return [value]
             for part in parts or ():
                 if id(part) not in seen:
@@ -162,16 +156,13 @@ class ChangeCheck:
         return [*cells.values(), function.__defaults__, function.__kwdefaults__, function.__dict__ or None]
 
     def extend(self, other: ChangeCheck) -> None:
-        self._containers += other._containers
-        self._keys += other._keys
+        self._places += other._places
         self._objects += other._objects
         self._sized += other._sized
         self._sizes += other._sizes
         self._cells += other._cells
-        self._originals += other._originals
         self._copies += other._copies
-        for container, names in other._absent.values():
-            self._watch_absence(container, names)
+        self._empty_places += other._empty_places
 
 
 class _Items:

@@ -41,7 +41,7 @@ _GENERATOR_TYPES = {
 
 
 @functools.lru_cache(maxsize=1024)
-def _base_names(kind: Any) -> set[str]:
+def _base_names(kind: type) -> set[str]:
     return {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
 
 

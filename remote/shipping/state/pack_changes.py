@@ -130,7 +130,7 @@ def _cache_names(module: str) -> set[str]:
     written = {name for code in writers for name in _names(code, "STORE_GLOBAL")}
     if not names <= written or any(edit.steps[1:] for edit in stuck):
         return set()
-    names = written
+    names = written  # A function that creates the cache may set flags too, such as `_is_ready`.
     readers = [code for code in functions if not names.isdisjoint(_names(code, "LOAD_GLOBAL"))]
 
     def is_lazy(writer: CodeType) -> bool:

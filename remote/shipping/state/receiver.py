@@ -15,7 +15,7 @@ from remote.shipping.environment import variables
 from remote.shipping.state import pack_changes
 from remote.shipping.state.apply_changes import ChangeApplier
 from remote.shipping.state.module_changes import history
-from remote.shipping.state.updates import Update, Values
+from remote.shipping.state.updates import SlotValues, Update
 
 
 class Receiver:
@@ -47,13 +47,13 @@ class Receiver:
         if errors:
             raise errors[0]
 
-    def _wanted(self, slot_group: Values, overrides: bool) -> list[Key]:
+    def _wanted(self, slot_group: SlotValues, overrides: bool) -> list[Key]:
         if not overrides:
             return [key for key, _ in slot_group.versions if key not in self._versions and not _is_there(key)]
         stale = any(self._versions.get(key) != version for key, version in slot_group.versions)
         return [key for key, _ in slot_group.versions] if stale else []
 
-    def _load(self, slot_group: Values, keys: list[Key], buffers: Sequence[Any], errors: list[Exception]) -> None:
+    def _load(self, slot_group: SlotValues, keys: list[Key], buffers: Sequence[Any], errors: list[Exception]) -> None:
         for key in keys:
             del namespaces.arriving[key]
         self._versions.update((key, version) for key, version in slot_group.versions if key in keys)

@@ -42,10 +42,9 @@ def is_abandoned(folder: str) -> bool:
 def run_paths(module: Any, name: str, began_ns: int) -> list[Edit]:
     """Return an edit for each of the module's paths that lies in a folder that was created since `began_ns`."""
     paths = [(steps, path) for steps, path in _paths(module, name, (), 2) if "\0" not in str(path)]
-    new_folders = [os.path.abspath(path) for _, path in paths if _is_new_folder(path, began_ns)]
-    if not new_folders:
-        return []
-    return [Edit(steps, SET, RunPath(p)) for steps, p in paths if project.is_in_any(os.path.abspath(p), new_folders)]
+    new = [os.path.abspath(path) for _, path in paths if _is_new_folder(path, began_ns)]
+    inside = [(steps, path) for steps, path in paths if new and project.is_in_any(os.path.abspath(path), new)]
+    return [Edit(steps, SET, RunPath(path)) for steps, path in inside]
 
 
 def _paths(value: Any, module: str, steps: Steps, depth: int) -> Iterator[tuple[Steps, Any]]:

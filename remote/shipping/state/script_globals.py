@@ -95,8 +95,8 @@ class Slot:
         if origin := _origin_of(name, value):
             # The object belongs to a module, so the slot only refers to it, and the actor's own import computes it.
             self.guard.watch_place(vars(sys.modules[origin[0]]), origin[1])
-            self._opaque = [(part, snapshots.fingerprint(part)) for part in self.guard.watch_inside(value)]
-            self._opaque = [(part, fingerprint) for part, fingerprint in self._opaque if fingerprint]
+            opaque = [(part, snapshots.fingerprint(part)) for part in self.guard.watch_inside(value)]
+            self._opaque = [(part, fingerprint) for part, fingerprint in opaque if fingerprint]
             self.is_exact = not self._opaque
             self.needs.add((MODULE, origin[0]))
             if previous:

@@ -40,7 +40,7 @@ class Pickle(msgspec.Struct):
         return self.body, buffers[slice(*self.buffers)]
 
 
-class Values(msgspec.Struct):
+class SlotValues(msgspec.Struct):
     versions: list[tuple[Key, str]]
     pickle: Pickle
 
@@ -60,7 +60,7 @@ class Update(msgspec.Struct, omit_defaults=True):
 
     overrides: bool = True
     """If false, the update only adds what the actor lacks, since one actor must not overwrite another's globals."""
-    values: list[Values] = []
+    values: list[SlotValues] = []
     settings: list[Setting] | None = None
     """All the changes to modules that hold now, or None if they are as before."""
     epochs: dict[str, int] = {}
@@ -87,10 +87,10 @@ class Sent:
     def forget(self) -> None:
         """Send everything again, since updates in transit may be lost. The actor skips the versions that it has."""
         self.view: View | None = None
-        self._sure: set[Key] = set()
+        self._sure: set[Key] = set()  # These keys were sent since the last `forget`, and so cannot be lost.
         self._changes: list[str] | None = None
         self._modules: dict[str, Imported] = self._first_modules
-        self._variables = self._variables and dict.fromkeys(self._variables, b"\0")
+        self._variables = self._variables and dict.fromkeys(self._variables, b"\0")  # No real value has a NUL.
 
     def copy(self) -> Sent:
         twin = copy.copy(self)
@@ -105,7 +105,8 @@ class Sent:
         for slots, payload in view.slot_groups:
             stale = [slot for slot in slots if self._is_stale(slot)]
             if stale:
-                update.values.append(Values([(slot.key, slot.version) for slot in slots], Pickle.of(payload, buffers)))
+                versions = [(slot.key, slot.version) for slot in slots]
+                update.values.append(SlotValues(versions, Pickle.of(payload, buffers)))
             for slot in stale:
                 if slot.key in self._slots and self._slots[slot.key].version != slot.version:
                     changed.add(slot.key)

@@ -78,7 +78,7 @@ class Tracker:
     """
 
     def __init__(self, cls: type | None, whole: bool, say: Callable[[str], object], keeps: bool = True) -> None:
-        self._lineage = cls.__mro__ if cls else ()
+        self._bases = cls.__mro__ if cls else ()
         self._whole, self._say, self._keeps = whole, say, keeps
         self._needs = NO_NEEDS
         self._views: dict[Needs, View] = {}
@@ -135,9 +135,9 @@ class Tracker:
 
     def _find_reach(self, view: View, method: str, generous: bool) -> set[Key]:
         """Follow the needs, but enter a method only if reached code names it, or Python or a base class may call it."""
-        own = [cls for cls in self._lineage if not definitions.is_importable(cls)]
+        own = [cls for cls in self._bases if not definitions.is_importable(cls)]
         tokens = {definitions.token_of(cls) for cls in own}
-        hooked = any(cls not in own and cls.__module__ not in _PASSIVE_BASES for cls in self._lineage)
+        has_library_base = any(cls not in own and cls.__module__ not in _PASSIVE_BASES for cls in self._bases)
         methods = {key for key, slot in view.slots.items() if key[0] in tokens and _is_method(slot)}
         waiting: list[Need] = list(self._needs)
         if generous:
@@ -146,9 +146,9 @@ class Tracker:
         reached: set[Need] = set()
         while waiting:
             need = waiting.pop()
-            if need in methods and need[1] not in names:  # type: ignore[index]
-                by_python = need[1][:2] == "__" or hooked or "getattr" in names  # type: ignore[index]
-                if need[1] == "__init__" or not by_python:  # type: ignore[index]
+            if isinstance(need, tuple) and need in methods and need[1] not in names:
+                may_run_unnamed = need[1][:2] == "__" or has_library_base or "getattr" in names
+                if need[1] == "__init__" or not may_run_unnamed:
                     continue
             if need not in reached:
                 reached.add(need)

@@ -45,7 +45,7 @@ class Known:
 
 
 class Mirror:
-    def __init__(self, spawn: job_messages.Spawn, told: Context, roots: list[str], questions: Questions) -> None:
+    def __init__(self, spawn: job_messages.Spawn, context: Context, roots: list[str], questions: Questions) -> None:
         self.job_folder = Path(os.fsdecode(spawn.claim)).parent
         self.top = os.path.realpath(self.job_folder / "mirror")
         self._scratch = os.path.join(self.top, "__pycache__")
@@ -56,14 +56,14 @@ class Mirror:
         """Files to which the actor has only appended since they were last copied."""
         self.postponed: dict[str, TreeEntry] = {}
         """The client's newer entries for files that the actor has changed too, or is appending to."""
-        self._told, self.roots, self._bundle = told, roots, Path(os.fsdecode(spawn.named_files))
+        self._context, self.roots, self._bundle = context, roots, Path(os.fsdecode(spawn.named_files))
         self._packed = bundle.places(self._bundle) if spawn.named_files else {}
         self.unwatched: dict[str, Stamp | None] = {}
         """The folders that the client does not watch, each with its stamp when it was listed, if it was."""
         self.generation, self.fresh_until = 0, 0.0
         self._receipts: list[Receipt] = []
         self._thread = threading.local()
-        self.paths = MirrorPaths(self.top, told, roots)
+        self.paths = MirrorPaths(self.top, context, roots)
         self.has_links = False
         self.unconfirmed: set[str] = set()
         """Files that the client has just taken. It may remove one before its watch has ever seen it."""
@@ -92,7 +92,7 @@ class Mirror:
         """Build the mirror. Files that an earlier attempt wrote and did not send stay, as the actor's own work."""
         with self.working():
             os.makedirs(self._scratch, exist_ok=True)
-            (self.job_folder / "cwd").write_bytes(os.fsencode(self._told.cwd))
+            (self.job_folder / "cwd").write_bytes(os.fsencode(self._context.cwd))
             for name, receipt in receipts.read(self.job_folder).items():
                 path = os.fsdecode(name)
                 if (status := self.status(path)) and stat.S_ISREG(status.st_mode):
@@ -125,11 +125,10 @@ class Mirror:
         elif self.is_modified(path) or (path in self.appending and not at_start):
             self.postponed[path] = entry
         elif entry.kind == GONE:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self.top + path)
+            Path(self.top + path).unlink(missing_ok=True)
             del self.known[path]
         else:
-            is_original = at_start or entry.stamp[1] <= self._told.made_at_ns
+            is_original = at_start or entry.stamp[1] <= self._context.made_at_ns
             base = known.base if known and not at_start else entry.stamp if is_original else None
             self._place(entry, self.known.setdefault(path, Known(entry, base)), base)
 
@@ -191,7 +190,7 @@ class Mirror:
         elif self.status(path):
             for name in os.listdir(self.top + path):
                 self.apply(TreeEntry(os.path.join(path, name), GONE))
-            if os.listdir(self.top + path) or project.is_inside(self._told.cwd, path):
+            if os.listdir(self.top + path) or project.is_inside(self._context.cwd, path):
                 return False
             os.rmdir(self.top + path)
         self.unwatched.pop(path, None)
@@ -212,8 +211,7 @@ class Mirror:
         elif entry.delivery == tree.PACKED and os.fsencode(path[1:]) in self._packed:
             self._store(known, self._unpacked(*self._packed[os.fsencode(path[1:])]))
         else:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self.top + path)
+            Path(self.top + path).unlink(missing_ok=True)
             os.mknod(self.top + path, stat.S_IFSOCK | 0o600)
             self.note(path, known)
             if entry.delivery >= tree.NAMED:
@@ -222,8 +220,7 @@ class Mirror:
 
     def _link(self, known: Known, target: str) -> None:
         local, self.has_links = self.top + known.entry.path, True
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(local)
+        Path(local).unlink(missing_ok=True)
         os.symlink(self.top + target if os.path.isabs(target) else target, local)
         known.copy = stamp_of(os.lstat(local))
         self.note(known.entry.path, known)
@@ -290,7 +287,7 @@ class Mirror:
 
     def fetch_error(self, path: str, why: str) -> RuntimeError:
         """Return a RuntimeError, since a program may well take an `OSError` to mean that there is no such file."""
-        name = os.path.relpath(path, self._told.cwd)
+        name = os.path.relpath(path, self._context.cwd)
         return RuntimeError(
             f"{name} {why}. This actor's worker does not share the client's folder, so name it in "
             f"remote.connect(distributed_files=[{name!r}]), or keep it where the worker can read it"

@@ -18,14 +18,14 @@ _OF_A_MACHINE = tuple(
 class MirrorPaths(project.PathMapping):
     is_mirrored = True
 
-    def __init__(self, top: str, told: Context, roots: list[str]) -> None:
-        self.top, self._roots, self._is_all_far = top, roots, told.cwd in roots
+    def __init__(self, top: str, context: Context, roots: list[str]) -> None:
+        self.top, self._roots, self._is_all_far = top, roots, context.cwd in roots
         # If the project is `/` or `/tmp`, most paths in it still mean the worker's own files.
         self._clients = {root for root in roots if not project.is_inside("/tmp", root)}
-        near = [root for root in told.roots if root not in roots]
+        near = [root for root in context.roots if root not in roots]
         self._workers = {*near, sys.prefix, os.path.dirname(os.path.dirname(os.path.dirname(top)))}
         self._hidden_in_home = os.path.expanduser("~/.")
-        self._lstat = os.lstat
+        self._lstat = os.lstat  # This is the real function, since the file hooks are installed later.
 
     def locate(self, path: str) -> str:
         """Return where one of the program's folders or modules is in this actor."""

@@ -41,6 +41,7 @@ class PathPreparer:
                     mirror.written_here.add(absolute)
                 return None, None
             entry = self._prepare(path, intent)
+            # If the path leads through links, their targets must be prepared too.
             for _ in range(_MOST_LINKS if mirror.has_links else 0):
                 target = os.path.realpath(mirror.top + path)
                 home_target = mirror.paths.home(target)
@@ -67,7 +68,7 @@ class PathPreparer:
         """Return the client's entry if a placeholder is left. Raises `RuntimeError` if a file cannot be fetched."""
         mirror = self._mirror
         self._refresh()
-        self._reach(path)
+        self._look_up_parts(path)
         if path in mirror.postponed:
             mirror.apply(mirror.postponed.pop(path))
         known = mirror.known.get(path)
@@ -96,7 +97,7 @@ class PathPreparer:
             if mirror.fresh_until:  # A slow answer must not be followed by another question at once.
                 mirror.fresh_until = time.monotonic() + _FRESH_S
 
-    def _reach(self, path: str) -> None:
+    def _look_up_parts(self, path: str) -> None:
         """Look up each part of the path that lies in a folder which the client does not watch."""
         mirror = self._mirror
         folder = os.sep
@@ -117,10 +118,8 @@ class PathPreparer:
             folder = child
 
     def _is_unknown(self, path: str) -> bool:
-        in_project = project.is_in_any(path, self._mirror.roots)
-        return (
-            in_project and self._mirror.unwatched[os.path.dirname(path)] is None and self._mirror.status(path) is None
-        )
+        is_unlisted = self._mirror.unwatched[os.path.dirname(path)] is None
+        return is_unlisted and project.is_in_any(path, self._mirror.roots) and self._mirror.status(path) is None
 
     def _list(self, folder: str, most: int) -> bool:
         """Make a real folder with a placeholder for each of its entries. Return False if those are not known."""
@@ -140,12 +139,8 @@ class PathPreparer:
 
     def _prepare_folder(self, path: str, intent: int) -> None:
         mirror = self._mirror
-        if (
-            intent in (LIST, TREE)
-            and path in mirror.unwatched
-            and (path, True) not in self._checked
-            and mirror.status(path)
-        ):
+        may_be_stale = path in mirror.unwatched and (path, True) not in self._checked
+        if intent in (LIST, TREE) and may_be_stale and mirror.status(path):
             if not self._list(path, tree.LISTED_ENTRIES) and project.is_in_any(path, mirror.roots):
                 why = f"cannot be listed: it has over {tree.LISTED_ENTRIES:,} entries, or its client has gone"
                 raise mirror.fetch_error(path, why)

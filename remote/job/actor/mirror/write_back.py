@@ -20,13 +20,12 @@ from remote.system import host
 class WriteBack:
     def __init__(self, mirror: Mirror, job: str) -> None:
         self.mirror, self._job, self._pid = mirror, job, os.getpid()
-        self._waiting: dict[str, bool] = {}
-        """The paths that may have changed, each with whether it is known to have been written."""
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
         """The callers and the folders that the user has already been warned about."""
         with mirror.working():
             mirror.watch.changes()
             self._waiting = dict.fromkeys(self._beneath(os.sep), False)
+            """The paths that may have changed, each with whether it is known to have been written."""
         self._is_due = True
 
     def deliver(self, caller: Caller | None) -> None:
@@ -40,7 +39,7 @@ class WriteBack:
                 return
             with mirror.working():
                 self._note(touched)
-                self._tell_of_strays(caller)
+                self._warn_of_files_outside(caller)
                 self._send(caller)
 
     def _note(self, touched: dict[str, bool] | None) -> None:
@@ -77,7 +76,7 @@ class WriteBack:
             taken, error = mirror.questions.ask("take", files) if files else ([], None)
         except Absent:
             self._is_due = True
-            self._tell_of_absence(caller)
+            self._warn_that_creator_left(caller)
             return
         self._is_due = False
         self._waiting = {path: written for path, written in self._waiting.items() if path in still_open}
@@ -117,14 +116,14 @@ class WriteBack:
         link = os.fsencode(os.readlink(mirror.top + path)) if stat.S_ISLNK(status.st_mode) else b""
         return FileEntry(os.fsencode(path), stamp, status.st_mode, link, mirror.receipt_for(path, known))
 
-    def _tell_of_strays(self, caller: Caller | None) -> None:
+    def _warn_of_files_outside(self, caller: Caller | None) -> None:
         """Warn of a file outside the project that stays here, though the client has a folder of the same name."""
         mirror = self.mirror
         while mirror.written_here:
             path = mirror.written_here.pop()
-            if (folder := os.path.dirname(path)) in self._told or not os.path.isfile(path):
+            if (folder := os.path.dirname(path)) in self._warned or not os.path.isfile(path):
                 continue
-            self._told.add(folder)
+            self._warned.add(folder)
             with contextlib.suppress(Absent):
                 is_there = mirror.questions.ask("look_up", path).stamp[0:1] == (os.path.getsize(path),)
                 is_ours = folder in (tempfile.gettempdir(), "/tmp") or f"{os.sep}." in path
@@ -135,9 +134,9 @@ class WriteBack:
                         to=caller,
                     )
 
-    def _tell_of_absence(self, caller: Caller | None) -> None:
-        if caller and caller.name not in self._told:
-            self._told.add(caller.name)
+    def _warn_that_creator_left(self, caller: Caller | None) -> None:
+        if caller and caller.name not in self._warned:
+            self._warned.add(caller.name)
             self.mirror.questions.say(
                 f"has written files that wait on {host.hostname()}, since the program that made it has gone. "
                 f"`xparl fetch {self._job}` brings them",
