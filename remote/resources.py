@@ -1,7 +1,5 @@
 """Amounts of CPU, memory, GPU and time: how users write them, and the integers that the cluster counts in."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re
@@ -10,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 UNIT = 10_000
-"""One CPU or one GPU. Fractions are counted in whole parts of this, so that sums are exact."""
+"""One CPU or one GPU. The cluster counts fractions in whole parts of this number, so that sums are exact."""
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -36,7 +34,7 @@ class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
     container: bool = False
     priority: Priority = "normal"
     has_peers: bool = False
-    """It is one of several ranks. The master sets this in a group's request."""
+    """Whether the job is one of several ranks. The master sets this field in a group's request."""
 
     def __post_init__(self) -> None:
         if self.gpu > UNIT and self.gpu % UNIT:
@@ -60,7 +58,7 @@ class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def parse_count(value: Any, what: str) -> int:
-    """Read a number of CPUs or GPUs as parts of `UNIT`. It rounds down, so that three thirds fit in one."""
+    """Read a number of CPUs or GPUs as parts of `UNIT`, rounded down so that three thirds fit in one."""
     number = _number(value, what)
     if number > 1e9:
         raise ValueError(f"{what} is too large: {value!r}")
@@ -109,7 +107,7 @@ def _number(value: Any, what: str) -> float:
 
 
 def as_number(parts: int) -> float:
-    """Parts of `UNIT` as users count them: 2 rather than 2.0."""
+    """Convert parts of `UNIT` to the number that a user would write: 2 rather than 2.0."""
     return parts // UNIT if parts % UNIT == 0 else parts / UNIT
 
 

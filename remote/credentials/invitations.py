@@ -11,9 +11,9 @@
 
 Either side may send `Quit` at any point. CURVE proves that each end holds its key, and the code covers both keys.
 
-A short code can be matched by trying, so neither side may choose anything once it can tell the code. Whoever learns
-it first can still give up and try again. That is why the offer is the one to commit: a false inviter, who may knock as
-often as it likes, learns no code that the owner is not shown, and a false offer gets one try for each `invite`.
+A short code can be matched by trial, so neither side may choose anything once it can compute the code. The side that
+learns the code first can still give up and try again, which is why the offer commits. A false inviter may knock as
+often as it likes, but learns no code that the machine's owner is not shown. A false offer gets one try per `invite`.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ def _digest(*parts: object) -> bytes:
 
 
 def fingerprint(key: bytes) -> str:
-    """An offer's id. At 80 bits, nobody can find another key to go with it."""
+    """Return the id of the offer with this key. At 80 bits, nobody can find another key with the same id."""
     return _digest("xparl offer", key)[:10].hex()
 
 

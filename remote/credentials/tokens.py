@@ -28,7 +28,7 @@ def new_id() -> str:
 
 
 def derive(secret: bytes, purpose: str) -> bytes:
-    """Another secret, from which the first cannot be found."""
+    """Derive another secret, from which the first cannot be found."""
     return hmac.digest(secret, purpose.encode(), "sha256")
 
 
@@ -40,7 +40,7 @@ def public_key(secret: bytes) -> bytes:
 
 
 def password(secret: bytes) -> bytes:
-    """What stands for the secret on a link without encryption. It does not open the master's port."""
+    """Return what a peer sends for the secret on an unencrypted connection. The master does not accept it."""
     return derive(secret, "password").hex().encode()
 
 
@@ -49,12 +49,12 @@ def password_key(presented: bytes) -> bytes:
 
 
 def keys_of(secret: bytes) -> tuple[bytes, bytes]:
-    """What a listener must know to admit the secret's holder, with encryption and without."""
+    """Return the two keys by which a listener admits the secret's holder: with encryption, and without."""
     return public_key(secret), password_key(password(secret))
 
 
 class Token(msgspec.Struct, frozen=True):
-    """The master's public key and one secret. The role is a hint for messages; the master decides."""
+    """The master's public key and one secret. `role` only words messages: the master keeps the real role."""
 
     role: Role
     master_key: bytes
@@ -69,7 +69,7 @@ class Token(msgspec.Struct, frozen=True):
 
     @classmethod
     def parse(cls, text: str, source: str) -> Token:
-        """`source` says where the text came from. No error repeats the text."""
+        """Read a token. Errors name `source`, the place that the text came from, and never repeat the text."""
         match = _PASTED.fullmatch("".join(text.split()))
         if not match or match[2] not in get_args(Role):
             raise ClusterError(f"wrong token: {source} is not an xparl token. `xparl token` prints one")

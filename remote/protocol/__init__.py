@@ -1,1 +1,2 @@
-"""What xparl's processes say to each other, and the records and limits that they share. Data only."""
+"""What xparl's processes say to each other, and the records, limits and rules that they share. No I/O.
+Start with `records.py`, then `messages/`."""

@@ -41,13 +41,13 @@ JOBS_PER_MESSAGE = 1000
 """Commands are submitted, listed and cancelled in pieces, so that the master never pauses for long."""
 
 PREREQUISITES = 100_000
-"""The commands in one such piece, times the jobs that each waits for."""
+"""The number of commands in one message, times the number of jobs that each waits for."""
 
 LOSSES = 3
 """How often a command in a private folder is queued again because its worker was lost."""
 
 LOG_BYTES = GIB
-"""The log of one job. Past it, its start and its end are kept."""
+"""The log of one job. Of a longer log, the start and the end are kept."""
 
 BLOB_STORE_BYTES = 16 * GIB
 """Bundles and constructor arguments that the master holds for live jobs."""

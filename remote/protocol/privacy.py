@@ -1,9 +1,7 @@
 """What listings leave out of other users' jobs.
 
-The master applies this for whoever asks it. The monitor asks as the owner, and applies it again for each viewer.
+The master applies these rules to each request. The monitor asks as the owner, and applies them again for each viewer.
 """
-
-from __future__ import annotations
 
 import re
 from collections.abc import Callable
@@ -16,7 +14,7 @@ MayTouch = Callable[[str], bool]
 """Whether the viewer may see all of a job that belongs to this user."""
 
 _ERROR = re.compile(r"(failed in its constructor|could not be started[^:]*): .*", re.DOTALL)
-"""The endings that quote an error, which can hold a job's arguments, paths or secrets."""
+"""Matches the endings that quote an error, because an error can hold a job's arguments, paths or secrets."""
 
 
 def without_error(text: str) -> str:
@@ -25,7 +23,7 @@ def without_error(text: str) -> str:
 
 
 def job_for(job: JobView, may_touch: MayTouch) -> JobView:
-    """An item of any kind is left out, since it is part of the command's arguments."""
+    """Hide the error and the item of another user's job. The item is part of the command's arguments."""
     return job if may_touch(job.user) else replace(job, item=None, reason=without_error(job.reason))
 
 

@@ -1,4 +1,4 @@
-"""The nouns of the cluster, as they travel in messages and rest in the master's store.
+"""The records that describe workers, jobs and grants, in messages and in the master's store.
 
 Fields are encoded by name. A new field needs a default, and none may be renamed: stored records must keep opening.
 """
@@ -10,13 +10,13 @@ import msgspec
 from remote.resources import Amount, Priority, Resources
 
 Id = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-z][0-9a-z-]{0,39}\Z")]
-"""Ids become file names, so nothing else may pass for one."""
+"""Ids become file names, so the pattern admits nothing that could name another path."""
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Label = Annotated[str, msgspec.Meta(max_length=1000)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 Capacity = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
-"""Of one machine. Small enough for a whole cluster's sum to fit in a message."""
+"""An amount on one machine. The bound lets the sum over a whole cluster fit in a message."""
 Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Variables = tuple[tuple[bytes, bytes], ...]
 
@@ -26,7 +26,7 @@ Cause = Literal["finished", "cancelled", "crashed", "lost", "no_room", "not_star
 
 
 UNBUFFERED = {b"PYTHONUNBUFFERED": b"1"}
-"""For every command. On a pipe Python would hold back what is printed, and lose it when the job is ended."""
+"""Set for every command. On a pipe, Python would buffer what is printed and lose it when the job is killed."""
 
 
 def printable(text: str, limit: int = 1000) -> str:
@@ -35,7 +35,7 @@ def printable(text: str, limit: int = 1000) -> str:
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
-    pass
+    """The base of all records: immutable, and encoded without the fields that have their defaults."""
 
 
 class Settings(Record, frozen=True):
@@ -53,12 +53,12 @@ class Settings(Record, frozen=True):
 
     @property
     def connection_timeout_s(self) -> float:
-        """A little longer than the master waits, so that a dead machine is reported as such, not as a broken link."""
+        """A little longer than the master waits, so that a dead machine is not reported as a broken connection."""
         return self.worker_timeout_s + 1
 
 
 class Principal(Record, frozen=True):
-    """Who holds a secret. `keys` are what a listener sees of it, and of the secret that this user's jobs call with."""
+    """The holder of a token. `keys` are the `tokens.keys_of` of the token, then those of the user's call secret."""
 
     user: str
     role: Role
@@ -75,11 +75,11 @@ class Gpu(Record, frozen=True):
     model: Label
     memory: Annotated[int, msgspec.Meta(ge=1, le=1 << 48)]
     exclusive: bool = False
-    """Its compute mode admits one process at a time."""
+    """The GPU's compute mode admits one process at a time."""
 
 
 class MemoryLimit(Record, frozen=True):
-    """A machine's memory, or a cgroup's limit. Workers that name an equal one share it."""
+    """A machine's memory, or a cgroup's limit. Workers that report equal limits share that memory."""
 
     id: Label
     size: Capacity
@@ -108,13 +108,13 @@ class WorkerSpec(Record, frozen=True):
     engine: Label = ""
     """The container engine that works there, if any."""
     origin: Label = ""
-    """What started it, such as "ssh:HOST" or "slurm:JOBID"."""
+    """What started the worker, such as "ssh:HOST" or "slurm:JOBID"."""
     ends_at: Annotated[float, msgspec.Meta(ge=0, le=1e12)] | None = None
-    """When its allocation ends, in Unix seconds."""
+    """When the worker's allocation ends, in Unix seconds."""
     idle_timeout_s: Seconds = 0.0
-    """It is sent away after this long without a job. 0 is never."""
+    """The master dismisses the worker after this long without a job. 0 means never."""
     memory_limits: Annotated[tuple[MemoryLimit, ...], msgspec.Meta(max_length=16)] = ()
-    """The outermost first."""
+    """The limits that the worker runs under, outermost first."""
 
 
 class Throttle(Record, frozen=True, omit_defaults=False):
@@ -122,7 +122,7 @@ class Throttle(Record, frozen=True, omit_defaults=False):
 
     state: Literal["learning", "sharing", "idle", "no_signal"]
     share: float
-    """The part of recent time in which they were let run."""
+    """The fraction of recent time in which the low jobs were allowed to run."""
     speed: float | None
     """The high job's recent speed, as a part of its speed alone."""
     note: Label
@@ -137,7 +137,7 @@ class GpuLoad(Record, frozen=True):
     utilisation: int | None = None
     temperature: int | None = None
     held: tuple[tuple[Id, Amount], ...] = ()
-    """Bytes by job, where the driver says. Only while a high or low job is on the GPU."""
+    """The bytes that each job holds. Filled in only while a high or low job is on the GPU, if the driver tells."""
     throttle: Throttle | None = None
     silent: bool = False
     """The GPU no longer answers, and is given to no job."""
@@ -155,7 +155,7 @@ class WorkerLoad(Record, frozen=True):
     unfetched_bytes: Amount = 0
     machine_cpus: Capacity = 0
     machine_memory: Capacity = 0
-    """What `cpu_percent` and `memory_used` are parts of."""
+    """The whole machine's CPUs and memory, which `cpu_percent` and `memory_used` refer to."""
 
 
 class GpuShare(Record, frozen=True):
@@ -163,7 +163,7 @@ class GpuShare(Record, frozen=True):
     gpu: int
     memory: int
     expected: int = 0
-    """Of a high or low job that can share the GPU with the other kind: the bytes that it is taken to need."""
+    """The bytes that a high or low job is assumed to need, or 0 if it cannot share the GPU with the other kind."""
 
 
 class Grant(Record, frozen=True):
@@ -200,16 +200,16 @@ class Command(Record, frozen=True):
     argv: tuple[bytes, ...] = ()
     item: bytes = b""
     environment: Digest | None = None
-    """The submitter's variables but the secrets, as MessagePack of pairs of bytes. Without it, the worker's."""
+    """The blob of the submitter's variables, less secrets, as MessagePack pairs. With None, the worker's apply."""
     time_limit_s: Seconds = 0.0
     retries: Amount = 0
     after: tuple[Id, ...] = ()
     image: Label = ""
     data_image: Label = ""
     followed: bool = False
-    """Its submitter reads all its output, so it is held back when it is about to outrun its log."""
+    """The submitter reads all the output, so the worker pauses the job before its log would drop unread output."""
     variables: Label = ""
-    """A digest of `environment`, less what differs between logins. It tells the jobs of a shell's loop apart."""
+    """A digest of `environment`, less what differs between logins. It tells apart the jobs of a shell's loop."""
 
 
 class JobSpec(Record, frozen=True):
@@ -237,7 +237,7 @@ class JobSpec(Record, frozen=True):
     code: Digest | None = None
     """The client's own modules, as it imported them."""
     follows_client: bool = False
-    """It runs in its client's working folder, or in a mirror of it, and not in a private one."""
+    """The job runs in its client's working folder, or in a mirror of that folder, and not in a private one."""
 
     @property
     def blobs(self) -> list[str]:
@@ -254,7 +254,7 @@ class Place(Record, frozen=True):
     gpus: tuple[int, ...] = ()
     encrypted: bool = True
     silence_s: Seconds = 9.0
-    """How long a link to it may be silent before it counts as broken."""
+    """How long a connection to the process may be silent before it counts as broken."""
     log_offset: Amount = 0
     """Where this attempt's output starts in the job's log."""
     key: bytes = b""
@@ -276,16 +276,16 @@ class Ending(Record, frozen=True):
     signal: int | None = None
     stderr: str = ""
     gpu_memory: Amount = 0
-    """Of a job that gave way for want of GPU memory: what its next attempt should book."""
+    """If the job was preempted for lack of GPU memory, the bytes that its next attempt should book."""
     plain_exit: bool = False
     """The command exited of its own accord, so the text says no more than the exit code."""
 
 
-PREEMPTED = Ending("preempted", "made room for a job of higher priority")
+PREEMPTED = Ending("preempted", "was preempted by a job of higher priority")
 
 
 class Report(Record, frozen=True):
-    """A worker's word on one attempt. `gone` says that no process of it is left."""
+    """What a worker knows of one attempt. `gone` says that none of the attempt's processes is left."""
 
     job: Id
     attempt: Amount

@@ -31,10 +31,10 @@ class Policy(NamedTuple):
 
 
 def for_command(retries: int, private_folder: bool) -> Policy:
-    """In the submitter's folder a loss is not free, since a worker that is only cut off may still be writing there."""
+    """Return a command's policy. A loss is free only in a private folder: a worker that is cut off may still write."""
     return Policy(retries, free_if_blameless=True, free_losses=limits.LOSSES if private_folder else 0)
 
 
 def for_item(retries: int) -> Policy:
-    """Without retries nothing is free, since the user is then promised that no item runs twice."""
+    """Return an item's policy. Without retries nothing is free, since the user is promised that no item runs twice."""
     return Policy(retries, free_if_blameless=retries > 0)

@@ -1,7 +1,5 @@
 """Which environment variables look like secrets."""
 
-from __future__ import annotations
-
 import re
 
 _SECRET_NAME = re.compile(

@@ -29,7 +29,7 @@ class GpuView(msgspec.Struct):
     jobs: list[str]
     high: list[str] = []
     low: list[str] = []
-    """Both are among `jobs`. Low jobs are not counted in what is booked."""
+    """The jobs in `high` and `low` are also in `jobs`. What is booked does not count low jobs."""
     throttle: Throttle | None = None
     lost: bool = False
     """The GPU no longer answers, and is given to no job."""
@@ -56,10 +56,10 @@ class WorkerView(msgspec.Struct):
     ends_at: float | None = None
     unfetched_jobs: int = 0
     unfetched_bytes: int = 0
-    """Of ended jobs' files that nobody has fetched. Workers that share a state folder show the same ones."""
+    """Files of ended jobs that nobody has fetched. Workers that share a state folder report the same files."""
     machine_cpus: int = 0
     machine_memory: int = 0
-    """What `cpu_percent` and `memory_used` are parts of. The worker may offer less. They are 0 until it has said."""
+    """The whole machine's amounts, which `cpu_percent` and `memory_used` refer to. 0 until the worker reports."""
 
 
 class ClientView(msgspec.Struct):
@@ -101,7 +101,7 @@ class JobView(msgspec.Struct):
     preemptions: int = 0
     first_started_at: float | None = None
     run_s: float = 0.0
-    """Of all the attempts that have ended."""
+    """The total running time of the attempts that have ended."""
     rerun_of: str | None = None
     plain_exit: bool = False
     """The command exited of its own accord, so `reason` says no more than `exit_code`."""
@@ -111,7 +111,7 @@ class JobView(msgspec.Struct):
         return self.state in ("queued", "running")
 
     def duration_s(self, now: float) -> float:
-        """How long it has waited, or else how long its latest attempt has run."""
+        """Return how long a queued job has waited, or else how long the job's latest attempt has run."""
         since = self.submitted_at if self.state == "queued" else self.started_at or self.submitted_at
         return max((self.ended_at or now) - since, 0)
 
@@ -121,7 +121,7 @@ class ShareView(msgspec.Struct):
     usage: float
     """Recent use, in CPU seconds."""
     share: float
-    """That as a part of everyone's."""
+    """`usage` as a fraction of all users' use."""
     running: int
     queued: int
     next: bool
@@ -133,9 +133,9 @@ class Event(msgspec.Struct):
     subject: str
     text: str
     count: int = 1
-    """Above 1, it also stands for earlier events that were like it."""
+    """A count above 1 includes earlier, similar events that are no longer listed."""
     user: str = ""
-    """Whose job it is about, if the master still knows the job."""
+    """The user of the job that the event is about, if the master still knows the job."""
 
 
 class ClusterView(msgspec.Struct):
@@ -149,9 +149,9 @@ class ClusterView(msgspec.Struct):
     clients: list[ClientView]
     jobs: list[JobView]
     job_counts: dict[str, int]
-    """Of every job that the master knows, by state; `jobs` may be cut short."""
+    """How many jobs the master knows in each state. `jobs` may list only some of them."""
     events: list[Event]
     shares: list[ShareView] = []
-    """Least recent use first."""
+    """The user with the least recent use comes first."""
     latest_rerun: str | None = None
-    """The newest copy's id. Only when this changes does anything change about a job that has ended."""
+    """The id of the newest rerun. The views of ended jobs change only when this id does."""
