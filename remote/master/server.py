@@ -1,4 +1,4 @@
-"""The master's loop: it joins the decisions in `cluster` to a socket, a clock and the store."""
+"""The master's event loop, which connects the decisions in `cluster` to a socket, a clock and the store."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from pathlib import Path
 from remote.credentials import tokens
 from remote.files.blobs import BlobFolder
 from remote.home.locations import private_folder
-from remote.master.cluster import Cluster, Identity, StoredState
+from remote.master.cluster import Cluster
 from remote.master.services.blob_service import BlobService
 from remote.master.services.relay import Relay
 from remote.master.state.accounts import owner_token
+from remote.master.state.cluster_state import Identity, StoredState
 from remote.master.state.event_file import EventFile
 from remote.master.state.journal import Sends, Writes
 from remote.protocol import messages as m
@@ -29,8 +30,8 @@ log = logging.getLogger(__name__)
 _BLOB_MESSAGES = m.PutBlob, m.GetBlob
 _TICK_S = 0.1
 _GATHER_S = 0.02
-_CROWD = 50
-"""With this many workers, heartbeats are worth gathering."""
+_MANY_WORKERS = 50
+"""With this many workers, the master pauses after a batch of only heartbeats, to read more of them at once."""
 
 
 class Master:
@@ -40,7 +41,7 @@ class Master:
         self._blobs = BlobFolder(private_folder(folder / "blobs"))
         self._store = None
         if durable:
-            from remote.master.state.store import Store  # the embedded cluster is spared SQLite
+            from remote.master.state.store import Store  # The embedded cluster never loads SQLite.
 
             self._store = Store(folder / "master.db")
         secret = self._store.secret() if self._store else tokens.new_secret()
@@ -67,7 +68,7 @@ class Master:
         self._event_file = EventFile(self.cluster.journal.events, folder / "events.json" if durable else None)
 
     def run(self) -> None:
-        """Raises `ClusterError` on a broken invariant. Nothing more is then stored or sent, and jobs go on."""
+        """Serve until `stop`. On a broken invariant, store and send nothing more, and raise. Jobs go on running."""
         self._loop.every(_TICK_S, self._tick)
         self._loop.every(30, lambda: self._blobs.trim(self.cluster.jobs.blobs_in_use))
         try:
@@ -103,7 +104,7 @@ class Master:
             self._batch_time = self._batch_time or time.time()
             try:
                 self.cluster.handle(peer, ref, message, self._batch_time)
-            except Exception:  # it may be the message's fault, and is only refused if it has left the ledger whole
+            except Exception:  # The message may be to blame. If the state is still valid, the listener only refuses it.
                 self._guard.run(self.cluster.validate)
                 if not self._guard.error:
                     raise
@@ -119,7 +120,7 @@ class Master:
 
     def _after_batch(self, count: int) -> None:
         self._flush()
-        if self._only_heartbeats and len(self.cluster.workers) >= _CROWD:
+        if self._only_heartbeats and len(self.cluster.workers) >= _MANY_WORKERS:
             self._listener.pause(_GATHER_S)
         self._only_heartbeats, self._batch_time = True, 0.0
 
@@ -135,7 +136,7 @@ class Master:
         for peer, message, ref in sends:
             try:
                 self._listener.send(peer, message, ref)
-            except (OverflowError, ValueError) as error:  # one answer that cannot be encoded must not cost the others
+            except (OverflowError, ValueError) as error:  # A message that cannot be encoded must not stop the others.
                 log.exception("failed to send a message")
                 self._listener.send(peer, m.Refused("internal", f"the request failed: {error!r}"), ref)
 
@@ -147,5 +148,5 @@ class Master:
 def _user_name() -> str:
     try:
         return printable(getpass.getuser())
-    except (KeyError, OSError):  # a container's user often has no name
+    except (KeyError, OSError):  # A container's user often has no name.
         return f"uid{os.getuid()}"

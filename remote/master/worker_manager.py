@@ -6,18 +6,19 @@ import heapq
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 
-from remote.master.scheduling import fair_share, launchable, placement, wait_reasons
+from remote.master.scheduling import launchable, placement, wait_reasons
 from remote.master.scheduling.memory_pool import MemoryPool
 from remote.master.scheduling.queue import Bucket, Reservation, ResourceRequest, WaitingQueue
+from remote.master.scheduling.queue_order import UseOf, weight
 from remote.master.scheduling.ranking import Ranking
 from remote.master.scheduling.worker_capacity import Holding, WorkerCapacity
 from remote.protocol.records import GpuLoad, Grant, MemoryLimit, WorkerSpec
 from remote.resources import UNIT, as_number
 
-_FIRST_TIMEOUT_S = 10.0
+_FIRST_RESERVATION_S = 10.0
 _ADVANCE_S = 60.0
 """Within one pass a grant counts as this much use, so that users who are about level share the room that has opened."""
 
@@ -36,12 +37,11 @@ class WorkerManager:
         self._changed: set[str] = set()
         """Workers that may now fit a request that they did not fit at the last pass."""
         self._pass_due = False
-        self._grants_of: Counter[str] = Counter()
-        """By program."""
+        self._grants_by_program: Counter[str] = Counter()
         self._reserving: set[Bucket] = set()
         self._low_num = 0
         self._crowding: dict[str, dict[str, Grant]] = {}
-        """By worker: the new grants that low jobs there may be in the way of."""
+        """For each worker with low jobs, the new grants that `preempt` has yet to look at."""
         self._launchable = launchable.LaunchableWorkers()
 
     # Workers
@@ -53,18 +53,18 @@ class WorkerManager:
             self._capacities[spec.id] = capacity = WorkerCapacity(spec)
             for limit in dict.fromkeys(spec.memory_limits):
                 capacity.pools.append(self._pools.setdefault(limit, MemoryPool(limit.size)))
-                capacity.pools[-1].capacities[spec.id] = capacity
+                capacity.pools[-1].workers.add(spec.id)
             self._note_change(capacity)
 
     def remove_worker(self, worker: str) -> list[str]:
-        """Returns the jobs that held grants on it."""
+        """Forget the worker, and return the jobs that held grants on it."""
         with self._lock:
             capacity = self._capacities.pop(worker)
             self._changed.update(capacity.neighbours())
             for limit, pool in zip(dict.fromkeys(capacity.spec.memory_limits), capacity.pools, strict=True):
                 pool.booked -= capacity.memory_booked
-                del pool.capacities[worker]
-                if not pool.capacities:
+                pool.workers.remove(worker)
+                if not pool.workers:
                     del self._pools[limit]
             self._ranking.remove(worker)
             self._changed.discard(worker)
@@ -73,21 +73,21 @@ class WorkerManager:
             self._unreserve_worker(worker)
             for job, holding in capacity.holdings.items():
                 del self._granted[job]
-                self._count_off(holding.program)
+                self._uncount_grant(holding.program)
             return list(capacity.holdings)
 
     def update_worker(
         self, worker: str, closed: str = "", gpus: Iterable[GpuLoad] = (), left_s: float = math.inf
     ) -> None:
-        """Note why the worker takes no new job if it takes none, the GPUs' load, and how long it will stay."""
+        """Note why the worker takes no new job (if so), its GPUs' load, and the time until its allocation ends."""
         with self._lock:
             capacity = self._capacities[worker]
             capacity.left_s = min(capacity.left_s, left_s)
             changed, capacity.closed = capacity.closed != closed, closed
             for load in gpus:
-                if gpu := capacity.gpus.capacities.get(load.uuid):
+                if gpu := capacity.gpus.by_uuid.get(load.uuid):
                     changed |= load.outside < gpu.load.outside or load.silent != gpu.load.silent
-                    if gpu.admits_low and (gpu.shares or gpu.lows):  # the room for a low job depends on their use
+                    if gpu.admits_low and (gpu.shares or gpu.lows):  # Room for a low job depends on these jobs' use.
                         changed |= (load.used, load.held) != (gpu.load.used, gpu.load.held)
                     self._pass_due |= bool(self._reserving) and load.outside != gpu.load.outside
                     gpu.load = load
@@ -112,13 +112,13 @@ class WorkerManager:
                 self._pass_due = True
 
     def update_job(self, job: str) -> None:
-        """The job is over: free its grant, or withdraw its request and that of its whole group. Twice is harmless."""
+        """Free an ended job's grant, or withdraw its request and its whole group's. A repeat is harmless."""
         with self._lock:
             if job in self._granted:
                 capacity = self._granted[job]
-                self._changed.update(
-                    [capacity.spec.id, *(capacity.neighbours() if capacity.holdings[job].grant.memory else ())]
-                )
+                self._changed.add(capacity.spec.id)
+                if capacity.holdings[job].grant.memory:
+                    self._changed.update(capacity.neighbours())
                 self._give_back(job)
             elif job in self._queue:
                 bucket, request = self._queue.find(job)
@@ -130,44 +130,40 @@ class WorkerManager:
         """Enter a grant that an earlier master made."""
         with self._lock:
             self._take(job, grant, program, ends_by)
-            if grant.priority == "low":  # it may be entered after a job that it was in the way of
+            if grant.priority == "low":  # A job that preempted this one may have been restored before it.
                 held = self._capacities[grant.worker].holdings
                 normal = {other: held[other].grant for other in held if held[other].grant.priority == "normal"}
                 self._crowding.setdefault(grant.worker, {}).update(normal)
 
-    def schedule(self, now: float, use_of: Callable[[str], float] | None = None) -> list[tuple[str, Grant]]:
-        """Grant all that can be granted: first to the user with the least use, in CPU seconds, and then oldest first.
-
-        With no change since the last call it does nothing.
-        """
+    def schedule(self, now: float, use_of: UseOf | None = None) -> list[tuple[str, Grant]]:
+        """Make every grant that fits: first for the user with the least recent use, and then oldest first."""
         with self._lock:
             self._launchable.expire(now)
-            for bucket in [
-                bucket for bucket in self._reserving if bucket.reservation and bucket.reservation.expires <= now
-            ]:
-                self._reserve(bucket, now)
+            for bucket in list(self._reserving):
+                if bucket.reservation and bucket.reservation.expires <= now:
+                    self._reserve(bucket, now)
             grants: list[tuple[str, Grant]] = []
             while self._changed or self._pass_due:
                 changed = [self._capacities[worker] for worker in self._changed]
                 self._changed, self._pass_due = set(), False
-                self._pass(changed, now, use_of, grants)
+                grants += self._pass(changed, now, use_of)
             return grants
 
-    def evict(self) -> dict[str, int]:
-        """The low jobs that must make room for the grants made since the last call. They keep theirs until over.
+    def preempt(self) -> dict[str, int]:
+        """Return the low jobs that the grants since the last call preempt. Each keeps its grant until it has ended.
 
-        Each comes with the GPU memory that it is to book from now on, or 0.
+        Each job comes with the GPU memory that it is to book from now on, or 0 for no change.
         """
         with self._lock:
-            evicted: dict[str, int] = {}
+            preempted: dict[str, int] = {}
             for worker, grants in sorted(self._crowding.items()):
-                evicted |= self._capacities[worker].evict(grants.values())
+                preempted |= self._capacities[worker].preempt(grants.values())
                 self._ranking.update(self._capacities[worker])
             self._crowding.clear()
-            return evicted
+            return preempted
 
     def waiting_for(self, worker: str, in_vain: bool = False) -> list[str]:
-        """The jobs for which no other worker will do. With `in_vain`, only those that it has no time left for."""
+        """Return the jobs that wait for this very worker. With `in_vain`, only those that it has no time for."""
         with self._lock:
             buckets = [bucket for bucket in self._queue.buckets.values() if bucket.head.worker == worker]
             buckets = [bucket for bucket in buckets if not (in_vain and self._capacities[worker].suits(bucket.head))]
@@ -182,7 +178,7 @@ class WorkerManager:
             return wait_reasons.explain(request, self._capacities.values(), self._launchable.capacities())
 
     def buckets(self) -> list[Bucket]:
-        """The waiting requests. They are for reading only, on the thread that schedules."""
+        """Return the buckets of waiting requests. Only the thread that schedules may read them."""
         with self._lock:
             return list(self._queue.buckets.values())
 
@@ -221,7 +217,7 @@ class WorkerManager:
             return as_number(sum(capacity.gpus.free for capacity in self._capacities.values()))
 
     def capacity(self, worker: str) -> WorkerCapacity:
-        """A worker's totals (`spec`), vacant amounts (`cpus`, `gpus`) and grants (`holdings`), as a copy."""
+        """Return a copy of a worker's totals (`spec`), vacant amounts (`cpus`, `gpus`) and grants (`holdings`)."""
         with self._lock:
             return self._capacities[worker].copy()
 
@@ -230,7 +226,7 @@ class WorkerManager:
             return not self._capacities[worker].holdings
 
     def preempted_by(self, grant: Grant) -> list[str]:
-        """The low jobs that must be gone before the grant's job starts."""
+        """Return the low jobs that must be gone before the grant's job starts."""
         with self._lock:
             return self._capacities[grant.worker].preempted_by(grant)
 
@@ -246,25 +242,20 @@ class WorkerManager:
                 capacity.validate(settled=worker not in self._crowding)
             assert len(self._granted) == sum(len(capacity.holdings) for capacity in self._capacities.values())
             for pool in self._pools.values():
-                assert pool.capacities and pool.booked == sum(
-                    self._capacities[worker].memory_booked for worker in pool.capacities
-                )
+                assert pool.workers
+                assert pool.booked == sum(self._capacities[worker].memory_booked for worker in pool.workers)
             assert self._low_num == sum(len(capacity.lows) for capacity in self._capacities.values())
             assert not any(job in self._queue for job in self._granted)
             holdings = [holding for capacity in self._capacities.values() for holding in capacity.holdings.values()]
-            assert self._grants_of == Counter(holding.program for holding in holdings)
+            assert self._grants_by_program == Counter(holding.program for holding in holdings)
             assert self._ranking.matches(self._capacities.values())
             assert self._reserving == {bucket for bucket in self._queue.buckets.values() if bucket.reservation}
 
     # Scheduling
 
-    def _pass(
-        self,
-        changed: list[WorkerCapacity],
-        now: float,
-        use_of: Callable[[str], float] | None,
-        grants: list[tuple[str, Grant]],
-    ) -> None:
+    def _pass(self, changed: list[WorkerCapacity], now: float, use_of: UseOf | None) -> list[tuple[str, Grant]]:
+        """Try the head of each bucket in turn, and go on with a bucket for as long as its heads fit."""
+        grants: list[tuple[str, Grant]] = []
         users = {bucket.head.user for bucket in self._queue.buckets.values()}
         use = {user: use_of(user) if use_of else 0.0 for user in users}
         oldest: dict[str, int] = {}
@@ -273,7 +264,7 @@ class WorkerManager:
                 oldest[bucket.head.user] = min(bucket.arrival, oldest.get(bucket.head.user, bucket.arrival))
 
         def rank(bucket: Bucket) -> tuple[bool, float, int, bool, int, Bucket]:
-            """A high request takes the turn of its user's oldest one, and so overtakes nobody else's."""
+            """A high request takes the turn of its user's oldest request, and so overtakes no other user."""
             user, high = bucket.head.user, bucket.head.resources.priority == "high"
             return bucket.is_low, use[user], oldest[user] if high else bucket.arrival, not high, bucket.arrival, bucket
 
@@ -284,12 +275,10 @@ class WorkerManager:
         while buckets:
             low, ranked_at, _, _, _, bucket = heapq.heappop(buckets)
             request = bucket.head
-            if ranked_at < use[request.user]:
+            if ranked_at < use[request.user]:  # The user has had a grant since this bucket was ranked.
                 heapq.heappush(buckets, rank(bucket))
                 continue
-            hopeful = (
-                bucket.held_back or not bucket.blocked or any(capacity.offer(request.resources) for capacity in changed)
-            )
+            hopeful = bucket.held_back or not bucket.blocked or any(one.offer(request.resources) for one in changed)
             bucket.held_back = False
             # A low job holds up nobody, so it neither reserves nor heeds a reservation.
             placed = self._place(bucket, [] if low else ahead, now) if hopeful else None
@@ -300,34 +289,36 @@ class WorkerManager:
                 continue
             grants += placed
             if use_of and len(users) > 1:
-                use[request.user] += sum(fair_share.weight(grant) for _, grant in placed) / UNIT * _ADVANCE_S
+                use[request.user] += sum(weight(grant) for _, grant in placed) / UNIT * _ADVANCE_S
             self._pass_due |= any_held_back
             self._unreserve(bucket)
             self._queue.remove(request.jobs[0])
             if bucket.requests:
                 heapq.heappush(buckets, rank(bucket))
+        return grants
 
     def _place(self, bucket: Bucket, ahead: list[Bucket], now: float) -> list[tuple[str, Grant]] | None:
         """Grant all of the head's jobs, or none."""
         request = bucket.head
-        holds_any = request.program in self._grants_of
+        holds_any = request.program in self._grants_by_program
         placed: list[tuple[str, Grant]] = []
         gpus: dict[str, set[str]] = {}
-        """By worker: the GPUs of the jobs that have been placed there."""
+        """For each worker, the GPUs of the jobs that have been placed there."""
         step = request.per_worker or 1
         while len(placed) < len(request.jobs):
             jobs = request.jobs[len(placed) : len(placed) + step]
             for capacity in self._candidates(request, gpus):
                 if request.per_worker and capacity.spec.id in gpus:
                     continue
-                if grants := self._try(jobs, bucket, holds_any, capacity, gpus.get(capacity.spec.id, ()), ahead, now):
+                grants = self._try(jobs, bucket, holds_any, capacity, gpus.get(capacity.spec.id, ()), ahead, now)
+                if grants:
                     break
             else:
                 for job, _ in placed:
                     self._give_back(job)
                 return None
             for job, grant in zip(jobs, grants, strict=True):
-                # A command is a program of its own to the actors that it creates.
+                # A command has no client, so it is itself the program of the actors that it creates.
                 self._take(job, grant, request.program or job, now + request.time_limit_s)
                 placed.append((job, grant))
                 gpus.setdefault(capacity.spec.id, set()).update(share.uuid for share in grant.gpus)
@@ -346,7 +337,7 @@ class WorkerManager:
         return list(zip(request.jobs, grants, strict=True))
 
     def _candidates(self, request: ResourceRequest, gpus: dict[str, set[str]]) -> Iterator[WorkerCapacity]:
-        """Best first. Those where high or normal jobs would meet low ones come last."""
+        """Yield workers, best first. Those where low jobs would meet other jobs come last."""
         wanted = request.resources
         if self._low_num or wanted.priority == "low":
             for capacity in self._ranking.candidates(wanted, apart=True):
@@ -365,7 +356,7 @@ class WorkerManager:
         ahead: list[Bucket],
         now: float,
     ) -> list[Grant] | None:
-        """The grants that `jobs` would get on one worker, if all fit. It leaves the book as it was."""
+        """Return the grants that `jobs` would get on one worker, if all fit. Nothing stays booked."""
         if len(jobs) == 1 and not ahead:
             grant = capacity.offer(bucket.head.resources, peers_gpus)
             return [grant] if grant else None
@@ -385,7 +376,7 @@ class WorkerManager:
         return grants if len(grants) == len(jobs) else None
 
     def _holds_back(self, earlier: Bucket, grant: Grant, request: ResourceRequest, holds_any: bool, now: float) -> bool:
-        """Whether a request that is ahead forbids this grant."""
+        """Whether the reservation of an earlier request forbids this grant. `holds_any` is about its program."""
         # Reserving only once somebody is about to overtake keeps a queue of equal requests cheap.
         reservation = earlier.reservation or self._reserve(earlier, now)
         needed, count = earlier.head.resources, reservation.workers.get(grant.worker)
@@ -397,8 +388,8 @@ class WorkerManager:
                 return False
         if not holds_any:
             return True
-        # A program may need this job before it can end the ones that are awaited. If an awaited program is itself
-        # in the queue, it may in turn be waiting on any program that holds something.
+        # The reservation may wait for a program that needs this job before it can finish. And if an awaited program is
+        # itself in the queue, that program may be waiting for any program that holds a grant.
         awaited = placement.programs_awaited(needed, reservation, self._capacities)
         others = (bucket for bucket in self._queue.buckets.values() if bucket is not earlier)
         return request.program not in awaited and not any(bucket.head.program in awaited for bucket in others)
@@ -406,7 +397,7 @@ class WorkerManager:
     def _take(self, job: str, grant: Grant, program: str, ends_by: float) -> None:
         self._granted[job] = capacity = self._capacities[grant.worker]
         self._order += 1
-        self._grants_of[program] += 1
+        self._grants_by_program[program] += 1
         capacity.take(job, Holding(grant, program, self._order, ends_by))
         self._ranking.update(capacity)
         self._low_num += grant.priority == "low"
@@ -415,25 +406,26 @@ class WorkerManager:
 
     def _give_back(self, job: str) -> None:
         capacity = self._granted.pop(job)
-        self._count_off(capacity.holdings[job].program)
+        self._uncount_grant(capacity.holdings[job].program)
         self._low_num -= job in capacity.lows
         self._crowding.get(capacity.spec.id, {}).pop(job, None)
         capacity.give_back(job)
         self._ranking.update(capacity)
 
-    def _count_off(self, program: str) -> None:
-        self._grants_of[program] -= 1
-        if not self._grants_of[program]:
-            del self._grants_of[program]
+    def _uncount_grant(self, program: str) -> None:
+        self._grants_by_program[program] -= 1
+        if not self._grants_by_program[program]:
+            del self._grants_by_program[program]
 
     def _reserve(self, bucket: Bucket, now: float) -> Reservation:
-        """Reserve, or reserve afresh, which lets through programs that have come to hold the worker meanwhile.
+        """Reserve workers for the bucket's head, or renew the reservation.
 
-        That ends any deadlock. Patience doubles each time, so it outgrows the jobs in the way and nobody starves.
+        A renewal lets through the programs that have got grants there meanwhile, which ends any deadlock. The timeout
+        doubles each time, so it outgrows the jobs that block the head, and no request starves.
         """
         earlier = bucket.reservation
         workers = placement.workers_to_reserve(bucket.head, self._capacities.values())
-        timeout_s = 2 * earlier.timeout_s if earlier and earlier.workers else _FIRST_TIMEOUT_S
+        timeout_s = 2 * earlier.timeout_s if earlier and earlier.workers else _FIRST_RESERVATION_S
         self._unreserve(bucket)
         bucket.reservation = Reservation(workers, self._order, timeout_s, now + timeout_s)
         self._reserving.add(bucket)
@@ -446,10 +438,9 @@ class WorkerManager:
             bucket.reservation = None
 
     def _unreserve_worker(self, worker: str) -> None:
-        for bucket in [
-            bucket for bucket in self._reserving if bucket.reservation and worker in bucket.reservation.workers
-        ]:
-            self._unreserve(bucket)
+        for bucket in list(self._reserving):
+            if bucket.reservation and worker in bucket.reservation.workers:
+                self._unreserve(bucket)
 
     def _note_change(self, capacity: WorkerCapacity) -> None:
         self._ranking.update(capacity)

@@ -4,9 +4,10 @@ import msgspec
 
 from remote.credentials.tokens import public_key
 from remote.exceptions import ClusterError
-from remote.master.cluster import Cluster, Identity, StoredState
-from remote.master.scheduling.fair_share import UserUsage
+from remote.master.cluster import Cluster
 from remote.master.state.accounts import owner_token
+from remote.master.state.cluster_state import Identity, StoredState
+from remote.master.state.fair_share import UserUsage
 from remote.master.state.job import Job
 from remote.protocol.records import Principal, WorkerSpec
 from remote.transport.listener import Peer

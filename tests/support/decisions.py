@@ -3,8 +3,9 @@
 import itertools
 
 from remote.credentials.tokens import public_key
-from remote.master.cluster import Cluster, Identity, StoredState
+from remote.master.cluster import Cluster
 from remote.master.state.accounts import owner_token
+from remote.master.state.cluster_state import Identity, StoredState
 from remote.protocol import messages as m
 from remote.protocol.records import Ending, Gpu, JobSpec, Place, Report, Settings, WorkerSpec
 from remote.resources import GIB, UNIT, Resources

@@ -7,7 +7,7 @@ from remote.resources import Resources
 
 
 class CpuResource:
-    """Holds what is free; the totals are in the worker's spec."""
+    """The amounts that are free. The totals are in the worker's spec."""
 
     __slots__ = ("cpu", "memory", "slots")
 

@@ -1,4 +1,4 @@
-"""One worker's GPUs, and the shares of them that jobs hold. Low jobs are a second layer, not taken from free."""
+"""One worker's GPUs, and the shares of them that jobs hold. To normal and high jobs, low jobs' shares are free."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from remote.resources import UNIT, Resources
 
 
 class GpuCapacity:
+    """One GPU. `shares` and the booked amounts are those of normal and high jobs; `lows` are those of low jobs."""
+
     __slots__ = ("gpu_booked", "load", "lows", "memory_booked", "shares", "spec")
 
     def __init__(self, gpu: Gpu) -> None:
@@ -22,11 +24,12 @@ class GpuCapacity:
 
     @property
     def has_outsider(self) -> bool:
-        """Up to a tenth of a GPU goes to a desktop or a driver, and must not keep whole or half GPUs from jobs."""
+        """Whether outside processes hold over a tenth of the memory. Less may be a desktop, and blocks no job."""
         return self.load.outside * 10 > self.spec.memory
 
     @property
     def admits_low(self) -> bool:
+        """Whether every job in `shares` is a high job that can share the GPU with low ones."""
         return all(share.expected for share in self.shares.values())
 
     @property
@@ -34,11 +37,11 @@ class GpuCapacity:
         return sum(share.gpu for share in self.lows.values())
 
     def matches(self, wanted: Resources) -> bool:
-        """The model of a GPU that is yet to be launched may be unknown."""
+        """Whether the GPU is of the wanted model. A GPU that is yet to be launched may have none, and matches."""
         return not self.spec.model or wanted.gpu_model.casefold() in self.spec.model.casefold()
 
     def share_for(self, wanted: Resources) -> GpuShare | None:
-        """What the request would book here, if there is room."""
+        """Return the share that the request would book here, or None if there is no room."""
         if self.load.silent or not self.matches(wanted):
             return None
         size, outside = self.spec.memory, self.load.outside
@@ -58,7 +61,7 @@ class GpuCapacity:
         return GpuShare(self.spec.uuid, gpu, memory, expected) if fits else None
 
     def _sole_share(self, wanted: Resources) -> GpuShare | None:
-        """The driver would refuse a second process, so even a small request books the whole GPU."""
+        """Book all of a GPU in exclusive mode, even for a small request: the driver refuses a second process."""
         taken = self.shares or self.has_outsider or (self.lows and wanted.priority == "low")
         fits = wanted.gpu_memory <= self.spec.memory - self.load.outside
         return GpuShare(self.spec.uuid, UNIT, self.spec.memory) if fits and not taken else None
@@ -74,16 +77,16 @@ class GpuCapacity:
         return GpuShare(self.spec.uuid, gpu, memory, memory if throttled else 0) if memory <= room else None
 
     def room_beside(self, lows: dict[str, GpuShare]) -> int:
-        """The bytes that would be left with only these of the low jobs here. Below zero, they are too many."""
+        """Return the bytes that would be free with only these low jobs here. The result is negative if too many."""
         held, size = dict(self.load.held), self.spec.memory
         taken = sum(gpu_memory.claim(share, held.get(job, 0), size) for job, share in self.shares.items())
         taken += sum(max(share.memory, held.get(job, 0)) for job, share in lows.items())
-        if not held and self.shares and lows == self.lows:  # the driver does not say whose it is
+        if not held and self.shares and lows == self.lows:  # The driver gives only the total, not each job's bytes.
             taken = max(taken, (self.load.used or 0) - self.load.outside)
         return size - taken - (self.load.outside if self.has_outsider else 0)
 
     def blocking_jobs(self, staying: dict[str, GpuShare]) -> list[str]:
-        """Those of the low jobs that must go for the sake of the others on the GPU: the latest first."""
+        """Return the low jobs among `staying` that the GPU's other jobs have no room for. The latest go first."""
         if not self.shares:
             return []
         kept = {job: share for job, share in staying.items() if share.expected and self.admits_low}
@@ -92,40 +95,41 @@ class GpuCapacity:
         return [job for job in staying if job not in kept]
 
     def next_booking(self, job: str) -> int:
-        """What a low job that leaves for want of memory must book from now on, or 0 if it has kept to its booking."""
+        """Return the bytes that a preempted low job must book from now on, or 0 if it kept to its booking."""
         held = dict(self.load.held).get(job, 0)
         outgrown = self.admits_low and held > self.lows[job].memory
         return gpu_memory.next_booking(held, self.spec.memory) if outgrown else 0
 
 
 class GpuResource:
-    __slots__ = ("capacities", "free")
+    __slots__ = ("by_uuid", "free")
 
     def __init__(self, spec: WorkerSpec) -> None:
-        self.capacities = {gpu.uuid: GpuCapacity(gpu) for gpu in spec.gpus}
-        self.free = len(self.capacities) * UNIT
+        self.by_uuid = {gpu.uuid: GpuCapacity(gpu) for gpu in spec.gpus}
+        self.free = len(self.by_uuid) * UNIT
 
     def copy_from(self, other: GpuResource) -> None:
         self.free = other.free
-        for gpu, source in zip(self.capacities.values(), other.capacities.values(), strict=True):
+        for gpu, source in zip(self.by_uuid.values(), other.by_uuid.values(), strict=True):
             gpu.load, gpu.shares, gpu.lows = source.load, dict(source.shares), dict(source.lows)
             gpu.gpu_booked, gpu.memory_booked = source.gpu_booked, source.memory_booked
 
     def pick(self, wanted: Resources, avoid: Container[str] = ()) -> tuple[GpuShare, ...] | None:
         """Choose GPUs: the fullest that has room and then the smallest, so that whole and big ones stay free.
 
-        One with a job of the other layer comes last.
+        A GPU on which a low job would meet a normal or high one comes last.
         """
         if not wanted.wants_gpu:
             return ()
         count = max(wanted.gpu // UNIT, 1)
-        capacities = sorted(self.capacities.values(), key=_order_for_low if wanted.priority == "low" else _order)
-        shares = [share for gpu in capacities if gpu.spec.uuid not in avoid and (share := gpu.share_for(wanted))]
+        gpus = sorted(self.by_uuid.values(), key=_order_for_low if wanted.priority == "low" else _order)
+        offers = [gpu.share_for(wanted) for gpu in gpus if gpu.spec.uuid not in avoid]
+        shares = [share for share in offers if share]
         return tuple(shares[:count]) if len(shares) >= count else None
 
     def take(self, job: str, grant: Grant) -> None:
         for share in grant.gpus:
-            gpu = self.capacities[share.uuid]
+            gpu = self.by_uuid[share.uuid]
             if grant.priority == "low":
                 gpu.lows[job] = share
             else:
@@ -134,7 +138,7 @@ class GpuResource:
 
     def give_back(self, job: str, grant: Grant) -> None:
         for share in grant.gpus:
-            gpu = self.capacities[share.uuid]
+            gpu = self.by_uuid[share.uuid]
             if grant.priority == "low":
                 del gpu.lows[job]
             else:

@@ -14,19 +14,20 @@ _VALID_S = 30.0
 _MOST_WORKERS = 256
 _MOST_SHAPES = 32
 _MOST_JOBS = 10_000
-"""These bound the work of one question. A launcher asks again."""
+"""These limits bound the work of answering one launcher. The launcher asks again if it needs more."""
 
 
 class LaunchableWorkers:
     def __init__(self) -> None:
         self._offers: dict[WorkerSpec, tuple[list[WorkerCapacity], float]] = {}
+        """For each shape of worker: the workers that could be launched, and when that offer expires."""
 
     def capacities(self) -> list[WorkerCapacity]:
-        return [capacity for capacities, _ in self._offers.values() for capacity in capacities]
+        return [worker for workers, _ in self._offers.values() for worker in workers]
 
     def offer(self, shape: WorkerSpec, count: int, left_s: float, now: float) -> None:
         self._offers.pop(shape, None)
-        self._offers[shape] = _empty_capacities(shape, count, left_s), now + _VALID_S
+        self._offers[shape] = _empty_workers(shape, count, left_s), now + _VALID_S
         if len(self._offers) > _MOST_SHAPES:
             del self._offers[next(iter(self._offers))]
 
@@ -36,27 +37,23 @@ class LaunchableWorkers:
 
 
 def demand(buckets: Iterable[Bucket], shape: WorkerSpec, count: int, left_s: float) -> int:
-    """How many such workers, up to `count`, the waiting requests would use."""
-    capacities, budget = _empty_capacities(shape, count, left_s), _MOST_JOBS
+    """Return how many workers of this shape, up to `count`, the waiting requests would use."""
+    workers, budget = _empty_workers(shape, count, left_s), _MOST_JOBS
     for bucket in buckets:
         request = bucket.head
-        if not (capacities and capacities[0].suits(request) and capacities[0].capacity(request.resources, 1)):
+        if not (workers and workers[0].suits(request) and workers[0].room_for(request.resources, 1)):
             continue
         missing = min(len(request.jobs) * len(bucket.requests), budget)
-        for capacity in capacities:
-            taken = capacity.fill(request.resources, min(request.per_worker or missing, missing))
+        for worker in workers:
+            taken = worker.fill(request.resources, min(request.per_worker or missing, missing))
             missing, budget = missing - taken, budget - taken - 1
             if not missing:
                 break
         if budget <= 0:
             break
-    return sum(bool(capacity.holdings) for capacity in capacities)
+    return sum(bool(worker.holdings) for worker in workers)
 
 
-def _empty_capacities(shape: WorkerSpec, count: int, left_s: float) -> list[WorkerCapacity]:
-    capacities = [
-        WorkerCapacity(replace(shape, id=f"launchable-{number}")) for number in range(min(count, _MOST_WORKERS))
-    ]
-    for capacity in capacities:
-        capacity.left_s = left_s
-    return capacities
+def _empty_workers(shape: WorkerSpec, count: int, left_s: float) -> list[WorkerCapacity]:
+    specs = (replace(shape, id=f"launchable-{number}") for number in range(min(count, _MOST_WORKERS)))
+    return [WorkerCapacity(spec, left_s) for spec in specs]

@@ -1,4 +1,4 @@
-"""Which workers could hold a request, and which it may not take from a request that has waited longer."""
+"""Which workers could hold a request, and whether a grant would delay a request that has a reservation."""
 
 from __future__ import annotations
 
@@ -13,44 +13,43 @@ from remote.resources import Resources
 _UNKNOWN_WAIT_S = 600.0
 
 
-def spread(request: ResourceRequest, capacities: Iterable[WorkerCapacity], outsiders: bool = False) -> dict[str, int]:
-    """How many of the request's jobs each worker would take if all were idle, earlier ones first. Empty if too few."""
+def spread(request: ResourceRequest, workers: Iterable[WorkerCapacity], outsiders: bool = False) -> dict[str, int]:
+    """Return how many of the request's jobs each worker would take if all were idle, or {} if some find no room."""
     missing, shares = len(request.jobs), {}
     step = min(request.per_worker, missing)
     remainder = missing % step if step else 0
-    for capacity in capacities:
-        share = capacity.suits(request) and capacity.capacity(request.resources, step or missing, outsiders)
+    for worker in workers:
+        share = worker.suits(request) and worker.room_for(request.resources, step or missing, outsiders)
         if step and (share < step or missing < step):
             share, remainder = (remainder, 0) if share >= remainder else (0, remainder)
         if share:
-            shares[capacity.spec.id] = share
+            shares[worker.spec.id] = share
             missing -= share
             if not missing:
                 return shares
     return {}
 
 
-def workers_to_reserve(request: ResourceRequest, capacities: Iterable[WorkerCapacity]) -> dict[str, int]:
-    """The workers that would fit the request with the fewest jobs out of the way; none if that would not help."""
+def workers_to_reserve(request: ResourceRequest, workers: Iterable[WorkerCapacity]) -> dict[str, int]:
+    """Choose the workers on which the fewest jobs must end for the request to fit. Empty if it would never fit."""
     wanted = request.resources
 
-    def distance(capacity: WorkerCapacity) -> tuple[int, int, int]:
-        return max(wanted.gpu - capacity.gpus.free, 0), max(wanted.cpu - capacity.cpus.cpu, 0), len(capacity.holdings)
+    def distance(worker: WorkerCapacity) -> tuple[int, int, int]:
+        return max(wanted.gpu - worker.gpus.free, 0), max(wanted.cpu - worker.cpus.cpu, 0), len(worker.holdings)
 
-    return spread(
-        request, sorted((capacity for capacity in capacities if not capacity.closed), key=distance), outsiders=True
-    )
+    open_workers = [worker for worker in workers if not worker.closed]
+    return spread(request, sorted(open_workers, key=distance), outsiders=True)
 
 
-def would_delay(grant: Grant, capacity: WorkerCapacity, needed: Resources, count: int) -> bool:
+def would_delay(grant: Grant, worker: WorkerCapacity, needed: Resources, count: int) -> bool:
     """Whether making the grant would delay `count` jobs for which the worker is reserved."""
     if needed.wants_gpu:
-        gpus = [capacity.gpus.capacities[share.uuid] for share in grant.gpus]
+        gpus = [worker.gpus.by_uuid[share.uuid] for share in grant.gpus]
         if any(gpu.matches(needed) and gpu.spec.memory >= needed.gpu_memory for gpu in gpus):
             return True
-        if capacity.gpus.pick(needed) is None:
-            return False  # they wait for GPUs, and CPUs need not stand idle meanwhile
-    free = capacity.cpus
+        if worker.gpus.pick(needed) is None:
+            return False  # The reserved jobs wait for GPUs, and CPUs need not stand idle meanwhile.
+    free = worker.cpus
     return bool(
         free.slots <= count
         or (grant.cpu and free.cpu - grant.cpu < needed.cpu * count)
@@ -59,44 +58,47 @@ def would_delay(grant: Grant, capacity: WorkerCapacity, needed: Resources, count
 
 
 def would_take_shared_memory(
-    grant: Grant, capacity: WorkerCapacity, needed: Resources, reserved: Mapping[str, int]
+    grant: Grant, worker: WorkerCapacity, needed: Resources, reserved: Mapping[str, int]
 ) -> bool:
     """Whether the grant would take memory that its worker shares with a reserved one, and that is needed there."""
-    for pool in capacity.pools if grant.memory and needed.memory else ():
-        count = sum(reserved.get(worker, 0) for worker in pool.capacities)
-        if count and len(pool.capacities) > 1 and pool.booked + grant.memory + needed.memory * count > pool.size:
+    if not (grant.memory and needed.memory):
+        return False
+    for pool in worker.pools:
+        count = sum(reserved.get(worker_id, 0) for worker_id in pool.workers)
+        if count and len(pool.workers) > 1 and pool.booked + grant.memory + needed.memory * count > pool.size:
             return True
     return False
 
 
-def programs_awaited(needed: Resources, reservation: Reservation, capacities: Mapping[str, WorkerCapacity]) -> set[str]:
-    """The programs that were there first, on each reserved worker where their jobs alone leave too little room."""
+def programs_awaited(needed: Resources, reservation: Reservation, workers: Mapping[str, WorkerCapacity]) -> set[str]:
+    """Return the programs that a reservation waits for: those whose earlier grants alone leave too little room."""
     programs: set[str] = set()
-    for worker, count in reservation.workers.items():
-        capacity = capacities[worker]
+    for worker_id, count in reservation.workers.items():
+        worker = workers[worker_id]
         first = {
             job: holding
-            for job, holding in capacity.holdings.items()
-            if holding.order <= reservation.after_order and job not in capacity.lows
+            for job, holding in worker.holdings.items()
+            if holding.order <= reservation.after_order and job not in worker.lows
         }
-        if first and capacity.capacity(needed, count, outsiders=True, beside=first) < count:
+        if first and worker.room_for(needed, count, outsiders=True, beside=first) < count:
             programs.update(holding.program for holding in first.values())
-        for other in capacity.neighbours().values() if needed.memory else ():
-            earlier = (holding for holding in other.holdings.values() if holding.order <= reservation.after_order)
-            programs.update(holding.program for holding in earlier if holding.grant.memory)
+        for neighbour in worker.neighbours() if needed.memory else ():
+            for holding in workers[neighbour].holdings.values():
+                if holding.order <= reservation.after_order and holding.grant.memory:
+                    programs.add(holding.program)
     return programs - {""}
 
 
-def ends_in_time(ends_by: float, now: float, capacity: WorkerCapacity, needed: Resources, count: int) -> bool:
-    """Whether a job fills a gap: by the time limits of those in the way, the reserved jobs cannot count on less.
+def ends_in_time(ends_by: float, now: float, worker: WorkerCapacity, needed: Resources, count: int) -> bool:
+    """Whether a job that ends by `ends_by` can backfill: the reserved jobs could not start before then anyway.
 
-    A job in the way that has no limit is taken to need ten more minutes, so that is the most that filling can cost.
+    A running job with no time limit is assumed to need ten more minutes, so backfilling costs at most that long.
     """
     if ends_by == math.inf:
         return False
     staying = {
         job: holding
-        for job, holding in capacity.holdings.items()
+        for job, holding in worker.holdings.items()
         if (holding.ends_by if holding.ends_by < math.inf else now + _UNKNOWN_WAIT_S) >= ends_by
     }
-    return bool(staying) and capacity.capacity(needed, count, outsiders=True, beside=staying) < count
+    return bool(staying) and worker.room_for(needed, count, outsiders=True, beside=staying) < count

@@ -1,4 +1,4 @@
-"""Commands that wait, outside the queue's lanes, for other jobs to succeed."""
+"""Commands that wait for other jobs to succeed. They enter the queue only after that."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ class Prerequisites:
         self._dependants: dict[str, dict[str, None]] = {}
 
     def hold(self, job: str, awaited: Iterable[str]) -> bool:
-        """Returns False if there is nothing to wait for."""
+        """Make `job` wait for the `awaited` jobs, and return whether there are any."""
         for other in awaited:
             self.awaited.setdefault(job, {})[other] = None
             self._dependants.setdefault(other, {})[job] = None
         return job in self.awaited
 
     def ended(self, job: str, succeeded: bool) -> list[str]:
-        """Returns the jobs that may now start or, after a failure, that never will. They are held no longer."""
+        """Return, and stop holding, the jobs that may now start or, if `job` did not succeed, that never will."""
         self._release(job)
         decided = []
         for dependant in self._dependants.pop(job, ()):

@@ -1,4 +1,4 @@
-"""Waiting requests, in lanes of equal ones, so that only each lane's head need be tried."""
+"""Waiting requests, in buckets of equal ones, so that the scheduler need only try the head of each bucket."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from remote.resources import Resources
 
-_HEAD_START = 1 << 60
+_RESUMING_FIRST = 1 << 60
 
 
 class ResourceRequest(NamedTuple):
-    """Room for one job, or for several equal ones that must start together."""
+    """A request for one job, or for several equal jobs that must start together."""
 
     jobs: tuple[str, ...]
     resources: Resources
@@ -28,12 +28,12 @@ class ResourceRequest(NamedTuple):
 
 @dataclass(eq=False)
 class Reservation:
-    """Workers kept for a lane's head, so that smaller requests cannot starve it."""
+    """Workers that are kept for a bucket's head, so that smaller requests cannot starve the head."""
 
     workers: dict[str, int]
-    """How many of the head's jobs each is to take."""
+    """For each worker, how many of the head's jobs it is to take."""
     after_order: int
-    """Grants up to this one were there first. The head may be waiting on their programs, so those can pass it."""
+    """Grants up to this `Holding.order` came first. The head may wait on their programs, so those may overtake."""
     timeout_s: float
     expires: float
 
@@ -42,10 +42,11 @@ class Reservation:
 class Bucket:
     key: tuple[object, ...]
     requests: OrderedDict[str, tuple[int, ResourceRequest]] = field(default_factory=OrderedDict)
+    """Each request with its arrival number, by the id of its first job."""
     blocked: bool = False
     """The head did not fit when last tried, so only workers that have changed since can take it."""
     held_back: bool = False
-    """A reservation stood in the head's way, and any change at all may lift that."""
+    """Another bucket's reservation stopped the head, and any change at all may end that reservation."""
     reservation: Reservation | None = None
 
     @property
@@ -77,19 +78,12 @@ class WaitingQueue:
         return self._places[job]
 
     def add(self, request: ResourceRequest) -> Bucket:
-        key = (
-            request.user,
-            request.program,
-            request.resources,
-            len(request.jobs),
-            request.per_worker,
-            request.time_limit_s,
-            request.worker,
-        )
+        shape = request.resources, len(request.jobs), request.per_worker, request.time_limit_s, request.worker
+        key = request.user, request.program, shape
         bucket = self.buckets.get(key) or self.buckets.setdefault(key, Bucket(key))
         self._arrivals += 1
-        # A job that goes on from its checkpoint has had its turn, and takes the room back before later jobs do.
-        bucket.requests[request.jobs[0]] = self._arrivals - (_HEAD_START if request.worker else 0), request
+        # A job that resumes from its checkpoint has waited once already, so it goes before all new jobs.
+        bucket.requests[request.jobs[0]] = self._arrivals - (_RESUMING_FIRST if request.worker else 0), request
         for job in request.jobs:
             self._places[job] = bucket, request
         return bucket

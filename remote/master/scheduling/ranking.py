@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 
 from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.resources import UNIT, Resources
@@ -15,107 +16,90 @@ from remote.resources import UNIT, Resources
 _Entry = tuple[int, int, str]
 _Measure = Callable[[WorkerCapacity], int]
 
-
-def _free_cpu(capacity: WorkerCapacity) -> int:
-    return capacity.cpus.cpu
-
-
-def _spare_cpu(capacity: WorkerCapacity) -> int:
-    return capacity.spare.cpu
+# A measure gives a worker's room. Those for `apart` count only room in which low jobs would not meet other jobs.
+_free_cpu: _Measure = attrgetter("cpus.cpu")
+_free_cpu_apart: _Measure = attrgetter("spare.cpu")
+_low_cpu: _Measure = attrgetter("idle.cpu")
+_free_gpu: _Measure = attrgetter("gpus.free")
 
 
-def _idle_cpu(capacity: WorkerCapacity) -> int:
-    return capacity.idle.cpu
+def _free_gpu_apart(worker: WorkerCapacity) -> int:
+    return sum(UNIT - gpu.gpu_booked for gpu in worker.gpus.by_uuid.values() if gpu.lows.keys() <= worker.preempted)
 
 
-def _free_gpu(capacity: WorkerCapacity) -> int:
-    return capacity.gpus.free
+def _low_gpu(worker: WorkerCapacity) -> int:
+    return sum(UNIT - gpu.low_gpu for gpu in worker.gpus.by_uuid.values() if gpu.admits_low)
 
 
-def _free_gpu_apart(capacity: WorkerCapacity) -> int:
-    return sum(
-        UNIT - gpu.gpu_booked for gpu in capacity.gpus.capacities.values() if gpu.lows.keys() <= capacity.evicted
-    )
-
-
-def _low_gpu(capacity: WorkerCapacity) -> int:
-    return sum(UNIT - gpu.low_gpu for gpu in capacity.gpus.capacities.values() if gpu.admits_low)
-
-
-def _low_gpu_apart(capacity: WorkerCapacity) -> int:
-    return sum(UNIT - gpu.low_gpu for gpu in capacity.gpus.capacities.values() if not gpu.shares)
+def _low_gpu_apart(worker: WorkerCapacity) -> int:
+    return sum(UNIT - gpu.low_gpu for gpu in worker.gpus.by_uuid.values() if not gpu.shares)
 
 
 def _measure_for(wanted: Resources, apart: bool) -> _Measure:
     if wanted.priority == "low":
-        return (_low_gpu_apart if apart else _low_gpu) if wanted.wants_gpu else _idle_cpu
+        return (_low_gpu_apart if apart else _low_gpu) if wanted.wants_gpu else _low_cpu
     if wanted.wants_gpu:
         return _free_gpu_apart if apart else _free_gpu
-    return _spare_cpu if apart else _free_cpu
+    return _free_cpu_apart if apart else _free_cpu
 
 
 class _Order:
-    def __init__(self, measure: _Measure, packs: bool, capacities: Iterable[WorkerCapacity]) -> None:
+    def __init__(self, measure: _Measure, packs: bool, workers: Iterable[WorkerCapacity]) -> None:
         self.measure, self.packs = measure, packs
-        self._entry_of = {capacity.spec.id: self._entry(capacity) for capacity in capacities}
+        self._entry_of = {worker.spec.id: self._entry(worker) for worker in workers}
         self.entries = sorted(self._entry_of.values())
 
-    def _entry(self, capacity: WorkerCapacity) -> _Entry:
-        room = self.measure(capacity)
-        return (
-            (room, -capacity.cpus.cpu, capacity.spec.id)
-            if self.packs
-            else (-room, len(capacity.holdings), capacity.spec.id)
-        )
+    def _entry(self, worker: WorkerCapacity) -> _Entry:
+        room = self.measure(worker)
+        if self.packs:
+            return room, -worker.cpus.cpu, worker.spec.id
+        return -room, len(worker.holdings), worker.spec.id
 
-    def add(self, capacity: WorkerCapacity) -> None:
-        self._entry_of[capacity.spec.id] = entry = self._entry(capacity)
+    def add(self, worker: WorkerCapacity) -> None:
+        self._entry_of[worker.spec.id] = entry = self._entry(worker)
         insort(self.entries, entry)
 
-    def remove(self, worker: str) -> None:
-        del self.entries[bisect_left(self.entries, self._entry_of.pop(worker))]
+    def remove(self, worker_id: str) -> None:
+        del self.entries[bisect_left(self.entries, self._entry_of.pop(worker_id))]
 
 
 class Ranking:
     def __init__(self) -> None:
-        self._capacities: dict[str, WorkerCapacity] = {}
+        self._workers: dict[str, WorkerCapacity] = {}
         self._orders: dict[_Measure, _Order] = {}
-        """Each is made when first needed, so a cluster pays only for the kinds of job that it runs."""
+        """Each order is built when first needed, so a cluster pays only for the kinds of job that it runs."""
 
-    def update(self, capacity: WorkerCapacity) -> None:
-        self.remove(capacity.spec.id)
-        if _is_open(capacity):
-            self._capacities[capacity.spec.id] = capacity
+    def update(self, worker: WorkerCapacity) -> None:
+        self.remove(worker.spec.id)
+        if _is_open(worker):
+            self._workers[worker.spec.id] = worker
             for order in self._orders.values():
-                order.add(capacity)
+                order.add(worker)
 
-    def remove(self, worker: str) -> None:
-        if self._capacities.pop(worker, None):
+    def remove(self, worker_id: str) -> None:
+        if self._workers.pop(worker_id, None):
             for order in self._orders.values():
-                order.remove(worker)
+                order.remove(worker_id)
 
     def candidates(self, wanted: Resources, apart: bool = False) -> Iterator[WorkerCapacity]:
-        """Workers that may have room, best first. Stop iterating before any update.
-
-        With `apart`, only room in which low jobs would not meet others counts.
-        """
+        """Yield the workers that may have room, best first. The caller must stop iterating before any update."""
         measure = _measure_for(wanted, apart)
         if measure not in self._orders:
-            self._orders[measure] = _Order(measure, wanted.wants_gpu, self._capacities.values())
+            self._orders[measure] = _Order(measure, wanted.wants_gpu, self._workers.values())
         entries = self._orders[measure].entries
         if wanted.wants_gpu:
             positions = range(bisect_left(entries, (max(wanted.gpu, 1),)), len(entries))
         else:
             positions = range(bisect_left(entries, (1 - wanted.cpu,)))
-        return (self._capacities[entries[position][2]] for position in positions)
+        return (self._workers[entries[position][2]] for position in positions)
 
-    def matches(self, capacities: Iterable[WorkerCapacity]) -> bool:
-        fresh = {capacity.spec.id: capacity for capacity in capacities if _is_open(capacity)}
-        return fresh == self._capacities and all(
-            order.entries == _Order(order.measure, order.packs, fresh.values()).entries
-            for order in self._orders.values()
-        )
+    def matches(self, workers: Iterable[WorkerCapacity]) -> bool:
+        """Whether the ranking equals one that is built afresh from these workers."""
+        fresh = {worker.spec.id: worker for worker in workers if _is_open(worker)}
+        orders = self._orders.values()
+        in_order = all(order.entries == _Order(order.measure, order.packs, fresh.values()).entries for order in orders)
+        return fresh == self._workers and in_order
 
 
-def _is_open(capacity: WorkerCapacity) -> bool:
-    return not capacity.closed and capacity.cpus.slots > 0
+def _is_open(worker: WorkerCapacity) -> bool:
+    return not worker.closed and worker.cpus.slots > 0

@@ -1,9 +1,10 @@
-"""The ledger's page for one worker."""
+"""What one worker has, which jobs hold it, and which low jobs a new grant preempts."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from remote.master.scheduling.cpu_resource import CpuResource
@@ -18,66 +19,61 @@ class Holding(NamedTuple):
     grant: Grant
     program: str
     order: int
-    """Rises with each grant in the cluster."""
+    """Numbers the cluster's grants in the order in which they were made."""
     ends_by: float = math.inf
 
 
 class WorkerCapacity:
-    __slots__ = ("closed", "cpus", "evicted", "gpus", "holdings", "idle", "left_s", "lows", "pools", "spare", "spec")
+    __slots__ = ("closed", "cpus", "gpus", "holdings", "idle", "left_s", "lows", "pools", "preempted", "spare", "spec")
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: WorkerSpec, left_s: float = math.inf) -> None:
         self.spec = spec
         self.cpus = CpuResource(spec)
         self.gpus = GpuResource(spec)
-        """Both count what low jobs hold as free."""
+        """`cpus` and `gpus` are what a normal or high job can get, so both count what low jobs hold as free."""
         self.idle = CpuResource(spec)
-        """What is left beside the low jobs too. It is below zero while some have yet to make room."""
+        """What no job holds, and so what a low job can get. It can be negative until preempted jobs are gone."""
         self.spare = CpuResource(spec)
-        """What will be left once they have."""
+        """What `idle` will be once the preempted jobs are gone."""
         self.holdings: dict[str, Holding] = {}
         self.lows: dict[str, Grant] = {}
-        self.evicted: set[str] = set()
-        """Low jobs that have been told to make room, and are not yet gone."""
+        self.preempted: set[str] = set()
+        """The low jobs that have been preempted, and are not yet gone."""
         self.closed = ""
         """Why the worker takes no jobs now, completing "The worker ..."."""
-        self.left_s = math.inf
-        """Until its allocation ends."""
+        self.left_s = left_s
+        """The time until the worker's allocation ends."""
         self.pools: list[MemoryPool] = []
-        """What it may share with other workers. A copy has none."""
+        """The memory that the worker may share with other workers. A copy has no pools."""
 
     def copy(self) -> WorkerCapacity:
-        capacity = WorkerCapacity(self.spec)
+        capacity = WorkerCapacity(self.spec, self.left_s)
         capacity.cpus.copy_from(self.cpus)
         capacity.idle.copy_from(self.idle)
         capacity.spare.copy_from(self.spare)
         capacity.gpus.copy_from(self.gpus)
-        capacity.holdings, capacity.lows, capacity.evicted = dict(self.holdings), dict(self.lows), set(self.evicted)
-        capacity.closed, capacity.left_s = self.closed, self.left_s
+        capacity.holdings, capacity.lows, capacity.preempted = dict(self.holdings), dict(self.lows), set(self.preempted)
+        capacity.closed = self.closed
         return capacity
 
     @property
     def memory_booked(self) -> int:
         return self.spec.memory - self.idle.memory
 
-    def neighbours(self) -> dict[str, WorkerCapacity]:
-        """The other workers that draw on the same memory."""
-        return {
-            worker: capacity
-            for pool in self.pools
-            for worker, capacity in pool.capacities.items()
-            if capacity is not self
-        }
+    def neighbours(self) -> set[str]:
+        """Return the ids of the other workers that draw on the same memory."""
+        return {worker_id for pool in self.pools for worker_id in pool.workers} - {self.spec.id}
 
     def is_on(self, host: str) -> bool:
         name = self.spec.hostname.casefold()
         return host.casefold() in ("", name, name.partition(".")[0])
 
     def suits(self, request: ResourceRequest) -> bool:
-        """Whether the request may come here, however much room there is."""
+        """Whether the request may use this worker and would end before the worker does, leaving room aside."""
         return request.worker in ("", self.spec.id) and not self.left_s < request.time_limit_s < math.inf
 
     def offer(self, wanted: Resources, peers_gpus: Container[str] = ()) -> Grant | None:
-        """The grant that the request would get here, whether or not the worker is open.
+        """Return the grant that the request would get here, whether or not the worker is open.
 
         A rank gets none of the GPUs that its peers have, since NCCL refuses two ranks on one GPU.
         """
@@ -86,7 +82,7 @@ class WorkerCapacity:
             return None
         if wanted.container and not self.spec.engine:
             return None
-        if wanted.memory and not all(pool.admits(wanted.memory, self) for pool in self.pools):
+        if wanted.memory and not all(pool.admits(wanted.memory, self.memory_booked) for pool in self.pools):
             return None
         gpus = self.gpus.pick(wanted, peers_gpus if wanted.has_peers else ())
         return None if gpus is None else Grant(self.spec.id, wanted.cpu, wanted.memory, gpus, wanted.priority)
@@ -107,8 +103,8 @@ class WorkerCapacity:
         grant = self.holdings.pop(job).grant
         if not self.lows.pop(job, None):
             self.cpus.give_back(grant)
-        if job in self.evicted:
-            self.evicted.remove(job)
+        if job in self.preempted:
+            self.preempted.remove(job)
         else:
             self.spare.give_back(grant)
         self.idle.give_back(grant)
@@ -116,20 +112,20 @@ class WorkerCapacity:
         for pool in self.pools:
             pool.booked -= grant.memory
 
-    def capacity(
+    def room_for(
         self, wanted: Resources, limit: int, outsiders: bool = False, beside: dict[str, Holding] | None = None
     ) -> int:
-        """How many such jobs, up to `limit`, the worker would hold if all its jobs had ended but those `beside`."""
+        """Return how many such jobs, up to `limit`, would fit if all the worker's jobs but those `beside` had ended."""
         trial = WorkerCapacity(self.spec)
-        if outsiders:
-            for uuid, capacity in self.gpus.capacities.items():
-                trial.gpus.capacities[uuid].load = capacity.load
+        if outsiders:  # Count what processes outside the cluster hold of the GPUs.
+            for uuid, gpu in self.gpus.by_uuid.items():
+                trial.gpus.by_uuid[uuid].load = gpu.load
         for job, holding in (beside or {}).items():
             trial.take(job, holding)
         return trial.fill(wanted, limit)
 
     def fill(self, wanted: Resources, limit: int) -> int:
-        """On a trial copy: take up to `limit` such jobs, and say how many fitted."""
+        """Book up to `limit` such jobs, and return how many fitted. This is only for a trial copy."""
         count, gpus = 0, set[str]()
         while count < limit and (grant := self.offer(wanted, gpus)):
             gpus.update(share.uuid for share in grant.gpus)
@@ -137,63 +133,64 @@ class WorkerCapacity:
             count += 1
         return count
 
-    # The two layers
+    # Preemption
 
     def crowds(self, grant: Grant) -> bool:
-        """Whether making the grant would put jobs of both layers on one GPU, or cost a low job its place."""
-        gpus = [self.gpus.capacities[share.uuid] for share in grant.gpus]
+        """Whether making the grant would put a low job and another job on one GPU, or preempt a low job."""
+        gpus = [self.gpus.by_uuid[share.uuid] for share in grant.gpus]
         if grant.priority == "low":
             return any(gpu.shares for gpu in gpus)
-        return not self.spare.fits(grant) or any(gpu.lows.keys() - self.evicted for gpu in gpus)
+        return not self.spare.fits(grant) or any(gpu.lows.keys() - self.preempted for gpu in gpus)
 
-    def evict(self, grants: Iterable[Grant]) -> dict[str, int]:
-        """Choose the low jobs that must make room for these new grants. The latest go first.
+    def preempt(self, grants: Iterable[Grant]) -> dict[str, int]:
+        """Choose the low jobs that these new grants preempt, latest first.
 
-        Each comes with the GPU memory that it is to book from now on, if that has changed. Other GPUs are left to
-        the worker, which knows better whether their jobs are short of memory.
+        Each job comes with the GPU memory that it is to book from now on, or 0 for no change. Only the grants' GPUs are
+        looked at, because the worker knows better whether the jobs on other GPUs are short of memory.
         """
         chosen: dict[str, int] = {}
-        for gpu in [self.gpus.capacities[share.uuid] for grant in grants for share in grant.gpus]:
-            for job in gpu.blocking_jobs({job: low for job, low in gpu.lows.items() if job not in self.evicted}):
+        for share in chain.from_iterable(grant.gpus for grant in grants):
+            gpu = self.gpus.by_uuid[share.uuid]
+            for job in gpu.blocking_jobs({job: low for job, low in gpu.lows.items() if job not in self.preempted}):
                 chosen[job] = gpu.next_booking(job)
-                self._evict(job)
+                self._mark_preempted(job)
         left = self.spare
         for job, grant in reversed(self.lows.items()) if left.is_short else ():
             helps = left.slots < 0 or (left.cpu < 0 < grant.cpu) or (left.memory < 0 < grant.memory)
-            if helps and job not in self.evicted:
+            if helps and job not in self.preempted:
                 chosen[job] = 0
-                self._evict(job)
+                self._mark_preempted(job)
         return dict(sorted(chosen.items()))
 
-    def _evict(self, job: str) -> None:
-        self.evicted.add(job)
+    def _mark_preempted(self, job: str) -> None:
+        self.preempted.add(job)
         self.spare.give_back(self.lows[job])
 
     def preempted_by(self, grant: Grant) -> list[str]:
-        """The evicted jobs that still hold some of what the grant gives."""
-        if grant.priority == "low" or not self.evicted:
+        """Return the preempted jobs that still hold some of what the grant gives."""
+        if grant.priority == "low" or not self.preempted:
             return []
         if self.idle.is_short:
-            return sorted(self.evicted)
-        return sorted({job for share in grant.gpus for job in self.gpus.capacities[share.uuid].lows} & self.evicted)
+            return sorted(self.preempted)
+        return sorted({job for share in grant.gpus for job in self.gpus.by_uuid[share.uuid].lows} & self.preempted)
 
     def validate(self, settled: bool) -> None:
-        """Recompute everything from the grants. `settled` says that `evict` has seen them all."""
+        """Check every amount against the grants. `settled` says that `preempt` has seen all the grants."""
         grants = {job: holding.grant for job, holding in self.holdings.items()}
         assert all(grant.worker == self.spec.id for grant in grants.values())
         assert self.lows == {job: grant for job, grant in grants.items() if grant.priority == "low"}
-        assert self.evicted <= self.lows.keys()
-        for left, ignored in ((self.cpus, self.lows), (self.spare, self.evicted), (self.idle, ())):
+        assert self.preempted <= self.lows.keys()
+        for left, ignored in ((self.cpus, self.lows), (self.spare, self.preempted), (self.idle, ())):
             counted = [grant for job, grant in grants.items() if job not in ignored]
             assert left.slots == self.spec.slots - len(counted)
             assert left.cpu == self.spec.cpu - sum(grant.cpu for grant in counted)
             assert left.memory == self.spec.memory - sum(grant.memory for grant in counted)
         assert not (self.spare if settled else self.cpus).is_short
-        for uuid, gpu in self.gpus.capacities.items():
+        for uuid, gpu in self.gpus.by_uuid.items():
             shares = {job: share for job, grant in grants.items() for share in grant.gpus if share.uuid == uuid}
             assert gpu.lows == {job: shares.pop(job) for job in self.lows if job in shares}
             assert gpu.shares == shares and gpu.low_gpu <= UNIT
-            assert gpu.admits_low or not settled or gpu.lows.keys() <= self.evicted
+            assert gpu.admits_low or not settled or gpu.lows.keys() <= self.preempted
             assert gpu.gpu_booked == sum(share.gpu for share in shares.values()) <= UNIT
             assert gpu.memory_booked == sum(share.memory for share in shares.values()) <= gpu.spec.memory
-        assert self.gpus.free == sum(UNIT - gpu.gpu_booked for gpu in self.gpus.capacities.values())
+        assert self.gpus.free == sum(UNIT - gpu.gpu_booked for gpu in self.gpus.by_uuid.values())

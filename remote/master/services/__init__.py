@@ -1,1 +1,2 @@
-"""The master's handlers for each kind of peer and request."""
+"""The master's handlers for each kind of peer and request. They read and change `master.state`.
+Start with `worker_service.py` and `client_service.py`."""

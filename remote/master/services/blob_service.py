@@ -59,6 +59,5 @@ class BlobService:
         if message.digest not in self._blobs:
             return m.Refused("not_found", "the shipped files are no longer on the master")
         with (self._blobs.folder / message.digest).open("rb") as file:
-            return m.BlobChunk(
-                os.fstat(file.fileno()).st_size, os.pread(file.fileno(), limits.CHUNK_BYTES, message.offset)
-            )
+            data = os.pread(file.fileno(), limits.CHUNK_BYTES, message.offset)
+            return m.BlobChunk(os.fstat(file.fileno()).st_size, data)

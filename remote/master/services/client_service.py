@@ -1,29 +1,23 @@
-"""Clients, as the master sees them: attaching, asking for jobs, and taking their actors along when they go."""
+"""Clients, as the master sees them: they attach, ask for actors, and leave, which ends their actors."""
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 import msgspec
 
-from remote.master.state.accounts import Accounts, Requester
-from remote.master.state.job_lifecycle import JobLifecycle
-from remote.master.state.journal import Journal
+from remote.master.state.accounts import Requester
+from remote.master.state.cluster_state import ClusterState
 from remote.master.state.members import ClientEntry
 from remote.protocol import limits
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
-from remote.protocol.records import Ending, JobSpec, Settings
+from remote.protocol.records import Ending, JobSpec
 from remote.transport.listener import Peer
 
 
 class ClientService:
-    def __init__(
-        self, journal: Journal, settings: Settings, accounts: Accounts, jobs: JobLifecycle, blobs: Container[str]
-    ) -> None:
-        self._journal, self._settings, self._accounts, self._jobs = journal, settings, accounts, jobs
-        self._blobs = blobs
-        self.clients: dict[str, ClientEntry] = {}
+    def __init__(self, state: ClusterState) -> None:
+        self._state, self._journal, self._settings = state, state.journal, state.settings
+        self._accounts, self._jobs, self.clients = state.accounts, state.jobs, state.clients
         self.at: dict[Peer, ClientEntry] = {}
 
     def recover(self) -> None:
@@ -40,13 +34,8 @@ class ClientService:
             raise Refusal("conflict", "this connection is already attached as another client")
         if client is None:
             parent = self._jobs.get(caller.job) if caller.job else None
-            client = ClientEntry(
-                message,
-                caller.user,
-                (parent.program or parent.spec.id) if parent else message.client,
-                self._journal.wall,
-            )
-            self.clients[message.client] = client
+            program = (parent.program or parent.spec.id) if parent else message.client
+            self.clients[message.client] = client = ClientEntry(message, caller.user, program, self._journal.wall)
         elif client.user != caller.user or message.epoch < client.greeting.epoch:
             raise Refusal("conflict", "that client is attached on another connection")
         if client.peer:
@@ -55,7 +44,7 @@ class ClientService:
         self.at[peer] = client
 
     def vouch_for(self, clients: list[str]) -> None:
-        """They may be too busy to attach to a restarted master, but their connections to a worker show them alive."""
+        """Keep clients that are too busy to attach to a restarted master, since a worker has seen them alive."""
         for client in map(self.clients.get, clients):
             if client and client.recovered:
                 client.deadline = self._journal.now + self._settings.client_timeout_s
@@ -71,7 +60,8 @@ class ClientService:
     def expire(self) -> None:
         """A client inside a job ends with that job's credential, even if a frozen machine keeps its connection open."""
         for client in list(self.clients.values()):
-            if not self._accounts.identify(client.peer.key) if client.peer else client.deadline <= self._journal.now:
+            is_alive = self._accounts.identify(client.peer.key) if client.peer else client.deadline > self._journal.now
+            if not is_alive:
                 self.drop(client, "was ended because its client died")
 
     def revoke(self, user: str) -> None:
@@ -132,15 +122,14 @@ class ClientService:
         jobs = self._jobs
         if spec.command:
             return m.Declined(spec.id, "invalid", "a command cannot be submitted as an actor")
-        if spec.name is not None and (other := jobs.named(client.user, spec.name)):
+        other = None if spec.name is None else jobs.named(client.user, spec.name)
+        if other:
             return m.Declined(spec.id, "name_taken", f"the name {spec.name!r} is taken by actor {other.spec.id}")
-        if self._journal.trouble:
-            return m.Declined(spec.id, "unavailable", self._journal.trouble)
-        if len(jobs.queued) >= limits.QUEUED_JOBS:
-            return m.Declined(spec.id, "unavailable", f"the queue is at its limit of {limits.QUEUED_JOBS} waiting jobs")
+        if why := self._state.why_no_room(1):
+            return m.Declined(spec.id, "unavailable", why)
         if len(msgspec.msgpack.encode(spec.env)) + len(spec.cwd) + len(spec.python) > 2 * limits.ENV_BYTES:
             return m.Declined(spec.id, "invalid", f"its environment is over the limit of {limits.ENV_BYTES} bytes")
         if not jobs.fits_group(spec, client.user):
             return m.Declined(spec.id, "invalid", "it does not match the other ranks of its group")
-        missing = [digest for digest in spec.blobs if digest not in jobs.blobs_in_use and digest not in self._blobs]
+        missing = self._state.missing_blobs(spec)
         return m.NeedBlobs(spec.id, missing) if missing else None

@@ -1,7 +1,7 @@
 """The master's end of the relay, for clients that reach no port but the master's.
 
-The master's loop only decides where a pipe may lead, and hands frames over by reference. A thread of the relay's own
-moves the bytes, and is started by the first client that needs it.
+The master's loop only decides where a pipe may lead, and hands frames over by reference. The relay's own thread moves
+the bytes, and starts when the first client needs it.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ import os
 import socket
 import threading
 
-from remote.master.cluster import Cluster
 from remote.master.state.accounts import Requester
+from remote.master.state.cluster_state import ClusterState
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
 from remote.system import host
@@ -29,11 +29,12 @@ log = logging.getLogger(__name__)
 _ZMTP_FIRST_BYTE = b"\xff"
 
 
-def address_of(goal: Goal, caller: Requester, cluster: Cluster) -> Address:
-    """Raises `Refusal` for anything but a present worker, or a running actor that the caller may call."""
+def address_of(goal: Goal, caller: Requester, cluster: ClusterState) -> Address:
+    """Return where a pipe leads. Only a present worker will do, or a running actor that the caller may call."""
     if caller.role == "worker":
         raise Refusal("forbidden", "a worker's token can only be used to join as a worker")
-    if (worker := cluster.workers.get(goal.worker)) is None:
+    worker = cluster.workers.get(goal.worker)
+    if worker is None:
         raise Refusal("not_found", "its worker has left the cluster")
     port = worker.spec.port
     if goal.job:
@@ -48,16 +49,17 @@ def address_of(goal: Goal, caller: Requester, cluster: Cluster) -> Address:
 
 
 class Relay:
-    """For the master's thread."""
+    """The part of the relay that runs on the master's thread."""
 
-    def __init__(self, loop: EventLoop, listener: Listener, cluster: Cluster) -> None:
+    def __init__(self, loop: EventLoop, listener: Listener, cluster: ClusterState) -> None:
         self._loop, self._listener, self._cluster = loop, listener, cluster
         self._carrier: _Carrier | None = None
 
     def on_frame(self, peer: Peer, raw: memoryview) -> None:
-        """Raises `BadMessage`."""
+        """Answer a client's frame, or pass it to the relay's thread. Raises `BadMessage`."""
         frame = relay.unpack(raw)
-        if (caller := self._cluster.accounts.identify(peer.key)) is None:
+        caller = self._cluster.accounts.identify(peer.key)
+        if caller is None:
             self._listener.send(peer, m.REVOKED)
             self.on_disconnect(peer)
         elif frame.kind == relay.PING:
@@ -87,7 +89,7 @@ class Relay:
 
 
 class _Carrier:
-    """The thread, and what runs on it."""
+    """The relay's thread, which moves bytes between clients' pipes and their sockets."""
 
     def __init__(self, master: EventLoop, listener: Listener, silence_s: float) -> None:
         self._master, self._listener, self._silence_s = master, listener, silence_s
@@ -130,7 +132,7 @@ class _Carrier:
 class _Opening:
     """Connects a pipe to its far end, which must speak first, as ZeroMQ does.
 
-    A worker names its own address. So this keeps one that names some other server from opening a way to it.
+    A worker names its own address, so without this check a false worker could lead clients to any other server.
     """
 
     def __init__(self, loop: EventLoop, pipes: Pipes, number: int, address: Address, silence_s: float) -> None:
@@ -139,17 +141,18 @@ class _Opening:
         self._pipe = pipes.add(number, lambda _: self._give_up())
         self._timer = loop.later(sockets.CONNECT_TIMEOUT_S, self._check_connected)
         try:
-            socket.inet_pton(socket.AF_INET, address.host)  # looking up a name would hold up every pipe
+            socket.inet_pton(socket.AF_INET, address.host)  # Looking up a name would hold up every pipe.
             self._sock = sock = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             loop.watch(sock.fileno(), self._on_greeting)
             DeadPeerWatch(loop, sock.fileno(), silence_s).set_limit(silence_s)
-            if (code := sock.connect_ex(address)) not in (0, errno.EINPROGRESS):
+            code = sock.connect_ex(address)
+            if code not in (0, errno.EINPROGRESS):
                 raise OSError(code, os.strerror(code))
         except OSError as error:
             self._fail(error.strerror or str(error))
 
     def _check_connected(self) -> None:
-        """One that is connected and silent is only stopped. The client decides how long to wait for it."""
+        """Fail unless connected. A far end that is connected but silent is only stopped, and the client may wait."""
         assert self._sock
         try:
             self._sock.getpeername()

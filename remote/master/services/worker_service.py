@@ -7,14 +7,12 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from remote.master.state.accounts import Accounts, Requester
-from remote.master.state.job_lifecycle import JobLifecycle
-from remote.master.state.journal import Journal
+from remote.master.state.accounts import Requester
+from remote.master.state.cluster_state import ClusterState
 from remote.master.state.members import WorkerEntry
-from remote.master.worker_manager import WorkerManager
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
-from remote.protocol.records import Gpu, Settings, WorkerLoad, WorkerSpec
+from remote.protocol.records import Gpu, WorkerLoad, WorkerSpec
 from remote.resources import format_duration
 from remote.transport.listener import Peer
 
@@ -23,17 +21,9 @@ _RECOVERY_FACTOR = 3
 
 
 class WorkerService:
-    def __init__(
-        self,
-        journal: Journal,
-        settings: Settings,
-        manager: WorkerManager,
-        accounts: Accounts,
-        jobs: JobLifecycle,
-        workers: dict[str, WorkerEntry],
-    ) -> None:
-        self._journal, self._settings, self._manager = journal, settings, manager
-        self._accounts, self._jobs, self._workers = accounts, jobs, workers
+    def __init__(self, state: ClusterState) -> None:
+        self._journal, self._settings, self._manager = state.journal, state.settings, state.manager
+        self._accounts, self._jobs, self._workers = state.accounts, state.jobs, state.workers
         self.at: dict[Peer, WorkerEntry] = {}
         self._gpu_owners: dict[tuple[str, str], WorkerEntry] = {}
 
@@ -47,7 +37,7 @@ class WorkerService:
         if caller.job or self.at.get(peer, worker) is not worker or (worker and worker.spec != spec):
             raise Refusal("forbidden", "this connection cannot register that worker")
         if worker and message.epoch <= worker.epoch:
-            return None  # overtaken by a later registration
+            return None  # A later registration has overtaken this one.
         if stale := self._stale_attempts(worker, message):
             if worker:
                 self._await_return(worker)
@@ -58,7 +48,7 @@ class WorkerService:
             self._journal.save("workers", spec.id, spec)
             self._journal.note("joined", spec.id, f"a worker joined from {spec.hostname}")
         self._mark_away(worker)
-        if worker.epoch < 0:  # new to this master, so it knows best
+        if worker.epoch < 0:  # The worker is new to this master, so only the worker knows whether it is draining.
             worker.draining = message.draining
         elif worker.draining != message.draining:
             self._journal.send(peer, m.Drain(spec.id, worker.draining))
@@ -76,7 +66,7 @@ class WorkerService:
             self._update(worker)
 
     def hear_backup_heartbeat(self, caller: Requester, message: m.Heartbeat) -> None:
-        """A restarted master does not know whose token a worker has until that worker returns."""
+        """Keep a stalled worker. A restarted master cannot check the user until the worker itself has returned."""
         worker = self._workers.get(message.backup_for)
         if worker is None or caller.job or (worker.epoch >= 0 and worker.user != caller.user):
             raise Refusal("forbidden", "this connection cannot speak for that worker")
@@ -86,14 +76,14 @@ class WorkerService:
 
     def drain(self, caller: Requester, message: m.Drain) -> m.Workers:
         named = self._named(message.worker)
-        if foreign := next((worker for worker in named if not caller.may_touch(worker.user)), None):
-            raise Refusal(
-                "forbidden", f"only the cluster's owner, or whoever added worker {foreign.spec.id}, can do that"
-            )
-        if unheard := next((worker for worker in named if worker.epoch < 0), None):
-            raise Refusal(
-                "unavailable", f"worker {unheard.spec.id} has not yet returned to this master; try again in a moment"
-            )
+        for worker in named:
+            if not caller.may_touch(worker.user):
+                text = f"only the cluster's owner, or whoever added worker {worker.spec.id}, can do that"
+                raise Refusal("forbidden", text)
+        for worker in named:
+            if worker.epoch < 0:
+                text = f"worker {worker.spec.id} has not yet returned to this master; try again in a moment"
+                raise Refusal("unavailable", text)
         for worker in named:
             if worker.draining != message.draining:
                 worker.draining = message.draining
@@ -107,10 +97,8 @@ class WorkerService:
 
     def offer(self, message: m.Launchable) -> m.Demand:
         self._jobs.schedule()
-        shape = replace(message.shape, ends_at=None)
-        return m.Demand(
-            self._manager.offer_workers(shape, message.count, self._left_s(message.shape), self._journal.now)
-        )
+        shape, left_s = replace(message.shape, ends_at=None), self._left_s(message.shape)
+        return m.Demand(self._manager.offer_workers(shape, message.count, left_s, self._journal.now))
 
     def disconnect(self, peer: Peer, deadline: float) -> None:
         if worker := self.at.get(peer):
@@ -130,7 +118,7 @@ class WorkerService:
                 self.lose(worker, why, planned=True)
 
     def tell_principals(self) -> None:
-        """After a change of tokens. A worker whose own token is gone is dropped."""
+        """Tell the workers of a change of tokens, and drop any worker whose own token is gone."""
         principals = m.Principals(list(self._accounts.principals.values()))
         for peer, worker in list(self.at.items()):
             if self._accounts.identify(peer.key):
@@ -153,7 +141,8 @@ class WorkerService:
 
     def _named(self, text: str) -> list[WorkerEntry]:
         workers = list(self._workers.values()) if text else []
-        if on_host := [worker for worker in workers if self._manager.capacity(worker.spec.id).is_on(text)]:
+        on_host = [worker for worker in workers if self._manager.capacity(worker.spec.id).is_on(text)]
+        if on_host:
             return on_host
         by_id = [worker for worker in workers if worker.spec.id.startswith(text)]
         if len(by_id) != 1:
@@ -171,7 +160,7 @@ class WorkerService:
         return math.inf if spec.ends_at is None else spec.ends_at - self._journal.wall
 
     def _stale_attempts(self, worker: WorkerEntry | None, message: m.Register) -> list[tuple[str, int]]:
-        """Those that still hold resources there, although the ledger does not show them."""
+        """Return the attempts that still hold resources on the worker, although the master has given up on them."""
         return [
             (report.job, report.attempt)
             for report in message.reports
@@ -184,9 +173,8 @@ class WorkerService:
         for gpu in spec.gpus:
             for other in map(self._gpu_owners.get, _gpu_keys(spec, [gpu])):
                 if other and other.peer:
-                    raise Refusal(
-                        "conflict", f"GPU {gpu.index} of {spec.hostname} is already offered by worker {other.spec.id}"
-                    )
+                    text = f"GPU {gpu.index} of {spec.hostname} is already offered by worker {other.spec.id}"
+                    raise Refusal("conflict", text)
         for key in _gpu_keys(spec, spec.gpus):
             if other := self._gpu_owners.get(key):
                 self.lose(other, "was replaced by a new worker with the same GPUs")
@@ -209,6 +197,6 @@ class WorkerService:
 
 
 def _gpu_keys(spec: WorkerSpec, gpus: Iterable[Gpu]) -> list[tuple[str, str]]:
-    """A machine keeps its name across a reboot, and its containers have names of their own but share its boot id."""
+    """Name each GPU by hostname, which outlasts a reboot, and by boot id, which a machine's containers share."""
     boot_id = spec.machine.partition("/")[0]
     return [(machine, gpu.uuid) for gpu in gpus for machine in (spec.hostname, boot_id or spec.hostname)]

@@ -1,1 +1,2 @@
-"""What the master knows of jobs, members and users, and how it stores and lists that."""
+"""What the master knows of jobs, workers, clients and users, and how it stores that.
+Start with `cluster_state.py`, then `job_lifecycle.py`."""

@@ -1,4 +1,4 @@
-"""Who may connect to the master. It keeps public keys only, and derives its jobs' secrets from its own."""
+"""Who may connect to the master. The master keeps only public keys, and derives its jobs' secrets from its own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Requester(NamedTuple):
     user: str
     role: Role
     job: str | None = None
-    """Set if the key is a job's own credential."""
+    """The job's id, if the connection uses a job's own credential."""
 
     def may_touch(self, user: str) -> bool:
         return self.role == "owner" or (self.role == "user" and self.user == user)
@@ -36,9 +36,9 @@ class Accounts:
         self._callers: dict[bytes, Requester] = {}
         self._job_keys: dict[str, bytes] = {}
         self._unkeyed: dict[str, tuple[bytes, Requester]] = {}
-        """Jobs whose public keys are not worked out yet. That is a tenth of a grant's cost, and few jobs connect."""
+        """Jobs whose public keys are not computed yet. That takes a tenth of a grant's cost, and few jobs connect."""
         self._call_secrets: dict[bytes, bytes] = {}
-        for principal in stored:  # an earlier release stored the keys of another call secret
+        for principal in stored:  # A record from an earlier release has the keys of another call secret.
             calls = tokens.keys_of(self._call_secret(principal.keys[0]))
             self._admit(replace(principal, keys=(*principal.keys[:2], *calls)))
         if not stored:
@@ -69,9 +69,10 @@ class Accounts:
         self._journal.save("principals", user, None)
 
     def monitor_key(self, user: str) -> bytes:
-        """The first key is made as earlier releases made it, so that their links still work.
+        """Derive the user's key to the monitor.
 
-        They gave jobs the secret in between as their call secret, so the call secret now has another purpose text.
+        The first key is derived as in earlier releases, so that saved URLs still work. Those releases gave jobs the
+        "calls/" secret, from which the key follows, so `_call_secret` must derive with another purpose.
         """
         principal = self.principals[user]
         if not principal.monitor_epoch:
@@ -86,12 +87,12 @@ class Accounts:
         self._journal.save("principals", user, new)
 
     def call_secret(self, user: str) -> bytes:
-        """Empty for someone who has no token, and is only charged for jobs."""
+        """Return the secret that the user's jobs call with. It is empty for a user who has no token."""
         principal = self.principals.get(user)
         return self._call_secret(principal.keys[0]) if principal else b""
 
     def admit_job(self, job: str, attempt: int, user: str) -> bytes:
-        """Honour a new credential, acting as `user`, until `dismiss_job`."""
+        """Return the secret of one attempt, which lets the job act as `user` until `dismiss_job`."""
         secret = tokens.derive(self._secret, f"job/{job}/{attempt}")
         if principal := self.principals.get(user):
             self._unkeyed[job] = secret, Requester(user, principal.role, job)

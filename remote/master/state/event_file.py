@@ -1,4 +1,4 @@
-"""Keeps the recent events over a restart. They are only for display, so a damaged file or a full disk stops nothing."""
+"""Keeps recent events over a restart. Events are only for display, so a damaged file or a full disk stops nothing."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PERIOD_S = 1.0
 
 
 class EventFile:
-    """It restores `events` from `path` when it is made. With no path it only logs."""
+    """Restores `events` from `path`, and then logs and saves new ones. With no path, events are only logged."""
 
     def __init__(self, events: Events, path: Path | None) -> None:
         self._events, self._path = events, path
@@ -34,7 +34,7 @@ class EventFile:
             log.warning("starting without the earlier events: %s", error)
 
     def keep_up(self) -> None:
-        """Log what is new, and save it soon. A thread does the writing, since it waits for the disk."""
+        """Log new events, and save them soon. A thread does the writing, because writing waits for the disk."""
         self._log_news()
         is_writing = self._writer and self._writer.is_alive()
         if self._path and self._unsaved and not is_writing and time.monotonic() >= self._saved_at + _PERIOD_S:

@@ -13,29 +13,29 @@ from remote.protocol.status import Event
 
 PER_KIND = 100
 ALIKE = 10
-_UNTOLD = 200
+_MOST_UNLOGGED = 200
 _NUMBER = re.compile(r"\d+")
 
 
 class Events:
-    """Oldest first. Of events that are alike only the latest are kept, and the first of those counts the others."""
+    """Events, oldest first. Of similar events only the latest are kept, and the oldest of those counts the rest."""
 
     def __init__(self) -> None:
         self._events: dict[int, Event] = {}
         self._by_kind: dict[str, dict[int, str]] = {}
-        """For each kind, its events' numbers, with what each shares with those that are like it."""
+        """For each kind, the `_likeness` of each of its events, by serial number."""
         self._serial = 0
-        self._untold: deque[Event] = deque(maxlen=_UNTOLD)
+        self._unlogged: deque[Event] = deque(maxlen=_MOST_UNLOGGED)
 
     def __iter__(self) -> Iterator[Event]:
         return iter(self._events.values())
 
     def add(self, event: Event) -> None:
-        self._untold.append(event)
+        self._unlogged.append(event)
         self.restore(event)
 
     def restore(self, event: Event) -> None:
-        """Enter an event without making news of it, as for one that an earlier master noted."""
+        """Enter an event without having it logged, as for an event that an earlier master noted."""
         self._serial += 1
         self._events[self._serial] = event
         of_kind = self._by_kind.setdefault(event.kind, {})
@@ -43,20 +43,20 @@ class Events:
         alike = [serial for serial, other in of_kind.items() if other == likeness]
         if len(alike) > ALIKE:
             del of_kind[alike[0]]
-            heir = self._events[alike[1]]
-            self._events[alike[1]] = replace(heir, count=heir.count + self._events.pop(alike[0]).count)
+            oldest_kept = self._events[alike[1]]
+            self._events[alike[1]] = replace(oldest_kept, count=oldest_kept.count + self._events.pop(alike[0]).count)
         elif len(of_kind) > PER_KIND:
             oldest = next(iter(of_kind))
             del of_kind[oldest], self._events[oldest]
 
     def take_news(self) -> list[Event]:
-        """The latest of the events that were added since the last call."""
-        news = list(self._untold)
-        self._untold.clear()
+        """Return the latest of the events that were added since the last call."""
+        news = list(self._unlogged)
+        self._unlogged.clear()
         return news
 
 
 def _likeness(event: Event) -> str:
-    """Jobs are alike if they share a name and a cause, whatever its figures. Each worker stands for itself."""
+    """Return what similar events share: a job's name and cause without figures, or else the event's subject."""
     name, is_job, cause = event.text.partition(f" ({event.subject}) ")
     return f"{name} {_NUMBER.sub('', without_error(cause))}" if is_job else event.subject

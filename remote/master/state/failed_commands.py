@@ -1,4 +1,4 @@
-"""The failed and cancelled commands that their names still stand for, and which of them a new submission replaces."""
+"""The failed and cancelled commands that still count under their names, until a new submission replaces them."""
 
 from __future__ import annotations
 
@@ -14,18 +14,20 @@ class FailedCommands:
         self._groups: dict[Hashable, dict[str, Job]] = {}
 
     def add(self, job: Job) -> None:
-        """For any ended job, and again once it is reported."""
+        """Enter an ended job if it is such a command. Call this again once the job has been reported."""
         if job.spec.command and job.state != "succeeded" and job.bears_its_name:
-            for key in _keys(job)[: 1 + job.reported]:
+            same_command, reported = _keys(job)
+            for key in (same_command, reported) if job.reported else (same_command,):
                 self._groups.setdefault(key, {})[job.spec.id] = job
 
     def remove(self, job: Job) -> None:
         for key in _keys(job) if job.spec.command else ():
-            if (group := self._groups.get(key)) and group.pop(job.spec.id, None) and not group:
+            group = self._groups.get(key, {})
+            if group.pop(job.spec.id, None) and not group:
                 del self._groups[key]
 
     def replaced_by(self, new: Job) -> list[Job]:
-        """Takes out the failures of the same command, and all under that name that `wait` has reported."""
+        """Take out and return the same command's failed runs, and all under its name that `wait` has reported."""
         found = {job: old for key in _keys(new) for job, old in self._groups.get(key, {}).items()}
         for old in found.values():
             self.remove(old)
@@ -33,7 +35,7 @@ class FailedCommands:
 
 
 def _keys(job: Job) -> tuple[Hashable, Hashable]:
-    """Files, resources and limits are left out, since changing them is how a failure is mended."""
+    """Return the keys of the job's two groups. Keys ignore files, resources and limits, which a fix may change."""
     spec, command = job.spec, job.spec.command
     assert command
     name = job.user, spec.label

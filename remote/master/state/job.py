@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from remote.protocol import retries
 from remote.protocol.records import Ending, Grant, JobSpec, JobState, Place, Variables
+from remote.protocol.secret_names import looks_secret
 from remote.resources import Resources
 
 
@@ -17,45 +18,45 @@ class Job(msgspec.Struct, omit_defaults=True):
     program: str
     submitted_at: float
     state: JobState = "queued"
-    """`running` from the grant until no process is left, so it covers starting and dying."""
+    """A job is `running` from its grant until no process is left, which includes starting and dying."""
     attempt: int = 0
     grant: Grant | None = None
-    """Of the latest attempt. It is held only while the job is `running`."""
+    """The latest attempt's grant. The job holds it only while `running`."""
     hostname: str = ""
     storage: str = ""
     place: Place | None = None
     ending: Ending | None = None
     ended_attempt: int = 0
     cancelled: str = ""
-    """Who or what asked for the end, completing "The job ..."."""
+    """If the job was cancelled, who or what asked for that, completing "The job ..."."""
     started_at: float | None = None
     ended_at: float | None = None
     order: int = 0
-    """Rises with each job that is submitted."""
+    """Numbers the jobs in the order of their submission."""
     losses: int = 0
     """Attempts of a command that ended with their worker, and did not use up a retry."""
     rerun_as: str = ""
     preemptions: int = 0
     resume_on: str = ""
-    """The worker to wait for, since its files from the last attempt are there."""
+    """The worker that the job waits for, because the files of its last attempt are there."""
     resumes: bool = False
-    """The latest attempt started with those files."""
+    """The latest attempt started with the files of the attempt before it."""
     gpu_memory_seen: int = 0
-    """What it held when it gave way for want of GPU memory. From then on it books that much."""
+    """The bytes that the job books from now on, because it was preempted for lack of GPU memory."""
     first_started_at: float | None = None
     run_s: float = 0.0
     secrets: Variables = ()
-    """Dropped when the job ends. The store keeps them in a file of their own."""
+    """The variables that look like secrets. The store keeps them in a file of their own, until the job ends."""
     secrets_file: str = ""
-    """That file, in a stored record. In a loaded one it is left only if the file was lost."""
+    """In a stored record, the name of that file. In a loaded record, the name remains only if the file was lost."""
     secret_names: tuple[bytes, ...] = ()
-    """What a rerun needs again."""
+    """The names of those variables, whose values a rerun must be given again."""
     first_run: str = ""
-    """Of a rerun: the job that was submitted, however many reruns lie between."""
+    """For a rerun, the id of the job that was first submitted, however many reruns lie between."""
     reported: bool = False
-    """`xparl wait` has shown its user that it failed."""
+    """`xparl wait` has shown the job's user that the job failed."""
     replaced: bool = False
-    """It failed, and a later submission has taken its place under its name."""
+    """The job failed, and a later submission has taken its place under its name."""
 
     @property
     def is_live(self) -> bool:
@@ -75,7 +76,7 @@ class Job(msgspec.Struct, omit_defaults=True):
         return replace(asked, gpu_memory=self.gpu_memory_seen) if self.gpu_memory_seen > asked.gpu_memory else asked
 
     def takes_another_attempt(self, ending: Ending) -> bool:
-        """Decide, and count, what follows an attempt that ended so."""
+        """Decide whether another attempt follows one with this ending, and count a loss or a preemption."""
         if command := self.spec.command:
             policy = retries.for_command(command.retries, private_folder=not self.spec.cwd)
             free_attempts = self.losses + self.preemptions
@@ -98,3 +99,12 @@ class Job(msgspec.Struct, omit_defaults=True):
     @property
     def title(self) -> str:
         return f"{self.spec.name or self.spec.label} ({self.spec.id})"
+
+
+def split_secrets(spec: JobSpec, inherited: Variables = ()) -> tuple[JobSpec, Variables]:
+    """Return the spec without its secret variables, and those variables. The job's own override `inherited` ones."""
+    if not (spec.env or inherited):
+        return spec, ()
+    plain = {name: value for name, value in dict(spec.env).items() if not looks_secret(name, value)}
+    secrets = tuple(pair for pair in dict(inherited + spec.env).items() if pair[0] not in plain)
+    return replace(spec, env=tuple(plain.items())), secrets

@@ -9,21 +9,18 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import Counter, OrderedDict
+from itertools import chain, islice
 
-import msgspec
 from msgspec.structs import replace
 
-from remote.master.scheduling.fair_share import FairShare
 from remote.master.scheduling.prerequisites import Prerequisites
 from remote.master.scheduling.queue import ResourceRequest
-from remote.master.scheduling.wait_reasons import Reason, who_holds
-from remote.master.state import job_secrets
+from remote.master.scheduling.wait_reasons import Reason
 from remote.master.state.accounts import Accounts
-from remote.master.state.ended_jobs import EndedJobs
-from remote.master.state.failed_commands import FailedCommands
+from remote.master.state.fair_share import FairShare
 from remote.master.state.followers import Followers
-from remote.master.state.job import Job
+from remote.master.state.job import Job, split_secrets
+from remote.master.state.job_table import JobTable
 from remote.master.state.journal import Journal
 from remote.master.state.members import ClientEntry, WorkerEntry
 from remote.master.worker_manager import WorkerManager
@@ -34,10 +31,10 @@ from remote.resources import format_duration
 
 _FINAL_STATES: dict[Cause, JobState] = {"finished": "succeeded", "cancelled": "cancelled"}
 _LEAST_RETRY_WAIT_S = 60.0
-"""A retry waits for the worker with its files as long as it has run so far, since starting afresh costs that much."""
+"""A retry waits for the worker with its files for as long as the job has run, which is what a fresh start loses."""
 
 
-class JobLifecycle:
+class JobLifecycle(JobTable):
     def __init__(
         self,
         journal: Journal,
@@ -46,44 +43,28 @@ class JobLifecycle:
         workers: dict[str, WorkerEntry],
         shares: FairShare,
     ) -> None:
-        self._journal, self._manager, self._accounts, self._workers = journal, manager, accounts, workers
+        super().__init__(journal)
+        self._manager, self._accounts, self._workers = manager, accounts, workers
         self.shares = shares
-        self.queued_by_user: Counter[str] = Counter()
         self._prerequisites = Prerequisites()
-        self._failed_commands = FailedCommands()
-        self._submitted = 0
-        self.queued: OrderedDict[str, Job] = OrderedDict()
-        self.running: dict[str, Job] = {}
-        self.ended = EndedJobs()
-        self.by_client: dict[str, dict[str, Job]] = {}
-        self.blobs_in_use: Counter[str] = Counter()
-        self._named: dict[tuple[str, str], Job] = {}
         self._groups: dict[str, dict[int, Job]] = {}
         """The members of each group that is not yet granted, by rank."""
         self.followers = Followers(journal, workers)
         self._deadlines: list[tuple[float, str, int]] = []
+        """A heap of the times at which queued jobs stop waiting, each with the job's id and attempt."""
         self._just_queued: dict[str, Job] = {}
         self.just_started: set[tuple[str, int]] = set()
         """Attempts whose grants are not yet stored."""
 
-    def get(self, job: str) -> Job | None:
-        return self.running.get(job) or self.queued.get(job) or self.ended.get(job)
-
-    def live(self) -> list[Job]:
-        return [*self.running.values(), *self.queued.values()]
-
-    def named(self, user: str, name: str) -> Job | None:
-        return self._named.get((user, name))
-
     # What clients ask
 
     def submit(self, spec: JobSpec, client: ClientEntry) -> None:
-        spec, secrets = job_secrets.set_apart(spec)
+        spec, secrets = split_secrets(spec)
         job = Job(spec, client.user, client.greeting.client, client.program, self._journal.wall, secrets=secrets)
         self._admit(job)
         self._enqueue(job)
         if spec.group and len(self._groups[spec.group.id]) > 1:
-            return  # an earlier rank has passed the check below, which takes long for a big group
+            return  # An earlier rank has passed the check below, which takes long for a big group.
         request = self.request_of(job)
         if not spec.waits_if_unfit and self._manager.worker_num and not self._manager.could_ever_fit(request):
             self._end(job, Ending("no_room", f"can never start: it {self._manager.explain(request).text}"))
@@ -96,22 +77,6 @@ class JobLifecycle:
             if other.state != "succeeded" and job.is_live:
                 self._end(job, _never_to_start(other))
 
-    def replace_failed(self, new: Job) -> None:
-        for old in self._failed_commands.replaced_by(new):
-            old.replaced = True
-            self._save(old)
-
-    def note_reported(self, job: Job) -> None:
-        if job.spec.command and job.state in ("failed", "cancelled") and not job.reported:
-            job.reported = True
-            self._failed_commands.add(job)
-            self._save(job)
-
-    def note_rerun(self, job: Job, copy: str) -> None:
-        job.rerun_as = copy
-        self.ended.originals[copy] = job.spec.id
-        self._save(job)
-
     def cancel(self, job: Job, why: str) -> None:
         if job.state == "queued":
             self._end(job, Ending("cancelled", why))
@@ -121,16 +86,17 @@ class JobLifecycle:
             self._send_kill(job)
 
     def end_all(self, why: str) -> None:
-        """End the actors, when the workers are told to end everything. Commands go on with the next master."""
+        """End the actors, because the cluster is stopping. Commands go on under the next master."""
         for job in self.live():
             if job.is_live and not job.spec.command:
                 self._end(job, Ending("cancelled", why))
 
     def fail_just_started(self, why: str) -> set[tuple[str, int]]:
-        """For when their grants cannot be stored. No worker may be told to launch the attempts returned."""
+        """Undo the grants that could not be stored. Returns the attempts that no worker may be told to launch."""
         for job_id, _ in sorted(self.just_started):
-            if (job := self.running.get(job_id)) and job.spec.command and not job.cancelled:
-                self._release(job)  # it was promised a run, and waits until the store works again
+            job = self.running.get(job_id)
+            if job and job.spec.command and not job.cancelled:
+                self._release(job)  # A command was promised a run, so it waits until the store works again.
                 job.attempt, job.started_at, job.grant = job.attempt - 1, None, None
                 self._enqueue(job)
             elif job:
@@ -160,19 +126,19 @@ class JobLifecycle:
         self.followers.notify(job)
 
     def reconcile(self, worker: WorkerEntry, reports: list[Report]) -> None:
-        """Bring the ledger and a returning worker into line: either may have missed the other's last words."""
+        """Make the master and a returning worker agree, since either may have missed the other's last messages."""
         reported = {report.job for report in reports if self.is_current(worker, report)}
         for report in reports:
             self.apply(worker, report)
         capacity = self._manager.capacity(worker.spec.id)
         for job in [self.running[job] for job in capacity.holdings]:
-            evicted = job.spec.id in capacity.evicted
+            preempted = job.spec.id in capacity.preempted
             if job.spec.id in reported:
-                if job.cancelled or evicted:
+                if job.cancelled or preempted:
                     self._send_kill(job)
             elif job.cancelled or job.place or job.ended_attempt == job.attempt:
                 self._attempt_over(job, Ending("lost", "was lost: its worker no longer knows it"))
-            elif evicted:
+            elif preempted:
                 self._attempt_over(job, PREEMPTED)
             else:
                 self._send_launch(job)
@@ -183,9 +149,9 @@ class JobLifecycle:
             self._attempt_over(job, known or Ending("lost", f"was lost: {why}"))
 
     def stop_waiting_for(self, worker: str, only_in_vain: bool = False) -> None:
-        """It will not take them, so the jobs whose checkpoints are there start afresh wherever they can."""
-        for job in map(self.queued.__getitem__, self._manager.waiting_for(worker, only_in_vain)):
-            self._take_any_worker(job)
+        """Let the jobs that wait for their files on this worker start afresh on any worker."""
+        for job in self._manager.waiting_for(worker, only_in_vain):
+            self._take_any_worker(self.queued[job])
 
     def _take_any_worker(self, job: Job) -> None:
         job.resume_on = ""
@@ -198,12 +164,12 @@ class JobLifecycle:
     def schedule(self) -> None:
         if not self._journal.trouble:
             grants = self._manager.schedule(self._journal.now, self.shares.use_of)
-            evicted = self._manager.evict()
+            preempted = self._manager.preempt()
             for job, grant in grants:
                 self._start(self.queued[job], grant)
-            for job, gpu_memory in evicted.items():
+            for job, gpu_memory in preempted.items():
                 low = self.running[job]
-                if gpu_memory > low.gpu_memory_seen:  # or it would be put straight back beside the high job
+                if gpu_memory > low.gpu_memory_seen:  # Otherwise the job would go straight back beside the high job.
                     low.gpu_memory_seen = gpu_memory
                     self._save(low)
                 self._send_kill(low)
@@ -213,11 +179,12 @@ class JobLifecycle:
         self._just_queued.clear()
 
     def expire(self) -> None:
-        self.schedule()  # a job does not run out of time while there is room for it
+        self.schedule()  # A job must not time out while there is room for it.
         known: dict[ResourceRequest, Reason] = {}
         while self._deadlines and self._deadlines[0][0] <= self._journal.now:
             _, job_id, attempt = heapq.heappop(self._deadlines)
-            if not (job := self.queued.get(job_id)) or job.attempt != attempt:
+            job = self.queued.get(job_id)
+            if job is None or job.attempt != attempt:
                 continue
             if job.resume_on:
                 self._take_any_worker(job)
@@ -228,51 +195,40 @@ class JobLifecycle:
             self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self.queued)
 
     def why_waiting(self, job: Job, known: dict[ResourceRequest, Reason]) -> str:
-        """`known` lets the caller explain many equal requests at the cost of one."""
+        """Say why a queued job waits, completing "It ...". `known` caches the reasons of equal requests."""
         if self._journal.trouble:
             return f"cannot start while {self._journal.trouble}"
         if awaited := self._prerequisites.awaited.get(job.spec.id):
             rest = f" and {len(awaited) - 1} more" if len(awaited) > 1 else ""
             return f"waits for job {next(iter(awaited))}{rest} to succeed"
-        if (group := job.spec.group) and not self._manager.is_waiting(job.spec.id):
+        group = job.spec.group
+        if group and not self._manager.is_waiting(job.spec.id):
             return f"waits for the rest of its group: {len(self._groups[group.id])} of {group.size} ranks have asked"
         request = self.request_of(job)
         shape = request._replace(jobs=("",) * len(request.jobs))
         if shape not in known:
             reason = self._manager.explain(request)
-            holders = who_holds([self.running[held] for held in reason.holders], job.program)
+            holders = _in_use_by([self.running[held] for held in reason.holders], job.program)
             known[shape] = reason._replace(text=reason.text + holders)
         if request.resources != job.spec.resources:
-            return f"gave way for want of GPU memory, so it now {known[shape].text}"
+            return f"was preempted for lack of GPU memory, so it now {known[shape].text}"
         return known[shape].text
 
     def how_running(self, job: Job) -> str:
-        """What there is to say of a job that has not ended, completing "It ..."."""
+        """Say what holds up a running job, if anything, completing "It ..."."""
         if not (job.state == "running" and job.grant):
             return ""
         return self._manager.explain_running(job.spec.id, bool(job.place))
 
     def validate(self) -> None:
-        live = self.live()
-        assert all(job.state == "queued" for job in self.queued.values())
-        assert all(job.state == "running" for job in self.running.values())
-        assert not any(job.is_live for job in self.ended.values())
+        super().validate()
         groups = [list(members.values()) for members in self._groups.values()]
         partial = {job.spec.id for jobs in groups for job in jobs if job.spec.group and len(jobs) < job.spec.group.size}
         partial |= self._prerequisites.awaited.keys()
-        assert +self.queued_by_user == Counter(job.user for job in self.queued.values())
-        assert all(
-            other in self.queued or other in self.running
-            for held in self._prerequisites.awaited.values()
-            for other in held
-        )
+        assert all(self._is_live(other) for held in self._prerequisites.awaited.values() for other in held)
         assert partial == {job for job in self.queued if not self._manager.is_waiting(job)}
         assert self._manager.waiting_num == len(self.queued) - len(partial)
-        assert sum(map(len, self.by_client.values())) == len(live)
-        pinned = [job.spec.blobs for job in live] + [_kept_blobs(job) for job in self.ended.values()]
-        assert self.blobs_in_use == Counter(digest for digests in pinned for digest in digests)
-        assert self._named == {(job.user, job.spec.name): job for job in live if job.spec.name is not None}
-        assert all(job in self.queued or job in self.running for job in self.followers.by_job)
+        assert all(self._is_live(job) for job in self.followers.by_job)
 
     # Recovery
 
@@ -280,21 +236,20 @@ class JobLifecycle:
         self._submitted = max((job.order for job in stored), default=0)
         for job in sorted(stored, key=_order_of_recovery):
             if not job.is_live:
-                self._remember(job)
+                self._remember_ended(job)
                 continue
-            self._enter(job)
+            self._index_live(job)
             if job.state == "queued":
                 self._enqueue(job, save=False)
             else:
                 assert job.grant
                 self.running[job.spec.id] = job
                 left_s = self.request_of(job).time_limit_s - (self._journal.wall - (job.started_at or 0))
-                self._manager.restore_job(
-                    job.spec.id, job.grant, job.program or job.spec.id, self._journal.now + left_s
-                )
+                program = job.program or job.spec.id
+                self._manager.restore_job(job.spec.id, job.grant, program, self._journal.now + left_s)
                 self._accounts.admit_job(job.spec.id, job.attempt, job.user)
                 self.shares.resume(job.user, job.grant)
-        self._manager.evict()  # their workers are told when they return
+        self._manager.preempt()  # The preempted jobs' workers are told when they return.
         for job in self.live():
             if job.secrets_file:
                 self.cancel(job, "was cancelled, since the master's file with its secret variables is lost")
@@ -302,23 +257,13 @@ class JobLifecycle:
     # Transitions
 
     def request_of(self, job: Job) -> ResourceRequest:
-        """A group's request has the right size here, but not its members' ids."""
+        """Return what the job asks of the scheduler. A group's request has the right size, but not its ranks' ids."""
         spec = job.spec
         if spec.group and not job.attempt:
             wanted = replace(spec.resources, has_peers=spec.group.size > 1)
             return ResourceRequest((spec.id,) * spec.group.size, wanted, job.user, job.program, spec.group.per_worker)
         time_limit_s = (spec.command and spec.command.time_limit_s) or math.inf
         return ResourceRequest((spec.id,), job.resources, job.user, job.program, 0, time_limit_s, job.resume_on)
-
-    def _admit(self, job: Job) -> None:
-        job.order = self._submitted = self._submitted + 1
-        self._enter(job)
-
-    def _enter(self, job: Job) -> None:
-        self.by_client.setdefault(job.client, {})[job.spec.id] = job
-        self.blobs_in_use.update(job.spec.blobs)
-        if job.spec.name is not None:
-            self._named[job.user, job.spec.name] = job
 
     def _enqueue(self, job: Job, save: bool = True) -> None:
         spec = job.spec
@@ -344,10 +289,8 @@ class JobLifecycle:
             request = request._replace(jobs=tuple(members[rank].spec.id for rank in sorted(members)))
         self._manager.request_job(request)
 
-    def _is_live(self, job: str) -> bool:
-        return job in self.queued or job in self.running
-
     def fits_group(self, spec: JobSpec, user: str) -> bool:
+        """Whether the job is a rank that its group still lacks, and is like the ranks that have asked so far."""
         if spec.group is None:
             return True
         members = self._groups.get(spec.group.id, {})
@@ -355,7 +298,7 @@ class JobLifecycle:
         alike = first is None or (
             first.spec.group is not None
             and (first.user, first.spec.resources) == (user, spec.resources)
-            and msgspec.structs.replace(first.spec.group, rank=spec.group.rank) == spec.group
+            and replace(first.spec.group, rank=spec.group.rank) == spec.group
         )
         return alike and spec.group.rank < spec.group.size and spec.group.rank not in members
 
@@ -382,7 +325,7 @@ class JobLifecycle:
         assert job.grant
         spec = job.spec
         interface = Interface(concurrency=spec.interface.concurrency)
-        brief = msgspec.structs.replace(spec, resources=job.resources, interface=interface, env=spec.env + job.secrets)
+        brief = replace(spec, resources=job.resources, interface=interface, env=spec.env + job.secrets)
         secret = self._accounts.admit_job(spec.id, job.attempt, job.user)
         launch = m.Launch(brief, job.attempt, job.user, job.grant, secret, self._accounts.call_secret(job.user))
         launch.preempts, launch.resumes = self._manager.preempted_by(job.grant), job.resumes
@@ -396,7 +339,7 @@ class JobLifecycle:
     def _attempt_over(self, job: Job, ending: Ending) -> None:
         job.run_s += max(self._journal.wall - (job.started_at or 0), 0)
         if job.cancelled and ending.cause in INTERRUPTIONS:
-            ending = msgspec.structs.replace(ending, cause="cancelled", text=job.cancelled, plain_exit=False)
+            ending = replace(ending, cause="cancelled", text=job.cancelled, plain_exit=False)
         if not job.takes_another_attempt(ending):
             self._end(job, ending)
             return
@@ -417,7 +360,7 @@ class JobLifecycle:
             self.queued_by_user[job.user] -= 1
 
     def _end(self, job: Job, ending: Ending) -> None:
-        """End the job, and those that cannot start without it. A loop, since a chain of them can be long."""
+        """End the job, and the jobs that cannot start without it. This is a loop, because a chain can be long."""
         doomed = [(job, ending)]
         for job, ending in doomed:
             if not job.is_live:
@@ -426,7 +369,8 @@ class JobLifecycle:
             self._record_end(job, ending)
             if spec.group and not job.attempt:
                 doomed += [(member, ending) for member in self._groups.pop(spec.group.id, {}).values()]
-            for dependant in map(self.queued.__getitem__, self._prerequisites.ended(spec.id, job.state == "succeeded")):
+            for job_id in self._prerequisites.ended(spec.id, job.state == "succeeded"):
+                dependant = self.queued[job_id]
                 if job.state == "succeeded":
                     self._manager.request_job(self.request_of(dependant))
                 else:
@@ -437,55 +381,33 @@ class JobLifecycle:
         job.state = _FINAL_STATES.get(ending.cause, "failed")
         job.ending, job.ended_attempt, job.ended_at = ending, job.attempt, self._journal.wall
         job.secrets, job.secrets_file = (), ""
-        if not job.spec.command:  # a command can be rerun
-            job.spec = msgspec.structs.replace(job.spec, interface=Interface(), env=())
+        if not job.spec.command:  # A command keeps its whole spec, for a rerun.
+            job.spec = replace(job.spec, interface=Interface(), env=())
         self._save(job)
         self.followers.notify(job)
         if ending.cause != "finished":
             self._journal.note(job.state, job.spec.id, f"{job.title} {ending.text}")
-        self._forget_live(job)
-        self._remember(job)
-
-    def _remember(self, job: Job) -> None:
-        self.blobs_in_use.update(_kept_blobs(job))
-        self._failed_commands.add(job)
-        if forgotten := self.ended.remember(job):
-            self._failed_commands.remove(forgotten)
-            self._unpin(_kept_blobs(forgotten))
-            self._journal.save("jobs", forgotten.spec.id, None)
-
-    def _unpin(self, digests: list[str]) -> None:
-        for digest in digests:
-            self.blobs_in_use[digest] -= 1
-            if not self.blobs_in_use[digest]:
-                del self.blobs_in_use[digest]
-
-    def _forget_live(self, job: Job) -> None:
-        spec = job.spec
         self.followers.forget_job(job)
-        del self.by_client[job.client][spec.id]
-        if not self.by_client[job.client]:
-            del self.by_client[job.client]
-        self._unpin(spec.blobs)
-        if spec.name is not None:
-            del self._named[job.user, spec.name]
-
-    def _save(self, job: Job) -> None:
-        self._journal.save("jobs", job.spec.id, job)
+        self._unindex_live(job)
+        self._remember_ended(job)
 
 
 def _order_of_recovery(job: Job) -> tuple[bool, float, int]:
     """Waiting jobs come last, since each must find the jobs that it waits for.
 
-    Grants are entered as they were made, so that the same low jobs are found to be in their way.
+    Grants are restored in the order in which they were made, so that the same low jobs are preempted.
     """
     moment = job.started_at if job.state == "running" else job.ended_at
     return job.state == "queued", moment or 0, job.order
 
 
-def _kept_blobs(job: Job) -> list[str]:
-    """An ended command keeps its environment, for a rerun. Its files, which may be large, stay only in the cache."""
-    return [job.spec.command.environment] if job.spec.command and job.spec.command.environment else []
+def _in_use_by(holders: list[Job], program: str) -> str:
+    """Name the jobs that a request waits for. Its program's own come first, since the program may wait on itself."""
+    own = [f"this program's own actor {job.title}" for job in holders if program and job.program == program]
+    others = (f"{job.user}'s {job.kind} {job.title}" for job in holders if not program or job.program != program)
+    named = list(islice(chain(own, others), 4))
+    rest = f" and {len(holders) - 4} more" if len(holders) > 4 else ""
+    return f"; in use by {', '.join(named)}{rest}" if named else ""
 
 
 def _never_to_start(prerequisite: Job) -> Ending:

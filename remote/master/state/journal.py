@@ -1,4 +1,4 @@
-"""What the master's decisions come to: records to store, then messages to send."""
+"""The output of the master's decisions: records to store, and messages to send once the records are stored."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Sends = list[tuple[Peer, Message, int]]
 
 
 class Journal:
-    """Also the decisions' only clock: `now` stands still while the master is stalled, and `wall` is for display."""
+    """Also the decisions' only clock. `now` stands still while the master is stalled; `wall` is Unix time."""
 
     def __init__(self, wall: float) -> None:
         self.now = 0.0
@@ -29,11 +29,11 @@ class Journal:
         self._sends: Sends = []
 
     def save(self, table: Table, key: str, record: msgspec.Struct | None) -> None:
-        """None erases the record."""
+        """Store the record at the next commit. A record of None erases the key."""
         self._writes[table, key] = record
 
     def send(self, peer: Peer | None, message: Message, ref: int = 0) -> None:
-        """A peer that is away is told nothing; it catches up when it returns."""
+        """Queue a message. A peer that is away gets none, and catches up when it returns."""
         if peer is not None:
             self._sends.append((peer, message, ref))
 

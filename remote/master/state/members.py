@@ -13,16 +13,16 @@ from remote.transport.listener import Peer
 class WorkerEntry:
     spec: WorkerSpec
     deadline: float
-    """When it is given up on, unless heard from."""
+    """When the master gives up on the worker, unless it hears from the worker first."""
     peer: Peer | None = None
-    """None while it is away."""
+    """None while the worker is away."""
     epoch: int = -1
     load: WorkerLoad = field(default_factory=WorkerLoad)
     user: str = ""
-    """Whose token it joined with."""
+    """The user whose token the worker joined with."""
     draining: bool = False
     used_at: float = 0.0
-    """When it last had a job."""
+    """When the worker last had a job."""
 
 
 @dataclass(eq=False)
@@ -33,6 +33,6 @@ class ClientEntry:
     connected_at: float
     peer: Peer | None = None
     deadline: float = 0.0
-    """Counts only while it is away."""
+    """When the master gives up on the client. This counts only while the client is away."""
     recovered: bool = False
-    """Known only from the store: it has not yet attached to this master."""
+    """The client is known only from the store, and has not yet attached to this master."""

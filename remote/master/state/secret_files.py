@@ -1,6 +1,6 @@
 """Live jobs' secrets on disk, in one file for each set of them.
 
-They stay out of SQLite, which leaves old copies of a record in its log and in its pages.
+Secrets stay out of SQLite, which leaves old copies of a record in its log and in its pages.
 """
 
 from __future__ import annotations
@@ -25,21 +25,21 @@ class SecretFiles:
         self._folder = folder
         self._files: dict[Variables, str] = {}
         self._stored: dict[str, Variables] = {}
-        """By job, as of the last commit."""
-        self._users: Counter[Variables] = Counter()
+        """Each job's secrets, as of the last commit."""
+        self._job_counts: Counter[Variables] = Counter()
 
     def restore(self, jobs: Iterable[Job]) -> None:
         """Give the stored jobs their secrets, and remove the files that a crash has left behind."""
         contents: dict[str, Variables] = {}
         self._files, self._stored = {}, {}
         for job in jobs:
-            if name := job.secrets_file:
-                if name not in contents:
-                    contents[name] = self._read(name)
-                if secrets := contents[name]:
-                    job.secrets, job.secrets_file = secrets, ""
-                    self._files[secrets], self._stored[job.spec.id] = name, secrets
-        self._users = Counter(self._stored.values())
+            name = job.secrets_file
+            if name and name not in contents:
+                contents[name] = self._read(name)
+            if contents.get(name):
+                job.secrets, job.secrets_file = contents[name], ""
+                self._files[job.secrets], self._stored[job.spec.id] = name, job.secrets
+        self._job_counts = Counter(self._stored.values())
         for path in self._folder.glob("*"):
             if path.name not in contents:
                 path.unlink()
@@ -51,11 +51,12 @@ class SecretFiles:
             return ()
 
     def without_secrets(self, job: Job) -> Job:
-        """The record to store. The file that it names is on the disk by then."""
+        """Return the record to store, once the file that the record names is on the disk."""
         if not job.secrets:
             return job
         if job.secrets not in self._files:
-            locations.write_private(self._folder / (name := new_id()), msgspec.msgpack.encode(job.secrets))
+            name = new_id()
+            locations.write_private(self._folder / name, msgspec.msgpack.encode(job.secrets))
             self._files[job.secrets] = name
             sync(self._folder)
             sync(self._folder.parent)
@@ -64,17 +65,17 @@ class SecretFiles:
     def frees_a_file(self, changes: Mapping[str, Variables]) -> bool:
         """Whether committing these jobs, each with the secrets that it has now, would leave a file unused."""
         before = Counter(self._stored[job] for job in changes if job in self._stored)
-        unused = {secrets for secrets, count in before.items() if count == self._users[secrets]}
+        unused = {secrets for secrets, count in before.items() if count == self._job_counts[secrets]}
         return bool(unused and unused.difference(changes.values()))
 
     def committed(self, changes: Mapping[str, Variables]) -> None:
         for job, secrets in changes.items():
             if before := self._stored.pop(job, ()):
-                self._users[before] -= 1
+                self._job_counts[before] -= 1
             if secrets:
                 self._stored[job] = secrets
-                self._users[secrets] += 1
-        for secrets in [secrets for secrets in self._files if not self._users[secrets]]:
-            with contextlib.suppress(OSError):  # the next commit tries again
+                self._job_counts[secrets] += 1
+        for secrets in [secrets for secrets in self._files if not self._job_counts[secrets]]:
+            with contextlib.suppress(OSError):  # The next commit tries again.
                 (self._folder / self._files[secrets]).unlink(missing_ok=True)
-                del self._files[secrets], self._users[secrets]
+                del self._files[secrets], self._job_counts[secrets]

@@ -2,10 +2,10 @@
 
 Format 2, kept in `PRAGMA user_version`: the tables `principals`, `workers`, `jobs` and `usage` each map a key to one
 record as MessagePack, and `identity` holds the master's secret key. Each value ends with its CRC-32, since SQLite
-itself would not notice a changed byte. Jobs' secrets lie in `secret_files` beside it.
+itself would not notice a changed byte. Jobs' secrets lie in a folder beside the database; see `secret_files`.
 
-Format 1 has the same tables and is read as it is. It becomes format 2 at the first commit, since a release that wrote
-it would start jobs without their secrets, and honour revoked keys to the monitor.
+Format 1 has the same tables and is read as it is. The first commit marks it as format 2, to keep out the releases that
+wrote format 1: they would start jobs without their secrets, and honour revoked keys to the monitor.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ import msgspec
 
 from remote.credentials.tokens import new_secret
 from remote.exceptions import ClusterError
-from remote.master.cluster import StoredState
-from remote.master.scheduling.fair_share import UserUsage
+from remote.master.state.cluster_state import StoredState
+from remote.master.state.fair_share import UserUsage
 from remote.master.state.job import Job
 from remote.master.state.journal import Table, Writes
 from remote.master.state.secret_files import SecretFiles
@@ -51,7 +51,7 @@ class Store:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        """On failure the file is closed, and left as it was found."""
+        """Turn an error into a `StoreError`. The file is then closed, and left as it was found."""
         try:
             yield
         except sqlite3.OperationalError as error:  # such as a lock, a full disk or a newer format
@@ -112,13 +112,13 @@ class Store:
         return [decode(_unseal(record)) for (record,) in self._db.execute(f"SELECT record FROM {table} ORDER BY rowid")]
 
     def commit(self, writes: Writes, synced: bool = False) -> None:
-        """All or nothing. It survives the process. With `synced` or a change of tokens it also survives a power cut."""
+        """Write all or nothing. The write outlasts a crash, and with `synced` or a change of tokens a power cut too."""
         jobs = {key: record for (table, key), record in writes.items() if table == "jobs"}
         secrets = {key: job.secrets if isinstance(job, Job) else () for key, job in jobs.items()}
         # A power cut must not bring back a job whose secrets have been removed.
         synced = synced or any(table == "principals" for table, _ in writes) or self._secrets.frees_a_file(secrets)
         try:
-            if synced != self._syncing:  # at FULL each commit waits until the log, with all before it, is on the disk
+            if synced != self._syncing:  # At FULL, a commit waits until the whole log is on the disk.
                 self._db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
                 self._syncing = synced
             with self._db:
@@ -139,9 +139,8 @@ class Store:
         self._secrets.committed(secrets)
 
     def _encode(self, record: msgspec.Struct) -> bytes:
-        return _seal(
-            msgspec.msgpack.encode(self._secrets.without_secrets(record) if isinstance(record, Job) else record)
-        )
+        stored = self._secrets.without_secrets(record) if isinstance(record, Job) else record
+        return _seal(msgspec.msgpack.encode(stored))
 
     def close(self) -> None:
         self._db.close()
@@ -162,13 +161,11 @@ def _require(sound: object, error: str) -> None:
 
 
 def _check_references(stored: StoredState) -> None:
-    """A checksum does not show that a whole record is missing."""
+    """Check that the records which jobs refer to exist, since no checksum shows that a whole record is missing."""
     users = {principal.user for principal in stored.principals}
     workers = {worker.id for worker in stored.workers}
     for job in stored.jobs:
-        _require(
-            not job.is_live or job.cancelled or job.spec.command or job.user in users,
-            f"job {job.spec.id} has an unknown user",
-        )
+        needs_user = job.is_live and not (job.cancelled or job.spec.command)
+        _require(not needs_user or job.user in users, f"job {job.spec.id} has an unknown user")
         if job.state == "running":
             _require(job.grant and job.grant.worker in workers, f"job {job.spec.id} runs on an unknown worker")

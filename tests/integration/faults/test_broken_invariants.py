@@ -7,7 +7,7 @@ import pytest
 
 from remote.exceptions import ClusterError
 from remote.master.server import Master
-from remote.master.state import views
+from remote.master.services import views
 from remote.master.state.job_lifecycle import JobLifecycle
 from remote.master.state.store import Store
 from remote.protocol import messages as m

@@ -1,4 +1,4 @@
-"""From the real pynvml, on a stand-in library, to what a job sees."""
+"""From the real pynvml, on a fake library, to what a job sees."""
 
 import json
 
@@ -296,12 +296,12 @@ def test_doctor_names_a_gpu_that_has_stopped_answering(site, machine):
     site.start([FakeGpu()] * 2)
     site.installed[0].change(1, failing=dict.fromkeys(("memory", "memory_v2", "utilisation"), nvml.GPU_IS_LOST))
 
-    def failures():
+    def failed_checks():
         findings = json.loads(machine.xparl("doctor", "--json", check=False).stdout)
         return [finding for finding in findings if finding["result"] == "failed"]
 
-    (failure,) = until(failures, "doctor to notice")
-    assert failure["text"] == "GPU 1 does not answer" and "nvidia-smi" in failure["fix"]
+    (check,) = until(failed_checks, "doctor to notice")
+    assert check["text"] == "GPU 1 does not answer" and "nvidia-smi" in check["fix"]
 
 
 def test_the_embedded_cluster_has_every_usable_gpu_or_as_many_as_asked(site, machine):

@@ -16,7 +16,7 @@ MEANINGFUL = [m.Submit] * 4 + [m.Register, m.Reported, m.Attach] * 2 + [m.Heartb
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_ledger_stays_whole_and_can_be_listed_stored_and_recovered(seed, tmp_path):
+def test_the_state_stays_valid_and_can_be_listed_stored_and_recovered(seed, tmp_path):
     rng = random.Random(seed)
     words = (*WORDS, *(f"j{n}" for n in range(seed)))
     with closing(Store(tmp_path / "master.db")) as store:

@@ -62,7 +62,7 @@ def test_no_limit_is_ever_overbooked(seed):
             priority = rng.choice(["normal", "low"])
             manager.request_job(ResourceRequest((f"j{step}",), needs(gib=rng.choice([4, 12, 30]), priority=priority)))
         running += granted(manager)
-        for job in manager.evict():
+        for job in manager.preempt():
             running.remove(job)
             manager.update_job(job)
         booked = {name: manager.capacity(name).memory_booked for name in limits}
@@ -74,8 +74,9 @@ def test_no_limit_is_ever_overbooked(seed):
 def test_totals_count_what_is_shared_once():
     manager = manager_of(a=(HOST, CGROUP), b=(HOST, CGROUP), c=(MemoryLimit("other", GIB),), d=(HOST,))
     ask(manager, "job", 10, host="a")
-    assert memory_pool.totals(map(manager.capacity, "abc")) == (17 * GIB, 7 * GIB)
-    assert memory_pool.totals(map(manager.capacity, "abcd")) == (65 * GIB, 55 * GIB)
+    workers = [(capacity.spec, capacity.cpus.memory) for capacity in map(manager.capacity, "abcd")]
+    assert memory_pool.totals(workers[:3]) == (17 * GIB, 7 * GIB)
+    assert memory_pool.totals(workers) == (65 * GIB, 55 * GIB)
 
 
 def test_two_containers_of_one_machine_cannot_both_offer_a_gpu():
@@ -85,7 +86,7 @@ def test_two_containers_of_one_machine_cannot_both_offer_a_gpu():
     assert "already offered by worker w" in rig.owner.again().ask(m.Register(twin, 1)).text
 
 
-def test_a_book_that_was_handed_out_neither_changes_nor_changes_the_ledger():
+def test_a_copy_of_a_workers_capacity_is_independent_of_the_manager():
     manager = WorkerManager()
     manager.add_worker(worker_spec("w", gpus=1))
     ask(manager, "job", 1, gpu=1)

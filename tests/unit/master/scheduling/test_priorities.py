@@ -1,4 +1,4 @@
-"""High and low jobs: who shares a GPU, who makes room, and who goes first."""
+"""High and low jobs: who shares a GPU, who is preempted, and who goes first."""
 
 from contextlib import closing
 
@@ -43,7 +43,7 @@ def reason(rig, job):
     return rig.owner.ask(m.Explain(job)).job.reason
 
 
-def evicted(worker):
+def preempted(worker):
     return [kill.job for kill in worker.got(m.Kill) if kill.preempted]
 
 
@@ -107,7 +107,7 @@ def test_high_and_low_share_a_gpu_only_where_its_memory_has_room(order, high, lo
     for priority in order:
         queue(rig.owner, priority, priority, **{"high": high, "low": low}[priority])
     assert "high" in running(rig)
-    assert ("low" in running(rig) and not evicted(worker)) == together
+    assert ("low" in running(rig) and not preempted(worker)) == together
 
 
 @pytest.mark.parametrize("measured", [{"high": 13}, {"used_gib": 13}])
@@ -128,11 +128,11 @@ def test_a_low_job_that_has_filled_its_gpu_is_preempted_for_a_high_one():
     queue(rig.owner, "low", "low", gpu=1)
     measure(worker, low=12)
     queue(rig.owner, "high", "high", gpu=1)
-    assert evicted(worker) == worker.got(m.Launch)[-1].preempts == ["low"]
+    assert preempted(worker) == worker.got(m.Launch)[-1].preempts == ["low"]
     preempt(worker, "low")
     measure(worker)
     assert running(rig) == ["high"]
-    assert "gave way for want of GPU memory, so it now needs 1 GPU, 13.2 GiB" in reason(rig, "low")
+    assert "was preempted for lack of GPU memory, so it now needs 1 GPU, 13.2 GiB" in reason(rig, "low")
 
 
 @pytest.mark.parametrize("other", [{"cpu": 1}, {"cpu": 1, "priority": "low"}, {"gpu": 1}])
@@ -145,17 +145,17 @@ def test_a_job_that_does_not_come_to_its_gpu_costs_a_low_job_nothing(other):
     worker.end("brief")
     measure(worker, high=12, low=1)
     queue(rig.owner, "other", **other)
-    assert (running(rig), evicted(worker)) == (["high", "low", "other"], [])
+    assert (running(rig), preempted(worker)) == (["high", "low", "other"], [])
 
 
-def test_room_that_a_low_job_is_already_making_is_used_before_another_must_make_any():
+def test_a_preempted_jobs_room_is_used_before_another_job_is_preempted():
     rig = Rig()
     workers = [rig.worker(name, cpu=4) for name in "vw"]
     for job in "ab":
         queue(rig.owner, job, "low", cpu=4)
     for job in "cd":
         queue(rig.owner, job, cpu=1)
-    assert sum(len(evicted(worker)) for worker in workers) == 1
+    assert sum(len(preempted(worker)) for worker in workers) == 1
 
 
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
@@ -184,7 +184,7 @@ def test_an_empty_gpu_is_taken_before_one_is_shared_or_cleared(first, second, gp
     queue(rig.owner, "first", first, gpu=1)
     queue(rig.owner, "second", second, gpu=1)
     assert where(rig, "first") != where(rig, "second")
-    assert not any(map(evicted, workers))
+    assert not any(map(preempted, workers))
 
 
 def test_a_command_that_was_preempted_uses_no_retry_and_goes_back_to_its_files():
@@ -192,8 +192,8 @@ def test_a_command_that_was_preempted_uses_no_retry_and_goes_back_to_its_files()
     worker = rig.worker(gpus=1)
     queue(rig.owner, "low", "low", gpu=1)
     queue(rig.owner, "normal", gpu=0.5)
-    assert (evicted(worker), worker.got(m.Launch)[-1].preempts) == (["low"], ["low"])
-    assert "waits for a low job to make room" in reason(rig, "normal")
+    assert (preempted(worker), worker.got(m.Launch)[-1].preempts) == (["low"], ["low"])
+    assert "waits for a low job to be preempted" in reason(rig, "normal")
     preempt(worker, "low")
     rig.worker("other", gpus=1)
     assert "on the worker that has its files" in reason(rig, "low")
@@ -248,7 +248,7 @@ def test_a_job_that_outgrew_its_booking_books_more_and_is_not_put_straight_back(
     worker = rig.worker(gpus=1, gpu_gib=16)
     queue(rig.owner, "high", "high", gpu_gib=8)
     queue(rig.owner, "low", "low", gpu_gib=2)
-    preempt(worker, "low", ending=Ending("preempted", "gave way", gpu_memory=9 * GIB))
+    preempt(worker, "low", ending=Ending("preempted", "was preempted", gpu_memory=9 * GIB))
     assert running(rig) == ["high"]
     worker.end("high")
     assert worker.got(m.Launch)[-1].grant.gpus[0].memory == 9 * GIB
@@ -260,7 +260,7 @@ def test_only_as_many_low_jobs_give_up_their_cpus_as_are_needed_the_latest_first
     for job in "abcde":
         queue(rig.owner, job, "low", cpu=1)
     queue(rig.owner, "normal", cpu=2)
-    assert (running(rig), evicted(worker)) == (["a", "b", "c", "d", "normal"], ["c", "d"])
+    assert (running(rig), preempted(worker)) == (["a", "b", "c", "d", "normal"], ["c", "d"])
     preempt(worker, "c")
     preempt(worker, "d")
     assert running(rig) == ["a", "b", "normal"]
@@ -274,7 +274,7 @@ def test_low_jobs_fill_room_that_is_reserved_and_do_not_delay_its_request():
     queue(rig.owner, "low", "low", gpu=1)
     assert running(rig) == ["low", "small"]
     worker.end("small")
-    assert "big" in running(rig) and evicted(worker) == ["low"]
+    assert "big" in running(rig) and preempted(worker) == ["low"]
 
 
 def test_high_jumps_only_its_own_users_queue():
@@ -309,7 +309,7 @@ def test_a_low_job_with_several_gpus_or_ranks_shares_none_with_a_high_one(first,
             client.submit(f"low{rank}", needs(gpu=2 // ranks, priority="low"), group=group)
         if priority == "high":
             queue(rig.owner, "high", "high", gpu=1)
-    assert running(rig) == ["high"] if first == "high" else evicted(worker) == ["low0"]
+    assert running(rig) == ["high"] if first == "high" else preempted(worker) == ["low0"]
 
 
 @pytest.mark.parametrize(("first", "second"), [("normal",) * 2, ("low",) * 2, ("high", "low"), ("low", "high")])
@@ -319,7 +319,7 @@ def test_a_gpu_in_exclusive_mode_has_one_job_at_a_time(first, second):
     worker.register(replace(spec, gpus=(replace(spec.gpus[0], exclusive=True),)))
     queue(rig.owner, "first", first, gpu=0.25)
     queue(rig.owner, "second", second, gpu_gib=1)
-    assert evicted(worker) == ["first"] if second == "high" else running(rig) == ["first"]
+    assert preempted(worker) == ["first"] if second == "high" else running(rig) == ["first"]
 
 
 def test_two_ranks_of_a_group_never_share_a_gpu():
@@ -340,7 +340,7 @@ def test_a_restarted_master_still_has_the_low_job_be_preempted(tmp_path):
         queue(rig.owner, "low", "low", gpu=1)
         queue(rig.owner, "normal", gpu=1)
         worker = Rig(store).worker(gpus=1, reports=[Report("low", 1, Place(1))])
-    assert evicted(worker) == worker.got(m.Launch)[0].preempts == ["low"]
+    assert preempted(worker) == worker.got(m.Launch)[0].preempts == ["low"]
 
 
 def test_a_restarted_master_has_the_same_low_job_be_preempted_and_no_other(tmp_path):
@@ -354,7 +354,7 @@ def test_a_restarted_master_has_the_same_low_job_be_preempted_and_no_other(tmp_p
         worker.end("brief")
         queue(rig.owner, "normal", cpu=1)
         again = Rig(store).worker(cpu=3, reports=[Report(job, 1, Place(1)) for job in ("early", "late")])
-    assert evicted(worker) == evicted(again) == ["late"]
+    assert preempted(worker) == preempted(again) == ["late"]
 
 
 @pytest.mark.parametrize("needed", [{"cpu": 1}, {"gpu": 1}])
@@ -367,7 +367,7 @@ def test_a_restarted_master_finds_the_low_job_to_preempt_whichever_seems_to_have
         rig.job("low").started_at = rig.job("normal").started_at + 1  # as when the clock is set back
         store.commit({("jobs", "low"): rig.job("low")})
         worker = Rig(store).worker(cpu=1, gpus=1, reports=[Report("low", 1, Place(1))])
-    assert evicted(worker) == ["low"]
+    assert preempted(worker) == ["low"]
 
 
 def test_a_gpu_that_does_not_answer_is_given_to_nobody():

@@ -5,7 +5,7 @@ from tests.support.decisions import Rig
 BEAT = m.Heartbeat(WorkerLoad(trouble="is held up"), backup_for="w")
 
 
-def test_only_the_workers_own_token_can_stand_in_for_it_and_it_gets_no_job_meanwhile():
+def test_only_the_workers_own_token_can_send_its_backup_heartbeats_and_it_gets_no_job_meanwhile():
     rig = Rig()
     worker, client = rig.worker(), rig.owner.attach()
     client.submit("a")

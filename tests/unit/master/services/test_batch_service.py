@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from remote.exceptions import ClusterError
-from remote.master.scheduling.fair_share import HALF_LIFE_S
+from remote.master.state.fair_share import HALF_LIFE_S
 from remote.master.state.store import Store
 from remote.protocol import limits
 from remote.protocol import messages as m
@@ -155,7 +155,7 @@ def test_after_waits_for_all_to_succeed():
     assert "no job 'x'" in submit(rig.owner, "d", after=("x",)).text
 
 
-def test_a_failure_cancels_a_long_chain_and_later_dependants():
+def test_a_failed_job_cancels_a_long_chain_and_later_dependants():
     rig = Rig()
     worker = rig.worker()
     rig.cluster.validate = lambda: None  # it would make building the chain quadratic
@@ -169,7 +169,7 @@ def test_a_failure_cancels_a_long_chain_and_later_dependants():
     assert "since job j0, which it waits for, failed" in rig.job("late").ending.text
 
 
-def test_retries_follow_failures():
+def test_retries_follow_failed_attempts():
     rig = Rig()
     worker = rig.worker()
     submit(rig.owner, "a", retries=2)

@@ -105,7 +105,7 @@ def test_it_leads_only_to_workers_and_to_the_callers_own_running_actors(scene, r
         scene.server.accept()
 
 
-def test_a_worker_that_names_another_kind_of_server_opens_no_way_to_it(scene):
+def test_a_worker_that_names_another_kind_of_server_gets_no_connection_to_it(scene):
     far = scene.open(1, Goal("w"), greeting=b"")
     scene.tell(DATA, 1, data=b"GET /")
     scene.round_trip(2)

@@ -1,4 +1,4 @@
-"""When a failure stops counting under its name."""
+"""When a failed command stops counting under its name."""
 
 from contextlib import closing
 
@@ -33,12 +33,12 @@ def rig(tmp_path):
         yield rig
 
 
-def test_the_same_command_replaces_a_failure_and_no_success(rig):
+def test_the_same_command_replaces_a_failed_run_and_no_successful_one(rig):
     submit(rig.restarted().owner, "again", time_limit_s=60)
     assert named(rig.restarted()) == ["good", "again"]
 
 
-def test_a_loop_of_other_commands_counts_every_failure(rig):
+def test_a_loop_of_other_commands_counts_every_failed_one(rig):
     submit(rig.owner, "a", b"other")
     submit(rig.owner, "b", variables="another seed")
     submit(rig.owner, "c", name="another name")
@@ -47,7 +47,7 @@ def test_a_loop_of_other_commands_counts_every_failure(rig):
 
 
 @pytest.mark.parametrize("restart", [False, True])
-def test_a_reported_failure_stays_until_something_new_is_submitted(rig, restart):
+def test_a_reported_failed_command_stays_until_something_new_is_submitted(rig, restart):
     rig.owner.ask(m.NoteReported(["good", "bad"]))
     rig = rig.restarted() if restart else rig
     submit(rig.owner, "elsewhere", name="another name")
@@ -57,7 +57,7 @@ def test_a_reported_failure_stays_until_something_new_is_submitted(rig, restart)
     assert named(rig) == ["copy", "new"]
 
 
-def test_a_failure_that_somebody_else_saw_stays(rig):
+def test_a_failed_command_that_somebody_else_saw_stays(rig):
     rig.member("ann").ask(m.NoteReported(["bad"]))
     submit(rig.owner, "new", b"other")
     assert named(rig) == ["good", "bad", "new"]

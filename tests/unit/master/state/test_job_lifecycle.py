@@ -14,7 +14,7 @@ def rig():
     return rig
 
 
-def test_what_can_never_fit_fails_at_once_unless_it_is_patient(rig):
+def test_what_can_never_fit_fails_at_once_unless_it_waits_if_unfit(rig):
     rig.client.submit("a", needs(gpu=3))
     rig.client.submit("b", needs(gpu=3), waits_if_unfit=True)
     assert rig.client.inbox[0].ending.text == "can never start: it needs 3 GPUs, but no worker has more than 2 GPUs"

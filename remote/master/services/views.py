@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -15,6 +14,7 @@ from remote.master.scheduling.queue import ResourceRequest
 from remote.master.scheduling.wait_reasons import Reason
 from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.master.state.accounts import Requester
+from remote.master.state.cluster_state import ClusterState
 from remote.master.state.job import Job
 from remote.master.state.job_lifecycle import JobLifecycle
 from remote.master.state.members import ClientEntry, WorkerEntry
@@ -23,11 +23,8 @@ from remote.protocol import privacy
 from remote.protocol.status import ClientView, ClusterView, Event, GpuView, JobView, ShareView, Total, WorkerView
 from remote.resources import UNIT, as_number
 
-if TYPE_CHECKING:
-    from remote.master.cluster import Cluster
 
-
-def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Requester) -> ClusterView:
+def cluster_view(cluster: ClusterState, query: m.GetStatus, caller: Requester) -> ClusterView:
     jobs = cluster.jobs
     capacities = _capacities(cluster)
     listed = [
@@ -36,7 +33,7 @@ def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Requester) -> Clu
         *islice(reversed(jobs.ended.values()), query.ended),
     ]
     cpu, gpu, memory = _totals(capacities)
-    first = next(queue_order.contenders(cluster.manager.buckets(), capacities, jobs), None)
+    first = next(queue_order.contenders(cluster.manager.buckets(), capacities, jobs.shares.use_of), None)
     view = ClusterView(
         address=cluster.identity.address,
         monitor_url=cluster.settings.monitor_url,
@@ -47,15 +44,15 @@ def cluster_view(cluster: Cluster, query: m.GetStatus, caller: Requester) -> Clu
         workers=[_worker_view(cluster.workers[capacity.spec.id], capacity) for capacity in capacities],
         clients=[_client_view(client, jobs) for client in cluster.clients.values()],
         jobs=_job_views(listed, jobs),
-        job_counts={"queued": len(jobs.queued), "running": len(jobs.running), **+jobs.ended.counts},
+        job_counts={"queued": len(jobs.queued), "running": len(jobs.running), **+jobs.ended_by_state},
         events=[_event_view(event, jobs) for event in cluster.journal.events],
         shares=_shares(jobs, first.head.user if first else None),
-        latest_rerun=next(reversed(jobs.ended.originals), None),
+        latest_rerun=next(reversed(jobs.originals), None),
     )
     return privacy.cluster_for(view, caller.may_touch)
 
 
-def _capacities(cluster: Cluster) -> list[WorkerCapacity]:
+def _capacities(cluster: ClusterState) -> list[WorkerCapacity]:
     return [cluster.manager.capacity(worker) for worker in cluster.workers]
 
 
@@ -65,18 +62,18 @@ def _event_view(event: Event, jobs: JobLifecycle) -> Event:
 
 
 def _queue_heads(jobs: JobLifecycle, count: int) -> list[Job]:
-    """The oldest waiting jobs, and a few of each user whose jobs are all further back, since those may go first."""
+    """Return the oldest waiting jobs, and a few of each user who has none among them, since those may go first."""
     queued = iter(jobs.queued.values())
     listed = list(islice(queued, count))
     seen = {job.user for job in listed}
     wanted = +Counter({user: min(many, count, 100) for user, many in jobs.queued_by_user.items() if user not in seen})
-    left = wanted.total()
-    for job in queued if left else ():
+    total = len(listed) + wanted.total()
+    for job in queued:
+        if len(listed) == total:
+            break
         if wanted.get(job.user):
             listed.append(job)
             wanted[job.user] -= 1
-            if not (left := left - 1):
-                break
     return listed
 
 
@@ -96,13 +93,12 @@ def _shares(jobs: JobLifecycle, first: str | None) -> list[ShareView]:
     return [ShareView(user, use[user], use[user] / total, running[user], queued[user], user == first) for user in users]
 
 
-def explanation(job: Job, cluster: Cluster, caller: Requester) -> m.Explanation:
-    jobs, workers = cluster.jobs, cluster.workers
+def explanation(job: Job, cluster: ClusterState, caller: Requester) -> m.Explanation:
+    jobs, workers, use_of = cluster.jobs, cluster.workers, cluster.jobs.shares.use_of
     answer = m.Explanation(job_views([job], jobs, caller)[0])
     if job.state == "queued":
-        answer.place = queue_order.place(
-            job, list(queue_order.contenders(cluster.manager.buckets(), _capacities(cluster), jobs)), jobs
-        )
+        buckets = list(queue_order.contenders(cluster.manager.buckets(), _capacities(cluster), use_of))
+        answer.place = queue_order.describe_turn(job.spec.id, job.user, jobs.queued_by_user[job.user], buckets, use_of)
     if caller.may_touch(job.user):
         answer.command = list(job.spec.command.argv) if job.spec.command else []
         answer.stderr = job.ending.stderr if job.ending else ""
@@ -117,8 +113,8 @@ def explanation(job: Job, cluster: Cluster, caller: Requester) -> m.Explanation:
 def _totals(capacities: list[WorkerCapacity]) -> tuple[Total, Total, Total]:
     ready = [capacity for capacity in capacities if not capacity.closed]
     cpu = sum(capacity.spec.cpu for capacity in capacities)
-    gpus = [gpu for capacity in capacities for gpu in capacity.gpus.capacities.values()]
-    usable = [gpu for capacity in ready for gpu in capacity.gpus.capacities.values() if not gpu.load.silent]
+    gpus = [gpu for capacity in capacities for gpu in capacity.gpus.by_uuid.values()]
+    usable = [gpu for capacity in ready for gpu in capacity.gpus.by_uuid.values() if not gpu.load.silent]
     return (
         Total(
             total=as_number(cpu),
@@ -131,8 +127,8 @@ def _totals(capacities: list[WorkerCapacity]) -> tuple[Total, Total, Total]:
             booked=as_number(sum(gpu.gpu_booked for gpu in gpus)),
         ),
         Total(
-            total=memory_pool.totals(capacities)[0],
-            free=memory_pool.totals(ready)[1],
+            total=memory_pool.totals((capacity.spec, capacity.cpus.memory) for capacity in capacities)[0],
+            free=memory_pool.totals((capacity.spec, capacity.cpus.memory) for capacity in ready)[1],
             booked=sum(capacity.spec.memory - capacity.cpus.memory for capacity in capacities),
         ),
     )
@@ -159,17 +155,15 @@ def _worker_view(worker: WorkerEntry, capacity: WorkerCapacity) -> WorkerView:
             throttle=gpu.load.throttle if gpu.shares and gpu.lows else None,
             lost=gpu.load.silent,
         )
-        for gpu in capacity.gpus.capacities.values()
+        for gpu in capacity.gpus.by_uuid.values()
     ]
-    state = (
-        "away" if not worker.peer else "draining" if worker.draining else "unavailable" if capacity.closed else "ready"
-    )
+    state = "draining" if worker.draining else "unavailable" if capacity.closed else "ready"
     free_slots = max(capacity.idle.slots, 0)
     return WorkerView(
         id=spec.id,
         hostname=spec.hostname,
         pid=spec.pid,
-        state=state,
+        state=state if worker.peer else "away",
         reason=capacity.closed,
         ip=spec.ip,
         port=spec.port,
@@ -234,6 +228,6 @@ def _job_view(job: Job, jobs: JobLifecycle, reasons: dict[ResourceRequest, Reaso
         preemptions=job.preemptions,
         first_started_at=job.first_started_at or job.started_at,
         run_s=job.run_s,
-        rerun_of=jobs.ended.originals.get(spec.id),
+        rerun_of=jobs.originals.get(spec.id),
         plain_exit=bool(ending and ending.plain_exit),
     )

@@ -29,7 +29,7 @@ def test_a_revoked_key_stays_void_after_a_restart_and_the_token_gets_a_new_one(t
 
 
 def test_a_key_from_format_1_still_opens_and_no_job_can_work_it_out(tmp_path):
-    shutil.copy(Path(__file__).parent / "samples/format_1.db", tmp_path / "master.db")
+    shutil.copy(Path(__file__).parents[1] / "state" / "samples/format_1.db", tmp_path / "master.db")
     with closing(Store(tmp_path / "master.db")) as store:
         rig = Rig(store)
         old_call_secret = derive(store.secret(), f"calls/{public_key(rig.owner.secret).hex()}")

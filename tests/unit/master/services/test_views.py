@@ -1,4 +1,4 @@
-"""What the master's listings say: what is free, who is next, who is in the way, what happened, and to whom."""
+"""What the master's listings say: what is free, who is next, who blocks whom, what happened, and to whom."""
 
 from contextlib import closing
 
@@ -115,8 +115,8 @@ def test_a_rerun_names_its_original_over_a_restart(tmp_path):
         rig.owner.ask(m.Cancel("first"))
         rig.owner.ask(m.Rerun([("first", "copy")]))
         for master in (rig, Rig(store)):
-            links = [(job.id, job.rerun_of, job.rerun_as) for job in status(master.owner).jobs]
-            assert links == [("copy", "first", None), ("first", None, "copy")]
+            reruns = [(job.id, job.rerun_of, job.rerun_as) for job in status(master.owner).jobs]
+            assert reruns == [("copy", "first", None), ("first", None, "copy")]
 
 
 def test_a_sweep_pushes_out_no_other_event_and_is_counted_whole_over_a_restart(tmp_path):

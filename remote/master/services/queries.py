@@ -1,0 +1,36 @@
+"""Answers the questions that users and the monitor ask about the cluster."""
+
+from remote.master.services import monitor_keys, views
+from remote.master.state.accounts import Requester
+from remote.master.state.cluster_state import ClusterState
+from remote.protocol import messages as m
+from remote.protocol.error_codes import Refusal
+
+
+def answer(cluster: ClusterState, caller: Requester, message: m.Message) -> m.Message | None:
+    jobs = cluster.jobs
+    if isinstance(message, m.Explain | m.GetStatus | m.GetJobs):
+        jobs.schedule()  # A job for which there is room must not be shown as waiting.
+    match message:
+        case m.FindActor():
+            job = jobs.named(caller.user, message.name)
+            return m.Actor(job.spec.id, job.spec.label, job.spec.interface, jobs.followers.route(job)) if job else None
+        case m.Explain():
+            return views.explanation(jobs.find_one(message.job, caller.user), cluster, caller)
+        case m.GetStatus():
+            return m.Status(views.cluster_view(cluster, message, caller))
+        case m.FindJobs():
+            found = (job for text in message.texts for job in jobs.find_all(text, caller.user, message.classes))
+            return m.JobIds(list(dict.fromkeys(job.spec.id for job in found)))
+        case m.ListJobs():
+            listed = [*(jobs.ended.values() if message.ended else ()), *jobs.live()]
+            return m.JobIds([job.spec.id for job in sorted(listed, key=lambda job: job.order)])
+        case m.GetJobs():
+            return m.JobViews(views.job_views(filter(None, map(jobs.get, message.ids)), jobs, caller))
+        case m.GetWorkers():
+            return m.Workers([worker.spec for worker in cluster.workers.values()])
+        case m.GetMonitorKey():
+            return monitor_keys.give_key(cluster.accounts, caller)
+        case m.GetViewers():
+            return monitor_keys.list_viewers(cluster.accounts, caller)
+    raise Refusal("invalid", f"the master takes no {type(message).__name__} message")
