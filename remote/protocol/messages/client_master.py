@@ -4,20 +4,10 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from remote.protocol import records
 from remote.protocol.error_codes import ErrorCode
 from remote.protocol.messages.common import Message
-from remote.protocol.records import (
-    Digest,
-    Ending,
-    Id,
-    Interface,
-    JobSpec,
-    JobState,
-    Label,
-    Principal,
-    Route,
-    WorkerSpec,
-)
+from remote.protocol.records import Digest, Ending, Id, Label, Principal, Route, WorkerSpec
 from remote.protocol.status import ClusterView, JobView
 from remote.resources import Amount
 
@@ -33,11 +23,11 @@ class Attach(Message):
 
 
 class Detach(Message):
-    pass
+    """Leave as a client, which ends the client's actors unless they are detached."""
 
 
 class Submit(Message):
-    spec: JobSpec
+    spec: records.JobSpec
 
 
 class NeedBlobs(Message):
@@ -63,7 +53,7 @@ class JobUpdate(Message):
     """`ending` belongs to attempt `ended_attempt`, which is an earlier one if the job was started again."""
 
     job: Id
-    state: JobState
+    state: records.JobState
     route: Route | None = None
     ending: Ending | None = None
     ended_attempt: int = 0
@@ -81,7 +71,7 @@ class FindActor(Message):
 class Actor(Message):
     job: Id
     label: str
-    interface: Interface
+    interface: records.Interface
     route: Route | None = None
 
 
@@ -98,9 +88,9 @@ class Explanation(Message):
     """A live worker that has the job's log and files."""
     log_offset: int = 0
     command: list[bytes] = []
-    """Like the fields above, only for the job's user and the owner."""
+    """Like the fields above, this is filled in only for the job's user and the owner."""
     place: str = ""
-    """Of a waiting job, completing "It ..."."""
+    """Where a waiting job stands in the queue, completing "It ..."."""
 
 
 class GetStatus(Message):
@@ -120,7 +110,7 @@ class Status(Message):
 
 
 class GetWorkers(Message):
-    pass
+    """Answered by `Workers`."""
 
 
 class Workers(Message):
@@ -137,7 +127,7 @@ class Drain(Message):
 class Launchable(Message):
     """Up to `count` more workers like this could join, those on their way included. Answered by `Demand`.
 
-    For a while the master counts them when it judges whether a request could ever fit. A GPU with no model is any.
+    For a while the master counts them when it judges whether a request could ever fit. An empty GPU model matches all.
     """
 
     shape: WorkerSpec
@@ -145,7 +135,7 @@ class Launchable(Message):
 
 
 class Demand(Message):
-    """How many of those workers the waiting requests would use."""
+    """How many of the `Launchable` workers the waiting requests would use."""
 
     workers: int
 
@@ -161,7 +151,7 @@ class RevokeToken(Message):
 
 
 class ListTokens(Message):
-    pass
+    """Answered by `Tokens`."""
 
 
 class NewToken(Message):
@@ -173,7 +163,7 @@ class Tokens(Message):
 
 
 class GetMonitorKey(Message):
-    pass
+    """Answered by `MonitorKey`."""
 
 
 class MonitorKey(Message):
@@ -183,13 +173,13 @@ class MonitorKey(Message):
 
 
 class RevokeMonitorKey(Message):
-    """The caller's own key, unless the owner names a user. That user's next key is another."""
+    """Revoke the caller's own key, unless the owner names a user. That user then gets a different key."""
 
     user: Label = ""
 
 
 class GetViewers(Message):
-    pass
+    """Answered by `Viewers`."""
 
 
 class Viewers(Message):

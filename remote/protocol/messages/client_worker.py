@@ -18,9 +18,9 @@ class Receipt(msgspec.Struct, array_like=True):
     home: Stamp | None = None
     """The client's file at that moment. None if there was none, or if it was fetched by command."""
     synced: bool = False
-    """The client has this very version at its proper place: it came from there, or went home."""
+    """The client has this very version at its proper place, because the file came from there or was copied back."""
     appending: bool = False
-    """Since then the job has only appended, so the bytes from `stamp[0]` on are new."""
+    """Since the last copy the job has only appended, so the bytes from `stamp[0]` on are new."""
 
 
 class Watch(Message):
@@ -68,7 +68,7 @@ class ListFiles(Message):
 
 class FileEntry(msgspec.Struct, array_like=True):
     name: bytes
-    """As `files.job_outputs` has it. In a mirror it is the client's absolute path."""
+    """The name that `files.job_outputs` gives. In a mirror it is the client's absolute path."""
     stamp: Stamp
     mode: int
     """The whole `st_mode`. Only a mirror has links and empty folders."""
@@ -77,7 +77,7 @@ class FileEntry(msgspec.Struct, array_like=True):
 
 
 class Files(Message):
-    """What the job wrote, less what has gone home."""
+    """The files that the job wrote, less those that have been copied back to the client."""
 
     files: list[FileEntry]
     more: bool = False
@@ -113,7 +113,7 @@ class ListFolders(Message):
 
 
 class Folders(Message):
-    """Only those that the caller may see."""
+    """The folders that were asked for, as far as the caller may see them."""
 
     folders: list[JobFolder]
 
@@ -151,7 +151,7 @@ class Activity(Message):
 
 
 class Examine(Message):
-    pass
+    """Answered by `Health`."""
 
 
 class Health(Message):

@@ -25,7 +25,7 @@ class SubmitCommands(Message):
     spec: JobSpec
     tasks: Annotated[list[Task], _PIECE]
     user: Annotated[str, msgspec.Meta(max_length=255)] = ""
-    """Whom they belong to and are charged to. Only the owner may name another."""
+    """The user whom the jobs belong to and are charged to. Only the owner may name another user."""
     secrets: Variables = ()
     """The submitter's variables that look like secrets, which are left out of `Command.environment`."""
 
@@ -69,14 +69,14 @@ class SecretNames(Message):
 
 
 class NoteReported(Message):
-    """The caller has been shown that these jobs failed. Those of other users are passed over."""
+    """The caller has been shown that these jobs failed. The master skips other users' jobs."""
 
     ids: Annotated[list[Id], _PIECE]
 
 
 class Queued(Message):
     unfit: str = ""
-    """If no present worker could ever run them, why, completing "It ..."."""
+    """If no present worker could ever run the jobs, the reason, completing "It ..."."""
     missing: list[str] = []
     """The secret variables that the originals had, and that their reruns go without."""
 
@@ -119,6 +119,6 @@ class FollowJobs(Message):
 
 
 class CancelJobs(Message):
-    """All, or none if one is another user's."""
+    """Cancel all these jobs, or none if one of them is another user's."""
 
     ids: Annotated[list[Id], _PIECE]

@@ -7,11 +7,11 @@ from remote.protocol.records import Role, Settings
 
 
 class Message(msgspec.Struct, tag=True, omit_defaults=True):
-    pass
+    """The base of all control messages. The class's name is the tag that the decoder goes by."""
 
 
 class Done(Message):
-    pass
+    """The answer to a request that has no other result."""
 
 
 class Refused(Message):

@@ -17,7 +17,7 @@ class _Step(msgspec.Struct, tag=True, frozen=True):
 
 
 class Knock(_Step, frozen=True):
-    """Who asks, by their own account; which master the machine would join; and how long they wait for an answer."""
+    """Who the inviter claims to be, which master the machine would join, and how long the inviter waits."""
 
     user: Name
     hostname: Name

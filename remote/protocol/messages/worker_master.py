@@ -35,7 +35,7 @@ class Heartbeat(Message):
     clients: list[Id] = []
     """Clients with an open connection to the worker, which are therefore alive."""
     backup_for: Label = ""
-    """The id of a worker whose loop is held up, when this comes over another connection than that worker's own."""
+    """The id of a stalled worker, if this heartbeat comes from that worker's backup thread and connection."""
 
 
 class Leave(Message):
@@ -44,7 +44,7 @@ class Leave(Message):
 
 
 class Dismiss(Message):
-    """The master has struck the worker off, and it should exit. `why` completes "The worker ..."."""
+    """The master has removed the worker, which should now exit. `why` completes "The worker ..."."""
 
     why: str
 
@@ -65,7 +65,7 @@ class Launch(Message):
     preempts: list[Id] = []
     """Low jobs that must be ended, and be gone, before this one starts."""
     resumes: bool = False
-    """The attempt is to find the files of the last one."""
+    """The attempt starts with the files of the attempt before it."""
 
 
 class Kill(Message):
@@ -76,7 +76,7 @@ class Kill(Message):
 
 
 class Reported(Message):
-    """Also sent to the clients that watch the job."""
+    """The worker sends this to the master, and to the clients that watch the job."""
 
     report: Report
 
