@@ -89,7 +89,7 @@ class Cluster(ClusterState):
 
     def close(self) -> None:
         self.jobs.end_all("was ended because the cluster was stopped")
-        for peer in [*self._worker_service.at, *self._client_service.at]:
+        for peer in [*self._worker_service.by_peer, *self._client_service.by_peer]:
             self.journal.send(peer, m.Closing())
         for worker in list(self.workers.values()):
             self._worker_service.lose(worker, "was stopped", planned=True)
@@ -128,8 +128,8 @@ class Cluster(ClusterState):
         assert held == {job.spec.id: job.grant for job in self.jobs.running.values()}
         assert self.manager.worker_num == len(self.workers)
         assert all(job.spec.detached or job.cancelled or job.client in self.clients for job in self.jobs.live())
-        assert self._worker_service.at == {worker.peer: worker for worker in self.workers.values() if worker.peer}
-        assert self._client_service.at == {client.peer: client for client in self.clients.values() if client.peer}
+        assert self._worker_service.by_peer == {worker.peer: worker for worker in self.workers.values() if worker.peer}
+        assert self._client_service.by_peer == {client.peer: client for client in self.clients.values() if client.peer}
         self.jobs.validate()
 
     def _give_time(self, allowance_s: float) -> None:
@@ -216,7 +216,7 @@ class Cluster(ClusterState):
         return None
 
     def _from_worker(self, peer: Peer, message: m.Heartbeat | m.Reported | m.Leave) -> m.Message | None:
-        worker = self._worker_service.at.get(peer)
+        worker = self._worker_service.by_peer.get(peer)
         if worker is None:
             return m.Rejoin()
         match message:
@@ -232,7 +232,7 @@ class Cluster(ClusterState):
         return None
 
     def _from_client(self, peer: Peer, caller: Requester, message: m.Submit | m.Follow | m.Detach) -> m.Message | None:
-        client = self._client_service.at.get(peer)
+        client = self._client_service.by_peer.get(peer)
         if client is None:
             raise Refusal("conflict", "this connection is not attached as a client")
         match message:

@@ -18,7 +18,7 @@ class ClientService:
     def __init__(self, state: ClusterState) -> None:
         self._state, self._journal, self._settings = state, state.journal, state.settings
         self._accounts, self._jobs, self.clients = state.accounts, state.jobs, state.clients
-        self.at: dict[Peer, ClientEntry] = {}
+        self.by_peer: dict[Peer, ClientEntry] = {}
 
     def recover(self) -> None:
         """Expect back the clients on which live jobs depend."""
@@ -30,7 +30,7 @@ class ClientService:
 
     def attach(self, peer: Peer, caller: Requester, message: m.Attach) -> None:
         client = self.clients.get(message.client)
-        if self.at.get(peer, client) is not client:
+        if self.by_peer.get(peer, client) is not client:
             raise Refusal("conflict", "this connection is already attached as another client")
         if client is None:
             parent = self._jobs.get(caller.job) if caller.job else None
@@ -41,7 +41,7 @@ class ClientService:
         if client.peer:
             self._forget(client.peer)
         client.greeting, client.peer, client.recovered = message, peer, False
-        self.at[peer] = client
+        self.by_peer[peer] = client
 
     def vouch_for(self, clients: list[str]) -> None:
         """Keep clients that are too busy to attach to a restarted master, since a worker has seen them alive."""
@@ -55,7 +55,7 @@ class ClientService:
 
     def _forget(self, peer: Peer) -> ClientEntry | None:
         self._jobs.followers.forget_peer(peer)
-        return self.at.pop(peer, None)
+        return self.by_peer.pop(peer, None)
 
     def expire(self) -> None:
         """A client inside a job ends with that job's credential, even if a frozen machine keeps its connection open."""
@@ -72,7 +72,7 @@ class ClientService:
         for client in [client for client in self.clients.values() if client.user == user]:
             self._journal.send(client.peer, m.REVOKED)
             self.drop(client, why)
-        for peer in self._jobs.followers.by_peer.keys() - self.at.keys():  # the commands that wait for jobs
+        for peer in self._jobs.followers.by_peer.keys() - self.by_peer.keys():  # These are commands that wait for jobs.
             if not self._accounts.identify(peer.key):
                 self._journal.send(peer, m.REVOKED)
                 self._forget(peer)
@@ -113,7 +113,7 @@ class ClientService:
             job = self._jobs.get(job_id)
             if job is None:
                 self._journal.send(peer, m.JobUpdate(job_id, "failed"))
-            elif job.state == "queued" and not job.attempt:  # a long queue would cost a message for each job
+            elif job.state == "queued" and not job.attempt:  # A long queue would cost a message for each job.
                 self._jobs.followers.add(job_id, peer, state_only=True)
             else:
                 self._jobs.followers.follow(job, peer, state_only=True)

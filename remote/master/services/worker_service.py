@@ -24,7 +24,7 @@ class WorkerService:
     def __init__(self, state: ClusterState) -> None:
         self._journal, self._settings, self._manager = state.journal, state.settings, state.manager
         self._accounts, self._jobs, self._workers = state.accounts, state.jobs, state.workers
-        self.at: dict[Peer, WorkerEntry] = {}
+        self.by_peer: dict[Peer, WorkerEntry] = {}
         self._gpu_owners: dict[tuple[str, str], WorkerEntry] = {}
 
     def recover(self, stored: list[WorkerSpec]) -> None:
@@ -34,7 +34,7 @@ class WorkerService:
     def register(self, peer: Peer, caller: Requester, message: m.Register) -> m.Message | None:
         spec = message.spec
         worker = self._workers.get(spec.id)
-        if caller.job or self.at.get(peer, worker) is not worker or (worker and worker.spec != spec):
+        if caller.job or self.by_peer.get(peer, worker) is not worker or (worker and worker.spec != spec):
             raise Refusal("forbidden", "this connection cannot register that worker")
         if worker and message.epoch <= worker.epoch:
             return None  # A later registration has overtaken this one.
@@ -53,7 +53,7 @@ class WorkerService:
         elif worker.draining != message.draining:
             self._journal.send(peer, m.Drain(spec.id, worker.draining))
         worker.peer, worker.epoch, worker.user, worker.used_at = peer, message.epoch, caller.user, self._journal.now
-        self.at[peer] = worker
+        self.by_peer[peer] = worker
         self.heard(worker, message.load)
         self._journal.send(peer, m.Registered(list(self._accounts.principals.values()), self._settings))
         self._jobs.reconcile(worker, message.reports)
@@ -101,7 +101,7 @@ class WorkerService:
         return m.Demand(self._manager.offer_workers(shape, message.count, left_s, self._journal.now))
 
     def disconnect(self, peer: Peer, deadline: float) -> None:
-        if worker := self.at.get(peer):
+        if worker := self.by_peer.get(peer):
             self._mark_away(worker)
             worker.deadline = min(worker.deadline, deadline)
 
@@ -109,7 +109,7 @@ class WorkerService:
         for worker in [worker for worker in self._workers.values() if worker.deadline <= self._journal.now]:
             silent = f"was silent for {format_duration(self._settings.worker_timeout_s)}"
             self.lose(worker, silent if worker.peer else "went away")
-        for worker in [worker for worker in self.at.values() if worker.spec.idle_timeout_s]:
+        for worker in [worker for worker in self.by_peer.values() if worker.spec.idle_timeout_s]:
             if not self._manager.is_idle(worker.spec.id):
                 worker.used_at = self._journal.now
             elif self._journal.now - worker.used_at >= worker.spec.idle_timeout_s:
@@ -120,7 +120,7 @@ class WorkerService:
     def tell_principals(self) -> None:
         """Tell the workers of a change of tokens, and drop any worker whose own token is gone."""
         principals = m.Principals(list(self._accounts.principals.values()))
-        for peer, worker in list(self.at.items()):
+        for peer, worker in list(self.by_peer.items()):
             if self._accounts.identify(peer.key):
                 self._journal.send(peer, principals)
             else:
@@ -191,7 +191,7 @@ class WorkerService:
 
     def _mark_away(self, worker: WorkerEntry) -> None:
         if worker.peer:
-            del self.at[worker.peer]
+            del self.by_peer[worker.peer]
             worker.peer = None
         self._manager.update_worker(worker.spec.id, "is away, and may return")
 
