@@ -4,8 +4,6 @@ Connections deliver in order or break. After a break the peer says everything an
 a timer, and every handler tolerates hearing the same thing twice.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container
 
 from remote._version import VERSION

@@ -1,7 +1,5 @@
 """The master's event loop, which connects the decisions in `cluster` to a socket, a clock and the store."""
 
-from __future__ import annotations
-
 import getpass
 import logging
 import os

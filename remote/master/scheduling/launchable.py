@@ -1,7 +1,5 @@
 """Workers that are not there yet, but that a launcher would start if requests waited for them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from msgspec.structs import replace

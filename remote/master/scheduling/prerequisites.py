@@ -1,7 +1,5 @@
 """Commands that wait for other jobs to succeed. They enter the queue only after that."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 

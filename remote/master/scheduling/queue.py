@@ -1,7 +1,5 @@
 """Waiting requests, in buckets of equal ones, so that the scheduler need only try the head of each bucket."""
 
-from __future__ import annotations
-
 import math
 from collections import OrderedDict
 from dataclasses import dataclass, field

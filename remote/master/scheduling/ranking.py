@@ -4,8 +4,6 @@ CPU work spreads: it goes to the worker with the most room. GPU work packs: it g
 that is enough, which keeps whole machines for big requests. What counts as room depends on the job's priority.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter

@@ -1,7 +1,5 @@
 """Why a job is held up, as data and in words."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from itertools import chain

@@ -1,7 +1,5 @@
 """Takes in batch commands and their reruns. Either all the jobs of one message are queued, or none."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Takes bundles from clients and gives them to workers, without ever opening one."""
 
-from __future__ import annotations
-
 import os
 
 from remote.exceptions import ClusterError

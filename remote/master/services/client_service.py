@@ -1,7 +1,5 @@
 """Clients, as the master sees them: they attach, ask for actors, and leave, which ends their actors."""
 
-from __future__ import annotations
-
 import msgspec
 
 from remote.master.state.accounts import Requester

@@ -1,7 +1,5 @@
 """The master's state, as listings show it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice

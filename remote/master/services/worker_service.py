@@ -1,7 +1,5 @@
 """Workers, as the master sees them: joining, returning, falling silent and leaving."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

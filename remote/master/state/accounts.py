@@ -1,7 +1,5 @@
 """Who may connect to the master. The master keeps only public keys, and derives its jobs' secrets from its own."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

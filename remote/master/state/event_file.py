@@ -1,7 +1,5 @@
 """Keeps recent events over a restart. Events are only for display, so a damaged file or a full disk stops nothing."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time

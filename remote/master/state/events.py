@@ -1,7 +1,5 @@
 """The recent events that the master remembers. A flood of one sort does not push out the others."""
 
-from __future__ import annotations
-
 import re
 from collections import deque
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The failed and cancelled commands that still count under their names, until a new submission replaces them."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 from remote.master.state.job import Job

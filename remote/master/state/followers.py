@@ -1,7 +1,5 @@
 """Which connections are told of each live job's changes, and what they are told."""
 
-from __future__ import annotations
-
 from remote.master.state.job import Job
 from remote.master.state.journal import Journal
 from remote.master.state.members import WorkerEntry

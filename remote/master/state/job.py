@@ -1,7 +1,5 @@
 """The master's record of one job. It is stored as it stands, so its fields follow the rule in `protocol.records`."""
 
-from __future__ import annotations
-
 import msgspec
 from msgspec.structs import replace
 

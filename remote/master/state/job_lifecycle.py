@@ -5,8 +5,6 @@ queued --grant--> running --gone--> succeeded | failed | cancelled
    +-----restart-----+
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 from itertools import chain, islice

@@ -1,7 +1,5 @@
 """The output of the master's decisions: records to store, and messages to send once the records are stored."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import msgspec

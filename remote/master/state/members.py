@@ -1,7 +1,5 @@
 """The master's entries for the workers and clients that it believes alive."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from remote.protocol.messages import Attach

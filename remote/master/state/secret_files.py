@@ -3,8 +3,6 @@
 Secrets stay out of SQLite, which leaves old copies of a record in its log and in its pages.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Mapping

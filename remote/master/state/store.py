@@ -8,8 +8,6 @@ Format 1 has the same tables and is read as it is. The first commit marks it as 
 wrote format 1: they would start jobs without their secrets, and honour revoked keys to the monitor.
 """
 
-from __future__ import annotations
-
 import os
 import sqlite3
 import zlib
