@@ -1,4 +1,4 @@
-"""Finding the master that is meant, and a token that it accepts."""
+"""Finding the master's address, and a token that it accepts."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ JOB_CALL_SECRET = "XPARL_JOB_CALL_SECRET"
 
 
 def default_address() -> Address | None:
-    """The cluster that is meant when none is named."""
+    """Return the address to use when the user gives none: from the variable, a local daemon, or the last login."""
     if text := os.environ.get("XPARL_ADDRESS"):
         return _address_in("XPARL_ADDRESS", text)
     running = sorted({daemon.address for daemon in running_daemons()})
@@ -43,7 +43,7 @@ def _address_in(source: str | Path, text: str) -> Address:
 
 
 class Access(NamedTuple):
-    """A cluster, and the secrets that open it. `call_secret` is what workers and actors are shown."""
+    """A cluster's address and credentials. The master checks `token`; workers and actors check `call_secret`."""
 
     address: Address
     token: Token
@@ -51,7 +51,7 @@ class Access(NamedTuple):
 
 
 def job_access() -> Access | None:
-    """Inside a job, its own credential."""
+    """Return the job's own credentials if this process runs inside a job."""
     if JOB_TOKEN not in os.environ:
         return None
     token = Token.parse(os.environ[JOB_TOKEN], JOB_TOKEN)
@@ -61,7 +61,8 @@ def job_access() -> Access | None:
 def _candidates(address: Address, given: str | None) -> list[Access]:
     if given is not None:
         tokens = [Token.parse(given, "the given token")]
-    elif (text := os.environ.get("XPARL_TOKEN")) is not None:
+    elif "XPARL_TOKEN" in os.environ:
+        text = os.environ["XPARL_TOKEN"]
         if not text.strip():  # a failed `$(xparl token add NAME)` must not act with the owner's stored token
             raise ClusterError("wrong token: XPARL_TOKEN is set, but empty. Unset it to use a stored token")
         tokens = [Token.parse(text, "XPARL_TOKEN")]

@@ -20,7 +20,7 @@ _ANSWER_TIMEOUT_S = 5.0
 
 
 class JobUpdates:
-    """Follows each job until it ends. After an error or `close`, the next `wait` connects and follows them anew."""
+    """Each job is followed until it ends. After an error or `close`, the next `wait` connects and follows them anew."""
 
     def __init__(self, access: Access) -> None:
         self._access, self._peer = access, f"the master at {access.address}"

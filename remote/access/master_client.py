@@ -1,7 +1,8 @@
-"""Questions about jobs, put to a master that may be restarted between one and the next."""
+"""A command's questions to the master, which are repeated if the master restarts."""
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -11,7 +12,7 @@ from remote.access.job_updates import JobUpdates
 from remote.exceptions import ClusterError
 from remote.protocol import limits
 from remote.protocol import messages as m
-from remote.protocol.records import WorkerSpec
+from remote.protocol.records import JobState, WorkerSpec
 from remote.protocol.status import JobView
 from remote.resources import format_duration
 from remote.system.host import Address
@@ -29,9 +30,9 @@ def in_pieces(items: Sequence[T], size: int = limits.JOBS_PER_MESSAGE) -> Iterat
 
 
 class MasterClient:
-    """A session that dials again for `timeout_s`, and repeats the question: ask only what is harmless twice.
+    """After a lost connection the question is repeated for up to `timeout_s`, so it must be harmless to ask twice.
 
-    The master must be there at first. `note` is told of an absence that lasts. For one thread at a time.
+    The master must be up at construction. `note` gets the messages for the user. Only one thread may use a client.
     """
 
     def __init__(self, address: Address, timeout_s: float = 0.0, note: Callable[[str], object] = print) -> None:
@@ -43,19 +44,25 @@ class MasterClient:
         self._session: Session | None = None
         self._updates = JobUpdates(self.access)
 
+    def for_another_thread(self) -> MasterClient:
+        """Return a client with connections of its own, which raises at once if the master is away."""
+        other = copy.copy(self)
+        other.timeout_s, other._session, other._updates = 0.0, None, JobUpdates(self.access)
+        return other
+
     def ask(self, question: m.Message, kind: type[M]) -> M:
-        return self._persist(lambda session: session.ask(question, kind))
+        return self._retry(lambda session: session.ask(question, kind))
 
     def upload(self, digest: str, data: bytes) -> None:
-        self._persist(lambda session: session.upload(digest, data))
+        self._retry(lambda session: session.upload(digest, data))
 
-    def _persist(self, action: Callable[[Session], T]) -> T:
+    def _retry(self, action: Callable[[Session], T]) -> T:
         since, noted, backoff = None, False, Backoff()
         while True:
             try:
                 self._session = self._session or Session.with_master(self.access.address, self.access.token)
                 return action(self._session)
-            except KeyboardInterrupt:  # it may have come in the middle of a frame
+            except KeyboardInterrupt:  # the interrupt may have come in the middle of a frame
                 self.close()
                 raise
             except TransportError as error:
@@ -71,22 +78,22 @@ class MasterClient:
             time.sleep(backoff.next_delay_s())
 
     def find(self, texts: Sequence[str], classes: bool = False) -> list[str]:
-        """The ids that these ids, starts of ids and names stand for. With `classes`, actors go by their class too."""
+        """Return the ids that these ids, id prefixes and names stand for. With `classes`, class names count too."""
         found = (job for piece in in_pieces(texts) for job in self.ask(m.FindJobs(piece, classes), m.JobIds).ids)
         return list(dict.fromkeys(found))
 
     def views(self, ids: Sequence[str]) -> list[JobView]:
-        """Leaves out the jobs that the master does not know, or no longer."""
+        """Return the jobs' views, without those of jobs that the master never knew or has forgotten."""
         return [view for piece in in_pieces(ids) for view in self.ask(m.GetJobs(piece), m.JobViews).jobs]
 
-    def wait_for_changes(self, ids: Iterable[str], timeout_s: float) -> list[str]:
+    def wait_for_changes(self, ids: Iterable[str], timeout_s: float) -> dict[str, JobState]:
         """Follow these jobs too, and return the followed jobs that have changed. It may return early with none."""
         self._updates.follow(ids)
         try:
-            return list(self._updates.wait(timeout_s))
+            return self._updates.wait(timeout_s)
         except TransportError:
             self.ask(m.Hello(), m.Welcome)  # this waits until the master is back
-            return []
+            return {}
 
     def explain(self, job: str) -> m.Explanation:
         return self.ask(m.Explain(job), m.Explanation)
@@ -96,7 +103,7 @@ class MasterClient:
             raise ClusterError(f"job {job.id} belongs to {job.user}")
 
     def holder(self, known: m.Explanation) -> Session:
-        """A session with the worker that has the job's log and files."""
+        """Open a session with the worker that has the job's log and files."""
         return self.worker(self.holder_of(known))
 
     def holder_of(self, known: m.Explanation) -> WorkerSpec:

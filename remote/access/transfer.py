@@ -1,11 +1,10 @@
-"""Asking a worker for a job's files, and telling it which have come."""
+"""Listing a job's files on its worker, and telling the worker which of them were fetched."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from remote.protocol import messages as m
-from remote.protocol.messages import Receipt
 from remote.transport.session import Session
 
 _RECEIPTS_PER_MESSAGE = 500
@@ -13,15 +12,17 @@ _RECEIPTS_PER_MESSAGE = 500
 
 
 def list_files(worker: Session, job: str, beside: bool = False) -> m.Files:
-    """All the pages as one."""
+    """Return the whole listing, which the worker sends in pages."""
     files: list[m.FileEntry] = []
-    while (page := worker.ask(m.ListFiles(job, len(files), beside), m.Files)).more:
+    while True:
+        page = worker.ask(m.ListFiles(job, len(files), beside), m.Files)
         files += page.files
-    page.files[:0] = files
-    return page
+        if not page.more:
+            page.files = files
+            return page
 
 
-def acknowledge(worker: Session, job: str, receipts: Sequence[Receipt]) -> None:
+def acknowledge(worker: Session, job: str, receipts: Sequence[m.Receipt]) -> None:
     for start in range(0, len(receipts), _RECEIPTS_PER_MESSAGE):
         end = start + _RECEIPTS_PER_MESSAGE
         worker.ask(m.Fetched(job, list(receipts[start:end]), more=end < len(receipts)), m.Done)

@@ -23,12 +23,12 @@ PLACEHOLDER = "{}"
 
 
 class CommandItem(NamedTuple):
-    """What sets one job apart from its fellows. `text` is what `{}` and `XPARL_ITEM` give."""
+    """What sets one job apart from the others of its submission. `text` is what `{}` and `XPARL_ITEM` give."""
 
     text: str
     is_file: bool = False
     arguments: tuple[str, ...] = ()
-    """Appended to a command that has no `{}`."""
+    """These are appended to a command that has no `{}`."""
 
 
 class JobTemplate(NamedTuple):
@@ -50,7 +50,7 @@ class CommandSpec:
     time_limit_s: float = 0.0
     retries: int = 0
     after: tuple[str, ...] = ()
-    """Ids, their starts, or names."""
+    """The jobs to wait for, as ids, id prefixes or names."""
     image: str = ""
     data_image: str = ""
 
@@ -63,7 +63,7 @@ class CommandSpec:
         return any(PLACEHOLDER in word for word in self.argv)
 
     def task(self, item: CommandItem | None = None, job: str | None = None, fill: bool = True) -> m.Task:
-        """One job's own part. Without an item or `fill`, `{}` is left alone: `find` and Python have uses for it."""
+        """Make one job's own part. Without an item or `fill`, `{}` stays, since `find` and Python also use it."""
         words = self.argv
         if item and fill and self.has_placeholder:
             # A file's name must not pass for an option.
@@ -79,9 +79,9 @@ class CommandSpec:
         return task
 
     def template(self, inputs: Mapping[str, Path] | None = None, after: Sequence[str] = ()) -> JobTemplate:
-        """Reads the files. With `files` or `inputs` the jobs run in a private folder, else here, with our variables.
+        """Pack the files. Jobs with files run in private folders, and others here, with this process's variables.
 
-        `after` are the whole ids that `self.after` stands for.
+        `after` has the whole ids that `self.after` stands for.
         """
         files = {**self.files, **(inputs or {})}
         own = None if files or self.image else variables.inherited()  # a container has its image's variables
@@ -109,5 +109,5 @@ class CommandSpec:
 
 
 def size_of(task: m.Task) -> int:
-    """As the master counts it."""
+    """Return the task's size in bytes, as the master counts it."""
     return sum(map(len, task.argv)) + len(task.item) + 8 * (len(task.argv) + 1)

@@ -1,4 +1,4 @@
-"""Keeping up with jobs until they end: their states, and their output."""
+"""Following jobs until they end: their states, and their output."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from remote.transport.backoff import Backoff
 from remote.transport.connection import TransportError
 
 if TYPE_CHECKING:
-    from remote.batch.command_spec import JobTemplate  # which loads the client
+    from remote.batch.command_spec import JobTemplate  # `xparl wait` need not load the code that ships files
 
 _SHORTEST_PAUSE_S = 0.005
 _LONGEST_PAUSE_S = 0.25
@@ -29,7 +29,7 @@ _QUIET_WAIT_S = 3.0
 
 
 def endings(master: MasterClient, ids: Sequence[str], timeout_s: float = math.inf) -> Iterator[JobView]:
-    """Each job once it has ended. At the timeout the rest come as they are."""
+    """Yield each job once it has ended. At the timeout, yield the remaining jobs though they are still live."""
     deadline = time.monotonic() + timeout_s
     for waiting in in_pieces(ids):
         while waiting:
@@ -44,19 +44,19 @@ def endings(master: MasterClient, ids: Sequence[str], timeout_s: float = math.in
 
 
 def cancel(master: MasterClient, ids: Sequence[str]) -> None:
-    """The latest first, or each would be started in the room that an earlier one leaves."""
+    """Cancel the latest jobs first, or each would be started on the resources that an earlier one frees."""
     for piece in in_pieces(ids[::-1]):
         master.ask(m.CancelJobs(piece), m.Done)
 
 
 def followed(template: JobTemplate) -> JobTemplate:
-    """Its jobs wait, rather than outrun their logs, for a `Follower` with `hold` or for a `Spooler`."""
+    """Make the jobs wait for a `Spooler`, or a `Follower` with `hold`, rather than overflow their logs."""
     assert template.spec.command
     return template._replace(spec=replace(template.spec, command=replace(template.spec.command, followed=True)))
 
 
 class Follower:
-    """Passes on a job's output, of all its attempts and wherever they run. After an interrupt it can go on.
+    """A follower passes on the output of all of a job's attempts, wherever they run. It can go on after an interrupt.
 
     `spooled` is the start of that output, if it has been read already.
     """
@@ -67,7 +67,7 @@ class Follower:
         self._master, self._job, self._write = master, job, write
         self._hold, self._spooled = hold, iter(spooled)
         self._offsets: dict[str, int] = {}
-        """By storage, since the attempts on one machine share a log."""
+        """The offsets are kept by storage, since the attempts on one machine share a log."""
         self._attempt = 0
         self._holder: WorkerSpec | None = None
 
@@ -103,7 +103,7 @@ class Follower:
             self._master.wait_for_changes([self._job], note_at - time.monotonic())
 
     def _catch_up(self, attempt: int, holder: WorkerSpec | None) -> None:
-        """The master knows only the latest attempt's worker. One that came and went unseen may have been anywhere."""
+        """Read the rest of earlier attempts' logs. An attempt that was never seen may have run on any worker."""
         earlier = [self._holder] if self._holder else []
         if attempt > self._attempt + 1:
             earlier += self._master.ask(m.GetWorkers(), m.Workers).workers
@@ -113,7 +113,7 @@ class Follower:
         self._attempt, self._holder = attempt, holder
 
     def _read(self, holder: WorkerSpec, follow: bool) -> bool:
-        """Returns whether the worker answered. The master is not needed meanwhile."""
+        """Return whether the worker answered. The master is not needed meanwhile."""
         since, timeout_s = time.monotonic(), self._master.welcome.settings.connection_timeout_s
         with contextlib.suppress(TransportError), self._master.worker(holder, timeout_s) as worker:
             while True:
@@ -124,7 +124,7 @@ class Follower:
                 if log.pieces:
                     since = time.monotonic()
                 else:
-                    # A tenth of the silence so far: short jobs return quickly, and long ones cost the worker little.
+                    # Pausing for a tenth of the silence so far keeps short jobs quick and long ones cheap.
                     time.sleep(min(max((time.monotonic() - since) / 10, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
         self._holder = None
         return False

@@ -23,8 +23,8 @@ _COMMENT = re.compile(r"(?:^|\s)#")
 _LOOK_ALIKE = re.compile(r"(?<![^\s=])[\u2018\u201c\u201e]|(?<!\S)[\u2013\u2014\u2212]")
 """What a word processor or a web page puts in place of an opening quote or an option's dash."""
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
-_LOT_FILES = 32
-_LOT_BYTES = MIB
+_GROUP_FILES = 32
+_GROUP_BYTES = MIB
 
 
 class ItemGroup(NamedTuple):
@@ -40,7 +40,8 @@ def array(text: str) -> list[CommandItem]:
         raise ValueError(f"{text!r}: a cap on how many run at once (%N) is not supported; fair share decides that")
     numbers: dict[str, None] = {}
     for part in text.split(","):
-        if not (match := _RANGE.fullmatch(part.strip())):
+        match = _RANGE.fullmatch(part.strip())
+        if not match:
             raise ValueError(f"{part!r} is not a number or a range. Write 0-99, 1,3,5-7 or, with a step, 0-99:10")
         first, last, step = match[1], match[2] or match[1], int(match[3] or 1)
         if int(last) < int(first) or not step:
@@ -53,8 +54,8 @@ def array(text: str) -> list[CommandItem]:
 
 
 def argument_lines(lines: Iterable[str], source: str, warn: Warn) -> list[CommandItem]:
-    """One item for each line that has arguments. They are quoted as in a shell, but nothing is expanded."""
-    items, foreign = [], 0
+    """Make an item of each line that has arguments. Arguments are quoted as in a shell, but nothing is expanded."""
+    items, first_not_utf8 = [], 0
     for number, line in enumerate(lines, 1):
         try:
             item = argument_line(line.rstrip("\n"))
@@ -62,21 +63,21 @@ def argument_lines(lines: Iterable[str], source: str, warn: Warn) -> list[Comman
             raise ValueError(f"{source}, line {number}: {error}") from None
         if item:
             items.append(CommandItem(as_written(item.text), arguments=tuple(map(as_written, item.arguments))))
-            foreign = foreign or (number if _NOT_UTF8.search(item.text) else 0)
+            first_not_utf8 = first_not_utf8 or (number if _NOT_UTF8.search(item.text) else 0)
     if not items:
         raise ValueError(f"{source} has no line with arguments")
-    if foreign:
-        warn(f"{source}, line {foreign}, is not UTF-8. Its bytes are passed on as they are.")
+    if first_not_utf8:
+        warn(f"{source}, line {first_not_utf8}, is not UTF-8. Its bytes are passed on as they are.")
     return items
 
 
 def as_written(word: str) -> str:
-    """The job gets the file's own bytes, whatever our locale."""
+    """Convert a word from a UTF-8 file so that the job gets the file's own bytes, whatever the submitter's locale."""
     return os.fsdecode(word.encode(errors="surrogateescape"))
 
 
 def outside_quotes(line: str) -> str:
-    """The line, with letters in place of whatever is quoted or escaped."""
+    """Return the line with letters in place of whatever is quoted or escaped."""
     return _QUOTED.sub(lambda quoted: "q" * len(quoted[0]), line)
 
 
@@ -101,10 +102,10 @@ def argument_line(line: str) -> CommandItem | None:
 
 
 def each_file(given: Iterable[str], shipped: Mapping[str, Path], warn: Warn) -> list[ItemGroup]:
-    """If any files are shipped, the jobs cannot see ours, so each item is shipped too and goes by its name there."""
+    """Jobs with shipped files run in a private folder, so each item is then shipped too, and named as it is there."""
     paths = list(dict.fromkeys(path for text in given for path in _matches(text)))
     if shipped:
-        return list(_lots(paths, shipped))
+        return list(_groups(paths, shipped))
     if missing := [path for path in paths if not os.path.lexists(path)]:  # an earlier job may yet make them
         warn(f"{len(missing)} file(s) of --each do not exist now, first {missing[0]!r}.")
     return [ItemGroup([CommandItem(path, is_file=True) for path in paths])]
@@ -118,33 +119,34 @@ def _matches(text: str) -> list[str]:
     raise ValueError(f"--each: nothing matches {text!r} in {Path.cwd()}")
 
 
-def _lots(paths: list[str], shipped: Mapping[str, Path]) -> Iterator[ItemGroup]:
-    """One bundle for all would have every job unpack every input; one each would send `shipped` again and again.
+def _groups(paths: list[str], shipped: Mapping[str, Path]) -> Iterator[ItemGroup]:
+    """Divide the items into groups that each get one bundle.
 
-    So a lot closes once its inputs are about as much as `shipped`, which at most doubles either cost.
+    With one bundle for all, every job would unpack every input. With one for each, `shipped` would be sent again and
+    again. So a group is closed once its inputs are about as large as `shipped`, which at most doubles either cost.
     """
     here, common = Path.cwd(), selection.packed_sizes(shipped).total()
-    most_files = max(len(shipped), _LOT_FILES)
-    most_bytes = min(max(common, _LOT_BYTES), limits.BUNDLE_BYTES - common)
+    most_files = max(len(shipped), _GROUP_FILES)
+    most_bytes = min(max(common, _GROUP_BYTES), limits.BUNDLE_BYTES - common)
     taken, size = dict(shipped), 0
     items: list[CommandItem] = []
     inputs: dict[str, Path] = {}
     for path in paths:
         found = Path(os.path.abspath(path))
         files = selection.named_files([found], here, "--each")
-        if clash := next((name for name, file in files.items() if taken.setdefault(name, file) != file), None):
-            raise ValueError(f"--each: {taken[clash]} and {files[clash]} would both be shipped as {clash}")
+        for name, file in files.items():
+            if taken.setdefault(name, file) != file:
+                raise ValueError(f"--each: {taken[name]} and {file} would both be shipped as {name}")
         own = {name: file for name, file in files.items() if name not in shipped}
         more = selection.packed_sizes(own).total()
         if more > most_bytes:
             selection.check_size(selection.packed_sizes({**shipped, **own}))
-        crowded = len(inputs) >= most_files and size >= common - _LOT_BYTES
+        crowded = len(inputs) >= most_files and size >= common - _GROUP_BYTES
         if own and items and (crowded or size + more > most_bytes):
             yield ItemGroup(items, inputs)
             items, inputs, size = [], {}, 0
-        items.append(
-            CommandItem(str(found.relative_to(here)) if found.is_relative_to(here) else found.name, is_file=True)
-        )
+        name = str(found.relative_to(here)) if found.is_relative_to(here) else found.name
+        items.append(CommandItem(name, is_file=True))
         inputs |= own
         size += more
     yield ItemGroup(items, inputs)

@@ -12,17 +12,17 @@ from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
 _LEAST_PREFIX = 3
-"""As the master has it."""
+"""The master does not match shorter id prefixes either."""
 
 
 class JobLocator:
-    """Keeps a session with each worker that it was asked for, until it is closed."""
+    """A locator keeps its sessions with workers open until it is closed."""
 
     def __init__(self, master: MasterClient) -> None:
         self._master = master
         self._sessions: dict[str, Session] = {}
         self.unreachable: dict[str, ClusterError] = {}
-        """By worker. A search goes on without them."""
+        """The error of each worker that did not answer. A search goes on without these workers."""
 
     def session(self, worker: WorkerSpec) -> Session:
         if worker.id not in self._sessions:
@@ -47,15 +47,16 @@ class JobLocator:
         return found
 
     def own_unfetched(self) -> list[tuple[WorkerSpec, str]]:
-        """The caller's ended jobs that have unfetched files. One that waits to run again has not ended."""
+        """Return the caller's ended jobs that have unfetched files. A job that waits to run again has not ended."""
         own = [(worker, each.job) for worker, each in self._search("") if each.user == self._master.welcome.user]
         live = {view.id for view in self._master.views([job for _, job in own]) if view.is_live}
         return [(worker, job) for worker, job in own if job not in live]
 
     def of_job(self, prefix: str) -> list[tuple[WorkerSpec, str]]:
-        """The folders of the one job whose id starts so. Its attempts may have left one on several machines."""
+        """Return the folders of the one job with this id prefix. Its attempts may have run on several machines."""
         found = [(worker, each.job) for worker, each in self._search(prefix)] if len(prefix) >= _LEAST_PREFIX else []
-        if (count := len({job for _, job in found})) > 1:
+        count = len({job for _, job in found})
+        if count > 1:
             raise ClusterError(f"{count} job ids start with {prefix!r}")
         return found
 

@@ -1,4 +1,4 @@
-"""Bringing a job's files and output home from the worker that has them."""
+"""Fetching a job's files and output from the worker that has them."""
 
 from __future__ import annotations
 
@@ -11,17 +11,16 @@ from typing import NamedTuple
 from remote.exceptions import ClusterError
 from remote.files import job_outputs
 from remote.protocol import messages as m
-from remote.protocol.messages import Receipt
 from remote.system.atomic import PartialFile
 from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
 Write = Callable[[int, bytes], object]
-"""Takes a descriptor, 1 or 2, and what the job wrote to it."""
+"""A function that takes a descriptor, 1 or 2, and what the job wrote to it."""
 
 
 def read_output(worker: Session, job: str, offset: int, write: Write) -> m.Log:
-    """Pass on the log from `offset` to its present end. Returns the worker's last answer."""
+    """Pass on the log from `offset` to its present end. Return the worker's last answer."""
     while True:
         log = worker.ask(m.ReadLog(job, offset), m.Log)
         for fd, data in log.pieces:
@@ -34,7 +33,7 @@ def read_output(worker: Session, job: str, offset: int, write: Write) -> m.Log:
 class Copies(NamedTuple):
     """The worker should get the receipts only once the copies are where they will stay."""
 
-    receipts: list[Receipt]
+    receipts: list[m.Receipt]
     size: int
     trouble: str
 
@@ -44,22 +43,22 @@ class Copies(NamedTuple):
 
 
 def copy_files(worker: Session, job: str, listing: m.Files, folder: Path) -> Copies:
-    """One bad file does not stop the rest."""
+    """Copy the listed files into `folder`. A file that cannot be copied does not stop the rest."""
     receipts, size, missed = [], 0, []
     for entry, place in job_outputs.places(listing.files, listing.cwd):
         try:
             size += _copy(worker, job, entry, _inside(folder, place))
-            receipts.append(Receipt(entry.name, entry.stamp, entry.receipt.home if entry.receipt else None))
+            receipts.append(m.Receipt(entry.name, entry.stamp, entry.receipt.home if entry.receipt else None))
         except TransportError:
             raise
-        except (ClusterError, OSError) as error:  # a running job may have removed it since it was listed
+        except (ClusterError, OSError) as error:  # a running job may have removed the file since the listing
             missed.append(f"{os.fsdecode(entry.name)} ({error})")
     trouble = missed and f"{len(missed)} of {len(listing.files)} file(s) of job {job} did not come, first {missed[0]}"
     return Copies(receipts, size, trouble or "")
 
 
 def _inside(folder: Path, place: Path) -> Path:
-    """A link that was fetched earlier must not lead a later file elsewhere."""
+    """Return the file's path. A symlink that was fetched earlier must not lead a later file out of the folder."""
     path = folder / place
     if ".." in place.parts or not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder)):
         raise ClusterError(f"the worker named a file outside the job's folder: {str(place)!r}")
@@ -67,7 +66,7 @@ def _inside(folder: Path, place: Path) -> Path:
 
 
 def _copy(worker: Session, job: str, entry: m.FileEntry, path: Path) -> int:
-    """Gives the size. A copy from an earlier fetch is replaced only by a whole new one."""
+    """Return the file's size. A copy from an earlier fetch is replaced only by a whole new one."""
     if stat.S_ISDIR(entry.mode):
         path.mkdir(parents=True, exist_ok=True)
         return 0

@@ -10,33 +10,33 @@ from pathlib import Path
 
 import msgspec
 
-from remote.access.job_updates import JobUpdates
 from remote.access.master_client import MasterClient
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
+from remote.protocol.records import WorkerSpec
 from remote.transport.backoff import Backoff
 from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
 _PERIOD_S = 0.5
 _REST_FACTOR = 20
-"""Asking after many quiet jobs should take only a small part of the cluster's time."""
+"""The pause after a round is this many times the round's length, so that many quiet jobs cost the workers little."""
 _TURN_S = 0.1
 _SIZE_BYTES = 4
 
 Batch = tuple[str, m.Log]
-"""A worker's storage, which the offsets refer to, and one of its answers."""
+"""A piece of a log, after the id of the worker's storage that its offsets refer to."""
 
 
 def _batches(path: Path) -> Iterator[tuple[Batch, int]]:
-    """Each with where it ends in the file. A last one that a crash or a full disk has cut short is left out."""
+    """Yield each batch and where it ends in the file. A batch that a crash or a full disk cut short is left out."""
     with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), path.open("rb") as file:
         while size := int.from_bytes(file.read(_SIZE_BYTES), "big"):
             yield msgspec.msgpack.decode(file.read(size), type=Batch), file.tell()
 
 
 class _Spool:
-    """One file. It goes on from where an earlier process left it."""
+    """One job's file, which is continued from where an earlier process left it."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._size = path, 0
@@ -54,35 +54,34 @@ class _Spool:
 
 
 def _take_over_older_files(folder: Path) -> None:
-    """Earlier releases had a `JOB.ATTEMPT.spool` for each attempt, and used only the last. That one is carried on."""
+    """Continue the last `JOB.ATTEMPT.spool` of each job, in which an earlier release kept a drop folder's output."""
     for path in sorted(folder.glob("*.[1-9]*.spool"), key=lambda path: (len(path.name), path.name)):
         path.replace(path.with_name(f"{path.name.partition('.')[0]}.0.spool"))
 
 
 class Spooler:
-    """Reads on a thread of its own, so that the jobs need not wait for whatever its owner is busy with.
+    """Output is read on a thread, so that jobs never wait for the spooler's user.
 
-    What cannot be stored is left on the worker.
+    Output that cannot be stored is left on the worker.
     """
 
     def __init__(self, master: MasterClient, folder: Path) -> None:
-        self._master, self._folder = master, folder
+        self._master, self._folder = master.for_another_thread(), folder
         _take_over_older_files(folder)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._wanted: set[str] | None = None
         self._unfollowed: list[str] = []
-        self._updates = JobUpdates(master.access)
-        self._session: Session | None = None
         self._backoff, self._connect_at = Backoff(), 0.0
         self._workers: dict[str, Session] = {}
-        self._running: dict[str, tuple[m.Explanation, _Spool]] = {}
+        self._running: dict[str, tuple[WorkerSpec, _Spool]] = {}
         self._thread = threading.Thread(target=self._run, name="xparl-spooler", daemon=True)
         self._thread.start()
 
     def want(self, jobs: Iterable[str]) -> None:
-        """What is stored of any other job is removed."""
+        """Keep the output of only these jobs, and remove the files of all others."""
+        wanted = set(jobs)
         with self._lock:
-            if self._wanted != (wanted := set(jobs)):
+            if self._wanted != wanted:
                 self._wanted = wanted
                 for path in self._folder.glob("*.spool"):
                     if path.name.partition(".")[0] not in wanted:
@@ -97,7 +96,7 @@ class Spooler:
         return (batch for batch, _ in _batches(self._path(job)))
 
     def hand_over(self, job: str) -> Iterator[Batch]:
-        """What is stored of a job that the caller reads from now on."""
+        """Stop reading this job, whose log the caller reads from now on, and yield what is stored of it."""
         with self._lock:
             if self._wanted:
                 self._wanted.discard(job)
@@ -113,30 +112,27 @@ class Spooler:
             began = time.monotonic()
             behind = self._round()
             rest_s = 0 if behind else min(max(_PERIOD_S, _REST_FACTOR * (time.monotonic() - began)), longest_s)
-        for session in filter(None, [self._session, *self._workers.values()]):
+        for session in self._workers.values():
             session.close()
-        self._updates.close()
+        self._master.close()
 
     def _round(self) -> bool:
-        """Returns whether some job has more to give."""
+        """Read from each running job. Return whether any of them has more output waiting."""
         try:
             if time.monotonic() >= self._connect_at:
                 self._find_running()
                 self._backoff.reset()
         except (ClusterError, OSError):  # the jobs that are known to run are still read while the master is away
-            self._updates.close()
-            if self._session:
-                self._session.close()
-            self._session, self._connect_at = None, time.monotonic() + self._backoff.next_delay_s()
+            self._master.close()  # the next connection is told again which jobs run
+            self._connect_at = time.monotonic() + self._backoff.next_delay_s()
         behind, reached, unreachable = False, set(), set()
-        for known, spool in self._running.values():
-            assert known.holder
-            if known.holder.id not in unreachable:
+        for job, (holder, spool) in self._running.items():
+            if holder.id not in unreachable:
                 try:
-                    reached.add(known.holder.id)
-                    behind |= self._read(known, spool)
+                    reached.add(holder.id)
+                    behind |= self._read(job, holder, spool)
                 except TransportError:
-                    unreachable.add(known.holder.id)
+                    unreachable.add(holder.id)
                 except (ClusterError, OSError):
                     continue
         for worker in self._workers.keys() - (reached - unreachable):
@@ -145,20 +141,18 @@ class Spooler:
 
     def _find_running(self) -> None:
         with self._lock:
-            self._updates.follow(self._unfollowed)
-            self._unfollowed.clear()
-        access = self._master.access
-        for job, state in self._updates.wait(0).items():
-            self._running.pop(job, None)
+            new, self._unfollowed = self._unfollowed, []
+        states = self._master.wait_for_changes(new, 0)
+        # Ended jobs are dropped before any question that may fail, since the master reports an end only once.
+        self._running = {job: entry for job, entry in self._running.items() if job not in states}
+        for job, state in states.items():
             if state == "running" and job in (self._wanted or ()):
-                self._session = self._session or Session.with_master(access.address, access.token, timeout_s=5)
-                known = self._session.ask(m.Explain(job), m.Explanation)
+                known = self._master.explain(job)
                 if known.holder and known.job.pid:
-                    self._running[job] = known, _Spool(self._path(job))
+                    self._running[job] = known.holder, _Spool(self._path(job))
 
-    def _read(self, known: m.Explanation, spool: _Spool) -> bool:
-        job, holder, until = known.job.id, known.holder, time.monotonic() + _TURN_S
-        assert holder
+    def _read(self, job: str, holder: WorkerSpec, spool: _Spool) -> bool:
+        until = time.monotonic() + _TURN_S
         if holder.id not in self._workers:
             self._workers[holder.id] = self._master.worker(holder, self._master.welcome.settings.connection_timeout_s)
         while job in (self._wanted or ()):
@@ -173,7 +167,7 @@ class Spooler:
         return False
 
     def close(self) -> None:
-        """What is stored stays."""
+        """Stop reading, and leave the files for a later spooler."""
         with self._lock:
             self._wanted = None
         self._closed.set()

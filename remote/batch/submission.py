@@ -11,8 +11,6 @@ from remote.protocol import limits
 from remote.protocol import messages as m
 from remote.transport.session import expect
 
-_PIECE_BYTES = limits.CHUNK_BYTES
-
 
 class Submitted(NamedTuple):
     """Jobs that will now survive any crash. If no present worker could ever run them, `unfit` completes "It ..."."""
@@ -22,7 +20,7 @@ class Submitted(NamedTuple):
 
 
 def submit(master: MasterClient, template: JobTemplate, tasks: Iterable[m.Task], user: str = "") -> Iterator[Submitted]:
-    """Submits as it is iterated. A task whose id the master knows is passed over, so repeating this is harmless."""
+    """Submit a piece at each step of the iteration. The master ignores ids that it knows, so a repeat is harmless."""
     assert template.spec.command
     most = min(limits.JOBS_PER_MESSAGE, limits.PREREQUISITES // (len(template.spec.command.after) or 1))
     for piece in _pieces(tasks, most):
@@ -39,7 +37,7 @@ def _pieces(tasks: Iterable[m.Task], most: int) -> Iterator[list[m.Task]]:
     for task in tasks:
         piece.append(task)
         size += size_of(task)
-        if len(piece) >= most or size >= _PIECE_BYTES:
+        if len(piece) >= most or size >= limits.CHUNK_BYTES:
             yield piece
             piece, size = [], 0
     if piece:

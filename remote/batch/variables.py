@@ -20,14 +20,15 @@ _OF_THE_SESSION = re.compile(
     rb"_|OLDPWD|SHLVL|LINES|COLUMNS|(WAYLAND_)?DISPLAY|XAUTHORITY|COLORTERM|STY|GPG_TTY|KRB5CCNAME|MOTD_SHOWN"
     rb"|INVOCATION_ID|JOURNAL_STREAM|(TERM|TMUX|WINDOW).*|(SSH|XDG|DBUS|VSCODE|GNOME|KONSOLE|KITTY|ITERM|WT|WSL)_.*"
 )
-"""These differ from one login or terminal to the next, and so do not make a command another one."""
+"""These variables differ from one login or terminal to the next, so the fingerprint leaves them out."""
 
 
 class Inherited(NamedTuple):
     blob: bytes
-    """All but the secrets, as `Command.environment` names them."""
+    """All the variables but the secrets. `Command.environment` is this blob's digest."""
     secrets: Variables
     fingerprint: str
+    """The master compares this to tell whether a submission repeats a failed one."""
 
 
 def inherited() -> Inherited:

@@ -40,8 +40,8 @@ class Drop:
 
         try:
             return until(holds, what, timeout)
-        except AssertionError as failure:
-            raise AssertionError(f"{failure}. The watcher said:\n{self.said()}") from None
+        except AssertionError as error:
+            raise AssertionError(f"{error}. The watcher said:\n{self.said()}") from None
 
     def until_said(self, text, times=1):
         self.until(lambda: self.said().count(text) >= times, repr(text))

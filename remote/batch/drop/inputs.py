@@ -18,11 +18,11 @@ _EMPTY_FACTOR = 10
 
 
 class UnusableInput(ValueError):
-    """The text completes "The file ..."."""
+    """An input cannot be run. The error's text completes "The file ..."."""
 
 
 class InputStamp(NamedTuple):
-    """Differs after any write, even by a program that puts the modification time back."""
+    """A stamp differs after any write, even by a program that puts the modification time back."""
 
     inode: int
     size: int
@@ -34,7 +34,7 @@ class InputStamp(NamedTuple):
 
 
 def stamp_of(path: Path) -> InputStamp | None:
-    """None if there is no such file. A link that leads nowhere has a stamp of its own."""
+    """Return None if there is no such file. A broken symlink has a stamp of its own."""
     try:
         return InputStamp.of(os.stat(path, follow_symlinks=os.path.exists(path)))
     except (FileNotFoundError, NotADirectoryError):
@@ -51,7 +51,7 @@ class InputContent(NamedTuple):
 
 
 def read(path: Path, limit_bytes: int) -> InputContent:
-    """The watcher may be able to read more than the user can, so a link must stay within the user's folder."""
+    """The watcher may be able to read more than the user can, so a symlink must stay within the user's folder."""
     real = Path(os.path.realpath(path))
     if not real.is_relative_to(path.parent):
         raise UnusableInput("is a link that leads out of its user's folder")
@@ -70,7 +70,7 @@ def read(path: Path, limit_bytes: int) -> InputContent:
 
 
 class Settling:
-    """A file is ready once it has been seen unchanged for a while, by our own clock, and has no visible writer."""
+    """A file is ready once it has been unchanged for a while, by the watcher's clock, and has no visible writer."""
 
     def __init__(self, settle_s: float) -> None:
         self._settle_s = settle_s
@@ -90,14 +90,14 @@ class Settling:
 
 
 def being_written(paths: Collection[Path]) -> set[Path]:
-    """Those that are open for writing on this machine, in a process that we may look into."""
+    """Return the files that are open for writing on this machine, in any process that this user may inspect."""
     by_name: dict[str, list[Path]] = {}
     for path in paths:
         by_name.setdefault(os.path.basename(os.path.realpath(path)), []).append(path)
     found = set()
     for descriptor in glob.iglob("/proc/[0-9]*/fd/*") if paths else ():
-        with contextlib.suppress(OSError):  # it was closed meanwhile
-            # The name first: a `stat` of every open file would hang on anybody's dead mount.
+        with contextlib.suppress(OSError):  # the descriptor was closed meanwhile
+            # Names are compared first, because a `stat` of every open file would hang on anybody's dead mount.
             for path in by_name.get(os.path.basename(os.readlink(descriptor)), ()):
                 if os.lstat(descriptor).st_mode & stat.S_IWUSR and os.path.samefile(descriptor, path):
                     found.add(path)

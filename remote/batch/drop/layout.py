@@ -20,7 +20,7 @@ class Layout:
         self.root, self.pattern = root, pattern
         fixed = re.search(r"\.[^.*?\[\]]+\Z", pattern)
         self.extension = fixed[0] if fixed and fixed[0] != RESULT_SUFFIX else ""
-        """What every input ends in. Only then can it be left out of the results' names without two being alike."""
+        """The extension that all inputs share, if any. Leaving it out of results' names cannot make two alike."""
         self._temporary = re.compile("|".join(translate(glob) for glob in _TEMPORARY if not fnmatchcase(pattern, glob)))
 
     def is_input(self, name: str) -> bool:
@@ -31,7 +31,7 @@ class Layout:
         return path.with_name(path.name.removesuffix(self.extension) + RESULT_SUFFIX)
 
     def inputs(self, complain: Callable[[Path, str], object]) -> Iterator[Path]:
-        """By user, then by name."""
+        """Yield the inputs, sorted by user and then by name."""
         for entry in _listing(self.root):
             folder = Path(entry.path)
             if not os.path.isdir(folder):

@@ -1,6 +1,6 @@
-"""What a watcher must know after a crash. It is kept in the drop folder, so any machine can take over.
+"""What a watcher must know after a crash. The ledger is kept in the drop folder, so any machine can take over.
 
-.xparl/lock           held while a watcher runs, and says where
+.xparl/lock           locked while a watcher runs, and names its process and host
 .xparl/naming.json    how this folder's results are named
 .xparl/jobs/ID.json   an input whose job may have been submitted, and that has no result yet
 .xparl/output/        what those jobs have printed so far
@@ -37,7 +37,7 @@ class LedgerEntry(LedgerRecord, frozen=True):
     name: bytes
     sha256: str
     losses: int = 0
-    """Earlier jobs for this input whose results went with their workers."""
+    """How many earlier jobs for this input had their results lost."""
     publishing: bool = False
     """The result was whole, and about to be moved to its place."""
 
@@ -46,7 +46,7 @@ S = TypeVar("S", bound=LedgerRecord)
 
 
 class Ledger:
-    """Holds the folder's lock from its creation until `close`."""
+    """A ledger holds the drop folder's lock until it is closed."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -74,7 +74,8 @@ class Ledger:
 
     def _check_naming(self) -> None:
         path = self._folder / "naming.json"
-        if path.exists() and (earlier := _load(path, Naming)) != self._naming:
+        earlier = _load(path, Naming) if path.exists() else self._naming
+        if earlier != self._naming:
             raise ValueError(
                 f"the results in {self._layout.root} are named for inputs like *{os.fsdecode(earlier.extension)}, so "
                 f"with {self._layout.pattern} files could run twice or not at all. Use another folder, or remove {path}"
@@ -97,17 +98,12 @@ class Ledger:
         return self._layout.root / entry.user / os.fsdecode(entry.name)
 
     def save(self, entry: LedgerEntry) -> None:
-        if not (naming := self._folder / "naming.json").exists():
+        naming = self._folder / "naming.json"
+        if not naming.exists():
             locations.write_private(naming, msgspec.json.encode(self._naming))
         locations.write_private(self._path(entry), msgspec.json.encode(entry))
         sync(self._path(entry).parent)
         self.entries[self.input_of(entry)] = entry
-
-    def replace(self, entry: LedgerEntry, job: str) -> LedgerEntry:
-        """Give an input whose result was lost a new job. The old entry goes first, so that there are never two."""
-        self.remove(entry)
-        self.save(entry := msgspec.structs.replace(entry, job=job, losses=entry.losses + 1))
-        return entry
 
     def remove(self, entry: LedgerEntry) -> None:
         self._path(entry).unlink(missing_ok=True)
@@ -123,7 +119,8 @@ class Ledger:
 def _load(path: Path, kind: type[S]) -> S:
     data = path.read_bytes()
     try:
-        if (found := msgspec.json.decode(data, type=LedgerRecord).format) != FORMAT:
+        found = msgspec.json.decode(data, type=LedgerRecord).format
+        if found != FORMAT:
             raise ValueError(f"{path} has format {found}, and this release of xparl reads format {FORMAT}")
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:

@@ -1,4 +1,4 @@
-"""The reruns, by `xparl rerun` or from the monitor, that may be those of a drop folder's jobs."""
+"""Learning from the master which of a drop folder's jobs were rerun, by `xparl rerun` or from the monitor."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from remote.protocol import messages as m
 
 
 class RerunSeries:
-    """A job, its reruns and theirs make a series, which goes by the id of its first job."""
+    """A job and all the reruns that descend from it make a series, which is named by the first job's id."""
 
     def __init__(self, master: MasterClient, root: Path) -> None:
         self._master, self._root = master, root
         self._heard_up_to = 0
         self._first_runs: dict[str, str] = {}
         self.unseen: dict[Path, dict[str, str]] = {}
-        """By the input that they would be for: each series' latest job. The watcher removes what it has dealt with."""
+        """The latest job of each series, by input. The watcher removes the inputs that it has dealt with."""
 
     def refresh(self) -> None:
         while True:
@@ -30,6 +30,6 @@ class RerunSeries:
                 self.unseen.setdefault(self._root / copy.user / os.fsdecode(copy.item), {})[copy.first_run] = copy.job
 
     def successor(self, path: Path, job: str) -> str | None:
-        """The latest of the job's series, unless that is the job itself."""
+        """Return the latest job of this job's series, unless that is the job itself."""
         latest = self.unseen.get(path, {}).get(self._first_runs.get(job, job))
         return None if latest == job else latest

@@ -1,10 +1,12 @@
-"""A result folder: put together out of sight, and then moved to its place in one step."""
+"""A result folder, which is assembled in a hidden draft and then moved to its place in one step."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import stat
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -19,7 +21,7 @@ NO_EXIT_CODE = 125
 """The `exitstatus` of an input that did not succeed, and has neither a code nor a signal to show for it."""
 
 _RECORD, _OUTDATED, _OUTPUT = "job.json", "outdated", "stdout.txt"
-_OURS = (_OUTPUT, "host", "start", "duration", "exitstatus", _RECORD, _OUTDATED)
+_WATCHERS_FILES = (_OUTPUT, "host", "start", "duration", "exitstatus", _RECORD, _OUTDATED)
 
 
 class ResultRecord(LedgerRecord, frozen=True):
@@ -33,23 +35,29 @@ class ResultRecord(LedgerRecord, frozen=True):
 
 
 class ResultDraft:
-    """It lies in the user's folder, so as to be on the same file system and to inherit the same group and ACL."""
+    """A draft lies in the user's folder, to be on the same file system and to inherit the same group and ACL."""
 
     def __init__(self, user_folder: Path) -> None:
         self._user_folder = user_folder
         self._scratch = user_folder / ".xparl-partial"
         self.files, self.output = self._scratch / "result", self._scratch / _OUTPUT
 
-    def begin(self) -> None:
+    @contextlib.contextmanager
+    def begun(self) -> Iterator[ResultDraft]:
+        """Start an empty draft, and discard what is left of it afterwards."""
         self.discard()
-        self._scratch.mkdir(mode=0o700)
-        self.files.mkdir()
-        self.output.touch()
+        try:
+            self._scratch.mkdir(mode=0o700)
+            self.files.mkdir()
+            self.output.touch()
+            yield self
+        finally:
+            self.discard()
 
     def finish(self, path: Path, record: ResultRecord) -> None:
-        """Add our files to the job's own, which have been put in `files`."""
+        """Add the watcher's files to the job's own, which have been put in `files`."""
         self._unwrap(self.files / (path.stem + RESULT_SUFFIX))
-        for name in _OURS:
+        for name in _WATCHERS_FILES:
             self._move_aside(self.files / name)
         job = record.job
         with self.output.open("a", encoding="utf-8") as output:
@@ -68,10 +76,10 @@ class ResultDraft:
         }
         for name, value in facts.items():
             (self.files / name).write_text(f"{value}\n", encoding="utf-8")
-        self._hand_over()
+        self._copy_permissions()
 
     def _unwrap(self, own: Path) -> None:
-        """mumax3 and its like write to `x.out/` themselves, which should not become `x.out/x.out/`."""
+        """Programs such as mumax3 write to `x.out/` themselves, which should not become `x.out/x.out/`."""
         if own.is_dir() and not set(os.listdir(own)) & set(os.listdir(self.files)):
             for name in os.listdir(own):
                 (own / name).rename(self.files / name)
@@ -80,12 +88,12 @@ class ResultDraft:
     @staticmethod
     def _move_aside(path: Path) -> None:
         free = path
-        while free.exists() or free.name in _OURS:
+        while free.exists() or free.name in _WATCHERS_FILES:
             free = free.with_name(f"job-{free.name}")
         if path.exists():
             path.rename(free)
 
-    def _hand_over(self) -> None:
+    def _copy_permissions(self) -> None:
         """Whoever may write in the user's folder must be able to remove the result, and so to run the file again."""
         model = self._user_folder.stat()
         mode = stat.S_IMODE(model.st_mode) & ~stat.S_ISVTX | stat.S_IRWXU
@@ -106,7 +114,7 @@ class ResultDraft:
 
 
 def exit_status(record: ResultRecord) -> int:
-    """0 only for a success whose files have all come."""
+    """Return 0 only if the job succeeded and all its files were fetched."""
     job = record.job
     if job is None:
         return NO_EXIT_CODE
@@ -116,7 +124,7 @@ def exit_status(record: ResultRecord) -> int:
 
 
 def record_before(result: Path, changed_ns: int) -> ResultRecord | None:
-    """The result's record, if it is one of ours, older than that time, and not yet marked as outdated."""
+    """Return the result's record if it is a watcher's, older than that time, and not yet marked as outdated."""
     try:
         is_older = (result / _RECORD).lstat().st_mtime_ns <= changed_ns and not (result / _OUTDATED).exists()
     except OSError:
@@ -125,7 +133,7 @@ def record_before(result: Path, changed_ns: int) -> ResultRecord | None:
 
 
 def record_of(result: Path) -> ResultRecord | None:
-    """None if there is no result, or it is not one of ours."""
+    """Return None if there is no result, or if no watcher made it."""
     try:
         if stat.S_ISREG((result / _RECORD).lstat().st_mode):
             return msgspec.json.decode((result / _RECORD).read_bytes(), type=ResultRecord)

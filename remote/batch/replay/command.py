@@ -1,4 +1,4 @@
-"""The command of `xparl replay`. It is split into arguments first and filled after, so a value is never split."""
+"""The command of `xparl replay`. It is split into arguments before it is filled in, so no value is split."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _THROUGH_A_SHELL = """sh -c 'train "$1" > "$1.log"' sh {model_name}"""
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash", "csh", "tcsh", "fish")
 _SHELL_SYNTAX = re.compile(r"[|&;<>`]+|\$\(|^\s*\w+=")
 _INERT = re.compile(r"[\w@%+=:,./-]*")
-"""A shell takes this for plain text, within quotes or without."""
+"""A shell treats these characters as plain text, whether or not they are quoted."""
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+(?:[eE][+-]?[0-9]+)?")
 
 Word = list[tuple[str, str | None]]
@@ -25,7 +25,7 @@ Word = list[tuple[str, str | None]]
 class ReplayCommand:
     def __init__(self, template: str, columns: Sequence[str], warn: items.Warn) -> None:
         self._warn = warn
-        self._doubted: set[str] = set()
+        self._warned_columns: set[str] = set()
         try:
             words = _split(template)
             self._words = [_parse(word, {key_of(name): name for name in columns}) for word in words]
@@ -47,8 +47,8 @@ class ReplayCommand:
             raise row.error(column, "it is empty, but --command takes the program's name from it")
         if position == self._script and not _INERT.fullmatch(value):
             raise row.error(column, f"the shell would read {value!r}. Pass it as an argument: {_THROUGH_A_SHELL}")
-        if _DECIMAL_COMMA.fullmatch(value) and column not in self._doubted:
-            self._doubted.add(column)
+        if _DECIMAL_COMMA.fullmatch(value) and column not in self._warned_columns:
+            self._warned_columns.add(column)
             self._warn(f"{row.error(column, repr(value))} is passed on with its comma, since it may be a list.")
 
 
@@ -77,7 +77,7 @@ def _parse(word: str, columns: dict[str, str]) -> Word:
 
 
 def _script_among(words: Sequence[str]) -> int | None:
-    """The position of what follows `sh -c`."""
+    """Return the position of the script that follows `sh -c`, if there is one."""
     in_shell = takes_script = False
     for position, word in enumerate(words):
         if takes_script and not word.startswith("-"):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 _DELIMITERS = ",;\t|"
 _COMMENT = re.compile(r"#(?!N/A\Z|[A-Z/0]+[!?]\Z)")
-"""But not what a spreadsheet puts for a failed formula."""
+"""A comment starts with #, but so do a spreadsheet's marks for a failed formula, such as #N/A and #DIV/0!."""
 _GROUPING_SPACE = re.compile(r"(?<=[0-9])[\s'\u2019_](?=[0-9]{3}(?![0-9]))")
 _WRITTEN_WITH = {
     mark: re.compile(
@@ -26,7 +26,7 @@ class Row(NamedTuple):
     source: str
     line: int
     cells: dict[str, str]
-    """By column."""
+    """The cells' texts, by the name of their column."""
 
     def error(self, column: str, cause: str) -> ValueError:
         return ValueError(f"{self.source}, line {self.line}, column {column}: {cause}")
@@ -39,7 +39,7 @@ class CsvFile(NamedTuple):
 
 
 def key_of(name: str) -> str:
-    """The same for `submit_time`, `Submit Time` and `submitTime`."""
+    """Return a key that is the same for `submit_time`, `Submit Time` and `submitTime`."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
@@ -66,7 +66,7 @@ def _lines_of(path: Path) -> list[str]:
 
 
 def _records(source: str, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each with its first line. Strictly, or a stray quote would swallow the rows below it."""
+    """Yield each record with its line number. Parsing is strict, or a stray quote would swallow the rows below it."""
     trimmed = (line.rstrip() + "\n" for line in lines[start:])
     reader, number = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True), start + 1
     try:
@@ -78,11 +78,12 @@ def _records(source: str, lines: list[str], start: int, delimiter: str) -> Itera
 
 
 def _header(where: str, cells: list[str], known: dict[str, str], required: Sequence[str]) -> list[str]:
-    """A column without a name, such as the row numbers that pandas writes, is an empty string."""
+    """Return the columns' names. One without a name, such as the row numbers that pandas writes, gets an empty one."""
     names = [known.get(key_of(cell)) or re.sub(r"[\W_]+", "_", cell.casefold()).strip("_") for cell in cells]
     keys = [key_of(name) for name in names]
-    if twice := next((name for name in names if name and keys.count(key_of(name)) > 1), None):
-        raise ValueError(f"{where}, column {twice}: the header has it twice")
+    for name in filter(None, names):
+        if keys.count(key_of(name)) > 1:
+            raise ValueError(f"{where}, column {name}: the header has it twice")
     for name in required:
         if name not in names:
             others = [other for other in names if other not in known.values()]
@@ -109,7 +110,7 @@ def _row(source: str, line: int, cells: list[str], header: list[str]) -> Row:
 
 
 def _readings(text: str) -> dict[str, float]:
-    """What the text means under each decimal mark with which it is a number."""
+    """Return the text's value under each decimal mark, point or comma, with which it is a valid number."""
     text = _GROUPING_SPACE.sub("", text)
     return {
         mark: float(text.replace(",.".replace(mark, ""), "").replace(mark, "."))
@@ -119,7 +120,7 @@ def _readings(text: str) -> dict[str, float]:
 
 
 class Numbers:
-    """Reads 2.5 and 2,5 alike. What 1,250 means is settled by the file's other numbers, or else not guessed."""
+    """Both 2.5 and 2,5 are read. The file's other numbers settle what 1,250 means; if they do not, it is an error."""
 
     def __init__(self, texts: Iterable[str], delimiter: str) -> None:
         marks = {mark for found in map(_readings, texts) if len(found) == 1 for mark in found}
@@ -128,11 +129,12 @@ class Numbers:
         self._mark = marks.pop() if len(marks) == 1 else ""
 
     def read(self, text: str, whole: bool = False) -> float | None:
-        """None if it is no number."""
+        """Return None if the text is no number."""
         found = _readings(text)
-        if len(values := set(found.values())) < 2:
+        values = set(found.values())
+        if len(values) < 2:
             return values.pop() if values else None
-        # Nobody is likely to give a count three decimals.
+        # A whole number is unlikely to be written with three decimals, so such a text stays ambiguous.
         if self._mark and not (whole and self._mark in text):
             return found[self._mark]
         raise ValueError(f"{text!r} could be {min(values):g} or {max(values):g}. Write it as one of these")

@@ -30,7 +30,7 @@ class JobOutcome(msgspec.Struct):
 
 
 def outcomes(runs: Sequence[ReplayedJob]) -> list[JobOutcome]:
-    """All times are the master's, so our own clock may differ. The promptest submission shows when the replay began."""
+    """All times are the master's, whose clock may differ. The least delayed submission dates the replay's start."""
     began_at = min((run.view.submitted_at - run.job.submit_s for run in runs if run.view), default=0.0)
     return [_outcome(run, began_at) for run in runs]
 
@@ -57,7 +57,7 @@ def _outcome(run: ReplayedJob, began_at: float) -> JobOutcome:
         reason=view.reason,
     )
     if view.ended_at is not None:
-        # A job that made room for another waited again, so its wait is all the time in which it did not run.
+        # A preempted job waited again, so its wait is all the time in which it did not run.
         outcome.wait_s = round(max(view.ended_at - view.submitted_at - view.run_s, 0.0), 3)
         outcome.run_s = round(view.run_s, 3)
     # Only a job that succeeded is known to have done its iterations.

@@ -1,4 +1,4 @@
-"""A replay as a picture: when each job waited and ran, and its throughput. Alone here, it needs matplotlib."""
+"""Plotting when each job of a replay waited and ran, and its throughput. Only this module needs matplotlib."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from remote.batch.replay.outcome import JobOutcome, outcomes
 from remote.batch.replay.replayer import ReplayedJob
 
 _NAMED_ROWS = 50
-"""More rows than this get thinner, and go without words."""
+"""With more rows than this, the bars get thinner and have no labels."""
 _COLOURS = {"high": "#3b74e6", "low": "#0c8f82", "normal": "#7d3cc8"}
 _WAITING, _UNFINISHED, _IN_TURNS = "waiting", "did not succeed", "requeued: ran and waited in turns"
 
@@ -56,7 +56,7 @@ def draw(runs: Sequence[ReplayedJob]) -> Figure:
 
 
 def _spans(run: ReplayedJob, outcome: JobOutcome) -> list[tuple[str, str, float, float]]:
-    """Each with its label and colour. The master keeps only the sum of a job's attempts, so they are drawn as one."""
+    """Return each bar's label, colour, start and end. The master keeps only the attempts' sum, so they make one bar."""
     submitted_s, started_s, ended_s = outcome.submitted_s, outcome.started_s, outcome.ended_s
     if submitted_s is None or ended_s is None:
         return []

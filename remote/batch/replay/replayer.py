@@ -1,4 +1,4 @@
-"""Submitting each job of a trace at its time, and keeping up with all until they end."""
+"""Submitting each job of a trace at its time, and following all of them until they end."""
 
 from __future__ import annotations
 
@@ -54,11 +54,11 @@ class Replayer:
         self._stopping = False
 
     def stop(self) -> None:
-        """Safe from a signal handler. A submission under way is finished, or it could overtake its own cancellation."""
+        """A signal handler may call this. A submission under way goes on, or it could overtake its cancellation."""
         self._stopping, self._master.timeout_s = True, _STOPPED_TIMEOUT_S
 
     def play(self) -> Iterator[list[ReplayedJob]]:
-        """Gives the runs as they end, until all have or until `stop`."""
+        """Yield the jobs as they end, until all have or until `stop`."""
         began = look_at = time.monotonic()
         while (self._coming or self._live) and not self._stopping:
             now = time.monotonic()
@@ -66,7 +66,7 @@ class Replayer:
             if self._coming and now >= due_at:
                 self._submit(self._coming.popleft())
             elif now >= look_at:
-                if ended := self._look():
+                if ended := self._update_views():
                     yield ended
                 look_at = time.monotonic() + _PERIOD_S
             else:
@@ -88,7 +88,7 @@ class Replayer:
             self._live.pop(view.id).view = view
 
     def _submit(self, run: ReplayedJob) -> None:
-        self._live[run.task.id] = run  # first, since the master may store it and then fail to answer
+        self._live[run.task.id] = run  # first, since the master may store the job and then fail to answer
         self._changed.add(run.task.id)
         for stored in submission.submit(self._master, run.command_spec.template(), [run.task]):
             if stored.unfit and stored.unfit not in self._unfit:
@@ -98,7 +98,7 @@ class Replayer:
                     f"It {stored.unfit}."
                 )
 
-    def _look(self) -> list[ReplayedJob]:
+    def _update_views(self) -> list[ReplayedJob]:
         changed, self._changed = self._changed & self._live.keys(), set()
         views = sorted(self._master.views(list(changed)), key=lambda view: view.submitted_at)
         for view in views:

@@ -19,7 +19,7 @@ from remote.system.atomic import PartialFile
 
 _NUMBER = re.compile(r"-[0-9.]+(?:[eE][+-]?[0-9]+)?")
 _FORMULA = re.compile(r"(?:^|(?<=[;\t\n]))(?=[\s\"]*[-=+@])")
-"""Where one would start. A spreadsheet that expects semicolons or tabs starts a cell after those, too."""
+"""Where a spreadsheet would see a formula start. Some spreadsheets also start a cell after a semicolon or a tab."""
 
 
 class ReplayReport:
@@ -28,7 +28,7 @@ class ReplayReport:
         self.plot_path = path.parent / f"{path.stem}.png" if with_plot else None
 
     def check(self, trace: Path) -> None:
-        """So that hours of work do not end with nowhere to put the results. It changes no file."""
+        """Check, without changing a file, that hours of work will not end with nowhere to put the results."""
         if self.path == self.plot_path:
             raise ValueError(f"--output is for the CSV file, so it cannot be {self.path}. The plot goes beside it")
         for path in filter(None, (self.path, self.plot_path)):
@@ -55,7 +55,7 @@ class ReplayReport:
 
 
 def as_csv(runs: Sequence[ReplayedJob]) -> str:
-    """Results can be replayed as a trace. Their old figures then give way to the new."""
+    """Results can be replayed as a trace. The new figures then replace the old ones."""
     ours = set(map(key_of, ("line", *JobOutcome.__struct_fields__)))
     columns = [column for column in runs[0].job.row.cells if key_of(column) not in ours]
     text = io.StringIO()
@@ -63,16 +63,16 @@ def as_csv(runs: Sequence[ReplayedJob]) -> str:
     writer.writerow(("line", *columns, *JobOutcome.__struct_fields__))
     for run, outcome in zip(runs, outcomes(runs), strict=True):
         row = run.job.row
-        writer.writerow(map(_inert, (row.line, *map(row.cells.get, columns), *astuple(outcome))))
+        writer.writerow(map(_escape_formulas, (row.line, *map(row.cells.get, columns), *astuple(outcome))))
     return text.getvalue()
 
 
-def _inert(value: object) -> object:
+def _escape_formulas(value: object) -> object:
     return _FORMULA.sub("'", value) if isinstance(value, str) and not _NUMBER.fullmatch(value) else value
 
 
 def _replace(path: Path, data: bytes) -> None:
-    """What was there gives way only to a whole new file."""
+    """Replace the file in one step, so that an error leaves the earlier one whole."""
     real = Path(os.path.realpath(path))
     try:
         with PartialFile(real.parent, 0o666) as partial:

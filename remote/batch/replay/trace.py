@@ -17,13 +17,13 @@ _OPTIONAL = ("model_name", "batch_size", "iterations", "thread_percentage")
 _PRIORITIES = ("high", "low", "normal", "Ex", "Co-ex", "mps", "mig-high", "mig-low")
 _HALF_A_GPU = ("Co-ex", "mig-high", "mig-low")
 _LATEST_S = 366 * 86_400
-"""Anything later is a Unix time, and would be waited for in vain."""
+"""A later `submit_time` is probably a Unix time, and would be waited for in vain."""
 _MOST_GPUS = 10_000
 
 
 class TraceJob(NamedTuple):
     row: Row
-    """Its numbers and priority are spelled in one way, however the file had them."""
+    """The row's numbers and priority are normalised, however the file spelled them."""
     submit_s: float
     priority: str
     n_gpu: float
@@ -39,7 +39,7 @@ class TraceJob(NamedTuple):
 class Trace(NamedTuple):
     columns: list[str]
     jobs: list[TraceJob]
-    """In the order of submission."""
+    """The jobs, in the order of submission."""
 
 
 def read(path: Path, warn: Warn) -> Trace:
@@ -48,7 +48,8 @@ def read(path: Path, warn: Warn) -> Trace:
         raise ValueError(f"{path} has no job below its header")
     numbers = Numbers((row.cells.get(column, "") for row in table.rows for column in _NUMERIC), table.delimiter)
     jobs = [_job(row, numbers) for row in table.rows]
-    if mig := next((job.row for job in jobs if job.row.cells["priority"].startswith("mig")), None):
+    mig = next((job.row for job in jobs if job.row.cells["priority"].startswith("mig")), None)
+    if mig:
         warn(f"{path}, line {mig.line}: no GPU is split by MIG. A mig-high or mig-low job books half of one instead.")
     return Trace(table.columns, sorted(jobs, key=lambda job: job.submit_s))
 
@@ -78,8 +79,9 @@ def _job(row: Row, numbers: Numbers) -> TraceJob:
 
 def _priority(row: Row) -> str:
     text = row.cells["priority"]
-    if word := next((word for word in _PRIORITIES if key_of(word) == key_of(text)), None):
-        return word
+    for word in _PRIORITIES:
+        if key_of(word) == key_of(text):
+            return word
     raise row.error("priority", f"{text!r} is not one of {', '.join(_PRIORITIES)}")
 
 

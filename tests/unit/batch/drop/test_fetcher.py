@@ -2,7 +2,7 @@ import contextlib
 import io
 from types import SimpleNamespace as Fake
 
-from remote.batch.drop.output import write_output
+from remote.batch.drop.fetcher import ResultFetcher
 from remote.protocol import messages as m
 from remote.protocol.records import Settings
 from remote.transport.connection import TransportError
@@ -25,6 +25,7 @@ def test_output_comes_from_every_machine_that_the_job_ran_on_and_a_silent_one_is
     stored = [
         (name, m.Log("job", [(1, data)], 3)) for name, data in (("first", b"1a "), ("gone", b"2a "), ("last", b"3a "))
     ]
-    known, output, unreachable = Fake(job=Fake(id="job", attempts=3), holder=workers[0]), io.BytesIO(), set()
-    assert write_output(master, Fake(stored=lambda _: stored), known, session("last"), output, unreachable)
-    assert (output.getvalue(), unreachable) == (b"1a 1b 2a 3a 3b", {"silent"})
+    fetcher, output = ResultFetcher(master, Fake(stored=lambda _: stored)), io.BytesIO()
+    fetcher.write_earlier_logs("job", "last", output)
+    assert fetcher.write_log("job", "last", session("last"), output)
+    assert (output.getvalue(), fetcher.unreachable) == (b"1a 1b 2a 3a 3b", {"silent"})
