@@ -1,4 +1,5 @@
-"""The `xparl` command."""
+"""The `xparl` command line. This file lists the commands; each is in the file under `commands/` that has its name.
+The other files hold what the commands share: flags, connecting to the master, and output."""
 
 from __future__ import annotations
 
@@ -17,47 +18,35 @@ _SETTINGS = {
     "token_normalize_func": lambda name: name.replace("-", "_"),
 }
 
-_TOPICS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Running a cluster": {
-        "cluster": ("start", "connect", "stop"),
-        "status": ("status",),
-        "monitor": ("monitor",),
-        "doctor": ("doctor",),
-        "draining": ("drain", "resume"),
-        "tokens": ("token", "login"),
-    },
-    "More machines": {"launch": ("launch",), "lan": ("offer", "discover", "invite")},
-    "Batch jobs": {
-        "submit": ("submit", "run", "rerun"),
-        "queue": ("queue", "wait", "shares"),
-        "drop": ("watch",),
-        "replay": ("replay",),
-    },
-    "Any job": {"jobs": ("logs", "cancel", "explain", "stack"), "files": ("fetch", "discard")},
+_TOPICS = {
+    "Running a cluster": ("start_connect_stop", "status", "monitor", "doctor", "drain_resume", "token_login"),
+    "More machines": ("launch", "offer_discover_invite"),
+    "Batch jobs": ("submit_run_rerun", "queue_wait_shares", "watch", "replay"),
+    "Any job": ("logs_cancel_explain_stack", "fetch_discard"),
 }
-"""The commands, by the module that has them."""
-_MODULES = {name: module for topic in _TOPICS.values() for module, names in topic.items() for name in names}
+"""The modules in `commands/`, by the heading of `--help`. A module's name is its commands, joined by underscores."""
+_MODULES = {name: module for modules in _TOPICS.values() for module in modules for name in module.split("_")}
 
 
 class _Commands(click.Group):
-    """Imports only the command that is run, and lists them by topic."""
+    """Imports only the command that is run, and lists the commands by topic."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
-            self.commands = {name: self._load(name) for name in _MODULES}  # from which click suggests the nearest
+            self.commands = {name: self._load(name) for name in _MODULES}  # Click suggests the nearest of these.
             return None
         return self._load(cmd_name)
 
     def _load(self, name: str) -> click.Command:
-        command: click.Command = getattr(importlib.import_module(f"remote.cli.{_MODULES[name]}"), name)
+        command: click.Command = getattr(importlib.import_module(f"remote.cli.commands.{_MODULES[name]}"), name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, topic in _TOPICS.items():
-            names = [name for names in topic.values() for name in names]
+        for title, modules in _TOPICS.items():
+            names = [name for name, module in _MODULES.items() if module in modules]
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(8), self._load(name).get_short_help_str(200)) for name in names])
 
@@ -83,4 +72,4 @@ def main() -> None:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)
     finally:
-        gc.freeze()  # collecting all that we imported, on the way out, takes a sixth of a short command's time
+        gc.freeze()  # A last collection of every imported object would take a sixth of a short command's time.

@@ -1,4 +1,4 @@
-"""The flags that describe a command, shared by all that submit one."""
+"""The flags that describe a batch job. `submit`, `run` and `watch` share them."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from typing import Any
 import click
 
 from remote.batch.command_spec import CommandSpec
-from remote.cli.common import TEXT, Parsed, warn
+from remote.cli.flags import TEXT, Parsed, duration
+from remote.cli.output import warn
 from remote.options import actor_options
-from remote.resources import parse_duration
 from remote.shipping.files import selection
 
 COMMAND_LAST = {"allow_interspersed_args": False}
-"""The `context_settings` under which all that follows the program's name is the program's, even without `--`."""
+"""With these `context_settings`, every word after the program's name goes to the program, even without `--`."""
 
-_SEVERAL = ("--each", "--files", "--after")
+_MULTI_WORD_FLAGS = ("--each", "--files", "--after")
 _CHECKED_AS_FOR_ACTORS = ("n_cpu", "n_gpu", "gpu_memory", "gpu_model", "host", "max_memory", "priority", "name")
 
 
@@ -28,6 +28,7 @@ class JobCommand(click.Command):
     """Lets a flag take all the words that a shell's glob gives it, up to the next flag or `--`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Click gives a flag one value, so `--each a b` is rewritten as `--each a --each=b`.
         flags = {name for param in self.get_params(ctx) for name in param.opts if name.startswith("-")}
         end = args.index("--") if "--" in args else len(args)
         spread: list[str] = []
@@ -40,7 +41,7 @@ class JobCommand(click.Command):
             elif word.startswith("-"):
                 if name == "--each" and end == len(args):
                     raise click.UsageError("Put `--` between the files of --each and the command.", ctx)
-                open_flag = name if name in _SEVERAL and end < len(args) else ""
+                open_flag = name if name in _MULTI_WORD_FLAGS and end < len(args) else ""
                 spread.append(word)
                 if name == word:
                     position += 1
@@ -57,7 +58,7 @@ def _time_limit(text: str) -> float:
     try:
         float(text)
     except ValueError:
-        seconds = parse_duration(text, "it")
+        seconds = duration(text)
     else:
         raise ValueError(f"{text!r} needs a unit, as in 90s, 90m or 2:00:00, since Slurm would read it as minutes")
     if not seconds:
@@ -80,31 +81,33 @@ def _image(text: str) -> str:
 
 _IMAGE = Parsed("IMAGE", _image)
 _FLAGS = (
-    click.option("--name", metavar="NAME", help="Stands for these jobs' ids later. [default: the program's name]"),
+    click.option(
+        "--name", metavar="NAME", help="A name to use in place of the jobs' ids. [default: the program's name]"
+    ),
     click.option("--n_cpu", type=float, metavar="N", help="CPUs for each job. [default: 1, or 0 with a GPU]"),
     click.option("--n_gpu", type=float, metavar="N", help="Whole GPUs, or a fraction of one."),
-    click.option("--gpu_memory", metavar="SIZE", help="Booked on the GPU, such as 8GiB."),
-    click.option("--gpu_model", metavar="TEXT", help="Part of the GPU's name."),
+    click.option("--gpu_memory", metavar="SIZE", help="GPU memory to book, such as 8GiB."),
+    click.option("--gpu_model", metavar="TEXT", help="Run only on a GPU whose name contains this."),
     click.option("--host", metavar="NAME", help="Run only on the worker with this host name."),
-    click.option("--max_memory", metavar="SIZE", help="Booked on the worker. A job that uses more is ended."),
-    click.option("--priority", metavar="high|normal|low", help="A low job uses only what is idle, and gives way."),
+    click.option("--max_memory", metavar="SIZE", help="Memory to book. A job that uses more is ended."),
+    click.option("--priority", metavar="high|normal|low", help="A low job uses idle resources, and can be preempted."),
     click.option("--env", type=Parsed("NAME=VALUE", _variable), multiple=True, help="Set a variable. Repeatable."),
     click.option("--time_limit", type=Parsed("TIME", _time_limit), help="For each attempt, with a unit: 90m, 2:00:00."),
     click.option(
-        "--retries", type=click.IntRange(0, 1_000_000), default=0, metavar="N", help="More attempts after a failure."
+        "--retries", type=click.IntRange(0, 1_000_000), default=0, metavar="N", help="More attempts if a job fails."
     ),
     click.option("--after", type=TEXT, metavar="ID...", multiple=True, help="Start once these jobs have succeeded."),
     click.option(
         "--files", metavar="GLOB...", multiple=True, help="Ship these, and run in a private folder instead of this one."
     ),
     click.option("--image", type=_IMAGE, help="Run in a container of this image."),
-    click.option("--data_image", type=_IMAGE, help="Runs first, to fill the container's /data."),
+    click.option("--data_image", type=_IMAGE, help="An image that runs first, to fill the container's /data."),
     click.argument("command", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED),
 )
 
 
 def job_flags(function: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags and, as the last argument, the command. The function gets them all as `command_spec`."""
+    """Add the flags and, as the last argument, the command. The function gets them all as `command_spec`."""
 
     @functools.wraps(function)
     def with_command_spec(**given: Any) -> None:

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 import click
 
-from remote.cli.common import Parsed
+from remote.cli.flags import Parsed, duration, time_option
 from remote.home import locations
-from remote.resources import parse_count, parse_duration
+from remote.resources import parse_count
 from remote.system.host import Address
 from remote.worker.options import WorkerOptions
 
@@ -38,7 +38,8 @@ def _cpus(text: str) -> int:
 
 
 def _gpus(text: str) -> int | Literal["all"]:
-    if not re.fullmatch(r"all|[0-9]+", text := text.strip().lower()):
+    text = text.strip().lower()
+    if not re.fullmatch(r"all|[0-9]+", text):
         raise ValueError(f"{text!r} is neither a whole number nor 'all'")
     return "all" if text == "all" else int(text)
 
@@ -66,10 +67,6 @@ def _advertised(text: str) -> str:
     return ip
 
 
-def duration(text: str) -> float:
-    return parse_duration(text, "it")
-
-
 def _idle_timeout(text: str) -> float:
     if not (seconds := duration(text)):
         raise ValueError("it must be above zero. Leave it out for a worker that stays")
@@ -81,7 +78,7 @@ _OPTIONS = (
     click.option("--cpu_num", type=Parsed("N", _cpus), help="CPUs to offer.  [default: all that this process may use]"),
     click.option("--gpu_num", type=Parsed("N", _gpus), metavar="N|all", help="GPUs to offer.  [default: none]"),
     click.option("--gpu", type=_LIST, default="", help="Offer these GPUs, by index or UUID."),
-    click.option("--gpu_cluster", is_flag=True, help="As in PARL: --cpu_num defaults to 0."),
+    click.option("--gpu_cluster", is_flag=True, help="Offer no CPUs unless --cpu_num is given, as PARL does."),
     click.option(
         "--max_jobs",
         type=click.IntRange(1, 10**6),
@@ -96,23 +93,17 @@ _OPTIONS = (
         help="Ports to listen on: one for the worker and one for each job.  [default: any]",
     ),
     click.option("--preload", type=_LIST, default="", help="Modules to import once, before jobs are forked."),
-    click.option(
-        "--keep",
-        type=Parsed("TIME", duration),
-        default="7d",
-        show_default=True,
-        help="How long an ended job's log and fetched files stay. Files that nobody fetched stay until discarded.",
+    time_option(
+        "--keep", default="7d", help="How long an ended job's log and fetched files stay. Unfetched ones never expire."
     ),
-    click.option(
-        "--idle_timeout", type=Parsed("TIME", _idle_timeout), help="The worker leaves after this long without a job."
-    ),
+    time_option("--idle_timeout", type=Parsed("TIME", _idle_timeout), help="Leave after this long without a job."),
     click.option(
         "--state_dir",
         type=click.Path(file_okay=False, path_type=Path),
         metavar="DIR",
-        help="Keep state here, as on a local disk.  [default: under XPARL_HOME]",
+        help="Where to keep state, such as on a local disk.  [default: under XPARL_HOME]",
     ),
-    click.option("--foreground", is_flag=True, help="Stay, and log to the terminal. Ctrl-C or SIGTERM stops it."),
+    click.option("--foreground", is_flag=True, help="Keep running and log to the terminal, until Ctrl-C or SIGTERM."),
     click.option("--debug", is_flag=True, help="Log more."),
 )
 
@@ -145,7 +136,7 @@ def worker_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def unlisted(*names: str) -> Callable[[click.Command], click.Command]:
-    """Leave out of a command's help the flags that have no use there. Whoever gives one can still be told why."""
+    """Hide the flags that a command cannot use from its help. They still parse, so that it can explain why."""
 
     def hide(command: click.Command) -> click.Command:
         for param in command.params:

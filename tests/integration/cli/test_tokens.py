@@ -14,6 +14,7 @@ from remote.protocol import messages as m
 from remote.system.host import Address
 from remote.transport.session import Session
 from tests.support.machine import Machine
+from tests.support.ports import free_port
 from tests.support.refusal import refusal
 from tests.support.waiting import until
 
@@ -231,3 +232,9 @@ def test_the_owner_revokes_a_users_key_to_the_monitor(machine):
     assert "Revoked the monitor key of ann" in machine.xparl("monitor", "--revoke", "--user", "ann").stdout
     after = [machine.ask(m.GetMonitorKey(), m.MonitorKey, token) for token in (None, ann)]
     assert before[0] == after[0] and before[1] != after[1]
+
+
+def test_the_address_may_come_before_or_after_the_subcommand(owner):
+    wrong = {"XPARL_ADDRESS": f"127.0.0.1:{free_port()}"}
+    for words in (["--address", owner.address, "list"], ["list", "--address", owner.address]):
+        assert "owner" in owner.xparl("token", *words, env=wrong).stdout

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from remote._version import VERSION
-from remote.cli.doctor import _check_agreement, _check_health
+from remote.cli.commands.doctor import _check_agreement, _check_health
 from remote.protocol.messages import Health
 from remote.protocol.records import WorkerSpec
 from remote.resources import GIB, MIB, UNIT

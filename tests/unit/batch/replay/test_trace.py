@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from remote.batch.replay import trace
-from remote.cli.replay import replay
+from remote.cli.commands.replay import replay
 from tests.support.machine import CHECKOUT
 
 TRACES = Path(__file__).with_name("traces")
@@ -134,7 +134,7 @@ def test_a_value_stays_one_argument_and_is_not_filled_in_turn(written, value):
 
 def test_a_value_keeps_its_bytes_in_an_ascii_locale(machine):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    run = "-c", "from remote.cli.replay import replay; replay()", TRACES / "clean.csv", "--dry_run"
+    run = "-c", "from remote.cli.commands.replay import replay; replay()", TRACES / "clean.csv", "--dry_run"
     printed = machine.python(*run, "--command", "train {model_name}", env=ascii_only, encoding="utf-8").stdout
     assert json.loads(printed)[1]["command"] == ["train", "résumé_bert"]
 

@@ -1,4 +1,4 @@
-"""`xparl replay`."""
+"""`xparl replay`: submits the jobs of a trace at their times, and reports how they fared."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from remote.batch.replay.command import ReplayCommand
 from remote.batch.replay.outcome import outcomes
 from remote.batch.replay.replayer import ReplayedJob, Replayer
 from remote.batch.replay.report import ReplayReport
-from remote.cli.common import TIMEOUT_S, address_option, console, master_at, note, print_json, table, warn
+from remote.cli.connecting import MASTER_TIMEOUT_S, master_at
+from remote.cli.flags import address_option
+from remote.cli.output import console, note, print_json, table, warn
 from remote.resources import format_duration
 from remote.system.host import Address
 
@@ -35,7 +37,7 @@ _HEADERS = ("LINE", "NAME", "PRIORITY", "ID", "STATE", "WAIT S", "RUN S", "ITERA
 @click.option("--dry_run", is_flag=True, help="Only print the jobs, as JSON. This needs no cluster.")
 @address_option
 def replay(path: Path, template: str, output: Path | None, dry_run: bool, address: Address | None) -> None:
-    """Submit each job of a trace at its time, and write down its wait, run time and throughput.
+    """Submit each job of a trace at its time, and record its wait, run time and throughput.
 
     {column} in the command stands for the job's value in that column. Ctrl-C cancels the jobs, and keeps the results so
     far. The exit code is 0 only if all succeeded.
@@ -52,16 +54,16 @@ def replay(path: Path, template: str, output: Path | None, dry_run: bool, addres
         warn("there will be no plot, since matplotlib is not installed. `pip install matplotlib` brings it.")
     if "iterations" not in columns:
         warn("there will be no throughput, since the trace has no column `iterations`.")
-    with master_at(address, TIMEOUT_S) as master:
-        player = Replayer(master, runs, warn)
-        signals = _stop_on_signals(player)
+    with master_at(address, MASTER_TIMEOUT_S) as master:
+        replayer = Replayer(master, runs, warn)
+        signals = _stop_on_signals(replayer)
         note(f"Replaying {len(runs)} job(s) as {name}, the last after {format_duration(jobs[-1].submit_s)}.")
-        with contextlib.ExitStack() as afterwards:  # each of these is done, last first, whatever fails before it
+        with contextlib.ExitStack() as afterwards:  # These run in reverse order, each even if another raises.
             afterwards.callback(_show, runs)
             afterwards.callback(_save, report, runs)
-            afterwards.callback(player.cancel_the_rest)
-            for ended in player.play():
-                with contextlib.suppress(OSError):  # the last try tells, if the trouble lasts
+            afterwards.callback(replayer.cancel_the_rest)
+            for ended in replayer.play():
+                with contextlib.suppress(OSError):  # If the error lasts, `_save` reports it.
                     report.write_results(runs)
                 for view in (run.view for run in ended if run.view):
                     note(f"Job {view.id} ({view.item}) {'succeeded' if view.state == 'succeeded' else view.reason}.")
@@ -80,23 +82,23 @@ def _as_json(run: ReplayedJob) -> dict[str, object]:
     }
 
 
-def _stop_on_signals(player: Replayer) -> list[int]:
-    """The list fills with those that come."""
+def _stop_on_signals(replayer: Replayer) -> list[int]:
+    """Stop the replay on a signal. The returned list collects the signals' numbers."""
     received: list[int] = []
 
     def stop(number: int, _: object) -> None:
         received.append(number)
-        player.stop()
+        replayer.stop()
 
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        number = getattr(signal, name, None)  # Windows has no SIGHUP
-        if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # as under nohup
+        number = getattr(signal, name, None)  # Windows has no SIGHUP.
+        if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # nohup ignores it.
             signal.signal(number, stop)
     return received
 
 
 def _save(report: ReplayReport, runs: list[ReplayedJob]) -> None:
-    """If no job got to the master, an earlier replay's files are worth more."""
+    """If no job reached the master, keep an earlier replay's files rather than overwrite them with nothing."""
     if any(run.view for run in runs):
         report.write_results(runs)
         report.write_plot(runs)
@@ -104,8 +106,8 @@ def _save(report: ReplayReport, runs: list[ReplayedJob]) -> None:
 
 
 def _show(runs: list[ReplayedJob]) -> None:
-    rows = [
-        (job.row.line, job.title, job.row.cells["priority"], it.job, it.state, it.wait_s, it.run_s, it.iterations_per_s)
-        for job, it in zip((run.job for run in runs), outcomes(runs), strict=True)
-    ]
+    rows = []
+    for run, outcome in zip(runs, outcomes(runs), strict=True):
+        measured = outcome.job, outcome.state, outcome.wait_s, outcome.run_s, outcome.iterations_per_s
+        rows.append((run.job.row.line, run.job.title, run.job.row.cells["priority"], *measured))
     console().print(table("", _HEADERS, rows))

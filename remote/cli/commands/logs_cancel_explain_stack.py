@@ -1,4 +1,4 @@
-"""The commands about single jobs: `logs`, `cancel`, `explain` and `stack`."""
+"""`xparl logs`, `cancel`, `explain` and `stack`, which work on actors and batch jobs alike."""
 
 from __future__ import annotations
 
@@ -12,17 +12,9 @@ import click
 
 from remote.access.master_client import MasterClient
 from remote.batch import following, results
-from remote.cli.common import (
-    TEXT,
-    TIMEOUT_S,
-    Errors,
-    address_option,
-    jobs_argument,
-    json_option,
-    master_at,
-    plain,
-    print_json,
-)
+from remote.cli.connecting import MASTER_TIMEOUT_S, master_at
+from remote.cli.flags import TEXT, address_option, jobs_argument, json_option
+from remote.cli.output import Errors, plain, print_json
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
@@ -30,12 +22,13 @@ from remote.protocol.status import JobView
 from remote.resources import format_duration
 from remote.system.host import Address
 
-_CANCEL_S = 30.0
+_CANCEL_TIMEOUT_S = 30.0
 
-job_argument = click.argument("job", metavar="ID", type=TEXT)
+_job_argument = click.argument("job", metavar="ID", type=TEXT)
 
 
 def _find(master: MasterClient, texts: Sequence[str], errors: Errors) -> list[str]:
+    """Find all jobs in one request. If that is refused, ask for each, so that one bad id does not stop the others."""
     with contextlib.suppress(Refusal):
         return master.find(texts)
     found = []
@@ -46,12 +39,12 @@ def _find(master: MasterClient, texts: Sequence[str], errors: Errors) -> list[st
 
 
 @click.command()
-@job_argument
-@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@_job_argument
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
 @address_option
 def logs(job: str, follow: bool, address: Address | None) -> None:
     """Print all that a job wrote to stdout and stderr."""
-    with master_at(address, TIMEOUT_S if follow else 0) as master:
+    with master_at(address, MASTER_TIMEOUT_S if follow else 0) as master:
         known = master.explain(job)
         if follow:
             following.Follower(master, known.job.id, _print_output).to_the_end()
@@ -77,10 +70,10 @@ def cancel(jobs: tuple[str, ...], address: Address | None) -> None:
                 master.check_access(job)
                 if job.is_live:
                     live.append(job.id)
-                elif job.name not in jobs or not job.item:  # a sweep's finished part is no news
+                elif job.name not in jobs or not job.item:  # Ended jobs of a sweep that was named go unmentioned.
                     click.echo(f"Job {job.id} had already ended: it {plain(job.reason)}.")
         following.cancel(master, live)
-        for job in following.endings(master, live, _CANCEL_S):
+        for job in following.endings(master, live, _CANCEL_TIMEOUT_S):
             with errors.noted():
                 if job.is_live:
                     raise ClusterError(f"job {job.id} is cancelled, but its worker has not yet confirmed its end")
@@ -89,7 +82,7 @@ def cancel(jobs: tuple[str, ...], address: Address | None) -> None:
 
 
 @click.command()
-@job_argument
+@_job_argument
 @address_option
 @json_option
 def explain(job: str, address: Address | None, as_json: bool) -> None:
@@ -99,7 +92,7 @@ def explain(job: str, address: Address | None, as_json: bool) -> None:
     if as_json:
         print_json(known.job)
         return
-    click.echo(plain(_story(known.job) + (f" It {known.place}." if known.place else "")))
+    click.echo(plain(_summary(known.job) + (f" It {known.place}." if known.place else "")))
     if known.job.kind == "command":
         for fact, value in _facts(known):
             if value is not None:
@@ -114,8 +107,8 @@ def _facts(known: m.Explanation) -> list[tuple[str, object]]:
     return [
         ("Command", shlex.join(word.decode(errors="backslashreplace") for word in known.command) or None),
         ("Item", job.item),
-        ("Submitted", _moment(job.submitted_at)),
-        ("Started", started_at and _moment(started_at)),
+        ("Submitted", _format_time(job.submitted_at)),
+        ("Started", started_at and _format_time(started_at)),
         ("Duration", started_at and format_duration(job.duration_s(time.time()))),
         ("Time limit", job.time_limit and format_duration(job.time_limit)),
         ("Exit code", job.exit_code),
@@ -124,23 +117,23 @@ def _facts(known: m.Explanation) -> list[tuple[str, object]]:
     ]
 
 
-def _moment(unix_s: float) -> str:
+def _format_time(unix_s: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_s))
 
 
-def _story(job: JobView) -> str:
-    story = f"{job.name} ({job.id}), {job.kind} of {job.user}: {job.state}"
+def _summary(job: JobView) -> str:
+    summary = f"{job.name} ({job.id}), {job.kind} of {job.user}: {job.state}"
     if job.hostname:
-        story += f" on {job.hostname}" + (f", pid {job.pid}" if job.pid else "")
+        summary += f" on {job.hostname}" + (f", pid {job.pid}" if job.pid else "")
     if job.gpus:
-        story += f", GPU {','.join(map(str, job.gpus))}"
+        summary += f", GPU {','.join(map(str, job.gpus))}"
     if job.attempts > 1:
-        story += f", attempt {job.attempts}"
-    return f"{story}. It {job.reason}." if job.reason else f"{story}."
+        summary += f", attempt {job.attempts}"
+    return f"{summary}. It {job.reason}." if job.reason else f"{summary}."
 
 
 @click.command()
-@job_argument
+@_job_argument
 @address_option
 def stack(job: str, address: Address | None) -> None:
     """Print the Python stack of each of a running actor's threads."""

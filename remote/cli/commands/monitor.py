@@ -1,4 +1,4 @@
-"""`monitor`."""
+"""`xparl monitor`: the URL that signs a user in to the web monitor."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 
 import click
 
-from remote.cli.common import TEXT, address_option, cluster_at
+from remote.cli.connecting import cluster_at
+from remote.cli.flags import TEXT, address_option
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.system import host
@@ -14,17 +15,17 @@ from remote.system.host import Address
 
 
 @click.command()
-@click.option("--revoke", is_flag=True, help="Instead, void your key, and so every link and sign-in made with it.")
+@click.option("--revoke", is_flag=True, help="Revoke your key instead, with every URL and sign-in that uses it.")
 @click.option("--user", type=TEXT, metavar="NAME", help="With --revoke, for the cluster's owner: whose key.")
 @address_option
 def monitor(revoke: bool, user: str | None, address: Address | None) -> None:
-    """Print the address that signs you in to the web monitor. It holds your key to it, but not your token."""
+    """Print the address that signs you in to the web monitor. It holds your monitor key, but not your token."""
     if user is not None and not (revoke and user):
         raise click.UsageError("--user needs a name, and --revoke.")
     with cluster_at(address) as cluster:
         if revoke:
             cluster.master.ask(m.RevokeMonitorKey(user or ""), m.Done)
-            click.echo(f"Revoked the monitor key of {user or cluster.welcome.user}. `xparl monitor` prints a new link.")
+            click.echo(f"Revoked the monitor key of {user or cluster.welcome.user}. `xparl monitor` prints a new URL.")
             return
         url = cluster.welcome.settings.monitor_url
         if url is None:
@@ -33,8 +34,10 @@ def monitor(revoke: bool, user: str | None, address: Address | None) -> None:
     click.echo(f"{url}/?key={key}")
     where = urlsplit(url)
     if host.is_loopback(str(where.hostname)):
-        here = cluster.welcome.machine == host.machine_id()
-        given = cluster.access.address.host
-        tunnelled = host.is_loopback(cluster.access.address.resolved().host)  # so it says nothing of the far end
-        tunnel = f"ssh -N -L {where.port}:{where.netloc} {host.hostname() if here else 'HOST' if tunnelled else given}"
+        ssh_host = cluster.access.address.host
+        if cluster.welcome.machine == host.machine_id():
+            ssh_host = host.hostname()
+        elif host.is_loopback(cluster.access.address.resolved().host):  # A tunnel hides the master's host name.
+            ssh_host = "HOST"
+        tunnel = f"ssh -N -L {where.port}:{where.netloc} {ssh_host}"
         click.echo(f"It listens only on the master's machine. From another, first run: {tunnel}", err=True)

@@ -1,4 +1,4 @@
-"""`status`."""
+"""`xparl status`: the cluster's workers, clients and jobs, as tables or as JSON."""
 
 from __future__ import annotations
 
@@ -8,18 +8,11 @@ from typing import Any
 import click
 
 from remote.access import find_master
-from remote.cli.common import (
-    NO_CLUSTER,
-    address_option,
-    cluster_at,
-    console,
-    find_address,
-    json_option,
-    print_json,
-    table,
-)
+from remote.cli.connecting import NO_CLUSTER, cluster_at, find_address
+from remote.cli.flags import address_option, json_option
+from remote.cli.output import console, print_json, table
 from remote.protocol import messages as m
-from remote.protocol.status import ClusterView, JobView, Total
+from remote.protocol.status import ClusterView, Total
 from remote.resources import format_duration, format_size
 from remote.system.host import Address
 
@@ -36,7 +29,7 @@ def status(address: Address | None, as_json: bool, watch: bool) -> None:
         click.echo(NO_CLUSTER, err=as_json)
         raise SystemExit(1)
     if watch:
-        from remote.cli.status_watch import keep_showing
+        from remote.cli.commands.status_watch import keep_showing
 
         keep_showing(find_address(address))
         return
@@ -75,13 +68,13 @@ def tables(view: ClusterView) -> list[Any]:
         for worker in view.workers
     ]
     clients = [
-        (client.id, client.user, client.hostname, client.actors, _age(now, client.connected_at), client.script)
+        (client.id, client.user, client.hostname, client.actors, _age(now - client.connected_at), client.script)
         for client in view.clients
     ]
-    jobs = [
-        (job.id, job.name, job.user, job.state, job.hostname, job.n_cpu, job.n_gpu, _job_age(now, job), job.reason)
-        for job in view.jobs
-    ]
+    jobs = []
+    for job in view.jobs:
+        age = _age(job.duration_s(now))
+        jobs.append((job.id, job.name, job.user, job.state, job.hostname, job.n_cpu, job.n_gpu, age, job.reason))
     unfetched = [
         (worker.id, worker.hostname, worker.unfetched_jobs, format_size(worker.unfetched_bytes), "see `xparl doctor`")
         for worker in view.workers
@@ -102,9 +95,5 @@ def _used(total: Total) -> float:
     return int(used) if used == int(used) else used
 
 
-def _age(now: float, since: float) -> str:
-    return format_duration(round(max(now - since, 0)))
-
-
-def _job_age(now: float, job: JobView) -> str:
-    return format_duration(round(job.duration_s(now)))
+def _age(seconds: float) -> str:
+    return format_duration(round(max(seconds, 0)))

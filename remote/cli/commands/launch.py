@@ -1,4 +1,4 @@
-"""`launch ssh` and `launch slurm`."""
+"""`xparl launch ssh` and `xparl launch slurm`: workers on other machines."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import click
 from msgspec.structs import replace
 
 from remote.access import find_master
-from remote.cli.common import Parsed, address_option, cluster_at, find_address, note, plain
-from remote.cli.worker_flags import Flags, duration, unlisted, worker_flags
+from remote.cli.connecting import cluster_at, find_address
+from remote.cli.flags import address_option, time_option
+from remote.cli.output import note, plain
+from remote.cli.worker_flags import Flags, unlisted, worker_flags
 from remote.exceptions import ClusterError
 from remote.launch.daemons import start_stop
 from remote.launch.daemons.config import LauncherConfig, Ticket
@@ -43,9 +45,7 @@ def _ticket(address: Address, flags: Flags, token: str = "") -> Ticket:
     help="One HOST or USER@HOST:PORT on each line; - is standard input.",
 )
 @click.option("--python", metavar="PATH", help="The hosts' interpreter.  [default: this one's path, else python3]")
-@click.option(
-    "--timeout", type=Parsed("TIME", duration), default="60s", show_default=True, help="How long each host may take."
-)
+@time_option("--timeout", default="60s", help="How long each host may take.")
 @address_option
 @worker_flags
 def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address | None, flags: Flags) -> None:
@@ -89,15 +89,9 @@ def over_ssh(hosts: TextIO, python: str | None, timeout: float, address: Address
     "--max_workers",
     type=click.IntRange(1, 10_000),
     metavar="M",
-    help="Add workers while requests wait, up to this many in all. Those leave after --idle_timeout, by default 5m.",
+    help="Add workers while requests wait, up to M in all. Added workers leave after --idle_timeout, by default 5m.",
 )
-@click.option(
-    "--wait",
-    type=Parsed("TIME", duration),
-    default="30s",
-    show_default=True,
-    help="How long to wait for the first workers. Those that are still pending then join later.",
-)
+@time_option("--wait", default="30s", help="How long to wait for the first workers. Pending ones join later.")
 @address_option
 @worker_flags
 @click.argument("arguments", metavar="[-- SBATCH_ARGS]", nargs=-1)

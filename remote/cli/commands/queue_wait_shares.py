@@ -1,4 +1,4 @@
-"""The commands that look at the queue: `queue`, `wait` and `shares`."""
+"""`xparl queue`, `wait` and `shares`, which look at the queue without changing it."""
 
 from __future__ import annotations
 
@@ -9,31 +9,21 @@ import click
 
 from remote.access.master_client import in_pieces
 from remote.batch import following
-from remote.cli.common import (
-    TEXT,
-    TIMEOUT_S,
-    address_option,
-    console,
-    jobs_argument,
-    json_option,
-    master_at,
-    note,
-    plain,
-    print_json,
-    table,
-)
+from remote.cli.connecting import MASTER_TIMEOUT_S, master_at
+from remote.cli.flags import TEXT, address_option, jobs_argument, json_option
+from remote.cli.output import console, note, plain, print_json, table
 from remote.protocol import messages as m
 from remote.protocol.status import JobView
 from remote.resources import format_duration
 from remote.system.host import Address
 
 _HEADERS = ("ID", "NAME", "ITEM", "USER", "STATE", "HOST", "CPUS", "GPUS", "TIME", "REASON")
-_WIDEST = 40
-_FAILURES_NAMED = 20
+_MAX_COLUMN_WIDTH = 40
+_FAILED_JOBS_NAMED = 20
 
 
 @click.command()
-@click.option("-a", "--all", "ended", is_flag=True, help="Those that have ended too.")
+@click.option("-a", "--all", "ended", is_flag=True, help="List ended jobs too.")
 @click.option("--name", "names", type=TEXT, multiple=True, metavar="NAME", help="Only the jobs of this name.")
 @address_option
 @json_option
@@ -51,10 +41,10 @@ def queue(ended: bool, names: tuple[str, ...], address: Address | None, as_json:
 
 
 def _columns(jobs: list[JobView]) -> str:
-    """One line a job, for `grep`. Rich would take minutes to lay out a full queue."""
+    """Lay out one line for each job, which suits `grep`. Rich would take minutes for a full queue."""
     now = time.time()
     rows = [_HEADERS, *(_row(job, now) for job in jobs)]
-    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows, strict=True)]
+    widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
@@ -71,18 +61,18 @@ def wait(jobs: tuple[str, ...], address: Address | None) -> None:
     """Return when all these jobs have ended. The exit code is 0 only if all succeeded."""
     states: Counter[str] = Counter()
     failed = []
-    with master_at(address, TIMEOUT_S) as master:
+    with master_at(address, MASTER_TIMEOUT_S) as master:
         for job in following.endings(master, master.find(jobs)):
             states[job.state] += 1
             if job.state != "succeeded":
                 failed.append(job.id)
-                if len(failed) <= _FAILURES_NAMED:
+                if len(failed) <= _FAILED_JOBS_NAMED:
                     note(f"Job {job.id} ({' '.join(filter(None, (job.name, job.item)))}) {job.reason}.")
         for piece in in_pieces(failed):
             master.ask(m.NoteReported(piece), m.Done)
     if failed:
         if states.total() > 1:
-            note(f"Of {states.total()} jobs: {', '.join(f'{count} {state}' for state, count in (+states).items())}.")
+            note(f"Of {states.total()} jobs: {', '.join(f'{count} {state}' for state, count in states.items())}.")
         raise SystemExit(1)
 
 

@@ -1,4 +1,4 @@
-"""The commands about the files that jobs have left on their workers: `fetch` and `discard`."""
+"""`xparl fetch` and `discard`: the files that jobs have left on their workers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from remote.access import transfer
 from remote.access.master_client import MasterClient
 from remote.batch import results
 from remote.batch.job_locator import JobLocator
-from remote.cli.common import TEXT, Errors, address_option, master_at, note, plain
+from remote.cli.connecting import master_at
+from remote.cli.flags import address_option, jobs_argument
+from remote.cli.output import Errors, plain, warn
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
@@ -23,9 +25,11 @@ from remote.resources import format_size
 from remote.system.host import Address
 from remote.transport.session import Session
 
+_DIRECTORY = click.Path(file_okay=False, path_type=Path)
+
 
 class _Folder(NamedTuple):
-    """One of a job's folders. `place` is where its files go among those of other jobs and attempts."""
+    """A job's folder on one worker. `place` is where its files go, relative to `--to`."""
 
     job: str
     worker: Session
@@ -34,30 +38,18 @@ class _Folder(NamedTuple):
 
 
 _Action = Callable[[_Folder], bool]
-"""Returns whether there were any files."""
+"""Fetches or discards one folder, and returns whether it had any files."""
 
 
 def _chosen_jobs(function: Callable[..., None]) -> Callable[..., None]:
-    for decorate in (
-        address_option,
-        click.option("--all", "every", is_flag=True, help="All your ended jobs with files that nobody has fetched."),
-        click.option("--name", "names", type=TEXT, multiple=True, metavar="NAME", help="All your jobs of this name."),
-        click.argument("jobs", metavar="ID...", type=TEXT, nargs=-1),
-    ):
-        function = decorate(function)
-    return function
+    every = click.option("--all", "every", is_flag=True, help="All your ended jobs with files that nobody has fetched.")
+    return jobs_argument(every(address_option(function)), required=False)
 
 
 @click.command()
 @_chosen_jobs
-@click.option(
-    "--to",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=".",
-    metavar="DIR",
-    help="Where to put them.  [default: .]",
-)
-def fetch(jobs: tuple[str, ...], names: tuple[str, ...], every: bool, to: Path, address: Address | None) -> None:
+@click.option("--to", type=_DIRECTORY, default=".", metavar="DIR", help="Where to put the files.  [default: .]")
+def fetch(jobs: tuple[str, ...], every: bool, to: Path, address: Address | None) -> None:
     """Bring the files that jobs left on their workers to DIR/<id>/.
 
     The name of a class stands for all your actors of it. A command leaves files there only if it was submitted with
@@ -69,19 +61,19 @@ def fetch(jobs: tuple[str, ...], names: tuple[str, ...], every: bool, to: Path, 
         copies = results.copy_files(folder.worker, folder.job, listing, to / folder.place)
         try:
             transfer.acknowledge(folder.worker, folder.job, copies.receipts)
-        except ClusterError as error:  # as on a full disk, which is just when files must be fetched
-            note(f"Warning: the worker still counts the files of job {folder.job} as unfetched: {error}")
+        except ClusterError as error:  # The worker's disk may be full, which must not stop a fetch.
+            warn(f"the worker still counts the files of job {folder.job} as unfetched: {error}")
         copies.check()
         if listing.files:
             click.echo(f"{to / folder.place}: {len(listing.files)} file(s), {format_size(copies.size)}")
         return bool(listing.files)
 
-    _for_each(jobs + names, every, address, fetch_folder)
+    _for_each(jobs, every, address, fetch_folder)
 
 
 @click.command()
 @_chosen_jobs
-def discard(jobs: tuple[str, ...], names: tuple[str, ...], every: bool, address: Address | None) -> None:
+def discard(jobs: tuple[str, ...], every: bool, address: Address | None) -> None:
     """Remove ended jobs' files from their workers, whether or not anybody has fetched them.
 
     The name of a class stands for all your actors of it. `xparl doctor` lists the files that nobody has fetched.
@@ -95,7 +87,7 @@ def discard(jobs: tuple[str, ...], names: tuple[str, ...], every: bool, address:
             click.echo(f"Discarded the files of job {was.job}: {was.files} unfetched, {format_size(was.size)}.")
         return bool(found)
 
-    _for_each(jobs + names, every, address, discard_folder)
+    _for_each(jobs, every, address, discard_folder)
 
 
 def _for_each(texts: Sequence[str], every: bool, address: Address | None, action: _Action) -> None:
@@ -103,20 +95,20 @@ def _for_each(texts: Sequence[str], every: bool, address: Address | None, action
         raise click.UsageError("Give the ids of jobs or --name, or else --all.")
     errors = Errors()
     with master_at(address) as master, contextlib.closing(JobLocator(master)) as locator:
-        visit = _Visit(master, locator, errors, action)
+        visitor = _FolderVisitor(master, locator, errors, action)
         if every:
-            visit.all_unfetched()
+            visitor.all_unfetched()
         for text in texts:
             with errors.noted():
-                visit.by_text(text)
+                visitor.by_text(text)
         for error in locator.unreachable.values():
             with errors.noted():
                 raise ClusterError(f"some files may have been missed: {error}")
     errors.exit()
 
 
-class _Visit:
-    """Takes the action to each folder of the chosen jobs, once."""
+class _FolderVisitor:
+    """Finds the folders of the chosen jobs, and applies the action to each one once."""
 
     def __init__(self, master: MasterClient, locator: JobLocator, errors: Errors, action: _Action) -> None:
         self._master, self._locator, self._errors, self._action = master, locator, errors, action
@@ -164,7 +156,7 @@ class _Visit:
                 else:
                     away.add(str(known.job.hostname))
         if away:
-            note(f"Warning: some actors of {name} ran on {', '.join(sorted(away))}, where no worker runs now.")
+            warn(f"some actors of {name} ran on {', '.join(sorted(away))}, where no worker runs now.")
         if not any_files:
             click.echo(plain(f"No actor of {name} has files on the present workers."))
 
@@ -178,8 +170,9 @@ class _Visit:
         return self._job(job.id, [holder, *(other for other in others if other.storage != holder.storage)], known)
 
     def _job(self, job: str, workers: list[WorkerSpec], known: m.Explanation | None) -> bool:
-        """Only the last attempt's files go straight into the job's place, so that no result is a mixture."""
-        last = known.holder if known else workers[0] if len(workers) == 1 else None
+        """The last attempt's files go to `<id>/`, and others' to subfolders, so that attempts are never mixed."""
+        only = workers[0] if len(workers) == 1 else None
+        last = known.holder if known else only
         any_files = False
         for worker in workers:
             is_last = last is not None and worker.storage == last.storage

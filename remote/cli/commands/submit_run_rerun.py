@@ -1,4 +1,4 @@
-"""The commands that make jobs: `submit`, `run` and `rerun`."""
+"""`xparl submit`, `run` and `rerun`, which create batch jobs."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ from remote.batch import following, items, submission
 from remote.batch.command_spec import CommandItem, CommandSpec
 from remote.batch.spool import Spooler
 from remote.batch.submission import Submitted
-from remote.cli.common import TIMEOUT_S, Parsed, address_option, jobs_argument, master_at, note, warn
+from remote.cli.connecting import MASTER_TIMEOUT_S, master_at
+from remote.cli.flags import Parsed, address_option, jobs_argument
 from remote.cli.job_flags import COMMAND_LAST, JobCommand, job_flags
+from remote.cli.output import note, warn
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
@@ -32,10 +34,10 @@ _LINES = click.File(encoding="utf-8-sig", errors="surrogateescape")
 Plan = list[tuple[items.ItemGroup, list[m.Task]]]
 
 
-def _submitting(function: Callable[..., None]) -> click.Command:
+def _submit_command(function: Callable[..., None]) -> click.Command:
     for flag in (
         address_option,
-        click.option("--args_from", type=_LINES, metavar="FILE", help="A job for each line, which is appended."),
+        click.option("--args_from", type=_LINES, metavar="FILE", help="A job for each line, appended to the command."),
         click.option("--array", type=Parsed("RANGE", items.array), help="A job for each of 0-99, 1,3,5-7 or 0-99:10."),
         click.option("--each", metavar="FILE...", multiple=True, help="A job for each file."),
         job_flags,
@@ -47,32 +49,32 @@ def _submitting(function: Callable[..., None]) -> click.Command:
 def _plan(
     command_spec: CommandSpec, each: tuple[str, ...], array: list[CommandItem] | None, args_from: TextIO | None
 ) -> Plan:
-    """Every job is made before any is submitted, so that one bad item leaves nothing half done."""
+    """Build every job before any is submitted, so that one bad item does not leave a sweep half submitted."""
     if sum(map(bool, (each, array, args_from))) > 1:
         raise click.UsageError("Give only one of --each, --array and --args_from.")
     if each:
-        lots = items.each_file(each, command_spec.files, warn)
+        groups = items.each_file(each, command_spec.files, warn)
     elif args_from:
-        lots = [items.ItemGroup(items.argument_lines(args_from, args_from.name, warn))]
+        groups = [items.ItemGroup(items.argument_lines(args_from, args_from.name, warn))]
     else:
-        lots = [items.ItemGroup(array or [None])]
+        groups = [items.ItemGroup(array or [None])]
     if each and not command_spec.has_placeholder and not any("XPARL_ITEM" in word for word in command_spec.argv):
         warn("the command has no {}, so a job learns of its file only from the variable XPARL_ITEM.")
-    return [(lot, [command_spec.task(item) for item in lot.items]) for lot in lots]
+    return [(group, [command_spec.task(item) for item in group.items]) for group in groups]
 
 
-def _hand_in(
+def _submit_plan(
     master: MasterClient, command_spec: CommandSpec, plan: Plan, followed: bool = False
 ) -> Iterator[Submitted]:
     after = master.find(command_spec.after)
-    for lot, tasks in plan:
-        template = command_spec.template(lot.inputs, after)
+    for group, tasks in plan:
+        template = command_spec.template(group.inputs, after)
         yield from submission.submit(master, following.followed(template) if followed else template, tasks)
 
 
 @contextlib.contextmanager
 def _spooling(master: MasterClient, ids: list[str]) -> Iterator[Spooler | None]:
-    """Jobs run side by side but their output is shown one job after another, so that of later jobs is stored."""
+    """Store the output of these jobs until their turn, since `run` prints one job after another."""
     if not ids:
         yield None
         return
@@ -85,6 +87,7 @@ def _spooling(master: MasterClient, ids: list[str]) -> Iterator[Spooler | None]:
 
 
 def _stored_ids(pieces: Iterable[Submitted]) -> Iterator[list[str]]:
+    """Yield the ids that the master has stored, and warn once if no present worker fits the jobs."""
     warned = False
     for piece in pieces:
         if piece.unfit and not warned:
@@ -95,7 +98,7 @@ def _stored_ids(pieces: Iterable[Submitted]) -> Iterator[list[str]]:
 
 def _print_ids(pieces: Iterable[Submitted]) -> None:
     for ids in _stored_ids(pieces):
-        with contextlib.suppress(BrokenPipeError):  # `| head -1` must not cut a sweep short
+        with contextlib.suppress(BrokenPipeError):  # `| head -1` must not cut a sweep short.
             _write(1, "".join(f"{job}\n" for job in ids).encode())
 
 
@@ -104,7 +107,7 @@ def _write(fd: int, data: bytes) -> None:
         data = data[os.write(fd, data) :]
 
 
-@_submitting
+@_submit_command
 def submit(command_spec: CommandSpec, address: Address | None, **sources: Any) -> None:
     """Queue a command, and print its id once it is stored.
 
@@ -114,20 +117,20 @@ def submit(command_spec: CommandSpec, address: Address | None, **sources: Any) -
     xparl submit --name sweep --array 0-99 -- python train.py --seed {}
     """
     plan = _plan(command_spec, **sources)
-    with master_at(address, TIMEOUT_S) as master:
-        _print_ids(_hand_in(master, command_spec, plan))
+    with master_at(address, MASTER_TIMEOUT_S) as master:
+        _print_ids(_submit_plan(master, command_spec, plan))
 
 
-@_submitting
+@_submit_command
 def run(command_spec: CommandSpec, address: Address | None, **sources: Any) -> None:
     """Queue a command, pass on its output, and exit with its code. Ctrl-C cancels it."""
     plan = _plan(command_spec, **sources)
     ids = [task.id for _, tasks in plan for task in tasks]
     signal.signal(signal.SIGTERM, _interrupt)
     follower, code = None, 0
-    with master_at(address, TIMEOUT_S) as master, _spooling(master, ids[1:]) as spooler:
+    with master_at(address, MASTER_TIMEOUT_S) as master, _spooling(master, ids[1:]) as spooler:
         try:
-            for piece in _stored_ids(_hand_in(master, command_spec, plan, followed=True)):
+            for piece in _stored_ids(_submit_plan(master, command_spec, plan, followed=True)):
                 if spooler:
                     spooler.follow(piece)
             for job in ids:
@@ -135,9 +138,12 @@ def run(command_spec: CommandSpec, address: Address | None, **sources: Any) -> N
                 follower = following.Follower(master, job, _write, hold=True, spooled=spooled)
                 outcome = _exit_code(follower.to_the_end())
                 code = code or outcome
-        except (KeyboardInterrupt, BrokenPipeError) as stop:
-            code = 128 + (signal.SIGPIPE if isinstance(stop, OSError) else stop.args[0] if stop.args else signal.SIGINT)
-            _abandon(master, ids, None if isinstance(stop, OSError) else follower)
+        except KeyboardInterrupt as stop:
+            code = 128 + (stop.args[0] if stop.args else signal.SIGINT)
+            _cancel_interrupted(master, ids, follower)
+        except BrokenPipeError:
+            code = 128 + signal.SIGPIPE
+            _cancel_interrupted(master, ids, None)
         except ClusterError as error:
             if follower:
                 raise ClusterError(f"{error}. Job {job} is not cancelled; `xparl logs -f {job}` follows it") from None
@@ -151,7 +157,7 @@ def _interrupt(number: int, _: object) -> None:
     raise KeyboardInterrupt(number)
 
 
-def _abandon(master: MasterClient, ids: list[str], follower: following.Follower | None) -> None:
+def _cancel_interrupted(master: MasterClient, ids: list[str], follower: following.Follower | None) -> None:
     master.timeout_s = _INTERRUPTED_TIMEOUT_S
     try:
         following.cancel(master, ids)
@@ -162,7 +168,7 @@ def _abandon(master: MasterClient, ids: list[str], follower: following.Follower 
 
 
 def _exit_code(job: JobView) -> int:
-    """As a shell would give it. An end that the code alone does not explain is told on stderr."""
+    """Return the exit code as a shell would. If the code alone does not explain the end, print the reason."""
     if job.state == "succeeded":
         return 0
     if not job.plain_exit:
@@ -179,19 +185,20 @@ def rerun(jobs: tuple[str, ...], failed: bool, address: Address | None) -> None:
 
     The master forgets a job's secret variables when it ends. Your own jobs get them anew from your environment.
     """
-    with master_at(address, TIMEOUT_S) as master:
-        views = [
-            view for view in master.views(master.find(jobs)) if not failed or view.state in ("failed", "cancelled")
-        ]
-        if live := next((view for view in views if view.is_live), None):
-            raise ClusterError(f"job {live.id} is still {live.state}; wait for it, cancel it, or give --failed")
+    with master_at(address, MASTER_TIMEOUT_S) as master:
+        views = master.views(master.find(jobs))
+        if failed:
+            views = [view for view in views if view.state in ("failed", "cancelled")]
+        for view in views:
+            if view.is_live:
+                raise ClusterError(f"job {view.id} is still {view.state}; wait for it, cancel it, or give --failed")
         if not views:
             note("None of them has failed.")
         pairs = [(view.id, tokens.new_id()) for view in sorted(views, key=lambda view: view.submitted_at)]
-        _print_ids(_copies(master, pairs))
+        _print_ids(_rerun_all(master, pairs))
 
 
-def _copies(master: MasterClient, pairs: list[tuple[str, str]]) -> Iterator[Submitted]:
+def _rerun_all(master: MasterClient, pairs: list[tuple[str, str]]) -> Iterator[Submitted]:
     missing: set[str] = set()
     for piece in in_pieces(pairs):
         names = master.ask(m.GetSecretNames([old for old, _ in piece]), m.SecretNames).names

@@ -1,4 +1,4 @@
-"""`status --watch`: the monitor's overview, for a terminal."""
+"""`xparl status --watch`: the monitor's overview, for a terminal."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from remote.access import find_master
-from remote.cli.common import console, plain, table
+from remote.cli.output import console, plain, table
 from remote.monitor import summary
 from remote.monitor.cluster_cache import QUEUED_LISTED
 from remote.monitor.history import Level, UsageHistory, has_outsider, sample_of
@@ -26,12 +26,12 @@ from remote.transport.connection import TransportError
 from remote.transport.session import Session
 
 _PERIOD_S = 1.0
-_BAR = 24
+_BAR_WIDTH = 24
 _ROWS = 6
 
 
 def keep_showing(address: Address) -> None:
-    """In a pipe, each overview follows the last."""
+    """On a terminal, each overview replaces the last. In a pipe, each is printed after the last."""
     access, _ = find_master.sign_in(address)
     out = console()
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(_frames(access)) as frames:
@@ -69,11 +69,10 @@ def overview(view: ClusterView, history: UsageHistory, now: float) -> Renderable
         (holder.user, f"{holder.cpu:g}", f"{holder.gpu:g}", format_size(holder.memory), holder.running, holder.queued)
         for holder in summary.holders(view)
     ]
-    waiting = [
-        (job.id, _counted(job.name, group.count), job.user, format_duration(round(job.duration_s(now))), job.reason)
-        for group in summary.waiting(view.jobs)
-        for job in [group.first]
-    ]
+    waiting = []
+    for group in summary.waiting(view.jobs):
+        job, waited = group.first, format_duration(round(group.first.duration_s(now)))
+        waiting.append((job.id, _counted(job.name, group.count), job.user, waited, job.reason))
     events = [
         (time.strftime("%H:%M:%S", time.localtime(run.event.time)), _counted(run.event.text, run.count))
         for run in summary.happenings(view.events)
@@ -92,7 +91,7 @@ def overview(view: ClusterView, history: UsageHistory, now: float) -> Renderable
     for title, headers, rows in (
         ("Who holds what", ("USER", "CPUS", "GPUS", "MEMORY", "RUNNING", "WAITING"), holders),
         ("Waiting", ("ID", "NAME", "USER", "FOR", "REASON"), waiting),
-        ("Needs a look", ("HOST", "WHAT"), list(_troubles(view, history, now))),
+        ("Needs a look", ("HOST", "WHAT"), list(_problems(view, history, now))),
         ("Events", ("TIME", "WHAT"), events),
     ):
         if rows:
@@ -101,7 +100,7 @@ def overview(view: ClusterView, history: UsageHistory, now: float) -> Renderable
     return Group(*parts)
 
 
-def _troubles(view: ClusterView, history: UsageHistory, now: float) -> Iterator[tuple[str, str]]:
+def _problems(view: ClusterView, history: UsageHistory, now: float) -> Iterator[tuple[str, str]]:
     yield from ((dead.worker.hostname, f"dead: {dead.cause}") for dead in history.dead)
     yield from ((worker.hostname, worker.reason) for worker in view.workers if worker.reason)
     for worker in view.workers:
@@ -123,11 +122,11 @@ def _gauge(name: str, level: Level, show: Callable[[float], str]) -> Text:
     if not level.total:
         return Text(f"{name:7}none", "dim")
     taken = level.total - level.free
-    filled = round(_BAR * taken / level.total)
+    filled = round(_BAR_WIDTH * taken / level.total)
     return Text.assemble(
         f"{name:7}",
         ("#" * filled, "blue"),
-        ("." * (_BAR - filled), "dim"),
+        ("." * (_BAR_WIDTH - filled), "dim"),
         (f" {show(round(level.total - taken, 4))} free", "bold"),
         f" of {show(level.total)}; measured use {show(round(level.used, 1))}",
     )

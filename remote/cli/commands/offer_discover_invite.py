@@ -1,4 +1,4 @@
-"""`offer`, `discover` and `invite`."""
+"""`xparl offer`, `discover` and `invite`: adding machines on the local network."""
 
 from __future__ import annotations
 
@@ -6,56 +6,47 @@ import collections
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import click
 
-from remote.cli.common import (
-    TEXT,
-    Parsed,
-    address_option,
-    console,
-    find_address,
-    json_option,
-    plain,
-    print_json,
-    table,
-)
-from remote.cli.worker_flags import Flags, duration, unlisted, worker_flags
+from remote.cli.connecting import find_address
+from remote.cli.flags import TEXT, Parsed, address_option, duration, json_option, time_option
+from remote.cli.output import console, plain, print_json, table
+from remote.cli.worker_flags import Flags, unlisted, worker_flags
 from remote.exceptions import ClusterError
+from remote.launch.lan import inviting, mdns, offers
+from remote.launch.lan.offers import Offer
+from remote.launch.lan.terminal import Terminal, on_stop_signals
 from remote.protocol.messages import LONGEST_WAIT_S
 from remote.protocol.records import printable
 from remote.resources import as_number, format_duration, format_size
 from remote.system import host
 from remote.system.host import Address
 
-if TYPE_CHECKING:
-    from remote.launch.lan.offers import Offer
-
 _NAME_BYTES = 63
 
 
 def _name(text: str) -> str:
-    if not (0 < len(printable(name := text.strip()).encode()) <= _NAME_BYTES and name.isprintable()):
+    name = text.strip()
+    if not (0 < len(printable(name).encode()) <= _NAME_BYTES and name.isprintable()):
         raise ValueError(f"a name is 1 to {_NAME_BYTES} bytes of printable text")
     return name
 
 
 def _wait(text: str) -> float:
-    if not 0 < (seconds := duration(text)) <= LONGEST_WAIT_S:
+    seconds = duration(text)
+    if not 0 < seconds <= LONGEST_WAIT_S:
         raise ValueError(f"it must be above 0 and at most {format_duration(LONGEST_WAIT_S)}, not {text!r}")
     return seconds
 
 
 _WAIT = Parsed("TIME", _wait)
-# A machine that has just answered somebody else holds its next answer back for over a second.
-_wait_option = click.option(
-    "--wait", type=_WAIT, default="2s", show_default=True, help="How long to listen for offers."
-)
+# The default exceeds a second, since mDNS holds an answer back that long after answering somebody else.
+_wait_option = time_option("--wait", type=_WAIT, default="2s", help="How long to listen for offers.")
 
 
 def _say(line: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal must not stop the clearing up
+    with contextlib.suppress(OSError):  # A closed terminal must not stop the clean-up.
         click.echo(plain(line))
 
 
@@ -65,14 +56,12 @@ class _PlainFormatter(logging.Formatter):
 
 
 def _until_interrupted(action: Callable[[], None]) -> bool:
-    """Whether it ran to its end. Errors may quote a stranger, so they are made plain."""
-    from remote.launch.lan.terminal import on_stop_signals
-
+    """Return whether the action ran to its end. An error's text is escaped, since it may quote a stranger."""
     interrupted = False
 
     def interrupt(*_: object) -> None:
         nonlocal interrupted
-        if not interrupted:  # a second Ctrl-C must not cut short the revoking of a token
+        if not interrupted:  # A second Ctrl-C must not interrupt the revocation of a token.
             interrupted = True
             raise KeyboardInterrupt
 
@@ -95,8 +84,7 @@ def offer(name: str | None, flags: Flags) -> None:
 
     It stays in the foreground. Ctrl-C withdraws the offer, or ends the jobs and leaves the cluster.
     """
-    from remote.launch.lan import mdns, offering
-    from remote.launch.lan.terminal import Terminal
+    from remote.launch.lan import offering  # This imports the worker, which the other commands do not need.
 
     mdns.require()
     handler = logging.StreamHandler()
@@ -113,12 +101,10 @@ def offer(name: str | None, flags: Flags) -> None:
 @json_option
 def discover(wait: float, as_json: bool) -> None:
     """List the machines that are offered on the LAN."""
-    from remote.launch.lan import mdns, offers
-
     mdns.require()
     found = mdns.browse(wait)
     if as_json:
-        print_json([_view(one) for one in found])
+        print_json([_as_json(one) for one in found])
     elif found:
         headers = "NAME", "ID", "ADDRESS", "CPUS", "MEMORY", "GPUS", "XPARL", "PYTHON"
         console().print(table("Offers", headers, map(_row, found)))
@@ -126,7 +112,7 @@ def discover(wait: float, as_json: bool) -> None:
         click.echo(f"No machine is on offer. {offers.NOTHING_HEARD}.")
 
 
-def _view(one: Offer) -> dict[str, object]:
+def _as_json(one: Offer) -> dict[str, object]:
     fields = "id", "name", "addresses", "port", "memory", "gpus", "version", "python"
     return {field: getattr(one, field) for field in fields} | {"cpu": as_number(one.cpu)}
 
@@ -141,8 +127,8 @@ def _row(one: Offer) -> tuple[object, ...]:
 @click.command()
 @click.argument("name", type=TEXT)
 @address_option
-@click.option("--timeout", type=_WAIT, default="5m", show_default=True, help="How long to wait for each answer.")
-@click.option("--yes", is_flag=True, help="Do not ask me. NAME must be the offer's id, as its owner gave it to you.")
+@time_option("--timeout", type=_WAIT, default="5m", help="How long to wait for each answer.")
+@click.option("--yes", is_flag=True, help="Do not ask for the code. NAME must then be the offer's id, from its owner.")
 @_wait_option
 def invite(name: str, address: Address | None, timeout: float, yes: bool, wait: float) -> None:
     """Ask the machine that is offered as NAME, or has that id, to join your cluster.
@@ -150,8 +136,6 @@ def invite(name: str, address: Address | None, timeout: float, yes: bool, wait: 
     You and its owner compare a code, and both confirm. Jobs run as the worker's Unix user, so members and workers can
     run code as each other.
     """
-    from remote.launch.lan import inviting, mdns, offers
-    from remote.launch.lan.terminal import Terminal
 
     def run() -> None:
         terminal = Terminal(_say)

@@ -1,4 +1,4 @@
-"""`doctor`: can this machine use the cluster, and does every worker agree with it?"""
+"""`xparl doctor`: can this machine use the cluster, and does every worker agree with it?"""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ import click
 import msgspec
 
 from remote._version import VERSION
-from remote.cli import unfetched
-from remote.cli.common import ClusterSession, address_option, cluster_at, json_option, plain, print_json
+from remote.cli.commands import doctor_unfetched as unfetched
+from remote.cli.connecting import ClusterSession, cluster_at
+from remote.cli.flags import address_option, json_option
+from remote.cli.output import plain, print_json
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
@@ -25,12 +27,12 @@ from remote.transport.connection import TransportError
 from remote.transport.routing import Routing
 from remote.transport.session import Session, routing_for
 
-_TIMEOUT_S = 4.0
-_EITHER_WAY_S = 8.0
-"""For the direct way and the relay to be tried in turn."""
-_CLOCK_S = 5.0
+_PORT_TIMEOUT_S = 4.0
+_WORKER_TIMEOUT_S = 8.0
+"""Long enough to try a direct connection, and then the master's relay."""
+_MAX_CLOCK_SKEW_S = 5.0
 _FILES_PER_JOB = 8
-_FROM_THE_MASTER = "none is needed if the master reaches the jobs' ports; `xparl doctor` on its machine checks them"
+_RELAY_FIX = "none is needed if the master reaches the jobs' ports; `xparl doctor` on its machine checks them"
 _SAME_RELEASE = "install the same release of xparl on both machines"
 
 
@@ -45,7 +47,7 @@ class Finding(msgspec.Struct):
 @address_option
 @json_option
 def doctor(address: Address | None, as_json: bool) -> None:
-    """Check the way from here to the master, each worker and its jobs, and their versions, clocks, limits and GPUs.
+    """Check the connections to the master, the workers and their jobs, and versions, clocks, limits and GPUs.
 
     It also lists the files that jobs wrote and nobody has fetched.
     """
@@ -56,9 +58,8 @@ def doctor(address: Address | None, as_json: bool) -> None:
             workers = cluster.master.ask(m.GetWorkers(), m.Workers).workers
             if not workers:
                 findings.append(Finding("warning", "cluster", "has no worker", "run `xparl connect` on a machine"))
-            routing = routing_for(
-                cluster.access.address.resolved(), cluster.access.token, lambda _: None, cluster.welcome
-            )
+            access = cluster.access
+            routing = routing_for(access.address.resolved(), access.token, lambda _: None, cluster.welcome)
             for found in threads.map(lambda worker: _check_worker(cluster, routing, worker, folders), workers):
                 findings += found
             for hostname, kept in sorted(folders.values(), key=lambda pair: pair[0]):
@@ -66,7 +67,7 @@ def doctor(address: Address | None, as_json: bool) -> None:
                 findings += [Finding("warning", *remark) for remark in remarks]
             if relayed := sum(map(routing.is_relayed, workers)):
                 text = f"{relayed} of {len(workers)} worker(s) are reached through the master's relay, which is slower"
-                findings.append(Finding("warning", "cluster", text, _FROM_THE_MASTER))
+                findings.append(Finding("warning", "cluster", text, _RELAY_FIX))
     except ClusterError as error:
         unreachable = "see that `xparl start` runs there, and that its firewall lets the port through"
         findings = [Finding("failed", "master", str(error), _fix_for(error, unreachable))]
@@ -100,7 +101,8 @@ def _check_master(cluster: ClusterSession) -> Iterator[Finding]:
 def _check_agreement(subject: str, version: str, clock: float, asked: float) -> Iterator[Finding]:
     if version != VERSION:
         yield Finding("warning", subject, f"runs xparl {version}, and this machine {VERSION}", _SAME_RELEASE)
-    if (skew := max(asked - clock, clock - time.time())) > _CLOCK_S:
+    skew = max(asked - clock, clock - time.time())
+    if skew > _MAX_CLOCK_SKEW_S:
         text = f"its clock is {skew:.0f} s from ours, so times in listings and of files will mislead"
         yield Finding("warning", subject, text, "run a time service, such as chrony, on both machines")
 
@@ -108,11 +110,11 @@ def _check_agreement(subject: str, version: str, clock: float, asked: float) -> 
 def _check_worker(
     cluster: ClusterSession, routing: Routing, worker: WorkerSpec, folders: dict[str, tuple[str, list[m.JobFolder]]]
 ) -> list[Finding]:
-    """Enters its host and its unfetched jobs in `folders`, by storage, which workers may share."""
+    """Also add the worker's host name and unfetched jobs to `folders`, by storage id, since workers may share one."""
     subject, ip = f"worker {worker.id} on {worker.hostname}", host.worker_ip(worker, cluster.access.address.resolved())
     access, asked = cluster.access, time.time()
     try:
-        with Session.with_worker(worker, access.address, access.call_secret, _EITHER_WAY_S, routing) as session:
+        with Session.with_worker(worker, access.address, access.call_secret, _WORKER_TIMEOUT_S, routing) as session:
             health = session.ask(m.Examine(), m.Health)
             findings = list(_check_agreement(subject, health.version, health.time, asked))
             # A job that has just ended leaves a closed port, so one miss is asked about again.
@@ -126,14 +128,13 @@ def _check_worker(
         first, last = health.port_range
         ports = f"ports {first}-{last}" if first else "a range of ports, and start the worker with --port_range A-B"
         text = f"job port {ip}:{blocked} cannot be reached"
-        if routing.order(worker) == (False,):
-            findings.append(Finding("failed", subject, text, f"in its firewall, open {ports}"))
-        else:
+        may_relay = routing.order(worker) != (False,)
+        if may_relay:
             text += ", so calls go through the master's relay, if the master reaches it"
-            findings.append(Finding("warning", subject, text, f"in its firewall, open {ports}"))
+        findings.append(Finding("warning" if may_relay else "failed", subject, text, f"in its firewall, open {ports}"))
     findings += _check_health(subject, worker, health)
-    way = f"at {ip}:{worker.port}; job ports," if direct else "through the master;"
-    return findings or [Finding("ok", subject, f"reached {way} versions, clock, limits and GPUs agree")]
+    how = f"at {ip}:{worker.port}; job ports," if direct else "through the master;"
+    return findings or [Finding("ok", subject, f"reached {how} versions, clock, limits and GPUs agree")]
 
 
 def _check_health(subject: str, worker: WorkerSpec, health: m.Health) -> Iterator[Finding]:
@@ -150,22 +151,17 @@ def _check_health(subject: str, worker: WorkerSpec, health: m.Health) -> Iterato
         yield Finding("warning", subject, text, "raise the hard limit (`ulimit -Hn`), or lower --max_jobs")
     if health.disk_free < GIB:
         text = f"has {format_size(health.disk_free)} of disk left for logs and files"
-        yield Finding(
-            "warning",
-            subject,
-            text,
-            "free some space, fetch or discard files, shorten --keep, or move it with --state_dir",
-        )
+        fix = "free some space, fetch or discard files, shorten --keep, or move it with --state_dir"
+        yield Finding("warning", subject, text, fix)
     for index in health.silent_gpus:
-        yield Finding(
-            "failed", subject, f"GPU {index} does not answer", "check `nvidia-smi` there, or leave it out of --gpu"
-        )
+        fix = "check `nvidia-smi` there, or leave it out of --gpu"
+        yield Finding("failed", subject, f"GPU {index} does not answer", fix)
 
 
 def _blocked_port(ip: str, health: m.Health) -> int | None:
     for port in health.job_ports:
         try:
-            socket.create_connection((ip, port), _TIMEOUT_S).close()
+            socket.create_connection((ip, port), _PORT_TIMEOUT_S).close()
         except OSError:
             return port
     return None

@@ -1,4 +1,4 @@
-"""What `doctor` says of the files that jobs wrote and nobody has fetched."""
+"""What `xparl doctor` says about the files that jobs wrote and nobody has fetched."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import os
 import shlex
 from collections.abc import Container, Iterator
-from typing import NamedTuple
 from urllib.parse import unquote
 
 from remote.files import job_outputs
@@ -18,24 +17,22 @@ from remote.worker.disk.job_folders import JobFolders, storage_id
 _JOBS_SHOWN = 20
 
 
-class Remark(NamedTuple):
-    subject: str
-    text: str
-    fix: str
+Remark = tuple[str, str, str]
+"""The subject, the text and the fix of a warning."""
 
 
 def on_worker(hostname: str, folders: list[JobFolder], user: str, in_full: bool) -> Iterator[Remark]:
-    """The largest come first."""
+    """Yield a remark for each job on one worker, largest first."""
     folders = sorted(folders, key=lambda each: -each.size)
     shown = len(folders) if in_full else _JOBS_SHOWN
     for each in folders[:shown]:
-        yield Remark(
+        yield (
             f"job {each.job}" + ("" if each.user == user else f" of {each.user}"),
             f"has {each.files} unfetched file(s), {format_size(each.size)}, on {hostname}",
             f"`xparl fetch {each.job}` brings them, and `xparl discard {each.job}` removes them",
         )
     if rest := folders[shown:]:
-        yield Remark(
+        yield (
             f"{len(rest)} more job(s)",
             f"have {format_size(sum(each.size for each in rest))} of unfetched files on {hostname}",
             "`xparl doctor --json` lists them; for all of yours, run `xparl fetch --all` or `xparl discard --all`",
@@ -43,14 +40,14 @@ def on_worker(hostname: str, folders: list[JobFolder], user: str, in_full: bool)
 
 
 def in_the_home(served: Container[str]) -> Iterator[Remark]:
-    """`served` has the storage ids of the workers that have answered for their own folders."""
+    """Yield remarks on files in XPARL_HOME. `served` has the storage ids of the workers that listed their own."""
     place, sizes = rescue.place(), []
     for parent, _, names in os.walk(place):
         for name in names:
             with contextlib.suppress(OSError):
                 sizes.append(os.lstat(os.path.join(parent, name)).st_size)
     if sizes:
-        yield Remark(
+        yield (
             str(place),
             f"holds {len(sizes)} unfetched file(s), {format_size(sum(sizes))}, from embedded clusters and offers",
             f"move away what you need, then run `rm -r {shlex.quote(str(place))}`",
@@ -58,10 +55,11 @@ def in_the_home(served: Container[str]) -> Iterator[Remark]:
     # With a shared home these include the folders of Slurm and SSH workers that have left.
     for jobs in sorted(locations.root().glob("hosts/*/*/jobs")):
         hostname = unquote(jobs.parent.parent.name)
-        if storage_id(hostname, jobs.parent) not in served and (found := _sizes(JobFolders(jobs))):
+        found = {} if storage_id(hostname, jobs.parent) in served else _sizes(JobFolders(jobs))
+        if found:
             largest = sorted(found, key=lambda job: -found[job])[:_JOBS_SHOWN]
             ids = ", ".join(largest) + (" and more" if len(found) > len(largest) else "")
-            yield Remark(
+            yield (
                 str(jobs),
                 f"holds {format_size(sum(found.values()))} of unfetched files of {len(found)} job(s): {ids}",
                 f"copy or remove them there, or use `xparl fetch` or `xparl discard` once a worker of the cluster with "
@@ -73,6 +71,7 @@ def _sizes(folders: JobFolders) -> dict[str, int]:
     found = {}
     for folder in folders.root.glob("*"):
         with contextlib.suppress(OSError):
-            if not folders.is_in_use(folder.name) and (files := job_outputs.unfetched(folder)):
+            files = None if folders.is_in_use(folder.name) else job_outputs.unfetched(folder)
+            if files:
                 found[folder.name] = job_outputs.size_of(files)
     return found

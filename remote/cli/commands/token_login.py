@@ -1,4 +1,4 @@
-"""`token` and `login`."""
+"""`xparl token` and `login`: the tokens that admit users and workers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import sys
 import click
 
 from remote.access import find_master
-from remote.cli.common import ADDRESS, TEXT, address_option, cluster_at, console, json_option, print_json, table
+from remote.cli.connecting import cluster_at
+from remote.cli.flags import ADDRESS, TEXT, address_option, json_option
+from remote.cli.output import console, print_json, table
 from remote.credentials.tokens import Token
 from remote.home import stored_tokens
 from remote.protocol import messages as m
@@ -19,7 +21,7 @@ from remote.system.host import Address
 @click.pass_context
 def token(context: click.Context, address: Address | None) -> None:
     """Print your token or, as the cluster's owner, manage other people's."""
-    context.obj = address
+    context.default_map = {name: {"address": address} for name in token.commands}  # --address may come first too.
     if context.invoked_subcommand is None:
         with cluster_at(address) as cluster:
             click.echo(cluster.access.token.reveal())
@@ -29,12 +31,11 @@ def token(context: click.Context, address: Address | None) -> None:
 @click.argument("name", type=TEXT)
 @click.option("--worker", is_flag=True, help="A token that can only join as a worker.")
 @address_option
-@click.pass_obj
-def add(outer: Address | None, name: str, worker: bool, address: Address | None) -> None:
+def add(name: str, worker: bool, address: Address | None) -> None:
     """Make a token for NAME and print it. It cannot be shown again."""
     if len(name) > 64:
         raise click.BadParameter("a name has at most 64 characters")
-    with cluster_at(address or outer) as cluster:
+    with cluster_at(address) as cluster:
         question = m.AddToken(name, "worker" if worker else "user")
         secret = cluster.master.ask(question, m.NewToken).secret
     click.echo(Token(question.role, cluster.access.token.master_key, secret).reveal())
@@ -48,10 +49,9 @@ def add(outer: Address | None, name: str, worker: bool, address: Address | None)
 @token.command()
 @click.argument("name", type=TEXT)
 @address_option
-@click.pass_obj
-def revoke(outer: Address | None, name: str, address: Address | None) -> None:
-    """Withdraw NAME's token at once. Their jobs and workers end."""
-    with cluster_at(address or outer) as cluster:
+def revoke(name: str, address: Address | None) -> None:
+    """Revoke NAME's token at once. Their jobs and workers end."""
+    with cluster_at(address) as cluster:
         cluster.master.ask(m.RevokeToken(name), m.Done)
     click.echo(f"Revoked the token of {name}.")
 
@@ -59,10 +59,9 @@ def revoke(outer: Address | None, name: str, address: Address | None) -> None:
 @token.command("list")
 @address_option
 @json_option
-@click.pass_obj
-def list_tokens(outer: Address | None, address: Address | None, as_json: bool) -> None:
+def list_tokens(address: Address | None, as_json: bool) -> None:
     """Show who has a token."""
-    with cluster_at(address or outer) as cluster:
+    with cluster_at(address) as cluster:
         holders = cluster.master.ask(m.ListTokens(), m.Tokens).holders
     if as_json:
         print_json([{"name": holder.user, "role": holder.role} for holder in holders])
