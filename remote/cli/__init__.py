@@ -1,8 +1,6 @@
 """The `xparl` command line. This file lists the commands; each is in the file under `commands/` that has its name.
 The other files hold what the commands share: flags, connecting to the master, and output."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import sys

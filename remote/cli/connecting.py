@@ -1,7 +1,5 @@
 """How commands find the master and connect to it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The flags and arguments that several commands share."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The flags that describe a batch job. `submit`, `run` and `watch` share them."""
 
-from __future__ import annotations
-
 import functools
 import os
 import warnings

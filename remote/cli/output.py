@@ -1,7 +1,5 @@
 """How commands print: text that is safe for a terminal, warnings, errors, tables and JSON."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The flags that say what a worker offers. Every command that starts one takes them."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

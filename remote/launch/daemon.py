@@ -4,8 +4,6 @@ The configuration comes on standard input, since it may hold a token. The daemon
 output once it is ready or has failed, and logs to a bounded file or, in the foreground, to standard error.
 """
 
-from __future__ import annotations
-
 import gc
 import logging
 import logging.handlers

@@ -3,8 +3,6 @@
 `remote.client.embedded` runs this module with `python -m`.
 """
 
-from __future__ import annotations
-
 import gc
 
 if __name__ == "__main__":  # Imports leave little garbage, and looking for it takes a twentieth of their time.

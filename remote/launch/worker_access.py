@@ -1,7 +1,5 @@
 """Gives workers that are launched on other machines what they need to join: the master's address, and a token."""
 
-from __future__ import annotations
-
 import contextlib
 
 from remote.access.find_master import Access

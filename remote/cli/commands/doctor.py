@@ -1,7 +1,5 @@
 """`xparl doctor`: can this machine use the cluster, and does every worker agree with it?"""
 
-from __future__ import annotations
-
 import socket
 import time
 from collections.abc import Iterator

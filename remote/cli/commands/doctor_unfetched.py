@@ -1,7 +1,5 @@
 """What `xparl doctor` says about the files that jobs wrote and nobody has fetched."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shlex

@@ -1,7 +1,5 @@
 """`xparl drain` and `resume`: whether a worker is given new jobs."""
 
-from __future__ import annotations
-
 import click
 
 from remote.cli.connecting import cluster_at

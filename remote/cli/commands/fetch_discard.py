@@ -1,7 +1,5 @@
 """`xparl fetch` and `discard`: the files that jobs have left on their workers."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`xparl launch ssh` and `xparl launch slurm`: workers on other machines."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections import Counter

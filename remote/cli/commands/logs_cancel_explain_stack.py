@@ -1,7 +1,5 @@
 """`xparl logs`, `cancel`, `explain` and `stack`, which work on actors and batch jobs alike."""
 
-from __future__ import annotations
-
 import contextlib
 import shlex
 import sys

@@ -1,7 +1,5 @@
 """`xparl monitor`: the URL that signs a user in to the web monitor."""
 
-from __future__ import annotations
-
 from urllib.parse import urlsplit
 
 import click

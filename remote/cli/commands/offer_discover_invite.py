@@ -1,7 +1,5 @@
 """`xparl offer`, `discover` and `invite`: adding machines on the local network."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import logging

@@ -1,7 +1,5 @@
 """`xparl queue`, `wait` and `shares`, which look at the queue without changing it."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 

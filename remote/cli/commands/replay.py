@@ -1,7 +1,5 @@
 """`xparl replay`: submits the jobs of a trace at their times, and reports how they fared."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import re

@@ -1,7 +1,5 @@
 """`xparl start`, `connect` and `stop`: this machine's daemons."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable

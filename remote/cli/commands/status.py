@@ -1,7 +1,5 @@
 """`xparl status`: the cluster's workers, clients and jobs, as tables or as JSON."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`xparl status --watch`: the monitor's overview, for a terminal."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import time

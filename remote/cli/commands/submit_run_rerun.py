@@ -1,7 +1,5 @@
 """`xparl submit`, `run` and `rerun`, which create batch jobs."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -1,7 +1,5 @@
 """`xparl token` and `login`: the tokens that admit users and workers."""
 
-from __future__ import annotations
-
 import sys
 
 import click

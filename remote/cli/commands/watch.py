@@ -1,7 +1,5 @@
 """`xparl watch`: runs the files that users put in a drop folder."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import signal

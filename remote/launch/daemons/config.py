@@ -1,7 +1,5 @@
 """The configuration that a daemon is given when it is started, and the outcome that it answers with."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sized
 from pathlib import Path

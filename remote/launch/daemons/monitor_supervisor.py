@@ -1,7 +1,5 @@
 """Supervises the monitor's process: gives it a port, and restarts it when it dies or hangs."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import logging

@@ -1,7 +1,5 @@
 """The flags that `xparl start` saves for each port, so that a restart finds the same state and monitor port."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The exchange of one invitation's steps, in order and each with a deadline. Both ends use it."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """The offered machine's end of invitations. It takes them from anyone, one at a time, and asks the machine's owner."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import time

@@ -1,7 +1,5 @@
 """Announces and finds offers by mDNS. Only this module uses zeroconf, which is optional and so is imported late."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import ipaddress

@@ -3,8 +3,6 @@
 The worker runs in this process, so that it cannot outlive the terminal from which the owner can stop it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """An offer: what a machine claims about itself in a DNS-SD text record, none of which is proven."""
 
-from __future__ import annotations
-
 import ipaddress
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated

@@ -1,7 +1,5 @@
 """The terminal of the user at this end of an invitation. Input is read on the event loop, so that it never blocks."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

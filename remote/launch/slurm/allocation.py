@@ -1,7 +1,5 @@
 """Reads this process's Slurm allocation from Slurm's variables, since many sites set no cgroup limits to read."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping
 from typing import NamedTuple

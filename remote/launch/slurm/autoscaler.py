@@ -1,7 +1,5 @@
 """Decides when a launch polls Slurm, submits allocations and cancels them. It does no I/O and reads no clock."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

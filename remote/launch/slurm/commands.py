@@ -1,7 +1,5 @@
 """Runs sbatch, squeue and scancel. Each one loads slurmctld, which a whole site shares, so callers keep them rare."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

@@ -8,8 +8,6 @@
 The folder is how `xparl stop` learns that allocations may exist, so it is removed only once they are cancelled.
 """
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil

@@ -1,7 +1,5 @@
 """The daemon behind `xparl launch slurm`. It polls Slurm and the master, and does what the autoscaler decides."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

@@ -1,7 +1,5 @@
 """Reads the file that is given to `xparl launch ssh --hosts`."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterable

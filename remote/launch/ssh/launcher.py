@@ -1,7 +1,5 @@
 """Starts workers on many hosts at once, through the system's ssh. Each host runs `remote_end`."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import hashlib

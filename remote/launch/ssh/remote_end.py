@@ -3,8 +3,6 @@
 A command that ssh runs outlives ssh. So if standard input ends before `KEEP` has come, the worker is ended again.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
