@@ -28,7 +28,8 @@ def test_importing_loads_nothing_heavy(machine):
 
 
 def test_daemons_and_plain_commands_do_not_load_the_client(machine):
-    modules = "launch.daemons.main", "master.server", "worker.server", "monitor.server", "cli.cluster", "cli.jobs"
+    commands = "cli.commands.start_connect_stop", "cli.commands.logs_cancel_explain_stack"
+    modules = "launch.daemon", "master.server", "worker.server", "monitor.server", *commands
     source = f"import sys, {', '.join(f'remote.{name}' for name in modules)}; print('remote.client' in sys.modules)"
     assert machine.python("-c", source).stdout == "False\n"
 
