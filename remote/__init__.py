@@ -54,10 +54,10 @@ else:
     }
 
     def __getattr__(name):
-        """Every daemon and every `xparl` command imports this package, and few of them need the client."""
+        """Import a public name when it is first used, since daemons and most commands never need the client."""
         if name not in __all__:
             raise AttributeError(f"module 'remote' has no attribute {name!r}")
-        # First, or threads that ask for different names could each hold a module that the other waits for.
+        # The client comes first, or threads that ask for different names could deadlock on each other's imports.
         client = importlib.import_module("remote.client")
         if name == "client":
             return client

@@ -1,4 +1,7 @@
-"""The user's side: connecting, the decorator, handles and futures. Only the two names below are public."""
+"""The user's side of a cluster. Only the two names below are public here.
+
+Start with `connect.py`, `decorator.py` and `handle.py`. A call then goes through `io/call_queue.py` to `futures.py`.
+"""
 
 from remote.client.connect import disconnect, get_global_client
 

@@ -1,4 +1,4 @@
-"""A class with its arguments and the program's state, captured once. Any number of actors can be made of it."""
+"""A class, its arguments and the program's state, captured once so that any number of actors can be made of them."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ from remote.system import host
 
 
 class ActorDefinition:
-    """Without `keeps`, as for an executor, the object holds on to nothing that its calls are given."""
+    """`keeps` is false if the object holds on to nothing that its calls are given, as with an executor's actors."""
 
     def __init__(
         self, cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any], keeps: bool = True
     ) -> None:
-        self.client, self._cls, self.label = connect.current_core(), cls, cls.__name__
+        self.client, self._cls, self.label, self.options = connect.current_core(), cls, cls.__name__, options
         client, file_selection, detached = self.client, self.client.file_selection, bool(options.get("detached"))
         self.interface = handles.interface_of(cls, options)
         self.tracker = Tracker(cls, True, notice, keeps)
@@ -50,6 +50,7 @@ class ActorDefinition:
         self._env = variables.needed_at_start() | dict(options.get("env", ()))
         self._pickler = StoredPickler if detached else CallPickler
         self._follows = not (options.get("private_folder", bool(file_selection.inherited)) or "cwd" in options)
+        """Whether the actor runs in the client's folder, or in a mirror of it."""
         self._follows &= os.path.isdir(project.working_folder())
 
         self._buffers: list[memoryview] = []
@@ -62,17 +63,17 @@ class ActorDefinition:
         blobs = {self._code: data if modules else b"", self._files.digest: self._files.data}
         self._blobs = {digest: data for digest, data in blobs.items() if digest and data}
 
-        told = context.capture(
+        startup_context = context.capture(
             client.cluster.client_id, self._follows, file_selection.patterns, [*self._env], client.show_logs
         )
-        self._project = ProjectServer(client.trees, file_selection, told)
+        self._project = ProjectServer(client.trees, file_selection, startup_context)
         if client.embedded:
-            told.near_variables = self._project.near_variables
+            startup_context.near_variables = self._project.near_variables
         elif detached:
-            told.unaided = self._project.unaided()
+            startup_context.unaided = self._project.unaided()
 
         is_stored = detached or bool(options.get("max_restarts"))
-        self.payload = startup.pack(told, stages, self._buffers, is_stored)
+        self.payload = startup.pack(startup_context, stages, self._buffers, is_stored)
         self._buffers = []
         self._stored: str | None = None
         if is_stored:
@@ -84,11 +85,13 @@ class ActorDefinition:
         return Packed() if self.client.embedded else self.client.file_selection.named_bundle()
 
     def _stages(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Stage]:
+        """Pickle what a new actor loads and runs, in order. The constructor comes last."""
         first = Tracker(None, True, notice, keeps=False)
         stages = [self._stage(first, startup.SETTINGS, None)]
         stages.append(self._stage(first, startup.LOGGING, logging_setup.logging_setup(self._can_send)))
         if environments := libraries.environments():
-            with contextlib.suppress(RemoteSerializeError):  # Gymnasium says so if the actor does ask for one of them
+            # Gymnasium raises an error of its own if the actor does ask for an environment that could not be sent.
+            with contextlib.suppress(RemoteSerializeError):
                 stages.append(self._stage(first, startup.ENVIRONMENTS, environments))
         if setup := self.client.file_selection.setup:
             stages.append(self._stage(first, startup.SETUP, setup, "the setup function"))
@@ -122,18 +125,17 @@ class ActorDefinition:
         self._blobs[self._stored] = body
 
     def construction(self) -> tuple[int, str, Payload]:
-        """The record that builds one more actor. Its name gives that actor a random stream of its own."""
+        """Return the record that builds one more actor. The record's name gives that actor its own random stream."""
         return s.CREATE, str(next(self._numbers)), self.payload
 
     def request(
-        self,
-        options: opts.Checked,
-        group: Group | None = None,
-        quiet: bool = False,
-        first: tuple[int, str, Payload] | None = None,
+        self, group: Group | None = None, quiet: bool = False, first: tuple[int, str, Payload] | None = None
     ) -> Any:
-        """`first` is a record to send in the constructor's place. The caller must then send that later."""
-        lease = self.client.create(self._job_spec(options, group), self._blobs)
+        """Ask for an actor and return its handle, without waiting.
+
+        `first` is a record to send in the constructor's place. The caller must then send `construction()` later.
+        """
+        lease = self.client.create(self._job_spec(group), self._blobs)
         driver, concurrent = lease.driver, self.interface.methods if self.interface.concurrency > 1 else ()
         assert driver.creation
         driver.creation.quiet, driver.creation.pins = quiet, self._pins
@@ -144,7 +146,8 @@ class ActorDefinition:
         driver.begin()
         return handles.new_handle(lease, self._cls)
 
-    def _job_spec(self, options: opts.Checked, group: Group | None) -> JobSpec:
+    def _job_spec(self, group: Group | None) -> JobSpec:
+        options = self.options
         return JobSpec(
             id=tokens.new_id(),
             label=printable(self.label, 200),

@@ -1,4 +1,4 @@
-"""Creating, finding, calling and ending actors."""
+"""Create an actor, and the public functions that find, locate, call and destroy one."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 
 def create(cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Make an actor of the plain class `cls`, and give its handle."""
-    actor = ActorDefinition(cls, options, args, kwargs).request(options)
+    """Make an actor of the plain class `cls`, and return its handle."""
+    actor = ActorDefinition(cls, options, args, kwargs).request()
     driver = handles.lease_of(actor).driver
     construction, creation = driver.construction, driver.creation
     assert creation
@@ -38,7 +38,7 @@ def create(cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict
         if not isinstance(error, Exception) or is_named:
             driver.kill("was given up on while it started")
             if isinstance(error, Exception):
-                driver.freed.wait(5)  # its name is free for the next try
+                driver.freed.wait(5)  # so that the name is free for the next try
         raise
     return actor
 

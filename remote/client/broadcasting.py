@@ -1,4 +1,4 @@
-"""One call to many actors. Large arguments cross the network once for each worker, and lie in its memory once."""
+"""Send one call to many actors, so that large arguments reach each worker once and lie in its memory once."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from remote.system.shared_memory import Segment
 
 _SHARED_FROM_BYTES = 2 * MIB
 _TIMEOUT_S = 1.0
-"""An actor that holds the GIL for longer is sent its own copy, and holds nobody up."""
+"""How long an actor may take to map the arguments. A slower one, as if it holds the GIL, is sent its own copy."""
 
 
 def broadcast(actors: Iterable[object], method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -45,6 +45,7 @@ def broadcast(actors: Iterable[object], method: str, /, *args: Any, **kwargs: An
 
 
 def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[FutureObject[Any]]:
+    """Call the method on each actor without waiting. Actors on one worker share a large payload."""
     if len(actors) < 2 or size_of(payload) < _SHARED_FROM_BYTES:
         return [handles.submit(actor, method, payload) for actor in actors]
     name, leases = tokens.new_id(), [handles.lease_of(actor) for actor in actors]
@@ -69,7 +70,7 @@ def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[Futu
 
 
 def _share(groups: list[list[CallQueue]], name: str, payload: Payload) -> dict[CallQueue, object]:
-    """Have each group's actors map the payload. Gives those that did, with the connection that they did it on."""
+    """Have each worker's actors map the payload. Return the queues that did, each with the connection it used."""
     pieces = [memoryview(payload[0]), *payload[1]]
     near = [call_queues for call_queues in groups if any(call_queue.has_local_socket for call_queue in call_queues)]
     far = [call_queues for call_queues in groups if call_queues not in near]
@@ -96,7 +97,7 @@ def _share(groups: list[list[CallQueue]], name: str, payload: Payload) -> dict[C
 
 
 def _store(call_queues: list[CallQueue], name: str, payload: Payload) -> list[str]:
-    """Send the payload to one actor on each worker, side by side. Gives where each has put it, or an empty text."""
+    """Send the payload to one actor on each worker at once. Return where each has put it, or "" if it has not."""
     lent = [call_queue.lend(s.SHARE, name, payload) for call_queue in call_queues]
     try:
         futures, last_unsent, deadline = [future for future, _ in lent], -1, 0.0

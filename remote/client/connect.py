@@ -1,4 +1,4 @@
-"""The process's one client: finding a cluster, connecting, and what becomes of it at a fork and at exit."""
+"""Connect this process to a cluster, and look after its one client at a fork and at exit."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from remote.client.core import ClientCore
 
 _SelectFiles = Callable[[FileSelection | None], FileSelection]
-"""Given the one that the program had until now, if any."""
+"""Makes the selection of files to ship, given the one that the program had until now, if any."""
 
 current: ClientCore | None = None
 _revive: Callable[[], ClientCore] | None = None
-"""In a forked child: makes a client like the parent's."""
+"""In a forked child, the function that makes a client like the parent's."""
 _parents: list[ClientCore] = []
 _clients: weakref.WeakValueDictionary[ClientCore, Client] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
@@ -163,7 +163,8 @@ def _embed(size: tuple[int | None, int | None], select_files: _SelectFiles, show
     embedded = EmbeddedCluster(*size)
     try:
         file_selection = select_files(None)
-        importlib.import_module("remote.client.actors")  # most of the client, while we would only wait
+        # This loads most of the client during time that would otherwise be spent waiting.
+        importlib.import_module("remote.client.actors")
         access, ready = embedded.wait_until_ready()
         notice(" ".join([f"started an embedded cluster with {ready.offer}.", *ready.remarks]))
         return _new_core(access, file_selection, show_logs, embedded)
@@ -185,6 +186,7 @@ def get_global_client() -> Client:
 
 def current_core() -> ClientCore:
     global current
+    """Return the working part of the global client, which is what the rest of the package uses."""
     if client := current:
         return client
     with _lock:
@@ -236,7 +238,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()
     if parent := current:
         current = None
-        _parents.append(parent)  # collecting it here would touch sockets that are the parent's
+        _parents.append(parent)  # collecting the parent's client here would touch the parent's sockets
         parent.io_thread.orphaned = True
         parent.cluster.release_in_child()
         parent.file_selection.after_fork()

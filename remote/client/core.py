@@ -47,7 +47,7 @@ class Lease:
 
 
 class ClientCore:
-    """Any thread may use it."""
+    """What the rest of the package needs of a client. Any thread may call its methods."""
 
     def __init__(
         self,

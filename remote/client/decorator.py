@@ -1,7 +1,8 @@
-"""`remote_class`, and the stand-in that it puts in the class's place.
+"""`remote_class`, and the proxy that it puts in the class's place.
 
-The stand-in is an empty class whose metaclass passes everything on to the class as it was written, except the call,
-which makes an actor. The class as written is never changed.
+The proxy is an empty class whose metaclass passes everything on to the class as it was written, except the call, which
+makes an actor. The class as written is never changed. Stored pickles name `_stand_in`, `_rebuild`, `_written`,
+`plain_class`, `_Recipe` and the metaclasses, so those must keep their names and this module.
 """
 
 from __future__ import annotations
@@ -24,12 +25,12 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 T = TypeVar("T")
-_BEHIND = "__xparl_behind__"
+_TARGET = "__xparl_target__"
 _JOINED_FOR = "__xparl_joined_for__"
 
 
 class _ProxyTarget:
-    """What a stand-in stands for."""
+    """What a proxy stands for. `earlier` are the proxies that it replaced, if the class was decorated again."""
 
     def __init__(self, proxy: type, written: type, options: opts.Checked, joins: bool, earlier: tuple[type, ...]):
         self.proxy, self.written, self.options, self.joins, self.earlier = proxy, written, options, joins, earlier
@@ -38,8 +39,8 @@ class _ProxyTarget:
     def plain(self) -> type:
         """The class of the object in the actor.
 
-        `super(Name, self)` needs the stand-in, which is what `Name` now means, among the object's classes, right after
-        the class as written. Only for code of that kind is a subclass made that has it there.
+        In `super(Name, self)`, `Name` now means the proxy, so the proxy must be among the object's classes, right after
+        the class as written. For a class with such code, `joins` is true, and a *joined* subclass of both is made.
         """
         written = self.written
         if not self.joins:
@@ -97,14 +98,14 @@ class _Inert(type):
 
 
 class _SubclassCheck(type):
-    """Makes `issubclass(stand_in, Base)` true, without the hooks that deriving from `Base` would run."""
+    """Makes `issubclass(proxy, Base)` true, without running the hooks that deriving from `Base` would run."""
 
     def mro(cls) -> list[type]:
-        return [cls, *filter(_is_laid_out_plainly, _behind(cls).written.__mro__[1:])]
+        return [cls, *filter(_is_laid_out_plainly, _target_of(cls).written.__mro__[1:])]
 
 
 def _is_laid_out_plainly(cls: type) -> bool:
-    """Python allows no other in the order of a class without fields, and a stand-in has none."""
+    """Whether the class has no fields in C or slots. Python allows no other in the MRO of a proxy, which has none."""
     if cls is object:
         return True
     fields = (member for base in cls.__mro__[:-1] for member in vars(base).values())
@@ -114,28 +115,29 @@ def _is_laid_out_plainly(cls: type) -> bool:
 
 @functools.cache
 def _inert_metaclass(meta: type) -> Any:
-    return meta if issubclass(meta, _Inert) else _Inert if meta is type else type(meta.__name__, (meta, _Inert), {})
+    """`_Inert` comes first, so that it sees a recipe even if `meta.__new__` does not call `super()`."""
+    return meta if issubclass(meta, _Inert) else _Inert if meta is type else type(meta.__name__, (_Inert, meta), {})
 
 
-def _behind(proxy: Any) -> _ProxyTarget:
-    behind: _ProxyTarget = type.__getattribute__(proxy, "__dict__")[_BEHIND]
-    return behind
+def _target_of(proxy: Any) -> _ProxyTarget:
+    target: _ProxyTarget = type.__getattribute__(proxy, "__dict__")[_TARGET]
+    return target
 
 
 def _stand_in(written: type, options: opts.Checked, joins: bool, earlier: tuple[type, ...] = ()) -> Any:
     namespace = {"__slots__": (), "__module__": written.__module__, "__qualname__": written.__qualname__}
     proxy = _Inert(written.__name__, (), {**namespace, "__doc__": written.__doc__})
-    setattr(proxy, _BEHIND, _ProxyTarget(proxy, written, options, joins, earlier))
+    setattr(proxy, _TARGET, _ProxyTarget(proxy, written, options, joins, earlier))
     proxy.__class__ = _SubclassCheck
     with contextlib.suppress(TypeError):  # a base from C can have fields that do not show
-        proxy.__bases__ = (object,)  # has Python ask for the order anew
+        proxy.__bases__ = (object,)  # makes Python compute the MRO again
     proxy.__class__ = RemoteClass
     let_pickle_find(written)
     return proxy
 
 
 class RemoteClass(abc.ABCMeta):
-    """The metaclass of stand-ins. It derives from ABCMeta only so that a subclass may also have abstract bases."""
+    """The metaclass of proxies. It derives from ABCMeta only so that a subclass may also have abstract bases."""
 
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
         """A subclass of a remote class is a remote class, with the same options."""
@@ -145,9 +147,9 @@ class RemoteClass(abc.ABCMeta):
         meta, _, keywords = types.prepare_class(name, plain_bases, keywords)
         written = meta(name, plain_bases, namespace, **keywords)
         cell = namespace.get("__classcell__")
-        options = next(_behind(base).options for base in bases if type(base) is RemoteClass)
+        options = next(_target_of(base).options for base in bases if type(base) is RemoteClass)
         proxy = _stand_in(written, options, joins=cell is not None or _names_itself_to_super(written))
-        if cell is not None:  # Python insists that a bare `super()` refer to the class that we return
+        if cell is not None:  # Python insists that a bare `super()` refer to the class that is returned
             cell.cell_contents = proxy
         return proxy
 
@@ -155,38 +157,38 @@ class RemoteClass(abc.ABCMeta):
         pass
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        behind = _behind(cls)
-        return _create(behind.plain, behind.options, args, kwargs)
+        target = _target_of(cls)
+        return _create(target.plain, target.options, args, kwargs)
 
     def __getattribute__(cls, name: str) -> Any:
-        behind = _behind(cls)
+        target = _target_of(cls)
         if name == "_original":
-            return behind.plain
-        if name == "options" and not hasattr(behind.written, name):
+            return target.plain
+        if name == "options" and not hasattr(target.written, name):
             return functools.partial(_with_options, cls)
         if name == "__signature__":
-            return inspect.signature(behind.written)
+            return inspect.signature(target.written)
         if name == "__class__":
             return RemoteClass
         if name in ("__bases__", "__dict__", "_abc_impl") and _cloudpickle_asks():
-            recipe = _Recipe(_stand_in, behind.written, behind.options, behind.joins, behind.earlier)
+            recipe = _Recipe(_stand_in, target.written, target.options, target.joins, target.earlier)
             return {"__bases__": (recipe,), "__dict__": {}, "_abc_impl": vars(abc.ABC)["_abc_impl"]}[name]
-        return getattr(behind.written if name in _AS_WRITTEN else behind.plain, name)
+        return getattr(target.written if name in _AS_WRITTEN else target.plain, name)
 
     def __setattr__(cls, name: str, value: Any) -> None:
-        setattr(_behind(cls).written, name, value)
+        setattr(_target_of(cls).written, name, value)
 
     def __delattr__(cls, name: str) -> None:
-        delattr(_behind(cls).written, name)
+        delattr(_target_of(cls).written, name)
 
     def __dir__(cls) -> list[str]:
-        return dir(_behind(cls).written)
+        return dir(_target_of(cls).written)
 
     def __getitem__(cls, parameters: Any) -> Any:
         return cls
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        written = _behind(cls).written
+        written = _target_of(cls).written
         if hasattr(type(instance), "__xparl_lease__"):
             from remote.client import handle as handles
 
@@ -194,7 +196,7 @@ class RemoteClass(abc.ABCMeta):
         return isinstance(instance, written)
 
     def __subclasscheck__(cls, subclass: type) -> bool:
-        return issubclass(plain_class(subclass), _behind(cls).written)
+        return issubclass(plain_class(subclass), _target_of(cls).written)
 
 
 _AS_WRITTEN = {
@@ -210,11 +212,11 @@ _AS_WRITTEN = {
 
 
 def plain_class(cls: type) -> type:
-    return _behind(cls).plain if type(cls) is RemoteClass else cls
+    return _target_of(cls).plain if type(cls) is RemoteClass else cls
 
 
 def options_of(cls: type) -> opts.Checked:
-    return _behind(cls).options if type(cls) is RemoteClass else {}
+    return _target_of(cls).options if type(cls) is RemoteClass else {}
 
 
 def _with_options(cls: type, /, **options: Any) -> Callable[..., Any]:
@@ -224,12 +226,14 @@ def _with_options(cls: type, /, **options: Any) -> Callable[..., Any]:
 
 
 def _names_itself_to_super(cls: type) -> bool:
+    """Whether some method, however it is wrapped, seems to say `super(Name, self)`."""
+
     def codes(thing: Any, depth: int) -> Iterator[types.CodeType]:
         if type(thing) is types.CodeType:
             yield thing
             inner = list(thing.co_consts)
         elif type(thing) is types.FunctionType:
-            inner = [thing.__code__, *(_contents(cell) for cell in thing.__closure__ or ())]
+            inner = [thing.__code__, *definitions.cell_values(thing).values()]
         elif hasattr(type(thing), "__get__") and not issubclass(type(thing), type):
             inner = [getattr(thing, name, None) for name in ("__func__", "__wrapped__", "func", "fget", "fset", "fdel")]
         else:
@@ -242,13 +246,6 @@ def _names_itself_to_super(cls: type) -> bool:
         for member in vars(cls).values()
         for code in codes(member, 6)
     )
-
-
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not yet assigned, as with a local class's own name
-        return None
 
 
 @overload
@@ -269,8 +266,8 @@ def remote_class(cls: Any = None, /, **options: Any) -> Any:
         merged = opts.merge(options_of(cls), checked)
         if type(cls) is not RemoteClass:
             return _stand_in(cls, merged, _JOINED_FOR not in vars(cls) and _names_itself_to_super(cls))
-        behind = _behind(cls)
-        return _stand_in(behind.written, merged, behind.joins, (cls, *behind.earlier))
+        target = _target_of(cls)
+        return _stand_in(target.written, merged, target.joins, (cls, *target.earlier))
 
     return decorate if cls is None else decorate(cls)
 
@@ -283,13 +280,13 @@ def _by_its_name(cls: type) -> Any:
 
 
 def _create(cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    from remote.client import actors  # late, so that it can load while an embedded cluster starts
+    from remote.client import actors  # imported late, so that it can load while an embedded cluster starts
 
     return actors.create(cls, options, args, kwargs)
 
 
 def let_pickle_find(cls: type) -> None:
-    """Plain pickle, as in a process pool or `torch.save`, refuses an object whose class's name means something else."""
+    """Let plain pickle save instances, which it refuses to do once the name of their class means the proxy."""
     if "<locals>" not in cls.__qualname__ and cls.__module__ != "builtins" and cls not in copyreg.dispatch_table:
         copyreg.pickle(cls, _reduce_instance)
 
@@ -297,7 +294,8 @@ def let_pickle_find(cls: type) -> None:
 def _reduce_instance(instance: Any) -> Any:
     cls, reduction = type(instance), instance.__reduce_ex__(4)
     named = _by_its_name(cls)
-    rebound = type(named) is RemoteClass or (identity.hosted and cls.__module__ == "__main__")  # in the client it is
+    # In an actor, a script's class keeps its name, but the pickle may go to the client, where the name means the proxy.
+    rebound = type(named) is RemoteClass or (identity.hosted and cls.__module__ == "__main__")
     if rebound and plain_class(named) is cls and not isinstance(reduction, str):
         make, arguments, *rest = reduction
         if make is cls:
@@ -308,28 +306,27 @@ def _reduce_instance(instance: Any) -> Any:
 
 
 def _rebuild(proxy: type, make: Any, arguments: tuple[Any, ...]) -> Any:
-    """Users' saved pickles name this function, so it must keep its name and place."""
     cls = plain_class(proxy)
     return make(cls, *arguments) if make else cls(*arguments)
 
 
 def _reduce_class(cls: type) -> Any:
-    """Pickle by name where the name now means the stand-in. cloudpickle would fall back to copying the class."""
+    """Pickle a class by name if that name now means its proxy. cloudpickle would fall back to copying the class."""
     if type(cls) is not RemoteClass and _JOINED_FOR in vars(cls):
         return getattr, (vars(cls)[_JOINED_FOR], "_original")
     importable = cls.__module__ != "__main__" and getattr(sys.modules.get(cls.__module__), "__file__", None)
     named = _by_its_name(cls) if importable else None
     if type(cls) is RemoteClass:
-        behind = _behind(cls)
+        target = _target_of(cls)
         if named is cls:
             return cls.__qualname__
-        arguments = behind.written, behind.options, behind.joins, behind.earlier
+        arguments = target.written, target.options, target.joins, target.earlier
         return definitions.once, (definitions.token_of(cls), _stand_in, arguments)
-    return (_written, (named,)) if type(named) is RemoteClass and _behind(named).written is cls else None
+    return (_written, (named,)) if type(named) is RemoteClass and _target_of(named).written is cls else None
 
 
 def _written(proxy: type) -> type:
-    return _behind(proxy).written
+    return _target_of(proxy).written
 
 
 values.class_reducers.append(_reduce_class)

@@ -1,4 +1,4 @@
-"""The client's hold on a private cluster, which runs in a child process (`remote.launch.embedded`)."""
+"""Start and stop a client's private cluster, which runs in a child process (`remote.launch.embedded`)."""
 
 from __future__ import annotations
 
@@ -56,13 +56,13 @@ class EmbeddedCluster:
         self._process = subprocess.Popen(
             [*command, request],
             cwd=folder,
-            # Its actors are forked from it, and /proc shows them the variables that it was started with.
+            # Actors are forked from this process, and /proc would show them any credentials that it was started with.
             env={name: value for name, value in subprocesses.own_environment().items() if name not in _CREDENTIALS},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the client alone
         )
-        from remote.home import rescue  # only now, while the cluster starts
+        from remote.home import rescue  # imported late, so that the cluster starts meanwhile
 
         self._lasting = rescue.place()
 
@@ -70,11 +70,9 @@ class EmbeddedCluster:
         assert self._process.stdout
         with self._process.stdout as pipe:
             line = pipe.readline()
-        ready = (
-            msgspec.json.decode(line, type=EmbeddedReady)
-            if line
-            else EmbeddedReady("its process ended; see the error above")
-        )
+        ready = EmbeddedReady("its process ended; see the error above")
+        if line:
+            ready = msgspec.json.decode(line, type=EmbeddedReady)
         if ready.error:
             raise ClusterError(f"the embedded cluster could not start: {ready.error}")
         token = Token.parse(ready.token, "the embedded cluster's token")

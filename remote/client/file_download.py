@@ -1,4 +1,4 @@
-"""Bringing home what far actors have written: after a call, and at their end. It all runs on one thread."""
+"""Download the files that actors write in a mirror of the client's folder: after each call, and at their end."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ import os
 import stat
 import threading
 from collections.abc import Iterator
-from typing import BinaryIO
 
 from remote.access import transfer
 from remote.access.find_master import Access
 from remote.client.output import notice
-from remote.client.threads.io_thread import TaskThread
+from remote.client.threads.task_thread import TaskThread
 from remote.exceptions import ClusterError
 from remote.files.receipts import stamp_of
 from remote.protocol import limits
@@ -28,10 +27,12 @@ from remote.transport.routing import Routing
 from remote.transport.session import Session
 
 Taken = tuple[Receipt, Stamp | None]
-"""With the stamp of the home file that the actor's copy now stands for. None says that it must fetch the file anew."""
+"""A receipt, and the stamp of the client's file that the actor's copy now matches. None has it fetch the file again."""
 
 
 class FileDownloader:
+    """The methods run on `task_thread`, except `collect_later` and `wait`, which any thread may call."""
+
     def __init__(self, access: Access, routing: Routing, task_thread: TaskThread) -> None:
         self._access, self._routing, self.task_thread = access, routing, task_thread
         self._sessions: dict[str, Session] = {}
@@ -42,12 +43,12 @@ class FileDownloader:
         self._collected = False
 
     def collect_later(self, job: str, title: str, worker: WorkerSpec, lost: bool) -> None:
-        """From any thread, as is `wait`."""
+        """Download the last files of an actor that has ended. With `lost`, only tell the user where they wait."""
         self._collected = True
         self.task_thread.add(self._collect, job, title, worker, lost)
 
     def wait(self) -> None:
-        """Until the files of all actors that have ended are home."""
+        """Wait until the files of all actors that have ended are downloaded."""
         if self._collected:
             done = threading.Event()
             self.task_thread.add(done.set)
@@ -62,11 +63,12 @@ class FileDownloader:
             )
             return
         try:
-            if files := transfer.list_files(self._session(worker), job).files:
-                taken, trouble = self.take(job, title, worker, files)
+            files = transfer.list_files(self._session(worker), job).files
+            if files:
+                taken, first_error = self.take(job, title, worker, files)
                 transfer.acknowledge(self._session(worker), job, [receipt for receipt, _ in taken])
-                if trouble:
-                    raise trouble
+                if first_error:
+                    raise first_error
         except (ClusterError, OSError) as error:
             if isinstance(error, TransportError):
                 self._drop_session(worker)
@@ -76,13 +78,14 @@ class FileDownloader:
     def take(
         self, job: str, title: str, worker: WorkerSpec, files: list[m.FileEntry], called_at_ns: int = 0
     ) -> tuple[list[Taken], OSError | None]:
-        """Also gives the first error. One bad file does not stop the rest, and stays on the worker.
+        """Download the files, and return their receipts and the first error. A bad file stays on the worker.
 
-        `called_at_ns` is when the call that wrote them was made, if that is known.
+        `called_at_ns` is when the call that wrote the files was made, if that is known.
         """
-        taken, trouble, room = [], None, limits.COPIED_BYTES
+        taken, first_error, bytes_left = [], None, limits.COPIED_BYTES
         for entry in sorted(files, key=_bytes_to_take):
-            if (room := room - _bytes_to_take(entry)) < 0:
+            bytes_left -= _bytes_to_take(entry)
+            if bytes_left < 0:
                 self._tell_once(
                     (job, entry.name),
                     f"{os.fsdecode(entry.name)} ({format_size(entry.stamp[0])}) waits on {worker.hostname}, since "
@@ -93,14 +96,15 @@ class FileDownloader:
             try:
                 taken.append(self._take_one(job, title, worker, entry, called_at_ns))
             except OSError as error:
-                trouble = trouble or error
+                first_error = first_error or error
             except TransportError:
                 self._drop_session(worker)
                 raise
             except Refusal as refusal:
-                if refusal.code != "not_found":  # or else the actor has removed, renamed or shortened the file since
-                    trouble = trouble or OSError(f"{os.fsdecode(entry.name)} could not be fetched: {refusal}")
-        return taken, trouble
+                # "not_found" means that the actor has removed, renamed or shortened the file since, which is no error.
+                if refusal.code != "not_found":
+                    first_error = first_error or OSError(f"{os.fsdecode(entry.name)} could not be fetched: {refusal}")
+        return taken, first_error
 
     def _take_one(self, job: str, title: str, worker: WorkerSpec, entry: m.FileEntry, called_at_ns: int) -> Taken:
         path = project.mapping.local(os.fsdecode(entry.name))
@@ -121,7 +125,7 @@ class FileDownloader:
             return self._put(job, title, entry, partial, path, called_at_ns)
 
     def _put(self, job: str, title: str, entry: m.FileEntry, new: PartialFile, path: str, called_at_ns: int) -> Taken:
-        """Of two versions that were written without knowing of each other, both are kept."""
+        """Put the new file in place. If it and the present one were written independently, both are kept."""
         base, present = entry.receipt.home if entry.receipt else None, _stamp_at(path)
         writer, written = self._written.get(path, ("", None))
         is_unchanged = present is None or present == base or not present[0] or (writer, written) == (job, present)
@@ -133,26 +137,28 @@ class FileDownloader:
                 text = f"{path} was changed by someone else while {title} wrote it too; the actor's version is {aside}"
                 self._tell_once(aside, text)
                 return Receipt(entry.name, entry.stamp, base, synced=True), present
-            # It was written before this call, or by another of our actors. As at home, the later gets the name.
-            os.replace(path, aside := _aside(path, writer if written == present else f"before-{job}"))
+            # The present file predates this call, or is another actor's. As in a local run, the later gets the name.
+            aside = _aside(path, writer if written == present else f"before-{job}")
+            os.replace(path, aside)
             self._tell_once(aside, f"{title} wrote over {path} without having read it; the earlier version is {aside}")
         new.commit(path)
-        self._written[path] = job, (present := _stamp_at(path))
+        present = _stamp_at(path)
+        self._written[path] = job, present
         return Receipt(entry.name, entry.stamp, present, synced=True), present
 
     def _append(self, job: str, worker: WorkerSpec, entry: m.FileEntry, path: str) -> Taken:
-        """As at home, what several processes append to one file is all in it."""
+        """Append only the new bytes, so that the file holds what every process appended, as in a local run."""
         assert entry.receipt
         last, end = self._appended.get((job, path), (None, 0))
         start = entry.receipt.stamp[0] if entry.receipt.stamp else 0
-        if end and last == entry.receipt.stamp:  # the actor died before it could note what we took
+        if end and last == entry.receipt.stamp:  # the actor died before it could note what was downloaded
             start = end
         is_alone = _stamp_at(path) == entry.receipt.home
-        file: BinaryIO
         with open(path, "ab", buffering=0) as file:
             for chunk in self._chunks(job, worker, entry, start):
                 while chunk:
-                    start += (count := file.write(chunk))
+                    count = file.write(chunk)
+                    start += count
                     chunk, self._appended[job, path] = chunk[count:], (entry.receipt.stamp, start)
         present = _stamp_at(path) if is_alone else None
         self._written[path] = job, present
@@ -201,7 +207,7 @@ def _stamp_at(path: str) -> Stamp | None:
 
 
 def _mode_for(path: str, mode: int) -> int:
-    """A file that is written anew keeps its permissions, as it would at home."""
+    """A file that is written again keeps its permissions, as it would in a local run."""
     if not os.path.isfile(path):
         return mode & 0o777
     return stat.S_IMODE(os.stat(path).st_mode) | mode & 0o111

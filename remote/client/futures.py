@@ -1,4 +1,4 @@
-"""The outcome of one call, now or later."""
+"""Futures, which hold the outcome of one call: its result or its error."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ END = object()
 CALLABLE = object()
 """The result of reading an attribute that stays in the actor, to be called there."""
 KEPT, AWAITABLE = object(), object()
-"""The results of a step whose outcome the actor keeps: for the next step, or as a coroutine to be awaited."""
+"""The results of a step of an attribute expression whose value the actor keeps, for the next step or for `await`."""
 _MARKS = {s.END: END, s.KEPT: KEPT, s.AWAITABLE: AWAITABLE}
 
 
@@ -60,7 +60,7 @@ class ErrorFactory:
 
 
 class UnreadError:
-    """A future's hold on a fault. If it is dropped and nobody has been told, the error is printed."""
+    """A failed future's outcome. If it is dropped before anybody has been told of the error, the error is printed."""
 
     __slots__ = ("error", "quiet")
 
@@ -72,7 +72,7 @@ class UnreadError:
             self.error.told = True
             try:
                 notice(f"the result of a failed call was never read: {errors.summary(self.error.make())}")
-            except Exception:  # the interpreter is being taken apart
+            except Exception:  # the interpreter is shutting down
                 pass
 
 
@@ -95,6 +95,8 @@ class FutureObject(Generic[T]):
         self._queue, self._seq = queue, seq
         self._size = 0
         self._made_at_ns: int
+        self._order: int
+        """Counts up as futures are settled, so that `as_completed` knows which came first."""
         self._pins: object
         """Shared memory among the arguments, which must last until the actor has opened it."""
         self._outcome: CallRecord | UnreadError | tuple[T] | None = None

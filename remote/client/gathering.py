@@ -1,15 +1,16 @@
-"""Waiting on many futures at once."""
+"""Wait on many futures at once: `gather`, `wait` and `as_completed`."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from operator import attrgetter
 from typing import Any, Literal, TypeVar, overload
 
 from remote.client.futures import FutureObject, listen
+from remote.client.output import progress_bar
 from remote.client.threads.waiting import deadline_after, wait_until
 from remote.exceptions import FutureObjectEmpty
 from remote.resources import parse_duration
@@ -44,7 +45,7 @@ def _split(futures: Iterable[FutureObject[T]]) -> tuple[list[FutureObject[T]], l
 
 
 def _completions(futures: list[FutureObject[T]], deadline: float) -> Generator[FutureObject[T], None, None]:
-    """Each distinct future, in the order of finishing. It ends early at the deadline."""
+    """Yield each distinct future in the order of finishing, and stop early at the deadline."""
     finished: deque[FutureObject[T]] = deque()
     note = finished.append
     early, late = _split(dict.fromkeys(futures))
@@ -124,7 +125,7 @@ def gather(
     progress: bool = False,
     return_exceptions: bool = False,
 ) -> list[Any]:
-    """The results, in order. Unless `return_exceptions`, it raises the first failure as soon as there is one."""
+    """The results, in order. Unless `return_exceptions`, it raises the first error as soon as there is one."""
     listed = _checked(futures)
     results = dict.fromkeys(listed)
     left, deadline = len(results), deadline_after(_seconds(timeout))
@@ -141,18 +142,3 @@ def gather(
     if left:
         raise _timed_out(listed, timeout)
     return [results[future] for future in listed]
-
-
-@contextmanager
-def progress_bar(total: int | None, shown: bool) -> Iterator[Callable[[], object]]:
-    """Gives the function that counts one more item. The bar is drawn on stderr."""
-    if not shown:
-        yield tuple
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
-
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda: bar.advance(task)

@@ -43,15 +43,15 @@ def qualified_name(cls: type) -> str:
 
 def _methods_of(cls: type) -> dict[str, Any]:
     members = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
-    return {
-        name: member
-        for name, member in members.items()
-        if (name in (*_DUNDERS, "__call__") or not _is_dunder(name))
-        and (
-            issubclass(type(member), _METHOD_WRAPPERS)
-            or (callable(member) and hasattr(type(member), "__get__") and not issubclass(type(member), type))
-        )
-    }
+    return {name: member for name, member in members.items() if _is_method(name, member)}
+
+
+def _is_method(name: str, member: Any) -> bool:
+    if _is_dunder(name) and name not in (*_DUNDERS, "__call__"):
+        return False
+    kind = type(member)
+    binds = callable(member) and hasattr(kind, "__get__") and not issubclass(kind, type)
+    return binds or issubclass(kind, _METHOD_WRAPPERS)
 
 
 def interface_of(cls: type, options: dict[str, Any]) -> Interface:
@@ -71,7 +71,7 @@ def interface_of(cls: type, options: dict[str, Any]) -> Interface:
 
 
 class Handle:
-    """Its one attribute has a name that no user would choose; every other name is the actor's."""
+    """A handle's one attribute has a name that no user would choose, since every other name is the actor's."""
 
     __slots__ = ("__weakref__", "__xparl_lease__")
     __xparl_lease__: Lease
@@ -115,7 +115,7 @@ def is_handle(thing: object) -> bool:
 
 
 def lease_of(handle: Handle) -> Lease:
-    """The handle's lease with the present client: another one after a fork, or after connecting again."""
+    """Return the handle's lease with the current client, which is a new client after a fork or a second `connect`."""
     lease = handle.__xparl_lease__
     if lease.client is not connect.current:
         driver = lease.driver
@@ -131,6 +131,7 @@ def new_handle(lease: Lease, cls: type | None = None) -> Any:
 
 
 def _load_handle(description: bytes) -> Any:
+    """Stored pickles name this function, so it must keep its name and module."""
     return new_handle(connect.current_core().lease(*msgspec.msgpack.decode(description, type=_Description)))
 
 
@@ -169,14 +170,14 @@ def _call(handle: Handle, name: str, payload: Payload) -> Any:
     if type(result) is RemoteIterator:
         result.handle = handle
         if name == "__iter__":
-            result.ahead = 1  # it may be the actor's own position that moves
+            result.ahead = 1  # the iterator may be the actor itself, whose position must not run ahead
     elif result is END:
         raise StopIteration
     return result
 
 
 def _read(handle: Handle, path: str, reader: FrameType | None) -> Any:
-    """A copy, unless the reader goes straight on to something that may change the value."""
+    """Return a copy of the attribute, or a proxy if the calling code goes straight on to a step that may change it."""
     name = path.rpartition(".")[2]
     chain = lookahead.without_last_reads(lookahead.chain_after(reader, chains.ATTRIBUTE, name))
     if chain and chain[0].kind != chains.CALL:
@@ -234,7 +235,7 @@ class RemoteCallable:
 
 @functools.lru_cache(maxsize=256)
 def _handle_class(label: str, interface: Interface, cls: type | None) -> type[Handle]:
-    """`cls`, if it is at hand, lends its documentation and signatures."""
+    """Make the class of the handles. `cls`, if this process has it, lends its documentation and signatures."""
     members = _methods_of(cls) if cls else {}
     namespace: dict[str, Any] = {"__slots__": (), "destroy": destroy}
     for name in interface.methods:

@@ -1,4 +1,4 @@
-"""Which actor, if any, this process is."""
+"""Say which actor this process is, if it is one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ hosted: tuple[str, int] | None = None
 """In an actor and its forked children: the job's id, and the pid of the actor's own process."""
 patterns: list[str] = []
 setup: Callable[[], object] | None = None
-"""In an actor, what its creator gave to `connect`, which holds for the actor's own actors too."""
+"""In an actor, the `distributed_files` and `setup` that its creator gave to `connect`. They apply to its own actors."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
-"""What the client shows: its own notices, and actors' output with a label on every line."""
+"""What the client prints: its own notices, progress bars, and actors' output with a label on every line."""
 
 from __future__ import annotations
 
 import codecs
 import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 _LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
@@ -20,20 +22,21 @@ def _write(file: TextIO | None, text: str) -> None:
         try:
             file.write(text.encode(encoding, "backslashreplace").decode(encoding))
             file.flush()
-        except (OSError, ValueError):  # closed, as by `| head`; the log on the worker still has it
+        except (OSError, ValueError):  # the stream is closed, as by `| head`, but the log on the worker has the text
             pass
 
 
 class Printer:
-    """For one thread. Nothing is held back for a line's end, so progress bars move."""
+    """Prints actors' output, from one thread. It does not wait for a line's end, so that their progress bars move."""
 
     def __init__(self) -> None:
         self.muted = False
         self._decoders: dict[tuple[str, int], codecs.IncrementalDecoder] = {}
         self._open_line: dict[int, tuple[str, bool]] = {}
-        """For each descriptor: whose line has no newline yet, and whether its label is still showing."""
+        """For each descriptor, the label of the line that has no newline yet, and whether that label is visible."""
 
     def show(self, label: str, pieces: list[tuple[int, bytes]], final: bool) -> None:
+        """Print pieces of stdout and stderr. `final` says that no more will come under this label."""
         for fd, data in () if self.muted else pieces:
             if (label, fd) not in self._decoders:
                 self._decoders[label, fd] = codecs.getincrementaldecoder("utf-8")("replace")
@@ -56,3 +59,18 @@ class Printer:
         if owner:
             self._open_line[fd] = owner, labelled
         _write(sys.stdout if fd == 1 else sys.stderr, "".join(parts))
+
+
+@contextmanager
+def progress_bar(total: int | None, shown: bool) -> Iterator[Callable[[], object]]:
+    """Yield the function that counts one more item. If `shown`, a bar is drawn on stderr."""
+    if not shown:
+        yield tuple
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda: bar.advance(task)

@@ -1,4 +1,4 @@
-"""`report_progress`."""
+"""Let a job tell its worker how fast it is going, for the sharing of GPUs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The options of `remote_class`: checked where they are written, and turned into a job's request."""
+"""Check the options of `remote_class`, and convert them to the units that the cluster counts in."""
 
 import difflib
 import functools
@@ -12,7 +12,7 @@ from remote.protocol import limits
 from remote.resources import UNIT, Priority, Resources, parse_count, parse_duration, parse_size
 
 Checked = dict[str, Any]
-"""Options in the units that the cluster counts in. None stands for the default."""
+"""Options that have been checked and converted. None stands for the default."""
 
 START_TIMEOUT_S = 300.0
 """The default of `start_timeout`."""

@@ -1,4 +1,4 @@
-"""Checking what a pool, an executor or a group is asked to be made of."""
+"""Check the class, arguments and options that a pool, an executor or a group is given for its actors."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from remote.options import actor_options as opts
 _FOR_ONE_ACTOR = ("name", "detached", "max_restarts")
 
 
-def options_for(what: str, cls: type, given: Mapping[str, Any]) -> opts.Checked:
-    """The class's options, less those that only a lone actor can have, overridden by the given ones."""
+def define_actors(
+    what: str, cls: type, given: Mapping[str, Any], args: object, kwargs: object = None, keeps: bool = True
+) -> ActorDefinition:
+    """`given` overrides the class's own options. Those that only a lone actor can have are not inherited."""
     if not isinstance(cls, type):
         raise TypeError(f"{what} takes a class, not {cls!r}. Options, such as n_gpu, are given to {what} by name")
     checked = opts.check(given)
@@ -21,12 +23,7 @@ def options_for(what: str, cls: type, given: Mapping[str, Any]) -> opts.Checked:
         if checked.get(name):
             raise ValueError(f"{what} starts and ends its actors itself, so it does not take the option {name}")
     inherited = {name: value for name, value in options_of(cls).items() if name not in _FOR_ONE_ACTOR}
-    return opts.merge(inherited, checked)
-
-
-def definition_for(
-    cls: type, options: opts.Checked, args: object, kwargs: Mapping[str, Any] | None, keeps: bool = True
-) -> ActorDefinition:
+    options = opts.merge(inherited, checked)
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=(value,)")
     if not isinstance(kwargs, Mapping | None):

@@ -1,4 +1,4 @@
-"""Actors that start together or not at all, and know how to find each other."""
+"""`remote.group`: actors that start together or not at all, and know how to find each other."""
 
 from __future__ import annotations
 
@@ -47,14 +47,13 @@ def group(
     if size > _MOST_RANKS:
         raise ValueError(f"a group has at most {_MOST_RANKS} ranks, not {size}")
     share = 0 if per_worker is None else opts.whole_number(per_worker, "per_worker")
-    checked = arguments.options_for("remote.group", cls, options)
-    definition = arguments.definition_for(cls, checked, args, kwargs)
+    definition = arguments.define_actors("remote.group", cls, options, args, kwargs)
     name, ranks = tokens.new_id(), []
     try:
         for rank in range(size):
-            # The constructors must wait for the port. To cancel no call does nothing, but shows that the rank is up.
+            # The constructors must wait for rank 0's port. The others get an empty CANCEL, whose reply shows they run.
             first = s.CANCEL if rank else s.CLAIM_PORT, "", NOTHING
-            ranks.append(definition.request(checked, Group(name, size, rank, share), quiet=rank > 0, first=first))
+            ranks.append(definition.request(Group(name, size, rank, share), quiet=rank > 0, first=first))
         _construct([rank.__xparl_lease__.driver for rank in ranks], definition, name)
     except BaseException:
         # Ctrl-C may have struck after a rank was requested, and before its handle was in the list.
@@ -106,7 +105,7 @@ def _construct(drivers: list[ActorDriver], definition: ActorDefinition, name: st
 
 
 def _until_all_succeed(drivers: list[ActorDriver], futures: list[FutureObject[Any]]) -> None:
-    """Raises the first failure in time. A rank that dies after its own part is done still leaves the others hanging."""
+    """Raise the earliest error. A rank that dies after its own call counts too, since the others would hang."""
 
     call_queues = [driver.call_queue for driver in drivers]
 

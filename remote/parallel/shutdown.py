@@ -1,4 +1,4 @@
-"""Ending many actors side by side, in a bounded time."""
+"""End many actors side by side, in a bounded time."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from remote.client.output import notice
 from remote.resources import format_duration
 
 _GRACE_S = 1.0
-"""For calls whose results nobody wants any more."""
+"""How long calls whose results nobody wants any more may go on."""
 _EXIT_S = 8.0
-"""For an idle actor to run `__del__`. One that is frozen, or holds the GIL, never hears that it should."""
+"""How long an idle actor gets to run `__del__`. One that is frozen or holds the GIL never hears that it should."""
 _CONFIRMATION_S = 10.0
-"""For word that the killed are gone, which a stalled master or worker holds back."""
+"""How long to wait for confirmation that killed actors are gone, which a stalled master or worker can delay."""
 
 
 def end_all(client: ClientCore, killed: Collection[ActorDriver], stopped: Collection[ActorDriver], why: str) -> None:
-    """Returns once their resources are free, or warns. Those to be stopped run `__del__`, unless they stay busy."""
+    """Return once the actors' resources are free, or warn. The `stopped` ones run `__del__`, unless they stay busy."""
 
     def kill(drivers: Collection[ActorDriver]) -> None:
         for driver in drivers:
@@ -30,7 +30,7 @@ def end_all(client: ClientCore, killed: Collection[ActorDriver], stopped: Collec
         deadline = time.monotonic() + seconds
         return [driver for driver in drivers if not (client.cluster.closed or driver.await_end(deadline, seconds))]
 
-    kill(killed)  # first, or a request that still waits would be granted the room that the others leave
+    kill(killed)  # first, or a waiting request would be granted the resources that the others free
     for driver in stopped:
         driver.stop()
     kill([driver for driver in left_after(_GRACE_S, stopped) if not driver.call_queue.is_idle])

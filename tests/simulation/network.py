@@ -139,15 +139,15 @@ class Dialler(Node):
 
     def __init__(self, world):
         super().__init__(world)
-        self.line = None
+        self.connection = None
         self.later(0, self._dial)
 
     def send(self, message, ref=0):
-        if self.line:
-            self.line.send(message, ref)
+        if self.connection:
+            self.connection.send(message, ref)
 
     def on_close(self, end):
-        self.line = None
+        self.connection = None
         self.later(self.clock.between(0.05, 0.3), self._dial)
 
     def _dial(self):
@@ -155,6 +155,6 @@ class Dialler(Node):
         if not self.can_reach(master):
             self.later(self.clock.between(0.1, 1.0), self._dial)
             return
-        self.line, far = connect(self, master)
+        self.connection, far = connect(self, master)
         master.accept(far)
         self.on_open()

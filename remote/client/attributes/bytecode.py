@@ -41,7 +41,7 @@ class Instruction(NamedTuple):
     arg: int
     value: Any
     effect: int
-    """On the height of the stack, along the way that `Disassembly.user_of` takes."""
+    """How it changes the height of the stack, along the path that `Disassembly.user_of` takes."""
     target: int | None = None
     """The offset that it jumps to."""
 
@@ -68,15 +68,15 @@ class Disassembly:
                 start, carried = None, 0
 
     def position_of(self, offset: int) -> int:
-        """The offset may be that of an instruction's prefix, or lie in its inline cache."""
+        """Return the instruction's index. The offset may be that of its prefix, or lie in its inline cache."""
         position = bisect.bisect_right(self._starts, offset) - 1
         return bisect.bisect_left(self._starts, self._starts[position])
 
     def user_of(self, position: int) -> Use | None:
-        """The first instruction to touch what the one at `position` leaves on the stack."""
+        """Find the first instruction that touches the value that the one at `position` leaves on the stack."""
         first = self.instructions[position]
         above = 0
-        if first.name in ATTRIBUTE_LOADS:  # a method takes two slots, and we follow the lower
+        if first.name in ATTRIBUTE_LOADS:  # a method takes two slots, and the lower one is followed
             above = first.effect
         elif first.name == "LOAD_GLOBAL":
             above = first.effect - 1
@@ -90,7 +90,7 @@ class Disassembly:
             if _touches(instruction, above):
                 return Use(position, above)
             above += instruction.effect
-            # All ways through an expression meet again, and jumping forward leaves the loops inside it.
+            # All paths through an expression meet again, and a forward jump leaves the loops inside it.
             position = position + 1 if instruction.target is None else self.position_of(instruction.target)
         return None
 
@@ -101,7 +101,7 @@ class Disassembly:
         return instruction.name in CALLS and (left == 0 or (left == -1 and _NULL_BELOW_CALLEE))
 
     def callee_at(self, position: int) -> Instruction | None:
-        """If that is a call with plain arguments, the load of the variable or attribute that it calls."""
+        """If `position` is a call with plain arguments, return the load of the variable or attribute that it calls."""
         if self.instructions[position].name not in ("CALL", "CALL_FUNCTION", "CALL_METHOD"):
             return None
         for earlier in range(position - 1, -1, -1):

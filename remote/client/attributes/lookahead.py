@@ -11,14 +11,8 @@ from types import FrameType
 
 from remote.calls import chains as c
 from remote.calls.chains import Chain, Step
-from remote.client.attributes.bytecode import (
-    ATTRIBUTE_LOADS,
-    VARIABLE_LOADS,
-    VARIABLE_STORES,
-    Disassembly,
-    Instruction,
-    Use,
-)
+from remote.client.attributes import bytecode
+from remote.client.attributes.bytecode import Disassembly, Instruction, Use
 
 _BUILTINS = {
     "getattr": Step(c.ATTRIBUTE),
@@ -49,22 +43,22 @@ _NO_READ = Step("")
 
 class _Reader:
     def __init__(self, frame: FrameType) -> None:
-        self._listing = Disassembly(frame.f_code)
-        self._instructions = self._listing.instructions
-        # A program's own function of such a name must never be handed a stand-in.
-        shadowed = {*frame.f_globals, *(each.value for each in self._instructions if each.name in VARIABLE_STORES)}
-        self._builtins = frozenset({*_BUILTINS, *_PASSING_ITEMS_ON} - shadowed)
+        self._code = Disassembly(frame.f_code)
+        self._instructions = self._code.instructions
+        # A program's own function that has a builtin's name must never be handed a proxy.
+        assigned = {each.value for each in self._instructions if each.name in bytecode.VARIABLE_STORES}
+        self._builtins = frozenset({*_BUILTINS, *_PASSING_ITEMS_ON} - {*frame.f_globals, *assigned})
         self.known: dict[int, tuple[Step, Chain]] = {}
 
     def read_at(self, offset: int) -> tuple[Step, Chain]:
-        """What the instruction there reads, and the chain that follows."""
-        position = self._listing.position_of(offset)
+        """Return what the instruction at `offset` reads, and the chain of steps that follows."""
+        position = self._code.position_of(offset)
         instruction = self._instructions[position]
-        if instruction.name in ATTRIBUTE_LOADS:
+        if instruction.name in bytecode.ATTRIBUTE_LOADS:
             read = Step(c.ATTRIBUTE, instruction.value)
         elif instruction.name in ("BINARY_SUBSCR", "BINARY_SLICE"):
             read = Step(c.ITEM)
-        elif self._builtin(self._listing.callee_at(position)) == "getattr":
+        elif self._builtin(self._code.callee_at(position)) == "getattr":
             read = Step(c.ATTRIBUTE)
         else:
             return _NO_READ, ()
@@ -72,7 +66,10 @@ class _Reader:
 
     def _chain_after(self, position: int, name: str = "") -> Chain:
         steps: list[Step] = []
-        while (use := self._listing.user_of(position)) and (step := self._step(position, use, name)):
+        while use := self._code.user_of(position):
+            step = self._step(position, use, name)
+            if step is None:
+                break
             if step.kind in (c.WITH, c.DISCARD) and not (steps and steps[-1].kind == c.CALL):
                 break
             steps.append(step)
@@ -84,17 +81,18 @@ class _Reader:
     def _step(self, since: int, use: Use, method: str) -> Step | None:
         instruction, above = self._instructions[use.position], use.above
         name = instruction.name
-        if self._listing.is_called(use):
+        if self._code.is_called(use):
             return Step(c.CALL, method, self._mentions_inplace(since, use.position))
         if name in _INDEX_SLOTS:
             return Step(c.ITEM if name.startswith("BINARY") else c.STORE_ITEM) if above == _INDEX_SLOTS[name] else None
         if name == "COPY" and instruction.arg == above + 1:
             return self._step_on_duplicate(use)
-        if above == instruction.arg - 1 and (callee := self._listing.callee_at(use.position)):
+        callee = self._code.callee_at(use.position) if above == instruction.arg - 1 else None
+        if callee:
             return self._step_as_first_argument(callee, use.position)
         if above:
             return None
-        if name in ATTRIBUTE_LOADS:
+        if name in bytecode.ATTRIBUTE_LOADS:
             return Step(c.ATTRIBUTE, instruction.value)
         if name in ("STORE_ATTR", "DELETE_ATTR"):
             return Step(c.STORE_ATTRIBUTE)
@@ -138,21 +136,18 @@ class _Reader:
             return False
         variables: set[str] = set()
         unbound = 1
-        for position in range(head + 1, self._listing.position_of(loop.target)):
+        for position in range(head + 1, self._code.position_of(loop.target)):
             instruction = self._instructions[position]
             if unbound:
-                if instruction.name in VARIABLE_STORES:
+                if instruction.name in bytecode.VARIABLE_STORES:
                     variables.add(instruction.value)
                 elif not instruction.name.startswith("UNPACK_"):
                     return False
                 unbound += instruction.effect
-            elif instruction.name in VARIABLE_STORES:  # from here on it may be something else
+            elif instruction.name in bytecode.VARIABLE_STORES:  # from here on the variable may not be the loop's item
                 variables.discard(instruction.value)
-            elif (
-                instruction.name in VARIABLE_LOADS
-                and instruction.value in variables
-                and _is_a_change(self._chain_after(position))
-            ):
+            is_item = instruction.name in bytecode.VARIABLE_LOADS and instruction.value in variables
+            if is_item and _is_a_change(self._chain_after(position)):
                 return True
         return False
 
@@ -167,28 +162,30 @@ def _is_a_change(chain: Chain) -> bool:
 
 
 _readers: dict[int, _Reader] = {}
-"""By the identity of the code, since hashing a code object goes through all its constants."""
+"""The key is the code object's id, since hashing a code object goes through all its constants."""
 
 
 def chain_after(frame: FrameType | None, kind: str, name: str = "") -> Chain:
-    """The steps that follow the read, or none unless the frame is making that very read itself.
+    """Return the steps that follow the read, or none if the frame is not making that very read itself.
 
-    It is not when a function written in C, such as `hasattr` or `attrgetter`, stands in between.
+    That happens when a function written in C, such as `hasattr` or `attrgetter`, makes the read for the frame.
     """
     if frame is None:
         return ()
     code, offset = frame.f_code, frame.f_lasti
-    if (reader := _readers.get(id(code))) is None:
+    reader = _readers.get(id(code))
+    if reader is None:
         reader = _readers[id(code)] = _Reader(frame)
         weakref.finalize(code, _readers.pop, id(code), None).atexit = False
-    if (found := reader.known.get(offset)) is None:
+    found = reader.known.get(offset)
+    if found is None:
         found = reader.known[offset] = reader.read_at(offset)
     read, chain = found
     return chain if read.kind == kind and read.name in (name, "") else ()
 
 
 def without_last_reads(chain: Chain) -> Chain:
-    """The part of a chain that may change something. What is read after that can be read from a copy."""
+    """Return the part of a chain that may change something. What is read after that can be read from a copy."""
     while chain and chain[-1].kind in (c.ATTRIBUTE, c.ITEM):
         chain = chain[:-1]
     return chain

@@ -1,4 +1,4 @@
-"""Stand-ins for objects inside an actor. Each lives only on the interpreter's stack, for one step of one expression."""
+"""Proxies for objects inside an actor. Each lives only on the interpreter's stack, for one step of one expression."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class AttributePath:
         self.handle, self.call_queue, self.chain, self.path = handle, call_queue, chain, path
         self.key = ""
         self.held = False
-        """Whether the actor may be keeping the object for us."""
+        """Whether the actor may be keeping the object under `key`, and so must be told when it is no longer needed."""
 
     def attribute(self, name: str) -> Any:
         return self._read(c.ATTRIBUTE, f"{self.path}.{name}", name)
@@ -46,7 +46,8 @@ class AttributePath:
         return self.act(action, (which,), path=path, rest=self.chain[1:], last_use=self.chain[0].kind not in c.STORES)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.chain[0].name in ("extend", "extendleft", "update"):  # they would run a generator to its end anyway
+        # A generator cannot be pickled, and these methods would run it to its end anyway.
+        if self.chain[0].name in ("extend", "extendleft", "update"):
             args = tuple(list(each) if type(each) is GeneratorType else each for each in args)
         if target := _target_in_caller(self.chain[0].name, args, kwargs):
             return self._call_a_copy(args, kwargs, f"it acts on {target} of the caller's")
@@ -60,13 +61,13 @@ class AttributePath:
         return self._call_a_copy(args, kwargs, why)
 
     def _call_a_copy(self, args: tuple[Any, ...], kwargs: dict[str, Any], why: str) -> Any:
-        """That is as good as the real call if the object comes out unchanged."""
+        """Call the method on a local copy, which is as good as the real call if the copy comes out unchanged."""
         method = self.act(c.COPY)
         before = values.dump_whole(method)
         result = method(*args, **kwargs)
         try:
             unchanged = values.dump_whole(method) == before
-        except Exception:  # it has taken in the argument that cannot be pickled
+        except Exception:  # the copy now holds the argument that cannot be pickled
             unchanged = False
         if not unchanged:
             raise TypeError(
@@ -116,7 +117,7 @@ class AttributePath:
 
 
 def _target_in_caller(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """In words, the argument that the call is meant to write to or read from in place, if it has one."""
+    """Describe the argument that the call would write to or read from in place, or return "" if it has none."""
     kinds = [type(each) for each in (*args, *kwargs.values())]
     if any(issubclass(kind, _FILES) for kind in kinds):
         return "an open file"
@@ -132,46 +133,46 @@ def _release(call_queue: CallQueue, key: str, handle: object) -> None:
 
 
 class AttributeProxy:
-    """It has no names of its own, so that even `__dict__` and `__class__` are the object's."""
+    """A proxy has no attributes of its own, so that even `__dict__` and `__class__` are those of the real object."""
 
-    __slots__ = ("place",)
+    __slots__ = ("path",)
 
-    def __init__(self, place: AttributePath) -> None:
-        object.__setattr__(self, "place", place)
+    def __init__(self, path: AttributePath) -> None:
+        object.__setattr__(self, "path", path)
 
     def __getattribute__(self, name: str) -> Any:
-        return _place(self).attribute(name)
+        return _path_of(self).attribute(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _place(self).act(c.SET_ATTRIBUTE, (name, value))
+        _path_of(self).act(c.SET_ATTRIBUTE, (name, value))
 
     def __delattr__(self, name: str) -> None:
-        _place(self).act(c.DELETE_ATTRIBUTE, (name,))
+        _path_of(self).act(c.DELETE_ATTRIBUTE, (name,))
 
     def __getitem__(self, index: Any) -> Any:
-        return _place(self).item(index)
+        return _path_of(self).item(index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        _place(self).act(c.SET_ITEM, (index, value))
+        _path_of(self).act(c.SET_ITEM, (index, value))
 
     def __delitem__(self, index: Any) -> None:
-        _place(self).act(c.DELETE_ITEM, (index,))
+        _path_of(self).act(c.DELETE_ITEM, (index,))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _place(self).call(args, kwargs)
+        return _path_of(self).call(args, kwargs)
 
     def __next__(self) -> Any:
-        if (item := _place(self).act(c.NEXT)) is END:
+        if (item := _path_of(self).act(c.NEXT)) is END:
             raise StopIteration
         return item
 
     def __enter__(self) -> Any:
-        return _place(self).act(c.ENTER, last_use=False)
+        return _path_of(self).act(c.ENTER, last_use=False)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> Any:
-        return _place(self).act(c.EXIT, (error,))
+        return _path_of(self).act(c.EXIT, (error,))
 
 
-def _place(proxy: AttributeProxy) -> AttributePath:
-    place: AttributePath = object.__getattribute__(proxy, "place")
-    return place
+def _path_of(proxy: AttributeProxy) -> AttributePath:
+    path: AttributePath = object.__getattribute__(proxy, "path")
+    return path

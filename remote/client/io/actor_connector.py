@@ -1,4 +1,4 @@
-"""Making and closing the connection that carries one link's calls. It runs on the pump's thread."""
+"""Open and close the connection that carries the calls to one actor. This runs on the I/O thread."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class ActorConnector:
     _attempt: RoutedDial | Timer | None = None
 
     def explain(self, why: str) -> str:
-        """Why the connection broke, with what the relay knows of it."""
+        """Return why the connection broke, preferring what the relay knows."""
         if isinstance(self._attempt, RoutedDial) and self._attempt.relayed and self._attempt.trouble:
             return f"in the relay: {self._attempt.trouble}"
         return why
@@ -52,14 +52,14 @@ class ActorConnector:
 
         def failed(kind: ErrorKind) -> None:
             self._attempt, took_s = None, time.monotonic() - began
-            # A handshake that ran out of time was accepted by an actor that holds the GIL and could not check our key.
-            # Otherwise, time beyond what an attempt can take was our own stall.
+            # A handshake that timed out was accepted by an actor that holds the GIL and so could not check the key.
+            # Otherwise, any time beyond what an attempt can take was a stall of the client's own, and does not count.
             accepted = kind == "handshake" and took_s > 0.9 * HANDSHAKE_TIMEOUT_S
             longest_s = route.place.silence_s if approach.trouble else CONNECT_TIMEOUT_S
             delay_s = backoff.next_delay_s()
             total_s = 0.0 if accepted else failing_s + min(took_s, longest_s) + delay_s
             if kind == "denied":
-                self.on_error("refused our token: the actor is another user's, or the token was revoked")
+                self.on_error("refused this client's token: the actor is another user's, or the token was revoked")
             elif failing_s and total_s > route.place.silence_s:
                 where = f"{target.endpoint.partition('://')[2]} on {route.worker.hostname}"
                 relay = f" (by way of the relay: {approach.trouble})" if approach.trouble else ""
@@ -80,7 +80,7 @@ class ActorConnector:
         channel, self.channel = self.channel, None
         if channel:
             self.call_queue.service()
-            self.call_queue.sever()
+            self.call_queue.detach()
             self.cluster.io_thread.release(self.call_queue)
             channel.close()
         if self._attempt:

@@ -1,4 +1,4 @@
-"""One actor in this process: it joins the actor's state machine to its calls, its connection and the user's threads."""
+"""Run one actor's state machine: feed it what calls, connections and workers report, and carry out its actions."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Creation:
     answered: Future[None] = field(default_factory=Future)
     """Done once the master has accepted the request, or the actor has failed."""
     quiet: bool = False
-    """The actor's wait for room holds nobody up, so it is no cause for a warning. This may change."""
+    """True while the actor's wait for resources holds nobody up, so that the user is not warned of it."""
     pins: object = None
     """Shared memory among the constructor's arguments, which must outlast the actor's start."""
 
@@ -155,17 +155,18 @@ class ActorDriver:
             listen(self.construction, lambda _: self._cluster.io_thread.loop.post(self._on_constructed))
         self._report(self._cluster.state.add, self.state)
 
-    def on_wanted(self) -> None:
+    def on_connection_needed(self) -> None:
         """The call queue has something to send, and no connection."""
         self._report(self.state.call_queued)
 
     def on_broken(self, channel: CallerChannel, why: str) -> None:
-        if channel is self._connector.channel:  # or else we have hung up meanwhile, and dealt with its calls
+        """The call queue has found its connection broken, and has stopped using it."""
+        if channel is self._connector.channel:  # otherwise the client has hung up meanwhile, and dealt with the calls
             self._report(self.state.connection_broke, self._connector.explain(why))
 
     def _on_constructed(self) -> None:
         if self.construction and error_of(self.construction) and not self.call_queue.error:
-            if self.interface.max_restarts:  # the master would start it again if it only exited
+            if self.interface.max_restarts:  # the master would restart an actor that only exited
                 self._report(self.state.kill, "failed in its constructor")
             else:
                 self._report(self.state.stop)
@@ -281,7 +282,7 @@ class ActorDriver:
     # Waits, on the user's threads
 
     def locate(self) -> Route:
-        """Where the actor runs or, after its end, where it last ran."""
+        """Return where the actor runs or, after its end, where it last ran."""
         self._cluster.post(self._report, self.state.follow)
         absent_s = 0.0
         while not self._located.wait(_CHECK_S):
@@ -296,7 +297,7 @@ class ActorDriver:
         raise self.call_queue.error.tell()
 
     def await_end(self, deadline: float, margin_s: float) -> bool:
-        """An actor that waits for its threads to finish has `margin_s` from the end of that wait."""
+        """Say whether the actor was freed in time. One that waits for its threads gets `margin_s` after that wait."""
         while not self.freed.is_set():
             left_s = max(deadline, self.questions.lingers_until + margin_s) - time.monotonic()
             if left_s <= 0:

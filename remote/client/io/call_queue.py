@@ -1,4 +1,4 @@
-"""The calls from this process to one actor: in order, at most once, and each answered or failed."""
+"""The calls from this process to one actor. They are sent in order and at most once, and each gets one outcome."""
 
 from __future__ import annotations
 
@@ -27,22 +27,22 @@ from remote.transport.event_loop import Waker
 
 _BATCH_CALLS = 64
 _STALL_S = 0.01
-_SEE_STATE = frozenset({s.CALL, s.GET, s.SET, s.DELETE, s.REACH, s.EACH})
-"""The records that run the user's code."""
+_RUN_USER_CODE = frozenset({s.CALL, s.GET, s.SET, s.DELETE, s.REACH, s.EACH})
+"""The kinds of record that run the user's code, and so need the program's state to be sent first."""
 
 
 class CallQueueOwner(Protocol):
     """What a queue needs of its `ActorDriver`, where these methods are explained."""
 
     def wait_reason(self) -> str: ...
-    def on_wanted(self) -> None: ...
+    def on_connection_needed(self) -> None: ...
     def on_broken(self, channel: CallerChannel, why: str) -> None: ...
     def on_question(self, record: CallRecord, connection: object) -> None: ...
     def new_iterator(self, seq: int) -> object: ...
 
 
 class CallQueue:
-    """Safe from any thread. The lock is held only for work that cannot block."""
+    """Any thread may use a queue. Its lock is held only for work that cannot block."""
 
     def __init__(self, io_thread: IoThread, owner: CallQueueOwner, job: str, title: str, concurrency: int) -> None:
         self.io_thread, self._owner, self.title, self.concurrency = io_thread, owner, title, concurrency
@@ -50,6 +50,7 @@ class CallQueue:
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
         self.pending: dict[int, FutureObject[Any]] = {}
+        """The calls without an outcome, by number. Those that are not yet sent are in `outbox` too."""
         self._pending_bytes = 0
         self.outbox: deque[Outgoing] = deque()
         self.in_doubt: list[FutureObject[Any]] = []
@@ -57,23 +58,25 @@ class CallQueue:
         self.error: ErrorFactory | None = None
         """Set once the actor is gone for good."""
         self.fds: tuple[int, ...] = ()
-        """What to wait on; empty while there is no connection."""
+        """The descriptors to wait on. There are none while there is no connection."""
         self.waiters: dict[int, Waker] = {}
+        """The threads that are waiting on this queue, and so do its I/O."""
         self.touched = False
+        """A caller has used the queue since the I/O thread's last tick."""
         self.expects_questions = False
-        """The actor may ask for a file at any time, so the link is watched even while no call is under way."""
+        """The actor may ask for a file at any time, so the connection is watched even while no call is under way."""
         self.sender = StateSender.of_guest(identity.hosted is not None)
         self.channel: CallerChannel | None = None
         self._stream: Stream | None = None
-        self._wanted = self._stopped = False
+        self._connection_requested = self._stopped = False
 
-    # Callers
+    # For callers
 
     def call(self, kind: int, name: str, payload: Payload) -> Any:
-        """Send, wait, and give the result. Large buffers go straight from the caller's memory."""
+        """Send, wait, and return the result. Large buffers go straight from the caller's memory."""
         if self._calls_itself:
             self.refuse_deadlock()
-        view = self.sender.view(name, payload) if kind in _SEE_STATE else None
+        view = self.sender.view(name, payload) if kind in _RUN_USER_CODE else None
         future: FutureObject[Any] = FutureObject(self, next(self._numbers))
         item = s.pack(kind, future._seq, name, *payload)
         try:
@@ -91,7 +94,7 @@ class CallQueue:
         self, kind: int, name: str, payload: Payload, make: Callable[[CallQueue, int], FutureObject[Any]] = FutureObject
     ) -> FutureObject[Any]:
         """Send without waiting for the result. On return the arguments' memory is free to change."""
-        view = self.sender.view(name, payload) if kind in _SEE_STATE else None
+        view = self.sender.view(name, payload) if kind in _RUN_USER_CODE else None
         future = make(self, next(self._numbers))
         if type(payload[1]) is Attached:
             future._pins = payload[1].pins
@@ -121,11 +124,12 @@ class CallQueue:
         return future, outgoing
 
     def take_back(self, outgoing: OutgoingRecord) -> None:
+        """Copy whatever of the record is still unsent, so that it no longer depends on the caller's memory."""
         with self._lock:
             outgoing.detach()
 
     def submit_mapped(self, method: str, name: str, payload: Payload, connection: object) -> FutureObject[Any] | None:
-        """Call with arguments that the actor has mapped under `name`. None if that was on another connection."""
+        """Call with arguments that the actor mapped under `name`, or return None if `connection` has since closed."""
         view, size = self.sender.view(method, payload), size_of(payload)
         future: FutureObject[Any] = FutureObject(self, next(self._numbers))
         future._pins = getattr(payload[1], "pins", None)
@@ -156,7 +160,7 @@ class CallQueue:
         with self._lock:
             if self.error is None:
                 self.outbox.append(s.pack(kind, 0, name))
-                self._want()
+                self._request_connection()
                 if kind == s.STOP:
                     self._stopped = True
                     if self._stream:
@@ -197,7 +201,7 @@ class CallQueue:
             self._add(future, item, size + len(item))
 
     def _update(self, view: View, kind: int, method: str) -> int:
-        """Queue what the actor lacks of the view, and give its size."""
+        """Queue the part of the program's state that the actor lacks, and return its size."""
         try:
             record = None if self.error else self.sender.update(view, kind, method)
             if record is None:
@@ -213,7 +217,7 @@ class CallQueue:
             future._settle(UnreadError(self.error))
             return
         if self.channel is None:
-            self._want()
+            self._request_connection()
         future._size = size
         if self.expects_questions:
             future._made_at_ns = time.time_ns()
@@ -231,13 +235,13 @@ class CallQueue:
         count = len(self.pending)
         return not count or (count < limits.UNANSWERED_CALLS and self._pending_bytes < limits.UNANSWERED_BYTES)
 
-    def _want(self) -> None:
-        if self.channel is None and not self._wanted:
-            self.io_thread.loop.post(self._owner.on_wanted)
-            self._wanted = True
+    def _request_connection(self) -> None:
+        if self.channel is None and not self._connection_requested:
+            self.io_thread.loop.post(self._owner.on_connection_needed)
+            self._connection_requested = True
 
     def _push(self, outgoing: OutgoingRecord) -> None:
-        """Feeding the ring is no slower than copying the arguments aside, so do that while the actor keeps up."""
+        """Send a large record for as long as the actor keeps up, which is no slower than copying it aside."""
         self.service()
         while outgoing.pieces and self.has_local_socket:
             unsent = outgoing.unsent
@@ -251,7 +255,7 @@ class CallQueue:
         uninterrupted(self._service, ready_fd, defers)
 
     def flush(self, defers: bool | None = None) -> None:
-        """Only send, if that is safe."""
+        """Send what is waiting. It reads replies only if sending has hidden their arrival from `poll`."""
         uninterrupted(self._service, None, defers)
 
     def _service(self, ready_fd: int | None) -> None:
@@ -270,7 +274,7 @@ class CallQueue:
                     self._break("the connection was lost")
             except BadMessage as error:
                 self._break(str(error))
-            except BaseException as error:  # as from a signal's handler; what was sent or taken is now unknown
+            except BaseException as error:  # as from a signal's handler; what was sent or read is now unknown
                 self._break(f"{type(error).__name__} struck in the middle of a transfer")
                 raise
 
@@ -312,10 +316,10 @@ class CallQueue:
                 waker.wake()
 
     def _break(self, why: str) -> None:
-        if channel := self.sever():
+        if channel := self.detach():
             self.io_thread.loop.post(self._owner.on_broken, channel, why)
 
-    # The owner
+    # For the owner
 
     def open(self, channel: CallerChannel, greeting: str, shares_memory: bool, relayed: bool = False) -> None:
         with self._lock:
@@ -328,12 +332,12 @@ class CallQueue:
             self._wake()
         self.io_thread.attend(self)
 
-    def sever(self) -> CallerChannel | None:
-        """Stop using the connection, and give it back to be closed. Later calls wait for the next one."""
+    def detach(self) -> CallerChannel | None:
+        """Stop using the connection, and return it to be closed. Later calls wait for the next one."""
         with self._lock:
             channel = self.channel
             if channel:
-                self.channel, self._stream, self.fds, self._wanted = None, None, (), False
+                self.channel, self._stream, self.fds, self._connection_requested = None, None, (), False
                 self.in_doubt += self._take_pending()
                 self._wake()
             return channel
@@ -345,7 +349,7 @@ class CallQueue:
             self.outbox.appendleft(s.pack(s.CREATE, future._seq))
             self.pending[future._seq] = future
             self._pending_bytes += future._size
-            self._want()
+            self._request_connection()
 
     def fail_sent(self, error: ErrorFactory) -> None:
         with self._lock:
@@ -353,11 +357,11 @@ class CallQueue:
             self._fail(futures, error)
 
     def fail_unsent(self, error: ErrorFactory, for_good: bool) -> None:
-        """Only while there is no connection."""
+        """Fail the calls that wait for a connection, and with `for_good` all later ones. No connection may be open."""
         with self._lock:
             if for_good:
                 self.error = self.error or error
-            self._wanted = False
+            self._connection_requested = False
             self._fail(self._take_pending(), self.error or error)
 
     def _take_pending(self) -> list[FutureObject[Any]]:

@@ -1,4 +1,4 @@
-"""Drives the client's state machine: feeds it messages and time, and carries out its actions, on the I/O thread."""
+"""Run the client's state machine on the I/O thread: feed it messages and time, and carry out its actions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from remote.client.cluster.attachment import Attachment
 from remote.client.cluster.client_state import ClientState
 from remote.client.file_download import FileDownloader
 from remote.client.io.job_watch import WorkerConnections
-from remote.client.threads.io_thread import IoThread, TaskThread
+from remote.client.threads.io_thread import IoThread
+from remote.client.threads.task_thread import TaskThread
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
@@ -134,7 +135,7 @@ class ClusterDriver:
                     session.upload(digest, data)
             except ClusterError as error:
                 outcome = error
-            except Exception as error:  # such as running out of descriptors; the actors would wait for ever
+            except Exception as error:  # such as running out of descriptors, which must not leave actors waiting
                 outcome = ClusterError(f"its shipped files could not be sent to the master: {errors.summary(error)}")
             delay_s = self._upload_backoff.next_delay_s() if isinstance(outcome, TransportError) else 0
             self.io_thread.loop.post(self.io_thread.loop.later, delay_s, lambda: finish(outcome))

@@ -1,4 +1,4 @@
-"""Iterators that live in an actor. The caller pulls, a few items ahead, so the actor can never run away from it."""
+"""Iterators that live in an actor. The caller asks for items, a few ahead, so the actor cannot outrun it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class RemoteIterator:
         self._closed = False
         self.ahead = AHEAD if call_queue.concurrency == 1 else 1  # a generator cannot take two steps at once
         self.handle: object = None
-        """Keeps the actor alive."""
+        """The actor's handle, which keeps the actor alive."""
 
     def __iter__(self) -> RemoteIterator:
         return self

@@ -1,6 +1,6 @@
-"""What workers tell this client directly, without the master: its actors' deaths, and their output.
+"""Hear from workers directly, without the master, of actors' deaths and of their output.
 
-All of it runs on the pump's thread.
+All of this runs on the I/O thread.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from remote.access.find_master import Access
 from remote.client.cluster.location import is_same_attempt
 from remote.client.output import Printer
-from remote.client.threads.io_thread import IoThread, TaskThread
+from remote.client.threads.io_thread import IoThread
+from remote.client.threads.task_thread import TaskThread
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.records import Report, Route
@@ -49,7 +50,7 @@ class WorkerConnections:
 
 @dataclass
 class JobWatch:
-    """Follows one job from worker to worker. `on_change` says that its output is over, or its worker out of reach."""
+    """Follows one job from worker to worker. `on_change` is called when its output ends or its worker is cut off."""
 
     workers: WorkerConnections
     job: str
@@ -111,7 +112,7 @@ class JobWatch:
 
 
 class WorkerConnection:
-    """The one connection to a worker. It redials while anything is watched there."""
+    """The one connection to a worker. It is made again after a break, for as long as a job is watched there."""
 
     def __init__(self, workers: WorkerConnections, route: Route) -> None:
         self._io_thread, self._peer = workers.io_thread, f"the worker on {route.worker.hostname}"

@@ -1,4 +1,4 @@
-"""Answering one actor's questions, and collecting its files when it ends."""
+"""Answer the questions that one actor puts to this client, and collect the actor's files when it ends."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ class QuestionHandler:
         self.project: ProjectServer | None = None
         """Only the actor's creator has one, and answers questions about files and variables."""
         self.lingers_until = 0.0
-        """It has been told to end, and waits for its threads until then."""
+        """The time until which the actor, having been told to end, waits for its own threads."""
         self.mirrored: Route | None = None
         """The attempt that runs in a mirror, until its last files have been asked for."""
 
     def on_question(self, record: CallRecord, connection: object) -> None:
-        """From any thread. A transfer may take long, and must not hold up other actors' small questions."""
+        """Any thread may call this, under the queue's lock. Downloads can take long, so they have their own thread."""
         task_thread = self._cluster.downloader.task_thread if record.name.startswith("take ") else self._cluster.answers
         task_thread.add(self._answer, record, connection)
 

@@ -1,4 +1,4 @@
-"""Sending the program's state along with the calls of one link."""
+"""Send an actor the part of the program's state that its next call needs and that it lacks."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class StateSender:
 
     @classmethod
     def of_guest(cls, is_actor: bool) -> StateSender:
-        """For a handle in a process that did not make the actor. It sends only what its arguments need."""
+        """Make the sender of a process that did not create the actor. It sends only what the calls' arguments need."""
         return cls(Tracker(None, False, notice), Sent(not is_actor, notice, {}))
 
     def view(self, method: str, payload: Payload) -> View:
@@ -34,12 +34,13 @@ class StateSender:
         return needs if type(needs) is View else view_for(self.tracker, method, needs_of(payload))
 
     def update(self, view: View, kind: int, method: str) -> s.Outgoing | None:
-        """The record that must go before the call. Hold the link's lock."""
+        """Return the record that must go before the call, if any. The caller holds the call queue's lock."""
         buffers: list[memoryview] = []
         update, changed = self.sent.advance(view, buffers)
         if not (update.values or update.variables or update.settings is not None):
             return None
-        if kind == s.EACH:  # a pool's items do not wait for each other, so nothing can come to a standstill
+        # A pool's items never wait for each other, so making the update wait for all of them cannot deadlock.
+        if kind == s.EACH:
             if changed or update.variables or update.settings is not None:
                 update.waits_for = [ALL_CALLS]
         elif changed and self._concurrent_methods:

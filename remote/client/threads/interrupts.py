@@ -15,7 +15,7 @@ _SIGINT = _signal.SIGINT
 _main_thread = threading.main_thread().ident
 _interrupted = False
 _installed_handler = ctypes.pythonapi["PyOS_getsig"]
-"""Gives the lower half of an address. That tells handlers apart, and a call without declared types is quickest."""
+"""Returns the lower half of a handler's address. That tells handlers apart, and a call without types is quickest."""
 
 
 def _note(*_: object) -> None:
@@ -25,7 +25,7 @@ def _note(*_: object) -> None:
 
 @functools.cache
 def _pythons_handler() -> int:
-    """The C function through which Python calls any handler of its own, as seen on a signal that nobody uses."""
+    """Find the C function through which Python calls its own handlers, by installing one on an unused signal."""
     spare = (_signal.SIGVTALRM, _signal.SIGXCPU, _signal.SIGPROF, _signal.SIGURG)
     for number in (number for number in spare if not _installed_handler(number)):
         _signal.signal(number, _note)
@@ -36,7 +36,7 @@ def _pythons_handler() -> int:
 
 
 def can_defer() -> bool:
-    """Python does not know of a handler that C code has installed, and would replace it with its own."""
+    """Whether Ctrl-C can be put off here. It cannot if C code has set the handler, which Python could not restore."""
     return threading.get_ident() == _main_thread and _installed_handler(_SIGINT) == _pythons_handler()
 
 

@@ -1,17 +1,15 @@
-"""The client's background threads. The main one talks to the cluster, and tends links that no caller is tending."""
+"""The client's I/O thread. It talks to the cluster, and serves the call queues on which no caller waits."""
 
 from __future__ import annotations
 
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
 from typing import Any, Protocol
 
 from remote.calls.buffer_pool import BufferPool
-from remote.client.output import notice
+from remote.client.threads.task_thread import TaskThread
 from remote.transport import sockets
 from remote.transport.event_loop import EventLoop, Waker
 
@@ -34,45 +32,11 @@ class Pollable(Protocol):
     def flush(self, defers: bool | None = None) -> None: ...
 
 
-class TaskThread:
-    """A thread for work that may block, in order. It starts at once, since none can be started at exit."""
-
-    def __init__(self, name: str) -> None:
-        self._queue: SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
-        self._closed = False
-
-    def add(self, action: Callable[..., object], *args: Any) -> None:
-        if self._closed:
-            _attempt(action, args)
-        else:
-            self._queue.put((action, args))
-
-    def _run(self) -> None:
-        while task := self._queue.get():
-            _attempt(*task)
-            del task
-
-    def close(self, timeout_s: float) -> None:
-        self._closed = True
-        self._queue.put(None)
-        if self._thread is not threading.current_thread():
-            self._thread.join(timeout_s)
-
-
-def _attempt(action: Callable[..., object], args: tuple[Any, ...]) -> None:
-    try:
-        action(*args)
-    except BaseException:
-        notice(f"a callback raised:\n{traceback.format_exc()}")
-
-
 class IoThread:
-    """A caller that waits does its link's work itself, and a second thread on the same socket would only be in its way.
+    """A waiting caller does its queue's I/O itself, and a second thread on the same socket would only slow it down.
 
-    So a link in use is merely looked at on a timer. It is adopted, meaning watched from here, once its callers have
-    left it alone for a whole tick, and is let go when one comes back.
+    So a queue in use is merely checked on a timer. Once its callers have left it alone for a whole tick, this thread
+    *adopts* it, which means that it watches its sockets. It releases the queue when a caller comes back.
     """
 
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
@@ -82,7 +46,7 @@ class IoThread:
         self.buffer_pool = BufferPool(self.loop)
         self.callbacks = TaskThread("xparl-callbacks")
         self.orphaned = False
-        """True in a forked child, where none of this works."""
+        """True in a forked child, which has none of these threads and must not touch the sockets."""
         self._active: set[Pollable] = set()
         self._adopted: dict[Pollable, tuple[int, ...]] = {}
         self._ticking = False
@@ -91,8 +55,8 @@ class IoThread:
         self._thread.start()
 
     def attend(self, call_queue: Pollable) -> None:
-        """See to it that the link's calls get sent and its replies taken. From any thread."""
-        if not call_queue.fds:  # it is attended to when it opens
+        """Make sure that the queue's calls get sent and its replies read. Any thread may call this."""
+        if not call_queue.fds:  # the queue calls this again when its connection opens
             return
         self._active.add(call_queue)
         if not self._ticking:
@@ -100,7 +64,7 @@ class IoThread:
             self.loop.post(self.loop.later, _TICK_S, self._tick)
 
     def adopt_now(self, call_queue: Pollable) -> None:
-        """For a caller that wants to be called back rather than to wait. From any thread."""
+        """Watch the queue at once, for a caller that wants a callback and will not wait. Any thread may call this."""
         if call_queue.outbox:
             call_queue.flush()
         if call_queue not in self._adopted:
@@ -115,7 +79,7 @@ class IoThread:
         for call_queue in list(self._active):
             self._active.discard(call_queue)
             if call_queue.waiters:
-                continue  # the last of them to leave will call `attend`
+                continue  # the last waiter to leave will call `attend`
             if call_queue.touched:
                 call_queue.touched = False
                 self._active.add(call_queue)
@@ -124,14 +88,15 @@ class IoThread:
                 self._adopt(call_queue)
         if self._quiet > _QUIET_TICKS:
             self._ticking = False
-            if not self._active:  # one may have been added just before the line above
+            if not self._active:  # another thread may have added a queue just before the line above
                 return
             self._ticking = True
         self.loop.later(_TICK_S, self._tick)
 
     def _adopt(self, call_queue: Pollable) -> None:
         call_queue.service()
-        if self._adopted.get(call_queue, ()) != (fds := call_queue.fds):
+        fds = call_queue.fds
+        if self._adopted.get(call_queue, ()) != fds:
             self.release(call_queue)
             if fds:
                 self._adopted[call_queue] = fds
@@ -141,14 +106,14 @@ class IoThread:
     def _on_readable(self, call_queue: Pollable, fd: int) -> None:
         if call_queue.waiters:
             self.release(call_queue)
-            self.attend(call_queue)  # in case they have just left
+            self.attend(call_queue)  # in case the waiters have just left
             return
         call_queue.service(fd)
         if self._adopted.get(call_queue) != call_queue.fds:
             self._adopt(call_queue)
 
     def close(self) -> None:
-        """All sockets must have been closed."""
+        """Stop the thread. All sockets must have been closed first."""
         self.loop.stop()
         self._thread.join()
         self.context.destroy()

@@ -1,4 +1,4 @@
-"""Waiting on links. The waiting thread does their sockets' work itself, so a reply needs no hand-over."""
+"""Wait on call queues. The waiting thread does their I/O itself, so a reply need not pass between threads."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def deadline_after(timeout: float | None) -> float:
 
 
 def wait_until(call_queues: Collection[Pollable], ready: Callable[[], object], deadline: float = math.inf) -> bool:
-    """Tend the links until `ready()` is true, or return False at the deadline. Ctrl-C interrupts it."""
+    """Serve the queues until `ready()` is true, or return False at the deadline. Ctrl-C interrupts the wait."""
     waker, thread = own_waker(), threading.get_ident()
     defers = can_defer()
     try:

@@ -1,7 +1,7 @@
-"""The actors of one run of `iterate`: which holds which shards, and rebuilding those that are lost.
+"""Manage the actors of one run of `iterate`: which holds which shards, and rebuilding those that are lost.
 
-It takes the actors that there is room for now, and waits for room only while it has none. So it never waits for room
-that it holds itself, and two runs never wait for each other.
+A run takes the actors for which there are resources now, and waits for resources only while it has no actor. So it
+never waits for what it holds itself, and two runs never wait for each other.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from remote.protocol.retries import Policy
 _RESTARTS = 3
 _UNDER_WAY_BYTES = 4 * PIECE_BYTES
 _MASTER_S = 10.0
-"""How long to wait for word of room. A run that still has an actor can go on without the master."""
+"""How long to wait for the master to say whether an actor was granted. A run with other actors can go on without it."""
 
 
 class _ActorRecord:
@@ -111,18 +111,18 @@ class Coordinator:
                 text = f"iterate lost {_named(shards)}, and gives up, as max_restarts is {attempt} for a round: {loss}"
                 raise type(loss)(text) from None
             notice(f"iterate lost {_named(shards)}, and rebuilds: {loss}")
-            _end_actors(lost, force=True)  # which waits, so that their room can be had again
+            _end_actors(lost, force=True)  # this waits, so that their resources can be had again
             self._members = [member for member in self._members if not member.loss]
             self._unplaced += shards
 
     def _add_actors(self) -> None:
         """Add an actor for each shard that has none, as far as there is room."""
         while sum(not member.shards for member in self._members) < len(self._unplaced):
-            member = _ActorRecord(ActorDefinition(self._class, self._options, (), {}).request(self._options))
+            member = _ActorRecord(ActorDefinition(self._class, self._options, (), {}).request())
             self._members.append(member)
             construction = member.lease.driver.construction
             assert construction
-            abandon(construction)  # if it fails, so does the first call
+            abandon(construction)  # if the constructor fails, so does the first call
             if _is_granted(member):
                 continue
             if len(self._members) > 1:
@@ -134,7 +134,7 @@ class Coordinator:
     # Shards
 
     def _load(self) -> None:
-        """Build the shards that have no actor, side by side, with few pieces under way: each may be a copy."""
+        """Build the shards that have no actor, side by side. Few pieces are sent at once, since each may be a copy."""
         given: dict[_ActorRecord, list[int]] = {}
         for shard in self._unplaced:
             member = min(self._members, key=lambda member: len(member.shards))
@@ -178,12 +178,12 @@ def _end_actors(members: list[_ActorRecord], force: bool) -> None:
 
 def _finishing(futures: list[FutureObject[Any]]) -> Iterator[FutureObject[Any]]:
     for future in futures:
-        abandon(future)  # the first failure speaks for all
+        abandon(future)  # only the first error is raised, and the others need not be printed
     return as_completed(futures)
 
 
 def _succeeded(member: _ActorRecord, future: FutureObject[Any]) -> bool:
-    """Notes the actor's loss, and raises any other failure. An actor that is cut off is as good as dead."""
+    """Say whether the call succeeded. A dead or unreachable actor is noted as lost, and any other error is raised."""
     try:
         future.get()
     except (ActorDiedError, ClusterError) as error:
@@ -197,7 +197,7 @@ def _succeeded(member: _ActorRecord, future: FutureObject[Any]) -> bool:
 def _is_granted(member: _ActorRecord) -> bool:
     client, driver = member.lease.client, member.lease.driver
     assert driver.creation
-    with contextlib.suppress(NoAnswer, ClusterError):  # without a master there is no room to be had
+    with contextlib.suppress(NoAnswer, ClusterError):  # without a master, no resources can be had
         driver.creation.answered.result(_MASTER_S)
         answer = client.ask(m.GetJobs([driver.job]), _MASTER_S)
         return isinstance(answer, m.JobViews) and any(job.state == "running" for job in answer.jobs)

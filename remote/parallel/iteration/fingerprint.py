@@ -30,7 +30,7 @@ class _Hasher:
     def __init__(self, enclosing: dict[int, int]) -> None:
         self._sha = hashlib.sha256()
         self._enclosing = enclosing
-        """The depth of each object that we are inside, by which a cycle is named."""
+        """The depth of each object that encloses the present one. A cycle is hashed as that depth."""
 
     def of(self, value: Any) -> bytes:
         self._value(value)
@@ -86,7 +86,7 @@ class _Hasher:
                     self._value(item)
 
     def _object(self, value: Any) -> None:
-        """By what it would be rebuilt from."""
+        """Hash an object by the values from which pickle would rebuild it."""
         reducer = arrays.reducer_for(type(value)) or copyreg.dispatch_table.get(type(value))
         reduction: Any = reducer(value) if reducer else NotImplemented
         if reduction is NotImplemented:

@@ -1,4 +1,4 @@
-"""`iterate`: rounds over data that stays with its actors."""
+"""Run the rounds of `remote.iterate`, and resume them from a checkpoint."""
 
 from __future__ import annotations
 
@@ -67,7 +67,8 @@ def iterate(
         spans = divide(range(rows), shards)
         coordinator.parts = lambda shard: cut(spans[shard])
         identity, rounds = identify() if store else "", 0
-        if store and (stored := store.resume(identity)):
+        stored = store.resume(identity) if store else None
+        if store and stored:
             if stored.converged or stored.rounds >= max_rounds:
                 notice(f"iterate gives the result of round {stored.rounds} from {store.path}; delete it to run again")
                 return stored
@@ -89,7 +90,7 @@ def iterate(
 
 
 def _source(data: Any, coordinator: Coordinator, home: str) -> tuple[int, Cutter, Callable[[], str]]:
-    """The number of rows, how to send some of them, and how to get the data's fingerprint."""
+    """Return the number of rows, the function that cuts them into pieces, and one that gives their fingerprint."""
     paths = parquet.paths_in(data)
     if paths is None:
         cut = cutter_of(data)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import hashlib
+import itertools
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ _MAGIC = b"PAR1"
 
 class ParquetFile(NamedTuple):
     name: str
-    """As the user would write it. A relative one is looked for on each worker."""
+    """The path as the user would write it. A relative one is looked for on each worker."""
     rows: int
     footer: bytes
     """The footer's digest, by which a reader knows that it has the same file."""
@@ -54,7 +55,8 @@ def paths_in(data: Any) -> list[str] | None:
         named = next(filter(_has_suffix, paths), None)
         if named is None:
             return None
-        if (other := next((path for path in paths if not _has_suffix(path)), None)) is not None:
+        other = next(itertools.filterfalse(_has_suffix, paths), None)
+        if other is not None:
             raise ValueError(
                 f"data holds both {named!r}, which names a Parquet file, and {other!r}, which does not. "
                 "To have files read, list only those; to split the items as they are, pass collections.UserList(data)"
@@ -91,7 +93,8 @@ def survey(paths: list[str], home: str) -> ParquetListing:
             partitions, fields = _partitions(folder, name, home) if folder else ({}, [])
             keys |= {field.name: field for field in fields}
             for member in folder or [name]:
-                if (real := os.path.realpath(_locate(member, home))) in seen:
+                real = os.path.realpath(_locate(member, home))
+                if real in seen:
                     raise ValueError(f"data names the file {member} twice, so its rows would be counted twice")
                 seen.add(real)
                 with _opened(member, home) as (reader, footer):
@@ -103,7 +106,8 @@ def survey(paths: list[str], home: str) -> ParquetListing:
 
 
 def _locate(name: str, home: str) -> str:
-    return at_home if os.path.exists(at_home := os.path.join(home, name)) else name
+    at_home = os.path.join(home, name)
+    return at_home if os.path.exists(at_home) else name
 
 
 def _matches(path: str, home: str) -> list[tuple[str, list[str]]]:
@@ -117,8 +121,10 @@ def _matches(path: str, home: str) -> list[tuple[str, list[str]]]:
             if not os.path.isdir(whole):
                 if plain or _is_data(whole):
                     matches.append((name, []))
-            elif (plain or "**" not in path) and (members := sorted(_members(name, root))):  # ** lists them itself
-                matches.append((name, members))
+            elif plain or "**" not in path:  # "**" matches the files in a folder by itself
+                members = sorted(_members(name, root))
+                if members:
+                    matches.append((name, members))
         if matches:
             return matches
     raise FileNotFoundError(
@@ -144,7 +150,7 @@ def _members(folder: str, root: str) -> Iterator[str]:
 
 
 def _is_data(path: str) -> bool:
-    """Writers leave such as `_SUCCESS` and `_metadata` beside the data, and some give their files no suffix."""
+    """Writers leave files such as `_SUCCESS` and `_metadata` beside the data, and some give data files no suffix."""
     if os.path.basename(path).startswith((".", "_")):
         return False
     if _has_suffix(path) or not os.path.isfile(path):
@@ -193,7 +199,8 @@ def _blamed(name: str) -> Iterator[None]:
     except FileNotFoundError:
         raise FileNotFoundError(f"the Parquet file {name} is missing on {host.hostname()}") from None
     except (pyarrow.ArrowException, OSError) as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None):  # not the content's fault
+        # these do not mean that the file is damaged
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise
         raise ValueError(f"{name} on {host.hostname()} is damaged, or is not Parquet: {error}") from None
 
@@ -210,7 +217,7 @@ def _opened(name: str, home: str) -> Iterator[tuple[Any, bytes]]:
 
 
 def digest(name: str, home: str) -> bytes:
-    """Of every byte: values can change without changing the footer."""
+    """Hash every byte of the file, since values can change without changing the footer."""
     hasher = hashlib.sha256()
     with _blamed(name), open(_locate(name, home), "rb") as file:
         while block := file.read(MIB):
@@ -239,7 +246,7 @@ def _read(_: None, spans: list[tuple[ParquetFile, range]], schema: Any, home: st
 
 
 def _batches(reader: Any, rows: range) -> Iterator[Any]:
-    """A row group cannot be entered in the middle, so the rows before ours are decoded and dropped."""
+    """A row group cannot be entered in the middle, so the rows before the wanted ones are decoded and dropped."""
     first = 0
     for group in range(reader.num_row_groups):
         count = reader.metadata.row_group(group).num_rows

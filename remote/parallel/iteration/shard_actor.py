@@ -9,7 +9,7 @@ from remote.calls.pickling import definitions, values
 
 
 class _LocalPickler(values.CopyingPickler):
-    """For a copy within this process, which has the script's classes and their globals."""
+    """Pickles for a copy within this process, so the script's classes need only be named."""
 
     def reduce_class(self, cls: type) -> Any:
         return definitions.known, (definitions.token_of(cls),)
@@ -38,7 +38,7 @@ class ShardActor:
         """The answers of the wanted shards, or of all.
 
         Shards that share the process must behave as if they did not: one may change the state, or reuse the memory
-        of another's answer. So all but the last get a copy of the one, and have a copy made of the other.
+        of another's answer. So each but the last gets a copy of the state, and its answer is copied too.
         """
         *others, last = (shard for shard in self._shards if wanted is None or shard in wanted)
         frozen = _frozen(state) if others else b""

@@ -14,7 +14,7 @@ from remote.resources import MIB
 PIECE_BYTES = 4 * MIB
 """Rows that do not lie side by side in memory are copied to be sent, so they go a piece at a time."""
 _SEQUENCE_PIECES = 8
-"""Of the whole sequence. Its items' sizes are unknown, and an object that they share travels with every piece."""
+"""A sequence is cut into this many pieces in all. Its items' sizes are unknown, and what they share goes with each."""
 
 
 class Piece(NamedTuple):
@@ -41,7 +41,7 @@ def is_a(value: object, module: str, name: str) -> bool:
 
 
 def cutter_of(data: Any) -> Cutter:
-    """For data in the client's memory."""
+    """Return the cutter for data that is in the client's memory."""
     if is_a(data, "numpy", "ndarray") and data.ndim:
         array = data.view(sys.modules["numpy"].ndarray) if is_a(data, "numpy", "memmap") else data
         return lambda rows: _array_pieces(array[rows.start : rows.stop])
@@ -107,7 +107,8 @@ def _table_pieces(table: Any) -> Iterator[Piece]:
         piece = table.slice(rows.start, len(rows))
         return piece if schema is None else piece.cast(pyarrow.schema(fields))
 
-    carried = cut(range(1)).nbytes  # a column's whole dictionary, so that its codes mean the same in every shard
+    # Every piece carries each column's whole dictionary, so that its codes mean the same in every shard.
+    carried = cut(range(1)).nbytes
     for run in _runs(range(len(table)), table.nbytes / max(PIECE_BYTES, 4 * carried)):
         yield Piece(_add_to_table, (cut(run), schema))
 

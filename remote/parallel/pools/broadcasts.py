@@ -1,4 +1,4 @@
-"""Calls to all of a pool's actors, and the record of those that an actor must have had before it may take work."""
+"""Calls to all of a pool's actors, and the record of the `set_state` calls that a new actor must get first."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Broadcast:
 
 
 class Broadcasts:
-    """One at a time, in order. For the dispatcher's thread."""
+    """Sends broadcasts one at a time, in order. Only the dispatcher's thread uses it."""
 
     def __init__(self) -> None:
         self.waiting: deque[Broadcast] = deque()
@@ -46,7 +46,7 @@ class Broadcasts:
         self.unrepeated = ""
         """The method whose effect a new actor would lack, until the next `set_state`."""
         self.loss: ErrorFactory | None = None
-        """The death of an actor that had had it."""
+        """The error from the death of an actor that had received the `unrepeated` call."""
 
     def state_after(self, version: int) -> PoolState | None:
         return next((state for state in self._states.values() if state.version > version), None)
@@ -57,7 +57,7 @@ class Broadcasts:
 
     @property
     def holds_work(self) -> bool:
-        """An item must not overtake a call that was made before it."""
+        """Whether items must wait, since an item must not overtake a broadcast that was made before it."""
         return bool(self.loss or (self.waiting and not self.waiting[-1].sent))
 
     @property
@@ -74,28 +74,26 @@ class Broadcasts:
             )
 
     def advance(self, members: list[PoolActor], is_starting: Callable[[PoolActor], bool]) -> bool:
-        """Send or conclude the first, if its time has come. Says whether anything changed."""
+        """Send or conclude the first broadcast, if its time has come, and say whether anything changed."""
         if not self.waiting:
             return False
         first = self.waiting[0]
         if first.sent:
-            answered = all(is_settled(future) for _, future in first.sent)  # read first: one may fail meanwhile
-            # Behind a broken link an actor lives on, and may lack the call. With a failed step, it is replaced.
-            lost = [
-                (each, future)
-                for each, future in first.sent
-                if each.prerequisite is not future and is_death(error_of(future))
-            ]
-            for member, future in lost:
-                member.prerequisite = future
-            return self._conclude(first) if answered else bool(lost)
+            # read first, since a call may fail meanwhile
+            answered = all(is_settled(future) for _, future in first.sent)
+            # An actor whose connection broke may be alive without the call. A failed prerequisite has it replaced.
+            any_lost = False
+            for member, future in first.sent:
+                if member.prerequisite is not future and is_death(error_of(future)):
+                    member.prerequisite, any_lost = future, True
+            return self._conclude(first) if answered else any_lost
         if first.repeated:
             targets = [member for member in members if member.working or not member.prerequisite]
         elif self.loss:
             self.waiting.popleft().fail(self.loss)
             return True
         elif not self.unrepeated and any(map(is_starting, members)):
-            return False  # they have their room, and should not miss it
+            return False  # actors that are about to start should not miss the call
         else:
             targets = [member for member in members if member.working]
         if targets:
@@ -112,12 +110,12 @@ class Broadcasts:
         if first.repeated:
             survivors = [future for future in futures if not is_death(error_of(future))]
             if not survivors and first.tries < TRIES:
-                return True  # it is sent again, to their replacements
+                return True  # the call is sent again, to the dead actors' replacements
             futures = survivors or futures
             if not any(error_of(future) for future in futures):
                 self._record(first, [member for member, _ in sent])
             elif not all(error_of(future) for future in futures):
-                self.unrepeated = first.method  # some have had it, and it cannot be trusted to work on others
+                self.unrepeated = first.method  # some actors took the call, but it may fail on new ones too
         self.waiting.popleft().answer.put(futures)
         return True
 

@@ -1,4 +1,4 @@
-"""The thread behind a pool or an executor. It keeps the actors up to strength, and gives a batch to whichever is free.
+"""The thread behind a pool or an executor. It starts and replaces actors, and gives a batch to whichever is free.
 
 Only that thread touches the actors and their records. Other threads post to it and wait for an answer, so Ctrl-C
 interrupts nothing but a wait.
@@ -31,26 +31,20 @@ from remote.resources import format_duration
 from remote.transport.event_loop import Waker
 
 _VACATING_S = 2.0
-"""A replacement is asked for once the dead actor's room is free, or after this long."""
+"""A replacement is asked for once the dead actor's resources are free, or after this long."""
 _POLL_S = 0.02
-"""How often to look at what cannot wake us."""
+"""How often to check whether those resources are free, which does not wake the thread."""
 _MOST_WAITING = 16
-"""Requests in the master's queue at a time, or as many as there are actors. A pool's size may be far too hopeful."""
+"""At most this many requests wait at the master, or as many as there are actors, since `size` may be far too large."""
 
 
 class Dispatcher:
-    """With `calls`, it is an executor's: it asks for further actors only when items wait for them."""
+    """An executor's dispatcher has `calls`, and asks for further actors only when items wait for them."""
 
-    def __init__(
-        self,
-        title: str,
-        definition: ActorDefinition,
-        options: opts.Checked,
-        size: int,
-        calls: ExecutorCalls | None = None,
-    ) -> None:
+    def __init__(self, title: str, definition: ActorDefinition, size: int, calls: ExecutorCalls | None = None) -> None:
         definition.payload = captured(definition.payload)
-        self.title, self._definition, self._options, self._client = title, definition, options, definition.client
+        self.title, self._definition, self._client = title, definition, definition.client
+        self._start_timeout_s = definition.options.get("start_timeout", opts.START_TIMEOUT_S)
         self.tracker = definition.tracker
         self._size, self._calls, self._concurrency = size, calls, definition.interface.concurrency
         self.slots = self._concurrency * (size if calls else 1)
@@ -62,11 +56,13 @@ class Dispatcher:
         self._broadcasts = Broadcasts()
         self._inbox: deque[WorkQueue | Broadcast] = deque()
         self._opening: SimpleQueue[ErrorFactory | None] | None = SimpleQueue()
+        """Takes the outcome that `open` waits for. It is None once the pool has opened."""
         self._starved_since = math.inf
+        """Since when there has been work, and every actor has been waiting for resources."""
         self._told_of_holding = False
         self._draining = self._disconnecting = self._ended = False
         self.error: ErrorFactory | None = None
-        """Why it takes no more work."""
+        """Why the dispatcher takes no more work."""
         self._woken = False
         self._waker: Waker | None = None
         self._thread = threading.Thread(target=self._run, name="xparl-pool", daemon=True)
@@ -74,7 +70,7 @@ class Dispatcher:
     # For any thread
 
     def open(self) -> None:
-        """Returns once every actor for which there is room has been built, and at least one."""
+        """Return once at least one actor has been built, and so has every other for which there are resources."""
         opening = self._opening
         assert opening
         try:
@@ -128,20 +124,22 @@ class Dispatcher:
         try:
             if self._calls:
                 self._calls.start()
-            self._add_member(first=True)
+            # The first actor waits, warns and fails as any actor does. Later ones wait silently, and without a limit.
+            self._add_member(quiet=False)
+            self._definition.options = self._definition.options | {"start_timeout": math.inf}
             while not self.error:
                 self._woken = False
                 deadline = self._step(time.monotonic())
                 queues = [member.call_queue for member in self._members]
                 wait_until(queues, lambda: self._woken or any(each.error for each in queues), deadline)  # noqa: B023
-        except BaseException as error:  # whoever waits must hear of it
+        except BaseException as error:  # whoever waits must hear of the error
             self.error = ErrorFactory(lambda error=error: error)  # type: ignore[misc]
         finally:
             self._end()
 
     def _step(self, now: float) -> float:
-        """Do all that can be done, and say by when to look again."""
-        draining = self._draining  # read first: what was posted before it is in the inbox
+        """Do all that can be done now, and return the time by which to look again."""
+        draining = self._draining  # read first, so that all that was posted before `drain` is in the inbox
         while self._inbox:
             task = self._inbox.popleft()
             if isinstance(task, WorkQueue):
@@ -183,7 +181,7 @@ class Dispatcher:
                     return
 
     def _load(self, member: PoolActor, actors: int) -> bool:
-        """Maps that run side by side take turns. Calls that run side by side in one actor each carry one item."""
+        """Send the actor a batch, if there is one. Maps take turns. With concurrent calls, a batch is one item."""
         for _ in range(len(self._works)):
             work = self._works[0]
             self._works.rotate(-1)
@@ -195,9 +193,10 @@ class Dispatcher:
     # Actors
 
     def _advance(self, member: PoolActor, now: float) -> None:
-        error = member.call_queue.error  # read first: replies come before it
+        error = member.call_queue.error  # read first, since the last replies arrive before this error
         member.batches = [batch for batch in member.batches if not batch.advance(now)]
-        busy = member.prerequisite and not is_settled(member.prerequisite)  # read first: it may fail at any moment
+        # read before its error, since it may fail at any moment
+        busy = member.prerequisite and not is_settled(member.prerequisite)
         error = (member.prerequisite and error_of(member.prerequisite)) or error
         error = error or next((batch.error for batch in member.batches if batch.error), None)
         if error:
@@ -210,7 +209,8 @@ class Dispatcher:
         if state := broadcasts.state_after(member.version):
             member.prerequisite, member.version = member.send(s.CALL, state.method, state.payload), state.version
         elif not (member.is_connected or member.batches):
-            member.prerequisite = member.send(s.CREATE, "", NOTHING)  # does nothing, so no item is blamed if it is dead
+            # This call does nothing but connect, so that no item is blamed if the actor turns out to be dead.
+            member.prerequisite = member.send(s.CREATE, "", NOTHING)
         elif not (member.working or broadcasts.under_way):
             if not broadcasts.unrepeated:
                 member.working, member.failed_starts = True, 0
@@ -268,22 +268,21 @@ class Dispatcher:
             for _ in range(min(missing, max(_MOST_WAITING, len(self._members) - waiting) - waiting)):
                 self._add_member()
 
-    def _add_member(self, failed_starts: int = 0, first: bool = False) -> None:
-        """The first waits, warns and fails as any actor does. The rest wait for as long as it takes, in silence."""
-        options = self._options if first else self._options | {"start_timeout": math.inf}
-        self._members.append(PoolActor(self._definition.request(options, quiet=not first), failed_starts, self.wake))
+    def _add_member(self, failed_starts: int = 0, quiet: bool = True) -> None:
+        self._members.append(PoolActor(self._definition.request(quiet=quiet), failed_starts, self.wake))
 
     def _is_starting(self, member: PoolActor) -> bool:
-        """It has room, or will know in a moment whether it has."""
+        """Whether the actor has been granted resources, or will know in a moment whether it has."""
         unanswered = not member.creation.answered.done() and self._client.is_master_present
         return not member.working and (unanswered or not member.waits_for_room)
 
     def _watch_for_room(self, now: float) -> float:
+        """Finish opening, or fail the work if no actor has got resources in time. Return when to look again."""
         members = self._members
         deadline = min((batch.cut_at for member in members for batch in member.batches), default=math.inf)
         if self._vacating:
             deadline = min(deadline, now + _POLL_S)
-        elif self._opening or self._broadcasts.waiting:  # the master may go away while we wait for its answer
+        elif self._opening or self._broadcasts.waiting:  # the master may go away before it answers
             deadline = min(deadline, now + 1)
         if self._opening:
             if any(member.working for member in members) and not any(map(self._is_starting, members)):
@@ -295,7 +294,7 @@ class Dispatcher:
         if members:
             members[0].creation.quiet = not starved
         self._starved_since = min(self._starved_since, now) if starved else math.inf
-        timeout_s = self._options.get("start_timeout", opts.START_TIMEOUT_S)
+        timeout_s = self._start_timeout_s
         if starved and now >= self._starved_since + timeout_s:
             waited = format_duration(timeout_s)
             absent = f"got no other in {waited}: the master at {self._client.access.address} is absent"
@@ -317,7 +316,7 @@ class Dispatcher:
         while True:
             try:
                 self._inbox.popleft().fail(self.error)
-            except IndexError:  # two threads may be at it
+            except IndexError:  # two threads may be emptying the inbox
                 return
 
     def _end(self) -> None:

@@ -74,13 +74,13 @@ class Executor(concurrent.futures.Executor):
         if not (initializer is None or callable(initializer)):
             raise TypeError(f"initializer must be a function, not {initializer!r}")
         self._retries = opts.whole_number(retries, "retries", least=0)
-        checked = arguments.options_for("remote.Executor", Tasks, options)
-        definition = arguments.definition_for(Tasks, checked, (initializer, tuple(initargs)), None, keeps=False)
+        args = initializer, tuple(initargs)
+        definition = arguments.define_actors("remote.Executor", Tasks, options, args, keeps=False)
         if max_workers is None:
-            max_workers = _capacity(definition.client, opts.resources(checked))
+            max_workers = _capacity(definition.client, opts.resources(definition.options))
         size = opts.whole_number(max_workers, "max_workers")
         self._calls = ExecutorCalls("call", self._retries, _TITLE)
-        self._dispatcher = dispatcher = Dispatcher(_TITLE, definition, checked, size, self._calls)
+        self._dispatcher = dispatcher = Dispatcher(_TITLE, definition, size, self._calls)
         self._max_workers = dispatcher.slots
         """Dask reads this, to know how many tasks to keep under way."""
         self._lock = threading.RLock()
@@ -88,7 +88,7 @@ class Executor(concurrent.futures.Executor):
         dispatcher.open()
         _unfinished[dispatcher] = self._calls
         atexit.unregister(_finish_all)
-        atexit.register(_finish_all)  # after the client's own handler, so as to run before it
+        atexit.register(_finish_all)  # registered after the client's handler, so as to run before it
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
         """Schedule `fn(*args, **kwargs)`. The arguments are captured now."""
@@ -105,7 +105,7 @@ class Executor(concurrent.futures.Executor):
             self._check()
             self._calls.queue.append(item)
             self._dispatcher.wake()
-            if ended := self._dispatcher.error:  # it may have ended without seeing the item
+            if ended := self._dispatcher.error:  # the dispatcher may have ended without seeing the item
                 self._dispatcher.join()
                 if not (future.running() or future.done()):
                     raise ended.make()

@@ -46,7 +46,7 @@ class ExecutorCalls(WorkQueue):
                 self._outcomes.put((item.key, outcome))
 
     def refresh(self, slots: int) -> bool:
-        expecting = not self.closed
+        expecting = not self.closed  # read first, since the last item is added before this is set
         while self.queue and self.queue[0].key.cancelled():
             self.queue.popleft().key.set_running_or_notify_cancel()
         return expecting
@@ -58,7 +58,7 @@ class ExecutorCalls(WorkQueue):
             self._outcomes.put((self._running.pop(), error))
 
     def end(self) -> None:
-        """Once the dispatcher has ended."""
+        """Let the thread finish. The dispatcher calls this when it ends."""
         self._outcomes.put(None)
 
     def join(self) -> None:
@@ -74,4 +74,4 @@ class ExecutorCalls(WorkQueue):
             else:
                 future.set_result(result)
                 del result
-            del entry, future, outcome  # or the result would live until the next
+            del entry, future, outcome  # or the result would stay in memory until the next one came

@@ -1,4 +1,4 @@
-"""joblib's tasks on an executor. Importing this imports joblib."""
+"""Run joblib's tasks on an executor. Importing this module imports joblib."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """One `map` or `imap`: it pulls its input no faster than its results are read, and puts those back in order.
 
-Three threads meet here: one feeds, the dispatcher's hands out, and one reads. Each counter has a single writer, and
-the rest goes through queues, so there is no lock that Ctrl-C could leave held.
+One thread feeds in the items, the dispatcher's thread hands them out, and a third reads the results. Each counter has a
+single writer, and the rest goes through queues, so there is no lock that Ctrl-C could leave held.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ from remote.shipping.state.views import Tracker
 
 _AHEAD_ITEMS = 16
 _AHEAD_BATCHES = 4
-"""For each actor, whichever is more."""
+"""The input is read ahead by this many items or this many batches for each actor, whichever is more."""
 _AHEAD_BYTES = 64 * MIB
-"""Of items, and again of results that are not yet read."""
+"""The most bytes of items that are read ahead, and also of results that wait to be read."""
 
 _Finished = tuple[list[int], Sequence[Outcome]]
 
@@ -66,26 +66,27 @@ class OrderedMap(WorkQueue):
         """Pull items while there is room."""
         queue, method = self.queue, self.method
         while self._has_room() and not (self._stopped or (until_results and not self._arrivals.empty())):
-            if (args := next(self._source, None)) is None:
+            args = next(self._source, None)
+            if args is None:
                 self._end_input()
                 return
             try:
                 payload = pickle_arguments(method, args, {})
-                if type(payload[1]) is Attached and not (needs := needs_of(payload)) <= self._needs:
-                    self._view = view_for(self._tracker, method, self._needs | needs)
-                    self._needs |= needs
+                if type(payload[1]) is Attached and not needs_of(payload) <= self._needs:
+                    needs = self._needs | needs_of(payload)
+                    self._view, self._needs = view_for(self._tracker, method, needs), needs
                 item = WorkItem(self._pulled, payload, self._view)
             except RemoteSerializeError as error:
                 self._arrivals.put(([self._pulled], [ErrorFactory(lambda error=error: error)]))  # type: ignore[misc]
             else:
                 self._bytes_pulled += item.size
                 queue.append(item)
-                if len(queue) <= self._slots:  # with more, no actor is idle for want of one
+                if len(queue) <= self._slots:  # with more items queued, no actor can be idle for lack of one
                     self._wake()
             self._pulled += 1
 
     def feed_in_background(self) -> None:
-        """So that an input that blocks, perhaps until it has seen a result, holds no result back."""
+        """Feed on another thread, so that an input that blocks, perhaps until it sees a result, holds none back."""
 
         def run() -> None:
             try:
@@ -121,7 +122,7 @@ class OrderedMap(WorkQueue):
     # Handing out
 
     def take(self, actors: int) -> list[WorkItem]:
-        self._held_up = True  # before looking, so that a result that is read meanwhile is not missed
+        self._held_up = True  # set before the check, so that a result that is read meanwhile is not missed
         # An item that has been out before may be the very one that the reader waits for.
         if self._is_backed_up() and self.queue and self.queue[0].key >= self._begun:
             return []
@@ -150,7 +151,8 @@ class OrderedMap(WorkQueue):
             self._slots = slots
             self._wake_feeder()
             self._arrivals.put(None)  # the reader may be the feeder
-        expecting = not (self._exhausted or self._stopped)  # read first: the last item comes before the end
+        # read first, since the last item is added before these are set
+        expecting = not (self._exhausted or self._stopped)
         if self._cancelled and self.queue:
             batch = [self.queue.popleft() for _ in range(len(self.queue))]
             self.deliver(batch, [ErrorFactory(CancelledError)] * len(batch))
@@ -168,7 +170,7 @@ class OrderedMap(WorkQueue):
     def results(
         self, ordered: bool, deadline: float = inf, feeding: bool = False
     ) -> Generator[tuple[int, Outcome], None, None]:
-        """Each item's position and outcome. With `feeding`, the input is pulled on this thread too."""
+        """Yield each item's position and outcome. With `feeding`, the input is pulled on this thread too."""
         early: dict[int, Outcome] = {}
         while not (self._exhausted and self._read == self._pulled):
             if feeding:
@@ -183,7 +185,10 @@ class OrderedMap(WorkQueue):
                 early.update(zip(arrival[0], arrival[1], strict=True))
                 order = iter(arrival[0])
                 del arrival
-                while (key := self._read if ordered else next(order, -1)) in early:
+                while True:
+                    key = self._read if ordered else next(order, -1)
+                    if key not in early:
+                        break
                     self._note_read(early[key])
                     yield key, early.pop(key)
         if self._input_error:

@@ -8,7 +8,7 @@ from operator import length_hint
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from remote.client.futures import ErrorFactory, FutureObject, error_of
-from remote.client.gathering import progress_bar
+from remote.client.output import progress_bar
 from remote.client.payloads import pickle_arguments, view_for, with_view
 from remote.options import actor_options as opts
 from remote.parallel import arguments
@@ -38,14 +38,13 @@ class Pool:
         **options: Unpack[opts.Options],
     ) -> None:
         self._size = opts.whole_number(size, "size")
-        checked = arguments.options_for("remote.Pool", cls, options)
-        definition = arguments.definition_for(cls, checked, args, kwargs)
+        definition = arguments.define_actors("remote.Pool", cls, options, args, kwargs)
         self._label, self._generators = definition.label, definition.interface.generators
-        self._dispatcher = Dispatcher(f"the pool of {self._label}", definition, checked, self._size)
+        self._dispatcher = Dispatcher(f"the pool of {self._label}", definition, self._size)
         self._dispatcher.open()
 
     def map(self, method: str, items: Iterable[Any], *, retries: int = 0, progress: bool = False) -> list[Any]:
-        """Call the method on each item, and give the results in order. It raises the first failure at once.
+        """Call the method on each item, and give the results in order. It raises the first error at once.
 
         An item whose actor dies runs again, up to `retries` times. One that raises never does.
         """
@@ -81,7 +80,7 @@ class Pool:
                 work.stop()
 
         generator = generate()
-        next(generator)  # one that has not begun would not run its `finally`
+        next(generator)  # a generator that has not begun would not run its `finally` when it is dropped
         return generator
 
     def set_state(self, method: str, /, *args: Any, **kwargs: Any) -> None:

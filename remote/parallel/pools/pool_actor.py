@@ -23,7 +23,7 @@ _TIMEOUT_S = 0.02
 
 
 class SentBatch:
-    """A batch on its way. Each of its items goes back to its work exactly once: finished, unstarted or lost."""
+    """A batch on its way. Each item goes back to its work queue exactly once: finished, unstarted or lost."""
 
     def __init__(self, work: WorkQueue, batch: list[WorkItem], member: PoolActor) -> None:
         self.work, self._batch, self._member = work, batch, member
@@ -37,7 +37,7 @@ class SentBatch:
 
     @property
     def error(self) -> ErrorFactory | None:
-        """An item's own error is part of the answer, so this means that the actor is lost."""
+        """The error with which the actor was lost, if it was. An item's own error is part of the answer instead."""
         return error_of(self._answer)
 
     def advance(self, now: float) -> bool:
@@ -72,7 +72,7 @@ class SentBatch:
 
     def lose(self, error: ErrorFactory, for_good: bool) -> None:
         """`for_good` says that no other actor can be had either."""
-        if for_good:  # they wait with the rest, to be told of the cluster's end and not of one actor's
+        if for_good:  # the items then fail with the others, with the cluster's error and not one actor's
             self.work.give_back(self._batch)
         else:
             self.work.lose(self._batch, error, self._member.driver.state.location.preempted)
@@ -87,13 +87,13 @@ class PoolActor:
         self.creation = self.driver.creation
         self.creation.answered.add_done_callback(wake)
         self.prerequisite: FutureObject[Any] | None = self.watch(self.driver.construction)
-        """What must succeed before it can take work: its constructor, a repeated `set_state`, or a new connection."""
+        """The call that must succeed before the actor takes work: its constructor, a `set_state`, or a reconnect."""
         self.version = 0
-        """The latest `set_state` that it has had."""
+        """The version of the latest `set_state` that the actor has had."""
         self.working = False
-        """It has been let in, having had all that the others have had."""
+        """The actor may take work, since it has had every broadcast that the others have had."""
         self.failed_starts = failed_starts
-        """How many in a row have failed to start in its place."""
+        """How many actors in a row failed to start before this one was asked for."""
         self.batches: list[SentBatch] = []
 
     def watch(self, future: FutureObject[Any]) -> FutureObject[Any]:
@@ -114,5 +114,5 @@ class PoolActor:
 
 
 def is_death(error: ErrorFactory | None) -> bool:
-    """As against an error that the user's code raised."""
+    """Whether the error says that the actor is lost, and was not raised by the user's code."""
     return error is not None and isinstance(error.make(), ActorDiedError | ClusterError)

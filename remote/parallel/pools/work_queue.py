@@ -18,7 +18,7 @@ from remote.shipping.state.views import View
 Outcome = Payload | ErrorFactory
 
 _BATCH_S = 0.005
-"""Long enough for a round trip to count for little, and short enough for nobody to wait on it."""
+"""How long a batch should take: enough to make a round trip count for little, and too little to hold anybody up."""
 _MOST_ITEMS = 512
 _GROWTH = 4
 
@@ -28,7 +28,7 @@ class WorkItem:
 
     def __init__(self, key: Any, payload: Payload, view: View) -> None:
         self.view = view
-        """The program's state when it was submitted."""
+        """The program's state when the item was submitted."""
         self.key, self.payload, self.size = key, values.captured(payload), values.size_of(payload)
         self.alone = items.is_large(payload)
         self.deaths = 0
@@ -59,26 +59,25 @@ class BatchSizer:
 
 
 class WorkQueue(abc.ABC):
-    """Others only append to `queue`. The methods are for the dispatcher's thread."""
+    """The methods are for the dispatcher's thread. Other threads only append to `queue`."""
 
     def __init__(self, method: str, retries: int, shared: bytes = b"") -> None:
         self.method, self.shared, self._policy = method, shared, for_item(retries)
         self.queue: deque[WorkItem] = deque()
         self.sizer = BatchSizer()
         self.out = 0
-        """Items that actors have."""
+        """How many items are with actors now."""
 
     def take(self, actors: int) -> list[WorkItem]:
-        """The next batch, which leaves the other actors their share."""
+        """Return the next batch, which is small enough to leave the other actors their share."""
         queue, size = self.queue, 0
         batch: list[WorkItem] = []
         for _ in range(min(self.sizer.size, -(-len(queue) // actors))):
-            if batch and (
-                queue[0].alone or batch[0].alone or size >= items.BATCH_BYTES or queue[0].view is not batch[0].view
-            ):
+            item = queue[0]
+            if batch and (item.alone or batch[0].alone or size >= items.BATCH_BYTES or item.view is not batch[0].view):
                 break
             batch.append(queue.popleft())
-            size += batch[-1].size
+            size += item.size
         self.out += len(batch)
         return batch
 
@@ -91,7 +90,7 @@ class WorkQueue(abc.ABC):
         self.deliver(batch, outcomes)
 
     def lose(self, batch: list[WorkItem], error: ErrorFactory, preempted: bool = False) -> None:
-        """Their actor has died. In a batch nobody knows whose doing that was, so each runs again alone, blameless."""
+        """Retry or fail items whose actor died. Any item of a batch may be the cause, so each is retried alone."""
         first = batch[0]  # An item that has used up a retry travels alone, so the first speaks for the batch.
         decision = self._policy.decide("preempted" if preempted else "crashed", first.deaths, in_batch=len(batch) > 1)
         if decision == "retry":

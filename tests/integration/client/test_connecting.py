@@ -160,7 +160,7 @@ def test_the_embedded_cluster_goes_however_the_program_ends(machine, ending):
     assert not list(machine.project.glob("xparl*"))
 
 
-def test_any_failure_to_upload_fails_the_actor(monkeypatch):
+def test_any_error_in_an_upload_fails_the_actor(monkeypatch):
     def upload(*_):
         raise OSError("Too many open files")
 

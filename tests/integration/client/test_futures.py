@@ -123,7 +123,7 @@ def test_gather_keeps_the_order_and_can_return_errors(held, gate, capsys):
     assert isinstance(error, ValueError) and value == 1 and remote.gather([]) == []
 
 
-def test_gather_raises_the_first_failure_in_time_without_waiting_for_the_rest(held):
+def test_gather_raises_the_earliest_error_without_waiting_for_the_rest(held):
     probe = LazyProbe()
     first, second = probe.run(int, "first"), probe.run(int, "second")
     for _ in ("as they come", "once both are there"):

@@ -30,7 +30,7 @@ def probe(shared):
 
 
 @pytest.fixture
-def failure(probe):
+def error_from(probe):
     """Gives the error that the caller sees when the actor raises `make()`."""
 
     def run(make):
@@ -46,8 +46,8 @@ def failure(probe):
     return run
 
 
-def test_a_plain_error_arrives_with_its_type_text_place_and_cause(failure, probe):
-    error = failure(lambda: KeyError("lr"))
+def test_a_plain_error_arrives_with_its_type_text_place_and_cause(error_from, probe):
+    error = error_from(lambda: KeyError("lr"))
     assert isinstance(error, KeyError) and error.args == error.cause.args == ("lr",) and type(error.cause) is KeyError
     assert str(error).startswith(
         f"Probe.run raised KeyError: 'lr' (actor {remote.info(probe).id} on {socket.gethostname()})"
@@ -57,7 +57,7 @@ def test_a_plain_error_arrives_with_its_type_text_place_and_cause(failure, probe
     assert isinstance(twin, KeyError) and isinstance(twin, RemoteError) and str(twin) == str(error)
 
 
-def test_errors_that_pickle_cannot_rebuild(failure):
+def test_errors_that_pickle_cannot_rebuild(error_from):
     class TwoArguments(Exception):
         def __init__(self, step, loss):
             super().__init__(f"loss {loss} at {step}")
@@ -72,19 +72,19 @@ def test_errors_that_pickle_cannot_rebuild(failure):
         def __str__(self):
             raise RuntimeError
 
-    error = failure(lambda: TwoArguments(3, 0.5))
+    error = error_from(lambda: TwoArguments(3, 0.5))
     assert isinstance(error, TwoArguments) and error.step == 3 and "TwoArguments: loss 0.5 at 3" in str(error)
-    error = failure(Locked)
+    error = error_from(Locked)
     assert isinstance(error, Locked) and error.code == 7 and "Locked: held" in str(error)
-    assert isinstance(failure(Mute), Mute)
+    assert isinstance(error_from(Mute), Mute)
 
 
-def test_errors_keep_their_fields(failure):
-    error = failure(lambda: OSError(errno.EACCES, "denied", "/data"))
+def test_errors_keep_their_fields(error_from):
+    error = error_from(lambda: OSError(errno.EACCES, "denied", "/data"))
     assert isinstance(error, PermissionError) and (error.errno, error.filename) == (errno.EACCES, "/data")
-    assert failure(lambda: subprocess.CalledProcessError(3, "make")).returncode == 3
-    assert failure(lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad")).reason == "bad"
-    assert failure(lambda: SyntaxError("bad", ("config.py", 4, 1, "x ="))).lineno == 4
+    assert error_from(lambda: subprocess.CalledProcessError(3, "make")).returncode == 3
+    assert error_from(lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad")).reason == "bad"
+    assert error_from(lambda: SyntaxError("bad", ("config.py", 4, 1, "x ="))).lineno == 4
 
 
 @pytest.mark.parametrize(
@@ -92,23 +92,23 @@ def test_errors_keep_their_fields(failure):
     [StopIteration, StopAsyncIteration, SystemExit, KeyboardInterrupt, GeneratorExit, exceptions.ResourceError,
      exceptions.ClusterError, exceptions.FutureObjectEmpty, ActorDiedError],
 )  # fmt: skip
-def test_some_types_are_never_taken_on(failure, kind):
-    error = failure(lambda: kind("why"))
+def test_some_types_are_never_taken_on(error_from, kind):
+    error = error_from(lambda: kind("why"))
     assert type(error) is RemoteError and isinstance(error.cause, kind) and f"{kind.__name__}: why" in str(error)
 
 
-def test_the_traceback_arrives_whatever_the_error_is_chained_to(failure):
+def test_the_traceback_arrives_whatever_the_error_is_chained_to(error_from):
     def chained():
         error = RuntimeError("outer")
         error.__cause__ = ValueError("never raised")
         return error
 
-    assert "never raised" in str(failure(chained))
+    assert "never raised" in str(error_from(chained))
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="exception groups came with Python 3.11")
-def test_an_exception_group_arrives_with_its_members(failure):
-    error = failure(lambda: builtins.ExceptionGroup("tasks", [ValueError("one")]))
+def test_an_exception_group_arrives_with_its_members(error_from):
+    error = error_from(lambda: builtins.ExceptionGroup("tasks", [ValueError("one")]))
     assert "ValueError: one" in str(error) and type(error.exceptions[0]) is ValueError
 
 

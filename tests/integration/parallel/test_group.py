@@ -67,7 +67,7 @@ def test_groups_side_by_side_have_their_own_ports_and_keep_their_classes_options
     ],
     ids=["raises", "dies", "dies once it is built"],
 )
-def test_one_ranks_failure_ends_those_that_wait_for_it(client, capsys, trouble, error):
+def test_one_ranks_error_ends_those_that_wait_for_it(client, capsys, trouble, error):
     with pytest.raises(error):
         remote.group(Rank, 3, args=(trouble,))
     assert client.actor_num == 0 and "never read" not in capsys.readouterr().err

@@ -319,7 +319,7 @@ def test_a_state_outlives_one_death_but_one_that_kills_every_actor_is_refused(tm
         assert pool.map("add", [1]) == [1] and (tmp_path / "always").read_text() == "..."
 
 
-def test_an_actor_whose_link_loses_a_state_does_not_work_without_it(tmp_path):
+def test_an_actor_whose_connection_loses_a_state_does_not_work_without_it(tmp_path):
     with remote.Pool(Hand, 2) as pool, ThreadPoolExecutor(1) as thread:
         call_queue = pool._dispatcher._members[0].call_queue
         call_queue._stream.outbox = collections.deque()  # from here on nothing gets through
@@ -396,7 +396,7 @@ def test_a_pool_that_can_never_fit_or_finds_no_room_in_time_says_so(embedded, tm
         assert pool.map("add", [1]) == [1]
 
 
-def test_to_be_preempted_while_starting_is_no_failure_to_start(tmp_path, monkeypatch):
+def test_to_be_preempted_while_starting_is_not_a_failed_start(tmp_path, monkeypatch):
     def stall_the_second_time():
         if tally(tmp_path / "states") == 2:
             hold(tmp_path / "gate")

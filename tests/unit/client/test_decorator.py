@@ -21,6 +21,15 @@ class Abstract(abc.ABC, Plain._original):
     def register(self):
         raise AssertionError("loading must not call this")
 
+class Meta(type):
+    def __new__(mcs, name, bases, namespace):
+        return type.__new__(mcs, name, bases, namespace)
+
+@remote.remote_class(n_cpu=2)
+class WithMeta(Plain._original, metaclass=Meta):
+    def __init__(self, n=1):
+        super(WithMeta, self).__init__(n)
+
 @remote.remote_class(n_cpu=2)
 class OldStyle(abc.ABC, Plain._original):
     def __init__(self, n=1):
@@ -34,13 +43,13 @@ class Grandchild(Child):
     def __init__(self, n=1):
         super().__init__(n)
 
-classes = [Plain, Abstract, OldStyle, Child, Grandchild]
+classes = [Plain, Abstract, WithMeta, OldStyle, Child, Grandchild]
 state = [(cls._original(5), cls) for cls in classes]
 """
 CHECKS = """
 from remote.client.decorator import RemoteClass, options_of
 from remote.resources import UNIT
-assert [cls.__name__ for _, cls in state] == ["Plain", "Abstract", "OldStyle", "Child", "Grandchild"]
+assert [cls.__name__ for _, cls in state] == ["Plain", "Abstract", "WithMeta", "OldStyle", "Child", "Grandchild"]
 for instance, cls in state:
     assert type(cls) is RemoteClass and options_of(cls) == {"n_cpu": 2 * UNIT}
     assert type(instance) is cls._original and instance.twin().n == 5 and cls._original(7).n == 7
