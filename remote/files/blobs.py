@@ -18,7 +18,7 @@ _ABANDONED_S = 3600.0
 
 
 def sync(path: Path | str) -> None:
-    """Wait until the file, or the folder's list of names, is on the disk."""
+    """Wait until a file, or a folder's list of names, is on the disk."""
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
@@ -43,7 +43,7 @@ class BlobWriter:
         self.written += len(data)
 
     def finish(self, synced: bool = False) -> None:
-        """With `synced`, the blob survives a power cut."""
+        """Verify the blob and give it its name. With `synced`, it survives a power cut."""
         if self._hash.hexdigest() != self.digest:
             raise ClusterError("the shipped files were damaged on the way: their SHA-256 does not match")
         self._partial.commit(self._target, synced)
@@ -63,7 +63,7 @@ class BlobFolder:
         return (self.folder / str(digest)).exists()
 
     def size(self) -> int:
-        """Of the whole blobs. They are counted once, and then kept up with by `note_added` until the next `trim`."""
+        """Return the bytes in complete blobs. The sum is cached until the next `drop`, and `note_added` updates it."""
         if self._size is None:
             self._size = sum(status.st_size for path, status in self._listing() if path.suffix != ".part")
         return self._size
@@ -73,11 +73,11 @@ class BlobFolder:
             self._size += size
 
     def trim(self, in_use: Container[str]) -> None:
-        """Drop the oldest unused blobs beyond the cache's limit. A fresh one may be about to be used."""
+        """Drop the oldest unused blobs beyond the cache's limit. Fresh blobs stay, as they may be about to be used."""
         self.drop(self.surplus(in_use))
 
     def surplus(self, in_use: Container[str]) -> list[Path]:
-        """What `trim` would drop. Safe from any thread."""
+        """Return the files that `trim` would drop. This is safe from any thread."""
         found, now, spare = [], time.time(), limits.BLOB_CACHE_BYTES
         for path, status in sorted(self._listing(), key=lambda entry: -entry[1].st_mtime):
             age_s = now - status.st_mtime
@@ -85,13 +85,13 @@ class BlobFolder:
                 if age_s > _ABANDONED_S:
                     found.append(path)
             elif path.name not in in_use:
-                spare -= max(status.st_size, limits.BLOB_CACHE_BYTES // 1000)  # which also bounds their number
+                spare -= max(status.st_size, limits.BLOB_CACHE_BYTES // 1000)  # This also bounds the number of blobs.
                 if spare < 0 and age_s > _FRESH_S:
                     found.append(path)
         return found
 
     def drop(self, surplus: Iterable[Path]) -> None:
-        """A blob that has been touched since it was listed is about to be used, and stays."""
+        """Remove the files, except any that was touched since it was listed, and so is about to be used."""
         self._size = None
         for path in surplus:
             with contextlib.suppress(FileNotFoundError):
@@ -101,8 +101,6 @@ class BlobFolder:
     def _listing(self) -> list[tuple[Path, os.stat_result]]:
         listing = []
         for path in self.folder.iterdir():
-            try:
+            with contextlib.suppress(FileNotFoundError):  # A writer elsewhere has just renamed its partial file.
                 listing.append((path, path.stat()))
-            except FileNotFoundError:  # a writer in another thread or process has just finished
-                continue
         return listing

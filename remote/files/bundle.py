@@ -1,7 +1,7 @@
 """A program's shipped files as one archive, named by its SHA-256.
 
-For each file it holds a header (`_HEADER`: the name's length, the mode, the size), the name, and the content. Every
-job unpacks one, and `zipfile` would cost each of them over a mebibyte of copied pages.
+For each file the archive holds a header (the name's length, the mode, the size), the name, and the content. It is not a
+zip file, because every job unpacks one and `zipfile` would cost each over a mebibyte of copied pages.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from remote.system.atomic import PartialFile
 
 _HEADER = struct.Struct(">HHQ")
 _SHIPPED_MTIME = 1_000_000_000
-"""Unpacked files get this time, by which those that a job has not changed are known."""
+"""Unpacked files get this modification time, so a file that still has it has not been changed by the job."""
 
 
 def digest_of(data: bytes) -> str:
@@ -25,7 +25,7 @@ def digest_of(data: bytes) -> str:
 
 
 def pack(files: Mapping[str, Path], onto: bytes = b"") -> bytes:
-    """Equal files give equal bytes."""
+    """Return the archive `onto` with `files` added. Equal files always give equal bytes."""
     parts = [onto]
     for text, path in sorted(files.items()):
         name, content = os.fsencode(text), path.read_bytes()
@@ -34,11 +34,12 @@ def pack(files: Mapping[str, Path], onto: bytes = b"") -> bytes:
 
 
 def _entries(archive: Path) -> Iterator[tuple[bytes, int, int, int, int]]:
-    """Each file's name, mode and size, and the descriptor and offset to read it at. Raises `ValueError`."""
+    """Yield each file's name, mode, size, and descriptor and offset for reading. Damage raises `ValueError`."""
     with open(archive, "rb", buffering=0) as file:
         fd, offset = file.fileno(), 0
         end = os.fstat(fd).st_size
         while offset < end:
+            # A truncated header is padded to a huge size, which the check below rejects.
             length, mode, size = _HEADER.unpack(os.pread(fd, _HEADER.size, offset).ljust(_HEADER.size, b"\xff"))
             name = os.pread(fd, length, offset + _HEADER.size)
             offset += _HEADER.size + length + size
@@ -48,11 +49,12 @@ def _entries(archive: Path) -> Iterator[tuple[bytes, int, int, int, int]]:
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Files that are already there, from an earlier attempt of the job, are kept."""
+    """Unpack the archive. Files that an earlier attempt of the job has left in `folder` are kept."""
     top, made = os.fsencode(folder), set()
     for name, mode, size, source, offset in _entries(archive):
         path = top + b"/" + name
-        if (parent := path.rpartition(b"/")[0]) not in made:
+        parent = path.rpartition(b"/")[0]
+        if parent not in made:
             os.makedirs(parent, exist_ok=True)
             made.add(parent)
         if os.access(path, os.F_OK):
@@ -67,12 +69,12 @@ def unpack(archive: Path, folder: Path) -> None:
 
 
 def places(archive: Path) -> dict[bytes, tuple[int, int]]:
-    """Each file's offset in the archive, and its size."""
+    """Return each file's offset in the archive, and its size."""
     return {name: (offset, size) for name, _, size, _, offset in _entries(archive)}
 
 
 def unchanged(archive: Path, folder: Path) -> Iterator[Path]:
-    """The files in `folder` that are still as they were unpacked."""
+    """Yield the files in `folder` that are still as they were unpacked."""
     for name, _, size, _, _ in _entries(archive):
         path = folder / os.fsdecode(name)
         with contextlib.suppress(OSError):
@@ -82,7 +84,7 @@ def unchanged(archive: Path, folder: Path) -> Iterator[Path]:
 
 
 def remove_unchanged(archive: Path, folder: Path) -> None:
-    """Leave only what the job wrote."""
+    """Remove the unchanged files, their cached bytecode and any emptied folders, to leave only what the job wrote."""
     shipped = list(unchanged(archive, folder))
     parents = {parent for path in shipped for parent in path.parents if parent.is_relative_to(folder)}
     for path in [*shipped, *(cached for parent in parents for cached in parent.glob("__pycache__/*.pyc"))]:

@@ -1,4 +1,4 @@
-"""What a job has written in its folder on the worker, and what of that nobody has fetched.
+"""Finds the files that a job has written in its folder on the worker, and which of them nobody has fetched.
 
 A file's name says where it lies:
 
@@ -21,46 +21,46 @@ from remote.files.receipts import stamp_of
 from remote.protocol.messages import FileEntry, Receipt
 
 EARLIER = "_before_attempt_"
-"""With a number, it names the folder that holds what was in `files/` when that attempt began."""
+"""Followed by an attempt's number, this names the folder with what was in `files/` when that attempt began."""
 
-_OURS = re.compile(rb"files|mirror|cwd|user|receipts|oom|discarded(\.\d+)?|(claim|log)\.\d+")
-"""All else in a job's folder is the job's work. Podman leaves `oom`."""
+_RESERVED = re.compile(rb"files|mirror|cwd|user|receipts|oom|discarded(\.\d+)?|(claim|log)\.\d+")
+"""The names that xparl uses in a job's folder, and `oom`, which Podman leaves. All else is the job's output."""
 _CACHE = b"__pycache__"
-_GONE = (FileNotFoundError, NotADirectoryError)
+_MISSING = (FileNotFoundError, NotADirectoryError)
 
 
 def cwd_of(folder: Path) -> bytes:
-    """The client's working folder, for a job that has a mirror."""
+    """Return the client's working folder if the job has a mirror, and otherwise an empty path."""
     try:
         return (folder / "cwd").read_bytes()
-    except _GONE:
+    except _MISSING:
         return b""
 
 
 def beside(folder: Path) -> list[bytes]:
-    """The names in the job's folder that are the job's work."""
+    """Return the names of the outputs that lie beside the private folder."""
     try:
-        return sorted(name for name in os.listdir(os.fsencode(folder)) if not _OURS.fullmatch(name))
-    except _GONE:
+        return sorted(name for name in os.listdir(os.fsencode(folder)) if not _RESERVED.fullmatch(name))
+    except _MISSING:
         return []
 
 
 def entries(folder: Path, shipped: Container[bytes] = (), with_beside: bool = True) -> Iterator[FileEntry]:
-    """The job's work, in a fixed order. It includes what was fetched by command, and not what went home."""
+    """Yield the job's outputs in a fixed order. Fetched files count, but not those written back to their client."""
     known, top = receipts.read(folder), os.fsencode(folder)
     private = [(top + b"/files", b"")]
     private += [(top + b"/" + name, b"../" + name) for name in (beside(folder) if with_beside else ())]
     for start, prefix in private:
         for name, status, _ in _walk(start, prefix):
-            if stat.S_ISLNK(status.st_mode):  # here a link to one of the job's own files counts as a copy of it
+            if stat.S_ISLNK(status.st_mode):  # Here a symbolic link to one of the job's own files counts as a copy.
                 with contextlib.suppress(OSError):
                     status = real_path(folder, name).stat()
             if stat.S_ISREG(status.st_mode) and name and name not in shipped:
                 yield FileEntry(name, stamp_of(status), status.st_mode, receipt=known.get(name))
     cwd = cwd_of(folder)
     for name, status, is_leaf in _walk(top + b"/mirror", b"/"):
-        if is_leaf and _is_work(name, status, known, cwd):
-            with contextlib.suppress(*_GONE):
+        if is_leaf and _is_output(name, status, known, cwd):
+            with contextlib.suppress(*_MISSING):
                 link = os.readlink(top + b"/mirror" + name) if stat.S_ISLNK(status.st_mode) else b""
                 yield FileEntry(name, stamp_of(status), status.st_mode, link, known.get(name))
 
@@ -77,8 +77,8 @@ def size_of(files: Iterable[FileEntry]) -> int:
     return sum(entry.stamp[0] for entry in files if stat.S_ISREG(entry.mode))
 
 
-def _is_work(name: bytes, status: os.stat_result, known: Mapping[bytes, Receipt], cwd: bytes) -> bool:
-    """For a file or an empty folder in the mirror. A placeholder is a socket file."""
+def _is_output(name: bytes, status: os.stat_result, known: Mapping[bytes, Receipt], cwd: bytes) -> bool:
+    """Return whether a file or empty folder in the mirror is output. Placeholders, which are sockets, are not."""
     receipt = known.get(name)
     if stat.S_ISDIR(status.st_mode):
         leads_to_cwd = (cwd + b"/").startswith(name.rstrip(b"/") + b"/")
@@ -89,9 +89,9 @@ def _is_work(name: bytes, status: os.stat_result, known: Mapping[bytes, Receipt]
 
 
 def _walk(top: bytes, prefix: bytes, with_caches: bool = False) -> Iterator[tuple[bytes, os.stat_result, bool]]:
-    """Each name and status, parents first, and whether nothing lies beneath it. Links are not followed.
+    """Yield each name, parents first, with its status and whether it is a leaf. Symbolic links are not followed.
 
-    What cannot be examined passes for a regular file, so that it is kept, and an attempt to fetch it says why.
+    An entry that cannot be examined counts as a regular file, so that it is kept and a fetch of it reports the error.
     """
     pending = [(top, prefix)]
     while pending:
@@ -102,7 +102,7 @@ def _walk(top: bytes, prefix: bytes, with_caches: bool = False) -> Iterator[tupl
             if is_folder and not with_caches and path.endswith(b"/" + _CACHE):
                 continue
             inside = sorted(os.listdir(path), reverse=True) if is_folder else []
-        except _GONE:
+        except _MISSING:
             continue
         except OSError:
             status, inside = os.stat_result((stat.S_IFREG, *[0] * 9), {"st_mtime_ns": 0}), []
@@ -116,7 +116,7 @@ def path_of(folder: Path, name: bytes) -> Path:
 
 
 def real_path(folder: Path, name: bytes) -> Path:
-    """Raises `PermissionError` if the name, or a link on its way, leads out of the job's files."""
+    """Resolve the name. Raise `PermissionError` if it, or a symbolic link in it, leads out of the job's files."""
     real = Path(os.path.realpath(path_of(folder, name)))
     if not real.is_relative_to(Path(os.path.realpath(folder), _split(name)[0])):
         raise PermissionError(f"{os.fsdecode(name)} is outside the job's folder")
@@ -124,23 +124,24 @@ def real_path(folder: Path, name: bytes) -> Path:
 
 
 def _split(name: bytes) -> tuple[str, str]:
+    """Return the entry of the job's folder that holds `name`, and the path below that entry."""
     part, rest = b"mirror" if name.startswith(b"/") else b"files", name
     if name.startswith(b"../"):
         first, _, after = name[3:].partition(b"/")
-        if first not in (b"", b".", b"..") and not _OURS.fullmatch(first):
+        if first not in (b"", b".", b"..") and not _RESERVED.fullmatch(first):
             part, rest = first, after
     return os.fsdecode(part), os.fsdecode(rest.lstrip(b"/"))
 
 
 def places(files: Iterable[FileEntry], cwd: bytes) -> Iterator[tuple[FileEntry, Path]]:
-    """Where each goes in a folder of results. No two get the same place."""
+    """Yield each file with its path in a folder of results. No two files get the same path."""
     home, taken = Path(os.fsdecode(cwd)), set()
     for entry in files:
         place = Path(os.fsdecode(entry.name))
-        if place.is_absolute():
-            place = (
-                place.relative_to(home) if cwd and place.is_relative_to(home) else Path("_outside", *place.parts[1:])
-            )
+        if place.is_absolute() and cwd and place.is_relative_to(home):
+            place = place.relative_to(home)
+        elif place.is_absolute():
+            place = Path("_outside", *place.parts[1:])
         elif entry.name.startswith(b"../"):
             place = Path("" if entry.name.startswith(b"../" + EARLIER.encode()) else "_above", *place.parts[1:])
         while place in taken:
@@ -150,7 +151,7 @@ def places(files: Iterable[FileEntry], cwd: bytes) -> Iterator[tuple[FileEntry, 
 
 
 def prune_mirror(folder: Path, may_go_on: Callable[[], bool]) -> None:
-    """Leave only the job's work there. `may_go_on` is asked before each removal, as a new attempt may begin."""
+    """Leave only outputs in the mirror. `may_go_on` is asked before each removal, as a new attempt may begin."""
     top = os.fsencode(folder / "mirror")
     if not os.path.isdir(top):
         return
@@ -158,19 +159,20 @@ def prune_mirror(folder: Path, may_go_on: Callable[[], bool]) -> None:
     for name, status, is_leaf in reversed(list(_walk(top, b"/", with_caches=True))):
         is_folder = stat.S_ISDIR(status.st_mode)
         is_cached = _CACHE in name.split(b"/")[: None if is_folder else -1]
-        if is_cached or not (is_leaf and _is_work(name, status, known, cwd)):
+        if is_cached or not (is_leaf and _is_output(name, status, known, cwd)):
             if not may_go_on():
                 return
-            with contextlib.suppress(OSError):  # a folder may still hold something
+            with contextlib.suppress(OSError):  # A folder may not be empty.
                 (os.rmdir if is_folder else os.unlink)(top + name)
 
 
 def remove_tree(path: Path) -> None:
-    """Also where the job has made a folder read-only. Raises `OSError` if something is left."""
+    """Remove a tree, even where the job has made a folder read-only. Raise `OSError` if something is left."""
     pending, folders = [os.fsencode(path)], []
     while pending:
-        with contextlib.suppress(*_GONE):
-            mode = os.lstat(each := pending.pop()).st_mode
+        each = pending.pop()
+        with contextlib.suppress(*_MISSING):
+            mode = os.lstat(each).st_mode
             if stat.S_ISDIR(mode):
                 if ~mode & stat.S_IRWXU:
                     os.chmod(each, stat.S_IRWXU)
@@ -179,5 +181,5 @@ def remove_tree(path: Path) -> None:
             else:
                 os.unlink(each)
     for each in reversed(folders):
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*_MISSING):
             os.rmdir(each)

@@ -1,1 +1,4 @@
-"""`XPARL_HOME`: a user's stored tokens, daemon records and rescued files."""
+"""A user's `XPARL_HOME`: stored tokens, records of daemons, and rescued files.
+
+Start with `locations.py`, which shows the layout.
+"""

@@ -16,7 +16,7 @@ DaemonRole = Literal["master", "worker", "monitor", "launcher"]
 
 
 class Daemon(msgspec.Struct, frozen=True):
-    """A recorded process. A pid alone could by now be somebody else's."""
+    """A recorded process. The boot id and start time tell it from a later process that has the same pid."""
 
     role: DaemonRole
     address: str
@@ -24,7 +24,7 @@ class Daemon(msgspec.Struct, frozen=True):
     boot_id: str
     start_ticks: int | None
     with_master: bool = False
-    """For a worker: `xparl start` ran it."""
+    """For a worker, whether `xparl start` started it along with a master."""
 
     @classmethod
     def of_this_process(cls, role: DaemonRole, address: Address, with_master: bool = False) -> Daemon:
@@ -46,7 +46,7 @@ class Daemon(msgspec.Struct, frozen=True):
 
 
 def _start_ticks(pid: int) -> int | None:
-    """When the process started, in ticks since boot, which no change of the clock moves. None if it has ended."""
+    """Return the start in ticks since boot, which no change of the clock moves, or None if the process has ended."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
@@ -55,7 +55,7 @@ def _start_ticks(pid: int) -> int | None:
 
 
 def running_daemons() -> list[Daemon]:
-    """This user's daemons on this machine. Records of those that have ended are removed."""
+    """Return this user's daemons on this machine, and remove the records of those that have ended."""
     daemons = []
     for path in sorted((host_folder() / "daemons").glob("*.json")):
         try:

@@ -29,7 +29,7 @@ def host_folder() -> Path:
 
 
 def state_folder(port: int, state_dir: Path | None) -> Path:
-    """Of the cluster with that port, on this machine."""
+    """Return this machine's state folder for the cluster with that port."""
     hosts = state_dir.expanduser().absolute() if state_dir else host_folder().parent
     return hosts / host_folder().name / str(port)
 
@@ -43,7 +43,7 @@ def private_folder(path: Path) -> Path:
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """Replace the file in one step."""
+    """Replace the file atomically with one that only its owner can read."""
     with PartialFile(private_folder(path.parent)) as partial:
         partial.file.write(data)
         partial.commit(path, synced=True)

@@ -1,4 +1,4 @@
-"""Removing a worker's temporary folder without the files in it that nobody has fetched."""
+"""Removes a worker's temporary folder, after moving out the files that nobody has fetched."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from remote.resources import format_size
 
 
 def place() -> Path:
-    """Where such files go, each job's in a folder named by its id."""
+    """Return the folder for rescued files. Each job's go in a subfolder that is named by its id."""
     return locations.root() / "unfetched"
 
 
 def clear_away(temporary: Path, jobs_pattern: str, to: Path) -> str:
-    """Returns what the user must be told, if anything. `jobs_pattern` matches the job folders in `temporary`."""
+    """Return what the user must be told, if anything. `jobs_pattern` matches the job folders in `temporary`."""
     moved: list[FileEntry] = []
     targets = []
     try:
@@ -41,7 +41,7 @@ def clear_away(temporary: Path, jobs_pattern: str, to: Path) -> str:
 
 
 def _move(folder: Path, files: list[FileEntry], target: Path) -> None:
-    """The originals stay until all have arrived, so this can be repeated after an interruption."""
+    """Link or copy the files. The originals stay, so that this can be repeated after an interruption."""
     for entry, relative in job_outputs.places(files, job_outputs.cwd_of(folder)):
         path = target / relative
         (path if stat.S_ISDIR(entry.mode) else path.parent).mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def _move(folder: Path, files: list[FileEntry], target: Path) -> None:
         source = job_outputs.real_path(folder, entry.name)
         try:
             os.link(source, path)
-        except OSError:  # the home is on another file system
+        except OSError:  # The target is on another file system.
             try:
                 shutil.copy2(source, path)
             except BaseException:

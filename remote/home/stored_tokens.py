@@ -44,16 +44,16 @@ def store_login(address: Address, token: Token) -> None:
 
 
 def tokens_for_port(address: Address) -> list[Token]:
-    """A master goes by many names, so any token for its port may be the one.
+    """Return every token for the address's port, since a master has many names. An exact match comes first.
 
-    Trying reveals nothing: the handshake ends before our key is shown unless the other side holds the master's key
-    that the token names.
+    Trying a wrong token reveals nothing. The handshake ends before the token's own key is shown, unless the peer holds
+    the master key that the token names.
     """
     exact, tokens = _token_path(address), []
     for path in sorted(exact.parent.glob(f"*_{address.port}"), key=lambda path: (path != exact, path)):
         try:
             tokens.append(_read_token(path))
         except ClusterError:
-            if path == exact:  # a damaged token of another cluster is no reason to fail
+            if path == exact:  # A damaged token of another cluster is no reason to fail.
                 raise
     return tokens

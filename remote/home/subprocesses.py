@@ -1,4 +1,4 @@
-"""How to start one of our modules as a process, with this installation and this home."""
+"""Says how to start one of xparl's modules as a process that uses this installation and this home."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from remote.home.locations import root
 
 
 def own_command(module: str) -> tuple[list[str], Path]:
-    """How to run one of our modules in this very installation: the command, and the folder to start it in."""
+    """Return the command that runs `module` from this installation, and the folder to start it in."""
     return [sys.executable, "-m", module], Path(__file__).absolute().parents[2]
 
 
 def own_environment() -> dict[str, str]:
-    """Our environment, for a process that starts in another folder."""
+    """Return this process's environment with its paths made absolute, for a process that starts in another folder."""
     env = dict(os.environ, XPARL_HOME=str(root()))
     if env.get("PYTHONPATH"):
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))

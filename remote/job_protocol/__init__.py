@@ -1,1 +1,4 @@
-"""What a worker and its jobs' processes say to each other."""
+"""What a worker and its jobs' processes say to each other.
+
+Start with `messages.py`.
+"""

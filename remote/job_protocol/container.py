@@ -1,4 +1,4 @@
-"""A command's containers, and how the engine is told to run and remove them. Worker and keeper both need this."""
+"""Describes a command's containers. The worker and the keeper both use this to run or remove them."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ ENGINE_TIMEOUT_S = 60.0
 
 class Container(msgspec.Struct):
     record: bytes
-    """A private file, NAME.ENGINE, that is there for as long as the containers may be. It holds their variables."""
+    """The path of a private file, NAME.ENGINE, that holds the containers' variables and exists while they may."""
     run: list[bytes]
     fill_data: list[bytes] = []
-    """Runs before `run`, if there is a data image."""
+    """The command that fills /data before `run`, if there is a data image."""
     fetch: list[bytes] = []
-    """Runs first of all, if the engine may need help to find an image."""
+    """The command that pulls the images before all else, if the engine may need help to find one."""
 
     @property
     def path(self) -> Path:
@@ -30,7 +30,7 @@ def data_name(name: str) -> str:
 
 
 def removals(record: Path) -> list[list[str]]:
-    """Commands that succeed once the containers are gone. The owner of /data goes last, or its volume would stay."""
+    """Return the commands that remove the containers. The owner of /data goes last, or its volume would stay."""
     engine = record.suffix[1:]
     remove = [engine, "rm", "--force", "--volumes", *(["--ignore"] if engine == "podman" else [])]
     return [[*remove, record.stem], [*remove, data_name(record.stem)]]

@@ -1,8 +1,9 @@
-"""What a worker and its own processes say to each other, over inherited socket pairs.
+"""The messages between a worker and its templates, keepers and actors, which go over inherited socket pairs.
 
-These are not ZeroMQ sockets: a template must have no threads, and descriptors have to be passed.
+ZeroMQ is not used, since a template must have no threads and descriptors have to be passed.
 """
 
+import contextlib
 import errno
 import mmap
 import os
@@ -27,12 +28,12 @@ Variables = list[tuple[bytes, bytes]]
 
 
 def heritable(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    """Less the credentials, and what belongs to another job."""
+    """Return `env` without the credentials and the variables that belong to another job."""
     return {name: value for name, value in env.items() if not name.startswith(_NOT_INHERITED)}
 
 
 def stack_signal() -> int:
-    """Makes an actor write its Python stacks. A real-time signal, so as to leave SIGUSR1 and SIGUSR2 to the user."""
+    """Return the signal that makes an actor dump its stacks. A real-time one leaves SIGUSR1 and 2 to the user."""
     return signal.SIGRTMIN + 7
 
 
@@ -51,25 +52,25 @@ class CommandProgram(msgspec.Struct):
 
     argv: tuple[bytes, ...]
     environment: bytes
-    """The file of the submitter's variables, if it is not to have the worker's."""
+    """The file with the submitter's variables. If there is none, the command gets the worker's."""
     threads: Variables
     env: Variables
-    """What the user set for this job. Only `Spawn.env` goes above it."""
+    """The variables that the user set for this job. Only `Spawn.env` overrides them."""
     port: int
     container: Container | None = None
     resumes: bool = False
-    """Keep the files of the last attempt."""
+    """Whether to keep the files of the last attempt."""
 
 
 class Fork(Note):
-    """Comes with the keeper's socket, stdout and stderr; for an actor also its own socket, gauge and stack dumps."""
+    """Asks a template for a keeper. The descriptors of `JobProcess._open` come with it, in that order."""
 
     gpus: bytes = b""
     """The job's `CUDA_VISIBLE_DEVICES`."""
 
 
 class Spawn(Note):
-    """Waits on the keeper's socket. If the template read it, every later job would inherit its secrets in memory."""
+    """Describes a job to its keeper. The template never reads it, or later jobs would inherit its secrets."""
 
     job: str
     attempt: int
@@ -77,7 +78,7 @@ class Spawn(Note):
     env: Variables
     folder: bytes
     claim: bytes
-    """A file that is there for as long as the folder is this attempt's."""
+    """The file that exists for as long as the folder belongs to this attempt."""
     cwd: bytes
     bundle: bytes
     constructor: bytes
@@ -86,14 +87,14 @@ class Spawn(Note):
     bind_host: str
     ports: tuple[int, int]
     listener_secret: bytes
-    """Made for this attempt alone. A command has none."""
+    """The secret key of an actor's listener, which is new for each attempt. A command has none."""
     keys: list[bytes]
     settings: Settings
     program: CommandProgram | None = None
     code: bytes = b""
     """The file of the client's modules."""
     named_files: bytes = b""
-    """For an actor that follows its client, the bundle. It is not unpacked into the private folder."""
+    """The bundle of an actor that follows its client, which is not unpacked into the private folder."""
 
 
 class Forked(Note):
@@ -104,7 +105,7 @@ class Forked(Note):
 
 
 class Terminate(Note):
-    """To a keeper: ask every process of the job to end, and wait for all of them."""
+    """Tells a keeper to send SIGTERM to every process of the job, and to wait for all of them."""
 
 
 class Exited(Note):
@@ -128,7 +129,7 @@ class Stopping(Note):
     cause: Cause
     text: str
     threads_s: float = 0.0
-    """How long it may first wait for its threads."""
+    """How long the job may first wait for its threads."""
 
 
 class Keys(Note):
@@ -144,20 +145,19 @@ def pair() -> tuple[socket.socket, socket.socket]:
 
 
 def send(sock: socket.socket, note: Note, fds: Sequence[int] = ()) -> None:
-    """A peer that is gone is noticed by reading, not here."""
-    if len(data := msgspec.msgpack.encode(note)) > _MESSAGE_BYTES:  # it would arrive cut short
+    """Send a message. A peer that is gone causes no error here, since `receive` reports that."""
+    data = msgspec.msgpack.encode(note)
+    if len(data) > _MESSAGE_BYTES:  # The message would arrive truncated.
         raise OSError(errno.EMSGSIZE, os.strerror(errno.EMSGSIZE))
-    try:
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
         socket.send_fds(sock, [data], fds)
-    except (BrokenPipeError, ConnectionResetError):
-        pass
 
 
 def receive(sock: socket.socket, fds: list[int] | None = None) -> Note | None:
-    """The next note, or None once the peer is gone. Descriptors that came along are added to `fds`."""
+    """Return the next message, or None once the peer is gone. Descriptors that came with it are added to `fds`."""
     try:
         data, passed, _, _ = socket.recv_fds(sock, _MESSAGE_BYTES, 0 if fds is None else 8)
-    except ConnectionResetError:  # the peer left a note of ours unread; its own may still be waiting
+    except ConnectionResetError:  # The peer closed with a message unread. Its own may still be waiting.
         return receive(sock, fds)
     if fds is not None:
         fds += passed
@@ -165,7 +165,7 @@ def receive(sock: socket.socket, fds: list[int] | None = None) -> Note | None:
 
 
 class Gauge:
-    """A page on which an actor notes what it is doing. Its worker can read that even while the GIL is held."""
+    """Shared memory in which an actor notes its current call. The worker can read it even while the GIL is held."""
 
     _LAYOUT = struct.Struct("=Qd64s")
 
@@ -189,7 +189,7 @@ class Gauge:
             self.spans.end()
 
     def enter(self, method: str) -> object:
-        """For calls that run side by side, of which the oldest is shown. Gives what `leave` must be passed."""
+        """Like `begin`, for concurrent calls, of which the oldest is shown. Pass the result to `leave`."""
         call = [time.monotonic(), method.encode()]
         with self._lock:
             self._running[id(call)] = call
@@ -210,7 +210,7 @@ class Gauge:
         self._LAYOUT.pack_into(self._page, 0, self._calls, *next(iter(self._running.values()), (0.0, b"")))
 
     def read(self) -> tuple[int, str, float]:
-        """Completed calls, the running method if any, and for how many seconds it has run."""
+        """Return the number of completed calls, the running method if any, and for how many seconds it has run."""
         calls, since, method = self._LAYOUT.unpack_from(self._page)
         return calls, method.rstrip(b"\0").decode(errors="ignore"), time.monotonic() - since if since else 0.0
 

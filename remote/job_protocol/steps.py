@@ -1,4 +1,7 @@
-"""A high job's word to its worker on how fast it goes: an actor's side, which notes its calls, and the worker's."""
+"""How a high job reports its speed: an actor writes `Spans`, and the worker reads a `StepsFile`.
+
+`startup/xparl_steps.py` has the file's layout, and counts the steps.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +18,13 @@ from typing import NamedTuple
 from remote.job_protocol.startup import xparl_steps as layout
 
 _STARTUP_FOLDER = os.fsencode(Path(layout.__file__).parent)
-_WAKE_SUFFIX = ".bell"
+_WAKE_SUFFIX = ".wake"
 _STALE_S = 30.0
-"""A better kind of step gives way to a lesser one that has gone on for this long without it."""
+"""Reported steps are preferred to optimizer steps, and those to calls, unless they lag by more than this."""
 
 
 class Spans:
-    """Notes when an actor is in a call, and rings the worker at a change if it has asked for that."""
+    """Notes when an actor is in a call, and wakes the worker at a change if the worker has asked for that."""
 
     def __init__(self, page: mmap.mmap) -> None:
         self._page, self._lock = page, threading.Lock()
@@ -42,7 +45,7 @@ class Spans:
             self._running += by
             busy_s += (now - changed_at) * was_busy
             done = (calls + 1, busy_s) if by < 0 else (calls, ended_at)
-            # Not `pack_into`, which first clears what the worker may be reading.
+            # `pack_into` would first clear the bytes, which the worker may be reading.
             self._page[: layout.SPANS.size] = layout.SPANS.pack(*done, busy_s, now, self._running > 0)
             if self._page[layout.WAKE_WANTED] and was_busy != (self._running > 0):
                 self._page[layout.WAKE_WANTED] = 0
@@ -52,26 +55,26 @@ class Spans:
 
 class Progress(NamedTuple):
     source: tuple[int, bool]
-    """Two of these can be compared only if they have the same."""
+    """The kind of step, and whether the clock runs only in calls. Only readings of one source can be compared."""
     now: float
     worked_s: float
-    """For an actor that works only in its calls, its time in them. Else the same as `now`."""
+    """The time spent in calls, for an actor that works only in its calls. For other jobs it equals `now`."""
     work: float
-    """In the job's own unit."""
+    """The work done so far, in the job's own unit."""
     stepped_at: float
     idle_s: float | None
-    """For how long such an actor has been between calls, if it is."""
+    """For how long such an actor has been between calls, or None if it is busy."""
     step_work: float = 1.0
     """The work in an average step."""
 
 
 class StepsFile:
-    """Made by the worker. It can be read until the last reference to it goes, even once it is removed."""
+    """The worker's side of the file. It can be read for as long as this object lives, even after its removal."""
 
     def __init__(self, path: bytes) -> None:
         self.path, self._wake_path = path, path + _WAKE_SUFFIX.encode()
         with open(path, "w+b") as file:
-            file.write(bytes(layout.SIZE))  # a hole would mean SIGBUS once the disk is full
+            file.write(bytes(layout.SIZE))  # A sparse file would cause SIGBUS once the disk is full.
             file.flush()
             self._page = mmap.mmap(file.fileno(), layout.SIZE)
         os.mkfifo(self._wake_path, 0o600)
@@ -88,9 +91,11 @@ class StepsFile:
         data, now = self._page[:], time.monotonic()
         calls, ended_at, busy_s, changed_at, busy = layout.SPANS.unpack_from(data)
         kinds = {kind: _total(data, kind) for kind in (layout.REPORTED, layout.OPTIMIZER)}
+        # Calls are the last resort as a kind of step.
         kinds[0] = calls, calls, changed_at if calls else 0.0, ended_at
         latest = max(moment for _, _, moment, _ in kinds.values())
-        kind = next((kind for kind, (steps, _, at, _) in kinds.items() if steps and at >= latest - _STALE_S), 0)
+        fresh = [kind for kind, (steps, _, moment, _) in kinds.items() if steps and moment >= latest - _STALE_S]
+        kind = fresh[0] if fresh else 0
         steps, work, moment, in_calls = kinds[kind]
         step_work = work / steps if steps else 1.0
         if not changed_at or (kind and data[layout.WORKS_BETWEEN_CALLS]):
@@ -107,7 +112,7 @@ def _total(data: bytes, kind: int) -> tuple[float, float, float, float]:
 
 
 def python_path(env: Mapping[bytes, bytes]) -> bytes:
-    """The `PYTHONPATH` under which a program counts its optimizer steps."""
+    """Return the `PYTHONPATH` that makes a program count its optimizer steps."""
     return b":".join(filter(None, (_STARTUP_FOLDER, env.get(b"PYTHONPATH"))))
 
 

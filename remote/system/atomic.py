@@ -1,4 +1,4 @@
-"""Replacing a file in one step, so that no reader and no crash ever finds half of it."""
+"""Replaces a file in one step, so that neither a reader nor a crash ever leaves half of it in view."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 class PartialFile:
     """A new file in `folder`, under a temporary name until `commit`. Closing it before that removes it.
 
-    The default name is one that drop folders and shipping ignore. A given `name` may overwrite an earlier leftover.
+    Drop folders and shipping ignore the default temporary name. A given `name` overwrites any file of that name.
     """
 
     def __init__(self, folder: Path | str, mode: int = 0o600, name: str = "") -> None:
@@ -24,7 +24,7 @@ class PartialFile:
         os.symlink(target, self.path)
 
     def set_status(self, mode: int, mtime_ns: int | None = None) -> None:
-        """This ends the writing, since a later write would change the time again."""
+        """Set the mode and time. This closes the file, since a later write would change the time again."""
         self.file.close()
         os.chmod(self.path, mode)
         if mtime_ns is not None:

@@ -1,4 +1,4 @@
-"""Learning which files in some folders have changed, without looking at each. Linux's inotify, through `ctypes`."""
+"""Learns from Linux's inotify which files in some folders have changed, without looking at each file."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _HEADER = struct.Struct("iIII")
 
 
 class FolderWatch:
-    """The kernel allows each user only so many watches. Without one, `changes` always says to look at everything."""
+    """The kernel limits each user's watches. Once one is refused, `changes` always returns None."""
 
     def __init__(self, wanted: bool = True) -> None:
         self._libc = ctypes.CDLL(None, use_errno=True)
@@ -23,7 +23,7 @@ class FolderWatch:
         self._folders: dict[int, str] = {}
 
     def add(self, folder: str) -> None:
-        """Its own entries, and not those of its subfolders."""
+        """Watch the folder's own entries, but not those of its subfolders."""
         if self._fd >= 0:
             number = self._libc.inotify_add_watch(self._fd, os.fsencode(folder), _EVENTS)
             if number >= 0:
@@ -32,7 +32,7 @@ class FolderWatch:
                 self.close()
 
     def changes(self) -> dict[str, bool] | None:
-        """The paths that changed since the last time, each with whether it was written. None if that is not known."""
+        """Return the paths changed since the last call, each with whether it was written. None means unknown."""
         found: dict[str, bool] = {}
         complete = self._fd >= 0
         while self._fd >= 0:

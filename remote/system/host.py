@@ -35,7 +35,7 @@ class Address(NamedTuple):
         return cls(host, int(port))
 
     def resolved(self) -> Address:
-        """Look the name up here, since ZeroMQ would do it on the one thread that carries all traffic."""
+        """Look the name up now, since ZeroMQ would do so on the one thread that carries all its traffic."""
         try:
             return Address(socket.gethostbyname(self.host), self.port)
         except (OSError, UnicodeError) as error:
@@ -52,7 +52,7 @@ def boot_id() -> str:
 
 
 def machine_id() -> str:
-    """Equal for two processes exactly if they share a loopback interface."""
+    """Return an id that is equal for two processes exactly if they share a loopback interface."""
     return f"{boot_id()}/{os.stat('/proc/self/ns/net').st_ino}" if sys.platform == "linux" else hostname()
 
 
@@ -61,7 +61,7 @@ def is_loopback(ip: str) -> bool:
 
 
 def is_local(ip: str) -> bool:
-    """Whether `ip` is one of this machine's own addresses."""
+    """Return whether `ip` is one of this machine's own addresses."""
     try:
         return is_loopback(ip) or address_towards(ip) == ip
     except OSError:
@@ -69,18 +69,18 @@ def is_local(ip: str) -> bool:
 
 
 def address_towards(ip: str) -> str:
-    """Our address on the route to `ip`. Connecting a datagram socket sends nothing."""
+    """Return this machine's address on the route to `ip`. Connecting a datagram socket sends nothing."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((ip, 9))
         return str(probe.getsockname()[0])
 
 
 def outward_address() -> str:
-    """The address that other machines most likely reach us at: that of the default route's interface, or of any."""
+    """Return the address that other machines most likely reach this one at, preferring the default route's."""
     import psutil
 
     routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:])
-    preferred = [route[0] for route in routes if route[1] == route[7] == "00000000"]  # destination and mask
+    preferred = [route[0] for route in routes if route[1] == route[7] == "00000000"]  # Destination and mask are zero.
     addresses, stats = psutil.net_if_addrs(), psutil.net_if_stats()
     for name in [*preferred, *(name for name in stats if stats[name].isup)]:
         for address in addresses.get(name, ()):
@@ -90,7 +90,7 @@ def outward_address() -> str:
 
 
 def worker_ip(worker: WorkerSpec, master: Address) -> str:
-    """The address at which this process reaches a worker and its jobs."""
+    """Return the address at which this process reaches a worker and its jobs."""
     if worker.machine == machine_id():
         return LOOPBACK
     return master.host if worker.beside_master and not is_loopback(master.host) else worker.ip

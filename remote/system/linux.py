@@ -1,4 +1,4 @@
-"""What a process asks of Linux and the C library directly, such as to keep descendants from escaping."""
+"""Calls into Linux and the C library that Python's standard library does not offer."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def memory_file(name: str) -> int:
-    """As `os.memfd_create`, which the builds of Python from conda lack."""
+    """Do the same as `os.memfd_create`, which conda's builds of Python lack."""
     fd: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -41,9 +41,9 @@ def die_with_parent() -> None:
 
 
 def take_group_along(group: int) -> None:
-    """Have the kernel kill that process group when we end, however we end.
+    """Have the kernel kill a process group when this process ends, however it ends.
 
-    We keep both ends of a pipe. Whichever is closed first, the other signals its owner.
+    This process keeps both ends of a pipe open. When it exits and one end closes, the other end signals the group.
     """
     for end in os.pipe():
         fcntl.fcntl(end, fcntl.F_SETOWN, -group)

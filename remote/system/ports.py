@@ -1,6 +1,7 @@
-"""Ports that are promised to commands, which may bind them late or never.
+"""Reserves ports for commands, which may bind them late or never.
 
-A promise is an abstract Unix socket named after the port. It has a port's scope, and ends with its holder.
+A reservation is an abstract Unix socket that is named after the port. Like a port, it belongs to one network namespace,
+and it ends with the process that holds it.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ class Claim(NamedTuple):
 
 
 def candidates(ports: tuple[int, int]) -> Iterator[int]:
-    """The inclusive range from a random point on; for (0, 0), several tries at any port."""
+    """Yield the inclusive range of ports from a random point on. For (0, 0), yield several tries at any free port."""
     first, last = ports
     count = last - first + 1
     start = random.SystemRandom().randrange(count)
@@ -41,13 +42,14 @@ def is_promised(port: int) -> bool:
 
 
 def claim(ports: tuple[int, int]) -> Claim | None:
-    """A port that is neither bound nor promised, if there is one."""
+    """Reserve a port that is neither bound nor reserved, if there is one."""
     for candidate in candidates(ports):
         with socket.socket() as probe:
             try:
                 probe.bind(("", candidate))
             except OSError:
                 continue
-            if lock := _lock(port := probe.getsockname()[1]):
+            port = probe.getsockname()[1]
+            if lock := _lock(port):
                 return Claim(port, lock)
     return None

@@ -1,6 +1,6 @@
-"""Which file lies behind some memory, and how another process opens that very file.
+"""Identifies the file behind mapped memory, so that another process can open that same file.
 
-`posix` stands in for `os` here, because a far worker wraps the functions of `os` to show files that stayed home.
+This module uses `posix` instead of `os`, because a far actor wraps the functions of `os` to show its client's files.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class File(NamedTuple):
     inode: int
     path: str
     pid: int
-    """A process that holds it open, which is the only way to a file that has lost its name."""
+    """A process that has the file open. A deleted file can only be reached through such a process."""
     descriptor: int
 
     @classmethod
@@ -39,19 +39,20 @@ class File(NamedTuple):
         return self.boot_id, self.device, self.inode
 
     def stamp(self) -> Stamp | None:
-        """None if the path no longer leads to it."""
+        """Return the file's stamp, or None if the path no longer leads to this file."""
         status = _status(self.path)
         return (status.st_size, status.st_mtime_ns) if status and self._matches(status, None) else None
 
     def open(self, flags: int, stamp: Stamp | None = None) -> int | None:
-        """A descriptor, or None if it is out of reach. With a stamp, a network disk on another machine counts too."""
+        """Return a descriptor, or None if unreachable. A stamp also identifies the file on another machine's mount."""
         for path in self._candidate_paths():
-            if (status := _status(path)) and self._matches(status, stamp):
+            status = _status(path)
+            if status and self._matches(status, stamp):
                 try:
                     descriptor = posix.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
                 except OSError:
                     continue
-                if self._matches(posix.fstat(descriptor), stamp):  # it may have been replaced since the look
+                if self._matches(posix.fstat(descriptor), stamp):  # The file may have been replaced since the check.
                     return descriptor
                 posix.close(descriptor)
         return None
@@ -70,7 +71,7 @@ class File(NamedTuple):
 
 
 class Mapped(NamedTuple):
-    """Memory that shows a file, so that a change to either is a change to both."""
+    """A shared mapping of a file, so that a change to either is a change to both."""
 
     file: File
     origin: int
@@ -83,9 +84,10 @@ UNKNOWN = File("unknown", 0, 0, "", 0, -1)
 
 
 def mapped_at(address: int) -> Mapped | None:
-    """None for private or anonymous memory. Raises `OSError` where there is no /proc."""
+    """Return the mapping at `address`, or None for private or anonymous memory. Raise `OSError` without /proc."""
     with open(posix.open("/proc/self/maps", os.O_RDONLY), "rb") as lines:
         for line in lines:
+            # This quickly skips most private mappings.
             if b"s " not in line[:40]:
                 continue
             span, rights, offset, _, inode, *name = line.rstrip(b"\n").split(None, 5)
@@ -99,10 +101,10 @@ def mapped_at(address: int) -> Mapped | None:
 
 
 def may_be_mapped(address: int) -> bool:
-    """Rules out ordinary memory at a hundredth of the cost of `mapped_at`. The address must be readable."""
+    """Rule out ordinary memory at a hundredth of the cost of `mapped_at`. The address must be readable."""
     import ctypes
 
-    ctypes.string_at(address, 1)  # the kernel describes only the pages that are present
+    ctypes.string_at(address, 1)  # This loads the page, since the kernel describes only pages that are present.
     try:
         descriptor = posix.open("/proc/self/pagemap", os.O_RDONLY)
         try:
@@ -120,7 +122,8 @@ def _file_named(path: str, inode: int) -> File:
         if not path.endswith(" (deleted)"):
             return File.at(path)
         for link in _descriptors(os.getpid()):
-            if (status := _status(link)) and status.st_ino == inode and posix.readlink(link) == path:
+            status = _status(link)
+            if status and status.st_ino == inode and posix.readlink(link) == path:
                 return File.at(path, int(link.rpartition("/")[2]))
     except OSError:
         pass

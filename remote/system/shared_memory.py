@@ -14,10 +14,10 @@ _ALIGNMENT = 64
 
 
 class Segment:
-    """`offer` tells another process where it is, until `close`. Mappings outlive that. Raises `OSError`."""
+    """Another process can map this by its `offer` until `close`. Mappings outlive that. Errors are `OSError`."""
 
     def __init__(self, size: int) -> None:
-        from remote.system.linux import memory_file  # only for Linux
+        from remote.system.linux import memory_file  # This import works only on Linux.
 
         name = f"xparl-{os.urandom(16).hex()}"
         self._file = open(memory_file(name), "r+b", buffering=0)  # noqa: SIM115
@@ -26,7 +26,7 @@ class Segment:
 
     @classmethod
     def holding(cls, buffers: Sequence[Any]) -> Segment:
-        """A segment for `private_views`. It is never written again."""
+        """Return a segment with a copy of `buffers`, for `private_views`. It is never written again."""
         offsets = _offsets([len(buffer) for buffer in buffers])
         segment = cls(offsets[-1])
         for offset, buffer in zip(offsets, buffers, strict=False):
@@ -44,8 +44,9 @@ class Segment:
 
 
 def map_offered(offer: str, size: int, private: bool = False) -> mmap.mmap | None:
-    """None if the segment is out of reach, as for another Unix user or in a container."""
-    if not (match := _OFFER.fullmatch(offer)):
+    """Map a segment. Return None if it is out of reach, as for another Unix user or from a container."""
+    match = _OFFER.fullmatch(offer)
+    if not match:
         return None
     pid, number, name = match.groups()
     path, expected = f"/proc/{pid}/fd/{number}", f"/memfd:{name} (deleted)"
@@ -56,7 +57,7 @@ def map_offered(offer: str, size: int, private: bool = False) -> mmap.mmap | Non
     except OSError:
         return None
     try:
-        if os.readlink(f"/proc/self/fd/{fd}") != expected:  # the number was reused between the look and the opening
+        if os.readlink(f"/proc/self/fd/{fd}") != expected:  # The descriptor's number was reused since the check.
             return None
         return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
     except (OSError, ValueError, OverflowError):
@@ -66,13 +67,13 @@ def map_offered(offer: str, size: int, private: bool = False) -> mmap.mmap | Non
 
 
 def private_views(offer: str, sizes: Sequence[int]) -> list[Any] | None:
-    """The buffers of a `holding` segment, writable and private: the kernel copies a page when it is first written."""
+    """Return the buffers of a `holding` segment. They are private: the kernel copies a page at its first write."""
     offsets = _offsets(sizes)
     mapping = map_offered(offer, offsets[-1], private=True)
     if mapping is None:
         return None
     views = [memoryview(mapping)[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
-    # Each must be an object of its own, not a view of the whole: see `arrays._writable`.
+    # Each buffer must be an object of its own, not a view of the whole. See `_writable` in `calls/pickling/arrays.py`.
     frombuffer = getattr(sys.modules.get("numpy"), "frombuffer", None)
     return [frombuffer(view, "u1") if frombuffer and view else bytearray(view) for view in views]
 

@@ -1,7 +1,7 @@
-"""Sends a worker's heartbeats for a limited time while its loop is held up, as by a slow network disk.
+"""Sends a worker's heartbeats for a limited time while its event loop is held up, as by a slow network disk.
 
-Making a job's folder and writing its log stay on the loop, since handing them to a thread would slow every start and
-all output. The stand-in touches no disk, and has a connection of its own, since a socket belongs to one thread.
+Jobs' folders and logs are written on the event loop, since a thread would slow every start and all output. The backup
+thread touches no disk, and has a connection of its own, since a socket belongs to one thread.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from remote.resources import format_duration
 from remote.transport.session import Session
 
 TIMEOUTS = 40
-"""After this many of the cluster's worker timeouts the loop counts as stuck for good, and the worker falls silent."""
+"""After this many worker timeouts the event loop counts as stuck for good, and the heartbeats stop."""
 _LATE_BEATS = 1.5
 
 
 class BackupHeartbeat:
-    """`on_sent` is called on its thread."""
+    """Calls `on_sent` on its own thread after each heartbeat that it sends."""
 
     def __init__(self, worker: str, connect: Callable[[float], Session], on_sent: Callable[[], object]) -> None:
         self._worker, self._connect, self._on_sent = worker, connect, on_sent
@@ -31,29 +31,31 @@ class BackupHeartbeat:
         self._stopped = threading.Event()
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="xparl-stand-in", daemon=True).start()
+        threading.Thread(target=self._run, name="xparl-backup-heartbeat", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
-    def note_beat(self, settings: Settings, load: WorkerLoad, clients: list[str]) -> None:
-        """The loop has come round."""
+    def note_heartbeat(self, settings: Settings, load: WorkerLoad, clients: list[str]) -> None:
+        """Note that the event loop has sent a heartbeat of its own."""
         self._last = time.monotonic(), settings, load, clients
 
     def _run(self) -> None:
         while not self._stopped.is_set():
             beat_at, settings, _, _ = self._last
-            if (left_s := beat_at + _LATE_BEATS * settings.heartbeat_s - time.monotonic()) > 0:
+            left_s = beat_at + _LATE_BEATS * settings.heartbeat_s - time.monotonic()
+            if left_s > 0:
                 self._stopped.wait(left_s)
             else:
-                self._cover()
+                self._send_while_held_up()
 
-    def _cover(self) -> None:
-        """Until the loop comes round. The limit is counted in beats, so a pause of the whole machine uses none up."""
+    def _send_while_held_up(self) -> None:
+        """The limit is counted in heartbeats, so that a pause of the whole machine uses none of it up."""
         beat_at, settings, load, clients = last = self._last
         beats_left = TIMEOUTS * settings.worker_timeout_s / settings.heartbeat_s
         while self._last is last:
-            if (beats_left := beats_left - 1) >= 0:
+            beats_left -= 1
+            if beats_left >= 0:
                 held = format_duration(max(round(time.monotonic() - beat_at), 1))
                 trouble = f"has been held up for {held}, as by a slow disk"
                 self._send(m.Heartbeat(replace(load, trouble=trouble), clients, self._worker), settings)
@@ -64,6 +66,6 @@ class BackupHeartbeat:
         try:
             with self._connect(settings.worker_timeout_s / 2) as master:
                 master.ask(beat, m.Done)
-        except Exception:  # the next beat tries again, and the worker's log may lie on the disk that is slow
+        except Exception:  # The next heartbeat tries again. Nothing is logged, since the log may be on the slow disk.
             return
         self._on_sent()

@@ -1,4 +1,4 @@
-"""What clients ask of a worker directly, so that none of it waits on the master: deaths, logs, files and stacks."""
+"""Answers what clients ask of a worker directly, without the master: jobs' ends, logs, files and stacks."""
 
 from __future__ import annotations
 
@@ -21,17 +21,19 @@ from remote.protocol.records import Ending, Principal, Report, printable
 from remote.system import host
 from remote.transport.event_loop import EventLoop
 from remote.transport.listener import Listener, Peer
-from remote.worker.disk.file_service import FileService
+from remote.worker.disk.job_log import JobLog
+from remote.worker.file_requests import FileRequests
 from remote.worker.jobs.actor_process import ActorProcess
 from remote.worker.jobs.command_process import CommandProcess
-from remote.worker.jobs.log import JobLog
 from remote.worker.jobs.log_backpressure import LogBackpressure
-from remote.worker.jobs.runner import Runner
 from remote.worker.machine import sampler
+from remote.worker.runner import Runner
 from remote.worker.state import WorkerState
 
 _STACK_DELAY_S = 0.2
 _PROBE_S = 5.0
+_AboutFiles = m.ListFiles | m.ReadFile | m.Fetched | m.Discard
+_AboutJob = m.Watch | m.Unwatch | m.LogTaken | m.Kill | m.ReadLog | m.Inspect | _AboutFiles
 
 
 def _refused(error: Exception) -> m.Refused:
@@ -42,13 +44,12 @@ def _refused(error: Exception) -> m.Refused:
 
 
 def _is_listened_on(port: int) -> bool:
-    """Read from the kernel's table: a trial connection could use up a server that accepts only one."""
-    return any(
-        each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,) for each in psutil.net_connections("tcp")
-    )
+    """Look in the kernel's table, since a trial connection could use up a server that accepts only one."""
+    sockets = psutil.net_connections("tcp")
+    return any(each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,) for each in sockets)
 
 
-def _read(log: JobLog, message: m.ReadLog, has_ended: bool) -> m.Log:
+def _read_log(log: JobLog, message: m.ReadLog, has_ended: bool) -> m.Log:
     pieces, offset = log.read(message.offset if message.tail is None else log.tail_offset(message.tail))
     return m.Log(message.job, pieces, offset, final=has_ended and offset >= log.end)
 
@@ -63,13 +64,13 @@ class _Watch:
 
 
 class ClientRequests:
-    """The handler of the worker's listener. The attributes below are set before the first message."""
+    """The handler of the worker's listener. The worker sets the attributes below before the first message."""
 
     listener: Listener
     runner: Runner
     state: WorkerState
     sampler: sampler.Sampler
-    files: FileService
+    files: FileRequests
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
@@ -79,13 +80,13 @@ class ClientRequests:
 
     def admit(self, principals: list[Principal]) -> None:
         self._principals = {key: who for who in principals if who.role != "worker" for key in who.keys}
-        for peer in {peer for watches in self._watches.values() for peer in watches if not self.admits(peer.key)}:
-            self.on_disconnect(peer)
+        for peer in {peer for watches in self._watches.values() for peer in watches}:
+            if not self.admits(peer.key):
+                self.on_disconnect(peer)
 
     def clients(self) -> list[str]:
-        return sorted(
-            {watch.client for watches in self._watches.values() for watch in watches.values() if watch.client}
-        )
+        clients = {watch.client for watches in self._watches.values() for watch in watches.values()}
+        return sorted(filter(None, clients))
 
     def admits(self, key: bytes) -> bool:
         return key in self._principals
@@ -111,18 +112,14 @@ class ClientRequests:
         if isinstance(message, m.Examine):
             return self._health()
         if isinstance(message, m.ListFolders):
-            self._answer_aside(peer, ref, partial(self.files.list_folders, message.prefix, who))
+            self._answer_on_thread(peer, ref, partial(self.files.list_folders, message.prefix, who))
             return None
-        if not isinstance(
-            message,
-            (m.Watch | m.Unwatch | m.LogTaken | m.Kill | m.ReadLog | m.Inspect)
-            | (m.ListFiles | m.ReadFile | m.Fetched | m.Discard),
-        ):
+        if not isinstance(message, _AboutJob):
             raise Refusal("invalid", f"a worker takes no {type(message).__name__} message")
         job = message.job
         process = self.runner.processes.get(job)
         if work := self._disk_work(message, job):
-            self._answer_aside(peer, ref, lambda: self._check_rights(peer, job) or work())
+            self._answer_on_thread(peer, ref, lambda: self._check_rights(peer, job) or work())
             return None
         if refusal := self._check_rights(peer, job):
             return refusal
@@ -139,18 +136,20 @@ class ClientRequests:
             case m.ReadLog():
                 if message.hold and process:
                     self._backpressure.on_read(process, peer, message.offset)
-                return _read(self._log(job), message, has_ended=process is None)
+                return _read_log(self._log(job), message, has_ended=process is None)
             case m.Inspect():
                 self._inspect(peer, ref, message)
         return None
 
     def _disk_work(self, message: m.Message, job: str) -> Callable[[], m.Message] | None:
-        """The way to answer, if that is work for a thread. One who follows a log is served on the loop, for speed."""
+        """Return the function that answers, if it needs a thread. A log's follower is served on the loop, for speed."""
         process = self.runner.processes.get(job)
         match message:
             case m.ReadLog() if not message.hold and (process is None or message.tail):
                 log = process.log.snapshot() if process and process.log else None
-                return lambda: _read(log or JobLog(self.runner.folders.root / job), message, has_ended=process is None)
+                return lambda: _read_log(
+                    log or JobLog(self.runner.folders.root / job), message, has_ended=process is None
+                )
             case m.ListFiles():
                 return partial(self.files.list_files, message)
             case m.Fetched():
@@ -162,9 +161,9 @@ class ClientRequests:
         return None
 
     def _check_rights(self, peer: Peer, job: str) -> m.Refused | None:
-        return (
-            None if self._may_see(peer, job) else m.Refused("forbidden", f"job {job} belongs to {self._user_of(job)}")
-        )
+        if self._may_see(peer, job):
+            return None
+        return m.Refused("forbidden", f"job {job} belongs to {self._user_of(job)}")
 
     def _user_of(self, job: str) -> str | None:
         process = self.runner.processes.get(job)
@@ -174,19 +173,20 @@ class ClientRequests:
         who = self._principals.get(peer.key)
         return who is not None and (who.role == "owner" or self._user_of(job) in (None, who.user))
 
-    # Watching
+    # Watches, which push a job's output and its end to clients
 
     def _watchers(self, job: str) -> list[tuple[Peer, _Watch]]:
-        """A watch can be older than the job's arrival here, and so than our knowing whose it is."""
+        """Rights are checked at each use, since a watch can arrive before the job does and its user is known."""
         return [(peer, watch) for peer, watch in self._watches.get(job, {}).items() if self._may_see(peer, job)]
 
     def _watch(self, peer: Peer, message: m.Watch) -> None:
         job, watches = message.job, self._watches.setdefault(message.job, {})
-        sent = watches[peer].offset if peer in watches else 0  # some of it may still be on its way
+        sent = watches[peer].offset if peer in watches else 0  # Output that was sent may not have arrived yet.
         offset = message.log_offset
         watches[peer] = _Watch(message.attempt, message.client, max(offset or 0, sent), offset is not None)
         self.on_log(job)
-        if (report := self.state.report_of((job, message.attempt))) and report.ending:
+        report = self.state.report_of((job, message.attempt))
+        if report and report.ending:
             self.listener.send(peer, m.Reported(report))
 
     def _unwatch(self, job: str, peer: Peer) -> None:
@@ -218,15 +218,15 @@ class ClientRequests:
         process = self.runner.processes.get(job)
         return (process and process.log) or JobLog(self.runner.folders.root / job)
 
-    # Questions
+    # Requests that get one answer
 
-    def _answer_aside(self, peer: Peer, ref: int, work: Callable[[], m.Message]) -> None:
-        """On the loop, a big folder or a slow disk would hold up every job's start, output and end."""
+    def _answer_on_thread(self, peer: Peer, ref: int, work: Callable[[], m.Message]) -> None:
+        """On the event loop, a big folder or a slow disk would hold up every job's start, output and end."""
 
         def run() -> None:
             try:
                 answer = work()
-            except Exception as error:  # the asker must get an answer, whatever fails
+            except Exception as error:  # The client must get an answer, whatever fails.
                 answer = _refused(error)
             self._loop.post(self.listener.send, peer, answer, ref)
 
@@ -236,8 +236,8 @@ class ClientRequests:
         process = self.runner.processes.get(message.job)
         if process is None or not process.keeper_pid or process.ended:
             raise Refusal("conflict", f"job {message.job} is not running")
-        family = sampler.Family().below(process.keeper_pid)
-        activity = m.Activity(sampler.cpu_seconds_of(family), sampler.memory_of(family), 0, "", 0.0)
+        processes = sampler.ProcessTree().descendants(process.keeper_pid)
+        activity = m.Activity(sampler.cpu_seconds_of(processes), sampler.memory_of(processes), 0, "", 0.0)
         if isinstance(process, CommandProcess):
             if message.stack:
                 raise Refusal("invalid", f"job {message.job} is a command, and stacks are for actors")
@@ -256,12 +256,12 @@ class ClientRequests:
         self._loop.later(_STACK_DELAY_S if message.stack else 0, answer)
 
     def _open_probe_port(self) -> list[int]:
-        """Listen for a few seconds where a job would, so that the way there can be tried while no job runs."""
-        site = self.runner.site
-        first, last = site.options.ports
+        """Listen for a few seconds on a job's port, so that a client can test reaching it while no job runs."""
+        context = self.runner.context
+        first, last = context.options.ports
         for port in random.sample(range(first, last + 1), min(last + 1 - first, 50)):
             try:
-                probe = socket.create_server((site.bind_host if site.bind_host == host.LOOPBACK else "", port))
+                probe = socket.create_server((context.bind_host if context.bind_host == host.LOOPBACK else "", port))
             except OSError:
                 continue
             self._loop.later(_PROBE_S, probe.close)
@@ -270,7 +270,7 @@ class ClientRequests:
 
     def _health(self) -> m.Health:
         places = [report.place for report in self.state.reports.values() if report.place and not report.ending]
-        places = [place for place in places if place.ipc]  # a command need not listen on its port
+        places = [place for place in places if place.ipc]  # Only actors are sure to listen on their ports.
         template = self.runner.templates.get(self.runner.templates.default)
         return m.Health(
             time=time.time(),
@@ -279,6 +279,6 @@ class ClientRequests:
             open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
             disk_free=shutil.disk_usage(self.runner.folders.root).free,
             job_ports=[place.port for place in places[:8]] + self._open_probe_port(),
-            port_range=self.runner.site.options.ports,
+            port_range=self.runner.context.options.ports,
             silent_gpus=self.sampler.silent_gpus,
         )

@@ -1,4 +1,4 @@
-"""What a worker is told to offer."""
+"""The options that a worker is started with."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import msgspec
 
 class WorkerOptions(msgspec.Struct, frozen=True):
     cpu: int | None = None
-    """In parts of `UNIT`. None is all that affinity and cgroups allow."""
+    """The CPUs to offer, in parts of `UNIT`. None offers all that affinity and cgroups allow."""
     gpu_num: int | Literal["all"] = 0
     gpu_required: bool = False
-    """With "all": finding none is an error."""
+    """With a `gpu_num` of "all", whether finding no GPU is an error."""
     gpu_ids: tuple[str, ...] = ()
     max_jobs: int | None = None
     advertise: str = ""
@@ -21,6 +21,6 @@ class WorkerOptions(msgspec.Struct, frozen=True):
     keep_s: float = 7 * 86400.0
     idle_timeout_s: float = 0.0
     memory: int | None = None
-    """None is all that the machine and cgroups allow."""
+    """The bytes to offer. None offers all that the machine and cgroups allow."""
     ends_at: float | None = None
     origin: str = ""

@@ -1,7 +1,8 @@
-"""The worker's loop: it joins the decisions in `state` to the master's connection and to real processes."""
+"""The worker's event loop, which feeds events to `state.WorkerState` and carries out its actions."""
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import math
 import os
@@ -31,17 +32,18 @@ from remote.transport.sockets import new_context
 from remote.worker.backup_heartbeat import BackupHeartbeat
 from remote.worker.client_requests import ClientRequests
 from remote.worker.disk.disk_watch import DiskWatch
-from remote.worker.disk.file_service import FileService
 from remote.worker.disk.job_folders import TOUCH_PERIOD_S, storage_id
 from remote.worker.disk.socket_folder import SocketFolder
 from remote.worker.disk.unfetched_counter import UnfetchedCounter
+from remote.worker.file_requests import FileRequests
 from remote.worker.jobs.preforked_template import PreforkedTemplate
-from remote.worker.jobs.runner import Runner, Site
+from remote.worker.jobs.spawn_message import JobContext
 from remote.worker.jobs.templates import Template
 from remote.worker.machine import gpu_inventory, hardware
 from remote.worker.machine.sampler import Sampler
 from remote.worker.options import WorkerOptions
-from remote.worker.state import AdmitKeys, Exit, Start, Stop, WorkerState
+from remote.worker.runner import Runner
+from remote.worker.state import Action, AdmitKeys, Exit, Start, Stop, WorkerState
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +51,20 @@ _SWEEP_S = 60.0
 
 
 def find_gpus(options: WorkerOptions) -> tuple[list[Gpu], list[str]]:
-    return gpu_inventory.choose(options, gpu_inventory.inventory(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    """Return the GPUs to offer, and remarks for the user."""
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError as error:
+        found = gpu_inventory.Inventory([], {}, f"The NVIDIA driver's library, NVML, cannot be loaded: {error}")
+    else:
+        from remote.worker.machine import nvml  # A machine with no driver is spared the 40 ms and 3 MiB of pynvml.
+
+        found = nvml.inventory()
+    return gpu_inventory.choose(options, found, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 class Worker:
-    """Serves in `run` until it or its cluster is stopped. It kills any child of its process that is not its own."""
+    """Serves in `run` until it or its cluster is stopped. It kills any child of this process that it did not start."""
 
     def __init__(self, access: Access, welcome: m.Welcome, options: WorkerOptions, folder: Path) -> None:
         offered, self.remarks = find_gpus(options)
@@ -61,11 +72,11 @@ class Worker:
         self._options = options
         self._loop = loop = EventLoop(on_error=lambda error: log.error("unexpected error", exc_info=error))
         self._guard = StateGuard(loop, "worker")
-        self._service = service = ClientRequests(loop)
+        self._requests = requests = ClientRequests(loop)
         beside_master = welcome.machine == host.machine_id()
         bind_host = welcome.settings.host if beside_master else ""
         secret = tokens.new_secret()
-        service.listener = Listener(loop, service, secret, welcome.settings.client_timeout_s)
+        requests.listener = Listener(loop, requests, secret, welcome.settings.client_timeout_s)
         cpu = hardware.usable_cpu() if options.cpu is None else options.cpu
         own_ip = bind_host or (host.outward_address() if beside_master else host.address_towards(access.address.host))
         self.spec = WorkerSpec(
@@ -77,7 +88,7 @@ class Worker:
             gpus=tuple(offered),
             pid=os.getpid(),
             ip=options.advertise or own_ip,
-            port=service.listener.bind(bind_host, options.ports),
+            port=requests.listener.bind(bind_host, options.ports),
             key=tokens.public_key(secret),
             machine=host.machine_id(),
             beside_master=beside_master and not options.advertise,
@@ -89,22 +100,24 @@ class Worker:
             idle_timeout_s=options.idle_timeout_s,
             memory_limits=hardware.memory_limits(),
         )
-        service.state = self._state = WorkerState(self.spec, welcome.settings)
+        requests.state = self._state = WorkerState(self.spec, welcome.settings)
         self._socket_folder = SocketFolder()
-        site = Site(access, options, folder, self._socket_folder.path, bind_host)
-        service.runner = self._runner = Runner(loop, site, self._state, self._on_report, service.on_log)
-        self._unfetched_counter = UnfetchedCounter(
+        job_context = JobContext(access, options, folder, self._socket_folder.path, bind_host)
+        requests.runner = self._runner = Runner(loop, job_context, self._state, self._on_report, requests.on_log)
+        self._counter = UnfetchedCounter(
             self._runner.folders, self._runner.processes, lambda: loop.post(lambda: self._on_load(self._sample))
         )
-        service.files = FileService(self._runner, self._unfetched_counter)
-        service.sampler = self._sampler = Sampler(
-            offered, self._runner.subjects, self._runner.gpu_sharing, self._on_sample
+        requests.files = FileRequests(self._runner, self._counter)
+        requests.sampler = self._sampler = Sampler(
+            offered, self._runner.sampled_jobs, self._runner.gpu_sharing, self._on_sample
         )
         self._disk = DiskWatch(folder)
         self._sample = WorkerLoad()
-        # Once the loop is back it says so at once, since the master sends no job to a worker that is held up.
+        # The master sends no job to a worker that is held up, so a real heartbeat is queued after each backup one.
         self._backup_heartbeat = BackupHeartbeat(
-            self.spec.id, partial(Session.with_master, access.address, access.token), lambda: loop.post(self._beat)
+            self.spec.id,
+            partial(Session.with_master, access.address, access.token),
+            lambda: loop.post(self._send_heartbeat),
         )
         self._context = new_context()
         self._connection: Connection | None = None
@@ -114,9 +127,9 @@ class Worker:
         self._acting = False
 
     def run(self, on_ready: Callable[[], None], check_template: bool = True) -> None:
-        """`on_ready` is called once we are registered. Raises `ClusterError` if the worker has to give up.
+        """Serve, and call `on_ready` once the master has registered the worker. Raise `ClusterError` on giving up.
 
-        Without `check_template`, as for an embedded cluster, it joins at once, and offers no container engine.
+        Without `check_template`, as for an embedded cluster, the worker joins at once and offers no container engine.
         """
         loop = self._loop
         self._on_ready = on_ready
@@ -125,13 +138,13 @@ class Worker:
             self._disk.start()
             self._on_load(self._sampler.load())
             self._sampler.start()
-            self._unfetched_counter.start()
+            self._counter.start()
             template = self._runner.templates.get(self._runner.templates.default)
             if check_template:
                 self._runner.engine.find(lambda remarks: self._on_engine_known(remarks, template))
             else:
-                self._dial()
-            self._heartbeat()
+                self._connect()
+            self._tick()
             self._backup_heartbeat.start()
             loop.every(_SWEEP_S, self._sweep)
             loop.later(min(self._options.keep_s, 5.0), self._sweep_folders)
@@ -144,29 +157,29 @@ class Worker:
         log.info("the worker %s", self._exit.why)
 
     def stop(self, why: str = "was stopped") -> None:
-        """End the jobs and leave. Safe from any thread, and from a signal handler."""
+        """End the jobs and leave the cluster. This is safe from any thread, and from a signal handler."""
         self._loop.post(self._apply, self._state.leave, why)
 
     def _on_engine_known(self, remarks: list[str], template: Template) -> None:
         def join() -> None:
             if template.error:
-                self._give_up(template.error)
+                self._give_up(f"cannot run jobs: {template.error}")
             else:
-                self._dial()
+                self._connect()
 
         self.remarks += remarks
         self.spec = self._state.spec = replace(self.spec, engine=self._runner.engine.name)
         self._runner.engine.remove_orphans(lambda: template.when_ready(join))
 
-    def _give_up(self, error: str) -> None:
-        self._state.leave(f"cannot run jobs: {error}", failed=True)
+    def _give_up(self, why: str) -> None:
+        self._state.leave(why, failed=True)
         self._act()
 
     def _close(self) -> None:
         self._backup_heartbeat.stop()
         self._sampler.stop()
         self._disk.stop()
-        self._unfetched_counter.stop()
+        self._counter.stop()
         self._runner.gpu_sharing.close()
         self._runner.processes.clear()
         self._runner.engine.pids.clear()
@@ -177,17 +190,17 @@ class Worker:
         self._socket_folder.close()
         if self._connection:
             self._connection.close(linger_ms=500)
-        self._service.listener.close(linger_ms=500)
+        self._requests.listener.close(linger_ms=500)
         self._context.term()
         self._loop.close()
 
     def adopt(self, preforked: PreforkedTemplate) -> None:
-        """Before `run`."""
+        """Use `preforked` as the default template. Call this before `run`."""
         self._runner.templates.adopt(preforked)
 
-    # The master
+    # The connection to the master
 
-    def _dial(self) -> None:
+    def _connect(self) -> None:
         address, settings = self._access.address, self._state.settings
         target = master_target(address, self._access.token, 2 * settings.worker_timeout_s)
         self._connection = Connection(
@@ -203,48 +216,47 @@ class Worker:
     def _on_close(self, error: ClusterError) -> None:
         if self._state.phase == "registered":
             log.warning("%s; jobs go on meanwhile", error)
-            # A restarted master waits one worker timeout for us, so no delay may be longer than a heartbeat's.
+            # A restarted master waits only one worker timeout, so no delay may be longer than a heartbeat's period.
             self._backoff = Backoff(self._state.settings.heartbeat_s)
         self._state.disconnected()
         if self._on_ready or not isinstance(error, TransportError) or error.kind == "denied":
-            self._state.leave(f"cannot join: {error}", failed=True)
-            self._act()
+            self._give_up(f"cannot join: {error}")
         else:
-            self._loop.later(self._backoff.next_delay_s(), self._dial)
+            self._loop.later(self._backoff.next_delay_s(), self._connect)
 
-    def _heartbeat(self) -> None:
-        self._loop.later(self._state.settings.heartbeat_s, self._heartbeat)
+    def _tick(self) -> None:
+        self._loop.later(self._state.settings.heartbeat_s, self._tick)
         self._guard.run(self._validate)
         self._runner.tick(self._state.settings.heartbeat_s)
         self._on_load(self._sample)
         self._apply(self._state.tick, self._state.settings.heartbeat_s)
-        self._beat()
+        self._send_heartbeat()
 
-    def _beat(self) -> None:
-        clients = self._service.clients()
-        self._backup_heartbeat.note_beat(self._state.settings, self._state.load, clients)
+    def _send_heartbeat(self) -> None:
+        clients = self._requests.clients()
+        self._backup_heartbeat.note_heartbeat(self._state.settings, self._state.load, clients)
         self._apply(self._state.heartbeat, clients)
 
     def _validate(self) -> None:
-        """An error that was only logged may have left a job half started or half ended, holding its grant."""
+        """Check the state. An error that was only logged may have left a job half started, and holding its grant."""
         self._state.validate({process.id: process.ended for process in self._runner.processes.values()})
         assert not [process.id for process in self._runner.processes.values() if process.gone]
 
     def _on_sample(self, load: WorkerLoad) -> None:
-        """On the sampler's thread."""
-        self._unfetched_counter.hear_others_soon()
+        """This runs on the sampler's thread."""
+        self._counter.check_change_file_soon()
         self._loop.post(self._on_load, load)
 
     def _on_load(self, load: WorkerLoad) -> None:
-        self._sample, (jobs, size) = load, self._unfetched_counter.totals
+        self._sample, (jobs, size) = load, self._counter.totals
         trouble = load.trouble or self._disk.trouble or self._runner.starts.trouble
         self._state.sampled(replace(load, trouble=trouble, unfetched_jobs=jobs, unfetched_bytes=size))
 
     def _on_report(self, report: Report) -> None:
-        self._unfetched_counter.note(report.job, report.gone)
+        self._counter.on_report(report.job, report.gone)
         if report.gone and report.ending:
             log.debug("job %s %s", report.job, report.ending.text)
-        self._service.on_report(report)
+        self._requests.on_report(report)
         self._act()
 
     def _apply(self, event: Callable[..., None], *args: object) -> None:
@@ -252,7 +264,7 @@ class Worker:
         self._act()
 
     def _act(self) -> None:
-        if self._acting:  # an action led straight to another event; the loop below will come to its actions
+        if self._acting:  # An action has caused another event. The loop that is already running will take its actions.
             return
         self._acting = True
         try:
@@ -260,19 +272,19 @@ class Worker:
                 for action in actions:
                     try:
                         self._carry_out(action)
-                    except Exception:  # the other actions must not be lost; `_validate` finds any harm
+                    except Exception:  # The other actions must not be lost, and `_validate` finds any harm.
                         log.exception("failed to carry out %s", type(action).__name__)
         finally:
             self._acting = False
 
-    def _carry_out(self, action: m.Message | Start | Stop | AdmitKeys | Exit) -> None:
+    def _carry_out(self, action: Action) -> None:
         match action:
             case Start(launch):
                 self._runner.start(launch)
             case Stop(attempt, ending):
                 self._runner.stop(attempt, ending)
             case AdmitKeys(principals):
-                self._service.admit(principals)
+                self._requests.admit(principals)
                 self._runner.admit(principals)
                 if self._on_ready:
                     on_ready, self._on_ready = self._on_ready, None
@@ -294,5 +306,5 @@ class Worker:
     def _sweep_folders(self) -> None:
         keep_s = self._options.keep_s
         self._loop.later(min(max(keep_s / 4, 1.0), TOUCH_PERIOD_S), self._sweep_folders)
-        sweep = self._unfetched_counter.sweep  # a big folder takes long to remove
+        sweep = self._counter.sweep  # A big folder takes too long to remove on the event loop.
         threading.Thread(target=sweep, args=(keep_s,), name="xparl-sweep", daemon=True).start()

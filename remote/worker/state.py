@@ -1,6 +1,6 @@
-"""The worker's decisions towards the master. Events go in; actions come out of `take`. No I/O and no clock.
+"""The worker's state machine. Events go in, and actions come out of `take`. It does no I/O and reads no clock.
 
-A worker cannot tell a dead master from a cut link, so it keeps its jobs running until a master says otherwise.
+A worker cannot tell a dead master from a broken connection, so its jobs run on until a master says otherwise.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from remote.protocol.records import PREEMPTED, Ending, Place, Principal, Report,
 from remote.resources import format_duration
 
 AttemptId = tuple[str, int]
-_REMEMBERED = 2000
+_FORGOTTEN_REPORTS_KEPT = 2000
 
 
 class Start(NamedTuple):
@@ -29,7 +29,7 @@ class Stop(NamedTuple):
 
 
 class AdmitKeys(NamedTuple):
-    """We are registered, and these are the keys to honour."""
+    """The worker is registered, and must admit these principals' keys."""
 
     principals: list[Principal]
 
@@ -48,9 +48,10 @@ class WorkerState:
         self.phase: Literal["offline", "registering", "purging", "registered"] = "offline"
         self.load = WorkerLoad()
         self.reports: dict[AttemptId, Report] = {}
-        """Every attempt that is running, or whose end the master has not yet stored."""
+        """The report of every attempt that is running, or whose end the master has not yet stored."""
         self._forgotten: OrderedDict[AttemptId, Report] = OrderedDict()
-        self._told: dict[AttemptId, Report] = {}
+        self._in_register: dict[AttemptId, Report] = {}
+        """The reports as the last `Register` had them. Those that change before its answer must be sent again."""
         self._purging: set[AttemptId] = set()
         self._leaving: Exit | None = None
         self._epoch = 0
@@ -66,7 +67,7 @@ class WorkerState:
         return self.reports.get(attempt) or self._forgotten.get(attempt)
 
     def validate(self, processes: Mapping[AttemptId, bool]) -> None:
-        """Once all actions are carried out. `processes` says of each attempt that is here whether it has ended."""
+        """Check the reports once all actions are carried out. `processes` says whether each attempt has ended."""
         believed = {attempt: report.ending is not None for attempt, report in self.reports.items() if not report.gone}
         assert believed == processes, f"reports and processes differ: {sorted(believed.items() ^ processes.items())}"
 
@@ -80,10 +81,11 @@ class WorkerState:
         self.phase = "offline"
 
     def tick(self, elapsed_s: float) -> None:
-        """A master sends an idle worker away, so that no job can be on its way here. With none, we must decide."""
+        """Leave after the idle timeout if there is no master. A master decides that itself, as it may send a job."""
         unused = self.phase != "registered" and not any(map(self._is_running, self.reports))
         self._unused_s = self._unused_s + elapsed_s if unused else 0.0
-        if (timeout_s := self.spec.idle_timeout_s) and self._unused_s >= timeout_s + self.settings.worker_timeout_s:
+        timeout_s = self.spec.idle_timeout_s
+        if timeout_s and self._unused_s >= timeout_s + self.settings.worker_timeout_s:
             self.leave(f"left after {format_duration(timeout_s)} with no job and no master")
 
     def heartbeat(self, clients: list[str]) -> None:
@@ -95,21 +97,20 @@ class WorkerState:
             case m.Registered() if self.phase == "registering":
                 self.phase, self.settings = "registered", message.settings
                 self._actions.append(AdmitKeys(message.principals))
-                told, self._told = self._told, {}
-                self._actions += [m.Reported(report) for key, report in self.reports.items() if told.get(key) != report]
+                sent, self._in_register = self._in_register, {}
+                self._actions += [m.Reported(report) for key, report in self.reports.items() if sent.get(key) != report]
             case m.Purge() if self.phase == "registering":
                 self.phase, self._purging = "purging", set(message.attempts)
                 for attempt in message.attempts:
                     self._stop(attempt, Ending("lost", "was given up on while its worker was out of reach"))
-                self._go_on()
+                self._resume_if_jobs_gone()
             case m.Rejoin() if self.phase == "registered" and not self._leaving:
                 self._register()
             case m.Launch() if self.phase == "registered":
                 self._launch(message)
             case m.Kill():
-                self._stop(
-                    (message.job, message.attempt), PREEMPTED if message.preempted else Ending("cancelled", message.why)
-                )
+                ending = PREEMPTED if message.preempted else Ending("cancelled", message.why)
+                self._stop((message.job, message.attempt), ending)
             case m.Drain():
                 self._draining = message.draining
             case m.Dismiss():
@@ -119,9 +120,8 @@ class WorkerState:
             case m.Principals():
                 self._actions.append(AdmitKeys(message.principals))
             case m.Closing():
-                self.leave(
-                    "was stopped with its cluster", Ending("cancelled", "was ended because the cluster was stopped")
-                )
+                ending = Ending("cancelled", "was ended because the cluster was stopped")
+                self.leave("was stopped with its cluster", ending)
             case m.Refused() if message.fatal or self.phase == "registering":
                 self.leave(f"was refused: {message.text}", failed=True)
 
@@ -133,7 +133,7 @@ class WorkerState:
             self.heartbeat([])
             for attempt in list(self.reports):
                 self._stop(attempt, ending or Ending("lost", f"was lost: its worker on {self.spec.hostname} {why}"))
-            self._go_on()
+            self._resume_if_jobs_gone()
 
     def sampled(self, load: WorkerLoad) -> None:
         self.load = replace(load, trouble="is leaving") if self._leaving else load
@@ -148,15 +148,17 @@ class WorkerState:
 
     def gone(self, attempt: AttemptId) -> None:
         self._report(replace(self.reports[attempt], gone=True))
-        self._go_on()
+        self._resume_if_jobs_gone()
 
     def _launch(self, launch: m.Launch) -> None:
         attempt = launch.spec.id, launch.attempt
-        if known := self.report_of(attempt):  # a master that lost records in a power cut would wait for it for ever
+        if known := self.report_of(attempt):  # A master that lost records in a power cut would wait for ever.
             self._actions.append(m.Reported(known))
-        elif not self._leaving:  # once we have left, the master counts it as lost
-            for other in [other for other in self.reports if other[0] in launch.preempts] if launch.preempts else ():
-                self._stop(other, PREEMPTED)
+        elif not self._leaving:  # Once the worker has left, the master counts the attempt as lost.
+            for job in launch.preempts:
+                for other in self.reports:
+                    if other[0] == job:
+                        self._stop(other, PREEMPTED)
             self.reports[attempt] = Report(*attempt)
             self._actions.append(Start(launch))
 
@@ -167,7 +169,7 @@ class WorkerState:
     def _forget(self, attempt: AttemptId) -> None:
         if attempt in self.reports and self.reports[attempt].gone:
             self._forgotten[attempt] = self.reports.pop(attempt)
-            if len(self._forgotten) > _REMEMBERED:
+            if len(self._forgotten) > _FORGOTTEN_REPORTS_KEPT:
                 self._forgotten.popitem(last=False)
 
     def _is_running(self, attempt: AttemptId) -> bool:
@@ -179,11 +181,11 @@ class WorkerState:
             self._actions.append(m.Reported(report))
 
     def _register(self) -> None:
-        self.phase, self._epoch, self._told = "registering", self._epoch + 1, dict(self.reports)
+        self.phase, self._epoch, self._in_register = "registering", self._epoch + 1, dict(self.reports)
         self._actions.append(m.Register(self.spec, self._epoch, list(self.reports.values()), self.load, self._draining))
 
-    def _go_on(self) -> None:
-        """Do what was waiting for jobs to be gone."""
+    def _resume_if_jobs_gone(self) -> None:
+        """Exit, or register again, once the jobs that stood in the way of that are gone."""
         if self._leaving:
             if not any(map(self._is_running, self.reports)):
                 self._actions += [m.Leave(self._leaving.why[:1000], self._leaving.failed), self._leaving]

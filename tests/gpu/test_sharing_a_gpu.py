@@ -47,7 +47,7 @@ def test_a_low_job_that_outgrows_its_booking_is_preempted():
     high = Holder.options(priority="high", gpu_memory="2GiB")()
     low = Holder.options(priority="low", gpu_memory="1GiB")()
     assert high.hold(1).get() == 1
-    with pytest.raises(ActorDiedError, match="gave way to a high job"):
+    with pytest.raises(ActorDiedError, match="was preempted for a high job"):
         until(lambda: not low.hold(4).get(), "the low job to be ended")
     assert high.hold(1).get() == 1
 

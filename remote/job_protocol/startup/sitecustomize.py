@@ -1,4 +1,4 @@
-"""Has PyTorch's optimizer steps counted, and then gives its place to the `sitecustomize` that it hides, if any."""
+"""Starts counting PyTorch's optimizer steps, and then runs the `sitecustomize` that this one hides, if any."""
 
 import importlib.machinery
 import importlib.util

@@ -1,4 +1,4 @@
-"""The file in which a high job's processes count their steps for the worker, and the hook on PyTorch's optimizers."""
+"""Counts a high job's steps in a file that its worker reads. PyTorch's optimizer steps are counted by a hook."""
 
 import functools
 import importlib.util
@@ -13,23 +13,24 @@ VARIABLE = "XPARL_JOB_STEPS"
 SIZE = 4096
 
 SPANS = struct.Struct("=5d")
-"""At the start. An actor's calls, its time in calls at the last one's end and at the last change between busy and
-idle, the moment of that change, and whether it is now busy."""
+"""The file starts with an actor's number of calls, its time in calls when the last one ended, its time in calls at the
+last change between busy and idle, the moment of that change, and whether it is busy now.
+"""
 WAKE_WANTED, WORKS_BETWEEN_CALLS = 48, 49
-"""The places of two flags."""
+"""The offsets of two flags."""
 COUNTER = struct.Struct("=4d")
-"""Steps, the work in them, and the latest one's moment: on the monotonic clock, and in the actor's time in calls."""
+"""A number of steps, the work in them, and the last one's time on the monotonic clock and in the time in calls."""
 REPORTED, OPTIMIZER = 64, 2048
-"""Where the counters of each kind start."""
+"""The offset of the counters of each kind of step."""
 COUNTERS = 61
-"""Of each kind. A process uses the one for its pid, so that processes seldom share one."""
+"""The number of counters of each kind. A process picks one by its pid, so that processes seldom share one."""
 
 _OPTIMIZERS = "torch.optim.optimizer"
 
 
 @functools.lru_cache(maxsize=1)
 def page() -> "mmap.mmap | None":
-    """None outside a high job."""
+    """Return the mapped file, or None outside a high job."""
     try:
         with open(os.environ[VARIABLE], "r+b") as file:
             return mmap.mmap(file.fileno(), SIZE)
@@ -49,7 +50,7 @@ def count(kind: int, work: float) -> None:
 
 
 def watch_optimizers() -> None:
-    """Count each optimizer step, from now or from when PyTorch is imported. This never imports it."""
+    """Count each optimizer step, from now or from when PyTorch is imported. This never imports PyTorch itself."""
     if _OPTIMIZERS in sys.modules:
         _hook(sys.modules[_OPTIMIZERS])
     else:
@@ -63,7 +64,7 @@ def _hook(optimizers: Any) -> None:
             count(OPTIMIZER, 1)
 
     torch = sys.modules["torch"]
-    if hasattr(optimizers, "register_optimizer_step_post_hook"):  # from PyTorch 2.0 on
+    if hasattr(optimizers, "register_optimizer_step_post_hook"):  # PyTorch has this from version 2.0 on.
         optimizers.register_optimizer_step_post_hook(after_step)
 
 

@@ -1,4 +1,4 @@
-"""Podman or Docker: finding one that works, and removing the containers that no keeper has."""
+"""Runs Podman or Docker for the worker: finds an engine that works, and removes containers that no keeper has."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,7 +27,7 @@ _RETRY_S = 2.0
 
 
 class Engine:
-    """Each container has a record in `folder`, locked by its worker, so that any later worker can tell an orphan."""
+    """Each container has a record file in `folder`. Its worker locks it, so an unlocked record marks an orphan."""
 
     def __init__(self, loop: EventLoop, folder: Path) -> None:
         self._loop, self._folder = loop, folder
@@ -35,19 +36,19 @@ class Engine:
         self.pids: set[int] = set()
 
     def find(self, then: Callable[[list[str]], None]) -> None:
-        """Call back with a remark on each engine that is installed or asked for, but does not work."""
+        """Choose the first engine that works. Call `then` with remarks on what is installed or wanted but unusable."""
         wanted = os.environ.get("XPARL_ENGINE", "")
         names = [name for name in container.ENGINES if (name == wanted if wanted else shutil.which(name))]
         known = wanted in ("", "none", *container.ENGINES)
         remarks = [] if known else [f"XPARL_ENGINE must be podman, docker or none, not {printable(wanted)!r}."]
 
-        def attempt() -> None:
+        def try_next() -> None:
             if names:
-                self._call([names[0], *engine_abilities.INFO], _PROBE_S, judge)
+                self._call([names[0], *engine_abilities.INFO], _PROBE_S, check)
             else:
                 then([f"Jobs with --image will not run here: {remark}" for remark in remarks])
 
-        def judge(ok: bool, output: str) -> None:
+        def check(ok: bool, output: str) -> None:
             name = names.pop(0)
             try:
                 if not ok:
@@ -55,15 +56,16 @@ class Engine:
                 self.name, self.abilities = name, engine_abilities.read(output)
             except ValueError as error:
                 remarks.append(f"`{name} info` failed ({error}).")
-                attempt()
+                try_next()
             else:
                 then(engine_abilities.remarks(name, self.abilities))
 
-        attempt()
+        try_next()
 
     def record(self, name: str) -> BinaryIO:
-        """Keep the file open until the containers are gone."""
-        fd = os.open(draft := self._folder / f".{name}", os.O_WRONLY | os.O_CREAT, 0o600)
+        """Create and lock a container's record. The caller must keep the file open until the containers are gone."""
+        draft = self._folder / f".{name}"  # Other workers must not find the record before it is locked.
+        fd = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             draft.rename(self.record_path(name))
@@ -75,14 +77,14 @@ class Engine:
     def record_path(self, name: str) -> Path:
         return self._folder / f"{name}.{self.name}"
 
-    def remove(self, record: Path, then: Callable[[], None], insist: bool = True) -> None:
-        """With `insist`, call back only once the containers are gone: they may still be using their grant."""
+    def remove(self, record: Path, then: Callable[[], None], retry: bool = True) -> None:
+        """Remove a record's containers. With `retry`, `then` waits until they are gone, as they may use their grant."""
         steps = container.removals(record)
 
         def advance(ok: bool, output: str) -> None:
             if not ok:
                 log.warning("could not remove the container %s: %s", record.stem, output)
-                self._loop.later(_RETRY_S * insist, lambda: self.remove(record, then) if insist else then())
+                self._loop.later(_RETRY_S * retry, lambda: self.remove(record, then) if retry else then())
             elif steps:
                 self._call(steps.pop(0), container.ENGINE_TIMEOUT_S, advance)
             else:
@@ -92,22 +94,24 @@ class Engine:
         advance(True, "")
 
     def remove_orphans(self, then: Callable[[], None] = lambda: None) -> None:
-        """Those whose worker and keeper were both killed."""
+        """Remove, one by one, the containers whose worker and keeper were both killed."""
         records = [path for name in container.ENGINES for path in self._folder.glob(f"xparl-*.{name}")]
 
-        def advance(held: int | None = None) -> None:
-            if held is not None:
-                os.close(held)
+        def advance(lock: int | None = None) -> None:
+            if lock is not None:
+                os.close(lock)
             while records:
-                if (fd := _take_over(record := records.pop())) is not None:
-                    self.remove(record, lambda: advance(fd), insist=False)
+                record = records.pop()
+                fd = _try_lock(record)
+                if fd is not None:
+                    self.remove(record, partial(advance, fd), retry=False)
                     return
             then()
 
         advance()
 
     def _call(self, argv: list[str], timeout_s: float, then: Callable[[bool, str], None]) -> None:
-        """Call back with whether it succeeded, and its stdout or else the last line of its stderr."""
+        """Run a command. Call `then` with whether it succeeded, and its stdout or else the last line of its stderr."""
         stdout, stderr = outputs = memory_file("xparl-engine"), memory_file("xparl-engine")
 
         def done(ok: bool, why: str = "") -> None:
@@ -142,7 +146,7 @@ class Engine:
         poll()
 
 
-def _take_over(record: Path) -> int | None:
+def _try_lock(record: Path) -> int | None:
     try:
         fd = os.open(record, os.O_WRONLY)
     except OSError:

@@ -1,4 +1,4 @@
-"""What a container engine can do for this user, as its `info` command says."""
+"""Reads what a container engine can do for this user from the output of its `info` command."""
 
 from __future__ import annotations
 
@@ -12,25 +12,25 @@ class Abilities(NamedTuple):
     rootless: bool = False
     limits_cpu: bool = True
     limits_memory: bool = True
-    """Without the cgroup controller for it, an engine refuses or ignores a limit."""
+    """An engine that lacks the cgroup controller for a limit refuses or ignores that limit."""
     keeps_groups: bool = False
-    """A rootless container can be left the user's other groups, which only Podman with crun does."""
+    """Whether a rootless container can keep the user's other groups, which only Podman with crun allows."""
 
 
 def read(info: str) -> Abilities:
-    """Raises `ValueError` if the engine does not work. Docker can say so here and still exit with 0."""
+    """Raise `ValueError` if the engine does not work. Docker can say so in `info` and still exit with 0."""
     try:
-        said = json.loads(info)
-        if host := said.get("host"):
+        report = json.loads(info)
+        if host := report.get("host"):  # Only Podman's report has this key.
             if not host["security"]["rootless"]:
                 return Abilities()
             controllers = (host.get("cgroupControllers") or ()) if host["cgroupVersion"] == "v2" else ()
             keeps_groups = host["ociRuntime"]["name"] == "crun" and not host.get("serviceIsRemote")
             return Abilities(True, "cpu" in controllers, "memory" in controllers, keeps_groups)
-        if errors := said.get("ServerErrors"):
+        if errors := report.get("ServerErrors"):
             raise ValueError(str(errors[0])[:300])
-        rootless = "name=rootless" in (said["SecurityOptions"] or ())
-        return Abilities(rootless, bool(said["CpuCfsQuota"]), bool(said["MemoryLimit"]))
+        rootless = "name=rootless" in (report["SecurityOptions"] or ())
+        return Abilities(rootless, bool(report["CpuCfsQuota"]), bool(report["MemoryLimit"]))
     except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"its answer cannot be read: {error!r}") from None
 

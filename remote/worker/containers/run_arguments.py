@@ -1,4 +1,4 @@
-"""A grant and an image, as the arguments and the variables of `podman run` or `docker run`."""
+"""Turns a command and its grant into the arguments and the variables of `podman run` or `docker run`."""
 
 from __future__ import annotations
 
@@ -21,20 +21,20 @@ from remote.worker.containers.engine_abilities import Abilities
 CDI_FOLDERS = Path("/etc/cdi"), Path("/var/run/cdi")
 _IMAGE = re.compile(r"[A-Za-z0-9][!-~]*")
 _LEAST_CPUS = 0.01
-"""The kernel takes no smaller quota."""
+"""The kernel accepts no smaller CPU quota."""
 _WITH_REGISTRY = re.compile(r"([^/]*[.:][^/]*|localhost)/.*")
 _FETCH = """for image; do
     podman image exists -- "$image" || said=$(podman pull --quiet -- "$image" 2>&1) ||
         case $said in *short-name*) podman pull -- "docker.io/$image" >&2;; esac
 done"""
-"""Podman's own images, aliases and registries come first. A name that they leave open means what it does to Docker."""
+"""Pulls from Docker Hub, as Docker would, a short name that Podman's images, aliases and registries do not resolve."""
 
 
 class RunArguments(NamedTuple):
     container: container.Container
     env_file: bytes
     passed: dict[bytes, bytes]
-    """Variables that a file of UTF-8 lines cannot hold. The engine takes them from its own environment."""
+    """The variables that a file of UTF-8 lines cannot hold. The engine takes them from its own environment."""
 
 
 def plan(
@@ -47,16 +47,16 @@ def plan(
     folder: str,
     mounted_at: str,
 ) -> RunArguments:
-    """No variable's value becomes an argument, where every user of the machine could read it."""
+    """Plan the run. No variable's value becomes an argument, where every user of the machine could read it."""
     images = list(filter(None, (command.image, command.data_image)))
     for image in images:
         if not _IMAGE.fullmatch(image):
             raise ValueError(f"{image!r} is no image name")
     name, engine = record.stem, record.suffix[1:]
-    # Either way this is the worker's Unix user outside, who can then read and remove what the job wrote.
+    # Outside the container, both are the worker's Unix user, who can then read and remove what the job wrote.
     uid, gid = (0, 0) if abilities.rootless else (os.geteuid(), os.getegid())
     env = {**UNBUFFERED, **_user_variables(uid), **env, **_gpu_variables(engine, gpus)}
-    # The "host" network of rootless Docker is that of its daemon, which reaches the machine only from outside.
+    # The "host" network of rootless Docker is its daemon's, which reaches this machine only as another host would.
     bridged = abilities.rootless and engine == "docker"
     if bridged:
         env |= _address_from_outside(env)
@@ -65,7 +65,7 @@ def plan(
     common = [
         *(engine, "run", "--stop-timeout=0", "--log-driver=none", "--security-opt=label=disable"),
         f"--network={'bridge' if bridged else 'host'}",
-        *(["--http-proxy=false"] if engine == "podman" else []),  # the worker's proxy variables may hold a password
+        *(["--http-proxy=false"] if engine == "podman" else []),  # The worker's proxy variables may hold a password.
         *_limits(grant, abilities),
         f"--env-file={record}",
         *(f"--env={os.fsdecode(key)}" for key in passed),
@@ -73,7 +73,8 @@ def plan(
     mount = ",".join(map(_csv_field, ("type=bind", f"source={folder}", f"target={mounted_at}")))
     run = [*common, f"--name={name}", f"--user={uid}:{gid}", f"--mount={mount}", f"--workdir={mounted_at}"]
     run += [*_gpu_flags(engine, gpus), *_group_flags(abilities)]
-    if bridged and (port := env.get(b"XPARL_PORT", b"").decode()):
+    port = env.get(b"XPARL_PORT", b"").decode()
+    if bridged and port:
         run.append(f"--publish={port}:{port}")
     fill: list[str] = []
     if command.data_image:
@@ -89,7 +90,7 @@ def plan(
 
 
 def _user_variables(uid: int) -> dict[bytes, bytes]:
-    """An image knows only its own users. For any other `getpass.getuser` fails, and the home is an unwritable `/`."""
+    """Set a name and a home. For a user that the image does not know, `getpass.getuser` fails and the home is `/`."""
     try:
         name = os.fsencode(pwd.getpwuid(uid).pw_name)
     except KeyError:
@@ -98,7 +99,7 @@ def _user_variables(uid: int) -> dict[bytes, bytes]:
 
 
 def _group_flags(abilities: Abilities) -> list[str]:
-    """A project's folder is often open to its users only through one of their other groups."""
+    """Keep the user's other groups, since a project's folder is often open only to one of those."""
     if abilities.rootless:
         return ["--group-add=keep-groups"] if abilities.keeps_groups else []
     return [f"--group-add={group}" for group in sorted(set(os.getgroups()) - {os.getegid()})]
@@ -114,7 +115,7 @@ def _address_from_outside(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
 def _limits(grant: Grant, abilities: Abilities) -> list[str]:
     # The default of 64 MiB for /dev/shm is too little for data loaders. What is put there counts as memory.
     flags = [f"--shm-size={grant.memory or psutil.virtual_memory().total // 2}"]
-    if grant.cpu and abilities.limits_cpu:  # Docker refuses more than the machine has, which a worker may offer
+    if grant.cpu and abilities.limits_cpu:  # A worker may offer more CPUs than it has, which Docker refuses.
         flags.append(f"--cpus={min(max(grant.cpu / UNIT, _LEAST_CPUS), os.cpu_count() or 1):.4f}")
     if grant.memory and abilities.limits_memory:
         flags += [f"--memory={grant.memory}", f"--memory-swap={grant.memory}"]
@@ -128,20 +129,21 @@ def _gpu_flags(engine: str, gpus: Sequence[Gpu]) -> list[str]:
 
 
 def _cdi_name(gpu: Gpu) -> str:
-    """A specification numbers all of the machine's GPUs, and the worker only those that it can see.
+    """Return the GPU's UUID if a CDI specification has it, or else its index, which is all that older ones have.
 
-    So the index is only for the specifications of older toolkits, which have no other names.
+    The index can be wrong, since a specification numbers all GPUs and the worker only those that it can see.
     """
     entry = re.compile(rb"""name"?: *["']?""" + re.escape(gpu.uuid.encode()))
-    for path in (path for folder in CDI_FOLDERS for path in folder.glob("*")):
-        with contextlib.suppress(OSError):
-            if entry.search(path.read_bytes()):
-                return gpu.uuid
+    for folder in CDI_FOLDERS:
+        for path in folder.glob("*"):
+            with contextlib.suppress(OSError):
+                if entry.search(path.read_bytes()):
+                    return gpu.uuid
     return str(gpu.index)
 
 
 def _gpu_variables(engine: str, gpus: Sequence[Gpu]) -> dict[bytes, bytes]:
-    """Inside, the GPUs count from 0. CUDA images ask NVIDIA's runtime for all of them, unless that is overridden."""
+    """Number the GPUs from 0, as the container sees them, and override CUDA images' request for all GPUs."""
     wanted = ",".join(gpu.uuid for gpu in gpus) if gpus and engine == "docker" else "void"
     return {
         b"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus)))).encode(),

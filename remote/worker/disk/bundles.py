@@ -1,4 +1,4 @@
-"""The worker's cache of bundles. Each is pulled from the master once, on a connection apart from the heartbeats."""
+"""The worker's cache of bundles and other blobs. Each is downloaded once, on a connection of its own."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ class Bundles:
         self._waiting: dict[str, list[Callable[[str], None]]] = {}
         self._threads = ThreadPoolExecutor(2, "xparl-bundles")
         self.received = 0
-        """Rises whenever a download gets on."""
+        """The bytes downloaded so far, by which the runner sees that downloads progress."""
 
     def require(self, digests: list[str], then: Callable[[str], None]) -> None:
-        """Call back once all are here, with an empty text, or with what went wrong."""
+        """Call `then` with an empty text once all the blobs are here, or else with the error."""
         for digest in digests:
             try:
                 os.utime(self.blobs.folder / digest)
-            except OSError:  # the download will tell what is wrong, if it is more than absence
+            except OSError:  # If the cause is more than a missing file, the download reports it.
                 if digest not in self._waiting:
                     self._threads.submit(self._fetch, digest)
                 self._waiting.setdefault(digest, []).append(
@@ -45,11 +45,11 @@ class Bundles:
         while True:
             try:
                 self._download(digest)
-            except TransportError:  # the master may be restarting
+            except TransportError:  # The master may be restarting.
                 if self._is_wanted(digest):
                     time.sleep(backoff.next_delay_s())
                     continue
-            except Exception as raised:  # the pool would swallow it, and the jobs wait for ever
+            except Exception as raised:  # The thread pool would swallow the error, and the jobs would wait for ever.
                 error = printable(f"its shipped files could not be stored on {hostname()}: {raised}")
             break
         self._loop.post(self._fetched, digest, error)
@@ -71,7 +71,7 @@ class Bundles:
             then(error)
 
     def trim(self, in_use: set[str]) -> None:
-        """The cache is listed on a thread. Blobs are dropped on the loop, so that none goes just as a job takes it."""
+        """List the cache on a thread, but drop blobs on the event loop, so that none goes just as a job takes it."""
         self._threads.submit(lambda: self._loop.post(self.blobs.drop, self.blobs.surplus(in_use)))
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Watches the disk of a worker's state folder, on a thread of its own, since a network disk can block for any time."""
+"""Notices when the worker's disk is full or hangs. It uses a thread, since a network disk can block for any time."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ class DiskWatch:
 
     @property
     def trouble(self) -> str:
-        """Why the worker should take no job now."""
-        if (asked_at := self._asked_at) is not None and time.monotonic() - asked_at > _SLOW_S:
+        """Why the worker should take no job now, or an empty text."""
+        asked_at = self._asked_at
+        if asked_at is not None and time.monotonic() - asked_at > _SLOW_S:
             return printable(f"has a disk that does not answer ({self._folder})")
         return printable(self._full)
 
     def start(self) -> None:
-        self._look()
+        self._check()
         threading.Thread(target=self._run, name="xparl-disk", daemon=True).start()
 
     def stop(self) -> None:
@@ -39,11 +40,11 @@ class DiskWatch:
 
     def _run(self) -> None:
         while not self._stopped.wait(_PERIOD_S):
-            self._look()
+            self._check()
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         self._asked_at = time.monotonic()
-        with contextlib.suppress(OSError):  # a job that cannot get its folder says why
+        with contextlib.suppress(OSError):  # A job that cannot make its folder reports the error itself.
             usage = shutil.disk_usage(self._folder)
             is_full = usage.free < min(_LEAST_BYTES, usage.total // 16)
             self._full = f"has a full disk ({format_size(usage.free)} free in {self._folder})" if is_full else ""

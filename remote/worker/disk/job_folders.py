@@ -2,7 +2,7 @@
 
 ID/user       whose job it is
 ID/claim.N    is there while attempt N runs; the folder's own time is when the job last ran or was fetched
-ID/log.*      see `log`
+ID/log.*      see `job_log`
 ID/files/     the job's private working folder
 ID/mirror/    a far actor's copy of its client's folders, by their absolute paths
 ID/cwd        that client's working folder
@@ -27,33 +27,33 @@ from remote.files import job_outputs, receipts
 from remote.protocol import limits
 from remote.protocol import messages as m
 from remote.protocol.messages import FileEntry
-from remote.worker.jobs.log import JobLog
+from remote.worker.disk.job_log import JobLog
 
 TOUCH_PERIOD_S = 600.0
-"""Workers on one machine share these folders, and tell by a fresh time that a job is another's and running."""
+"""A worker touches its running jobs' folders this often, so that the machine's other workers see them in use."""
 
 _TREES = ("mirror", "files")
-_NOTES = ("user", "cwd", receipts.FILE)
+_METADATA = ("user", "cwd", receipts.FILE)
 
 
 def storage_id(hostname: str, state_folder: Path) -> str:
-    """Workers with the same value see the same job folders."""
+    """Return an id that is equal for the workers that see the same job folders."""
     return hashlib.sha256(os.fsencode(f"{hostname}:{state_folder}")).hexdigest()[:16]
 
 
 class JobFolders:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._making = threading.Lock()
-        """Keeps a bare folder from being removed just as the job's next attempt moves in."""
+        self._lock = threading.Lock()
+        """Keeps an empty folder from being removed just as the job's next attempt claims it."""
 
     def claim(self, job: str, attempt: int) -> Path:
         return self.root / job / f"claim.{attempt}"
 
     def create(self, job: str, attempt: int, user: str) -> Path:
-        """Take the folder over. An earlier attempt may still run under a stalled worker, and must not tidy it up."""
+        """Make and claim the folder. An earlier attempt that still runs under a stalled worker loses its claim."""
         folder = self.root / job
-        with self._making:
+        with self._lock:
             (folder / "files").mkdir(parents=True, exist_ok=True)
             self._drop_claims(job)
             self.claim(job, attempt).touch()
@@ -62,19 +62,20 @@ class JobFolders:
         return folder
 
     def close(self, job: str, attempt: int) -> None:
-        """Start the time for keeping. A job that left no log and no file leaves no folder."""
-        with contextlib.suppress(OSError):  # it was never made, the job removed it, or a later attempt has it
+        """Drop the claim, which starts the time for `--keep`. A job that left no log and no file leaves no folder."""
+        with contextlib.suppress(OSError):  # The claim was never made, the job removed it, or a later attempt has it.
             self.claim(job, attempt).unlink()
-            self._remove_if_bare(job)
+            self._remove_if_empty(job)
 
-    def _remove_if_bare(self, job: str) -> None:
-        """Raises `OSError` if there are files. Removing the trees first is the proof that they are empty."""
+    def _remove_if_empty(self, job: str) -> None:
+        """Raise `OSError` if the job has files. The trees go first, since `rmdir` proves that they are empty."""
         folder = self.root / job
-        with self._making:
+        with self._lock:
             names = os.listdir(folder)
-            if set(names) <= {*_TREES, *_NOTES}:
-                for name in filter(names.__contains__, (*_TREES, *_NOTES)):
-                    (os.rmdir if name in _TREES else os.unlink)(folder / name)
+            if set(names) <= {*_TREES, *_METADATA}:
+                for name in (*_TREES, *_METADATA):
+                    if name in names:
+                        (os.rmdir if name in _TREES else os.unlink)(folder / name)
                 folder.rmdir()
 
     def user_of(self, job: str) -> str | None:
@@ -84,7 +85,7 @@ class JobFolders:
             return None
 
     def is_in_use(self, job: str) -> bool:
-        """By any worker of this machine. A claim that nobody has kept fresh is left from a crash."""
+        """Return whether any worker of this machine runs the job. A claim in a folder that is not touched is stale."""
         return self._is_claimed(job) and self._age_s(job) < 2 * TOUCH_PERIOD_S
 
     def _is_claimed(self, job: str) -> bool:
@@ -107,21 +108,21 @@ class JobFolders:
             os.close(fd)
 
     def note_fetched(self, job: str, fetched: list[m.Receipt]) -> None:
-        """The time for keeping starts again, so that a copy which is lost at once can be fetched anew."""
-        with contextlib.suppress(FileNotFoundError):  # the job has left no folder
+        """Store the receipts, and restart the time for `--keep`, so that a copy that gets lost can be fetched again."""
+        with contextlib.suppress(FileNotFoundError):  # The job has left no folder.
             receipts.add(self.root / job, fetched)
             if not self._is_claimed(job):
                 os.utime(self.root / job)
 
     def tidy(self, job: str) -> None:
-        """Unless the job runs, remove from its mirror what the client has."""
+        """Unless the job runs, remove from its mirror the files that the client already has."""
         with contextlib.suppress(OSError):
             if (self.root / job / "mirror").is_dir():
                 job_outputs.prune_mirror(self.root / job, lambda: not self.is_in_use(job))
-                self._remove_if_bare(job)
+                self._remove_if_empty(job)
 
     def discard(self, job: str) -> None:
-        """Remove the files. The mark keeps the job from passing for one that wrote none."""
+        """Remove the job's files, and leave a mark so that it is not taken for a job that wrote none."""
         folder = self.root / job
         self._drop_claims(job)
         for name in (*_TREES, *map(os.fsdecode, job_outputs.beside(folder)), receipts.FILE):
@@ -136,7 +137,7 @@ class JobFolders:
         return age_s > keep_s and (age_s > keep_s + 2 * TOUCH_PERIOD_S or not self._is_claimed(job))
 
     def expire(self, job: str) -> None:
-        """Remove all but the files that nobody has fetched."""
+        """Remove the log and the fetched files. The files that nobody has fetched stay."""
         folder = self.root / job
         files = list(job_outputs.entries(folder))
         if all(map(job_outputs.is_fetched, files)):
@@ -150,8 +151,8 @@ class JobFolders:
             if is_fetched and os.path.realpath(path) not in linked:
                 with contextlib.suppress(OSError):
                     (os.rmdir if stat.S_ISDIR(path.lstat().st_mode) else os.unlink)(path)
-                    os.removedirs(path.parent)  # in a mirror, an empty folder would pass for the job's work
-        # An empty last piece keeps the log's length, so its readers are told that it was cut.
+                    os.removedirs(path.parent)  # In a mirror, an empty folder would count as the job's work.
+        # An empty last file preserves the log's length, so that its readers are told that it was cut.
         if end := JobLog(folder).end:
             for piece in list(folder.glob("log.[0-9]*")):
                 piece.unlink()

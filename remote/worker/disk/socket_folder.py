@@ -13,14 +13,14 @@ from remote.system import host
 
 _PREFIX = "xparl-ipc-"
 _LONGEST_PARENT = 46
-"""An ipc path holds 107 bytes."""
+"""The parent folder's path must be shorter than this, since a socket's whole path can have only 107 bytes."""
 
 
 class SocketFolder:
-    """It is locked while its worker lives, so a later worker can tell, and remove, those that a crash left behind.
+    """The folder is locked while its worker lives, so that a later worker can remove those that a crash left.
 
-    On NFS the lock of a folder is seen only by the kernel that holds it. So the name says which kernel that is, and
-    the folders of other kernels are left alone.
+    On NFS, only the kernel that holds a folder's lock sees it. The name therefore includes the boot id, and the folders
+    of other kernels are left alone.
     """
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class SocketFolder:
         prefix = f"{_PREFIX}{host.boot_id()[:8]}-"
         for old in Path(parent).glob(f"{prefix}*"):
             _remove_if_abandoned(old)
-        unlocked = Path(tempfile.mkdtemp(prefix=f".{prefix}", dir=parent))  # other workers must not find it yet
+        unlocked = Path(tempfile.mkdtemp(prefix=f".{prefix}", dir=parent))  # The dot hides it until it is locked.
         self._fd = os.open(unlocked, os.O_RDONLY)
         fcntl.flock(self._fd, fcntl.LOCK_SH)
         self.path = unlocked.rename(unlocked.with_name(unlocked.name[1:]))

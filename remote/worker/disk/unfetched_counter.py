@@ -1,7 +1,7 @@
-"""Keeps count of the ended jobs whose files nobody has fetched, away from the worker's loop.
+"""Counts the ended jobs whose files nobody has fetched, and expires old job folders, away from the event loop.
 
-A folder is walked only when it has changed. The workers of one machine share their folders, so each appends the ids
-whose count it has changed to a file, and the others look at that file's length once a second.
+A folder is walked only when it has changed. The workers of one machine share their folders, so each appends the ids of
+the jobs whose count it has changed to a change file. The others check that file's length once a second.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from remote.protocol.messages import JobFolder
 from remote.resources import MIB
 from remote.worker.disk.job_folders import JobFolders
 
-_NEWS_BYTES = MIB
-"""Past this the file is begun anew, and its readers look at every folder."""
+_CHANGE_FILE_BYTES = MIB
+"""Beyond this size the change file is started anew, which makes its readers check every folder."""
 
 _Version = tuple[int, int]
-"""The folder's time, and the length of its receipts."""
+"""A folder's modification time and the length of its receipts, by which a change to it is noticed."""
 
 
 class _Count(NamedTuple):
@@ -32,58 +32,60 @@ class _Count(NamedTuple):
 
 
 class UnfetchedCounter:
-    """Safe from any thread. `on_change` says that `totals` has changed, on whichever thread found it out."""
+    """Safe from any thread. `on_change` is called on the thread that changes `totals`."""
 
     def __init__(self, folders: JobFolders, running: Container[str], on_change: Callable[[], object]) -> None:
         self._folders, self._running, self._on_change = folders, running, on_change
-        self._news = folders.root.with_name(f"{folders.root.name}.changed")
-        self._heard = self._news_end()
+        self._change_file = folders.root.with_name(f"{folders.root.name}.changed")
+        self._seen_end = self._change_file_end()
         self._counts: dict[str, _Count] = {}
         self._expired: dict[str, _Version] = {}
-        """Folders in which only unfetched files are left, so that a sweep need not walk them again."""
+        """The folders in which only unfetched files are left, so that a sweep need not walk them again."""
         self._counting, self._sweeping = threading.Lock(), threading.Lock()
-        self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._stopped = False
         self.totals = 0, 0
-        """Jobs, and bytes."""
+        """How many jobs have unfetched files, and the bytes in those files."""
 
     def start(self) -> None:
-        self._chores.put(self.count_all)
-        threading.Thread(target=self._run, name="xparl-census", daemon=True).start()
+        self._tasks.put(self.count_all)
+        threading.Thread(target=self._run, name="xparl-unfetched", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped = True
-        self._chores.put(None)
+        self._tasks.put(None)
 
     def _run(self) -> None:
-        while (chore := self._chores.get()) and not self._stopped:
-            with contextlib.suppress(OSError):  # the next sweep counts it
-                chore()
+        for task in iter(self._tasks.get, None):
+            if self._stopped:
+                return
+            with contextlib.suppress(OSError):  # The next sweep counts the folder.
+                task()
 
-    def note(self, job: str, has_ended: bool) -> None:
-        """An attempt has begun or ended. Returns at once."""
+    def on_report(self, job: str, has_ended: bool) -> None:
+        """Queue a recount for a job whose attempt has begun or ended."""
         if job in self._counts or (has_ended and os.path.isdir(self._folders.root / job)):
-            self._chores.put(lambda: self.settle(job))
+            self._tasks.put(lambda: self.recount(job))
 
-    def settle(self, job: str) -> None:
-        """After that, or after the job's files were fetched or discarded."""
+    def recount(self, job: str) -> None:
+        """Tidy and count a job's folder after an attempt, a fetch or a discard, and tell the other workers."""
         if job not in self._running:
             self._folders.tidy(job)
         elif job not in self._counts:
             return
-        before, after = self._counts.get(job), self.count(job, afresh=True)
+        before, after = self._counts.get(job), self.count(job, force=True)
         if (before and before.folder.files) or (after and after.files):
             self._tell_others(job)
 
-    def count(self, job: str, afresh: bool = False) -> JobFolder | None:
-        """None if the job runs, or has no folder."""
+    def count(self, job: str, force: bool = False) -> JobFolder | None:
+        """Return the job's count, or None if it runs or has no folder. `force` walks even an unchanged folder."""
         with self._counting:
             old = self._counts.get(job)
             try:
                 version = self._version(job)
                 if job in self._running:
                     new = None
-                elif old and old.version == version and not afresh:
+                elif old and old.version == version and not force:
                     new = old
                 else:
                     new = None if self._folders.is_in_use(job) else _Count(version, self._walk(job))
@@ -118,25 +120,26 @@ class UnfetchedCounter:
         except FileNotFoundError:
             return changed, 0
 
-    def count_all(self, prefix: str = "", afresh_s: float = 0.0) -> list[JobFolder]:
-        """For up to `afresh_s`, folders with unfetched files are walked even if they seem unchanged."""
-        found, deadline = [], time.monotonic() + afresh_s
+    def count_all(self, prefix: str = "", force_s: float = 0.0) -> list[JobFolder]:
+        """Count all folders. For up to `force_s`, those with unfetched files are walked even if they seem unchanged."""
+        found, deadline = [], time.monotonic() + force_s
         for job in sorted({*os.listdir(self._folders.root), *list(self._counts)}):
             old = self._counts.get(job)
-            afresh = bool(old and old.folder.files) and time.monotonic() < deadline
+            force = bool(old and old.folder.files) and time.monotonic() < deadline
             with contextlib.suppress(OSError):
-                if job.startswith(prefix) and (folder := self.count(job, afresh)):
+                folder = self.count(job, force) if job.startswith(prefix) else None
+                if folder:
                     found.append(folder)
         return found
 
     def sweep(self, keep_s: float) -> None:
-        """Remove the logs and the fetched files of jobs that ended more than `keep_s` ago."""
+        """Touch the running jobs' folders, and expire those of the jobs that ended more than `keep_s` ago."""
         jobs = os.listdir(self._folders.root)
         for job in jobs:
             with contextlib.suppress(OSError):
                 if job in self._running:
                     os.utime(self._folders.root / job)
-        if not self._sweeping.acquire(blocking=False):  # the last sweep is still at a big folder
+        if not self._sweeping.acquire(blocking=False):  # The last sweep is still busy with a big folder.
             return
         try:
             self._expired = {job: self._expired[job] for job in jobs if job in self._expired}
@@ -149,40 +152,40 @@ class UnfetchedCounter:
             self._sweeping.release()
 
     def _expire(self, job: str) -> None:
-        if self._expired.get(job) != (version := self._version(job)):
+        version = self._version(job)
+        if self._expired.get(job) != version:
             self._folders.expire(job)
             self._expired[job] = version
 
-    # The other workers of this machine
+    # The change file, which is shared with the other workers of this machine
 
-    def _news_end(self) -> tuple[int, int]:
+    def _change_file_end(self) -> tuple[int, int]:
         try:
-            status = self._news.stat()
+            status = self._change_file.stat()
         except OSError:
             return 0, 0
         return status.st_ino, status.st_size
 
     def _tell_others(self, job: str) -> None:
-        with contextlib.suppress(OSError):  # on a full disk they learn it at their next sweep
-            if self._news_end()[1] > _NEWS_BYTES:
-                self._news.unlink()
-            with self._news.open("a") as file:
+        with contextlib.suppress(OSError):  # On a full disk, the others learn of the change at their next sweep.
+            if self._change_file_end()[1] > _CHANGE_FILE_BYTES:
+                self._change_file.unlink()
+            with self._change_file.open("a") as file:
                 file.write(f"{job}\n")
 
-    def hear_others_soon(self) -> None:
-        """About once a second. Returns at once."""
-        self._chores.put(self.hear_others)
+    def check_change_file_soon(self) -> None:
+        self._tasks.put(self.check_change_file)
 
-    def hear_others(self) -> None:
-        """For one thread."""
-        (inode, start), self._heard = self._heard, self._news_end()
-        if start and (self._heard[0] != inode or self._heard[1] < start):
-            self._chores.put(self.count_all)
-        elif self._heard[1] > start:
-            self._chores.put(lambda: self._read_news(start))
+    def check_change_file(self) -> None:
+        """Queue a recount of what the other workers have changed. Only one thread may call this."""
+        (inode, start), self._seen_end = self._seen_end, self._change_file_end()
+        if start and (self._seen_end[0] != inode or self._seen_end[1] < start):
+            self._tasks.put(self.count_all)
+        elif self._seen_end[1] > start:
+            self._tasks.put(lambda: self._recount_changed(start))
 
-    def _read_news(self, start: int) -> None:
-        with self._news.open("rb") as file:
+    def _recount_changed(self, start: int) -> None:
+        with self._change_file.open("rb") as file:
             file.seek(start)
             jobs = set(file.read().split())
         for job in jobs:

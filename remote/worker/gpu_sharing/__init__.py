@@ -1,1 +1,4 @@
-"""A high job and low ones on the same GPU: holding the low ones back, and making them give way."""
+"""Sharing a GPU between high and low jobs: the low ones are throttled, and preempted if memory runs short.
+
+Start with `manager.py`. It feeds `throttle.py`, which asks `pacer.py`, which runs the algorithm in `controller.py`.
+"""

@@ -1,4 +1,4 @@
-"""One high job's say on whether low jobs may run right now: its controller's, with the actor's idle spans added."""
+"""Decides for one high job whether low jobs may run now: in its controller's runs, and while an actor is idle."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from remote.worker.gpu_sharing import controller
 
 READING_PERIOD_S = 0.02
 _SHORTEST_GAP_S = 0.0005
-"""Calls that are closer than this are back to back."""
+"""Calls that are closer together than this leave no time for low jobs."""
 _LONG_GAP_S = 0.25
-"""An actor that has been idle for so long needs no protection, even while it is being measured."""
+"""An actor that has been idle for this long needs no protection, even while its speed alone is being measured."""
 _SILENCE_S = 5.0
 
 
-class Verdict(NamedTuple):
+class RunDecision(NamedTuple):
     may_run: bool
-    holds_s: float
-    """When to ask again."""
+    valid_s: float
+    """How long until the pacer must be asked again."""
     until_woken: bool = False
-    """Or as soon as the actor begins or ends being busy."""
+    """Whether to also ask again as soon as the actor becomes busy or idle."""
 
 
 class Pacer:
@@ -34,11 +34,12 @@ class Pacer:
         self._state = controller.begin(self._reading(progress))
 
     def _reading(self, progress: Progress) -> controller.StepReading:
-        """The controller must know how long a step takes, whether the job counts in samples or in epochs."""
+        """Convert the job's own unit of work, such as samples or epochs, to the steps that the controller needs."""
         steps = progress.work / self._step_work
         return controller.StepReading(progress.now, progress.worked_s, steps, progress.stepped_at)
 
-    def judge(self, progress: Progress) -> Verdict:
+    def decide(self, progress: Progress) -> RunDecision:
+        # The speeds that were measured no longer apply if the kind or the size of the steps changes.
         if progress.source != self._latest.source or not 0.5 <= progress.step_work / self._step_work <= 2:
             self._start(progress)
         self._latest = progress
@@ -46,16 +47,16 @@ class Pacer:
         idle_s, running = progress.idle_s, state.phase == "running"
         if running and state.mode == "always":
             left_s = state.until - progress.worked_s if idle_s is None else READING_PERIOD_S
-            return Verdict(True, min(left_s, READING_PERIOD_S))
+            return RunDecision(True, min(left_s, READING_PERIOD_S))
         if idle_s is None:
-            return Verdict(False, READING_PERIOD_S, until_woken=running)
+            return RunDecision(False, READING_PERIOD_S, until_woken=running)
         wait_s = (_SHORTEST_GAP_S if running else _LONG_GAP_S) - idle_s
         if wait_s <= 0:
-            return Verdict(True, READING_PERIOD_S, until_woken=True)
-        return Verdict(False, min(max(wait_s, _SHORTEST_GAP_S), READING_PERIOD_S))
+            return RunDecision(True, READING_PERIOD_S, until_woken=True)
+        return RunDecision(False, min(max(wait_s, _SHORTEST_GAP_S), READING_PERIOD_S))
 
     def describe(self, share: float) -> Throttle:
-        """`share` is the part of recent time in which the low jobs ran."""
+        """Describe the throttle for users. `share` is the part of recent time in which the low jobs ran."""
         progress, state = self._latest, self._state
         share, speed = round(share, 3), None if state.speed is None else round(state.speed, 3)
         if (progress.idle_s or 0) > 1:
@@ -63,11 +64,9 @@ class Pacer:
         silent_s = progress.worked_s - max(progress.stepped_at, self._since)
         if silent_s > _SILENCE_S + (3 * state.alone.step_s if state.alone else 0):
             advice = "unless that job is still starting, have it call remote.report_progress()"
-            return Throttle(
-                "no_signal", share, None, f"is held back while the high job gives no sign of its speed; {advice}"
-            )
+            note = f"is held back while the high job gives no sign of its speed; {advice}"
+            return Throttle("no_signal", share, None, note)
         if speed is None:
             return Throttle("learning", share, None, "is held back while the high job's speed alone is measured")
-        return Throttle(
-            "sharing", share, speed, f"runs {share:.0%} of the time, and the high job has {speed:.0%} of its speed"
-        )
+        note = f"runs {share:.0%} of the time, and the high job has {speed:.0%} of its speed"
+        return Throttle("sharing", share, speed, note)

@@ -1,10 +1,9 @@
-"""What a job has besides if it is an actor: a line to its worker, a gauge, and Python stacks."""
+"""The parts of a job that only an actor has: a connection to its worker, a gauge of its calls, and stack dumps."""
 
 from __future__ import annotations
 
 import os
 import socket
-from pathlib import Path
 
 from remote.credentials import tokens
 from remote.job_protocol import messages as job_messages
@@ -19,26 +18,26 @@ class ActorProcess(JobProcess):
     _control: socket.socket | None = None
     _stacks: int | None = None
 
-    def spawn(self, template: Template, note: job_messages.Spawn, folder: Path) -> None:
-        super().spawn(template, note, folder)
-        self.key = tokens.public_key(note.listener_secret)  # only now, so that the fork does not wait for it
+    def spawn(self, template: Template, spawn: job_messages.Spawn) -> None:
+        super().spawn(template, spawn)
+        self.key = tokens.public_key(spawn.listener_secret)  # This comes last, so that it does not delay the fork.
 
-    def _open(self, theirs: list[int]) -> None:
-        super()._open(theirs)
+    def _open(self, child_fds: list[int]) -> None:
+        super()._open(child_fds)
         self._control, end = job_messages.pair()
-        theirs.append(end.detach())
+        child_fds.append(end.detach())
         self._control.setblocking(False)
         self._loop.watch(self._control.fileno(), self._on_control)
-        theirs.append(memory_file("xparl-gauge"))
-        self.gauge = job_messages.Gauge(theirs[-1])
-        theirs.append(memory_file("xparl-stacks"))
-        self._stacks = os.dup(theirs[-1])
+        child_fds.append(memory_file("xparl-gauge"))
+        self.gauge = job_messages.Gauge(child_fds[-1])
+        child_fds.append(memory_file("xparl-stacks"))
+        self._stacks = os.dup(child_fds[-1])
 
-    def tell(self, note: job_messages.Note) -> None:
+    def tell(self, message: job_messages.Note) -> None:
         if self._control:
             try:
-                job_messages.send(self._control, note)
-            except OSError:  # it would go on admitting a key that was revoked
+                job_messages.send(self._control, message)
+            except OSError:  # An actor that misses the message would go on admitting a revoked key.
                 self.kill(Ending("crashed", "stopped listening to its worker"))
 
     def request_stacks(self) -> None:
@@ -54,14 +53,20 @@ class ActorProcess(JobProcess):
         if self._control is None:
             return False
         try:
-            note = job_messages.receive(self._control)
+            message = job_messages.receive(self._control)
         except BlockingIOError:
             return False
-        if note:
-            self._hear(note)
+        if message:
+            self._on_job_message(message)
         else:
-            self._control = self._closed(self._control)
+            self._close_control()
         return True
+
+    def _close_control(self) -> None:
+        if self._control:
+            self._loop.unwatch(self._control.fileno())
+            self._control.close()
+            self._control = None
 
     def _drain(self) -> None:
         while self._on_control():
@@ -70,7 +75,7 @@ class ActorProcess(JobProcess):
 
     def _release(self) -> None:
         super()._release()
-        self._control = self._closed(self._control)
+        self._close_control()
         if self.gauge:
             self.gauge.close()
         if self._stacks is not None:

@@ -1,10 +1,9 @@
-"""What a job has besides if it is a command: a port, a time limit, and a warning before it is killed."""
+"""The parts of a job that only a command has: a port, a time limit, containers, and a warning before a kill."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-import os
 import signal
 from pathlib import Path
 from typing import BinaryIO
@@ -20,7 +19,7 @@ from remote.worker.jobs.templates import Template
 
 _CANCEL_GRACE_S = 3.0
 _TIME_LIMIT_GRACE_S = 10.0
-"""Between SIGTERM and SIGKILL."""
+"""Both grace periods are the time between SIGTERM and SIGKILL."""
 
 
 class CommandProcess(JobProcess):
@@ -36,31 +35,32 @@ class CommandProcess(JobProcess):
     def claim_port(self, port_range: tuple[int, int]) -> None:
         self._claim = ports.claim(port_range)
 
-    def contain(self, engine: Engine, plan: RunArguments) -> None:
+    def record_containers(self, engine: Engine, plan: RunArguments) -> None:
         self._record = engine.record(plan.container.path.stem)
         self._containers = engine, plan.container.path
         self._record.write(plan.env_file)
         self._record.flush()
 
-    def spawn(self, template: Template, note: job_messages.Spawn, folder: Path) -> None:
-        super().spawn(template, note, folder)
-        if self.log and note.attempt > 1 and not self.gone:
-            self.log.append(2, f"\n[xparl: attempt {note.attempt} begins on {host.hostname()}]\n".encode())
+    def spawn(self, template: Template, spawn: job_messages.Spawn) -> None:
+        super().spawn(template, spawn)
+        if self.log and spawn.attempt > 1 and not self.gone:
+            self.log.append(2, f"\n[xparl: attempt {spawn.attempt} begins on {host.hostname()}]\n".encode())
             self._observer.on_output(self)
 
     def finish(self) -> None:
-        """The grant goes back only once no container is left, though the keeper was killed or failed to remove it."""
+        """Remove any containers that the keeper has left. They may still use the grant, so the job is not yet gone."""
         if self._removing:
             return
         if self._containers and self._containers[1].exists():
             engine, record = self._containers
-            self._removing, self._keeper = True, self._closed(self._keeper)
+            self._removing = True
+            self._close_keeper()
             engine.remove(record, super().finish)
         else:
             super().finish()
 
     def stop(self, ending: Ending) -> None:
-        """A lost job gets no time, since its next attempt may be running by now."""
+        """Give a cancelled command time to exit. A lost one gets none, since its next attempt may be running."""
         if ending.cause == "cancelled":
             self.terminate(ending, _CANCEL_GRACE_S)
         else:
@@ -72,21 +72,20 @@ class CommandProcess(JobProcess):
             self._timers.append(self._loop.later(_CANCEL_GRACE_S, self._kill_stuck_keeper))
 
     def _kill_stuck_keeper(self) -> None:
-        """It hears nothing until the program has started, which on a hung file server is never."""
-        if self._keeper and self.keeper_pid and not (self.listening or self.ended):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.keeper_pid, signal.SIGKILL)
+        """A keeper reads no message until the program has started, which never happens on a hung file server."""
+        if not (self.listening or self.ended):
+            self._kill_keeper()
 
-    def _hear(self, note: job_messages.Note) -> None:
-        begins = isinstance(note, job_messages.Listening) and not self.listening
-        super()._hear(note)
+    def _on_job_message(self, message: job_messages.Note) -> None:
+        begins = isinstance(message, job_messages.Listening) and not self.listening
+        super()._on_job_message(message)
         assert self.launch.spec.command
         limit_s = self.launch.spec.command.time_limit_s
         if begins and 0 < limit_s < math.inf:
             ending = Ending("crashed", f"was ended for running past its time limit of {format_duration(limit_s)}")
             self._timers.append(self._loop.later(limit_s, lambda: self.terminate(ending, _TIME_LIMIT_GRACE_S)))
 
-    def _judge(self, code: int) -> Ending:
+    def _ending_for(self, code: int) -> Ending:
         if self._record and code == 128 + signal.SIGKILL and (limit := self.launch.grant.memory):
             hint = f"as a container does that goes over its max_memory of {format_size(limit)}"
             return Ending("crashed", f"{describe_exit(code)}, {hint}")
@@ -97,5 +96,5 @@ class CommandProcess(JobProcess):
         if self._claim:
             self._claim.lock.close()
         if self._record:
-            with contextlib.suppress(OSError):  # a full disk has been reported already
+            with contextlib.suppress(OSError):  # A full disk has been reported already.
                 self._record.close()

@@ -1,4 +1,4 @@
-"""Holding a command back, as a pipe would, while its log is about to drop output that its follower has not read."""
+"""Pauses a command's output, as a full pipe would, when its log is about to drop what its follower has not read."""
 
 from __future__ import annotations
 
@@ -12,65 +12,61 @@ from remote.worker.jobs.process import JobProcess
 
 
 @dataclass
-class _PausedJob:
+class _FollowedJob:
     process: JobProcess
     offset: int = 0
-    """The follower has all before it. It starts at 0, since a job can fill its log before any follower comes."""
+    """How far the follower has read. It starts at 0, since a job can fill its log before any follower connects."""
     reader: Peer | None = None
-    abandoned: bool = False
-    """The reader's connection has closed."""
-    lapsed: bool = False
-    """The reader was waited for in vain. The job runs free until it reads again."""
+    disconnected: bool = False
+    timed_out: bool = False
+    """The reader did not read in time, so the job's output is not paused until the reader reads again."""
     timer: Timer | None = None
 
 
 class LogBackpressure:
     def __init__(self, loop: EventLoop, settings: Callable[[], Settings]) -> None:
         self._loop, self._settings = loop, settings
-        self._paused: dict[str, _PausedJob] = {}
+        self._jobs: dict[str, _FollowedJob] = {}
 
     def on_output(self, process: JobProcess) -> None:
-        if paused := self._hold_on(process):
-            self._review(paused)
+        if followed := self._followed(process):
+            self._review(followed)
 
     def on_read(self, process: JobProcess, reader: Peer, offset: int) -> None:
-        if paused := self._hold_on(process):
-            paused.offset, paused.reader, paused.abandoned, paused.lapsed = offset, reader, False, False
-            self._review(paused, anew=True)
+        if followed := self._followed(process):
+            followed.offset, followed.reader, followed.disconnected, followed.timed_out = offset, reader, False, False
+            self._review(followed, restart_timer=True)
 
     def on_disconnect(self, reader: Peer) -> None:
-        for paused in self._paused.values():
-            if paused.reader == reader:
-                paused.reader, paused.abandoned = None, True
-                self._review(paused, anew=True)
+        for followed in self._jobs.values():
+            if followed.reader == reader:
+                followed.reader, followed.disconnected = None, True
+                self._review(followed, restart_timer=True)
 
     def forget(self, job: str) -> None:
-        if (paused := self._paused.pop(job, None)) and paused.timer:
-            paused.timer.cancel()
+        if (followed := self._jobs.pop(job, None)) and followed.timer:
+            followed.timer.cancel()
 
-    def _hold_on(self, process: JobProcess) -> _PausedJob | None:
+    def _followed(self, process: JobProcess) -> _FollowedJob | None:
         job, command = process.id[0], process.launch.spec.command
-        if job not in self._paused and command and command.followed:
-            self._paused[job] = _PausedJob(process)
-        return self._paused.get(job)
+        if job not in self._jobs and command and command.followed:
+            self._jobs[job] = _FollowedJob(process)
+        return self._jobs.get(job)
 
-    def _review(self, paused: _PausedJob, anew: bool = False) -> None:
-        log = paused.process.log
-        held = not paused.lapsed and log is not None and log.is_about_to_drop(paused.offset)
-        paused.process.hold_output(held)
-        if paused.timer and (anew or not held):
-            paused.timer.cancel()
-            paused.timer = None
-        if held and not paused.timer:
+    def _review(self, followed: _FollowedJob, restart_timer: bool = False) -> None:
+        log = followed.process.log
+        held = not followed.timed_out and log is not None and log.is_about_to_drop(followed.offset)
+        followed.process.hold_output(held)
+        if followed.timer and (restart_timer or not held):
+            followed.timer.cancel()
+            followed.timer = None
+        if held and not followed.timer:
             settings = self._settings()
-            # One whose connection broke may be about to make another.
-            timeout_s = (
-                min(settings.client_timeout_s, settings.worker_timeout_s)
-                if paused.abandoned
-                else settings.client_timeout_s
-            )
-            paused.timer = self._loop.later(timeout_s, lambda: self._lapse(paused))
+            timeout_s = settings.client_timeout_s
+            if followed.disconnected:  # The reader may be about to reconnect, so it still gets a short time.
+                timeout_s = min(timeout_s, settings.worker_timeout_s)
+            followed.timer = self._loop.later(timeout_s, lambda: self._time_out(followed))
 
-    def _lapse(self, paused: _PausedJob) -> None:
-        paused.lapsed = True
-        self._review(paused)
+    def _time_out(self, followed: _FollowedJob) -> None:
+        followed.timed_out = True
+        self._review(followed)

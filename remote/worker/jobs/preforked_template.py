@@ -1,10 +1,11 @@
-"""The default template, forked from a worker-to-be that has no thread or socket yet, in place of a fresh interpreter.
+"""Forks the default template from a process that will become a worker, before it has any thread or socket.
 
-The two then share the pages of what was imported so far, and do the rest of their imports side by side.
+Unlike with a fresh interpreter, the two share the modules imported so far, and import the rest in parallel.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import signal
@@ -18,12 +19,12 @@ from remote.system.linux import memory_file
 
 
 class PreforkedTemplate:
-    """`prepare` and then `serve(fd, socket_folder)` run in the child. It offers what a worker needs of `Popen`."""
+    """Runs `prepare` and then `serve(fd, socket_folder)` in a child. `pid`, `kill` and `wait` are as in `Popen`."""
 
     def __init__(self, env: Mapping[bytes, bytes], prepare: Callable[[], None], serve: Callable[[str, str], None]):
         self.sock, theirs = job_messages.pair()
         self.stderr = memory_file("xparl-template-stderr")
-        gc.freeze()  # or our next collection would copy every page
+        gc.freeze()  # The parent's next garbage collection would otherwise copy every shared page.
         self.pid = os.fork()
         if self.pid:
             theirs.close()
@@ -48,11 +49,9 @@ class PreforkedTemplate:
         os.environb.update(env)
 
     def hand_over(self, socket_folder: Path) -> tuple[socket.socket, int]:
-        """Gives the link to it, and the file with its error output."""
-        try:
+        """Tell the template where its jobs' sockets go. Return the connection to it, and the file with its stderr."""
+        with contextlib.suppress(OSError):  # If the template has died, reading the connection will show that.
             self.sock.send(os.fsencode(socket_folder))
-        except OSError:  # it has died, as reading the link will show
-            pass
         return self.sock, self.stderr
 
     def kill(self) -> None:

@@ -1,4 +1,8 @@
-"""One attempt of one job, as the worker sees it: from the fork request to the last descendant's end."""
+"""One attempt of one job as the worker sees it, from the fork request until its last process is gone.
+
+An attempt is `spawned`, then `listening` (it runs), then `ended` (its own process has exited), and last `gone` (no
+descendant is left). It can end at any stage. The keeper reports the last two stages over its socket.
+"""
 
 from __future__ import annotations
 
@@ -13,19 +17,20 @@ from msgspec.structs import replace
 
 from remote.job_protocol import messages as job_messages
 from remote.protocol import messages as m
-from remote.protocol.records import Ending
+from remote.protocol.records import Ending, printable
+from remote.resources import format_size
 from remote.transport.event_loop import EventLoop, Timer
-from remote.worker.jobs.log import JobLog
+from remote.worker.disk.job_log import JobLog
 from remote.worker.jobs.templates import Template
 
 _EXIT_GRACE_S = 5.0
-"""For `__del__` and exit handlers."""
+"""How long a job that is exiting gets for `__del__` and its exit handlers."""
 _PREEMPTION_GRACE_S = 8.0
-"""So that the room is free within ten seconds."""
+"""This frees a preempted job's resources within ten seconds."""
 _KEEPER_GRACE_S = 3.0
-"""For a keeper to end a job that never started."""
+"""How long a keeper gets to end a job that never started, before the keeper itself is killed."""
 _BY_SIGTERM = -signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGKILL
-"""The last is what a keeper makes of its own SIGTERM."""
+"""The exit codes that SIGTERM can cause. A keeper that gets SIGTERM kills its job, which gives the last one."""
 _STDERR_BYTES = 32 * 1024
 _FATAL = "Fatal Python error: "
 _READ_BYTES = 64 * 1024
@@ -42,12 +47,12 @@ class Observer(Protocol):
     def on_gone(self, process: JobProcess) -> None: ...
 
     def on_keeper_lost(self, process: JobProcess) -> None:
-        """Its descendants are now the worker's children. Call `finish` once they have ended."""
+        """The job's processes are now the worker's children. Call `process.finish` once they have ended."""
 
 
 class JobProcess:
     key = b""
-    """The public key of its listener, if it has one."""
+    """The public key of the job's listener, if it has one."""
 
     def __init__(self, loop: EventLoop, launch: m.Launch, observer: Observer) -> None:
         self._loop, self.launch, self._observer = loop, launch, observer
@@ -55,10 +60,10 @@ class JobProcess:
         self.log: JobLog | None = None
         self.pid = self.keeper_pid = self.log_offset = 0
         self.listening = self.ended = self.gone = self.spawned = self._held = False
-        self.doubt_s = 0.0
-        """How long to hold back its death by a signal that may be on its way to the worker too."""
-        self._verdict: Ending | None = None
-        """Why it is ending, if that is known before it does."""
+        self.sigterm_delay_s = 0.0
+        """How long to delay the report of a death by SIGTERM, in case the worker is about to get the signal too."""
+        self._known_ending: Ending | None = None
+        """Why the job is ending, if that is known before it exits. The first reason given stays."""
         self._keeper: socket.socket | None = None
         self._pipes: dict[int, int] = {}
         self._stderr = b""
@@ -69,35 +74,36 @@ class JobProcess:
             self.log = JobLog(folder)
             self.log_offset = self.log.end
 
-    def spawn(self, template: Template, note: job_messages.Spawn, folder: Path) -> None:
-        self.open_log(folder)
-        theirs: list[int] = []
+    def spawn(self, template: Template, spawn: job_messages.Spawn) -> None:
+        """Have the template fork a keeper, which finds `spawn` waiting on its socket. The log must be open."""
+        child_fds: list[int] = []
         try:
-            self._open(theirs)
+            self._open(child_fds)
             assert self._keeper
-            job_messages.send(self._keeper, note)
+            job_messages.send(self._keeper, spawn)
         except Exception:
-            for fd in theirs:
+            for fd in child_fds:
                 os.close(fd)
             raise
 
         def forked(answer: job_messages.Forked) -> None:
-            for fd in theirs:
+            for fd in child_fds:
                 os.close(fd)
             self.keeper_pid = answer.keeper_pid
-            if answer.error:  # a template that died may have forked first
+            if answer.error:  # A template that died may have forked the keeper first.
                 self.kill(Ending("crashed", f"could not be started: {answer.error}"))
 
         self.spawned = True
-        template.fork(job_messages.Fork(dict(note.env).get(b"CUDA_VISIBLE_DEVICES") or b""), theirs, forked)
+        template.fork(job_messages.Fork(dict(spawn.env).get(b"CUDA_VISIBLE_DEVICES") or b""), child_fds, forked)
 
-    def _open(self, theirs: list[int]) -> None:
+    def _open(self, child_fds: list[int]) -> None:
+        """Make the sockets and pipes to the job, and add the job's ends of them to `child_fds`."""
         self._keeper, end = job_messages.pair()
-        theirs.append(end.detach())
+        child_fds.append(end.detach())
         self._loop.watch(self._keeper.fileno(), self._on_keeper)
         for stream in (1, 2):
             reader, writer = os.pipe()
-            theirs.append(writer)
+            child_fds.append(writer)
             os.set_blocking(reader, False)
             self._pipes[stream] = reader
             self._watch_pipe(stream)
@@ -106,7 +112,7 @@ class JobProcess:
         self._loop.watch(self._pipes[stream], lambda: self._read_pipe(stream))
 
     def hold_output(self, held: bool) -> None:
-        """While it is held its pipes are left to fill, which blocks its writes. They are still emptied at its end."""
+        """Stop or resume reading the job's output. Full pipes block the job's writes, and are emptied when it ends."""
         if held != self._held:
             self._held = held
             for stream, reader in self._pipes.items():
@@ -116,37 +122,41 @@ class JobProcess:
                     self._watch_pipe(stream)
 
     def stop(self, ending: Ending) -> None:
-        """End it on somebody's request."""
+        """End the job on request. A preempted job gets time to save its work."""
         if ending.cause == "preempted":
             self.terminate(ending, _PREEMPTION_GRACE_S)
         else:
             self.kill(ending)
 
     def terminate(self, ending: Ending, grace_s: float) -> None:
-        """SIGTERM to each of its processes, and SIGKILL after the grace period."""
+        """Send SIGTERM to each of the job's processes, and SIGKILL after the grace period."""
         if self.gone:
             return
         if not (self._keeper and self.listening):
             self.kill(ending)
             return
-        if not self._verdict:
-            with contextlib.suppress(OSError):  # it is still killed when its time is up
+        if not self._known_ending:
+            with contextlib.suppress(OSError):  # The job is still killed when its time is up.
                 job_messages.send(self._keeper, job_messages.Terminate())
         self._kill_after(grace_s, ending)
 
     @property
     def is_ending(self) -> bool:
-        return self.ended or self._verdict is not None
+        return self.ended or self._known_ending is not None
 
     def kill(self, ending: Ending) -> None:
-        self._verdict = self._verdict or ending
+        self._known_ending = self._known_ending or ending
         if self._keeper:
-            self._keeper.shutdown(socket.SHUT_WR)  # to the keeper, the same as the worker's death
+            self._keeper.shutdown(socket.SHUT_WR)  # The keeper reacts as to the worker's death, and kills the job.
         elif not self.spawned:
             self.finish()
 
+    def kill_for_memory(self, used: int) -> None:
+        size, limit = format_size(used), format_size(self.launch.grant.memory)
+        self.kill(Ending("crashed", f"was killed for using {size} of memory, over its max_memory of {limit}"))
+
     def give_up(self, ending: Ending) -> None:
-        """End a start that is stuck. Its callers are told at once, since its processes may be slow to die."""
+        """End a start that is stuck. The end is reported at once, since the job's processes may be slow to die."""
         self.kill(ending)
         if not self.gone:
             self._timers.append(self._loop.later(_KEEPER_GRACE_S, self._kill_keeper))
@@ -158,56 +168,57 @@ class JobProcess:
                 os.kill(self.keeper_pid, signal.SIGKILL)
 
     def remark(self, text: str) -> None:
-        """Tell the job's user, through its log."""
+        """Tell the job's user something, through the job's log."""
         assert self.log
         self.log.append(2, f"xparl: {text}\n".encode())
         self._observer.on_output(self)
 
-    def abort(self, ending: Ending) -> None:
-        """For when no process was forked."""
-        self._verdict = self._verdict or ending
+    def abort(self, why: str) -> None:
+        """End a job for which no process was forked."""
+        self._known_ending = self._known_ending or Ending("not_started", printable(f"could not be started: {why}"))
         self.finish()
 
     def _on_keeper(self) -> None:
         assert self._keeper
-        note = job_messages.receive(self._keeper)
-        if isinstance(note, job_messages.Exited):
-            self._on_exit(note.code)
-        elif isinstance(note, job_messages.Cleared):
+        message = job_messages.receive(self._keeper)
+        if isinstance(message, job_messages.Exited):
+            self._on_exit(message.code)
+        elif isinstance(message, job_messages.Cleared):
             self.finish()
-        elif note:
-            self._hear(note)
+        elif message:
+            self._on_job_message(message)
         else:
-            self._keeper = self._closed(self._keeper)
-            self._verdict = self._verdict or Ending("crashed", "was killed along with its keeper process")
+            self._close_keeper()
+            self._known_ending = self._known_ending or Ending("crashed", "was killed along with its keeper process")
             self._end(None)
             self._observer.on_keeper_lost(self)
 
     def _on_exit(self, code: int) -> None:
-        def believe() -> None:
+        def report_exit() -> None:
             self._loop.watch(fd, self._on_keeper)
             self._end(code)
 
         assert self._keeper
-        if self.doubt_s and not self._verdict and code in _BY_SIGTERM:
-            self._loop.unwatch(fd := self._keeper.fileno())
-            self._timers.append(self._loop.later(self.doubt_s, believe))
+        fd = self._keeper.fileno()
+        if self.sigterm_delay_s and not self._known_ending and code in _BY_SIGTERM:
+            self._loop.unwatch(fd)
+            self._timers.append(self._loop.later(self.sigterm_delay_s, report_exit))
         else:
             self._end(code)
 
-    def _hear(self, note: job_messages.Note) -> None:
-        """What the job's own process says."""
-        if isinstance(note, job_messages.Listening) and not self.ended:
-            self.pid, self.listening = note.pid, True
-            self._observer.on_listening(self, note.port)
-        elif isinstance(note, job_messages.Stopping):
-            self._kill_after(_EXIT_GRACE_S + note.threads_s, Ending(note.cause, note.text))
+    def _on_job_message(self, message: job_messages.Note) -> None:
+        if isinstance(message, job_messages.Listening) and not self.ended:
+            self.pid, self.listening = message.pid, True
+            self._observer.on_listening(self, message.port)
+        elif isinstance(message, job_messages.Stopping):
+            self._kill_after(_EXIT_GRACE_S + message.threads_s, Ending(message.cause, message.text))
 
     def _kill_after(self, grace_s: float, ending: Ending) -> None:
-        self._verdict = self._verdict or ending
+        self._known_ending = self._known_ending or ending
         self._timers.append(self._loop.later(grace_s, lambda: self.kill(ending)))
 
     def _read_pipe(self, stream: int) -> bool:
+        """Move one piece of output to the log. Return whether there was any."""
         if stream not in self._pipes:
             return False
         try:
@@ -226,7 +237,7 @@ class JobProcess:
 
     def _drain(self) -> None:
         for stream in list(self._pipes):
-            for _ in range(_PIPE_READS):  # a descendant may still be writing
+            for _ in range(_PIPE_READS):  # The reads are limited, since a descendant may still be writing.
                 if not self._read_pipe(stream):
                     break
 
@@ -235,17 +246,18 @@ class JobProcess:
             return
         self._drain()
         self.ended = True
-        ending = self._verdict or self._judge(code or 0)
+        ending = self._known_ending or self._ending_for(code or 0)
         if code is not None:
             ending = replace(ending, signal=-code) if code < 0 else replace(ending, exit_code=code)
         if ending.cause not in ("finished", "cancelled", "preempted"):
-            ending = replace(ending, stderr=last_words(self._stderr.decode(errors="replace")))
+            ending = replace(ending, stderr=stderr_summary(self._stderr.decode(errors="replace")))
         self._observer.on_ended(self, ending)
 
-    def _judge(self, code: int) -> Ending:
+    def _ending_for(self, code: int) -> Ending:
         return Ending("crashed", describe_exit(code))
 
     def finish(self) -> None:
+        """Release everything, once no process of the job is left."""
         if self.gone:
             return
         self._end(None)
@@ -255,7 +267,7 @@ class JobProcess:
         self._observer.on_gone(self)
 
     def _release(self) -> None:
-        self._keeper = self._closed(self._keeper)
+        self._close_keeper()
         for stream in list(self._pipes):
             self._close_pipe(stream)
         if self.log:
@@ -268,15 +280,15 @@ class JobProcess:
             self._loop.unwatch(self._pipes[stream])
         os.close(self._pipes.pop(stream))
 
-    def _closed(self, sock: socket.socket | None) -> socket.socket | None:
-        if sock:
-            self._loop.unwatch(sock.fileno())
-            sock.close()
-        return None
+    def _close_keeper(self) -> None:
+        if self._keeper:
+            self._loop.unwatch(self._keeper.fileno())
+            self._keeper.close()
+            self._keeper = None
 
 
-def last_words(stderr: str) -> str:
-    """Python's dump of every thread at a crash would crowd out what came before it, and where it struck."""
+def stderr_summary(stderr: str) -> str:
+    """Return the end of `stderr`. Of Python's long dump at a fatal error, only the crashed thread's stack is kept."""
     before, _, dump = stderr.rpartition(_FATAL) if _FATAL in stderr else (stderr, "", "")
     lines = before.splitlines()[-10 if dump else -20 :]
     if dump:

@@ -1,1 +1,4 @@
-"""What this machine has, and how much of it is in use."""
+"""What this machine has, and how much of it is in use.
+
+Start with `sampler.py`, which takes the measurements.
+"""

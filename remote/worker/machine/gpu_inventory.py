@@ -1,51 +1,28 @@
-"""Which GPUs a worker offers, and how much of each is taken by processes outside the cluster."""
+"""Chooses which of the machine's GPUs a worker offers."""
 
 from __future__ import annotations
 
-import ctypes
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from remote.exceptions import ClusterError
-from remote.protocol.records import Gpu, GpuLoad, Grant
+from remote.protocol.records import Gpu
 from remote.worker.options import WorkerOptions
 
 
 class Inventory(NamedTuple):
     gpus: list[Gpu]
     unusable: dict[int, str]
-    """Why a GPU cannot be offered, by index, completing "GPU 3 ..."."""
+    """For each index of a GPU that cannot be offered, the reason, which completes "GPU 3 ..."."""
     error: str = ""
     """Why no GPU can be seen at all."""
 
 
-class GpuReading(NamedTuple):
-    used: int | None
-    utilisation: int | None
-    temperature: int | None
-    processes: dict[int, int | None]
-    """Bytes by pid. In a container these may be the host's pids, so never act on a process by them."""
-
-
-def inventory() -> Inventory:
-    """pynvml takes 40 ms and 3 MiB to import, which a machine without the driver is spared."""
-    try:
-        ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError as error:
-        return Inventory([], {}, f"The NVIDIA driver's library, NVML, cannot be loaded: {error}")
-    from remote.worker.machine import nvml
-
-    return nvml.inventory()
-
-
 def choose(options: WorkerOptions, found: Inventory, inherited: str | None) -> tuple[list[Gpu], list[str]]:
-    """The GPUs to offer, and remarks for the user. `inherited` is the worker's own `CUDA_VISIBLE_DEVICES`."""
+    """Return the GPUs to offer, and remarks for the user. `inherited` is the worker's own `CUDA_VISIBLE_DEVICES`."""
     visible = found.gpus if inherited is None else _inherit(found.gpus, inherited)
     usable = [gpu for gpu in visible if gpu.index not in found.unusable]
-    remarks = [
-        f"GPU {gpu.index} {found.unusable[gpu.index]}; it is not offered." for gpu in visible if gpu not in usable
-    ]
+    unusable = [gpu for gpu in visible if gpu.index in found.unusable]
+    remarks = [f"GPU {gpu.index} {found.unusable[gpu.index]}; it is not offered." for gpu in unusable]
     if options.gpu_ids:
         chosen = [_named(name, found, visible) for name in options.gpu_ids]
         if len(set(chosen)) < len(chosen):
@@ -71,7 +48,7 @@ def _matching(gpus: list[Gpu], name: str) -> Gpu | None:
 
 
 def _inherit(gpus: list[Gpu], inherited: str) -> list[Gpu]:
-    """As CUDA reads the list: it ends at the first entry that names no GPU, and numbers only readable GPUs."""
+    """Read the list as CUDA does: it ends at the first entry that names no GPU, and numbers only readable GPUs."""
     by_number = {str(number): gpu for number, gpu in enumerate(gpu for gpu in gpus if gpu.uuid)}
     visible: list[Gpu] = []
     for name in inherited.split(","):
@@ -93,44 +70,3 @@ def _named(name: str, found: Inventory, visible: list[Gpu]) -> Gpu:
     if gpu.index in found.unusable:
         raise ClusterError(f"GPU {name} {found.unusable[gpu.index]}")
     return gpu
-
-
-def for_cuda(offered: Iterable[Gpu], grant: Grant, loads: Iterable[GpuLoad]) -> str:
-    """A job's `CUDA_VISIBLE_DEVICES`. It has indices unless they could mislead, since libraries call `int` on them."""
-    granted, by_uuid = {share.uuid for share in grant.gpus}, any(load.index_differs for load in loads)
-    gpus = sorted((gpu for gpu in offered if gpu.uuid in granted), key=lambda gpu: gpu.index)
-    return ",".join(gpu.uuid if by_uuid else str(gpu.index) for gpu in gpus)
-
-
-def outside_memory(reading: GpuReading, our_pids: Collection[int], booked: int, before: int, unseen: int = 0) -> int:
-    """The bytes that outsiders hold on a GPU on which our jobs have `booked` bytes. `before` is the last answer.
-
-    `unseen` is the part of `booked` that belongs to containers whose processes are not among `our_pids`.
-    """
-    if reading.used is None:
-        return before
-    if not booked:
-        return reading.used
-    ours = [size for pid, size in reading.processes.items() if pid in our_pids]
-    rest, ours_at_most = reading.used, booked
-    if ours and None not in ours:
-        rest, ours_at_most = max(reading.used - sum(size or 0 for size in ours), 0), unseen
-    # Of what cannot be told apart, blame outsiders for what they had, or for what exceeds our bookings.
-    return max(min(before, rest), rest - ours_at_most)
-
-
-def held_by_job(reading: GpuReading, jobs: Mapping[int, str]) -> dict[str, int]:
-    """Bytes by job, given the jobs by pid. Empty if the driver does not say."""
-    held: Counter[str] = Counter()
-    for pid, size in reading.processes.items():
-        if pid in jobs:
-            if size is None:
-                return {}
-            held[jobs[pid]] += size
-    return dict(held)
-
-
-def held_by_guess(ours: int, booked: Mapping[str, int]) -> dict[str, int]:
-    """Divide `ours` bytes among jobs that the driver does not tell apart, as their bookings are."""
-    total = sum(booked.values())
-    return {job: ours * memory // total for job, memory in booked.items() if ours}

@@ -1,4 +1,4 @@
-"""How many CPUs and how much memory this process may really use."""
+"""Finds how many CPUs and how much memory this process may use, given its affinity and its cgroups."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from remote.system import host
 
 
 def usable_cpu(proc: Path = Path("/proc/self")) -> int:
-    """In parts of `UNIT`. A quota is rounded down to whole CPUs, but never below one."""
+    """Return the CPUs in parts of `UNIT`. A quota is rounded down to whole CPUs, but never below one."""
     counts = [len(os.sched_getaffinity(0))]
     for folder in _cgroups("cpu", proc):
         quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
@@ -29,9 +29,9 @@ def usable_memory(proc: Path = Path("/proc/self")) -> int:
 
 
 def memory_limits(proc: Path = Path("/proc/self")) -> tuple[MemoryLimit, ...]:
-    """The machine's memory, and then each of our cgroups that has less than those above it.
+    """Return the machine's memory, and then each cgroup of this process that has a lower limit than its parents.
 
-    A cgroup goes by its inode, since its path differs between a container and the host.
+    A cgroup is identified by its inode, since its path differs between a container and the host.
     """
     limits = [MemoryLimit(host.boot_id(), psutil.virtual_memory().total)]
     for folder in reversed(list(_cgroups("memory", proc))):
@@ -42,7 +42,7 @@ def memory_limits(proc: Path = Path("/proc/self")) -> tuple[MemoryLimit, ...]:
 
 
 def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
-    """The folders of our own cgroup and of its parents, in version 1 and version 2."""
+    """Yield the folders of this process's cgroup and of its parents, for cgroups of version 1 and version 2."""
     own = {}
     for line in _lines(proc / "cgroup"):
         _, controllers, path = line.split(":", 2)
@@ -51,8 +51,8 @@ def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
         mount, _, system = line.partition(" - ")
         root, mount_point = map(_unescape, mount.split(" ")[3:5])
         kind, options = system.split()[0], system.split()[-1].split(",")
-        group = own.get("") if kind == "cgroup2" else own.get(controller) if controller in options else None
-        if kind.startswith("cgroup") and group:
+        group = own.get("" if kind == "cgroup2" else controller)
+        if group and (kind == "cgroup2" or (kind == "cgroup" and controller in options)):
             inside = group.relative_to(root) if group.is_relative_to(root) else Path()
             yield from (mount_point / level for level in (inside, *inside.parents))
 
@@ -63,16 +63,12 @@ def _unescape(field: str) -> str:
 
 
 def _lines(path: Path) -> list[str]:
-    """`splitlines` would also split at characters that a path may hold."""
-    return [line for line in _text(path).split("\n") if line]
-
-
-def _text(path: Path) -> str:
+    """Split only at newlines, since `splitlines` would also split at characters that a path may hold."""
     try:
-        return os.fsdecode(path.read_bytes())
+        return [line for line in os.fsdecode(path.read_bytes()).split("\n") if line]
     except OSError:
-        return ""
+        return []
 
 
 def _words(path: Path) -> list[str]:
-    return _text(path).split()
+    return " ".join(_lines(path)).split()

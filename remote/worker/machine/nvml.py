@@ -1,4 +1,4 @@
-"""The one place that talks to NVIDIA's management library. Any query can fail on its own."""
+"""Reads GPUs through NVML, NVIDIA's management library. Any one query can fail while the others work."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ import psutil
 import pynvml
 
 from remote.protocol.records import Gpu
-from remote.worker.machine.gpu_inventory import GpuReading, Inventory
+from remote.worker.machine.gpu_inventory import Inventory
+from remote.worker.machine.gpu_memory_use import GpuReading
 
 _ERRORS = pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError
-"""The second comes from a driver that is older than pynvml, and the third from the names that WSL gives."""
+"""A driver that is older than pynvml causes the second error, and the GPU names under WSL cause the third."""
 
 
 def _query(name: str, *args: Any) -> Any:
-    """Functions go by name, since each release of pynvml lacks some."""
+    """Return an NVML function's result, or None. It is looked up by name, since each release of pynvml lacks some."""
     function = getattr(pynvml, f"nvmlDevice{name}", None)
     try:
         return function(*args) if function else None
@@ -24,7 +25,7 @@ def _query(name: str, *args: Any) -> Any:
 
 
 def _memory(handle: Any) -> Any:
-    """None if the GPU has no memory of its own, and uses the machine's. Raises if the GPU does not answer."""
+    """Return the GPU's memory figures, or None if it uses the machine's memory. Raise if the GPU does not answer."""
     # Version 2, from driver 510 on, tells apart what the driver reserves for itself.
     if memory := _query("GetMemoryInfo", handle, pynvml.nvmlMemory_v2):
         return memory
@@ -50,17 +51,17 @@ def _list_gpus() -> Inventory:
     found = Inventory([], {})
     for index in range(count):
         try:
-            gpu, objection = _describe(index)
+            gpu, why_unusable = _describe(index)
         except _ERRORS as error:
-            gpu, objection = Gpu(index, "", "", 1), f"cannot be read: {error}"
+            gpu, why_unusable = Gpu(index, "", "", 1), f"cannot be read: {error}"
         found.gpus.append(gpu)
-        if objection:
-            found.unusable[index] = objection
+        if why_unusable:
+            found.unusable[index] = why_unusable
     return found
 
 
 def _describe(index: int) -> tuple[Gpu, str]:
-    """The GPU, and why it cannot be offered if it cannot."""
+    """Return the GPU, and the reason that it cannot be offered, if there is one."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     uuid, model = pynvml.nvmlDeviceGetUUID(handle), _query("GetName", handle) or "unknown model"
     mig, mode = _query("GetMigMode", handle), _query("GetComputeMode", handle)
@@ -74,13 +75,13 @@ def _describe(index: int) -> tuple[Gpu, str]:
 
 
 def indices_may_differ() -> bool:
-    """CUDA's numbering skips a GPU that is hidden, has failed or is in MIG mode, whether or not we offer that one."""
+    """Return whether CUDA may number GPUs differently: it skips any that is hidden, has failed or is in MIG mode."""
     found = _list_gpus()
     return bool(found.error or found.unusable)
 
 
 def read(gpu: Gpu) -> GpuReading | None:
-    """None if the GPU no longer answers."""
+    """Return the GPU's current use, or None if it no longer answers."""
     handle = _query("GetHandleByIndex", gpu.index)
     if handle is None:
         return None
@@ -92,12 +93,13 @@ def read(gpu: Gpu) -> GpuReading | None:
     }
     try:
         memory = _memory(handle)
-        used = memory.used if memory else None if None in processes.values() else sum(processes.values())
+        used_by_processes = None if None in processes.values() else sum(processes.values())
+        used = memory.used if memory else used_by_processes
     except _ERRORS:
-        if rates is None:  # NVML may still give out the handle of a GPU that has fallen off the bus
+        if rates is None:  # NVML may still give out the handle of a GPU that has fallen off the bus.
             return None
         used = None
     temperature = _query("GetTemperatureV", handle, pynvml.NVML_TEMPERATURE_GPU)
-    if temperature is None:  # older drivers have only this one, which CUDA 14 removes
+    if temperature is None:  # Older drivers have only this function, which CUDA 14 removes.
         temperature = _query("GetTemperature", handle, pynvml.NVML_TEMPERATURE_GPU)
     return GpuReading(used, rates.gpu if rates else None, temperature, processes)

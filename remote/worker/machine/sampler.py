@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
@@ -13,11 +14,9 @@ import psutil
 from msgspec.structs import replace
 
 from remote.protocol.records import Gpu, GpuLoad, Grant, WorkerLoad
-from remote.worker.containers.engine_abilities import Abilities
 from remote.worker.gpu_sharing.manager import GpuSharing
 from remote.worker.gpu_sharing.preemption import GpuMemoryUsage
-from remote.worker.jobs.process import JobProcess
-from remote.worker.machine import gpu_inventory
+from remote.worker.machine import gpu_memory_use
 
 log = logging.getLogger(__name__)
 
@@ -25,35 +24,26 @@ _LOAD_PERIOD_S = 1.0
 _MEMORY_PERIOD_S = 0.2
 
 
-class Subject(NamedTuple):
+class SampledJob(NamedTuple):
     job: str
     keeper_pid: int
     grant: Grant
     on_excess: Callable[[int], None]
+    """Is called with the bytes in use if the job exceeds the memory of its grant."""
     contained: bool = False
 
-    @classmethod
-    def of(cls, process: JobProcess, engine: Abilities, on_excess: Callable[[int], None]) -> Subject:
-        """Where the kernel holds a container to its memory, we leave that to it, or the engine's own would count."""
-        grant, command = process.launch.grant, process.launch.spec.command
-        contained = bool(command and command.image)
-        watched = replace(grant, memory=0) if contained and engine.limits_memory else grant
-        return cls(process.id[0], process.keeper_pid, watched, on_excess, contained)
 
-
-class Family:
-    """The process tree at one moment."""
+class ProcessTree:
+    """All processes at one moment. One scan serves every job, where `psutil`'s `children` would scan for each."""
 
     def __init__(self) -> None:
         self._children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
         for pid in psutil.pids():
-            try:
+            with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 self._children[process.ppid()].append(process)
-            except psutil.Error:
-                continue
 
-    def below(self, pid: int) -> list[psutil.Process]:
+    def descendants(self, pid: int) -> list[psutil.Process]:
         found = list(self._children.get(pid, ()))
         for process in found:
             found += self._children.get(process.pid, ())
@@ -61,7 +51,7 @@ class Family:
 
 
 def memory_of(processes: Sequence[psutil.Process], above: int = 0) -> int:
-    """Proportional set size, so that shared pages count once. It is slow to read, so not unless RSS is `above` that."""
+    """Return the PSS, which counts shared pages once. PSS is slow to read, so an RSS up to `above` stands in for it."""
     resident = _total(processes, lambda process: process.memory_info().rss)
     return _total(processes, lambda process: process.memory_full_info().pss) if resident > above else resident
 
@@ -73,25 +63,23 @@ def cpu_seconds_of(processes: Sequence[psutil.Process]) -> float:
 def _total(processes: Sequence[psutil.Process], measure: Callable[[psutil.Process], int]) -> int:
     total = 0
     for process in processes:
-        try:
+        with contextlib.suppress(psutil.Error):
             total += measure(process)
-        except psutil.Error:
-            continue
     return total
 
 
 class Sampler:
-    """`subjects` and `on_load` are called on the sampler's thread."""
+    """Calls `running` and `on_load` on its own thread. It samples faster while a memory limit or a GPU is at stake."""
 
     def __init__(
         self,
         offered: Sequence[Gpu],
-        subjects: Callable[[], list[Subject]],
+        running: Callable[[], list[SampledJob]],
         gpu_sharing: GpuSharing,
         on_load: Callable[[WorkerLoad], None],
     ) -> None:
         self._gpu_sharing = gpu_sharing
-        self._gpus, self._subjects, self._on_load = offered, subjects, on_load
+        self._gpus, self._running, self._on_load = offered, running, on_load
         self._outside = dict.fromkeys((gpu.uuid for gpu in offered), 0)
         self._indices_differ = False
         self._stopped = threading.Event()
@@ -108,34 +96,34 @@ class Sampler:
         period_s, next_load = _MEMORY_PERIOD_S, 0.0
         while not self._stopped.wait(period_s):
             try:
-                subjects = self._subjects()
-                limited = [subject for subject in subjects if subject.grant.memory]
+                running = self._running()
+                limited = [each for each in running if each.grant.memory]
                 sharing = self._gpu_sharing.are_sharing
                 period_s = _MEMORY_PERIOD_S if limited or sharing else _LOAD_PERIOD_S
-                self._enforce(limited)
+                self._enforce_memory_limits(limited)
                 if time.monotonic() >= next_load:
                     next_load = time.monotonic() + 0.9 * _LOAD_PERIOD_S
-                    self._on_load(self.load(subjects))
+                    self._on_load(self.load(running))
                 elif sharing:
-                    self._gpu_loads(subjects)
+                    self._gpu_loads(running)
             except Exception:
                 log.exception("failed to take a sample")
 
-    def _enforce(self, limited: list[Subject]) -> None:
+    def _enforce_memory_limits(self, limited: list[SampledJob]) -> None:
         if limited:
-            family = Family()
-            for subject in limited:
-                if (used := memory_of(family.below(subject.keeper_pid), subject.grant.memory)) > subject.grant.memory:
-                    subject.on_excess(used)
+            tree = ProcessTree()
+            for each in limited:
+                if (used := memory_of(tree.descendants(each.keeper_pid), each.grant.memory)) > each.grant.memory:
+                    each.on_excess(used)
 
-    def load(self, subjects: Sequence[Subject] = ()) -> WorkerLoad:
+    def load(self, running: Sequence[SampledJob] = ()) -> WorkerLoad:
         memory = psutil.virtual_memory()
         loads: tuple[GpuLoad, ...] = ()
         if self._gpus:
             from remote.worker.machine import nvml
 
             self._indices_differ = self._indices_differ or nvml.indices_may_differ()
-            loads = tuple(replace(load, index_differs=self._indices_differ) for load in self._gpu_loads(subjects))
+            loads = tuple(replace(load, index_differs=self._indices_differ) for load in self._gpu_loads(running))
         return WorkerLoad(
             psutil.cpu_percent(),
             memory.total - memory.available,
@@ -144,43 +132,43 @@ class Sampler:
             machine_memory=memory.total,
         )
 
-    def _gpu_loads(self, subjects: Sequence[Subject]) -> tuple[GpuLoad, ...]:
-        subjects = [subject for subject in subjects if subject.grant.gpus]
-        family, jobs = Family() if subjects else None, {}
-        for subject in subjects if family else ():
-            assert family
-            pids = [process.pid for process in family.below(subject.keeper_pid)]
-            jobs.update(dict.fromkeys(pids, subject.job))
-            self._gpu_sharing.note_processes(subject.job, pids)
-        loads = tuple(self._gpu_load(gpu, subjects, jobs) for gpu in self._gpus)
+    def _gpu_loads(self, running: Sequence[SampledJob]) -> tuple[GpuLoad, ...]:
+        running = [each for each in running if each.grant.gpus]
+        jobs: dict[int, str] = {}
+        if running:
+            tree = ProcessTree()
+            for each in running:
+                pids = [process.pid for process in tree.descendants(each.keeper_pid)]
+                jobs.update(dict.fromkeys(pids, each.job))
+                self._gpu_sharing.update_process_groups(each.job, pids)
+        loads = tuple(self._gpu_load(gpu, running, jobs) for gpu in self._gpus)
         self.silent_gpus = [gpu.index for gpu, load in zip(self._gpus, loads, strict=True) if load.silent]
         return loads
 
-    def _gpu_load(self, gpu: Gpu, subjects: list[Subject], jobs: dict[int, str]) -> GpuLoad:
-        """`jobs` is by pid."""
+    def _gpu_load(self, gpu: Gpu, running: list[SampledJob], jobs: dict[int, str]) -> GpuLoad:
+        """Read one GPU, and pass its memory use on to GPU sharing. `jobs` maps pids to job ids."""
         from remote.worker.machine import nvml
 
         reading, before = nvml.read(gpu), self._outside[gpu.uuid]
         if reading is None:
             return GpuLoad(gpu.uuid, before, silent=True)
-        here = [(subject, share) for subject in subjects for share in subject.grant.gpus if share.uuid == gpu.uuid]
-        booked = {subject.job: share.memory for subject, share in here}
-        lows = [subject for subject, _ in here if subject.grant.priority == "low"]
-        # A low job may fill an idle GPU. If that passed for an outsider's, no job could come and have it make room.
+        here = [(each, share) for each in running for share in each.grant.gpus if share.uuid == gpu.uuid]
+        booked = {each.job: share.memory for each, share in here}
+        lows = [each for each, _ in here if each.grant.priority == "low"]
+        # A low job may fill an idle GPU. If that memory counted as an outsider's, no job could come and preempt it.
         ours_at_most = gpu.memory if lows else sum(booked.values())
         seen = {jobs.get(pid) for pid in reading.processes}
-        unseen = sum(
-            gpu.memory if subject.grant.priority == "low" else share.memory
-            for subject, share in here
-            if subject.contained and subject.job not in seen
-        )
-        self._outside[gpu.uuid] = outside = gpu_inventory.outside_memory(reading, jobs, ours_at_most, before, unseen)
-        held = gpu_inventory.held_by_job(reading, jobs) if any(share.expected for _, share in here) else {}
-        # What a process has just freed can pass for an outsider's, so a rise counts once it has been seen twice.
+        unseen = 0
+        for each, share in here:
+            if each.contained and each.job not in seen:
+                unseen += gpu.memory if each.grant.priority == "low" else share.memory
+        self._outside[gpu.uuid] = outside = gpu_memory_use.outside_memory(reading, jobs, ours_at_most, before, unseen)
+        held = gpu_memory_use.held_by_job(reading, jobs) if any(share.expected for _, share in here) else {}
+        # Memory that a job has just freed can look like an outsider's, so a rise counts only when it is seen twice.
         usage = None if reading.used is None else GpuMemoryUsage(gpu.memory, reading.used, min(outside, before), held)
         throttle = self._gpu_sharing.watch(gpu.uuid, usage)
         if not held and reading.used and lows and len(lows) == len(here):
-            held = gpu_inventory.held_by_guess(reading.used - outside, booked)
+            held = gpu_memory_use.held_by_guess(reading.used - outside, booked)
         return GpuLoad(
             gpu.uuid, outside, reading.used, reading.utilisation, reading.temperature, tuple(held.items()), throttle
         )

@@ -60,7 +60,7 @@ def test_a_broken_master_ends_with_a_report_and_stores_nothing_more(served, monk
 
 
 def test_a_worker_that_has_lost_track_of_a_job_ends_and_the_job_is_not_left_running(machine):
-    machine.write("planted/sitecustomize.py", "from remote.worker.jobs.runner import Runner; Runner.on_gone = None")
+    machine.write("planted/sitecustomize.py", "from remote.worker.runner import Runner; Runner.on_gone = None")
     machine.start("--cpu_num", 1, env={"PYTHONPATH": f"{CHECKOUT}:planted"})
     (job,) = submit(machine, "--", "true")
     machine.xparl("wait", job, timeout=30)

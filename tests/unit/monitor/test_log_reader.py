@@ -7,7 +7,7 @@ import pytest
 from remote.monitor import log_reader
 from remote.monitor.log_reader import LogReader
 from remote.protocol import messages as m
-from remote.worker.jobs.log import JobLog
+from remote.worker.disk.job_log import JobLog
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from remote.protocol.records import Ending, Principal, Report
 from remote.transport.event_loop import EventLoop
 from remote.transport.listener import Peer
 from remote.worker.client_requests import ClientRequests
-from remote.worker.disk.file_service import FileService
 from remote.worker.disk.job_folders import JobFolders
+from remote.worker.disk.job_log import JobLog
 from remote.worker.disk.unfetched_counter import UnfetchedCounter
-from remote.worker.jobs.log import JobLog
+from remote.worker.file_requests import FileRequests
 from remote.worker.options import WorkerOptions
 from tests.support.waiting import until
 
@@ -26,9 +26,9 @@ def worker(tmp_path):
     service = ClientRequests(loop)
     service.listener = SimpleNamespace(send=lambda peer, message, ref=0: sent.append((peer, message)))
     service.runner = SimpleNamespace(
-        processes={}, folders=JobFolders(tmp_path), site=SimpleNamespace(options=WorkerOptions())
+        processes={}, folders=JobFolders(tmp_path), context=SimpleNamespace(options=WorkerOptions())
     )
-    service.files = FileService(service.runner, UnfetchedCounter(service.runner.folders, {}, lambda: None))
+    service.files = FileRequests(service.runner, UnfetchedCounter(service.runner.folders, {}, lambda: None))
     service.state = SimpleNamespace(report_of=lambda _: None)
     service.admit([Principal(peer.key.decode(), "user", (peer.key,)) for peer in (ALICE, BOB)])
     yield SimpleNamespace(loop=loop, service=service, folders=service.runner.folders, sent=sent)

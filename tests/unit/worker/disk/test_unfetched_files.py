@@ -14,8 +14,8 @@ from remote.home import rescue
 from remote.protocol import messages as m
 from remote.protocol.messages import Receipt
 from remote.worker.disk.job_folders import JobFolders
+from remote.worker.disk.job_log import JobLog
 from remote.worker.disk.unfetched_counter import UnfetchedCounter
-from remote.worker.jobs.log import JobLog
 from tests.support.batch import files_in
 from tests.support.waiting import until
 
@@ -168,11 +168,11 @@ def test_another_workers_job_counts_once_it_has_ended_or_its_claim_is_stale(fold
     try:
         put(folders.create("next", 1, "ann"), b"result")
         folders.close("next", 1)
-        until(lambda: ours.totals == (2, 8) or theirs.settle("next") or ours.hear_others())
+        until(lambda: ours.totals == (2, 8) or theirs.recount("next") or ours.check_change_file())
         theirs.count("next")  # as a worker does before it discards
         folders.discard("next")
-        theirs.settle("next")
-        ours.hear_others()
+        theirs.recount("next")
+        ours.check_change_file()
         until(lambda: ours.totals == (1, 4))
     finally:
         ours.stop()

@@ -86,7 +86,7 @@ def test_the_unit_in_which_progress_is_reported_makes_no_difference(unit):
         stepped_at = now if int(done) > before else stepped_at
         progress = Progress((1, False), now, now, int(done) * unit, stepped_at, None, unit)
         pacer = pacer or Pacer(progress)
-        may_run = pacer.judge(progress).may_run
+        may_run = pacer.decide(progress).may_run
         ran += may_run
     assert done * 0.6 / now >= 0.95 and ran / 10_000 >= 0.07
 
@@ -94,12 +94,12 @@ def test_the_unit_in_which_progress_is_reported_makes_no_difference(unit):
 def test_with_no_signal_the_low_job_is_held_back_and_the_reason_is_given():
     moments = [Progress((0, False), now / 10, now / 10, 0, 0, None) for now in range(1000, 1100)]
     pacer = Pacer(moments[0])
-    assert not any(pacer.judge(moment).may_run for moment in moments)
+    assert not any(pacer.decide(moment).may_run for moment in moments)
     assert pacer.describe(0).state == "no_signal" and "report_progress" in pacer.describe(0).note
 
 
 def test_an_actor_that_is_never_called_leaves_the_gpu_to_the_low_job():
     idle = Progress((0, True), 100, 0.5, 1, 0.5, idle_s=2)
     pacer = Pacer(idle)
-    assert pacer.judge(idle).may_run and pacer.describe(1).state == "idle"
-    assert not pacer.judge(idle._replace(now=100.1, idle_s=None)).may_run
+    assert pacer.decide(idle).may_run and pacer.describe(1).state == "idle"
+    assert not pacer.decide(idle._replace(now=100.1, idle_s=None)).may_run

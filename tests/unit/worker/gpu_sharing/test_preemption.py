@@ -44,7 +44,7 @@ def test_the_one_that_outgrew_its_booking_goes_and_not_the_latest():
     job, ending = job_to_preempt(usage, STATED[0], [gpu_job("greedy", 2), gpu_job("modest", 4)])
     assert (job, ending.text) == (
         "greedy",
-        "gave way to a high job, since it held 5 GiB of GPU memory and had booked 2 GiB",
+        "was preempted for a high job, since it held 5 GiB of GPU memory and had booked 2 GiB",
     )
 
 

@@ -8,7 +8,7 @@ from remote.protocol import limits
 from remote.protocol.records import Command, Settings
 from remote.transport.event_loop import Timer
 from remote.transport.listener import Peer
-from remote.worker.jobs.log import JobLog
+from remote.worker.disk.job_log import JobLog
 from remote.worker.jobs.log_backpressure import LogBackpressure
 
 READER = Peer(b"1", b"key")

@@ -15,11 +15,12 @@ from remote.protocol.records import PREEMPTED, Command, Grant, JobSpec, Settings
 from remote.resources import UNIT, Resources
 from remote.system.host import Address
 from remote.transport.event_loop import EventLoop
+from remote.worker.disk.job_log import JobLog
 from remote.worker.disk.socket_folder import SocketFolder
-from remote.worker.jobs.log import JobLog
-from remote.worker.jobs.runner import Runner, Site
+from remote.worker.jobs.spawn_message import JobContext
 from remote.worker.jobs.start_deadlines import PREEMPTION_S, STEP_S
 from remote.worker.options import WorkerOptions
+from remote.worker.runner import Runner
 from remote.worker.state import Start, WorkerState
 from tests.support.decisions import worker_spec
 from tests.support.faults import frozen
@@ -31,8 +32,8 @@ class Rig:
         self.loop, self.state = EventLoop(), WorkerState(worker_spec("w"), Settings())
         self.state.phase = "registered"
         access = Access(Address("127.0.0.1", 1), Token("worker", bytes(32), bytes(32)), b"")
-        site = Site(access, WorkerOptions(), folder, sockets, "127.0.0.1")
-        self.runner = Runner(self.loop, site, self.state, lambda _: None, lambda _: None)
+        context = JobContext(access, WorkerOptions(), folder, sockets, "127.0.0.1")
+        self.runner = Runner(self.loop, context, self.state, lambda _: None, lambda _: None)
         self.runner.end_strays = lambda: False  # this process's other children belong to other tests
         self.runner.bundles._fetch = lambda _: None  # a download that never ends
 

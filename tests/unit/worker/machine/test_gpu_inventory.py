@@ -6,8 +6,9 @@ import pytest
 from remote.exceptions import ClusterError
 from remote.protocol.records import Gpu, GpuShare, Grant
 from remote.worker.machine import nvml
-from remote.worker.machine.gpu_inventory import GpuReading, Inventory, choose, outside_memory
-from remote.worker.machine.sampler import Sampler, Subject
+from remote.worker.machine.gpu_inventory import Inventory, choose
+from remote.worker.machine.gpu_memory_use import GpuReading, outside_memory
+from remote.worker.machine.sampler import SampledJob, Sampler
 from remote.worker.options import WorkerOptions
 
 TWELVE = Inventory([Gpu(index, f"GPU-{index:02x}ab-cdef", "A40", 48) for index in range(12)], {})
@@ -88,8 +89,8 @@ def test_memory_held_outside_the_cluster(used, processes, booked, before, outsid
 
 @pytest.mark.parametrize(("contained", "outside"), [(True, 0), (False, 10)])
 def test_a_containers_memory_beside_an_actors_is_not_also_an_outsiders(monkeypatch, contained, outside):
-    gpu, gpu_sharing = TWELVE.gpus[0], SimpleNamespace(watch=lambda *_: None, note_processes=lambda *_: None)
+    gpu, gpu_sharing = TWELVE.gpus[0], SimpleNamespace(watch=lambda *_: None, update_process_groups=lambda *_: None)
     monkeypatch.setattr(nvml, "read", lambda _: GpuReading(15, None, None, {os.getpid(): 5, -1: 10}))
     grant = Grant("w", gpus=(GpuShare(gpu.uuid, 1, 12),))
-    subjects = [Subject("actor", os.getppid(), grant, print), Subject("other", -2, grant, print, contained)]
+    subjects = [SampledJob("actor", os.getppid(), grant, print), SampledJob("other", -2, grant, print, contained)]
     assert Sampler([gpu], list, gpu_sharing, print).load(subjects).gpus[0].outside == outside

@@ -1,4 +1,4 @@
-"""One job's output, bounded on disk and in memory.
+"""One job's output, with a limit on the disk space and the memory that it takes.
 
 A log is a sequence of records: one byte for the descriptor, four for the length, then the bytes. It lies in files named
 `log.OFFSET`, after the position of their first record. Past the limit, files are dropped from the middle: the head of
@@ -21,13 +21,13 @@ _HEADER = struct.Struct(">BI")
 _RECENT_BYTES = 128 * 1024
 _READ_BYTES = 256 * 1024
 _MARGIN_BYTES = 3 * MIB
-"""For what is in a job's pipes when it ends, however large it has made them."""
+"""Room for the output that is still in a job's pipes when it ends, however large it has made them."""
 
 Pieces = list[tuple[int, bytes]]
 
 
 def _records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """Each whole record's end position, descriptor and bytes."""
+    """Yield each whole record's end position, descriptor and bytes."""
     position = 0
     while position + _HEADER.size <= len(data):
         fd, size = _HEADER.unpack_from(data, position)
@@ -38,9 +38,12 @@ def _records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
 
 
 def _whole_records(data: bytes | bytearray) -> int:
-    """The length of the whole records at its start. A file can hold a million, so none is copied."""
+    """Return the length of the whole records that start `data`. There can be a million, so none is copied."""
     unpack, header, length, position = _HEADER.unpack_from, _HEADER.size, len(data), 0
-    while position + header <= length and (end := position + header + unpack(data, position)[1]) <= length:
+    while position + header <= length:
+        end = position + header + unpack(data, position)[1]
+        if end > length:
+            break
         position = end
     return position
 
@@ -51,7 +54,7 @@ class JobLog:
         self._limit, self._head_bytes = limits.LOG_BYTES, limits.LOG_BYTES // 16
         self._segment_bytes = min(8 * MIB, self._head_bytes)
         self._tail_bytes = self._limit - self._head_bytes - self._segment_bytes
-        """The head's last file may reach beyond `_head_bytes`."""
+        """One file's size is left spare, since the head's last file may reach beyond `_head_bytes`."""
         self._starts = sorted(int(path.suffix[1:]) for path in folder.glob("log.[0-9]*") if path.suffix[1:].isdecimal())
         self.end = self._starts[-1] + self._path(self._starts[-1]).stat().st_size if self._starts else 0
         self._stored_end = self.end
@@ -63,7 +66,7 @@ class JobLog:
         record = _HEADER.pack(fd, len(data)) + data
         try:
             self._write(record)
-        except OSError:  # readers will be told of the gap
+        except OSError:  # Readers will be told of the gap.
             self.close()
         if len(self._recent) > _RECENT_BYTES:
             self._recent.clear()
@@ -73,6 +76,7 @@ class JobLog:
     def _write(self, record: bytes) -> None:
         start = self._starts[-1] if self._starts else 0
         size = self._stored_end - start
+        # A new file begins when the last is full, and after a gap that a failed write has left.
         if self._stored_end != self.end or size + len(record) > self._segment_bytes:
             self.close()
             start, size = self.end, 0
@@ -89,19 +93,19 @@ class JobLog:
         if start not in self._starts[-1:]:
             self._starts.append(start)
         self._stored_end = end = start + size + written
-        while end > self._limit and end - self._starts[first := self._first_after_head()] > self._tail_bytes:
-            self._path(self._starts.pop(first)).unlink(missing_ok=True)
+        while end > self._limit and end - self._starts[self._first_after_head()] > self._tail_bytes:
+            self._path(self._starts.pop(self._first_after_head())).unlink(missing_ok=True)
 
     def _first_after_head(self) -> int:
         return bisect_left(self._starts, self._head_bytes)
 
     def _start_before(self, offset: int) -> int | None:
-        """Of the last file that begins at or before `offset`."""
+        """Return the offset of the last file that begins at or before `offset`."""
         count = bisect_right(self._starts, offset)
         return self._starts[count - 1] if count else None
 
     def read(self, offset: int) -> tuple[Pieces, int]:
-        """Some output from `offset` on, and the offset to go on from. No pieces means that there is no more yet."""
+        """Return some output from `offset` on, and the next offset. No pieces means that there is no more yet."""
         if offset >= self.end:
             return [], offset
         recent_start = self.end - len(self._recent)
@@ -113,29 +117,30 @@ class JobLog:
         if records := list(_records(data)):
             return [(fd, piece) for _, fd, piece in records], offset + records[-1][0]
         resume = min(start for start in (*self._starts, recent_start, self.end) if start > offset)
-        return [
-            (2, f"\n[xparl: about {format_size(resume - offset)} of output was cut from the log here]\n".encode())
-        ], resume
+        notice = f"\n[xparl: about {format_size(resume - offset)} of output was cut from the log here]\n"
+        return [(2, notice.encode())], resume
 
     def is_about_to_drop(self, offset: int) -> bool:
-        """Whether a little more output would cost a reader at `offset` some of what is left for it."""
+        """Return whether a little more output would drop a file that a reader at `offset` has yet to read."""
         if self.end - offset <= _MARGIN_BYTES or self.end <= self._limit - _MARGIN_BYTES:
             return False
-        start = max([self._start_before(offset) or 0, *self._starts[self._first_after_head() :][:1]])
+        first_droppable = self._starts[self._first_after_head() :][:1]
+        start = max([self._start_before(offset) or 0, *first_droppable])
         return self.end - start > self._tail_bytes - _MARGIN_BYTES
 
     def tail_offset(self, size: int) -> int:
-        """The start of a record about `size` bytes before the end."""
+        """Return the offset of a record that starts about `size` bytes before the end."""
         wanted = self.end - size
         start = self._start_before(wanted)
         if start is None:
             return 0
-        if wanted >= (recent_start := self.end - len(self._recent)):
+        recent_start = self.end - len(self._recent)
+        if wanted >= recent_start:
             return recent_start + _whole_records(self._recent[: wanted - recent_start]) if size else self.end
         return start + _whole_records(self._read_segment(start, 0, wanted - start))
 
     def snapshot(self) -> JobLog:
-        """The log as it is now, for another thread to read."""
+        """Return a copy of the log as it is now, for another thread to read."""
         other = copy.copy(self)
         other._starts, other._recent, other._fd = list(self._starts), self._recent[:], None
         return other

@@ -1,7 +1,7 @@
 from contextlib import closing
 
 from remote.protocol import limits
-from remote.worker.jobs.log import JobLog
+from remote.worker.disk.job_log import JobLog
 
 LIMIT = 1 << 20
 RECORD_BYTES = 1024
