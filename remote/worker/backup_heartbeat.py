@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from remote.access.find_master import Access
 from remote.protocol import messages as m
 from remote.protocol.records import Settings, WorkerLoad
 from remote.resources import format_duration
@@ -23,33 +24,26 @@ _LATE_BEATS = 1.5
 
 
 class BackupHeartbeat:
-    """Calls `on_sent` on its own thread after each heartbeat that it sends."""
+    """`run` needs a thread of its own, and calls `on_sent` there after each heartbeat that it sends."""
 
-    def __init__(self, worker: str, connect: Callable[[float], Session], on_sent: Callable[[], object]) -> None:
-        self._worker, self._connect, self._on_sent = worker, connect, on_sent
+    def __init__(self, worker: str, access: Access, on_sent: Callable[[], object]) -> None:
+        self._worker, self._access, self._on_sent = worker, access, on_sent
         self._last = time.monotonic(), Settings(), WorkerLoad(), list[str]()
-        self._stopped = threading.Event()
-
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="xparl-backup-heartbeat", daemon=True).start()
-
-    def stop(self) -> None:
-        self._stopped.set()
 
     def note_heartbeat(self, settings: Settings, load: WorkerLoad, clients: list[str]) -> None:
         """Note that the event loop has sent a heartbeat of its own."""
         self._last = time.monotonic(), settings, load, clients
 
-    def _run(self) -> None:
-        while not self._stopped.is_set():
+    def run(self, stopped: threading.Event) -> None:
+        while not stopped.is_set():
             beat_at, settings, _, _ = self._last
             left_s = beat_at + _LATE_BEATS * settings.heartbeat_s - time.monotonic()
             if left_s > 0:
-                self._stopped.wait(left_s)
+                stopped.wait(left_s)
             else:
-                self._send_while_held_up()
+                self._send_while_held_up(stopped)
 
-    def _send_while_held_up(self) -> None:
+    def _send_while_held_up(self, stopped: threading.Event) -> None:
         """The limit is counted in heartbeats, so that a pause of the whole machine uses none of it up."""
         beat_at, settings, load, clients = last = self._last
         beats_left = TIMEOUTS * settings.worker_timeout_s / settings.heartbeat_s
@@ -59,12 +53,12 @@ class BackupHeartbeat:
                 held = format_duration(max(round(time.monotonic() - beat_at), 1))
                 trouble = f"has been held up for {held}, as by a slow disk"
                 self._send(m.Heartbeat(replace(load, trouble=trouble), clients, self._worker), settings)
-            if self._stopped.wait(settings.heartbeat_s):
+            if stopped.wait(settings.heartbeat_s):
                 return
 
     def _send(self, beat: m.Heartbeat, settings: Settings) -> None:
         try:
-            with self._connect(settings.worker_timeout_s / 2) as master:
+            with Session.with_master(self._access.address, self._access.token, settings.worker_timeout_s / 2) as master:
                 master.ask(beat, m.Done)
         except Exception:  # The next heartbeat tries again. Nothing is logged, since the log may be on the slow disk.
             return

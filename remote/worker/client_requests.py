@@ -147,9 +147,7 @@ class ClientRequests:
         match message:
             case m.ReadLog() if not message.hold and (process is None or message.tail):
                 log = process.log.snapshot() if process and process.log else None
-                return lambda: _read_log(
-                    log or JobLog(self.runner.folders.root / job), message, has_ended=process is None
-                )
+                return lambda: _read_log(log or JobLog(self.runner.folders.root / job), message, process is None)
             case m.ListFiles():
                 return partial(self.files.list_files, message)
             case m.Fetched():

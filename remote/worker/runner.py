@@ -150,7 +150,8 @@ class Runner:
         process.spawn(template, spawn)
 
     def stop(self, attempt: AttemptId, ending: Ending) -> None:
-        if (process := self.processes.get(attempt[0])) and process.id == attempt:
+        process = self.processes.get(attempt[0])
+        if process and process.id == attempt:
             process.stop(ending)
 
     def admit(self, principals: list[Principal]) -> None:
@@ -158,7 +159,8 @@ class Runner:
         before = {job: self._keys(process.launch.user) for job, process in self.processes.items()}
         self.principals = principals
         for job, process in list(self.processes.items()):
-            if isinstance(process, ActorProcess) and (keys := self._keys(process.launch.user)) != before[job]:
+            keys = self._keys(process.launch.user)
+            if isinstance(process, ActorProcess) and keys != before[job]:
                 process.tell(job_messages.Keys(keys))
 
     def _keys(self, user: str) -> list[bytes]:
@@ -217,9 +219,11 @@ class Runner:
     def _remove_shipped_files(self, process: JobProcess) -> None:
         """Remove the job's unchanged inputs, as its keeper would have done."""
         claim = self.folders.claim(*process.id)
-        if (digest := process.launch.spec.bundle) and claim.exists():
+        if process.launch.spec.bundle and claim.exists():
             with contextlib.suppress(OSError, ValueError):
-                bundle.remove_unchanged(self.bundles.blobs.folder / digest, claim.with_name("files"))
+                bundle.remove_unchanged(
+                    self.bundles.blobs.folder / process.launch.spec.bundle, claim.with_name("files")
+                )
 
     def end_strays(self) -> bool:
         """Kill and reap the adopted child processes that belong to no live job. Return whether there were any."""

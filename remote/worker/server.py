@@ -8,7 +8,6 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -27,7 +26,7 @@ from remote.transport.connection import Connection, TransportError
 from remote.transport.event_loop import EventLoop
 from remote.transport.invariants import StateGuard
 from remote.transport.listener import Listener
-from remote.transport.session import Session, master_target
+from remote.transport.session import master_target
 from remote.transport.sockets import new_context
 from remote.worker.backup_heartbeat import BackupHeartbeat
 from remote.worker.client_requests import ClientRequests
@@ -114,16 +113,13 @@ class Worker:
         self._disk = DiskWatch(folder)
         self._sample = WorkerLoad()
         # The master sends no job to a worker that is held up, so a real heartbeat is queued after each backup one.
-        self._backup_heartbeat = BackupHeartbeat(
-            self.spec.id,
-            partial(Session.with_master, access.address, access.token),
-            lambda: loop.post(self._send_heartbeat),
-        )
+        self._backup_heartbeat = BackupHeartbeat(self.spec.id, access, lambda: loop.post(self._send_heartbeat))
         self._context = new_context()
         self._connection: Connection | None = None
         self._backoff = Backoff()
         self._on_ready: Callable[[], None] | None = None
         self._exit = Exit("was stopped", False)
+        self._stopped = threading.Event()
         self._acting = False
 
     def run(self, on_ready: Callable[[], None], check_template: bool = True) -> None:
@@ -135,9 +131,10 @@ class Worker:
         self._on_ready = on_ready
         try:
             linux.adopt_orphans()
-            self._disk.start()
+            self._disk.check()
+            _start_thread("disk", self._disk.run, self._stopped)
             self._on_load(self._sampler.load())
-            self._sampler.start()
+            _start_thread("sampler", self._sampler.run, self._stopped)
             self._counter.start()
             template = self._runner.templates.get(self._runner.templates.default)
             if check_template:
@@ -145,7 +142,7 @@ class Worker:
             else:
                 self._connect()
             self._tick()
-            self._backup_heartbeat.start()
+            _start_thread("backup-heartbeat", self._backup_heartbeat.run, self._stopped)
             loop.every(_SWEEP_S, self._sweep)
             loop.later(min(self._options.keep_s, 5.0), self._sweep_folders)
             loop.run()
@@ -176,9 +173,7 @@ class Worker:
         self._act()
 
     def _close(self) -> None:
-        self._backup_heartbeat.stop()
-        self._sampler.stop()
-        self._disk.stop()
+        self._stopped.set()
         self._counter.stop()
         self._runner.gpu_sharing.close()
         self._runner.processes.clear()
@@ -306,5 +301,8 @@ class Worker:
     def _sweep_folders(self) -> None:
         keep_s = self._options.keep_s
         self._loop.later(min(max(keep_s / 4, 1.0), TOUCH_PERIOD_S), self._sweep_folders)
-        sweep = self._counter.sweep  # A big folder takes too long to remove on the event loop.
-        threading.Thread(target=sweep, args=(keep_s,), name="xparl-sweep", daemon=True).start()
+        _start_thread("sweep", self._counter.sweep, keep_s)  # A big folder takes too long to remove on the event loop.
+
+
+def _start_thread(name: str, target: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=target, args=args, name=f"xparl-{name}", daemon=True).start()

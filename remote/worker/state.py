@@ -155,9 +155,9 @@ class WorkerState:
         if known := self.report_of(attempt):  # A master that lost records in a power cut would wait for ever.
             self._actions.append(m.Reported(known))
         elif not self._leaving:  # Once the worker has left, the master counts the attempt as lost.
-            for job in launch.preempts:
+            if launch.preempts:
                 for other in self.reports:
-                    if other[0] == job:
+                    if other[0] in launch.preempts:
                         self._stop(other, PREEMPTED)
             self.reports[attempt] = Report(*attempt)
             self._actions.append(Start(launch))

@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -122,16 +123,13 @@ class Engine:
 
         def poll() -> None:
             if process.poll() is None:
+                if time.monotonic() >= deadline:
+                    process.kill()
                 self._loop.later(_POLL_S, poll)
-                return
-            self.pids.remove(process.pid)
-            late = deadline.action is None
-            deadline.cancel()
-            done(process.returncode == 0, f"no answer in {timeout_s:g} s" if late and process.returncode else "")
-
-        def give_up() -> None:
-            deadline.cancel()
-            process.kill()
+            else:
+                self.pids.remove(process.pid)
+                timed_out = process.returncode < 0 and time.monotonic() >= deadline
+                done(process.returncode == 0, f"no answer in {timeout_s:g} s" if timed_out else "")
 
         env = job_messages.heritable(os.environb)
         try:
@@ -142,7 +140,7 @@ class Engine:
             done(False, str(error.strerror))
             return
         self.pids.add(process.pid)
-        deadline = self._loop.later(timeout_s, give_up)
+        deadline = time.monotonic() + timeout_s
         poll()
 
 

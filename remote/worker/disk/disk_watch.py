@@ -1,4 +1,4 @@
-"""Notices when the worker's disk is full or hangs. It uses a thread, since a network disk can block for any time."""
+"""Notices when the worker's disk is full or hangs. `run` needs a thread, since a network disk can block for ever."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ class DiskWatch:
         self._folder = folder
         self._full = ""
         self._asked_at: float | None = None
-        self._stopped = threading.Event()
 
     @property
     def trouble(self) -> str:
@@ -31,18 +30,11 @@ class DiskWatch:
             return printable(f"has a disk that does not answer ({self._folder})")
         return printable(self._full)
 
-    def start(self) -> None:
-        self._check()
-        threading.Thread(target=self._run, name="xparl-disk", daemon=True).start()
+    def run(self, stopped: threading.Event) -> None:
+        while not stopped.wait(_PERIOD_S):
+            self.check()
 
-    def stop(self) -> None:
-        self._stopped.set()
-
-    def _run(self) -> None:
-        while not self._stopped.wait(_PERIOD_S):
-            self._check()
-
-    def _check(self) -> None:
+    def check(self) -> None:
         self._asked_at = time.monotonic()
         with contextlib.suppress(OSError):  # A job that cannot make its folder reports the error itself.
             usage = shutil.disk_usage(self._folder)

@@ -86,7 +86,8 @@ class CommandProcess(JobProcess):
             self._timers.append(self._loop.later(limit_s, lambda: self.terminate(ending, _TIME_LIMIT_GRACE_S)))
 
     def _ending_for(self, code: int) -> Ending:
-        if self._record and code == 128 + signal.SIGKILL and (limit := self.launch.grant.memory):
+        limit = self.launch.grant.memory
+        if self._record and limit and code == 128 + signal.SIGKILL:
             hint = f"as a container does that goes over its max_memory of {format_size(limit)}"
             return Ending("crashed", f"{describe_exit(code)}, {hint}")
         return Ending("crashed" if code else "finished", describe_exit(code), plain_exit=code >= 0)

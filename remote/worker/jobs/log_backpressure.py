@@ -44,7 +44,8 @@ class LogBackpressure:
                 self._review(followed, restart_timer=True)
 
     def forget(self, job: str) -> None:
-        if (followed := self._jobs.pop(job, None)) and followed.timer:
+        followed = self._jobs.pop(job, None)
+        if followed and followed.timer:
             followed.timer.cancel()
 
     def _followed(self, process: JobProcess) -> _FollowedJob | None:

@@ -22,18 +22,18 @@ class PreforkedTemplate:
     """Runs `prepare` and then `serve(fd, socket_folder)` in a child. `pid`, `kill` and `wait` are as in `Popen`."""
 
     def __init__(self, env: Mapping[bytes, bytes], prepare: Callable[[], None], serve: Callable[[str, str], None]):
-        self.sock, theirs = job_messages.pair()
+        self.sock, child_end = job_messages.pair()
         self.stderr = memory_file("xparl-template-stderr")
         gc.freeze()  # The parent's next garbage collection would otherwise copy every shared page.
         self.pid = os.fork()
         if self.pid:
-            theirs.close()
+            child_end.close()
             return
         try:
             self._become_template(env)
             prepare()
-            if socket_folder := theirs.recv(4096):
-                serve(str(theirs.detach()), os.fsdecode(socket_folder))
+            if socket_folder := child_end.recv(4096):
+                serve(str(child_end.detach()), os.fsdecode(socket_folder))
         except BaseException:
             traceback.print_exc()
         finally:

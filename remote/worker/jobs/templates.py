@@ -67,22 +67,22 @@ class Template:
             self._sock, self._stderr = preforked.hand_over(socket_folder)
             loop.watch(self._sock.fileno(), self._on_message)
             return
-        self._sock, theirs = job_messages.pair()
+        self._sock, child_end = job_messages.pair()
         self._stderr = memory_file("xparl-template-stderr")
         command, folder = subprocesses.own_command(_MODULE)
         if key.python != sys.executable:
             command[0], folder = key.python, Path("/")  # Another interpreter must find its own installation of xparl.
         loop.watch(self._sock.fileno(), self._on_message)
-        with theirs:
+        with child_end:
             try:
                 self.process = subprocess.Popen(
-                    [*command, str(theirs.fileno()), str(socket_folder), *preload],
+                    [*command, str(child_end.fileno()), str(socket_folder), *preload],
                     cwd=folder,
                     env=environment(key),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=self._stderr,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[child_end.fileno()],
                     start_new_session=True,
                 )
             except (OSError, ValueError) as error:

@@ -25,7 +25,7 @@ _MEMORY_PERIOD_S = 0.2
 
 
 class SampledJob(NamedTuple):
-    job: str
+    id: str
     keeper_pid: int
     grant: Grant
     on_excess: Callable[[int], None]
@@ -34,7 +34,7 @@ class SampledJob(NamedTuple):
 
 
 class ProcessTree:
-    """All processes at one moment. One scan serves every job, where `psutil`'s `children` would scan for each."""
+    """All processes at one moment. One scan serves every job, where `psutil`'s `children` would scan for job."""
 
     def __init__(self) -> None:
         self._children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
@@ -69,7 +69,7 @@ def _total(processes: Sequence[psutil.Process], measure: Callable[[psutil.Proces
 
 
 class Sampler:
-    """Calls `running` and `on_load` on its own thread. It samples faster while a memory limit or a GPU is at stake."""
+    """`run` calls `running` and `on_load`. It samples faster while a job has a memory limit or a GPU is shared."""
 
     def __init__(
         self,
@@ -82,22 +82,14 @@ class Sampler:
         self._gpus, self._running, self._on_load = offered, running, on_load
         self._outside = dict.fromkeys((gpu.uuid for gpu in offered), 0)
         self._indices_differ = False
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="xparl-sampler", daemon=True)
         self.silent_gpus: list[int] = []
 
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._stopped.set()
-
-    def _run(self) -> None:
+    def run(self, stopped: threading.Event) -> None:
         period_s, next_load = _MEMORY_PERIOD_S, 0.0
-        while not self._stopped.wait(period_s):
+        while not stopped.wait(period_s):
             try:
                 running = self._running()
-                limited = [each for each in running if each.grant.memory]
+                limited = [job for job in running if job.grant.memory]
                 sharing = self._gpu_sharing.are_sharing
                 period_s = _MEMORY_PERIOD_S if limited or sharing else _LOAD_PERIOD_S
                 self._enforce_memory_limits(limited)
@@ -112,9 +104,10 @@ class Sampler:
     def _enforce_memory_limits(self, limited: list[SampledJob]) -> None:
         if limited:
             tree = ProcessTree()
-            for each in limited:
-                if (used := memory_of(tree.descendants(each.keeper_pid), each.grant.memory)) > each.grant.memory:
-                    each.on_excess(used)
+            for job in limited:
+                used = memory_of(tree.descendants(job.keeper_pid), job.grant.memory)
+                if used > job.grant.memory:
+                    job.on_excess(used)
 
     def load(self, running: Sequence[SampledJob] = ()) -> WorkerLoad:
         memory = psutil.virtual_memory()
@@ -133,14 +126,14 @@ class Sampler:
         )
 
     def _gpu_loads(self, running: Sequence[SampledJob]) -> tuple[GpuLoad, ...]:
-        running = [each for each in running if each.grant.gpus]
+        running = [job for job in running if job.grant.gpus]
         jobs: dict[int, str] = {}
         if running:
             tree = ProcessTree()
-            for each in running:
-                pids = [process.pid for process in tree.descendants(each.keeper_pid)]
-                jobs.update(dict.fromkeys(pids, each.job))
-                self._gpu_sharing.update_process_groups(each.job, pids)
+            for job in running:
+                pids = [process.pid for process in tree.descendants(job.keeper_pid)]
+                jobs.update(dict.fromkeys(pids, job.id))
+                self._gpu_sharing.update_process_groups(job.id, pids)
         loads = tuple(self._gpu_load(gpu, running, jobs) for gpu in self._gpus)
         self.silent_gpus = [gpu.index for gpu, load in zip(self._gpus, loads, strict=True) if load.silent]
         return loads
@@ -152,16 +145,16 @@ class Sampler:
         reading, before = nvml.read(gpu), self._outside[gpu.uuid]
         if reading is None:
             return GpuLoad(gpu.uuid, before, silent=True)
-        here = [(each, share) for each in running for share in each.grant.gpus if share.uuid == gpu.uuid]
-        booked = {each.job: share.memory for each, share in here}
-        lows = [each for each, _ in here if each.grant.priority == "low"]
+        here = [(job, share) for job in running for share in job.grant.gpus if share.uuid == gpu.uuid]
+        booked = {job.id: share.memory for job, share in here}
+        lows = [job for job, _ in here if job.grant.priority == "low"]
         # A low job may fill an idle GPU. If that memory counted as an outsider's, no job could come and preempt it.
         ours_at_most = gpu.memory if lows else sum(booked.values())
         seen = {jobs.get(pid) for pid in reading.processes}
         unseen = 0
-        for each, share in here:
-            if each.contained and each.job not in seen:
-                unseen += gpu.memory if each.grant.priority == "low" else share.memory
+        for job, share in here:
+            if job.contained and job.id not in seen:
+                unseen += gpu.memory if job.grant.priority == "low" else share.memory
         self._outside[gpu.uuid] = outside = gpu_memory_use.outside_memory(reading, jobs, ours_at_most, before, unseen)
         held = gpu_memory_use.held_by_job(reading, jobs) if any(share.expected for _, share in here) else {}
         # Memory that a job has just freed can look like an outsider's, so a rise counts only when it is seen twice.

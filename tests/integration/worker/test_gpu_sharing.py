@@ -1,4 +1,4 @@
-"""The real throttle and real preemption, on a stand-in GPU. The jobs compete for one core in its place."""
+"""The real throttle and real preemption, on a fake GPU. The jobs compete for one core in its place."""
 
 import sys
 
