@@ -170,7 +170,7 @@ def test_an_actor_that_ignores_sigterm_is_killed_to_be_preempted_and_its_caller_
     low.ignore_sigterm().get()
     pending = low.train("never", reports=False)
     start("normal")
-    with pytest.raises(ActorDiedError, match="made room for a job of higher priority"):
+    with pytest.raises(ActorDiedError, match="was preempted by a job of higher priority"):
         pending.get()
 
 
@@ -199,7 +199,7 @@ def test_a_low_job_that_fills_its_gpu_is_preempted_even_where_the_driver_hides_w
     site.gpus.change(0, processes={PID_OF_ANOTHER_NAMESPACE: 12})
     until(lambda: gpu().memory_used, "the memory to be seen")
     start(priority)
-    with pytest.raises(ActorDiedError, match="made room"):
+    with pytest.raises(ActorDiedError, match="was preempted by a job"):
         pending.get(timeout=60)
 
 
