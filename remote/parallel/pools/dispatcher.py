@@ -195,7 +195,7 @@ class Dispatcher:
     def _advance(self, member: PoolActor, now: float) -> None:
         error = member.call_queue.error  # read first, since the last replies arrive before this error
         member.batches = [batch for batch in member.batches if not batch.advance(now)]
-        # read before its error, since it may fail at any moment
+        # Whether the prerequisite is settled is read before its error, since it may fail at any moment.
         busy = member.prerequisite and not is_settled(member.prerequisite)
         error = (member.prerequisite and error_of(member.prerequisite)) or error
         error = error or next((batch.error for batch in member.batches if batch.error), None)
@@ -294,16 +294,15 @@ class Dispatcher:
         if members:
             members[0].creation.quiet = not starved
         self._starved_since = min(self._starved_since, now) if starved else math.inf
-        timeout_s = self._start_timeout_s
-        if starved and now >= self._starved_since + timeout_s:
-            waited = format_duration(timeout_s)
+        if starved and now >= self._starved_since + self._start_timeout_s:
+            waited = format_duration(self._start_timeout_s)
             absent = f"got no other in {waited}: the master at {self._client.access.address} is absent"
             why = f"found no room for another in {waited}" if self._client.is_master_present else absent
             text = f"{self.title} has lost all its actors, and {why}"
             self._fail_works(ErrorFactory.saying(ResourceError, text))
             self._broadcasts.fail(ErrorFactory.saying(ResourceError, text))
             self._starved_since = math.inf
-        return min(deadline, self._starved_since + timeout_s)
+        return min(deadline, self._starved_since + self._start_timeout_s)
 
     # Ends
 
