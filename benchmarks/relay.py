@@ -1,4 +1,4 @@
-"""The relay beside the direct way over TCP, and what a large transfer does to the master. Run as `python -m`."""
+"""The relay beside the direct connection over TCP, and what a large transfer does to the master. Run as `python -m`."""
 
 import asyncio
 import signal

@@ -1,3 +1,3 @@
 """The release number, in a file that the build can read without importing anything."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

@@ -12,6 +12,7 @@ from types import ModuleType
 
 MOVED = {
     "client.connection": dict.fromkeys(("connect", "disconnect", "get_global_client"), "client.connect"),
+    "client.identity": {"ActorInfo": "client.hosted_actor"},
     "many.checkpoint": {"Result": "parallel.iteration.checkpoint"},
     "many.executor": {"Executor": "parallel.pools.executor"},
     "many.group": {"group": "parallel.group"},

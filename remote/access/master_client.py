@@ -102,11 +102,11 @@ class MasterClient:
         if self.welcome.role != "owner" and job.user != self.welcome.user:
             raise ClusterError(f"job {job.id} belongs to {job.user}")
 
-    def holder(self, known: m.Explanation) -> Session:
+    def worker_session(self, known: m.Explanation) -> Session:
         """Open a session with the worker that has the job's log and files."""
-        return self.worker(self.holder_of(known))
+        return self.worker(self.worker_of(known))
 
-    def holder_of(self, known: m.Explanation) -> WorkerSpec:
+    def worker_of(self, known: m.Explanation) -> WorkerSpec:
         job = known.job
         self.check_access(job)
         if not job.attempts:

@@ -1,7 +1,7 @@
 """The sockets that carry calls. A channel moves frames in order, and reports when its connection is gone.
 
 A ZeroMQ socket's descriptor signals only changes, and any use of the socket can consume that signal. So a channel sets
-`stirred` after each use, and its owner must then look for frames without waiting for the descriptor.
+`needs_poll` after each use, and its owner must then look for frames without waiting for the descriptor.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def actor_target(route: Route, master: Address, secret: bytes) -> Target:
 
 
 class CallerChannel:
-    """A connection to one actor. Call `receive` when one of `fds` is readable, and after `send` if `stirred`."""
+    """A connection to one actor. Call `receive` when one of `fds` is readable, and after `send` if `needs_poll`."""
 
     def __init__(self, socket: Socket) -> None:
         self._socket = socket
@@ -45,7 +45,7 @@ class CallerChannel:
         self.fds: tuple[int, ...] = (self._socket_fd,)
         self.lost = False  # The owner sets this when the connection is gone.
         self.broken = False  # The connection is lost, and every frame that arrived before that has been taken.
-        self.stirred = True
+        self.needs_poll = True
         self.local_socket: LocalSocket | None = None
         self._offered: tuple[LocalSocket, Segment] | None = None
 
@@ -71,7 +71,7 @@ class CallerChannel:
                 return
         elif self._offered:
             self._offered[0].note_own_detour()
-        self.stirred = True
+        self.needs_poll = True
         try:
             _send(self._socket, frame, NOBLOCK)
         except zmq.Again:  # `receive` reports the break, after the replies that arrived before it.
@@ -82,12 +82,12 @@ class CallerChannel:
         local_socket, socket = self.local_socket, self._socket
         if local_socket is not None and ready_fd == local_socket.fd and (frame := local_socket.receive()):
             take(frame)
-            if not self.stirred:
+            if not self.needs_poll:
                 return
         lost = self.lost  # Another thread sets this, so it is read before the last frames are.
         while True:
             events: int = _get(socket, EVENTS)  # type: ignore[assignment]
-            self.stirred = False
+            self.needs_poll = False
             if local_socket := self.local_socket:
                 while frame := local_socket.receive():
                     take(frame)
@@ -97,7 +97,7 @@ class CallerChannel:
                 take(_recv(socket, NOBLOCK, False).buffer)
                 if local_socket:
                     local_socket.count_detour()
-            elif not self.stirred:
+            elif not self.needs_poll:
                 self.broken = lost
                 return
 
@@ -108,14 +108,14 @@ class CallerChannel:
 
 
 class ActorChannel:
-    """An actor's listening socket, which all its callers share. While `stirred` is set, call `next_sender`."""
+    """An actor's listening socket, which all its callers share. While `needs_poll` is set, call `next_sender`."""
 
     def __init__(self, loop: EventLoop, admits: Callable[[bytes], bool], silence_s: float) -> None:
         self._context = sockets.new_context(16)
         self._authenticator = authentication.Authenticator(loop, self._context, admits)
         self._socket = sockets.new_router(self._context, silence_s, FRAME_BYTES)
         self.fd = self._socket.fileno()
-        self.stirred = True
+        self.needs_poll = True
         self._watch_connection = partial(DeadPeerWatch, loop, silence_s=silence_s)
         self._newest: DeadPeerWatch | None = None
 
@@ -127,7 +127,7 @@ class ActorChannel:
 
     def send(self, caller: bytes, frame: bytes | memoryview) -> bool:
         """Return False if the caller is gone."""
-        self.stirred = True
+        self.needs_poll = True
         try:
             _send(self._socket, caller, SEND_MORE)
         except zmq.ZMQError:
@@ -137,8 +137,8 @@ class ActorChannel:
 
     def next_sender(self) -> bytes | None:
         """Return the address of the next frame's sender, or None. After an address, `take` must be called."""
-        self.stirred = bool(_get(self._socket, EVENTS) & POLLIN)  # type: ignore[operator]
-        return _recv(self._socket, NOBLOCK) if self.stirred else None
+        self.needs_poll = bool(_get(self._socket, EVENTS) & POLLIN)  # type: ignore[operator]
+        return _recv(self._socket, NOBLOCK) if self.needs_poll else None
 
     def take(self, with_key: bool) -> tuple[memoryview, bytes]:
         last = frame = _recv(self._socket, NOBLOCK, False)
@@ -149,7 +149,7 @@ class ActorChannel:
         self._newest = self._watch_connection(frame.get(zmq.SRCFD))
         return frame.buffer, authentication.key_of(frame)
 
-    def bear_with_newest(self, silence_s: float) -> None:
+    def set_newest_timeout(self, silence_s: float) -> None:
         """Set the silence timeout of the caller whose key `take` returned last."""
         if self._newest:
             self._newest.set_limit(silence_s)

@@ -27,11 +27,11 @@ class Membership(Record, frozen=True):
     spans_hosts: bool
 
 
-def of_no_task(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+def without_task_variables(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     """Remove the variables of a Slurm or MPI task, since libraries such as Lightning would take a job for that task."""
     return {name: value for name, value in env.items() if not _OF_A_TASK.fullmatch(name)}
 
 
-def of_no_rank(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+def without_rank_variables(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     """Remove torchrun's variables too. Use this only on a worker's environment, since a submitter may set them."""
-    return {name: value for name, value in of_no_task(env).items() if not _OF_TORCHRUN.fullmatch(name)}
+    return {name: value for name, value in without_task_variables(env).items() if not _OF_TORCHRUN.fullmatch(name)}

@@ -133,7 +133,7 @@ class Stream:
         self.ring_out: memoryview | None = None
         self.ring_in: memoryview | None = None
         self.ack_due = False  # The peer may be waiting for an ACK, so the owner must flush even an empty outbox.
-        self.prompt = False  # If both ends set this, the last chunk of every record is acknowledged at once.
+        self.acks_every_record = False  # If both ends set this, the last chunk of every record is acknowledged at once.
         self.acknowledged = 0
         self._unacked = 0  # Bytes that were sent, and that the peer has not acknowledged.
         self._position = 0  # Where in `ring_out` the next chunk goes.
@@ -145,7 +145,7 @@ class Stream:
     @property
     def awaits_ack(self) -> bool:
         """Whether closing could lose chunks: the kernel drops unsent data if an ACK arrives on a closed socket."""
-        return self.prompt and self._unacked > 0 and self.ring_out is None
+        return self.acks_every_record and self._unacked > 0 and self.ring_out is None
 
     def flush(self) -> None:
         """Send the outbox, up to the first chunk that must wait for an ACK."""
@@ -257,7 +257,7 @@ class Stream:
         if record is None or done < len(chunk):
             raise BadMessage("a chunk belongs to no record")
         self._taken += done
-        self.ack_due = self._taken >= _ACK_BYTES or (self.prompt and not targets)
+        self.ack_due = self._taken >= _ACK_BYTES or (self.acks_every_record and not targets)
         if targets:
             return []
         self._filling = None

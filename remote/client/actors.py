@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from remote.client import connect, identity
+from remote.client import connect, hosted_actor
 from remote.client import handle as handles
 from remote.client.actor_definition import ActorDefinition
 from remote.client.futures import FutureObject
@@ -66,15 +66,15 @@ def get_actor(name: str) -> Any:
     return handles.new_handle(client.lease(found.job, found.label, found.interface, found.route))
 
 
-def info(actor: object = None) -> identity.ActorInfo:
+def info(actor: object = None) -> hosted_actor.ActorInfo:
     """Where the actor runs, waiting for it to start if need be. With no argument, the actor that calls this."""
     if actor is None:
-        return identity.own_info()
+        return hosted_actor.own_info()
     lease = handles.lease_of(_checked(actor, "info"))
     route = lease.driver.locate()
     worker = route.worker
     ip = worker.ip if worker.machine == host.machine_id() else host.worker_ip(worker, lease.client.access.address)
-    return identity.ActorInfo(lease.driver.job, worker.hostname, ip, list(route.place.gpus), route.attempt - 1)
+    return hosted_actor.ActorInfo(lease.driver.job, worker.hostname, ip, list(route.place.gpus), route.attempt - 1)
 
 
 def call(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> FutureObject[T]:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from remote.access import find_master
-from remote.client import identity
+from remote.client import hosted_actor
 from remote.client.embedded import EmbeddedCluster
 from remote.client.output import notice
 from remote.exceptions import ClusterError
@@ -104,7 +104,7 @@ def connect(
         raise TypeError(f"connect takes the cluster's address as text, 'HOST:PORT', not {master_address!r}")
     address = None if master_address is None else Address.parse(master_address)
     with _lock:
-        if identity.hosted and token is None:
+        if hosted_actor.hosted and token is None:
             return get_global_client()  # the user's module may connect at import, and is imported in the actor too
         existing = current_core() if current or _revive else None
         if existing and existing.error:
@@ -193,7 +193,7 @@ def current_core() -> ClientCore:
         if current is None:
             if _revive:
                 current = _revive()
-            elif identity.hosted and (access := find_master.job_access()):
+            elif hosted_actor.hosted and (access := find_master.job_access()):
                 current = _new_core(access, _inherited_files(), show_logs=True)
             else:
                 raise ClusterError("not connected to a cluster: call remote.connect() first")
@@ -202,8 +202,8 @@ def current_core() -> ClientCore:
 
 
 def _inherited_files() -> FileSelection:
-    file_selection = FileSelection(setup=identity.setup)
-    file_selection.patterns, file_selection.inherited = identity.patterns, os.environ["XPARL_JOB_BUNDLE"] or None
+    file_selection = FileSelection(setup=hosted_actor.setup)
+    file_selection.patterns, file_selection.inherited = hosted_actor.patterns, os.environ["XPARL_JOB_BUNDLE"] or None
     return file_selection
 
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from remote.calls.pickling import definitions, values
-from remote.client import identity
+from remote.client import hosted_actor
 from remote.options import actor_options as opts
 
 if TYPE_CHECKING:
@@ -295,7 +295,7 @@ def _reduce_instance(instance: Any) -> Any:
     cls, reduction = type(instance), instance.__reduce_ex__(4)
     named = _by_its_name(cls)
     # In an actor, a script's class keeps its name, but the pickle may go to the client, where the name means the proxy.
-    rebound = type(named) is RemoteClass or (identity.hosted and cls.__module__ == "__main__")
+    rebound = type(named) is RemoteClass or (hosted_actor.hosted and cls.__module__ == "__main__")
     if rebound and plain_class(named) is cls and not isinstance(reduction, str):
         make, arguments, *rest = reduction
         if make is cls:

@@ -35,11 +35,11 @@ class EmbeddedReady(msgspec.Struct):
     remarks: list[str] = []
 
 
-def clear_away(folder: Path, lasting: Path) -> None:
+def remove_keeping_unfetched(folder: Path, lasting: Path) -> None:
     """Remove the cluster's folder, and move the files that nobody has fetched to `lasting`."""
     from remote.home import rescue
 
-    if said := rescue.clear_away(folder, "jobs/*", lasting):
+    if said := rescue.remove_keeping_unfetched(folder, "jobs/*", lasting):
         notice(f"{said}.")
 
 
@@ -64,7 +64,7 @@ class EmbeddedCluster:
         )
         from remote.home import rescue  # imported late, so that the cluster starts meanwhile
 
-        self._lasting = rescue.place()
+        self._lasting = rescue.unfetched_folder()
 
     def wait_until_ready(self) -> tuple[find_master.Access, EmbeddedReady]:
         assert self._process.stdout
@@ -87,4 +87,6 @@ class EmbeddedCluster:
             self._process.wait()
         if self._process.stdout:
             self._process.stdout.close()
-        clear_away(Path(self._folder), self._lasting)  # in case the cluster's process was killed before it could
+        remove_keeping_unfetched(
+            Path(self._folder), self._lasting
+        )  # in case the cluster's process was killed before it could

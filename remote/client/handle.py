@@ -15,7 +15,7 @@ from remote.calls import chains
 from remote.calls import stream as s
 from remote.calls.pickling import values
 from remote.calls.pickling.values import Payload
-from remote.client import connect, identity
+from remote.client import connect, hosted_actor
 from remote.client.attributes import lookahead
 from remote.client.attributes.proxy import AttributePath
 from remote.client.core import Lease
@@ -146,7 +146,7 @@ def destroy(actor: Handle, force: bool = False) -> None:
         driver.kill("was destroyed by force")
     else:
         driver.stop()
-    if not identity.is_this_process(driver.job):  # an actor cannot wait for its own end
+    if not hosted_actor.is_this_process(driver.job):  # an actor cannot wait for its own end
         driver.freed.wait()
         lease.client.wait_for_files()
         if driver.state.refusal:

@@ -11,19 +11,10 @@ from pathlib import Path
 
 from remote.exceptions import ClusterError
 from remote.protocol import limits
-from remote.system.atomic import PartialFile
+from remote.system.atomic import PartialFile, sync
 
 _FRESH_S = 60.0
 _ABANDONED_S = 3600.0
-
-
-def sync(path: Path | str) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 class BlobWriter:

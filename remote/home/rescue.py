@@ -14,12 +14,12 @@ from remote.protocol.messages import FileEntry
 from remote.resources import format_size
 
 
-def place() -> Path:
+def unfetched_folder() -> Path:
     """Return the folder for rescued files. Each job's go in a subfolder that is named by its id."""
     return locations.root() / "unfetched"
 
 
-def clear_away(temporary: Path, jobs_pattern: str, to: Path) -> str:
+def remove_keeping_unfetched(temporary: Path, jobs_pattern: str, to: Path) -> str:
     """Return what the user must be told, if anything. `jobs_pattern` matches the job folders in `temporary`."""
     moved: list[FileEntry] = []
     targets = []

@@ -62,7 +62,7 @@ def run(
             code, why = _describe_error(error, argv[0], env)
             complain(f"cannot run {os.fsdecode(argv[0])!r} on {host.hostname()}: {why}")
             return code, False
-        linux.take_group_along(process.pid)
+        linux.kill_group_at_exit(process.pid)
         job_messages.send(worker, job_messages.Listening(process.pid, program.port))
         return wait(process.pid)
 
@@ -136,7 +136,7 @@ def _set_earlier_files_aside(spawn: job_messages.Spawn) -> None:
 def _environment(spawn: job_messages.Spawn, program: job_messages.CommandProgram) -> dict[bytes, bytes]:
     if program.environment:
         with open(program.environment, "rb") as file:
-            inherited = dict(program.threads) | ranks.of_no_task(dict(_decode_variables(file.read())))
+            inherited = dict(program.threads) | ranks.without_task_variables(dict(_decode_variables(file.read())))
     else:
         inherited = dict(os.environb) | dict(program.threads)
     env = job_messages.heritable(inherited | UNBUFFERED | dict(program.env)) | dict(spawn.env)

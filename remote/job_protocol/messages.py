@@ -5,20 +5,15 @@ ZeroMQ is not used, since a template must have no threads and descriptors have t
 
 import contextlib
 import errno
-import mmap
 import os
 import signal
 import socket
-import struct
-import threading
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Union
 
 import msgspec
 
 from remote.job_protocol.container import Container
-from remote.job_protocol.steps import Spans
 from remote.protocol.records import Cause, Settings
 
 _MESSAGE_BYTES = 210_000
@@ -37,11 +32,11 @@ def stack_signal() -> int:
     return signal.SIGRTMIN + 7
 
 
-class Note(msgspec.Struct, tag=True):
+class JobMessage(msgspec.Struct, tag=True):
     pass
 
 
-class TemplateReady(Note):
+class TemplateReady(JobMessage):
     protocol: int
     version: str
     python_version: str
@@ -62,14 +57,14 @@ class CommandProgram(msgspec.Struct):
     """Whether to keep the files of the last attempt."""
 
 
-class Fork(Note):
+class Fork(JobMessage):
     """Asks a template for a keeper. The descriptors of `JobProcess._open` come with it, in that order."""
 
     gpus: bytes = b""
     """The job's `CUDA_VISIBLE_DEVICES`."""
 
 
-class Spawn(Note):
+class Spawn(JobMessage):
     """Describes a job to its keeper. The template never reads it, or later jobs would inherit its secrets."""
 
     job: str
@@ -97,33 +92,33 @@ class Spawn(Note):
     """The bundle of an actor that follows its client, which is not unpacked into the private folder."""
 
 
-class Forked(Note):
+class Forked(JobMessage):
     """The template's answer to `Fork`."""
 
     keeper_pid: int
     error: str = ""
 
 
-class Terminate(Note):
+class Terminate(JobMessage):
     """Tells a keeper to send SIGTERM to every process of the job, and to wait for all of them."""
 
 
-class Exited(Note):
+class Exited(JobMessage):
     """The job's own process has ended; `code` is negative for a signal."""
 
     code: int
 
 
-class Cleared(Note):
+class Cleared(JobMessage):
     """No descendant of the job is left."""
 
 
-class Listening(Note):
+class Listening(JobMessage):
     pid: int
     port: int
 
 
-class Stopping(Note):
+class Stopping(JobMessage):
     """The job is about to exit of its own accord, for this reason."""
 
     cause: Cause
@@ -132,11 +127,11 @@ class Stopping(Note):
     """How long the job may first wait for its threads."""
 
 
-class Keys(Note):
+class Keys(JobMessage):
     keys: list[bytes]
 
 
-_Any: Any = Union[tuple(Note.__subclasses__())]  # noqa: UP007 - built at run time
+_Any: Any = Union[tuple(JobMessage.__subclasses__())]  # noqa: UP007 - built at run time
 _decode = msgspec.msgpack.Decoder(_Any).decode
 
 
@@ -144,7 +139,7 @@ def pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def send(sock: socket.socket, note: Note, fds: Sequence[int] = ()) -> None:
+def send(sock: socket.socket, note: JobMessage, fds: Sequence[int] = ()) -> None:
     """Send a message. A peer that is gone causes no error here, since `receive` reports that."""
     data = msgspec.msgpack.encode(note)
     if len(data) > _MESSAGE_BYTES:  # The message would arrive truncated.
@@ -153,7 +148,7 @@ def send(sock: socket.socket, note: Note, fds: Sequence[int] = ()) -> None:
         socket.send_fds(sock, [data], fds)
 
 
-def receive(sock: socket.socket, fds: list[int] | None = None) -> Note | None:
+def receive(sock: socket.socket, fds: list[int] | None = None) -> JobMessage | None:
     """Return the next message, or None once the peer is gone. Descriptors that came with it are added to `fds`."""
     try:
         data, passed, _, _ = socket.recv_fds(sock, _MESSAGE_BYTES, 0 if fds is None else 8)
@@ -162,57 +157,3 @@ def receive(sock: socket.socket, fds: list[int] | None = None) -> Note | None:
     if fds is not None:
         fds += passed
     return _decode(data) if data else None
-
-
-class Gauge:
-    """Shared memory in which an actor notes its current call. The worker can read it even while the GIL is held."""
-
-    _LAYOUT = struct.Struct("=Qd64s")
-
-    def __init__(self, fd: int) -> None:
-        os.ftruncate(fd, mmap.PAGESIZE)
-        self._page = mmap.mmap(fd, mmap.PAGESIZE)
-        self._calls = 0
-        self._running: dict[int, list[Any]] = {}
-        self._lock = threading.Lock()
-        self.spans: Spans | None = None
-
-    def begin(self, method: str, now: float) -> None:
-        self._LAYOUT.pack_into(self._page, 0, self._calls, now, method.encode())
-        if self.spans:
-            self.spans.begin()
-
-    def end(self) -> None:
-        self._calls += 1
-        self._LAYOUT.pack_into(self._page, 0, self._calls, 0.0, b"")
-        if self.spans:
-            self.spans.end()
-
-    def enter(self, method: str) -> object:
-        """Like `begin`, for concurrent calls, of which the oldest is shown. Pass the result to `leave`."""
-        call = [time.monotonic(), method.encode()]
-        with self._lock:
-            self._running[id(call)] = call
-            self._show_oldest()
-        if self.spans:
-            self.spans.begin()
-        return call
-
-    def leave(self, call: object) -> None:
-        with self._lock:
-            del self._running[id(call)]
-            self._calls += 1
-            self._show_oldest()
-        if self.spans:
-            self.spans.end()
-
-    def _show_oldest(self) -> None:
-        self._LAYOUT.pack_into(self._page, 0, self._calls, *next(iter(self._running.values()), (0.0, b"")))
-
-    def read(self) -> tuple[int, str, float]:
-        """Return the number of completed calls, the running method if any, and for how many seconds it has run."""
-        calls, since, method = self._LAYOUT.unpack_from(self._page)
-        return calls, method.rstrip(b"\0").decode(errors="ignore"), time.monotonic() - since if since else 0.0
-
-    def close(self) -> None:
-        self._page.close()

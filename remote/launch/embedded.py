@@ -22,7 +22,7 @@ import msgspec
 
 from remote._version import VERSION
 from remote.access.find_master import Access
-from remote.client.embedded import EmbeddedReady, EmbeddedRequest, clear_away
+from remote.client.embedded import EmbeddedReady, EmbeddedRequest, remove_keeping_unfetched
 from remote.exceptions import ClusterError
 from remote.home import rescue
 from remote.job import template
@@ -47,7 +47,7 @@ def main(request: EmbeddedRequest) -> None:
     except (ClusterError, OSError) as error:
         _answer(EmbeddedReady(error=printable(str(error))))
     finally:
-        clear_away(folder, rescue.place())
+        remove_keeping_unfetched(folder, rescue.unfetched_folder())
     os._exit(0)
 
 

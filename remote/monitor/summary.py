@@ -60,7 +60,7 @@ def waiting(jobs: Iterable[JobView], by_name: bool = False) -> list[Waiting]:
     return list(groups.values())
 
 
-def happenings(events: list[Event]) -> list[EventSummary]:
+def merged_events(events: list[Event]) -> list[EventSummary]:
     """Merge consecutive events with one cause, latest first, so that a hundred exits do not bury a death."""
     runs: list[EventSummary] = []
     for event in reversed(events):

@@ -8,6 +8,15 @@ from functools import partial
 from pathlib import Path
 
 
+def sync(path: Path | str) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
 class PartialFile:
     """A new file in `folder`, under a temporary name until `commit`. Closing it before that removes it.
 

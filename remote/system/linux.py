@@ -40,7 +40,7 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def take_group_along(group: int) -> None:
+def kill_group_at_exit(group: int) -> None:
     """Have the kernel kill a process group when this process ends, however it ends.
 
     This process keeps both ends of a pipe open. When it exits and one end closes, the other end signals the group.

@@ -35,7 +35,7 @@ def _lock(port: int) -> socket.socket | None:
     return lock
 
 
-def is_promised(port: int) -> bool:
+def is_reserved(port: int) -> bool:
     if lock := _lock(port):
         lock.close()
     return lock is None

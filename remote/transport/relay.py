@@ -20,8 +20,8 @@ from remote.transport.event_loop import EventLoop, Timer
 MARK = bytes([PROTOCOL, 0xC1])
 """Every frame of the relay starts with this. No control message can, since MessagePack never uses the byte 0xC1."""
 
-# These are the kinds of frame. OPEN names a `Goal`. ACK counts the bytes that the receiver has written to its socket.
-# CLOSE follows a pipe's last byte, and may give a reason. The master sends a PING back unchanged.
+# These are the kinds of frame. OPEN names a `RelayDestination`. ACK counts the bytes that the receiver has written to
+# its socket. CLOSE follows a pipe's last byte, and may give a reason. The master sends a PING back unchanged.
 OPEN, DATA, ACK, CLOSE, PING = range(5)
 
 PIECE_BYTES = 128 * 1024
@@ -35,7 +35,7 @@ _MOST_HELD_BYTES = SHARED_WINDOW_BYTES + MOST_PIPES * PIECE_BYTES
 _LINGER_S = 30.0
 
 
-class Goal(NamedTuple):
+class RelayDestination(NamedTuple):
     """Where a pipe leads: to a worker or, with `job`, to an attempt of an actor there. The master finds the address."""
 
     worker: str
@@ -57,9 +57,9 @@ class Frame(NamedTuple):
         return bytes(self.data[:1000]).decode(errors="replace")
 
     @property
-    def goal(self) -> Goal:
+    def destination(self) -> RelayDestination:
         worker, _, job = self.text.partition("/")
-        return Goal(worker, job, self.number)
+        return RelayDestination(worker, job, self.number)
 
 
 def pack(kind: int, pipe: int = 0, number: int = 0, data: bytes = b"") -> bytes:

@@ -17,7 +17,7 @@ from remote.system import host
 from remote.system.host import Address
 from remote.transport.dial import Dial, DialFunction, OnError, OnLost, OnOpen
 from remote.transport.event_loop import EventLoop, Timer
-from remote.transport.relay import Goal, Pipe
+from remote.transport.relay import Pipe, RelayDestination
 from remote.transport.sockets import Context, ErrorKind, Socket, Target
 from remote.transport.tunnel import Tunnel
 
@@ -90,7 +90,7 @@ class Router:
         return self._tunnel
 
     def dial_function_for(self, worker: WorkerSpec) -> DialFunction:
-        return partial(RoutedDial, self, worker, Goal(worker.id))
+        return partial(RoutedDial, self, worker, RelayDestination(worker.id))
 
     def close(self) -> None:
         if self._tunnel:
@@ -104,13 +104,13 @@ class RoutedDial:
         self,
         router: Router,
         worker: WorkerSpec,
-        goal: Goal,
+        destination: RelayDestination,
         target: Target,
         on_open: OnOpen,
         on_error: OnError,
         on_lost: OnLost,
     ) -> None:
-        self._router, self._worker, self._goal, self._target = router, worker, goal, target
+        self._router, self._worker, self._destination, self._target = router, worker, destination, target
         self._on_open, self._on_error, self._on_lost = on_open, on_error, on_lost
         self._untried = list(router.routing.order(worker))
         self._direct: Dial | None = None
@@ -174,7 +174,7 @@ class RoutedDial:
     def _dial_relay(self) -> None:
         router = self._router
         try:
-            endpoint, self._pipe = router.tunnel.open(self._goal, self._pipe_closed)
+            endpoint, self._pipe = router.tunnel.open(self._destination, self._pipe_closed)
         except OSError as error:
             self.trouble = str(error)
             self._set_timer(0, lambda: self._relay_failed("unreachable"))

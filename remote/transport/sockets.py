@@ -17,7 +17,7 @@ import zmq.backend
 
 from remote.exceptions import ClusterError
 from remote.system.host import LOOPBACK, is_loopback
-from remote.system.ports import candidates, is_promised
+from remote.system.ports import candidates, is_reserved
 from remote.transport.dead_peers import borrowed, keepalive
 from remote.transport.event_loop import EventLoop
 
@@ -85,7 +85,7 @@ def ready_to_send(data: bytes | memoryview) -> zmq.Frame:
     return zmq.Frame(data, copy=True)
 
 
-def disown(endpoints: Container[str]) -> None:
+def close_inherited(endpoints: Container[str]) -> None:
     """In a forked child, close the inherited descriptor of every connection to these TCP endpoints.
 
     ZeroMQ reports a descriptor only some time after connecting, and a fork can come first, so all are examined.
@@ -148,7 +148,7 @@ def bind_tcp(socket: Socket, host: str, ports: tuple[int, int]) -> int:
     hosts = [host or "0.0.0.0"] if host in ("", "0.0.0.0", LOOPBACK) else [host, LOOPBACK]
     first, last = ports
     for port in candidates(ports):
-        if port and is_promised(port):
+        if port and is_reserved(port):
             continue
         bound: list[str] = []
         try:

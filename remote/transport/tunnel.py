@@ -12,7 +12,7 @@ from remote.system.host import LOOPBACK
 from remote.transport import relay
 from remote.transport.connection import Connection, TransportError
 from remote.transport.event_loop import EventLoop, Timer
-from remote.transport.relay import Goal, Pipe, Pipes
+from remote.transport.relay import Pipe, Pipes, RelayDestination
 from remote.transport.sockets import Context, Target
 
 _STEP_S = 0.5
@@ -35,8 +35,8 @@ class Tunnel:
         self._timer: Timer | None = None
         self._silent_s = self._idle_s = 0.0
 
-    def open(self, goal: Goal, on_close: Callable[[str], object]) -> tuple[str, Pipe]:
-        """Open a pipe to `goal`, and return the local endpoint to dial and the pipe. Raises `OSError`."""
+    def open(self, destination: RelayDestination, on_close: Callable[[str], object]) -> tuple[str, Pipe]:
+        """Open a pipe to `destination`, and return the local endpoint to dial and the pipe. Raises `OSError`."""
         listener = socket.create_server((LOOPBACK, 0))
         listener.setblocking(False)
 
@@ -62,7 +62,7 @@ class Tunnel:
         self._loop.watch(listener.fileno(), accept)
         endpoint = f"tcp://{LOOPBACK}:{listener.getsockname()[1]}"
         self._connect()
-        self._send(relay.pack(relay.OPEN, pipe.number, goal.attempt, goal.encode()))
+        self._send(relay.pack(relay.OPEN, pipe.number, destination.attempt, destination.encode()))
         return endpoint, pipe
 
     def _connect(self) -> None:

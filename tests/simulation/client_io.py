@@ -98,17 +98,17 @@ class ControlConnection:
 class CallConnection:
     """Both the attempt to reach an actor, and the channel that it yields."""
 
-    relayed, trouble, stirred, fds = False, "", False, (0,)
+    relayed, trouble, needs_poll, fds = False, "", False, (0,)
 
-    def __init__(self, router, worker, goal, target, on_open, on_error, on_lost):
-        self._node, self._goal, self._on_lost = router.node, goal, on_lost
+    def __init__(self, router, worker, destination, target, on_open, on_error, on_lost):
+        self._node, self._destination, self._on_lost = router.node, destination, on_lost
         self.end, self._frames = None, deque()
         self.lost = self.broken = False
         self._timer = router.loop.later(self._node.clock.between(0, 0.02), partial(self._dial, on_open, on_error))
 
     def _dial(self, on_open, on_error):
-        worker = self._node.world.worker_with_id(self._goal.worker)
-        actor = self._node.can_reach(worker) and worker.actors.get((self._goal.job, self._goal.attempt))
+        worker = self._node.world.worker_with_id(self._destination.worker)
+        actor = self._node.can_reach(worker) and worker.actors.get((self._destination.job, self._destination.attempt))
         if not actor:
             on_error("unreachable")
             return
@@ -119,8 +119,8 @@ class CallConnection:
 
     def _arrived(self, frame):
         self._frames.append(frame)
-        if self._goal.job in self._node.drivers:
-            self._node.cluster.io_thread.attend(self._node.drivers[self._goal.job].call_queue)
+        if self._destination.job in self._node.drivers:
+            self._node.cluster.io_thread.attend(self._node.drivers[self._destination.job].call_queue)
 
     def send(self, frame):
         self.end.other.carry(frame)

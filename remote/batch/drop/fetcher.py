@@ -44,7 +44,7 @@ class ResultFetcher:
         if holder.id in self.unreachable:
             raise ClusterError(f"the worker on {holder.hostname} is unreachable")
         try:
-            with self.master.holder(known) as worker, draft.output.open("wb") as output:
+            with self.master.worker_session(known) as worker, draft.output.open("wb") as output:
                 listing = transfer.list_files(worker, job.id)
                 copies = copy_files(worker, job.id, listing, draft.files)
                 copies.check()

@@ -17,8 +17,8 @@ from typing import TypeVar
 import msgspec
 
 from remote.batch.drop.layout import Layout
-from remote.files.blobs import sync
 from remote.home import locations
+from remote.system.atomic import sync
 
 FORMAT = 1
 

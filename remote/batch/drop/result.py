@@ -14,8 +14,8 @@ import msgspec
 
 from remote.batch.drop.layout import RESULT_SUFFIX
 from remote.batch.drop.ledger import LedgerRecord
-from remote.files.blobs import sync
 from remote.protocol.status import JobView
+from remote.system.atomic import sync
 
 NO_EXIT_CODE = 125
 """The `exitstatus` of an input that did not succeed, and has neither a code nor a signal to show for it."""

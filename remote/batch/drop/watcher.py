@@ -313,7 +313,7 @@ class Watcher:
         """Tell the worker that it may remove the files. This must follow publishing, since a draft may be discarded."""
         try:
             if receipts:
-                with self.master.holder(known) as worker:
+                with self.master.worker_session(known) as worker:
                     transfer.acknowledge(worker, known.job.id, receipts)
         except ClusterError as error:
             self.say(path, f"has its result, but the worker still counts job {known.job.id} as unfetched: {error}")

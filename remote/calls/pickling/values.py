@@ -274,7 +274,7 @@ def dump_in_band(value: Any, make: _Make) -> Payload:
     return file.getvalue(), Attached((), pickler.pins, pickler.needs)
 
 
-def dump_to_keep(value: Any) -> tuple[bytes, bool]:
+def dump_checkpoint(value: Any) -> tuple[bytes, bool]:
     """Return a pickle that loads without xparl, and whether it holds bytecode, which only this Python can run."""
     file = io.BytesIO()
     pickler = _CheckpointPickler(file, 5)

@@ -39,7 +39,7 @@ def on_worker(hostname: str, folders: list[JobFolder], user: str, in_full: bool)
 
 def in_the_home(served: Container[str]) -> Iterator[Remark]:
     """Yield remarks on files in XPARL_HOME. `served` has the storage ids of the workers that listed their own."""
-    place, sizes = rescue.place(), []
+    place, sizes = rescue.unfetched_folder(), []
     for parent, _, names in os.walk(place):
         for name in names:
             with contextlib.suppress(OSError):

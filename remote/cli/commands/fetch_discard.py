@@ -164,7 +164,7 @@ class _FolderVisitor:
         others = [worker for worker, _ in self._locator.of_job(job.id)] if job.attempts > 1 else []
         if others and not known.holder:
             self._job(job.id, others, known)
-        holder = self._master.holder_of(known)
+        holder = self._master.worker_of(known)
         return self._job(job.id, [holder, *(other for other in others if other.storage != holder.storage)], known)
 
     def _job(self, job: str, workers: list[WorkerSpec], known: m.Explanation | None) -> bool:

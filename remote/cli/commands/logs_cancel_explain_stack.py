@@ -10,6 +10,7 @@ import click
 
 from remote.access.master_client import MasterClient
 from remote.batch import following, results
+from remote.batch.log_follower import LogFollower
 from remote.cli.connecting import MASTER_TIMEOUT_S, master_at
 from remote.cli.flags import TEXT, address_option, jobs_argument, json_option
 from remote.cli.output import Errors, plain, print_json
@@ -45,9 +46,9 @@ def logs(job: str, follow: bool, address: Address | None) -> None:
     with master_at(address, MASTER_TIMEOUT_S if follow else 0) as master:
         known = master.explain(job)
         if follow:
-            following.Follower(master, known.job.id, _print_output).to_the_end()
+            LogFollower(master, known.job.id, _print_output).to_the_end()
         else:
-            with master.holder(known) as worker:
+            with master.worker_session(known) as worker:
                 results.read_output(worker, known.job.id, 0, _print_output)
 
 
@@ -137,7 +138,7 @@ def stack(job: str, address: Address | None) -> None:
     """Print the Python stack of each of a running actor's threads."""
     with master_at(address) as master:
         known = master.explain(job)
-        with master.holder(known) as worker:
+        with master.worker_session(known) as worker:
             activity = worker.ask(m.Inspect(known.job.id, stack=True), m.Activity)
     if not activity.stack:
         raise ClusterError(f"job {known.job.id} gave no stack: it is starting, or is stopped")

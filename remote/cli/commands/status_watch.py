@@ -73,7 +73,7 @@ def overview(view: ClusterView, history: UsageHistory, now: float) -> Renderable
         waiting.append((job.id, _counted(job.name, group.count), job.user, waited, job.reason))
     events = [
         (time.strftime("%H:%M:%S", time.localtime(run.event.time)), _counted(run.event.text, run.count))
-        for run in summary.happenings(view.events)
+        for run in summary.merged_events(view.events)
     ]
     parts: list[RenderableType] = [
         Text.assemble(

@@ -14,6 +14,7 @@ import click
 from remote.access.master_client import MasterClient, in_pieces
 from remote.batch import following, items, submission
 from remote.batch.command_spec import CommandItem, CommandSpec
+from remote.batch.log_follower import LogFollower
 from remote.batch.spool import Spooler
 from remote.batch.submission import Submitted
 from remote.cli.connecting import MASTER_TIMEOUT_S, master_at
@@ -133,7 +134,7 @@ def run(command_spec: CommandSpec, address: Address | None, **sources: Any) -> N
                     spooler.follow(piece)
             for job in ids:
                 spooled = spooler.hand_over(job) if spooler else ()
-                follower = following.Follower(master, job, _write, hold=True, spooled=spooled)
+                follower = LogFollower(master, job, _write, hold=True, spooled=spooled)
                 outcome = _exit_code(follower.to_the_end())
                 code = code or outcome
         except KeyboardInterrupt as stop:
@@ -155,7 +156,7 @@ def _interrupt(number: int, _: object) -> None:
     raise KeyboardInterrupt(number)
 
 
-def _cancel_interrupted(master: MasterClient, ids: list[str], follower: following.Follower | None) -> None:
+def _cancel_interrupted(master: MasterClient, ids: list[str], follower: LogFollower | None) -> None:
     master.timeout_s = _INTERRUPTED_TIMEOUT_S
     try:
         following.cancel(master, ids)

@@ -12,7 +12,7 @@ from remote.client.io.cluster_driver import ClusterDriver
 from remote.protocol.records import Route
 from remote.transport.backoff import Backoff
 from remote.transport.event_loop import Timer
-from remote.transport.relay import Goal
+from remote.transport.relay import RelayDestination
 from remote.transport.routing import RoutedDial
 from remote.transport.sockets import CONNECT_TIMEOUT_S, HANDSHAKE_TIMEOUT_S, ErrorKind, Socket
 
@@ -62,13 +62,15 @@ class ActorConnector:
                 self.on_error("refused this client's token: the actor is another user's, or the token was revoked")
             elif failing_s and total_s > route.place.silence_s:
                 where = f"{target.endpoint.partition('://')[2]} on {route.worker.hostname}"
-                relay = f" (by way of the relay: {approach.trouble})" if approach.trouble else ""
+                relay = f" (through the relay: {approach.trouble})" if approach.trouble else ""
                 self.on_error(f"is unreachable at {where}{relay}. `xparl doctor` checks the ports")
             else:
                 self._attempt = cluster.io_thread.loop.later(delay_s, lambda: self._dial(route, backoff, total_s))
 
-        goal = Goal(route.worker.id, self.job, route.attempt)
-        self._attempt = approach = RoutedDial(cluster.router, route.worker, goal, target, opened, failed, self._on_lost)
+        destination = RelayDestination(route.worker.id, self.job, route.attempt)
+        self._attempt = approach = RoutedDial(
+            cluster.router, route.worker, destination, target, opened, failed, self._on_lost
+        )
 
     def _on_lost(self) -> None:
         assert self.channel

@@ -13,7 +13,7 @@ from remote.calls import stream as s
 from remote.calls.channel import CallerChannel
 from remote.calls.pickling.values import Attached, Payload, size_of
 from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord, Stream
-from remote.client import identity
+from remote.client import hosted_actor
 from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, cancel_key
 from remote.client.io.state_sender import StateSender
 from remote.client.payloads import NOTHING
@@ -46,7 +46,7 @@ class CallQueue:
 
     def __init__(self, io_thread: IoThread, owner: CallQueueOwner, job: str, title: str, concurrency: int) -> None:
         self.io_thread, self._owner, self.title, self.concurrency = io_thread, owner, title, concurrency
-        self._calls_itself = concurrency == 1 and identity.is_this_process(job)
+        self._calls_itself = concurrency == 1 and hosted_actor.is_this_process(job)
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
         self.pending: dict[int, FutureObject[Any]] = {}
@@ -65,7 +65,7 @@ class CallQueue:
         """A caller has used the queue since the I/O thread's last tick."""
         self.expects_questions = False
         """The actor may ask for a file at any time, so the connection is watched even while no call is under way."""
-        self.sender = StateSender.of_guest(identity.hosted is not None)
+        self.sender = StateSender.of_guest(hosted_actor.hosted is not None)
         self.channel: CallerChannel | None = None
         self._stream: Stream | None = None
         self._connection_requested = self._stopped = False
@@ -164,7 +164,7 @@ class CallQueue:
                 if kind == s.STOP:
                     self._stopped = True
                     if self._stream:
-                        self._stream.prompt = True
+                        self._stream.acks_every_record = True
         self.service()
         self.io_thread.attend(self)
 
@@ -266,7 +266,7 @@ class CallQueue:
             try:
                 if self.outbox:
                     stream.flush()
-                if ready_fd is None and not channel.stirred:
+                if ready_fd is None and not channel.needs_poll:
                     return
                 channel.receive(-1 if ready_fd is None else ready_fd, self._take)
                 self.fds = channel.fds
@@ -325,7 +325,7 @@ class CallQueue:
         with self._lock:
             self.channel, self.fds = channel, channel.fds
             self._stream = Stream(channel.send, self.io_thread.buffer_pool.allocate)
-            self._stream.outbox, self._stream.prompt = self.outbox, relayed or self._stopped
+            self._stream.outbox, self._stream.acks_every_record = self.outbox, relayed or self._stopped
             offer = channel.offer_local_socket(greeting.partition(" ")[0]) if shares_memory else ""
             self.outbox.appendleft(s.pack(s.HELLO, 0, greeting, s.RELAYED if relayed else offer.encode()))
             self._service(-1)

@@ -151,7 +151,7 @@ class ClusterDriver:
     def release_in_child(self) -> None:
         """After a fork, let go of the parent's connections, or the master and workers would not see the parent die."""
         endpoints = {connection.target.endpoint for connection in self.workers.by_worker.values()}
-        sockets.disown({*endpoints, f"tcp://{self.access.address}"})
+        sockets.close_inherited({*endpoints, f"tcp://{self.access.address}"})
 
     def close(self, why: str = "this client has disconnected") -> None:
         for connection in self.workers.by_worker.values():

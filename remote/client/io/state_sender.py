@@ -29,7 +29,7 @@ class StateSender:
     def view(self, method: str, payload: Payload) -> View:
         if type(payload[1]) is not Attached:
             view = self.tracker.latest
-            return view if view and view.is_exact and view.guard.holds() else view_for(self.tracker, method)
+            return view if view and view.is_exact and view.check.holds() else view_for(self.tracker, method)
         needs = payload[1].needs
         return needs if type(needs) is View else view_for(self.tracker, method, needs_of(payload))
 

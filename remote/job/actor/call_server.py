@@ -219,10 +219,10 @@ class CallServer:
             if caller := self._local_sockets.get(fd):
                 self._read_local_socket(caller, everything=ready is None)
             elif fd == channel.fd:
-                channel.stirred = True
+                channel.needs_poll = True
             elif not self._idle:  # While idle, the wake-up is meant for the thread in `next_call`.
                 self._waker.clear()
-        while channel.stirred and (address := channel.next_sender()) is not None:
+        while channel.needs_poll and (address := channel.next_sender()) is not None:
             frame, key = channel.take(with_key=address not in self._callers)
             if key:
                 self._callers[address] = Caller(channel, address, key, self._buffer_pool)
@@ -274,7 +274,7 @@ class CallServer:
             self._created = True
             self._calls.appendleft((caller, record))
         elif record.kind in (s.CREATE, s.STOP, s.EACH, s.REACH, s.UPDATE):
-            caller.stream.prompt |= record.kind == s.STOP
+            caller.stream.acks_every_record |= record.kind == s.STOP
             self._calls.append((caller, record))
         elif record.kind == s.ANSWER:
             if record.name in caller.answers:
@@ -304,8 +304,8 @@ class CallServer:
                 self._calls.remove(call)
         caller.name, local_socket = name, None
         if record.body == s.RELAYED:
-            caller.stream.prompt = True
-            self._channel.bear_with_newest(self._client_timeout_s)
+            caller.stream.acks_every_record = True
+            self._channel.set_newest_timeout(self._client_timeout_s)
         elif local_socket := self._local_listener.claim(bytes(record.body).decode(errors="replace")):
             self._local_sockets[local_socket.fd] = caller
             self._poller.register(local_socket.fd, select.EPOLLIN)

@@ -21,6 +21,7 @@ from remote.job.actor.caller import Caller
 from remote.job.actor.pool_batch import Batch
 from remote.job.actor.program import ClientProgram, Constructor
 from remote.job_protocol import messages as job_messages
+from remote.job_protocol.gauge import Gauge
 from remote.shipping import project
 from remote.system import host
 
@@ -46,7 +47,7 @@ class _CallFailed(Exception):
 
 
 class ActorInstance:
-    def __init__(self, spawn: job_messages.Spawn, gauge: job_messages.Gauge, program: ClientProgram) -> None:
+    def __init__(self, spawn: job_messages.Spawn, gauge: Gauge, program: ClientProgram) -> None:
         self._label, self._job, self.gauge, self.program = spawn.label, spawn.job, gauge, program
         self._instance: Any = None
         self._weak_instance: Callable[[], Any] = lambda: None

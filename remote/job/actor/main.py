@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from remote.calls.pickling import definitions
-from remote.client import actors, broadcasting, gathering, identity, progress  # noqa: F401 - imported once for all jobs
+from remote.client import actors, broadcasting, gathering, hosted_actor, progress  # noqa: F401 - imported once for all jobs
 from remote.exceptions import ClusterError
 from remote.files import bundle
 from remote.job.actor import call_loop, shutdown, stacks
@@ -25,6 +25,7 @@ from remote.job.actor.instance import ActorInstance
 from remote.job.actor.program import ClientProgram
 from remote.job.actor.questions import Questions
 from remote.job_protocol import messages as job_messages
+from remote.job_protocol.gauge import Gauge
 from remote.protocol.records import Cause, printable
 from remote.resources import format_duration
 from remote.system import host
@@ -58,7 +59,7 @@ def run(
         _announce(control, "not_started", f"could not be started on {host.hostname()}: {error}")
         os._exit(1)
     questions = Questions(call_server)
-    actor = ActorInstance(spawn, job_messages.Gauge(gauge_fd), ClientProgram(spawn, questions))
+    actor = ActorInstance(spawn, Gauge(gauge_fd), ClientProgram(spawn, questions))
     stop = call_loop.serve(actor, call_server, spawn)
     call_server.finish_replies()
     _end(actor, stop, control, questions)
@@ -120,7 +121,7 @@ def _take_identity(spawn: job_messages.Spawn) -> None:
     """Replace the variables, the arguments and the `__main__` that were inherited from the template."""
     for name, value in spawn.env:
         os.environb[name] = value
-    identity.hosted = spawn.job, os.getpid()
+    hosted_actor.hosted = spawn.job, os.getpid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = [spawn.label]
     # Plain pickle, as in a process pool, looks a script's functions up by name in `__main__`.

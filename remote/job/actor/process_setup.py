@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from remote.calls.pickling import shared_files
-from remote.client import identity
+from remote.client import hosted_actor
 from remote.job.actor import error_hints, repeated_imports
 from remote.job.actor.questions import Absent, Questions
 from remote.job_protocol import messages as job_messages
@@ -120,7 +120,7 @@ def _enter(context: Context, spawn: job_messages.Spawn, mirror: Mirror | None) -
         os.environ["PWD"] = os.getcwd()
         error_hints.in_private_folder = False
         sys.path[:1] = map(locate, context.search_path)  # The first entry is the private folder.
-    identity.patterns = context.patterns
+    hosted_actor.patterns = context.patterns
     _pose_as_script(context, context.script_file and locate(context.script_file))
     if mirror is None:
         return None

@@ -11,7 +11,7 @@ import msgspec
 
 from remote.calls.pickling import shared_files, values
 from remote.calls.stream import CallRecord
-from remote.client import identity
+from remote.client import hosted_actor
 from remote.job.actor import process_setup
 from remote.job.actor.caller import Caller
 from remote.job.actor.questions import Questions
@@ -66,7 +66,7 @@ class ClientProgram:
                 for module in context.registering:
                     import_for_effect(module)
             elif stage.name == startup.SETUP:
-                identity.setup = value
+                hosted_actor.setup = value
                 run_setup(value)
         constructor: Constructor = load(last)
         return constructor

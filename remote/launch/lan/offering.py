@@ -42,14 +42,14 @@ def offer(name: str, options: WorkerOptions, state_dir: Path | None, terminal: T
         raise ClusterError(_NOBODY_TO_ASK)
     sockets.raise_descriptor_limit()
     parent = state_dir and locations.private_folder(state_dir.expanduser().absolute())
-    folder, rescue_folder = tempfile.mkdtemp(prefix="xparl-offer-", dir=parent), rescue.place()
+    folder, rescue_folder = tempfile.mkdtemp(prefix="xparl-offer-", dir=parent), rescue.unfetched_folder()
     try:
         # In the owner's XPARL_HOME, the worker's cluster would become the default for the owner's other commands.
         os.environ.update(subprocesses.own_environment(), XPARL_HOME=folder)
         with contextlib.ExitStack() as advertising:
             _Offering(name, options, terminal, advertising).run()
     finally:
-        if remark := rescue.clear_away(Path(folder), "hosts/*/*/jobs/*", rescue_folder):
+        if remark := rescue.remove_keeping_unfetched(Path(folder), "hosts/*/*/jobs/*", rescue_folder):
             terminal.say(f"{remark[0].upper()}{remark[1:]}.")
 
 

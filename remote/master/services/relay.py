@@ -22,27 +22,27 @@ from remote.transport import relay, sockets
 from remote.transport.dead_peers import DeadPeerWatch
 from remote.transport.event_loop import EventLoop
 from remote.transport.listener import Listener, Peer
-from remote.transport.relay import Frame, Goal, Pipes
+from remote.transport.relay import Frame, Pipes, RelayDestination
 
 log = logging.getLogger(__name__)
 
 _ZMTP_FIRST_BYTE = b"\xff"
 
 
-def address_of(goal: Goal, caller: Requester, cluster: ClusterState) -> Address:
+def address_of(destination: RelayDestination, caller: Requester, cluster: ClusterState) -> Address:
     """Return where a pipe leads. Only a present worker will do, or a running actor that the caller may call."""
     if caller.role == "worker":
         raise Refusal("forbidden", "a worker's token can only be used to join as a worker")
-    worker = cluster.workers.get(goal.worker)
+    worker = cluster.workers.get(destination.worker)
     if worker is None:
         raise Refusal("not_found", "its worker has left the cluster")
     port = worker.spec.port
-    if goal.job:
-        job = cluster.jobs.get(goal.job)
+    if destination.job:
+        job = cluster.jobs.get(destination.job)
         if job and not caller.may_touch(job.user):
             raise Refusal("forbidden", f"it belongs to {job.user}")
         route = job and not job.spec.command and cluster.jobs.followers.route(job)
-        if not route or (route.worker.id, route.attempt) != (goal.worker, goal.attempt):
+        if not route or (route.worker.id, route.attempt) != (destination.worker, destination.attempt):
             raise Refusal("not_found", "no such actor is running")
         port = route.place.port
     return Address(host.worker_ip(worker.spec, Address(host.LOOPBACK, 0)), port)
@@ -71,7 +71,7 @@ class Relay:
 
     def _open(self, peer: Peer, caller: Requester, frame: Frame) -> None:
         try:
-            address = address_of(frame.goal, caller, self._cluster)
+            address = address_of(frame.destination, caller, self._cluster)
         except Refusal as refusal:
             self._listener.transmit(peer, relay.pack(relay.CLOSE, frame.pipe, data=str(refusal).encode()))
             return

@@ -12,10 +12,10 @@ import msgspec
 from msgspec.structs import replace
 
 from remote.credentials.tokens import new_id
-from remote.files.blobs import sync
 from remote.home import locations
 from remote.master.state.job import Job
 from remote.protocol.records import Variables
+from remote.system.atomic import sync
 
 
 class SecretFiles:

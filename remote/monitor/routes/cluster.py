@@ -38,7 +38,7 @@ def overview(request: Request) -> Response:
         workers=worker_rows(view, history),
         holders=summary.holders(view),
         waiting=summary.waiting(view.jobs)[:_LINES],
-        events=summary.happenings(view.events),
+        events=summary.merged_events(view.events),
     )
 
 

@@ -101,7 +101,7 @@ class Checkpoint:
             pass
 
     def save(self, data: str, result: Result[Any, Any]) -> None:
-        body, has_code = values.dump_to_keep((result.state, result.total))
+        body, has_code = values.dump_checkpoint((result.state, result.total))
         header = _Header(data, result.rounds, result.converged, _PYTHON if has_code else None)
         line = msgspec.json.encode(header) + b"\n"
         with self._draft() as draft:

@@ -26,8 +26,8 @@ class ModuleWatch:
     """Watches what is reachable from `modules` and from `names`, which the actor's part of the script mentions."""
 
     def __init__(self, modules: frozenset[str], names: frozenset[str]) -> None:
-        self.roots, self.guard = (modules, names), ChangeCheck()
-        self.guard.watch_place(imports.counts, "imports")
+        self.roots, self.check = (modules, names), ChangeCheck()
+        self.check.watch_place(imports.counts, "imports")
         self.opaque: list[tuple[Any, snapshots.Fingerprint]] = []
         self.large: list[tuple[str, str]] = []
         """The module and name of each global that is left to `ChangeHistory.check_large`."""
@@ -44,15 +44,15 @@ class ModuleWatch:
                 if (name in used or issubclass(node.kind, type)) and snapshots.large_bytes(node):
                     self.large.append((module, name))
         if isinstance(cells := project.main_namespace().get("_ih"), list):
-            self.guard.watch_size(cells)  # Before a notebook runs a cell, autoreload may give functions new code.
+            self.check.watch_size(cells)  # Before a notebook runs a cell, autoreload may give functions new code.
         if not used.isdisjoint(("environ", "environb", "getenv", "expandvars")):
-            self.guard.watch_copy(os.environ._data)  # type: ignore[attr-defined]
+            self.check.watch_copy(os.environ._data)  # type: ignore[attr-defined]
 
     def _watch(self, members: Any, module: str, used: set[str]) -> None:
         """Watch the members in `used`. Watch all if the code computes names, or in a class, which a library reads."""
         is_class = type(members) is types.MappingProxyType
         everything = is_class or not used.isdisjoint(("getattr", "vars", "globals"))
-        self.guard.watch_size(members)
+        self.check.watch_size(members)
         for name, value in dict(members).items():
             if issubclass(type(value), type) and value.__module__ == module and id(value) not in self._watched:
                 self._watched.add(id(value))
@@ -61,17 +61,17 @@ class ModuleWatch:
             is_code = mutability.is_definition(value) and not is_used_function
             if is_code or not (everything or name in used) or not snapshots.is_setting(name, value, module):
                 continue
-            self.guard.watch_place(members, name)
+            self.check.watch_place(members, name)
             for kind, key in snapshots.function_state(value) if type(value) is types.FunctionType else ():
                 if kind == snapshots.CELL:
-                    self.guard.watch_cell(value.__closure__[key])
+                    self.check.watch_cell(value.__closure__[key])
                 else:
-                    self.guard.watch_place(vars(value), key)
+                    self.check.watch_place(vars(value), key)
             if id(value) not in self._watched and not mutability.is_definition(value):
                 self._watched.add(id(value))
                 node = history.nodes_of(module).get((snapshots.ATTRIBUTE, name))
                 if not (node and node.is_large):
-                    self._watch_opaque(self.guard.watch_inside(value))
+                    self._watch_opaque(self.check.watch_inside(value))
 
     def _watch_opaque(self, parts: list[Any]) -> None:
         for part in parts:

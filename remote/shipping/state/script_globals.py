@@ -37,13 +37,13 @@ class Unsendable(Exception):
 
 class Slot:
     def __init__(self, key: Key, previous: Slot | None) -> None:
-        self.key, self.guard = key, ChangeCheck()
+        self.key, self.check = key, ChangeCheck()
         self.needs: set[Need] = set()
         self.receivers = 0
         self._owner = namespaces.by_token.get(key[0])
         self._class: Any = definitions.known(key[0]) if self._owner is None else None
         self._is_reference = self.is_exact = True
-        """`is_exact` means that `guard` alone detects every change, so that no pickle need be compared."""
+        """`is_exact` means that `check` alone detects every change, so that no pickle need be compared."""
         self._opaque: list[tuple[Any, snapshots.Fingerprint | None]] = []
         began = time.perf_counter()
         self._object, self.value, self.rank = self._read(previous)
@@ -72,7 +72,7 @@ class Slot:
         cls, members = self._class, vars(self._class)
         if name == SHELL:
             parts = definitions.parts_of(cls)
-            self.guard.watch_size(members)
+            self.check.watch_size(members)
             self.needs = {(token, attribute) for attribute in parts.attributes}
             self.needs |= {n for n in (previous.needs if previous else ()) if isinstance(n, tuple) and n[0] == token}
             if cls.__module__ == "__main__" and (main := namespaces.main_token()):
@@ -81,7 +81,7 @@ class Slot:
         if name == "_abc_impl" or (name not in members and name[:2] == "__"):
             return cls, definitions.parts_of(cls).attributes.get(name, _ABSENT), DEFINITIONS
         value = members.get(name, _ABSENT)
-        self.guard.watch_place(members, name)
+        self.check.watch_place(members, name)
         is_machinery = name[0] == "_" == name[-1] and not mutability.is_definition(value)
         if not is_machinery:
             self._watch_inside(value)
@@ -89,13 +89,13 @@ class Slot:
 
     def _read_global(self, owner: dict[str, Any], name: str, previous: Slot | None) -> tuple[Any, Any, int]:
         value = owner.get(name, _ABSENT)
-        self.guard.watch_place(owner, name)
+        self.check.watch_place(owner, name)
         if type(value) in (list, dict) and (found := singletons.name_of(value)):
             return value, Reference(singletons.find, *found), DEFINITIONS
         if origin := _origin_of(name, value):
             # The object belongs to a module, so the slot only refers to it, and the actor's own import computes it.
-            self.guard.watch_place(vars(sys.modules[origin[0]]), origin[1])
-            opaque = [(part, snapshots.fingerprint(part)) for part in self.guard.watch_inside(value)]
+            self.check.watch_place(vars(sys.modules[origin[0]]), origin[1])
+            opaque = [(part, snapshots.fingerprint(part)) for part in self.check.watch_inside(value)]
             self._opaque = [(part, fingerprint) for part, fingerprint in opaque if fingerprint]
             self.is_exact = not self._opaque
             self.needs.add((MODULE, origin[0]))
@@ -107,7 +107,7 @@ class Slot:
 
     def _watch_inside(self, value: Any) -> None:
         self._is_reference = False
-        self.is_exact = all(map(singletons.name_of, self.guard.watch_inside(value)))
+        self.is_exact = all(map(singletons.name_of, self.check.watch_inside(value)))
 
     def has_same_content(self) -> bool:
         """Do the slow part of the check, which a slot needs unless it is exact."""
@@ -122,7 +122,7 @@ class Slot:
 def current(key: Key, skip_costly: bool = False) -> Slot:
     """Return the slot for the key's present value. With `skip_costly`, a slow comparison is taken to find no change."""
     slot = _latest.get(key)
-    if slot and slot.guard.holds() and (slot.is_exact or (skip_costly and slot.is_costly) or slot.has_same_content()):
+    if slot and slot.check.holds() and (slot.is_exact or (skip_costly and slot.is_costly) or slot.has_same_content()):
         return slot
     _latest[key] = fresh = Slot(key, slot)
     return fresh

@@ -35,16 +35,16 @@ class View:
         self.slots: dict[Key, Slot] = {}
         self._reached: set[Need] = set()
         self._add(needs, skips)
-        self.guard = ChangeCheck()
+        self.check = ChangeCheck()
         self.modules: ModuleWatch | None = None
         if whole:
             self.modules = self._watch_modules(earlier.modules if earlier else None)
-            self.guard.extend(self.modules.guard)
+            self.check.extend(self.modules.check)
             self.changes = pack_changes.packed_changes()
             self.code, self.variables = dict(imports.running), variables.set_by_program()
             self._add([need for change in self.changes for need in needs_of(change.payload)], skips)
         for slot in self.slots.values():
-            self.guard.extend(slot.guard)
+            self.check.extend(slot.check)
         self.inexact = [slot for slot in self.slots.values() if not slot.is_exact]
         self.is_exact = not (self.inexact or (self.modules and (self.modules.opaque or self.modules.large)))
         earlier_groups = earlier.slot_groups if earlier else ()
@@ -63,7 +63,7 @@ class View:
     def _watch_modules(self, earlier: ModuleWatch | None) -> ModuleWatch:
         modules = frozenset(need[1] for need in self._reached if isinstance(need, tuple) and need[0] == MODULE)
         names = frozenset().union(*(names_in(need) for need in self._reached if isinstance(need, CodeType)))
-        if earlier and earlier.roots == (modules, names) and earlier.guard.holds() and earlier.has_same_content():
+        if earlier and earlier.roots == (modules, names) and earlier.check.holds() and earlier.has_same_content():
             return earlier
         history.catch_up(thorough=False)
         watch = ModuleWatch(modules, names)
@@ -93,7 +93,7 @@ class Tracker:
         else:
             needs |= self._needs
             view = self._views.get(needs)
-        if view and view.guard.holds() and (view.is_exact or self._has_same_content(view, method)):
+        if view and view.check.holds() and (view.is_exact or self._has_same_content(view, method)):
             return view
         with history.lock:
             earlier = view or self.latest

@@ -7,6 +7,7 @@ import socket
 
 from remote.credentials import tokens
 from remote.job_protocol import messages as job_messages
+from remote.job_protocol.gauge import Gauge
 from remote.protocol.records import Ending
 from remote.system.linux import memory_file
 from remote.worker.jobs.process import JobProcess
@@ -14,7 +15,7 @@ from remote.worker.jobs.templates import Template
 
 
 class ActorProcess(JobProcess):
-    gauge: job_messages.Gauge | None = None
+    gauge: Gauge | None = None
     _control: socket.socket | None = None
     _stacks: int | None = None
 
@@ -29,11 +30,11 @@ class ActorProcess(JobProcess):
         self._control.setblocking(False)
         self._loop.watch(self._control.fileno(), self._on_control)
         child_fds.append(memory_file("xparl-gauge"))
-        self.gauge = job_messages.Gauge(child_fds[-1])
+        self.gauge = Gauge(child_fds[-1])
         child_fds.append(memory_file("xparl-stacks"))
         self._stacks = os.dup(child_fds[-1])
 
-    def tell(self, message: job_messages.Note) -> None:
+    def tell(self, message: job_messages.JobMessage) -> None:
         if self._control:
             try:
                 job_messages.send(self._control, message)

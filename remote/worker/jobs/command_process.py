@@ -76,7 +76,7 @@ class CommandProcess(JobProcess):
         if not (self.listening or self.ended):
             self._kill_keeper()
 
-    def _on_job_message(self, message: job_messages.Note) -> None:
+    def _on_job_message(self, message: job_messages.JobMessage) -> None:
         begins = isinstance(message, job_messages.Listening) and not self.listening
         super()._on_job_message(message)
         assert self.launch.spec.command

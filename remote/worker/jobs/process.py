@@ -206,7 +206,7 @@ class JobProcess:
         else:
             self._end(code)
 
-    def _on_job_message(self, message: job_messages.Note) -> None:
+    def _on_job_message(self, message: job_messages.JobMessage) -> None:
         if isinstance(message, job_messages.Listening) and not self.ended:
             self.pid, self.listening = message.pid, True
             self._observer.on_listening(self, message.port)

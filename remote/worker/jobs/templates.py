@@ -172,7 +172,7 @@ def thread_variables(threads: int) -> job_messages.Variables:
 
 
 def environment(key: TemplateKey) -> dict[bytes, bytes]:
-    inherited = ranks.of_no_rank(job_messages.heritable(os.environb))
+    inherited = ranks.without_rank_variables(job_messages.heritable(os.environb))
     chosen = dict([*thread_variables(key.threads), *key.env])
     return inherited | chosen | JOB_VARIABLES | {b"CUDA_VISIBLE_DEVICES": b""}
 

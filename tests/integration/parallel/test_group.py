@@ -50,7 +50,7 @@ def test_groups_side_by_side_have_their_own_ports_and_keep_their_classes_options
     Lazy = remote.remote_class(wait=False, n_cpu=0, max_restarts=1)(Rank)
     groups = [remote.group(Lazy, 1), remote.group(Lazy, 5)]
     first, second = (remote.gather(remote.broadcast(ranks, "place")) for ranks in groups)
-    assert first[0]["MASTER_PORT"] != second[0]["MASTER_PORT"] and ports.is_promised(int(first[0]["MASTER_PORT"]))
+    assert first[0]["MASTER_PORT"] != second[0]["MASTER_PORT"] and ports.is_reserved(int(first[0]["MASTER_PORT"]))
     workers = remote.gather(remote.broadcast(groups[1], "worker"))
     assert [int(place["LOCAL_RANK"]) for place in second] == [workers[:n].count(workers[n]) for n in range(5)]
     for env, worker in zip(remote.gather(remote.broadcast(groups[1], "variables")), workers, strict=True):

@@ -83,7 +83,7 @@ def test_private_mappings_are_copied(path):
 
 def test_a_copy_can_be_asked_for(path):
     values.load(*values.dump(sent := numpy.asarray(mapped(path, "r+"))[:2], values.CopyingPickler)).fill(0)
-    values.load(values.dump_to_keep(sent)[0]).fill(0)
+    values.load(values.dump_checkpoint(sent)[0]).fill(0)
     assert sent.any()
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from remote.monitor.history import SPAN_S, UsageHistory, sample_of
 from remote.monitor.master_connection import CachedAnswer
-from remote.monitor.summary import happenings
+from remote.monitor.summary import merged_events
 from remote.protocol.status import ClusterView, Event, GpuView, Total, WorkerView
 
 
@@ -106,7 +106,7 @@ def test_a_damaged_history_file_costs_only_the_history(tmp_path):
 
 def test_events_with_one_cause_fold_and_a_death_among_them_stays_apart():
     ended = [Event(n, "cancelled", f"j{n}", f"A{n} (j{n}) was ended by its client") for n in range(5)]
-    runs = happenings([*ended[:2], Event(2, "lost", "w", "the worker on host went away"), *ended[2:]])
+    runs = merged_events([*ended[:2], Event(2, "lost", "w", "the worker on host went away"), *ended[2:]])
     assert [(run.event.subject, run.count) for run in runs] == [("j4", 3), ("w", 1), ("j1", 2)]
 
 

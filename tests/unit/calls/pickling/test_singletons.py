@@ -112,5 +112,5 @@ def test_bare_objects_that_nobody_holds_are_forgotten():
 
 
 def test_what_is_kept_needs_nothing_of_ours():
-    body, _ = values.dump_to_keep((random.random, object()))
+    body, _ = values.dump_checkpoint((random.random, object()))
     assert b"remote" not in body and values.load(body)[0]() == values.load(body)[0]()

@@ -231,7 +231,7 @@ def test_commands_their_order_and_use_outlive_a_stop(tmp_path):
         assert running(rig) == ["private", "z", "y"]
 
 
-def test_nothing_is_promised_that_was_not_stored_and_what_was_promised_waits_for_the_disk():
+def test_nothing_is_reserved_that_was_not_stored_and_what_was_promised_waits_for_the_disk():
     rig = Rig()
     worker = rig.worker(cpu=1)
     submit(rig.owner, "first", "promised")

@@ -12,12 +12,12 @@ from remote.protocol import messages as m
 from remote.protocol.records import Command, JobSpec, Place, Report
 from remote.transport import relay
 from remote.transport.event_loop import EventLoop
-from remote.transport.relay import ACK, CLOSE, DATA, OPEN, PIECE_BYTES, Goal
+from remote.transport.relay import ACK, CLOSE, DATA, OPEN, PIECE_BYTES, RelayDestination
 from tests.support.decisions import Rig, needs, worker_spec
 from tests.support.waiting import until
 
 GREETING = b"\xff"
-ACTOR = Goal("w", "actor", 1)
+ACTOR = RelayDestination("w", "actor", 1)
 
 
 class Scene:
@@ -47,9 +47,9 @@ class Scene:
     def tell(self, kind, pipe, number=0, data=b"", sender=None):
         self.relay.on_frame((sender or self.ann).peer, memoryview(relay.pack(kind, pipe, number, data)))
 
-    def open(self, pipe, goal=ACTOR, sender=None, greeting=GREETING):
+    def open(self, pipe, destination=ACTOR, sender=None, greeting=GREETING):
         """Gives the far end."""
-        self.tell(OPEN, pipe, goal.attempt, goal.encode(), sender)
+        self.tell(OPEN, pipe, destination.attempt, destination.encode(), sender)
         far = self._stack.enter_context(self.server.accept()[0])
         far.settimeout(30)
         far.sendall(greeting)
@@ -87,18 +87,18 @@ def flood(far):
 
 
 @pytest.mark.parametrize(
-    ("role", "goal", "why"),
+    ("role", "destination", "why"),
     [
         ("user", ACTOR, "it belongs to ann"),
-        ("worker", Goal("w"), "a worker's token"),
-        (None, Goal("127.0.0.1:9"), "its worker has left"),
-        (None, Goal("w", "unknown", 1), "no such actor"),
-        (None, Goal("w", "actor", 2), "no such actor"),
-        (None, Goal("w", "command", 1), "no such actor"),
+        ("worker", RelayDestination("w"), "a worker's token"),
+        (None, RelayDestination("127.0.0.1:9"), "its worker has left"),
+        (None, RelayDestination("w", "unknown", 1), "no such actor"),
+        (None, RelayDestination("w", "actor", 2), "no such actor"),
+        (None, RelayDestination("w", "command", 1), "no such actor"),
     ],
 )
-def test_it_leads_only_to_workers_and_to_the_callers_own_running_actors(scene, role, goal, why):
-    scene.tell(OPEN, 1, goal.attempt, goal.encode(), scene.rig.member("bob", role) if role else None)
+def test_it_leads_only_to_workers_and_to_the_callers_own_running_actors(scene, role, destination, why):
+    scene.tell(OPEN, 1, destination.attempt, destination.encode(), scene.rig.member("bob", role) if role else None)
     assert why in scene.why_closed(1)
     scene.server.setblocking(False)
     with pytest.raises(BlockingIOError):
@@ -106,7 +106,7 @@ def test_it_leads_only_to_workers_and_to_the_callers_own_running_actors(scene, r
 
 
 def test_a_worker_that_names_another_kind_of_server_gets_no_connection_to_it(scene):
-    far = scene.open(1, Goal("w"), greeting=b"")
+    far = scene.open(1, RelayDestination("w"), greeting=b"")
     scene.tell(DATA, 1, data=b"GET /")
     scene.round_trip(2)
     far.sendall(b"220 ready")

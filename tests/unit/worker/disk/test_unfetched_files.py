@@ -180,8 +180,10 @@ def test_another_workers_job_counts_once_it_has_ended_or_its_claim_is_stale(fold
 
 def test_a_temporary_folder_stays_if_its_files_cannot_be_moved(folder, mirror, tmp_path):
     (tmp_path / "blocked").touch()
-    assert "still in" in rescue.clear_away(tmp_path / "state", "jobs/*", tmp_path / "blocked")
+    assert "still in" in rescue.remove_keeping_unfetched(tmp_path / "state", "jobs/*", tmp_path / "blocked")
     assert names(job_outputs.unfetched(folder)) == WORK
-    assert str(tmp_path / "kept/job") in rescue.clear_away(tmp_path / "state", "jobs/*", tmp_path / "kept")
+    assert str(tmp_path / "kept/job") in rescue.remove_keeping_unfetched(
+        tmp_path / "state", "jobs/*", tmp_path / "kept"
+    )
     assert sorted(os.listdir(tmp_path / "kept/job")) == ["_outside", "changed", "link", "made", "new"]
     assert not (tmp_path / "state").exists()
