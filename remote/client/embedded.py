@@ -87,6 +87,5 @@ class EmbeddedCluster:
             self._process.wait()
         if self._process.stdout:
             self._process.stdout.close()
-        remove_keeping_unfetched(
-            Path(self._folder), self._lasting
-        )  # in case the cluster's process was killed before it could
+        # The cluster's process does this itself, unless it was killed.
+        remove_keeping_unfetched(Path(self._folder), self._lasting)
