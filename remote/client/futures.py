@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import CancelledError
-from typing import Any, Generic, NoReturn, Protocol, TypeVar
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from remote.calls import stream as s
 from remote.calls.pickling import errors, values
 from remote.calls.stream import CallRecord
 from remote.client.output import notice
+from remote.client.standard_waiters import StandardWaiters
 from remote.client.threads.io_thread import Pollable
-from remote.client.threads.waiting import deadline_after, wait_until
+from remote.client.threads.waiting import deadline_after, refuse_after_fork, wait_until
 from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError
 from remote.resources import parse_duration
 
@@ -83,13 +88,29 @@ class CallSource(Pollable, Protocol):
 
     def wait_reason(self) -> str: ...
     def cancel(self, future: FutureObject[Any]) -> None: ...
+    def is_under_way(self, future: FutureObject[Any]) -> bool: ...
     def refuse_deadlock(self) -> None: ...
 
 
-class FutureObject(Generic[T]):
-    """The result of a call that was not waited for. It may be used from any thread, and awaited."""
+@dataclass(eq=False, slots=True)
+class _Callback:
+    """A listener that hands a done-callback to the thread that is to run it."""
 
-    __slots__ = ("__weakref__", "_listeners", "_made_at_ns", "_order", "_outcome", "_pins", "_queue", "_seq", "_size")
+    callback: Callable[..., object]
+    schedule: Callable[..., object]
+
+    def __call__(self, future: object) -> None:
+        self.schedule(self.callback, future)
+
+
+class FutureObject(Future[T]):
+    """The result of a call that was not waited for. It may be used from any thread, and awaited.
+
+    It is a `concurrent.futures.Future`, but shares none of that class's state, which takes longer to build than a call
+    takes to send.
+    """
+
+    __slots__ = ("_listeners", "_made_at_ns", "_order", "_outcome", "_pins", "_queue", "_seq", "_size")
 
     def __init__(self, queue: CallSource, seq: int) -> None:
         self._queue, self._seq = queue, seq
@@ -108,16 +129,23 @@ class FutureObject(Generic[T]):
         if block is not True and (isinstance(block, float) or block not in (0, 1, None)):
             raise TypeError(f"the first argument of get is `block`; to limit the wait, write get(timeout={block!r})")
         if self._outcome is None:
-            if isinstance(timeout, str):
-                timeout = parse_duration(timeout, "timeout")
-            deadline = deadline_after(timeout if block else 0)
-            if deadline == math.inf:
-                self._queue.refuse_deadlock()
-            if not wait_until((self._queue,), self._is_settled, deadline):
-                waited = f" after {timeout:g} s" if block and timeout else ""
-                text, reason = f"the call to {self._queue.title} has no result yet{waited}", self._queue.wait_reason()
-                raise FutureObjectEmpty(f"{text}: {reason}" if reason else text)
-        return self._result()
+            self._wait(timeout if block else 0, FutureObjectEmpty)
+        return self._read()
+
+    def result(self, timeout: float | str | None = None) -> T:
+        """Like `get`, but raises `concurrent.futures.TimeoutError` if the outcome is not there in time."""
+        if self._outcome is None:
+            self._wait(timeout, concurrent.futures.TimeoutError)
+        return self._read()
+
+    def exception(self, timeout: float | str | None = None) -> BaseException | None:
+        """Wait as `result` does, and return the call's error, or None if it has none."""
+        if self._outcome is None:
+            self._wait(timeout, concurrent.futures.TimeoutError)
+        outcome = self._outcome
+        if type(outcome) is CallRecord:
+            self._outcome = outcome = self._load(outcome)
+        return outcome.error.tell() if type(outcome) is UnreadError else None
 
     def get_nowait(self) -> T:
         """`get(block=False)`."""
@@ -135,16 +163,41 @@ class FutureObject(Generic[T]):
         """Drop the call if it has not started, and say whether it was dropped."""
         if self._outcome is None:
             self._queue.cancel(self)
-        return type(self._outcome) is CallRecord and self._outcome.kind == s.CANCELLED
+        return self.cancelled()
 
-    def add_done_callback(self, callback: Callable[[FutureObject[T]], object]) -> None:
-        """Call `callback(future)` once it is done: on a background thread, or here and now if it is done already."""
+    def cancelled(self) -> bool:
+        """Whether the call was dropped or interrupted."""
+        outcome = self._outcome
+        return type(outcome) is CallRecord and outcome.kind == s.CANCELLED
+
+    def running(self) -> bool:
+        """Whether the call has been sent, and waits behind none of this program's. It may wait behind another's."""
+        return not self.done() and self._queue.is_under_way(self)
+
+    def add_done_callback(self, fn: Callable[[FutureObject[T]], object]) -> None:
+        """Call `fn(future)` once it is done: on a background thread, or here and now if it is done already."""
         if self._outcome is not None:
-            callback(self)
-            return
-        io_thread = self._queue.io_thread
-        listen(self, lambda future: io_thread.callbacks.add(callback, future))
-        io_thread.adopt_now(self._queue)
+            fn(self)
+        elif getattr(fn, "__module__", None) == "asyncio.tasks":
+            import asyncio
+
+            # `asyncio.wait` takes this future for one of its own, so its callback is safe only on its event loop.
+            self._watch(_Callback(fn, partial(_call_on_loop, asyncio.get_running_loop())))
+        else:
+            self._watch(_Callback(fn, self._queue.io_thread.callbacks.add))
+
+    def remove_done_callback(self, fn: Callable[[FutureObject[T]], object]) -> int:
+        """Take back a callback that is not yet due, and return how many times it was there, as asyncio's futures do."""
+        found = [each for each in list(self._listeners) if isinstance(each, _Callback) and each.callback == fn]
+        for listener in found:
+            with contextlib.suppress(ValueError):  # another thread has just settled the future
+                self._listeners.remove(listener)
+        return len(found)
+
+    def _refuse_outcome(self, *_: object, **__: object) -> NoReturn:
+        raise InvalidStateError("only the actor decides the outcome of its call")
+
+    set_result = set_exception = set_running_or_notify_cancel = _refuse_outcome
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._outcome is None:
@@ -154,23 +207,62 @@ class FutureObject(Generic[T]):
             if (task := asyncio.current_task()) and task.get_name() == CALL_TASK:
                 self._queue.refuse_deadlock()
             settled = asyncio.Event()
-
-            def wake(_: object) -> None:
-                try:
-                    loop.call_soon_threadsafe(settled.set)
-                except RuntimeError:  # the loop is closed
-                    pass
-
-            listen(self, wake)
-            self._queue.io_thread.adopt_now(self._queue)
+            self._watch(lambda _: _call_on_loop(loop, settled.set))
             yield from settled.wait().__await__()
-        return self._result()
+        return self._read()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a future cannot be sent or copied: call its get() and pass the result")
 
     def __repr__(self) -> str:
         return f"<FutureObject of {self._queue.title}: {'pending' if self._outcome is None else 'done'}>"
+
+    # The standard library reads the next four members.
+
+    @property
+    def _condition(self) -> StandardWaiters:  # type: ignore[override]
+        waiters: StandardWaiters | None = vars(self).get("_standard_waiters")
+        if waiters is None:
+            new = StandardWaiters()
+            waiters = vars(self).setdefault("_standard_waiters", new)
+            if waiters is new:  # of several threads that get here, only one may listen
+                self._watch(_notify_standard_waiters)
+        return waiters
+
+    @property
+    def _state(self) -> str:  # type: ignore[override]
+        return self._condition.state
+
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        return self._condition.waiters
+
+    def _get_snapshot(self) -> tuple[bool, bool, T | None, BaseException | None]:
+        """Return whether the future is done, whether it is cancelled, its result and its error."""
+        if self._outcome is None:
+            return False, False, None, None
+        if self.cancelled():
+            return True, True, None, None
+        error = self.exception()
+        return True, False, self._read() if error is None else None, error
+
+    def _wait(self, timeout: float | str | None, timeout_error: type[Exception]) -> None:
+        if isinstance(timeout, str):
+            timeout = parse_duration(timeout, "timeout")
+        deadline = deadline_after(timeout)
+        if deadline == math.inf:
+            self._queue.refuse_deadlock()
+        if not wait_until((self._queue,), self._is_settled, deadline):
+            waited = f" after {timeout:g} s" if timeout else ""
+            text, reason = f"the call to {self._queue.title} has no result yet{waited}", self._queue.wait_reason()
+            raise timeout_error(f"{text}: {reason}" if reason else text)
+
+    def _watch(self, listener: Callable[[FutureObject[T]], object]) -> None:
+        """Listen for a thread that will not read the connection itself, so that the I/O thread must."""
+        listen(self, listener)
+        if self._outcome is None:
+            refuse_after_fork(self._queue)
+            self._queue.io_thread.adopt_now(self._queue)
 
     def _is_settled(self) -> bool:
         return self._outcome is not None
@@ -189,7 +281,7 @@ class FutureObject(Generic[T]):
                 return
             listener(self)
 
-    def _result(self) -> T:
+    def _read(self) -> T:
         outcome = self._outcome
         if type(outcome) is CallRecord:
             self._outcome = outcome = self._load(outcome)
@@ -207,6 +299,18 @@ class FutureObject(Generic[T]):
         if record.kind == s.CANCELLED:
             raise CancelledError(f"the call to {self._queue.title} was cancelled")
         return (_MARKS.get(record.kind, CALLABLE),)
+
+
+def _call_on_loop(loop: Any, callback: Callable[..., object], *args: object) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop is closed
+        loop.call_soon_threadsafe(callback, *args)
+
+
+def _notify_standard_waiters(future: FutureObject[Any]) -> None:
+    if future.cancelled():
+        future._condition.finish(future, "add_cancelled")
+    else:
+        future._condition.finish(future, "add_exception" if error_of(future) else "add_result")
 
 
 # The package's own operations on futures. They are functions so that users do not take them for public methods.

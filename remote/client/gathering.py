@@ -1,29 +1,32 @@
-"""Wait on many futures at once: `gather`, `wait` and `as_completed`."""
+"""Wait on many futures at once: `gather`, `wait` and `as_completed`. They take any `concurrent.futures.Future`."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, suppress
 from operator import attrgetter
 from typing import Any, Literal, TypeVar, overload
 
 from remote.client.futures import FutureObject, listen
 from remote.client.output import progress_bar
-from remote.client.threads.waiting import deadline_after, wait_until
+from remote.client.threads.waiting import deadline_after, own_waker, wait_until
 from remote.exceptions import FutureObjectEmpty
 from remote.resources import parse_duration
+from remote.transport.event_loop import Waker
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Future[Any])
 
 
-def _checked(futures: Iterable[FutureObject[T]]) -> list[FutureObject[T]]:
-    if isinstance(futures, FutureObject):
-        raise TypeError("expected a list of futures, and got one future. Call its get(), or put it in a list")
+def _checked(futures: Iterable[F]) -> list[F]:
+    if isinstance(futures, Future):
+        raise TypeError("expected a list of futures, and got one future. Call its result(), or put it in a list")
     listed = list(futures)
     for future in listed:
-        if not isinstance(future, FutureObject):
+        if not isinstance(future, Future):
             raise TypeError(
                 f"expected futures, and got {type(future).__name__}. "
                 "Methods return futures with wait=False, or through remote.call(actor.method, ...)"
@@ -35,52 +38,92 @@ def _seconds(timeout: float | str | None) -> float | None:
     return parse_duration(timeout, "timeout") if isinstance(timeout, str) else timeout
 
 
-def _split(futures: Iterable[FutureObject[T]]) -> tuple[list[FutureObject[T]], list[FutureObject[T]]]:
+def _split(futures: Iterable[F]) -> tuple[list[F], list[F]]:
     """Return the futures that are done, and the others."""
-    done: list[FutureObject[T]] = []
-    pending: list[FutureObject[T]] = []
+    done: list[F] = []
+    pending: list[F] = []
     for future in futures:
-        (pending if future._outcome is None else done).append(future)
+        is_done = future._outcome is not None if isinstance(future, FutureObject) else future.done()
+        (done if is_done else pending).append(future)
     return done, pending
 
 
-def _completions(futures: list[FutureObject[T]], deadline: float) -> Generator[FutureObject[T], None, None]:
+def _listeners_of(future: Future[Any]) -> list[Callable[[Any], object]]:
+    """Return the list of listeners that a standard future calls when it is done.
+
+    A standard future cannot take a callback back, so a loop of `wait`s would otherwise pile them up.
+    """
+    new: list[Callable[[Any], object]] = []
+    listeners: list[Callable[[Any], object]] = vars(future).setdefault("_xparl_listeners", new)
+    if listeners is new:
+        future.add_done_callback(_call_listeners)
+    return listeners
+
+
+def _call_listeners(future: Future[Any]) -> None:
+    listeners = _listeners_of(future)
+    with suppress(IndexError):  # another thread may take the last listener first
+        while listeners:
+            listeners.pop()(future)
+
+
+def _completions(futures: list[F], deadline: float) -> Generator[F, None, None]:
     """Yield each distinct future in the order of finishing, and stop early at the deadline."""
-    finished: deque[FutureObject[T]] = deque()
+    finished: deque[Any] = deque()
     note = finished.append
+    waker: Waker | None = None
+
+    def note_and_wake(future: Future[Any]) -> None:
+        note(future)
+        if waiting := waker:
+            waiting.wake()
+
     early, late = _split(dict.fromkeys(futures))
-    for future in late:
-        listen(future, note)
-    call_queues, left = {future._queue for future in late}, len(late)
+    call_queues, left = set(), len(late)
     try:
-        yield from sorted(early, key=attrgetter("_order"))
+        for future in late:
+            if isinstance(future, FutureObject):
+                listen(future, note)
+                call_queues.add(future._queue)
+            else:
+                _listeners_of(future).append(note_and_wake)
+                if future.done():
+                    _call_listeners(future)
+        with suppress(AttributeError):  # a standard future does not know when it finished, so the given order stays
+            early = sorted(early, key=attrgetter("_order"))
+        yield from early
         while left:
             if not finished:
                 for call_queue in call_queues:
                     if call_queue.pending and deadline == math.inf:
                         call_queue.refuse_deadlock()
+                waker = own_waker()
                 if not wait_until(call_queues, finished.__len__, deadline):
                     return
+                waker = None
             left -= 1
             yield finished.popleft()
     finally:
         for future in late if left else ():
             try:
-                future._listeners.remove(note)
+                if isinstance(future, FutureObject):
+                    future._listeners.remove(note)
+                else:
+                    _listeners_of(future).remove(note_and_wake)
             except ValueError:
                 pass
 
 
-def _timed_out(futures: list[FutureObject[T]], timeout: float | str | None) -> FutureObjectEmpty:
-    left = sum(future._outcome is None for future in futures)
+def _timed_out(futures: list[F], timeout: float | str | None) -> FutureObjectEmpty:
+    left = len(_split(futures)[1])
     return FutureObjectEmpty(f"{left} of {len(futures)} calls had no result after {_seconds(timeout):g} s")
 
 
-def as_completed(futures: Iterable[FutureObject[T]], timeout: float | str | None = None) -> Iterator[FutureObject[T]]:
+def as_completed(futures: Iterable[F], timeout: float | str | None = None) -> Iterator[F]:
     """The futures as they finish. Raises `FutureObjectEmpty` if `timeout` seconds pass before the last has."""
     distinct, deadline = list(dict.fromkeys(_checked(futures))), deadline_after(_seconds(timeout))
 
-    def generate() -> Iterator[FutureObject[T]]:
+    def generate() -> Iterator[F]:
         left = len(distinct)
         for future in _completions(distinct, deadline):
             left -= 1
@@ -91,9 +134,7 @@ def as_completed(futures: Iterable[FutureObject[T]], timeout: float | str | None
     return generate()
 
 
-def wait(
-    futures: Iterable[FutureObject[T]], n: int = 1, timeout: float | str | None = None
-) -> tuple[list[FutureObject[T]], list[FutureObject[T]]]:
+def wait(futures: Iterable[F], n: int = 1, timeout: float | str | None = None) -> tuple[list[F], list[F]]:
     """Wait until `n` are done, or for `timeout` seconds. Gives all that are done, and the rest, in the given order."""
     listed = _checked(futures)
     if n < 0:
@@ -106,21 +147,21 @@ def wait(
 
 @overload
 def gather(
-    futures: Iterable[FutureObject[T]],
+    futures: Iterable[Future[T]],
     timeout: float | str | None = None,
     progress: bool = False,
     return_exceptions: Literal[False] = False,
 ) -> list[T]: ...
 @overload
 def gather(
-    futures: Iterable[FutureObject[T]],
+    futures: Iterable[Future[T]],
     timeout: float | str | None = None,
     progress: bool = False,
     *,
     return_exceptions: bool,
 ) -> list[T | Exception]: ...
 def gather(
-    futures: Iterable[FutureObject[Any]],
+    futures: Iterable[Future[Any]],
     timeout: float | str | None = None,
     progress: bool = False,
     return_exceptions: bool = False,
@@ -132,7 +173,7 @@ def gather(
     with progress_bar(left, progress) as advance, closing(_completions(listed, deadline)) as completions:
         for future in completions:
             try:
-                results[future] = future._result()
+                results[future] = future._read() if type(future) is FutureObject else future.result()
             except Exception as error:
                 if not return_exceptions:
                     raise

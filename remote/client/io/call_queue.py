@@ -88,7 +88,7 @@ class CallQueue:
         finally:
             if type(item) is OutgoingRecord:
                 self.take_back(item)
-        return future._result()
+        return future._read()
 
     def submit(
         self, kind: int, name: str, payload: Payload, make: Callable[[CallQueue, int], FutureObject[Any]] = FutureObject
@@ -183,6 +183,11 @@ class CallQueue:
             self.outbox.append(s.pack(s.CANCEL, answer._seq, cancel_key(future)))
             self.pending[answer._seq] = answer
         wait_until((self,), lambda: answer._is_settled() or future._is_settled())
+
+    def is_under_way(self, future: FutureObject[Any]) -> bool:
+        """Whether the call is among the oldest unanswered ones, of which the actor runs `concurrency` at a time."""
+        with self._lock:
+            return self.channel is not None and future._seq in itertools.islice(self.pending, self.concurrency)
 
     def refuse_deadlock(self) -> None:
         if self._calls_itself and threading.current_thread() is threading.main_thread():

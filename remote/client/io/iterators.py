@@ -60,7 +60,7 @@ class RemoteIterator:
     def _take(self) -> Any:
         item = END
         try:
-            item = self._steps.popleft()._result()
+            item = self._steps.popleft()._read()
         finally:
             if item is END:
                 self.close()
@@ -97,8 +97,8 @@ class StreamFuture(FutureObject[Any]):
     __slots__ = ("handle",)
     handle: object
 
-    def _result(self) -> Any:
-        result = super()._result()
+    def _read(self) -> Any:
+        result = super()._read()
         if type(result) is RemoteIterator and self.handle is not None:
             result.handle, self.handle = self.handle, None
         return result

@@ -30,6 +30,11 @@ def deadline_after(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
 
 
+def refuse_after_fork(call_queue: Pollable) -> None:
+    if call_queue.io_thread.orphaned:
+        raise ClusterError("this future was made before a fork, and only the parent process can get its result")
+
+
 def wait_until(call_queues: Collection[Pollable], ready: Callable[[], object], deadline: float = math.inf) -> bool:
     """Serve the queues until `ready()` is true, or return False at the deadline. Ctrl-C interrupts the wait."""
     waker, thread = own_waker(), threading.get_ident()
@@ -37,7 +42,7 @@ def wait_until(call_queues: Collection[Pollable], ready: Callable[[], object], d
     try:
         for call_queue in call_queues:
             if call_queue.io_thread.orphaned:
-                raise ClusterError("this future was made before a fork, and only the parent process can get its result")
+                refuse_after_fork(call_queue)
             call_queue.waiters[thread] = waker
             if call_queue.outbox:
                 call_queue.flush(defers)

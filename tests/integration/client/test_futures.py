@@ -168,6 +168,71 @@ def test_results_in_place_of_futures_are_explained(function):
         function(LazyProbe().echo(1))
 
 
+def test_a_future_has_the_standard_methods(held, gate):
+    failed = LazyProbe().run(int, "x")
+    until(lambda: reached(gate))
+    assert isinstance(held, concurrent.futures.Future) and until(held.running) and not held.cancelled()
+    for read in (held.result, held.exception):
+        with pytest.raises(concurrent.futures.TimeoutError, match="Probe"):
+            read(0.01)
+    with pytest.raises(concurrent.futures.InvalidStateError):
+        held.set_result("forged")
+    gate.touch()
+    assert (held.result(), held.exception(), held.running()) == ("released", None, False)
+    assert isinstance(failed.exception(), ValueError)
+
+
+def test_the_standard_wait_and_as_completed_take_our_futures(gate):
+    probe, standard = LazyProbe(), concurrent.futures.Future()
+    held, dropped, failed = probe.run(hold, gate), probe.echo(1), LazyProbe().run(int, "x")
+    futures = {held, dropped, failed, standard}
+    assert concurrent.futures.wait(futures, 30, concurrent.futures.FIRST_EXCEPTION).done == {failed}
+    finishing = concurrent.futures.as_completed(futures, 30)
+    assert next(finishing) is failed and isinstance(failed.exception(), ValueError)
+    assert dropped.cancel() and next(finishing) is dropped
+    gate.touch()
+    assert next(finishing) is held
+    standard.set_result(None)
+    assert list(finishing) == [standard]
+    for _ in range(20):  # replies arrive while the waiter is being installed
+        many = [probe.echo(number) for number in range(200)]
+        assert not concurrent.futures.wait(many, 30).not_done
+
+
+def test_asyncio_waits_for_our_futures_and_wraps_them(gate):
+    async def main():
+        loop, probe = asyncio.get_running_loop(), LazyProbe()
+        held, dropped = probe.run(hold, gate), probe.echo(1)
+        assert not (await asyncio.wait([held], timeout=0.01))[0]
+        asyncio.wrap_future(dropped).cancel()
+        await asyncio.sleep(0)
+        assert dropped.cancelled()
+        loop.call_later(0.01, gate.touch)
+        done, pending = await asyncio.wait([held, probe.echo(2)], timeout=30)
+        assert {future.result() for future in done} == {"released", 2} and not pending
+        with pytest.raises(ValueError):
+            await asyncio.wrap_future(probe.run(int, "x"))
+        return await asyncio.wrap_future(probe.echo(3))
+
+    assert asyncio.run(main(), debug=True) == 3  # debug mode refuses a callback from the wrong thread
+
+
+def test_gather_wait_and_as_completed_take_standard_futures_among_ours(held, gate):
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:
+        quick, cancelled = LazyProbe().echo(1), concurrent.futures.Future()
+        slow = executor.submit(lambda: held.get(timeout=30).upper())
+        assert cancelled.cancel() and remote.wait([slow, cancelled, quick], n=2) == ([cancelled, quick], [slow])
+        for _ in range(3):
+            with pytest.raises(FutureObjectEmpty, match="1 of 2"):
+                remote.gather([slow, quick], timeout=0)
+        assert len(slow._done_callbacks) == 1
+        finishing = remote.as_completed([slow, quick])
+        assert next(finishing) is quick
+        gate.touch()
+        assert list(finishing) == [slow] and remote.gather([slow, held]) == ["RELEASED", "released"]
+        assert isinstance(remote.gather([executor.submit(int, "x")], return_exceptions=True)[0], ValueError)
+
+
 def test_broadcast_pickles_once_runs_side_by_side_and_answers_in_each_mode(tmp_path):
     pickled = []
 
