@@ -17,13 +17,13 @@ from remote.client.embedded import EmbeddedCluster
 from remote.client.output import notice
 from remote.exceptions import ClusterError
 from remote.resources import UNIT, parse_count, parse_duration
-from remote.shipping.files.selection import FileSelection, Patterns
 from remote.system.host import Address
 
 if TYPE_CHECKING:
     from remote.client.core import ClientCore
+    from remote.shipping.files.selection import FileSelection, Patterns
 
-_SelectFiles = Callable[[FileSelection | None], FileSelection]
+_SelectFiles = Callable[["FileSelection | None"], "FileSelection"]
 """Makes the selection of files to ship, given the one that the program had until now, if any."""
 
 current: ClientCore | None = None
@@ -95,7 +95,7 @@ def connect(
     global current
     if not (setup is None or callable(setup)):
         raise TypeError(f"setup must be a function, not {setup!r}")
-    select_files = functools.partial(FileSelection, distributed_files, setup)
+    select_files = functools.partial(_select_files, distributed_files, setup)
     size = None if cpu_num is None else parse_count(cpu_num, "cpu_num"), _gpu_count(gpu_num)
     sized = size != (None, None)
     if sized and master_address is not None:
@@ -173,6 +173,12 @@ def _embed(size: tuple[int | None, int | None], select_files: _SelectFiles, show
         raise
 
 
+def _select_files(patterns: Patterns, setup: Callable[[], object] | None, old: FileSelection | None) -> FileSelection:
+    from remote.shipping.files.selection import FileSelection  # an embedded cluster starts while this is imported
+
+    return FileSelection(patterns, setup, old)
+
+
 def _new_core(*args: Any, **options: Any) -> ClientCore:
     from remote.client.core import ClientCore  # imported late, so that an embedded cluster can start meanwhile
 
@@ -202,7 +208,7 @@ def current_core() -> ClientCore:
 
 
 def _inherited_files() -> FileSelection:
-    file_selection = FileSelection(setup=hosted_actor.setup)
+    file_selection = _select_files((), hosted_actor.setup, None)
     file_selection.patterns, file_selection.inherited = hosted_actor.patterns, os.environ["XPARL_JOB_BUNDLE"] or None
     return file_selection
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
@@ -13,31 +15,31 @@ from remote.protocol.records import Route
 OnAnswer = Callable[[m.Message | ClusterError], object]
 
 
-class ErrorSpec(NamedTuple):
+class ErrorSpec(Struct):
     """The exception that calls get. `text` completes the sentence "The actor ..."."""
 
     kind: type[Exception]
     text: str
 
 
-class DialMaster(NamedTuple):
+class DialMaster(Struct):
     """Close the connection to the master, if any. After the delay make a new one, and report `connecting`."""
 
     delay_s: float
 
 
-class TellMaster(NamedTuple):
+class TellMaster(Struct):
     """`on_answer` is an event of a state machine. It gets the answer, or the error that ended the connection."""
 
     message: m.Message
     on_answer: OnAnswer | None = None
 
 
-class HangUpOnMaster(NamedTuple):
+class HangUpOnMaster(Struct):
     """Close the connection to the master for good."""
 
 
-class LearnCluster(NamedTuple):
+class LearnCluster(Struct):
     """The master has introduced itself, which decides how workers can be reached."""
 
     welcome: m.Welcome
@@ -60,46 +62,46 @@ class Do(enum.Enum):
     ABANDON_CONSTRUCTOR = "do not print the constructor's error if nobody reads it"
 
 
-class UploadBlob(NamedTuple):
+class UploadBlob(Struct):
     digest: str
 
 
-class WatchAttempt(NamedTuple):
+class WatchAttempt(Struct):
     """Ask the worker for the attempt's end and its output, unless that has been done."""
 
     route: Route
 
 
-class ConnectToActor(NamedTuple):
+class ConnectToActor(Struct):
     """Report `connected` or `unreachable` in due course."""
 
     route: Route
 
 
-class SendStop(NamedTuple):
+class SendStop(Struct):
     """Queue the record that ends the actor, after the calls so far."""
 
     grace_s: float | None
 
 
-class KillOnWorker(NamedTuple):
+class KillOnWorker(Struct):
     why: str
 
 
-class CollectFiles(NamedTuple):
+class CollectFiles(Struct):
     """An attempt has ended. With `lost`, its worker has gone too, and no more of its output will come."""
 
     lost: bool
 
 
-class FailCalls(NamedTuple):
+class FailCalls(Struct):
     """There is no connection. "attempt" means the sent calls but for the constructor, and "all" includes later ones."""
 
     which: Literal["unsent", "sent", "attempt", "all"]
     error: ErrorSpec
 
 
-class Notify(NamedTuple):
+class Notify(Struct):
     """Show the user a line."""
 
     text: str

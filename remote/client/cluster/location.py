@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from remote.protocol.records import Ending, Route
 
@@ -12,8 +12,7 @@ def is_same_attempt(first: Route, second: Route) -> bool:
     return (first.attempt, first.worker.id) == (second.attempt, second.worker.id)
 
 
-@dataclass
-class Location:
+class Location(Struct):
     route: Route | None
     """The attempt that runs, as far as is known. A handle from another process brings one, which may be out of date."""
     last_route: Route | None

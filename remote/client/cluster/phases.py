@@ -13,7 +13,7 @@ overtaken the actor's last replies, and the client waits for those.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from remote.client.cluster.actions import ErrorSpec
 
@@ -34,21 +34,18 @@ class Connecting:
     """There is something to send, and a connection is being made."""
 
 
-@dataclass
-class Connected:
+class Connected(Struct):
     relayed: bool
 
 
-@dataclass
-class Interrupted:
+class Interrupted(Struct):
     """The connection has broken, for the reason `why`."""
 
     why: str
     left_s: float
 
 
-@dataclass
-class Draining:
+class Draining(Struct):
     """The attempt has ended. Calls that get no reply will get `error`. With `final`, no other attempt follows."""
 
     error: ErrorSpec
