@@ -47,9 +47,9 @@ class Xparl:
     def __init__(self, address=None):
         import remote
         from remote import exceptions
-        from remote.home import locations
+        from remote.home import daemon_records
 
-        self.address, self.remote, self.home = address or "127.0.0.1:6006", remote, locations
+        self.address, self.remote, self.home = address or "127.0.0.1:6006", remote, daemon_records
         self.errors = exceptions.ActorDiedError, exceptions.ClusterError
         if not address:
             self.start_master()
