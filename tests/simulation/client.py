@@ -166,7 +166,7 @@ class Client(Node):
             if not driver.creation:
                 self._post(driver.on_dropped, threading.RLock())
             elif wish.life_s == math.inf:
-                driver.kill("was destroyed by force")
+                driver.stop()
 
     def waits(self):
         """All that the program still waits for, and the actors that the client has not forgotten."""

@@ -113,6 +113,7 @@ class ActorState:
             self.stopping = True
             self._do(a.SendStop(grace_s))
             self._cancel_if_unborn()
+            self._cancel_if_unusable()
 
     def kill(self, why: str) -> None:
         self.stopping = True
@@ -179,6 +180,8 @@ class ActorState:
         self._start_wait = None
         self._do(Do.NOTE_LOCATED)
         self._proceed()
+        if self._spec or self.stopping:
+            self._cancel_if_unusable()
 
     # Events from the worker and from the connection
 
@@ -283,7 +286,7 @@ class ActorState:
         self._do(a.WatchAttempt(route))
         if isinstance(self.phase, p.Locating):
             self._enter(p.Unconnected())
-            if self._spec and route.attempt > 1:
+            if self._spec and (route.attempt > 1 or not self._calls.is_constructing):
                 self._do(Do.GREET)
         if isinstance(self.phase, p.Unconnected) and self._has_unsent:
             self._enter(p.Connecting())
@@ -349,6 +352,11 @@ class ActorState:
         if self.is_unborn:
             self._do(Do.ABANDON_CONSTRUCTOR)
             self._cancel("was destroyed before it started")
+
+    def _cancel_if_unusable(self) -> None:
+        """After a power cut, the master can run an actor again whose calls this client has failed for good."""
+        if isinstance(self.phase, p.Ended) and self.location.route:
+            self._cancel("was given up on by its client")
 
     def _cancel(self, why: str) -> None:
         if self._cancel_reason:

@@ -189,6 +189,9 @@ class ActorDriver:
             with lock:
                 if self.lease() is None:
                     self._connector.hang_up()
+                    # An iterator can outlive the handles, and its next step must not wait for ever.
+                    text = "is no longer connected, since this process has dropped its last handle to it"
+                    self._fail_calls(a.FailCalls("all", ErrorSpec(ClusterError, text)))
                     self._forget()
 
     # The state machine's actions

@@ -181,3 +181,28 @@ def test_a_generator_whose_future_is_dropped_unread_is_freed_in_the_actor():
     keeper.stream()
     until(lambda: keeper.alive().get() == 1)
     assert list(kept.get()) == [0, 1, 2]
+
+
+def test_an_iterator_that_outlives_a_borrowed_handle_fails_rather_than_hangs():
+    @remote.remote_class
+    class Table:
+        def rows(self):
+            return (row for row in range(100))
+
+    @remote.remote_class
+    class Reader:
+        def start(self, table):
+            self._rows = remote.call(table.rows).get()
+            self._driver = weakref.ref(table.__xparl_lease__.driver)
+
+        def is_disconnected(self):
+            return not self._driver().call_queue.fds
+
+        def read(self):
+            return next(self._rows)
+
+    table, reader = Table(), Reader()
+    reader.start(table)
+    until(reader.is_disconnected)
+    with pytest.raises(RemoteError, match="dropped its last handle"):
+        remote.call(reader.read).get(timeout=20)
