@@ -30,7 +30,7 @@ from remote.system.host import PYTHON_VERSION, Address
 from remote.transport.backoff import Backoff
 
 _HOSTS_AT_ONCE = 32
-_RETRIES = 10
+_RETRIES = 14
 """How often a dropped connection is tried again."""
 _LONGEST_DELAY_S = 4.0
 _UNDO_TIMEOUT_S = 5.0

@@ -10,9 +10,9 @@ def delays(backoff, count):
 
 
 @pytest.mark.parametrize(
-    ("longest_s", "limits_s"), [(1.0, [0.1, 0.2, 0.4, 0.8, 1.0, 1.0]), (0.25, [0.1, 0.2, 0.25]), (0.02, [0.02, 0.02])]
+    ("longest_s", "limits_s"), [(1.6, [0.1 * n for n in range(1, 17)] + [1.6, 1.6]), (0.02, [0.02, 0.02])]
 )
-def test_delays_double_up_to_the_longest_and_start_again_after_a_reset(longest_s, limits_s):
+def test_delays_grow_up_to_the_longest_and_start_again_after_a_reset(longest_s, limits_s):
     backoff = Backoff(longest_s, random.Random(1))
     for _ in range(100):
         for limit_s in limits_s:
