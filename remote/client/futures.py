@@ -33,7 +33,9 @@ CALLABLE = object()
 """The result of reading an attribute that stays in the actor, to be called there."""
 KEPT, AWAITABLE = object(), object()
 """The results of a step of an attribute expression whose value the actor keeps, for the next step or for `await`."""
-_MARKS = {s.END: END, s.KEPT: KEPT, s.AWAITABLE: AWAITABLE}
+SELF = object()
+"""The result of an operator that returned the actor's own object, for which the handle stands."""
+_MARKS = {s.END: END, s.KEPT: KEPT, s.AWAITABLE: AWAITABLE, s.SELF: SELF}
 
 
 class ErrorFactory:

@@ -15,7 +15,7 @@ from remote.calls import chains
 from remote.calls import stream as s
 from remote.calls.pickling import values
 from remote.calls.pickling.values import Payload
-from remote.client import connect, hosted_actor
+from remote.client import connect, hosted_actor, operators
 from remote.client.attributes import lookahead
 from remote.client.attributes.proxy import AttributePath
 from remote.client.core import Lease
@@ -47,7 +47,7 @@ def _methods_of(cls: type) -> dict[str, Any]:
 
 
 def _is_method(name: str, member: Any) -> bool:
-    if _is_dunder(name) and name not in (*_DUNDERS, "__call__"):
+    if _is_dunder(name) and name not in (*_DUNDERS, "__call__") and name not in operators.NAMES:
         return False
     kind = type(member)
     binds = callable(member) and hasattr(kind, "__get__") and not issubclass(kind, type)
@@ -243,6 +243,11 @@ def _handle_class(label: str, interface: Interface, cls: type | None) -> type[Ha
         namespace[name] = _stub(label, name, _call if waits else submit, members.get(name))
     if cls:
         namespace |= {"__doc__": cls.__doc__, "__module__": cls.__module__, "__class__": property(lambda _: cls)}
+        # With these a class asks NumPy to leave `array + instance` to the class's reflected operator.
+        if getattr(cls, "__array_ufunc__", True) is None:
+            namespace["__array_ufunc__"] = None
+        if isinstance(priority := getattr(cls, "__array_priority__", None), int | float):
+            namespace["__array_priority__"] = priority
         if hasattr(cls, "destroy") and "destroy" not in members:
             del namespace["destroy"]
     return type(label, (Handle,), namespace)
@@ -259,6 +264,8 @@ def _stub(label: str, name: str, send: Callable[[Handle, str, Payload], Any], me
 
     if name == "__getitem__":
         method = item
+    elif name in operators.NAMES:
+        method = operators.forwarder(name, lambda handle: lease_of(handle).call_queue)
 
     function = getattr(member, "__func__", member)
     method.__name__, method.__qualname__, method.__doc__ = name, f"{label}.{name}", member and function.__doc__

@@ -24,6 +24,7 @@ RUNS = {
     "imports": (PROGRAMS / "imports", ["main.py"]),
     "state": (PROGRAMS / "state", ["main.py", "--lr", "0.7"]),
     "definitions": (PROGRAMS / "definitions", ["main.py"]),
+    "operators": (PROGRAMS / "operators", ["main.py"]),
     "gymnasium": (PROGRAMS / "registered_environment", ["main.py"]),
     "argparse": (CHECKOUT / "examples/training", ["train.py", "--epochs", "2"], ["train.py", "--epochs", "4"]),
     "hydra": (PROGRAMS / "hydra_training", ["train.py", "steps=20"], ["train.py", "steps=40", "optimizer.lr=0.01"]),

@@ -27,7 +27,7 @@ from remote.transport.event_loop import Waker
 
 _BATCH_CALLS = 64
 _STALL_S = 0.01
-_RUN_USER_CODE = frozenset({s.CALL, s.GET, s.SET, s.DELETE, s.REACH, s.EACH})
+_RUN_USER_CODE = frozenset({s.CALL, s.GET, s.SET, s.DELETE, s.REACH, s.EACH, s.OPERATE})
 """The kinds of record that run the user's code, and so need the program's state to be sent first."""
 
 

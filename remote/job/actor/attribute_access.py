@@ -10,7 +10,7 @@ from typing import Any
 from remote.calls import chains as c
 from remote.calls import stream as s
 from remote.client.handle import is_handle
-from remote.job.actor import copy_policy
+from remote.job.actor import context_exit, copy_policy
 
 _EXHAUSTED = object()
 ACTIONS: dict[str, Callable[..., Any]] = {
@@ -22,7 +22,7 @@ ACTIONS: dict[str, Callable[..., Any]] = {
     c.SET_ITEM: operator.setitem,
     c.DELETE_ITEM: operator.delitem,
     c.ENTER: lambda context: context.__enter__(),
-    c.EXIT: lambda context, error: context.__exit__(None if error is None else type(error), error, None),
+    c.EXIT: context_exit.leave,
     c.AWAIT: lambda coroutine: coroutine,
     c.COPY: lambda value: value,
 }

@@ -273,7 +273,7 @@ class CallServer:
         elif record.kind == s.CREATE and not self._created:
             self._created = True
             self._calls.appendleft((caller, record))
-        elif record.kind in (s.CREATE, s.STOP, s.EACH, s.REACH, s.UPDATE):
+        elif record.kind in (s.CREATE, s.STOP, s.EACH, s.REACH, s.OPERATE, s.UPDATE):
             caller.stream.acks_every_record |= record.kind == s.STOP
             self._calls.append((caller, record))
         elif record.kind == s.ANSWER:

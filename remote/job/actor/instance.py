@@ -16,7 +16,7 @@ from remote.calls import stream as s
 from remote.calls.pickling import errors, renaming, values
 from remote.client.decorator import let_pickle_find
 from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, RemoteError, RemoteSerializeError
-from remote.job.actor import attribute_access, error_hints
+from remote.job.actor import attribute_access, context_exit, error_hints
 from remote.job.actor.caller import Caller
 from remote.job.actor.pool_batch import Batch
 from remote.job.actor.program import ClientProgram, Constructor
@@ -29,7 +29,8 @@ _NO_ARGUMENTS: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
 _NUMBERS = frozenset({type(None), bool, int, float})
 _BARE_BYTES = 100
 """Pickled arguments this short cannot refer to a mapped file that their sender would have to be asked for."""
-_CALLS = s.CALL, s.REACH
+_CALLS = s.CALL, s.REACH, s.OPERATE
+_EXITS = {"__exit__": context_exit.leave, "__aexit__": context_exit.leave_async}
 
 
 class Special:
@@ -100,6 +101,8 @@ class ActorInstance:
             return Special(s.CALLABLE) if attribute_access.stays_to_be_called(value) else value
         if kind == s.REACH:
             return self._reach(caller, record)
+        if kind == s.OPERATE:
+            return self._operate(record)
         if kind in (s.SET, s.DELETE):
             path, _, last = name.rpartition(".")
             owner = _attribute(self._instance, path) if path else self._instance
@@ -131,6 +134,17 @@ class ActorInstance:
         value = action(source, *args, **kwargs)
         kind, value = attribute_access.answer(request, record.name, value, caller.kept)
         return value if kind == s.VALUE else Special(kind)
+
+    def _operate(self, record: s.CallRecord) -> Any:
+        if leave := _EXITS.get(record.name):
+            return leave(self._instance, _exit_error(record))
+        method = _attribute(self._instance, record.name)
+        if not len(record.body):
+            return method()
+        (own_positions, *operands), kwargs = _load(record.body, record.buffers)
+        for position in own_positions:
+            operands[position] = self._instance
+        return method(*operands, **kwargs)
 
     def _call_on_each(self, caller: Caller, name: str, batch: Batch) -> Any:
         pickler = self.program.pickler_for(caller, shares=True)
@@ -172,6 +186,8 @@ class ActorInstance:
                 return s.pack(s.ITERATOR, record.seq)
             if kind in _NUMBERS:
                 return s.pack(s.VALUE, record.seq, "", *values.dump(result))
+            if result is self._instance and record.kind == s.OPERATE:
+                return s.pack(s.SELF, record.seq)
             pickler = self.program.pickler_for(caller, shares=record.kind != s.GET)  # An attribute is read as a copy.
             return s.pack(s.VALUE, record.seq, "", *_dump(result, pickler))
         except _CallFailed as error:
@@ -252,6 +268,18 @@ def _load(body: bytes, buffers: Any) -> Any:
         return values.load(body, buffers)
     except BaseException as error:
         raise _CallFailed(RemoteDeserializeError, "could not load its arguments in the actor", error) from None
+
+
+def _exit_error(record: s.CallRecord) -> BaseException | None:
+    """Return the exception that ended the caller's `with` block. `__exit__` must run even if that cannot be loaded."""
+    if not len(record.body):
+        return None
+    try:
+        error: BaseException = values.load(record.body, record.buffers)[0][0]
+    except Exception as cause:
+        text = f"the caller's exception could not be loaded in the actor: {errors.summary(cause)}"
+        return RemoteDeserializeError.caused_by(text, cause)
+    return error
 
 
 def _dump(result: Any, pickler: Callable[..., values.Pickler]) -> values.Payload:
