@@ -1,20 +1,29 @@
-"""Amounts of CPU, memory, GPU and time: how users write them, and the integers that the cluster counts in."""
+"""Amounts of resources and of time: how users write them, and the integers that the cluster counts in."""
 
 import math
 import numbers
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 UNIT = 10_000
-"""One CPU or one GPU. The cluster counts fractions in whole parts of this number, so that sums are exact."""
+"""One CPU, GPU or custom resource. The cluster counts fractions in whole parts of this number, so sums are exact."""
 
 MIB = 1 << 20
 GIB = 1 << 30
 
 Amount = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Priority = Literal["normal", "high", "low"]
+
+_MOST_CUSTOM = 32
+_CUSTOM_NAME = r"\A[A-Za-z0-9][A-Za-z0-9_.:/-]{0,63}\Z"
+_CustomName = Annotated[str, msgspec.Meta(pattern=_CUSTOM_NAME)]
+_CustomAmount = Annotated[int, msgspec.Meta(ge=1, le=1 << 48)]
+Custom = Annotated[tuple[tuple[_CustomName, _CustomAmount], ...], msgspec.Meta(max_length=_MOST_CUSTOM)]
+"""Resources that users name themselves, such as licences: each name with its parts of `UNIT`, sorted by name."""
+_BUILT_IN = ("cpu", "cpus", "gpu", "gpus", "memory")
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?)|(b))?", re.IGNORECASE)
 _DURATION_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|s|min|m|h|d)\s*", re.IGNORECASE)
@@ -35,10 +44,13 @@ class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
     priority: Priority = "normal"
     has_peers: bool = False
     """Whether the job is one of several ranks. The master sets this field in a group's request."""
+    custom: Custom = ()
 
     def __post_init__(self) -> None:
         if self.gpu > UNIT and self.gpu % UNIT:
             raise ValueError(f"n_gpu must be a whole number or a fraction of one GPU, not {self.gpu / UNIT:g}")
+        if self.custom and len(dict(self.custom)) < len(self.custom):
+            raise ValueError("a custom resource is named twice")
 
     @property
     def wants_gpu(self) -> bool:
@@ -50,6 +62,7 @@ class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
             self.gpu and format_count(self.gpu, "GPU"),
             self.gpu_memory and f"{format_size(self.gpu_memory)} of GPU memory",
             self.memory and f"{format_size(self.memory)} of memory",
+            *(format_custom(name, amount) for name, amount in self.custom),
             self.gpu_model and f"GPU model {self.gpu_model!r}",
             self.host and f"host {self.host!r}",
             self.container and "a container engine",
@@ -63,6 +76,23 @@ def parse_count(value: Any, what: str) -> int:
     if number > 1e9:
         raise ValueError(f"{what} is too large: {value!r}")
     return max(math.floor(number * UNIT + 1e-6), 1) if number else 0
+
+
+def parse_custom(value: Any, what: str) -> Custom:
+    """Read a mapping such as `{"licence": 1}`. A name whose amount is zero is left out."""
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{what} must map names to amounts, as in {{'licence': 1}}, not {value!r}")
+    if len(value) > _MOST_CUSTOM:
+        raise ValueError(f"{what} can have at most {_MOST_CUSTOM} names")
+    amounts = {}
+    for name, amount in value.items():
+        if not (isinstance(name, str) and re.match(_CUSTOM_NAME, name)):
+            rule = "a letter or digit, and then up to 63 letters, digits or any of _ . : / -"
+            raise ValueError(f"a name in {what} must be {rule}, not {name!r}")
+        if name.lower() in _BUILT_IN:
+            raise ValueError(f"{what} cannot name {name!r}: CPUs, GPUs and memory have options of their own")
+        amounts[name] = parse_count(amount, f"the amount of {name!r} in {what}")
+    return tuple(sorted((name, amount) for name, amount in amounts.items() if amount))
 
 
 def parse_size(value: Any, what: str) -> int:
@@ -113,6 +143,10 @@ def as_number(parts: int) -> float:
 
 def format_count(parts: int, noun: str) -> str:
     return f"{as_number(parts)} {noun}{'' if 0 < parts <= UNIT else 's'}"
+
+
+def format_custom(name: str, parts: int) -> str:
+    return f"{as_number(parts)} of {name!r}"
 
 
 def format_size(size: float) -> str:

@@ -1,13 +1,14 @@
 """The flags and arguments that several commands share."""
 
 import functools
+import json
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from remote.protocol.records import printable
-from remote.resources import parse_duration
+from remote.resources import parse_custom, parse_duration
 from remote.system.host import Address
 
 
@@ -28,6 +29,31 @@ def duration(text: str) -> float:
     return parse_duration(text, "it")
 
 
+def _amounts(text: str) -> list[tuple[str, Any]]:
+    """Read `licence=1,fpga=2`, or the same as a JSON object, which is how Ray takes it."""
+    try:
+        if text.lstrip().startswith("{"):
+            return list(json.loads(text, object_pairs_hook=list))
+        pairs = [part.split("=") for part in text.split(",")]
+        return [(name.strip(), float(amount)) for name, amount in pairs]
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list of names with amounts, such as licence=1,fpga=2") from None
+
+
+def _join_amounts(ctx: click.Context, param: click.Parameter, lists: tuple[list[tuple[str, Any]], ...]) -> Any:
+    amounts = {}
+    for pairs in lists:
+        for name, amount in pairs:
+            if name in amounts:
+                raise click.BadParameter(f"{name!r} is given twice")
+            amounts[name] = amount
+    try:
+        parse_custom(amounts, "it")
+    except (TypeError, ValueError) as error:
+        raise click.BadParameter(str(error)) from None
+    return amounts
+
+
 ADDRESS = Parsed("HOST:PORT", Address.parse)
 TEXT = Parsed("TEXT", printable)
 address_option = click.option(
@@ -35,6 +61,10 @@ address_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 time_option = functools.partial(click.option, type=Parsed("TIME", duration), show_default=True)
+resources_option = functools.partial(
+    click.option, "--resources", type=Parsed("NAME=N,...", _amounts), multiple=True, callback=_join_amounts
+)
+"""The command gets a valid mapping, as the option `resources` of an actor takes it."""
 
 
 def jobs_argument(function: Callable[..., None], required: bool = True) -> Callable[..., None]:

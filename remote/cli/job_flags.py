@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from remote.batch.command_spec import CommandSpec
-from remote.cli.flags import TEXT, Parsed, duration
+from remote.cli.flags import TEXT, Parsed, duration, resources_option
 from remote.cli.output import warn
 from remote.options import actor_options
 from remote.shipping.files import selection
@@ -19,7 +19,17 @@ COMMAND_LAST = {"allow_interspersed_args": False}
 """With these `context_settings`, every word after the program's name goes to the program, even without `--`."""
 
 _MULTI_WORD_FLAGS = ("--each", "--files", "--after")
-_CHECKED_AS_FOR_ACTORS = ("n_cpu", "n_gpu", "gpu_memory", "gpu_model", "host", "max_memory", "priority", "name")
+_CHECKED_AS_FOR_ACTORS = (
+    "n_cpu",
+    "n_gpu",
+    "gpu_memory",
+    "gpu_model",
+    "host",
+    "max_memory",
+    "resources",
+    "priority",
+    "name",
+)
 
 
 class JobCommand(click.Command):
@@ -88,6 +98,7 @@ _FLAGS = (
     click.option("--gpu_model", metavar="TEXT", help="Run only on a GPU whose name contains this."),
     click.option("--host", metavar="NAME", help="Run only on the worker with this host name."),
     click.option("--max_memory", metavar="SIZE", help="Memory to book. A job that uses more is ended."),
+    resources_option(help="Custom resources to book, such as licence=1. Repeatable."),
     click.option("--priority", metavar="high|normal|low", help="A low job uses idle resources, and can be preempted."),
     click.option("--env", type=Parsed("NAME=VALUE", _variable), multiple=True, help="Set a variable. Repeatable."),
     click.option("--time_limit", type=Parsed("TIME", _time_limit), help="For each attempt, with a unit: 90m, 2:00:00."),

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 import click
 
-from remote.cli.flags import Parsed, duration, time_option
+from remote.cli.flags import Parsed, duration, resources_option, time_option
 from remote.home import locations
-from remote.resources import parse_count
+from remote.resources import parse_count, parse_custom
 from remote.system.host import Address
 from remote.worker.options import WorkerOptions
 
@@ -77,6 +77,7 @@ _OPTIONS = (
     click.option("--gpu_num", type=Parsed("N", _gpus), metavar="N|all", help="GPUs to offer.  [default: none]"),
     click.option("--gpu", type=_LIST, default="", help="Offer these GPUs, by index or UUID."),
     click.option("--gpu_cluster", is_flag=True, help="Offer no CPUs unless --cpu_num is given, as PARL does."),
+    resources_option(help="Custom resources that each worker offers, such as licence=2. Repeatable."),
     click.option(
         "--max_jobs",
         type=click.IntRange(1, 10**6),
@@ -125,6 +126,7 @@ def worker_flags(command: Callable[..., None]) -> Callable[..., None]:
             preload=given.pop("preload"),
             keep_s=given.pop("keep"),
             idle_timeout_s=given.pop("idle_timeout") or 0.0,
+            custom=parse_custom(given.pop("resources"), "--resources"),
         )
         command(flags=Flags(options, given.pop("state_dir"), given.pop("foreground"), given.pop("debug")), **given)
 

@@ -112,7 +112,7 @@ def _run_worker(config: configs.WorkerConfig) -> None:
         if not config.foreground:
             remarks.append(f"It ends with Slurm job {found.job}. In a job's script, add --foreground to keep both.")
     worker = Worker(access, welcome, options, folder)
-    spec, offer = worker.spec, configs.describe_offer(worker.spec.cpu, worker.spec.gpus)
+    spec, offer = worker.spec, configs.describe_offer(worker.spec.cpu, worker.spec.gpus, worker.spec.custom)
 
     def ready() -> None:
         _answer(StartOutcome(worker=spec.id, offer=offer, remarks=worker.remarks + remarks), config)

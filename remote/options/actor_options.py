@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, TypedDict, get_args
 
 from remote.protocol import limits
-from remote.resources import UNIT, Priority, Resources, parse_count, parse_duration, parse_size
+from remote.resources import UNIT, Priority, Resources, parse_count, parse_custom, parse_duration, parse_size
 
 Checked = dict[str, Any]
 """Options that have been checked and converted. None stands for the default."""
@@ -86,6 +86,7 @@ class Options(TypedDict, total=False):
     gpu_model: Annotated[str | None, _text]
     host: Annotated[str | None, _text]
     max_memory: Annotated[float | str | None, parse_size]
+    resources: Annotated[Mapping[str, float] | None, parse_custom]
     priority: Annotated[Priority, _priority]
     start_timeout: Annotated[float | str, parse_duration]
     python: Annotated[str | os.PathLike[str] | None, _path]
@@ -139,4 +140,5 @@ def resources(options: Checked) -> Resources:
         gpu_model=options.get("gpu_model", "") if gpu or gpu_memory else "",
         host=options.get("host", ""),
         priority=options.get("priority", "normal"),
+        custom=options.get("resources", ()),
     )

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from remote.resources import Amount, Priority, Resources
+from remote.resources import Amount, Custom, Priority, Resources
 
 Id = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-z][0-9a-z-]{0,39}\Z")]
 """Ids become file names, so the pattern admits nothing that could name another path."""
@@ -115,6 +115,7 @@ class WorkerSpec(Record, frozen=True):
     """The master dismisses the worker after this long without a job. 0 means never."""
     memory_limits: Annotated[tuple[MemoryLimit, ...], msgspec.Meta(max_length=16)] = ()
     """The limits that the worker runs under, outermost first."""
+    custom: Custom = ()
 
 
 class Throttle(Record, frozen=True, omit_defaults=False):
@@ -172,6 +173,7 @@ class Grant(Record, frozen=True):
     memory: int = 0
     gpus: tuple[GpuShare, ...] = msgspec.field(default=(), name="cards")
     priority: Priority = "normal"
+    custom: Custom = ()
 
 
 class Interface(Record, frozen=True):

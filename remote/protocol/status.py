@@ -60,6 +60,8 @@ class WorkerView(msgspec.Struct):
     machine_cpus: int = 0
     machine_memory: int = 0
     """The whole machine's amounts, which `cpu_percent` and `memory_used` refer to. 0 until the worker reports."""
+    resources: dict[str, Total] = {}
+    """The custom resources that the worker offers, by name."""
 
 
 class ClientView(msgspec.Struct):
@@ -105,6 +107,8 @@ class JobView(msgspec.Struct):
     rerun_of: str | None = None
     plain_exit: bool = False
     """The command exited of its own accord, so `reason` says no more than `exit_code`."""
+    resources: dict[str, int | float] = {}
+    """The custom resources that the job asks for, by name."""
 
     @property
     def is_live(self) -> bool:
@@ -155,3 +159,5 @@ class ClusterView(msgspec.Struct):
     """The user with the least recent use comes first."""
     latest_rerun: str | None = None
     """The id of the newest rerun. The views of ended jobs change only when this id does."""
+    resources: dict[str, Total] = {}
+    """The custom resources of all workers together, by name."""

@@ -6,6 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from remote.resources import Custom
+
 
 class WorkerOptions(msgspec.Struct, frozen=True):
     cpu: int | None = None
@@ -24,3 +26,4 @@ class WorkerOptions(msgspec.Struct, frozen=True):
     """The bytes to offer. None offers all that the machine and cgroups allow."""
     ends_at: float | None = None
     origin: str = ""
+    custom: Custom = ()

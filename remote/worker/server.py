@@ -98,6 +98,7 @@ class Worker:
             ends_at=options.ends_at,
             idle_timeout_s=options.idle_timeout_s,
             memory_limits=hardware.memory_limits(),
+            custom=options.custom,
         )
         requests.state = self._state = WorkerState(self.spec, welcome.settings)
         self._socket_folder = SocketFolder()

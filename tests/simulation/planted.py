@@ -3,11 +3,14 @@
 import math
 from unittest import mock
 
+from msgspec.structs import replace
+
 from remote.calls import stream as s
 from remote.client.cluster import actor_state, attachment
 from remote.client.cluster.actor_state import ActorState
 from remote.client.io.call_queue import CallQueue
 from remote.master import cluster
+from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.master.services.client_service import ClientService
 from remote.master.services.worker_service import WorkerService
 from remote.master.state import job_lifecycle
@@ -19,6 +22,11 @@ def _send_again(calls, error):
     futures, calls.in_doubt = calls.in_doubt, []
     for future in futures:
         calls._add(future, s.pack(s.NEXT, future._seq, str(future.number)), 0)
+
+
+def _offer_without_custom(worker, wanted, peers_gpus=(), offer=WorkerCapacity.offer):
+    grant = offer(worker, wanted, peers_gpus)
+    return grant and replace(grant, custom=())
 
 
 BUGS = {
@@ -41,6 +49,10 @@ BUGS = {
     "waiting_jobs_are_recovered_first": (
         "started too early",
         mock.patch.object(job_lifecycle, "_order_of_recovery", lambda job: (job.state != "queued", job.order)),
+    ),
+    "custom_resources_are_not_booked": (
+        "granted twice",
+        mock.patch.object(WorkerCapacity, "offer", _offer_without_custom),
     ),
     "commands_are_not_synced": ("leak", mock.patch.object(cluster.Cluster, "must_sync", False)),
     "kill_is_never_sent": ("leak", mock.patch.object(JobLifecycle, "_send_kill", lambda *_: None)),

@@ -11,6 +11,9 @@ _SHAPES = [
     Resources(cpu=2 * UNIT),
     Resources(gpu=UNIT),
     Resources(gpu=UNIT, cpu=UNIT, priority="low"),
+    Resources(custom=(("licence", UNIT),)),
+    Resources(cpu=UNIT // 2, custom=(("fpga", UNIT // 2), ("licence", 2 * UNIT))),
+    Resources(custom=(("licence", UNIT),), priority="low"),
 ]
 
 

@@ -1,6 +1,7 @@
 """The real `WorkerState`, with simulated processes that are checked against the machine's hardware."""
 
 import math
+from collections import Counter
 
 from remote.protocol import messages as m
 from remote.protocol.records import Ending, Place
@@ -122,6 +123,11 @@ class Worker(Dialler):
         cpu, memory = sum(grant.cpu for grant in grants), sum(grant.memory for grant in grants)
         if len(grants) > spec.slots or cpu > spec.cpu or memory > spec.memory:
             raise Violation(f"granted twice: CPUs, memory or slots, among {self.processes}")
+        left = Counter(dict(spec.custom))
+        for job, _ in self.processes:  # A process uses what its job asked for, whatever the grant says.
+            left.subtract(dict(self.world.jobs[job].spec.resources.custom))
+        if overbooked := -left:
+            raise Violation(f"granted twice: {list(overbooked)}, among {self.processes}")
 
     def _stop(self, attempt, ending):
         job = self.world.jobs[attempt[0]]

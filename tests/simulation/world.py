@@ -2,6 +2,8 @@
 
 import itertools
 
+from msgspec.structs import replace
+
 from remote.protocol import messages as m
 from remote.protocol.records import Gpu, Settings, WorkerSpec
 from remote.resources import GIB, UNIT
@@ -14,6 +16,7 @@ from tests.simulation.worker import Worker
 
 _STORM_S = 10.0
 _CALM_S = 120
+_CUSTOM = {"big": (("fpga", UNIT), ("licence", 2 * UNIT)), "m0": (("licence", UNIT),), "m1": ()}
 
 
 class World:
@@ -118,6 +121,11 @@ class World:
             "drained": [w.spec.id for w in cluster.workers.values() if w.draining],
             "idlers": [spec.id for spec in specs if spec.idle_timeout_s],
             "resources": (manager.job_num, manager.cpu_num, manager.gpu_num) != offered,
+            "custom resources": [
+                worker
+                for worker, entry in cluster.workers.items()
+                if manager.capacity(worker).idle.custom != dict(entry.spec.custom)
+            ],
         }
         return {what: value for what, value in found.items() if value}
 
@@ -134,7 +142,7 @@ class World:
         specs = tuple(Gpu(n, f"{machine}-{n}", "Model", 16 * GIB) for n in range(gpus))
         idle_s = self.random.choice([0, 0, 1.0]) if self._stormy else 0
         spec = WorkerSpec(f"w{next(self._names)}", machine, cpus * UNIT, 8 * GIB, 4, specs, idle_timeout_s=idle_s)
-        self.workers[machine] = Worker(self, spec)
+        self.workers[machine] = Worker(self, replace(spec, custom=_CUSTOM[machine]))
 
     def end_worker(self, worker, silently=False):
         if worker.alive:

@@ -8,16 +8,17 @@ from remote.master.state.accounts import owner_token
 from remote.master.state.cluster_state import Identity, StoredState
 from remote.protocol import messages as m
 from remote.protocol.records import Ending, Gpu, JobSpec, Place, Report, Settings, WorkerSpec
-from remote.resources import GIB, UNIT, Resources
+from remote.resources import GIB, UNIT, Resources, parse_custom
 from remote.transport.listener import Peer
 
 
-def worker_spec(name, cpu=8, gpus=0, gpu_gib=16, model="A100", slots=256, first_index=0):
+def worker_spec(name, cpu=8, gpus=0, gpu_gib=16, model="A100", slots=256, first_index=0, custom=None):
     specs = tuple(Gpu(n, f"{name}/{n}", model, gpu_gib * GIB) for n in range(first_index, first_index + gpus))
-    return WorkerSpec(name, name, cpu * UNIT, 64 * GIB, slots, specs)
+    return WorkerSpec(name, name, cpu * UNIT, 64 * GIB, slots, specs, custom=parse_custom(custom or {}, "custom"))
 
 
-def needs(cpu=0, gpu=0, gpu_gib=0, gib=0, **rest):
+def needs(cpu=0, gpu=0, gpu_gib=0, gib=0, custom=None, **rest):
+    rest["custom"] = parse_custom(custom or {}, "custom")
     return Resources(round(cpu * UNIT), round(gpu * UNIT), gpu_gib * GIB, gib * GIB, **rest)
 
 

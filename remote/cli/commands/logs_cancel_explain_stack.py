@@ -126,6 +126,8 @@ def _summary(job: JobView) -> str:
         summary += f" on {job.hostname}" + (f", pid {job.pid}" if job.pid else "")
     if job.gpus:
         summary += f", GPU {','.join(map(str, job.gpus))}"
+    if job.resources and job.hostname:  # A waiting job's reason names them.
+        summary += ", with " + " and ".join(f"{amount} of {name!r}" for name, amount in job.resources.items())
     if job.attempts > 1:
         summary += f", attempt {job.attempts}"
     return f"{summary}. It {job.reason}." if job.reason else f"{summary}."

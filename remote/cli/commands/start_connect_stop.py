@@ -96,7 +96,7 @@ def start(
         with launching as starting:  # The monitor starts while the worker does.
             if any(daemon.with_master for daemon in running):
                 lines.append("The worker on this machine is still running, and rejoins.")
-            elif options.cpu != 0 or options.gpu_num or options.gpu_ids:
+            elif options.cpu != 0 or options.gpu_num or options.gpu_ids or options.custom:
                 lines += _start_worker(local, token, flags, started, with_master=True)
             else:
                 from remote.worker.server import find_gpus

@@ -81,11 +81,27 @@ def tables(view: ClusterView) -> list[Any]:
     counts = ", ".join(f"{count} {state}" for state, count in view.job_counts.items() if count)
     parts = (
         ("Workers", ("ID", "HOST", "STATE", "CPUS", "GPUS", "MEMORY BOOKED", "JOBS", "GPU MODELS"), workers),
+        ("Resources", ("NAME", "WORKER", "HOST", "BOOKED", "HELD BY"), _resource_rows(view)),
         ("Clients", ("ID", "USER", "HOST", "ACTORS", "AGE", "SCRIPT"), clients),
         (f"Jobs ({counts})", ("ID", "NAME", "USER", "STATE", "HOST", "CPUS", "GPUS", "TIME", "REASON"), jobs),
         ("Unfetched files", ("ID", "HOST", "ENDED JOBS", "SIZE", ""), unfetched),
     )
     return [table(*part) for part in parts if part[2]]
+
+
+def _resource_rows(view: ClusterView) -> list[tuple[object, ...]]:
+    """Return a row for each custom resource of each worker, with the first few jobs that hold it."""
+    holders: dict[tuple[str | None, str], list[str]] = {}
+    for job in view.jobs:
+        for name in job.resources if job.state == "running" else ():
+            holders.setdefault((job.worker, name), []).append(job.id)
+    rows: list[tuple[object, ...]] = []
+    for worker in view.workers:
+        for name, total in worker.resources.items():
+            jobs = holders.get((worker.id, name), [])
+            held_by = ", ".join(jobs[:4]) + (f" and {len(jobs) - 4} more" if len(jobs) > 4 else "")
+            rows.append((name, worker.id, worker.hostname, f"{total.booked}/{total.total}", held_by or None))
+    return sorted(rows)
 
 
 def _used(total: Total) -> float:

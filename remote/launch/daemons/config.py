@@ -10,7 +10,7 @@ import msgspec
 from remote.exceptions import ClusterError
 from remote.home import locations
 from remote.protocol.records import Settings
-from remote.resources import UNIT, format_count
+from remote.resources import UNIT, Custom, format_count, format_custom
 from remote.system.host import Address
 from remote.worker.options import WorkerOptions
 
@@ -97,5 +97,6 @@ class StartError(ClusterError):
         self.master_unreachable = master_unreachable
 
 
-def describe_offer(cpu: int, gpus: Sized) -> str:
-    return f"{format_count(cpu, 'CPU')} and {format_count(len(gpus) * UNIT, 'GPU')}"
+def describe_offer(cpu: int, gpus: Sized, custom: Custom = ()) -> str:
+    parts = [format_count(cpu, "CPU"), *(format_custom(name, amount) for name, amount in custom)]
+    return f"{', '.join(parts)} and {format_count(len(gpus) * UNIT, 'GPU')}"

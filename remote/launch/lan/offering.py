@@ -90,7 +90,7 @@ class _Offering:
             gpus=tuple(OfferedGpu(gpu.model, gpu.memory) for gpu in gpus),
         )
         self._stack.enter_context(mdns.announced(offer, [options.advertise] if options.advertise in own else own))
-        resources = describe_offer(cpu, gpus)
+        resources = describe_offer(cpu, gpus, options.custom)
         say(f"Offering {resources} as {offer.name}, with the id {offer.id}, at {', '.join(offer.addresses)}.")
         for line in [*remarks, "Nothing runs here until you accept an invitation. Ctrl-C withdraws the offer."]:
             say(line)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from remote.launch.slurm.allocation import origin
 from remote.launch.slurm.commands import SlurmJobState
 from remote.protocol.records import Gpu, WorkerSpec
-from remote.resources import UNIT
+from remote.resources import UNIT, Custom
 
 FORGOTTEN = SlurmJobState("FORGOTTEN")
 ENDINGS = {
@@ -71,9 +71,11 @@ class ScalingPlan(NamedTuple):
 class Autoscaler:
     """With `max_workers` 0 nothing is added. Pending allocations are kept for `idle_s` after the demand has gone."""
 
-    def __init__(self, max_workers: int, idle_s: float) -> None:
+    def __init__(self, max_workers: int, idle_s: float, custom: Custom = ()) -> None:
         self.allocations: dict[str, TrackedAllocation] = {}
         self._max_workers, self._idle_s = max_workers, idle_s
+        self._custom = custom
+        """The custom resources of each worker. They come from a flag, so they are known before any worker joins."""
         self._shape, self._lifetime_s = ANY_SHAPE, math.inf
         self._poll_at, self._poll_gap_s = 0.0, _FIRST_POLL_S
         self._failed_rounds = self._rejections = 0
@@ -139,7 +141,7 @@ class Autoscaler:
         """Return the shape of the workers that may yet come, and their number."""
         count = self._addable + len(self.coming)
         if self._shape is ANY_SHAPE:
-            return ANY_SHAPE, min(count, 1)
+            return replace(ANY_SHAPE, custom=self._custom), min(count, 1)
         # Without a margin, a job that barely fits would start one allocation after another, each a moment too short.
         ends_at = wall + self._lifetime_s - min(self._lifetime_s / 10, 60) if self._lifetime_s < math.inf else None
         return replace(self._shape, id=ANY_SHAPE.id, hostname="", ends_at=ends_at), count

@@ -47,7 +47,7 @@ class SlurmLauncher:
         self._token_name = f"slurm-{self._id}"
         self._arguments = list(map(os.fsdecode, config.sbatch_arguments))
         self._idle_s = config.ticket.options.idle_timeout_s or _IDLE_S
-        self._autoscaler = autoscaler.Autoscaler(config.max_workers, self._idle_s)
+        self._autoscaler = autoscaler.Autoscaler(config.max_workers, self._idle_s, config.ticket.options.custom)
         self._loop, self._context = EventLoop(), new_context()
         self._session: Session | None = None
         self._connection: Connection | None = None
@@ -189,7 +189,7 @@ class SlurmLauncher:
             self._attach()
             workers = self._master().ask(m.GetWorkers(), m.Workers).workers
             for job, worker in self._autoscaler.saw_workers(workers, time.monotonic(), time.time()).items():
-                offer = f"{describe_offer(worker.cpu, worker.gpus)} of {worker.hostname}"
+                offer = f"{describe_offer(worker.cpu, worker.gpus, worker.custom)} of {worker.hostname}"
                 self._report(f"Slurm job {job} joined: worker {worker.id} offers {offer}.")
             shape, count = self._autoscaler.launchable(time.time())
             timeless = replace(shape, ends_at=None)

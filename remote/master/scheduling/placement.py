@@ -34,8 +34,12 @@ def workers_to_reserve(request: ResourceRequest, workers: Iterable[WorkerCapacit
     """Choose the workers on which the fewest jobs must end for the request to fit. Empty if it would never fit."""
     wanted = request.resources
 
-    def distance(worker: WorkerCapacity) -> tuple[int, int, int]:
-        return max(wanted.gpu - worker.gpus.free, 0), max(wanted.cpu - worker.cpus.cpu, 0), len(worker.holdings)
+    def distance(worker: WorkerCapacity) -> tuple[int, int, int, int]:
+        free = worker.cpus
+        custom = (
+            sum(max(amount - free.custom.get(name, 0), 0) for name, amount in wanted.custom) if wanted.custom else 0
+        )
+        return max(wanted.gpu - worker.gpus.free, 0), custom, max(wanted.cpu - free.cpu, 0), len(worker.holdings)
 
     open_workers = [worker for worker in workers if not worker.closed]
     return spread(request, sorted(open_workers, key=distance), outsiders=True)
@@ -43,13 +47,19 @@ def workers_to_reserve(request: ResourceRequest, workers: Iterable[WorkerCapacit
 
 def would_delay(grant: Grant, worker: WorkerCapacity, needed: Resources, count: int) -> bool:
     """Whether making the grant would delay `count` jobs for which the worker is reserved."""
+    free = worker.cpus
+    if needed.custom:
+        taken = dict(grant.custom)
+        if any(name in taken and free.custom[name] - taken[name] < amount * count for name, amount in needed.custom):
+            return True
     if needed.wants_gpu:
         gpus = [worker.gpus.by_uuid[share.uuid] for share in grant.gpus]
         if any(gpu.matches(needed) and gpu.spec.memory >= needed.gpu_memory for gpu in gpus):
             return True
         if worker.gpus.pick(needed) is None:
             return False  # The reserved jobs wait for GPUs, and CPUs need not stand idle meanwhile.
-    free = worker.cpus
+    if needed.custom and free.lacking(needed.custom, count):
+        return False  # Nor need CPUs stand idle while the reserved jobs wait for a custom resource.
     return bool(
         free.slots <= count
         or (grant.cpu and free.cpu - grant.cpu < needed.cpu * count)

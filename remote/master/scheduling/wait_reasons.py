@@ -12,7 +12,7 @@ from remote.master.scheduling.placement import spread
 from remote.master.scheduling.queue import ResourceRequest
 from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.protocol import gpu_memory
-from remote.resources import UNIT, Resources, format_count, format_duration, format_size
+from remote.resources import UNIT, Resources, as_number, format_count, format_custom, format_duration, format_size
 
 
 class Reason(NamedTuple):
@@ -54,6 +54,8 @@ def explain(
             needs += f", the worker on {worker.spec.hostname} {worker.closed}"
             break
     holders = tuple(job for worker in ready for job in _blocking_jobs(request, worker))
+    if shortage := _custom_shortage(wanted, count, ready):
+        return Reason("busy", f"{needs}, and {shortage}", holders)
     if low:
         return Reason("busy", f"{needs}, and {_shortage_for_low(wanted, count, ready)}", holders)
     if count > 1:
@@ -73,13 +75,14 @@ def _blocking_jobs(request: ResourceRequest, worker: WorkerCapacity) -> list[str
         return []
     free = worker.idle if low else worker.cpus
     lacks_cpu, lacks_memory = free.cpu < wanted.cpu * count, free.memory < wanted.memory * count
-    gpus = _blocking_gpus(wanted, count, worker)
+    gpus, custom = _blocking_gpus(wanted, count, worker), free.lacking(wanted.custom, count)
     blocking = []
     for job, holding in worker.holdings.items():
         grant = holding.grant
         holds_what_lacks = free.slots < count or (lacks_cpu and grant.cpu) or (lacks_memory and grant.memory)
         holds_gpu = gpus and any(share.uuid in gpus for share in grant.gpus)
-        if (holds_what_lacks or holds_gpu) and (low or job not in worker.lows):
+        holds_custom = custom and any(name in custom for name, _ in grant.custom)
+        if (holds_what_lacks or holds_gpu or holds_custom) and (low or job not in worker.lows):
             blocking.append(job)
     return blocking
 
@@ -91,7 +94,7 @@ def _blocking_gpus(wanted: Resources, count: int, worker: WorkerCapacity) -> set
     if count == 1:
         has_room = worker.gpus.pick(wanted) is not None
     else:
-        only_gpus = replace(wanted, cpu=0, memory=0)
+        only_gpus = replace(wanted, cpu=0, memory=0, custom=())
         has_room = worker.room_for(only_gpus, count, outsiders=True, beside=worker.holdings) == count
     return set() if has_room else {uuid for uuid, gpu in worker.gpus.by_uuid.items() if _would_do(wanted, gpu)}
 
@@ -121,6 +124,14 @@ def _lack(wanted: Resources, workers: Collection[WorkerCapacity]) -> str:
     who = "no worker there" if wanted.host else "no worker"
     if wanted.container and not any(worker.spec.engine for worker in named):
         return f"{who} has one (Podman or Docker must work for the worker's user when it starts)"
+    for name, amount in wanted.custom:
+        most = max(dict(worker.spec.custom).get(name, 0) for worker in named)
+        if not most:
+            others = {other for worker in named for other, _ in worker.spec.custom}
+            advice = f"there are: {_some(others)}" if others else "workers offer custom resources with --resources"
+            return f"{who} offers {name!r} ({advice})"
+        if amount > most:
+            return f"{who} has more than {format_custom(name, most)}"
     if wanted.wants_gpu:
         models = {gpu.model for worker in named for gpu in worker.spec.gpus}
         gpus = [[gpu.spec for gpu in worker.gpus.by_uuid.values() if gpu.matches(wanted)] for worker in named]
@@ -143,6 +154,18 @@ def _lack(wanted: Resources, workers: Collection[WorkerCapacity]) -> str:
     if any(worker.room_for(wanted, 1) for worker in named):
         return "the whole cluster has room for fewer"
     return "no single worker has all of that"
+
+
+def _custom_shortage(wanted: Resources, count: int, workers: list[WorkerCapacity]) -> str:
+    """Name a custom resource of which too little is free for `count` such jobs, if there is one."""
+    low = wanted.priority == "low"
+    for name, amount in wanted.custom:
+        free = [max((worker.idle if low else worker.cpus).custom[name], 0) for worker in workers]
+        if sum(part // amount for part in free) < count:
+            total = as_number(sum(dict(worker.spec.custom)[name] for worker in workers))
+            split = ", split over several workers" if sum(free) >= amount * count else ""
+            return f"{name!r} has {as_number(sum(free))} of {total} {'idle' if low else 'free'}{split}"
+    return ""
 
 
 def _gpu_trouble(wanted: Resources, workers: list[WorkerCapacity]) -> str:
@@ -182,6 +205,9 @@ def _shortage(wanted: Resources, workers: list[WorkerCapacity]) -> str:
             return f"the free room ({format_count(free, 'GPU')} in all) is split over several GPUs or workers"
         return f"{format_count(free, 'GPU')} of {len(gpus)} free"
     workers = [worker for worker in workers if worker.gpus.pick(wanted) is not None]
+    workers = [worker for worker in workers if not worker.cpus.lacking(wanted.custom)]
+    if not workers:
+        return "no single worker has all of that free"
     if wanted.cpu > max(worker.cpus.cpu for worker in workers):
         free = sum(worker.cpus.cpu for worker in workers)
         total = sum(worker.spec.cpu for worker in workers)

@@ -85,7 +85,9 @@ class WorkerCapacity:
         if wanted.memory and not all(pool.admits(wanted.memory, self.memory_booked) for pool in self.pools):
             return None
         gpus = self.gpus.pick(wanted, peers_gpus if wanted.has_peers else ())
-        return None if gpus is None else Grant(self.spec.id, wanted.cpu, wanted.memory, gpus, wanted.priority)
+        if gpus is None:
+            return None
+        return Grant(self.spec.id, wanted.cpu, wanted.memory, gpus, wanted.priority, wanted.custom)
 
     def take(self, job: str, holding: Holding) -> None:
         self.holdings[job] = holding
@@ -155,6 +157,11 @@ class WorkerCapacity:
                 chosen[job] = gpu.next_booking(job)
                 self._mark_preempted(job)
         left = self.spare
+        # Custom resources come first, since only their holders will do, and those may free enough CPUs as well.
+        for job, grant in reversed(self.lows.items()) if left.custom else ():
+            if job not in self.preempted and any(left.custom[name] < 0 for name, _ in grant.custom):
+                chosen[job] = 0
+                self._mark_preempted(job)
         for job, grant in reversed(self.lows.items()) if left.is_short else ():
             helps = left.slots < 0 or (left.cpu < 0 < grant.cpu) or (left.memory < 0 < grant.memory)
             if helps and job not in self.preempted:
@@ -185,6 +192,8 @@ class WorkerCapacity:
             assert left.slots == self.spec.slots - len(counted)
             assert left.cpu == self.spec.cpu - sum(grant.cpu for grant in counted)
             assert left.memory == self.spec.memory - sum(grant.memory for grant in counted)
+            for name, offered in dict(self.spec.custom).items():
+                assert left.custom[name] == offered - sum(dict(grant.custom).get(name, 0) for grant in counted)
         assert not (self.spare if settled else self.cpus).is_short
         for uuid, gpu in self.gpus.by_uuid.items():
             shares = {job: share for job, grant in grants.items() for share in grant.gpus if share.uuid == uuid}

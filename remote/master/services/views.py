@@ -46,6 +46,7 @@ def cluster_view(cluster: ClusterState, query: m.GetStatus, caller: Requester) -
         events=[_event_view(event, jobs) for event in cluster.journal.events],
         shares=_shares(jobs, first.head.user if first else None),
         latest_rerun=next(reversed(jobs.originals), None),
+        resources=_custom_totals(capacities),
     )
     return privacy.cluster_for(view, caller.may_touch)
 
@@ -132,6 +133,16 @@ def _totals(capacities: list[WorkerCapacity]) -> tuple[Total, Total, Total]:
     )
 
 
+def _custom_totals(capacities: list[WorkerCapacity]) -> dict[str, Total]:
+    parts: dict[str, tuple[int, int, int]] = {}
+    for capacity in capacities:
+        for name, unbooked in capacity.cpus.custom.items():
+            offered = dict(capacity.spec.custom)[name]
+            total, free, booked = parts.get(name, (0, 0, 0))
+            parts[name] = total + offered, free + (0 if capacity.closed else unbooked), booked + offered - unbooked
+    return {name: Total(*map(as_number, parts[name])) for name in sorted(parts)}
+
+
 def _worker_view(worker: WorkerEntry, capacity: WorkerCapacity) -> WorkerView:
     spec = worker.spec
     cpu, gpu, memory = _totals([capacity])
@@ -180,6 +191,7 @@ def _worker_view(worker: WorkerEntry, capacity: WorkerCapacity) -> WorkerView:
         unfetched_bytes=worker.load.unfetched_bytes,
         machine_cpus=worker.load.machine_cpus,
         machine_memory=worker.load.machine_memory,
+        resources=_custom_totals([capacity]),
     )
 
 
@@ -228,4 +240,5 @@ def _job_view(job: Job, jobs: JobLifecycle, reasons: dict[ResourceRequest, Reaso
         run_s=job.run_s,
         rerun_of=jobs.originals.get(spec.id),
         plain_exit=bool(ending and ending.plain_exit),
+        resources={name: as_number(amount) for name, amount in wanted.custom},
     )

@@ -19,7 +19,10 @@ def test_a_misspelt_option_fails_at_decoration_and_suggests_the_nearest(given, n
     [{"wait": "no"}, {"n_cpu": -1}, {"n_gpu": 1.5}, {"max_memory": "lots"}, {"gpu_model": "A100"}, {"host": ""},
      {"priority": "urgent"}, {"start_timeout": -1}, {"python": 3.11}, {"cwd": ""}, {"name": "a\nb"},
      {"env": ["A=1"]}, {"env": {"A=B": "1"}}, {"env": {"A": None}}, {"env": {"A": "x" * 70_000}},
-     {"max_concurrency": 0}, {"max_concurrency": 1.5}, {"max_restarts": -1}],
+     {"max_concurrency": 0}, {"max_concurrency": 1.5}, {"max_restarts": -1},
+     {"resources": ["a"]}, {"resources": {"a": -1}}, {"resources": {"a": "1"}}, {"resources": {"a": float("inf")}},
+     {"resources": {"a b": 1}}, {"resources": {1: 1}}, {"resources": {"GPU": 1}},
+     {"resources": {f"r{n}": 1 for n in range(33)}}],
     ids=lambda given: str(given)[:30],
 )  # fmt: skip
 def test_an_impossible_option_fails_at_decoration_by_name(given):
@@ -36,6 +39,8 @@ def test_only_a_class_can_be_decorated():
     ("base", "override", "wanted"),
     [
         ({}, {}, Resources(cpu=UNIT)),
+        ({"resources": {"b": 0.5, "a": 1, "c": 0}}, {}, Resources(cpu=UNIT, custom=(("a", UNIT), ("b", UNIT // 2)))),
+        ({"resources": {"a": 1}}, {"resources": {}}, Resources(cpu=UNIT)),
         ({"n_gpu": 0.5}, {}, Resources(gpu=UNIT // 2)),
         ({"gpu_memory": "8GiB"}, {}, Resources(gpu_memory=8 * GIB)),
         ({"n_gpu": 2, "host": "a"}, {"n_cpu": 4}, Resources(cpu=4 * UNIT, gpu=2 * UNIT, host="a")),

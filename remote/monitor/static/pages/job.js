@@ -162,6 +162,7 @@ function details(job, now) {
     job.n_gpu && count(job.n_gpu, "GPU"),
     job.gpu_memory && `${size(job.gpu_memory)} on the GPU`,
     job.max_memory && `${size(job.max_memory)} of memory`,
+    ...Object.entries(job.resources).map(([name, amount]) => `${amount} of ${name}`),
   ];
   return panel("Details", null, facts(
     ["User", jobsLink({ user: job.user }, job.user)],

@@ -58,6 +58,8 @@ export function worker(view) {
         ["xparl", worker.version],
         ["Python", worker.python],
         ["Memory booked", !isGone(worker) && sizeOf(worker.memory.booked, worker.memory.total)],
+        ["Resources booked", !isGone(worker) &&
+          Object.entries(worker.resources).map(([name, one]) => `${name}: ${one.booked} of ${one.total}`).join(", ")],
         ["Job slots", number(worker.slots.total)])),
       list.render(jobs),
     ],

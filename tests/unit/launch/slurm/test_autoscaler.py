@@ -75,6 +75,12 @@ def test_one_worker_shows_the_shape_before_more_are_submitted():
     assert shape.ends_at == 10_000 + HOUR - 60
 
 
+def test_custom_resources_count_before_any_worker_has_joined():
+    custom = (("licence", UNIT),)
+    shape, count = Autoscaler(max_workers=5, idle_s=300, custom=custom).launchable(0)
+    assert (shape.custom, count) == (custom, 1)
+
+
 def test_slurm_is_asked_once_a_minute_while_jobs_pend_and_never_once_they_have_joined():
     site = Site(max_workers=0, becomes="PENDING", first=50)
     site.run(HOUR, wanted=0)
