@@ -167,4 +167,5 @@ class ActorDefinition:
             code=self._code if self._code in self._blobs else None,
             constructor=self._stored,
             follows_client=self._follows,
+            if_exists=options.get("if_exists", "error") if "name" in options else "error",
         )

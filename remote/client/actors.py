@@ -20,17 +20,19 @@ T = TypeVar("T")
 
 
 def create(cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Make an actor of the plain class `cls`, and return its handle."""
+    """Make an actor of the plain class `cls`, and return its handle. With `if_exists="get"` it may be another's."""
     actor = ActorDefinition(cls, options, args, kwargs).request()
     driver = handles.lease_of(actor).driver
     construction, creation = driver.construction, driver.creation
     assert creation
     waits, is_named = driver.interface.wait, creation.spec.name is not None
     try:
+        if is_named or creation.spec.detached:
+            creation.answered.result()  # so that the name can be looked up, or is refused, right here
+        if found := creation.existing:
+            return _handle_of(found, cls if found.label == driver.label else None)
         if waits and construction:
             construction.get()
-        elif is_named or creation.spec.detached:
-            creation.answered.result()  # so that the name can be looked up, or is refused, right here
         if driver.call_queue.error and (waits or is_named) and not driver.last_route:
             raise driver.call_queue.error.tell()
     except BaseException as error:
@@ -41,6 +43,10 @@ def create(cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict
                 driver.freed.wait(5)  # so that the name is free for the next try
         raise
     return actor
+
+
+def _handle_of(found: m.Actor, cls: type | None = None) -> Any:
+    return handles.new_handle(connect.current_core().lease(found.job, found.label, found.interface, found.route), cls)
 
 
 def _checked(actor: object, function: str) -> handles.Handle:
@@ -62,8 +68,7 @@ def get_actor(name: str) -> Any:
     answer = client.ask(m.FindActor(opts.check({"name": name})["name"]))
     if isinstance(answer, m.Done):
         raise ValueError(f"you have no live actor named {name!r}")
-    found = expect(answer, m.Actor)
-    return handles.new_handle(client.lease(found.job, found.label, found.interface, found.route))
+    return _handle_of(expect(answer, m.Actor))
 
 
 def info(actor: object = None) -> hosted_actor.ActorInfo:

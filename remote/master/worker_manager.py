@@ -43,6 +43,8 @@ class WorkerManager:
         self._crowding: dict[str, dict[str, Grant]] = {}
         """For each worker with low jobs, the new grants that `preempt` has yet to look at."""
         self._launchable = launchable.LaunchableWorkers()
+        self._inherited: dict[str, Grant] = {}
+        """For each job that replaces an actor, what that actor has given back since the last pass."""
 
     # Workers
 
@@ -104,10 +106,13 @@ class WorkerManager:
 
     # Jobs
 
-    def request_job(self, request: ResourceRequest) -> None:
+    def request_job(self, request: ResourceRequest, inherits: Grant | None = None) -> None:
+        """`inherits` is the grant of the actor that the job replaces. The job goes first if it needs no more."""
         with self._lock:
             if any(job in self._queue or job in self._granted for job in request.jobs):
                 raise ValueError(f"{request.jobs} is already requested")
+            if inherits:
+                self._inherited[request.jobs[0]] = inherits
             if not self._queue.add(request).blocked:
                 self._pass_due = True
 
@@ -142,7 +147,7 @@ class WorkerManager:
             for bucket in list(self._reserving):
                 if bucket.reservation and bucket.reservation.expires <= now:
                     self._reserve(bucket, now)
-            grants: list[tuple[str, Grant]] = []
+            grants = self._grant_inherited() if self._inherited else []
             while self._changed or self._pass_due:
                 changed = [self._capacities[worker] for worker in self._changed]
                 self._changed, self._pass_due = set(), False
@@ -252,6 +257,22 @@ class WorkerManager:
             assert self._reserving == {bucket for bucket in self._queue.buckets.values() if bucket.reservation}
 
     # Scheduling
+
+    def _grant_inherited(self) -> list[tuple[str, Grant]]:
+        """Give replacements what the replaced actors held. Nobody waits longer than if those actors had stayed."""
+        grants = []
+        for job, freed in self._inherited.items():
+            capacity = self._capacities.get(freed.worker)
+            if job not in self._queue or capacity is None or capacity.closed:
+                continue
+            _, request = self._queue.find(job)
+            grant = capacity.offer(request.resources)
+            if grant and placement.is_within(grant, freed):
+                self.update_job(job)
+                self._take(job, grant, request.program or job, math.inf)
+                grants.append((job, grant))
+        self._inherited.clear()
+        return grants
 
     def _pass(self, changed: list[WorkerCapacity], now: float, use_of: UseOf | None) -> list[tuple[str, Grant]]:
         """Try the head of each bucket in turn, and go on with a bucket for as long as its heads fit."""

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, TypedDict, get_args
 
 from remote.protocol import limits
+from remote.protocol.records import IfExists
 from remote.resources import UNIT, Priority, Resources, parse_count, parse_custom, parse_duration, parse_size
 
 Checked = dict[str, Any]
@@ -76,6 +77,12 @@ def _priority(value: Any, what: str) -> str:
     return str(value)
 
 
+def _if_exists(value: Any, what: str) -> str:
+    if value not in get_args(IfExists):
+        raise ValueError(f"if_exists must be 'error', 'get' or 'replace', not {value!r}")
+    return str(value)
+
+
 class Options(TypedDict, total=False):
     """What `remote_class` takes, each with the function that checks it. docs/reference.md explains them."""
 
@@ -94,6 +101,7 @@ class Options(TypedDict, total=False):
     cwd: Annotated[str | os.PathLike[str] | None, _path]
     private_folder: Annotated[bool, _flag]
     name: Annotated[str | None, _text]
+    if_exists: Annotated[IfExists, _if_exists]
     detached: Annotated[bool, _flag]
     max_restarts: Annotated[int, functools.partial(whole_number, least=0)]
     max_concurrency: Annotated[int, whole_number]
@@ -106,6 +114,7 @@ _OTHER_NAMES = {
     "cpu_num": "n_cpu",
     "gpu_num": "n_gpu",
     "memory": "max_memory",
+    "get_if_exists": "if_exists",
 }
 
 
@@ -125,6 +134,8 @@ def merge(base: Checked, override: Checked) -> Checked:
     merged = {name: value for name, value in (base | override).items() if value is not None}
     if "gpu_model" in override and "gpu_model" in merged and not resources(merged).wants_gpu:
         raise ValueError("gpu_model needs n_gpu or gpu_memory, or the job gets no GPU")
+    if override.get("if_exists") in ("get", "replace") and "name" not in merged:
+        raise ValueError("if_exists says what to do when an actor's name is taken, so it needs the option name")
     if merged.get("private_folder") and "cwd" in merged:
         raise ValueError("private_folder and cwd each say where the actor runs; give only one")
     return merged

@@ -23,6 +23,7 @@ Variables = tuple[tuple[bytes, bytes], ...]
 Role = Literal["owner", "user", "worker"]
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Cause = Literal["finished", "cancelled", "crashed", "lost", "no_room", "not_started", "preempted"]
+IfExists = Literal["error", "get", "replace"]
 
 
 UNBUFFERED = {b"PYTHONUNBUFFERED": b"1"}
@@ -240,6 +241,8 @@ class JobSpec(Record, frozen=True):
     """The client's own modules, as it imported them."""
     follows_client: bool = False
     """The job runs in its client's working folder, or in a mirror of that folder, and not in a private one."""
+    if_exists: IfExists = "error"
+    """What the master does if a live actor of the same user has `name`."""
 
     @property
     def blobs(self) -> list[str]:

@@ -66,6 +66,12 @@ class UploadBlob(Struct):
     digest: str
 
 
+class NoteExisting(Struct):
+    """Tell the creator to use this actor, which has the name, in place of the one that it asked for."""
+
+    actor: m.Actor
+
+
 class WatchAttempt(Struct):
     """Ask the worker for the attempt's end and its output, unless that has been done."""
 
@@ -108,5 +114,14 @@ class Notify(Struct):
 
 
 ActorAction = (
-    Do | UploadBlob | WatchAttempt | ConnectToActor | SendStop | KillOnWorker | CollectFiles | FailCalls | Notify
+    Do
+    | UploadBlob
+    | NoteExisting
+    | WatchAttempt
+    | ConnectToActor
+    | SendStop
+    | KillOnWorker
+    | CollectFiles
+    | FailCalls
+    | Notify
 )

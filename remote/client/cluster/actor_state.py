@@ -138,12 +138,14 @@ class ActorState:
         elif self._followed:
             self._master.tell(m.Follow(self.job))
 
-    def handle(self, message: m.JobUpdate | m.Declined | m.NeedBlobs) -> None:
+    def handle(self, message: m.JobUpdate | m.Declined | m.NeedBlobs | m.Existing) -> None:
         match message:
             case m.JobUpdate():
                 self._update(message)
             case m.NeedBlobs() if isinstance(self.phase, p.Submitting):
                 self._do(a.UploadBlob(message.digests[0]))
+            case m.Existing() if isinstance(self.phase, p.Submitting):
+                self._use_existing(message.actor)
             case m.Declined():
                 self.refusal = "" if self._spec else message.text
                 kind = ValueError if message.code == "name_taken" else ClusterError
@@ -154,6 +156,15 @@ class ActorState:
         if not (isinstance(self.phase, p.Draining) and self.phase.final):  # the actor's own end explains more
             self._end(ErrorSpec(ClusterError, f"cannot be reached: {why}"))
         self._free()
+
+    def _use_existing(self, actor: m.Actor) -> None:
+        self._do(a.NoteExisting(actor))
+        self._do(Do.ABANDON_CONSTRUCTOR)
+        self._end(ErrorSpec(ActorDiedError, f"was not made, since actor {actor.job} has its name"))
+        self._free()
+        # A repeat of the request may be on its way, and would make an actor if the name had become free meanwhile.
+        self._master.tell(m.CancelJobs([self.job]))
+        self._master.ended.append(self.job)
 
     def _update(self, update: m.JobUpdate) -> None:
         final = update.state not in ("queued", "running")

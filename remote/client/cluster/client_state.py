@@ -46,7 +46,7 @@ class ClientState:
 
     def handle(self, message: m.Message) -> None:
         match message:
-            case m.JobUpdate() | m.Declined() | m.NeedBlobs() if message.job in self.actors:
+            case m.JobUpdate() | m.Declined() | m.NeedBlobs() | m.Existing() if message.job in self.actors:
                 self.actors[message.job].handle(message)
             case m.Closing():
                 self.give_up(f"the cluster at {self.master.address} was stopped")

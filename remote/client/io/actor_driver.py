@@ -41,6 +41,8 @@ class Creation:
     """The shipped files and code, by digest, until the master has accepted the request."""
     answered: Future[None] = field(default_factory=Future)
     """Done once the master has accepted the request, or the actor has failed."""
+    existing: m.Actor | None = None
+    """The actor that the master has found under the name, in place of making this one. It is set before `answered`."""
     quiet: bool = False
     """True while the actor's wait for resources holds nobody up, so that the user is not warned of it."""
     pins: object = None
@@ -207,6 +209,8 @@ class ActorDriver:
                 self._cluster.upload(digest, self.creation.blobs[digest], self._on_uploaded)
             case a.UploadBlob():
                 self._on_uploaded(ClusterError("the master has lost its shipped files"))
+            case a.NoteExisting(actor) if self.creation:
+                self.creation.existing = actor
             case Do.NOTE_ACCEPTED:
                 self._note_answered()
             case Do.NOTE_LOCATED:

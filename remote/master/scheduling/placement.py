@@ -67,6 +67,18 @@ def would_delay(grant: Grant, worker: WorkerCapacity, needed: Resources, count: 
     )
 
 
+def is_within(grant: Grant, other: Grant) -> bool:
+    """Whether a grant takes no more of anything than another does. What a low job holds counts as free to others."""
+    if other.priority == "low" and grant.priority != "low":
+        return False
+    return (
+        grant.cpu <= other.cpu
+        and grant.memory <= other.memory
+        and sum(share.gpu for share in grant.gpus) <= sum(share.gpu for share in other.gpus)
+        and all(amount <= dict(other.custom).get(name, 0) for name, amount in grant.custom)
+    )
+
+
 def would_take_shared_memory(
     grant: Grant, worker: WorkerCapacity, needed: Resources, reserved: Mapping[str, int]
 ) -> bool:

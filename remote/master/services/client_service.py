@@ -8,7 +8,7 @@ from remote.master.state.members import ClientEntry
 from remote.protocol import limits
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
-from remote.protocol.records import Ending, JobSpec
+from remote.protocol.records import Ending, Interface, JobSpec
 from remote.transport.listener import Peer
 
 
@@ -120,9 +120,16 @@ class ClientService:
         jobs = self._jobs
         if spec.command:
             return m.Declined(spec.id, "invalid", "a command cannot be submitted as an actor")
-        other = None if spec.name is None else jobs.named(client.user, spec.name)
-        if other:
-            return m.Declined(spec.id, "name_taken", f"the name {spec.name!r} is taken by actor {other.spec.id}")
+        if spec.group and spec.if_exists != "error":
+            return m.Declined(spec.id, "invalid", "a rank of a group cannot get or replace another actor")
+        if other := None if spec.name is None else jobs.named(client.user, spec.name):
+            taken = f"the name {spec.name!r} is taken by actor {other.spec.id}"
+            if spec.if_exists == "error":
+                return m.Declined(spec.id, "name_taken", taken)
+            if spec.if_exists == "get" and not other.is_ending:  # A handle of an actor that is ending would be useless.
+                if difference := _difference(other.spec.interface, spec.interface):
+                    return m.Declined(spec.id, "name_taken", f"{taken}, {difference}")
+                return m.Existing(spec.id, jobs.followers.describe_actor(other))
         if why := self._state.why_no_room(1):
             return m.Declined(spec.id, "unavailable", why)
         if len(msgspec.msgpack.encode(spec.env)) + len(spec.cwd) + len(spec.python) > 2 * limits.ENV_BYTES:
@@ -131,3 +138,17 @@ class ClientService:
             return m.Declined(spec.id, "invalid", "it does not match the other ranks of its group")
         missing = self._state.missing_blobs(spec)
         return m.NeedBlobs(spec.id, missing) if missing else None
+
+
+def _difference(found: Interface, wanted: Interface) -> str:
+    """Say why a handle of the found actor cannot stand in for the wanted one, or return "" if it can."""
+    if wanted.lineage and _in_script(wanted.lineage[0]) not in map(_in_script, found.lineage):
+        return f"whose class is {next(iter(found.lineage), 'unknown')} and not {wanted.lineage[0]}"
+    if found.wait != wanted.wait:
+        return f"which was made with wait={found.wait}, so its methods return {'values' if found.wait else 'futures'}"
+    return ""
+
+
+def _in_script(class_name: str) -> str:
+    """A process that `multiprocessing` has spawned knows its script's module by another name."""
+    return class_name.replace("__mp_main__.", "__main__.", 1)

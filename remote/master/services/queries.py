@@ -14,7 +14,7 @@ def answer(cluster: ClusterState, caller: Requester, message: m.Message) -> m.Me
     match message:
         case m.FindActor():
             job = jobs.named(caller.user, message.name)
-            return m.Actor(job.spec.id, job.spec.label, job.spec.interface, jobs.followers.route(job)) if job else None
+            return jobs.followers.describe_actor(job) if job else None
         case m.Explain():
             return views.explanation(jobs.find_one(message.job, caller.user), cluster, caller)
         case m.GetStatus():

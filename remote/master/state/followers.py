@@ -44,6 +44,10 @@ class Followers:
             return Route(job.attempt, self._workers[job.grant.worker].spec, job.place)
         return None
 
+    def describe_actor(self, job: Job) -> m.Actor:
+        """Return all that a client needs to make a handle."""
+        return m.Actor(job.spec.id, job.spec.label, job.spec.interface, self.route(job))
+
     def _update(self, job: Job, state_only: bool) -> m.JobUpdate:
         if state_only:
             return m.JobUpdate(job.spec.id, job.state)

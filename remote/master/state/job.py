@@ -61,6 +61,15 @@ class Job(msgspec.Struct, omit_defaults=True):
         return self.state in ("queued", "running")
 
     @property
+    def is_ending(self) -> bool:
+        """Whether a live actor will serve no more calls, and only waits for its processes to be gone."""
+        if self.state == "running" and self.ending and self.ended_attempt == self.attempt:
+            policy = retries.Policy(self.spec.interface.max_restarts)
+            if policy.decide(self.ending.cause, self.attempt - 1) == "stop":
+                return True
+        return bool(self.cancelled)
+
+    @property
     def bears_its_name(self) -> bool:
         return not (self.rerun_as or self.replaced)
 

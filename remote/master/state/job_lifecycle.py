@@ -57,7 +57,9 @@ class JobLifecycle(JobTable):
     # What clients ask
 
     def submit(self, spec: JobSpec, client: ClientEntry) -> None:
+        """Queue an actor. It replaces any actor that has its name, unless it can never start."""
         spec, secrets = split_secrets(spec)
+        replaced = None if spec.name is None else self.named(client.user, spec.name)
         job = Job(spec, client.user, client.greeting.client, client.program, self._journal.wall, secrets=secrets)
         self._admit(job)
         self._enqueue(job)
@@ -66,6 +68,8 @@ class JobLifecycle(JobTable):
         request = self.request_of(job)
         if not spec.waits_if_unfit and self._manager.worker_num and not self._manager.could_ever_fit(request):
             self._end(job, Ending("no_room", f"can never start: it {self._manager.explain(request).text}"))
+        elif replaced:
+            self.cancel(replaced, f"was replaced by actor {spec.id}")
 
     def submit_command(self, job: Job) -> None:
         assert job.spec.command
@@ -199,6 +203,8 @@ class JobLifecycle(JobTable):
         if awaited := self._prerequisites.awaited.get(job.spec.id):
             rest = f" and {len(awaited) - 1} more" if len(awaited) > 1 else ""
             return f"waits for job {next(iter(awaited))}{rest} to succeed"
+        if predecessor := self.predecessor(job):
+            return f"waits for actor {predecessor.spec.id}, which it replaces, to end"
         group = job.spec.group
         if group and not self._manager.is_waiting(job.spec.id):
             return f"waits for the rest of its group: {len(self._groups[group.id])} of {group.size} ranks have asked"
@@ -223,6 +229,7 @@ class JobLifecycle(JobTable):
         groups = [list(members.values()) for members in self._groups.values()]
         partial = {job.spec.id for jobs in groups for job in jobs if job.spec.group and len(jobs) < job.spec.group.size}
         partial |= self._prerequisites.awaited.keys()
+        partial |= {job_id for job_id, job in self.queued.items() if self.predecessor(job)}
         assert all(self._is_live(other) for held in self._prerequisites.awaited.values() for other in held)
         assert partial == {job for job in self.queued if not self._manager.is_waiting(job)}
         assert self._manager.waiting_num == len(self.queued) - len(partial)
@@ -278,6 +285,8 @@ class JobLifecycle(JobTable):
         if job.resume_on and job.ending and job.ending.cause != "preempted":
             wait_s = max(job.run_s, _LEAST_RETRY_WAIT_S)
             heapq.heappush(self._deadlines, (self._journal.now + wait_s, spec.id, job.attempt))
+        if self.predecessor(job):
+            return
         request = self.request_of(job)
         if spec.group and not job.attempt:
             members = self._groups.setdefault(spec.group.id, {})
@@ -363,8 +372,12 @@ class JobLifecycle(JobTable):
         for job, ending in doomed:
             if not job.is_live:
                 continue
-            spec = job.spec
+            spec, namesakes = job.spec, self.namesakes(job)
+            successor = namesakes[1] if len(namesakes) > 1 and namesakes[0] is job else None
+            freed = job.grant if job.state == "running" else None
             self._record_end(job, ending)
+            if successor:
+                self._manager.request_job(self.request_of(successor), inherits=freed)
             if spec.group and not job.attempt:
                 doomed += [(member, ending) for member in self._groups.pop(spec.group.id, {}).values()]
             for job_id in self._prerequisites.ended(spec.id, job.state == "succeeded"):

@@ -26,7 +26,8 @@ class JobTable:
         self._ended_actors: deque[str] = deque()
         self._ended_commands: deque[str] = deque()
         """Each kind has its own limit, because actors come and go fast and would crowd out commands."""
-        self._named: dict[tuple[str, str], Job] = {}
+        self._named: dict[tuple[str, str], list[Job]] = {}
+        """A user's live actors of one name, oldest first. The name means the last, and only the first may run."""
         self._failed_commands = FailedCommands()
         self._submitted = 0
 
@@ -37,7 +38,17 @@ class JobTable:
         return [*self.running.values(), *self.queued.values()]
 
     def named(self, user: str, name: str) -> Job | None:
-        return self._named.get((user, name))
+        actors = self._named.get((user, name))
+        return actors[-1] if actors else None
+
+    def namesakes(self, job: Job) -> list[Job]:
+        """Return the live actors that have the job's name, oldest first. There are several during a replacement."""
+        return [] if job.spec.name is None else self._named.get((job.user, job.spec.name), [])
+
+    def predecessor(self, job: Job) -> Job | None:
+        """Return the replaced actor that must be gone before this live job may start."""
+        actors = self.namesakes(job)
+        return actors[0] if actors and actors[0] is not job else None
 
     def find_all(self, text: str, user: str, classes: bool = False) -> list[Job]:
         """Return the jobs that a user means by an id, a name, the start of an id or, with `classes`, a class's name."""
@@ -92,7 +103,11 @@ class JobTable:
         assert sum(map(len, self.by_client.values())) == len(live)
         pinned = [job.spec.blobs for job in live] + [_kept_blobs(job) for job in self.ended.values()]
         assert self.blobs_in_use == Counter(digest for digests in pinned for digest in digests)
-        assert self._named == {(job.user, job.spec.name): job for job in live if job.spec.name is not None}
+        named = [job for job in live if job.spec.name is not None]
+        assert sum(map(len, self._named.values())) == len(named)
+        assert all(job in self.namesakes(job) for job in named)
+        for *replaced, newest in self._named.values():
+            assert not replaced or (len(replaced) == 1 and replaced[0].cancelled and newest.state == "queued")
 
     def _is_live(self, job: str) -> bool:
         return job in self.queued or job in self.running
@@ -105,7 +120,7 @@ class JobTable:
         self.by_client.setdefault(job.client, {})[job.spec.id] = job
         self.blobs_in_use.update(job.spec.blobs)
         if job.spec.name is not None:
-            self._named[job.user, job.spec.name] = job
+            self._named.setdefault((job.user, job.spec.name), []).append(job)
 
     def _unindex_live(self, job: Job) -> None:
         del self.by_client[job.client][job.spec.id]
@@ -113,7 +128,9 @@ class JobTable:
             del self.by_client[job.client]
         self._unpin(job.spec.blobs)
         if job.spec.name is not None:
-            del self._named[job.user, job.spec.name]
+            self.namesakes(job).remove(job)
+            if not self.namesakes(job):
+                del self._named[job.user, job.spec.name]
 
     def _remember_ended(self, job: Job) -> None:
         self.ended[job.spec.id] = job

@@ -75,6 +75,13 @@ class Actor(Message):
     route: Route | None = None
 
 
+class Existing(Message):
+    """Answers the `Submit` of `job` with `if_exists="get"`: that job was not made, since `actor` has its name."""
+
+    job: Id
+    actor: Actor
+
+
 class Explain(Message):
     """`job` may be the start of an id, or a name."""
 

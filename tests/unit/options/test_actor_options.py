@@ -22,7 +22,7 @@ def test_a_misspelt_option_fails_at_decoration_and_suggests_the_nearest(given, n
      {"max_concurrency": 0}, {"max_concurrency": 1.5}, {"max_restarts": -1},
      {"resources": ["a"]}, {"resources": {"a": -1}}, {"resources": {"a": "1"}}, {"resources": {"a": float("inf")}},
      {"resources": {"a b": 1}}, {"resources": {1: 1}}, {"resources": {"GPU": 1}},
-     {"resources": {f"r{n}": 1 for n in range(33)}}],
+     {"resources": {f"r{n}": 1 for n in range(33)}}, {"if_exists": True, "name": "a"}, {"if_exists": "get"}],
     ids=lambda given: str(given)[:30],
 )  # fmt: skip
 def test_an_impossible_option_fails_at_decoration_by_name(given):
