@@ -35,6 +35,9 @@ _SHAPES = [
     Resources(gpu_memory=6 * GIB, priority="low"),
     Resources(gpu=2 * UNIT, priority="low"),
     Resources(gpu=UNIT * 3 // 10, priority="high"),
+    Resources(cpu=UNIT // 2, custom=(("licence", UNIT),)),
+    Resources(gpu=UNIT, custom=(("fpga", UNIT),)),
+    Resources(custom=(("licence", 2 * UNIT),), priority="low"),
 ]
 """Each fits the first machine."""
 
@@ -93,6 +96,7 @@ class Client(Node):
         self._handles = []
         """Pairs of a wish and this client's reference to its actor."""
         self._calls = []
+        self._finished = False
 
     def ask(self):
         random, jobs = self.clock.random, self.world.jobs
@@ -112,6 +116,7 @@ class Client(Node):
                 group=Group(group_id, size, rank, per_worker) if size > 1 else None,
                 start_timeout_s=timeout_s,
                 waits_if_unfit=random.random() < 0.5,
+                if_exists=random.choice(["error", "get", "get", "replace", "replace"]) if size == 1 else "error",
             )
             jobs[spec.id] = wish = Wish(self, spec, life_s, random.random() < 0.05, group)
             group.append(wish)
@@ -120,6 +125,17 @@ class Client(Node):
             driver.begin()
             if size > 1:
                 listen(driver.construction, partial(self._end_group_on_error, group))
+            elif spec.name:
+                driver.creation.answered.add_done_callback(lambda _, wish=wish: self._post(self._use_existing, wish))
+
+    def _use_existing(self, wish):
+        """If the master has found an actor under the name, go on with that one, as `if_exists="get"` does."""
+        if found := wish.drivers[0].creation.existing:
+            other = self.world.jobs[found.job]
+            if (other.spec.name, wish.spec.if_exists) != (wish.spec.name, "get"):
+                raise Violation(f"wrong actor: {wish.spec} was given {other.spec}")
+            if not self._finished and all(other is not known for known, _ in self._handles):
+                self._new_handle(other, found.route).begin()
 
     def _end_group_on_error(self, group, construction):
         if error_of(construction):
@@ -162,6 +178,7 @@ class Client(Node):
 
     def finish(self):
         """Drop the handles that came from others, and destroy the actors that would never end by themselves."""
+        self._finished = True
         for wish, driver in self._handles:
             if not driver.creation:
                 self._post(driver.on_dropped, threading.RLock())

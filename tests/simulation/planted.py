@@ -29,6 +29,10 @@ def _offer_without_custom(worker, wanted, peers_gpus=(), offer=WorkerCapacity.of
     return grant and replace(grant, custom=())
 
 
+def _waiting_commands_first(job):
+    return not (job.state == "queued" and job.spec.command), job.order
+
+
 BUGS = {
     "returning_worker_keeps_stale_jobs": (
         "granted twice",
@@ -48,11 +52,15 @@ BUGS = {
     ),
     "waiting_jobs_are_recovered_first": (
         "started too early",
-        mock.patch.object(job_lifecycle, "_order_of_recovery", lambda job: (job.state != "queued", job.order)),
+        mock.patch.object(job_lifecycle, "_order_of_recovery", _waiting_commands_first),
     ),
     "custom_resources_are_not_booked": (
         "granted twice",
         mock.patch.object(WorkerCapacity, "offer", _offer_without_custom),
+    ),
+    "replacement_does_not_wait": (
+        "name held twice",
+        mock.patch.multiple(JobLifecycle, namesakes=lambda _, job: [job], validate=lambda _: None),
     ),
     "commands_are_not_synced": ("leak", mock.patch.object(cluster.Cluster, "must_sync", False)),
     "kill_is_never_sent": ("leak", mock.patch.object(JobLifecycle, "_send_kill", lambda *_: None)),

@@ -33,6 +33,17 @@ def test_without_faults_a_call_fails_only_if_its_actor_ends_before_running_it():
     assert sum(bool(call.ran_on) for call in calls) > 500
 
 
+def test_clients_get_and_replace_named_actors():
+    found = replaced = 0
+    for seed in range(1000):
+        world = World(seed, [World.reset_connection, World.repeat_messages]).run()
+        found += sum(bool(wish.drivers and wish.drivers[0].creation.existing) for wish in world.jobs.values())
+        replaced += sum("was replaced" in job.ending.text for job in world.master.cluster.jobs.ended.values())
+        if min(found, replaced) >= 3:
+            return
+    pytest.fail(f"only {found} actors were found, and {replaced} replaced")
+
+
 def test_clients_make_every_transition_in_their_table():
     missing = {(before, after) for before in TRANSITIONS for after in TRANSITIONS[before]}
     for seed in range(1000):

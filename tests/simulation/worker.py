@@ -98,6 +98,7 @@ class Worker(Dialler):
         command = self.world.jobs[job].spec.command
         if early := command and set(command.after) - self.world.finished:
             raise Violation(f"started too early: {job}, before {sorted(early)} had succeeded")
+        self._check_name(job)
         starts.append(self.spec.id)
         self.processes[attempt] = grant
         self._check_hardware()
@@ -105,6 +106,16 @@ class Worker(Dialler):
         if (life_s := self.world.jobs[job].life_s) < math.inf:
             ending = Ending(self.clock.random.choice(["finished", "finished", "crashed"]), "ended by itself")
             self.later(self.clock.between(0, life_s), self._end, attempt, ending)
+
+    def _check_name(self, job):
+        """No two actors of one name run at once, unless the master has had to give up on one of them."""
+        jobs, forgotten = self.world.jobs, self.world.disk.forgotten_jobs
+        if not jobs[job].spec.name or self.troubled or job in forgotten:
+            return
+        for worker in self.world.workers.values():
+            for other, _ in worker.processes if worker.alive and not worker.troubled else ():
+                if jobs[other].spec.name == jobs[job].spec.name and other not in forgotten:
+                    raise Violation(f"name held twice: by {other} on {worker.spec.id}, and by {job}")
 
     def _check_hardware(self):
         spec, grants = self.spec, self.processes.values()
@@ -132,6 +143,9 @@ class Worker(Dialler):
     def _stop(self, attempt, ending):
         job = self.world.jobs[attempt[0]]
         excused = self.troubled or job.client.troubled or job.unwanted or attempt[0] in self.world.disk.forgotten_jobs
+        if successor := self.world.jobs.get(ending.text.partition("was replaced by actor ")[2]):
+            may_replace = successor.spec.if_exists == "replace" or attempt in self._ended
+            excused = excused or (may_replace and successor.spec.name == job.spec.name)
         if not (excused or (ending.cause == "preempted" and job.spec.resources.priority == "low")):
             raise Violation(f"healthy actor lost: {attempt} {ending.text}")
         self.later(self.clock.between(0, 0.1), self._end, attempt, ending)

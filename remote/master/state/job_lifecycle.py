@@ -404,7 +404,7 @@ class JobLifecycle(JobTable):
 
 
 def _order_of_recovery(job: Job) -> tuple[bool, float, int]:
-    """Waiting jobs come last, since each must find the jobs that it waits for.
+    """Waiting jobs come last, since each must find the jobs that it waits for, or the actor that it replaces.
 
     Grants are restored in the order in which they were made, so that the same low jobs are preempted.
     """
