@@ -50,6 +50,8 @@ EACH, CLAIM_PORT, JOIN = range(30, 33)
 REACH, KEPT, AWAITABLE = range(40, 43)
 # OPERATE runs the special method behind an operator or a `with`. SELF says that it returned the actor's own object.
 OPERATE, SELF = range(43, 45)
+# CANCEL drops the call that it names if that has not started. INTERRUPT does the same, and interrupts it if it has.
+INTERRUPT = 45
 # UPDATE carries changes to the script's state for the call that follows, and has no reply. An actor sends a QUESTION to
 # ask its caller for something, such as a file, and the ANSWER repeats the question's name.
 UPDATE, QUESTION, ANSWER = range(50, 53)

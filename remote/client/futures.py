@@ -89,7 +89,8 @@ class CallSource(Pollable, Protocol):
     title: str
 
     def wait_reason(self) -> str: ...
-    def cancel(self, future: FutureObject[Any]) -> None: ...
+    def ask_to_cancel(self, future: FutureObject[Any], interrupt: bool) -> FutureObject[Any] | None: ...
+    def mark_cancelled(self, future: FutureObject[Any]) -> bool: ...
     def is_under_way(self, future: FutureObject[Any]) -> bool: ...
     def refuse_deadlock(self) -> None: ...
 
@@ -162,9 +163,10 @@ class FutureObject(Future[T]):
         return not self.done()
 
     def cancel(self) -> bool:
-        """Drop the call if it has not started, and say whether it was dropped."""
-        if self._outcome is None:
-            self._queue.cancel(self)
+        """Drop the call if it has not started, and say whether it was dropped. `remote.cancel` also interrupts."""
+        answer = self._queue.ask_to_cancel(self, interrupt=False) if self._outcome is None else None
+        if answer is not None:
+            wait_until((self._queue,), lambda: answer._is_settled() or self._is_settled())
         return self.cancelled()
 
     def cancelled(self) -> bool:

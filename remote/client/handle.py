@@ -18,8 +18,9 @@ from remote.calls.pickling.values import Payload
 from remote.client import connect, hosted_actor, operators
 from remote.client.attributes import lookahead
 from remote.client.attributes.proxy import AttributePath
-from remote.client.core import Lease
+from remote.client.core import ClientCore, Lease
 from remote.client.futures import CALLABLE, END, FutureObject
+from remote.client.io.actor_driver import ActorDriver
 from remote.client.io.iterators import RemoteIterator, StreamFuture
 from remote.client.payloads import NOTHING, pickle_arguments, pickled
 from remote.exceptions import ClusterError
@@ -140,17 +141,21 @@ def destroy(actor: Handle, force: bool = False) -> None:
     if actor.__xparl_lease__.driver.freed.is_set() and not connect.current:
         return
     lease = lease_of(actor)
-    driver = lease.driver
-    if force:
+    end_actor(lease.client, lease.driver, "was destroyed by force" if force else "")
+
+
+def end_actor(client: ClientCore, driver: ActorDriver, why_killed: str) -> None:
+    """End the actor and wait for its resources. Without `why_killed`, the calls already sent run first."""
+    if why_killed:
         driver.abandon_construction()
-        driver.kill("was destroyed by force")
+        driver.kill(why_killed)
     else:
         driver.stop()
     if not hosted_actor.is_this_process(driver.job):  # an actor cannot wait for its own end
         driver.freed.wait()
-        lease.client.wait_for_files()
+        client.wait_for_files()
         if driver.state.refusal:
-            raise ClusterError(f"actor {lease.call_queue.title} cannot be ended: {driver.state.refusal}")
+            raise ClusterError(f"actor {driver.call_queue.title} cannot be ended: {driver.state.refusal}")
 
 
 # Calls

@@ -168,21 +168,32 @@ class CallQueue:
         self.service()
         self.io_thread.attend(self)
 
-    def cancel(self, future: FutureObject[Any]) -> None:
-        """Try to drop the call. Returns once it is known whether that worked."""
+    def ask_to_cancel(self, future: FutureObject[Any], interrupt: bool) -> FutureObject[Any] | None:
+        """Drop the call if it has not started and, with `interrupt`, interrupt it if it has.
+
+        Returns a future that is settled once the actor has seen the request, or None if the actor need not be asked.
+        """
         with self._lock:
             if future._seq not in self.pending:
-                return
+                return None
             if self.channel is None:
                 self.outbox.remove(next(item for item in self.outbox if s.seq_of(item) == future._seq))
-                self._accept(CallRecord(s.CANCELLED, future._seq))
-                self._wake()
-                return
+                self.mark_cancelled(future)
+                return None
             answer: FutureObject[Any] = FutureObject(self, next(self._numbers))
             abandon(answer)
-            self.outbox.append(s.pack(s.CANCEL, answer._seq, cancel_key(future)))
+            self.outbox.append(s.pack(s.INTERRUPT if interrupt else s.CANCEL, answer._seq, cancel_key(future)))
             self.pending[answer._seq] = answer
-        wait_until((self,), lambda: answer._is_settled() or future._is_settled())
+            return answer
+
+    def mark_cancelled(self, future: FutureObject[Any]) -> bool:
+        """Settle the call as cancelled without the actor's word, and say whether it was still without an outcome."""
+        with self._lock:
+            if future._seq not in self.pending:
+                return False
+            self._accept(CallRecord(s.CANCELLED, future._seq))
+            self._wake()
+            return True
 
     def is_under_way(self, future: FutureObject[Any]) -> bool:
         """Whether the call is among the oldest unanswered ones, of which the actor runs `concurrency` at a time."""

@@ -7,6 +7,7 @@ import os
 import select
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection
 
 from remote.client.threads.interrupts import can_defer
@@ -16,13 +17,21 @@ from remote.transport.event_loop import Waker
 
 _local = threading.local()
 os.register_at_fork(after_in_child=lambda: vars(_local).clear())
+_wakers: weakref.WeakValueDictionary[int, Waker] = weakref.WeakValueDictionary()
+on_wake: Callable[[], None] | None = None
+"""Called by a waiting thread that has been woken. An actor raises from it, to interrupt a method that waits here."""
+
+
+def wake(thread: int) -> None:
+    if waker := _wakers.get(thread):
+        waker.wake()
 
 
 def own_waker() -> Waker:
     try:
         waker: Waker = _local.waker
     except AttributeError:
-        _local.waker = waker = Waker()
+        _local.waker = _wakers[threading.get_ident()] = waker = Waker()
     return waker
 
 
@@ -58,6 +67,8 @@ def wait_until(call_queues: Collection[Pollable], ready: Callable[[], object], d
             for fd, _ in poller.poll(left_ms):
                 if fd == waker.fd:
                     waker.clear()
+                    if on_wake:
+                        on_wake()
                 else:
                     by_fd[fd].service(fd, defers)
             if left_ms == 0:

@@ -16,10 +16,11 @@ import msgspec
 
 from remote.calls import stream as s
 from remote.client.futures import CALL_TASK
-from remote.job.actor import shutdown, stacks
+from remote.job.actor import interruption, shutdown, stacks
 from remote.job.actor.call_server import Call, CallServer
 from remote.job.actor.caller import Caller
 from remote.job.actor.instance import ActorInstance, is_coroutine
+from remote.job.actor.interruption import CallCancelled, CallRunner, TaskRunner, ThreadRunner
 from remote.job.actor.program import decode_update
 from remote.job_protocol import messages as job_messages
 from remote.job_protocol import steps
@@ -37,6 +38,9 @@ def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spa
     """Build the actor and run its calls. Return the STOP record's call, once the running calls have finished."""
     if xparl_steps.VARIABLE in os.environ:
         _count_steps(actor)
+    interruption.handle_signal()
+    if spawn.concurrency > 1:  # This comes before the user's code is loaded, which may say `from time import sleep`.
+        interruption.make_sleep_interruptible()
     creation = None if spawn.constructor else call_server.next_call()
     actor.gauge.begin("__init__", monotonic())
     if creation:
@@ -55,6 +59,7 @@ def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spa
         trim_heap()
         if creation:
             caller, record = creation
+            del caller.running[record.seq]
             reply = actor.refusal(record) if actor.error else actor.succeeded(caller, record, None)
             call_server.reply(caller, reply, now=on_loop)
         return not actor.error
@@ -86,20 +91,25 @@ def _has_async_methods(cls: type) -> bool:
     return any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in functions)
 
 
-def _perform(actor: ActorInstance, caller: Caller, record: s.CallRecord) -> s.Outgoing:
+def _perform(actor: ActorInstance, caller: Caller, record: s.CallRecord, runner: CallRunner) -> s.Outgoing:
+    caller.running[record.seq] = runner
     try:
         result = actor.begin(caller, record)
         if is_coroutine(result):  # The method is an `async def` behind a plain wrapper.
             import asyncio
 
-            result = asyncio.run(result)
+            result = interruption.run_method(asyncio.run, (result,), {})
         return actor.succeeded(caller, record, result)
+    except CallCancelled:
+        return actor.cancelled(record)
     except BaseException as error:
         return actor.failed(record, error)
+    finally:
+        caller.running.pop(record.seq, None)
 
 
 def _serve_in_turn(actor: ActorInstance, call_server: CallServer) -> Call | None:
-    gauge, quick, pid = actor.gauge, call_server.quick, os.getpid()
+    gauge, quick, pid, runner = actor.gauge, call_server.quick, os.getpid(), CallRunner()
     while (call := call_server.next_call()) and call[1].kind != s.STOP:
         caller, record = call
         if record.kind == s.UPDATE:
@@ -107,7 +117,7 @@ def _serve_in_turn(actor: ActorInstance, call_server: CallServer) -> Call | None
             continue
         started = monotonic()
         gauge.begin(record.name if record.kind == s.CALL else caller.method_of(record), started)
-        reply = _perform(actor, caller, record)
+        reply = _perform(actor, caller, record, runner)
         if os.getpid() != pid:  # The method forked, and its child came back here, as it does through `sys.exit`.
             os._exit(0)
         gauge.end()
@@ -177,18 +187,19 @@ def _serve_on_threads(actor: ActorInstance, call_server: CallServer, concurrency
     work: SimpleQueue[tuple[Call, Callable[[], None]]] = SimpleQueue()
     idle, begun = threading.Semaphore(0), threading.Semaphore(0)
 
-    def run_one() -> None:
+    def run_one(runner: CallRunner) -> None:
         (caller, record), release = work.get()
         shown = actor.gauge.enter(caller.method_of(record))
         begun.release()
-        call_server.reply(caller, _perform(actor, caller, record), now=True)
+        call_server.reply(caller, _perform(actor, caller, record, runner), now=True)
         actor.gauge.leave(shown)
         idle.release()
         release()
 
     def run() -> None:
+        runner = ThreadRunner()
         while True:
-            run_one()
+            run_one(runner)
 
     def start(call: Call, release: Callable[[], None]) -> None:
         if not idle.acquire(blocking=False):
@@ -210,11 +221,19 @@ def _serve_on_loop(
     async def perform(call: Call, release: Callable[[], None]) -> None:
         caller, record = call
         shown = actor.gauge.enter(caller.method_of(record))
+        task = asyncio.current_task()
+        assert task
+        caller.running[record.seq] = runner = TaskRunner(task)
         try:
             result: Any = actor.begin(caller, record)
-            reply = actor.succeeded(caller, record, await result if is_coroutine(result) else result)
+            if is_coroutine(result):
+                result = await interruption.await_method(result)
+            reply = actor.succeeded(caller, record, result)
+        except asyncio.CancelledError as error:
+            reply = actor.cancelled(record) if runner.interrupted else actor.failed(record, error)
         except BaseException as error:
             reply = actor.failed(record, error)
+        caller.running.pop(record.seq, None)
         actor.gauge.leave(shown)
         call_server.reply(caller, reply, now=True)
         release()

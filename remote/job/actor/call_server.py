@@ -22,7 +22,7 @@ from remote.calls.channel import ActorChannel
 from remote.calls.local_socket import LocalSocketListener
 from remote.calls.pickling.values import Payload
 from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord
-from remote.job.actor import rank
+from remote.job.actor import interruption, rank
 from remote.job.actor.caller import Caller
 from remote.job_protocol import messages as job_messages
 from remote.protocol import limits
@@ -36,6 +36,7 @@ _STALL_S = 0.02
 _ROUTINE_PROBE_S = 10.0
 _LAST_REPLIES_S = 30.0
 _PROBE_S = 0.05
+_INTERRUPT_AGAIN_S = 0.01
 _EVENTS = 32
 
 Call = tuple[Caller, CallRecord]
@@ -89,7 +90,9 @@ class CallServer:
                     self._activity += 1
                     if not (self._ticking or self._watching):
                         self._start_ticking()
-                    return calls.popleft()
+                    call = calls.popleft()
+                    call[0].running[call[1].seq] = None
+                    return call
                 self._idle = True
                 if self._watching:
                     self._loop.post(self._stop_watching)
@@ -279,7 +282,7 @@ class CallServer:
         elif record.kind == s.ANSWER:
             if record.name in caller.answers:
                 caller.answers[record.name] = record
-        elif record.kind == s.CANCEL:
+        elif record.kind in (s.CANCEL, s.INTERRUPT):
             self._cancel(caller, record)
         elif record.kind == s.CALL_MAPPED:
             self._calls.append((caller, caller.mapped_call(record)))
@@ -320,7 +323,15 @@ class CallServer:
                 del self._calls[position]
                 caller.stream.outbox.append(s.pack(s.CANCELLED, waiting.seq))
                 break
+        for seq in list(caller.running) if record.kind == s.INTERRUPT else ():
+            if str(seq) == record.name:
+                self._loop.post(self._interrupt, interruption.InterruptRequest(caller.running, seq))
         caller.stream.outbox.append(s.pack(s.END, record.seq))
+
+    def _interrupt(self, request: interruption.InterruptRequest) -> None:
+        with self._lock:
+            if request.attempt():
+                self._loop.later(_INTERRUPT_AGAIN_S, lambda: self._interrupt(request))
 
     def _reject(self, caller: Caller, why: str) -> None:
         caller.stream.outbox.clear()

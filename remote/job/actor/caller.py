@@ -12,6 +12,7 @@ from remote.calls import stream as s
 from remote.calls.buffer_pool import BufferPool
 from remote.calls.channel import ActorChannel
 from remote.calls.local_socket import LocalSocket
+from remote.job.actor.interruption import CallRunner
 from remote.job.actor.pool_batch import Batch
 from remote.protocol.messages import BadMessage
 from remote.resources import Amount
@@ -30,6 +31,8 @@ class Caller:
         """The method that returned each iterator."""
         self.kept: dict[str, Any] = {}
         """The objects that the caller's unfinished expressions have reached."""
+        self.running: dict[int, CallRunner | None] = {}
+        """The calls that have left the queue and not yet ended, by number, each with its runner once it has one."""
         self.batches: dict[str, Batch] = {}
         """The running batches, by the numbers of their records."""
         self.answers: dict[str, s.CallRecord | None] = {}

@@ -18,6 +18,7 @@ from remote.client.decorator import let_pickle_find
 from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, RemoteError, RemoteSerializeError
 from remote.job.actor import attribute_access, context_exit, error_hints
 from remote.job.actor.caller import Caller
+from remote.job.actor.interruption import run_method
 from remote.job.actor.pool_batch import Batch
 from remote.job.actor.program import ClientProgram, Constructor
 from remote.job_protocol import messages as job_messages
@@ -92,8 +93,8 @@ class ActorInstance:
             method = _attribute(self._instance, name)
             args, kwargs = _load(record.body, record.buffers) if len(record.body) else _NO_ARGUMENTS
             if name == "__next__":
-                return _step(lambda: method(*args, **kwargs))
-            return method(*args, **kwargs)
+                return _step(lambda: run_method(method, args, kwargs))
+            return run_method(method, args, kwargs)
         if kind == s.EACH:
             return self._call_on_each(caller, name, Batch(record, caller.batches))
         if kind == s.GET:
@@ -196,6 +197,11 @@ class ActorInstance:
     def failed(self, record: s.CallRecord, error: BaseException) -> s.Outgoing:
         name = record.name if record.kind != s.NEXT else "<generator>"
         return s.pack(s.ERROR, record.seq, "", self._describe(name, error))
+
+    def cancelled(self, record: s.CallRecord) -> s.Outgoing:
+        with contextlib.suppress(_CallFailed):  # An interrupted call may have saved its work first.
+            self._deliver(None)
+        return s.pack(s.CANCELLED, record.seq)
 
     def refusal(self, record: s.CallRecord) -> s.Outgoing:
         return s.pack(s.ERROR, record.seq, "", self._error_body)
