@@ -8,7 +8,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import batch, between_hosts, endurance, faults, iteration, one_host, pools, relay, report, scale
+from benchmarks import (
+    batch,
+    between_hosts,
+    endurance,
+    faults,
+    functions,
+    iteration,
+    one_host,
+    pools,
+    relay,
+    report,
+    scale,
+)
 from benchmarks.libraries import LIBRARIES
 
 SUITES = {
@@ -24,6 +36,7 @@ SUITES = {
     "batch": batch.batch,
     "relay": relay.relay,
     "pools": pools.pools,
+    "functions": functions.functions,
     "iterate": iteration.iteration,
 }
 CHECKOUT = Path(__file__).parents[1]

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from remote.client.futures import FutureObject
     from remote.client.gathering import as_completed, gather, wait
     from remote.client.progress import report_progress
+    from remote.parallel.functions.decorator import remote_function
     from remote.parallel.group import group
     from remote.parallel.iteration.iterate import iterate
     from remote.parallel.pools.executor import Executor
@@ -47,6 +48,7 @@ else:
         "FutureObject": "client.futures",
         **dict.fromkeys(("as_completed", "gather", "wait"), "client.gathering"),
         "report_progress": "client.progress",
+        "remote_function": "parallel.functions.decorator",
         "Executor": "parallel.pools.executor",
         "Pool": "parallel.pools.pool",
         "group": "parallel.group",
@@ -87,6 +89,7 @@ __all__ = [
     "info",
     "iterate",
     "remote_class",
+    "remote_function",
     "report_progress",
     "wait",
 ]

@@ -1,4 +1,4 @@
-"""Many actors at once: pools, executors, groups and iterations, all built on ordinary actors.
+"""Many actors at once: functions, pools, executors, groups and iterations, all built on ordinary actors.
 
-Start with `pools/dispatcher.py`, `group.py` or `iteration/iterate.py`.
+Start with `pools/dispatcher.py`, `functions/decorator.py`, `group.py` or `iteration/iterate.py`.
 """

@@ -16,6 +16,7 @@ from remote.calls import stream as s
 from remote.calls.pickling import errors
 from remote.calls.pickling.values import captured
 from remote.client.actor_definition import ActorDefinition
+from remote.client.core import ClientCore
 from remote.client.futures import ErrorFactory, error_of, is_settled
 from remote.client.output import notice
 from remote.client.payloads import NOTHING
@@ -24,11 +25,13 @@ from remote.exceptions import ClusterError, ResourceError
 from remote.options import actor_options as opts
 from remote.parallel.pools.broadcasts import TRIES, Broadcast, Broadcasts
 from remote.parallel.pools.executor_calls import ExecutorCalls
-from remote.parallel.pools.pool_actor import PoolActor, SentBatch, is_death
-from remote.parallel.pools.work_queue import WorkQueue, with_note
+from remote.parallel.pools.pool_actor import PoolActor, SentBatch, SentWork, is_death
+from remote.parallel.pools.work_queue import WorkItem, WorkQueue, with_note
 from remote.parallel.shutdown import end_all
-from remote.resources import format_duration
+from remote.protocol import messages as m
+from remote.resources import UNIT, Resources, format_duration
 from remote.transport.event_loop import Waker
+from remote.transport.session import expect
 
 _VACATING_S = 2.0
 """A replacement is asked for once the dead actor's resources are free, or after this long."""
@@ -122,11 +125,7 @@ class Dispatcher:
     def _run(self) -> None:
         self._waker = own_waker()
         try:
-            if self._calls:
-                self._calls.start()
-            # The first actor waits, warns and fails as any actor does. Later ones wait silently, and without a limit.
-            self._add_member(quiet=False)
-            self._definition.options = self._definition.options | {"start_timeout": math.inf}
+            self._begin()
             while not self.error:
                 self._woken = False
                 deadline = self._step(time.monotonic())
@@ -136,6 +135,13 @@ class Dispatcher:
             self.error = ErrorFactory(lambda error=error: error)  # type: ignore[misc]
         finally:
             self._end()
+
+    def _begin(self) -> None:
+        if self._calls:
+            self._calls.start()
+        # The first actor waits, warns and fails as any actor does. Later ones wait silently, and without a limit.
+        self._add_member(quiet=False)
+        self._definition.options = self._definition.options | {"start_timeout": math.inf}
 
     def _step(self, now: float) -> float:
         """Do all that can be done now, and return the time by which to look again."""
@@ -174,11 +180,15 @@ class Dispatcher:
     def _dispatch(self) -> None:
         if self._broadcasts.holds_work:
             return
-        working = [member for member in self._members if member.working]
+        working = self._takers()
         for busy in range(self._concurrency):
             for member in working:
                 if len(member.batches) == busy and not member.prerequisite and not self._load(member, len(working)):
                     return
+
+    def _takers(self) -> list[PoolActor]:
+        """Return the actors that may be given work."""
+        return [member for member in self._members if member.working]
 
     def _load(self, member: PoolActor, actors: int) -> bool:
         """Send the actor a batch, if there is one. Maps take turns. With concurrent calls, a batch is one item."""
@@ -186,9 +196,12 @@ class Dispatcher:
             work = self._works[0]
             self._works.rotate(-1)
             if batch := work.take(actors if self._concurrency == 1 else len(work.queue) + 1):
-                member.batches.append(SentBatch(work, batch, member))
+                member.batches.append(self._send(work, batch, member))
                 return True
         return False
+
+    def _send(self, work: WorkQueue, batch: list[WorkItem], member: PoolActor) -> SentWork:
+        return SentBatch(work, batch, member)
 
     # Actors
 
@@ -233,14 +246,20 @@ class Dispatcher:
             member.batches.pop().lose(error, for_good=self._disconnecting)
         if self._disconnecting:
             return
-        member.driver.kill(f"was given up on by {self.title}")
-        self._vacating[member] = now + _VACATING_S
+        self._kill(member, f"was given up on by {self.title}", now)
         if self._opening:
             self._stop(error)
         elif not (member.working or member.driver.state.location.preempted):  # a preempted actor might have started
-            member.failed_starts += 1
-            if member.failed_starts == TRIES:
-                self._give_up_place(error)
+            self._on_failed_start(member, error)
+
+    def _kill(self, member: PoolActor, why: str, now: float) -> None:
+        member.driver.kill(why)
+        self._vacating[member] = now + _VACATING_S
+
+    def _on_failed_start(self, member: PoolActor, error: ErrorFactory) -> None:
+        member.failed_starts += 1
+        if member.failed_starts == TRIES:
+            self._give_up_place(error)
 
     def _give_up_place(self, error: ErrorFactory) -> None:
         self._size -= 1
@@ -258,10 +277,13 @@ class Dispatcher:
                 del self._vacating[member]
                 if member.failed_starts < TRIES:
                     self._add_member(member.failed_starts)
-        wanted = self._size
-        if self._calls:
-            demand = sum(len(work.queue) for work in self._works) + sum(len(each.batches) for each in self._members)
-            wanted = min(wanted, -(-demand // self._concurrency))
+        self._grow_to(min(self._size, self._actors_needed()) if self._calls else self._size)
+
+    def _actors_needed(self) -> int:
+        demand = sum(len(work.queue) for work in self._works) + sum(len(each.batches) for each in self._members)
+        return -(-demand // self._concurrency)
+
+    def _grow_to(self, wanted: int) -> None:
         missing = wanted - len(self._members) - len(self._vacating)
         if missing > 0:
             waiting = sum(member.waits_for_room for member in self._members)
@@ -336,3 +358,13 @@ class Dispatcher:
         self._definition.payload, self._waker = NOTHING, None
         if self._calls:
             self._calls.end()
+
+
+def capacity(client: ClientCore, wanted: Resources) -> int:
+    """A rough count of the actors that the present workers could hold. One that books nothing counts as one CPU."""
+    workers = expect(client.ask(m.GetWorkers()), m.Workers).workers
+    if wanted.gpu:
+        return max(1, sum(len(worker.gpus) * UNIT // wanted.gpu for worker in workers))
+    if wanted.gpu_memory:
+        return max(1, sum(gpu.memory // wanted.gpu_memory for worker in workers for gpu in worker.gpus))
+    return max(1, sum(worker.cpu // (wanted.cpu or UNIT) for worker in workers))

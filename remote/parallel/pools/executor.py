@@ -15,26 +15,25 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from remote.calls.pickling import values
-from remote.client.core import ClientCore
 from remote.client.payloads import pickled, view_for
 from remote.client.threads.waiting import deadline_after
 from remote.exceptions import RemoteSerializeError
 from remote.options import actor_options as opts
 from remote.parallel import arguments
-from remote.parallel.pools.dispatcher import Dispatcher
+from remote.parallel.pools.dispatcher import Dispatcher, capacity
 from remote.parallel.pools.executor_calls import ExecutorCalls
-from remote.parallel.pools.ordered_map import OrderedMap
-from remote.parallel.pools.work_queue import BatchSizer, WorkItem, load
-from remote.protocol import messages as m
-from remote.resources import UNIT, Resources
+from remote.parallel.pools.ordered_map import OrderedMap, item_note, result_of
+from remote.parallel.pools.work_queue import BatchSizer, WorkItem, noted
 from remote.shipping.state.pickling import CallPickler, needs_of
-from remote.transport.session import expect
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_MappedCall = tuple[tuple[Any, ...], concurrent.futures.Future[Any]]
+"""An item's arguments, and the future of the call."""
 
 _TITLE = "the executor"
 _unfinished: weakref.WeakKeyDictionary[Dispatcher, ExecutorCalls] = weakref.WeakKeyDictionary()
@@ -77,7 +76,7 @@ class Executor(concurrent.futures.Executor):
         args = initializer, tuple(initargs)
         definition = arguments.define_actors("remote.Executor", Tasks, options, args, keeps=False)
         if max_workers is None:
-            max_workers = _capacity(definition.client, opts.resources(definition.options))
+            max_workers = capacity(definition.client, opts.resources(definition.options))
         size = opts.whole_number(max_workers, "max_workers")
         self._calls = ExecutorCalls("call", self._retries, _TITLE)
         self._dispatcher = dispatcher = Dispatcher(_TITLE, definition, size, self._calls)
@@ -118,17 +117,19 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         chunksize: int = 1,
         buffersize: int | None = None,
+        return_exceptions: bool = False,
     ) -> Iterator[T]:
         """As the built-in `map`, with all calls scheduled at once. Quick ones are batched, whatever `chunksize` is.
 
         With `buffersize`, only that many calls are scheduled ahead of the results that have been read, one by one.
+        With `return_exceptions`, a call's error is yielded in place of its result.
         """
         self._check()
         deadline, dispatcher = deadline_after(timeout), self._dispatcher
         if buffersize is not None:
-            futures = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
+            futures = ((args, self.submit(fn, *args)) for args in zip(*iterables, strict=False))
             ahead = deque(itertools.islice(futures, opts.whole_number(buffersize, "buffersize")))
-            return _results_in_turn(ahead, futures, deadline)
+            return _results_in_turn(ahead, futures, deadline, return_exceptions)
         sizer = BatchSizer(opts.whole_number(chunksize, "chunksize"))
         shared = pickled(values.dump_in_band, _name_of(fn), fn, CallPickler)
         source = zip(*iterables, strict=False)
@@ -148,8 +149,8 @@ class Executor(concurrent.futures.Executor):
 
         def results() -> Iterator[T]:
             try:
-                for _, outcome in work.results(ordered=True, deadline=deadline):
-                    yield load(outcome, _TITLE)
+                for position, outcome in work.results(ordered=True, deadline=deadline):
+                    yield result_of(position, outcome, _TITLE, return_exceptions)
             finally:
                 work.stop()
 
@@ -187,30 +188,30 @@ class Executor(concurrent.futures.Executor):
 
 
 def _results_in_turn(
-    ahead: deque[concurrent.futures.Future[T]], rest: Iterator[concurrent.futures.Future[T]], deadline: float
-) -> Iterator[T]:
+    ahead: deque[_MappedCall], rest: Iterator[_MappedCall], deadline: float, return_exceptions: bool
+) -> Iterator[Any]:
     try:
-        while ahead:
-            ahead[0].result(None if deadline == math.inf else deadline - time.monotonic())
+        for position in itertools.count():
+            if not ahead:
+                return
+            error = ahead[0][1].exception(None if deadline == math.inf else deadline - time.monotonic())
+            if error is not None:
+                error = noted(error, item_note(position, ahead[0][0]))
+                if not return_exceptions:
+                    raise error
             ahead.extend(itertools.islice(rest, 1))
-            yield ahead.popleft().result()
+            if error is None:
+                yield ahead.popleft()[1].result()
+            else:
+                ahead.popleft()
+                yield error
     finally:
-        for future in ahead:
+        for _, future in ahead:
             future.cancel()
 
 
 def _name_of(function: object) -> str:
     return f"the function {getattr(function, '__qualname__', type(function).__name__)}"
-
-
-def _capacity(client: ClientCore, wanted: Resources) -> int:
-    """A rough count of the actors that the present workers could hold. One that books nothing counts as one CPU."""
-    workers = expect(client.ask(m.GetWorkers()), m.Workers).workers
-    if wanted.gpu:
-        return max(1, sum(len(worker.gpus) * UNIT // wanted.gpu for worker in workers))
-    if wanted.gpu_memory:
-        return max(1, sum(gpu.memory // wanted.gpu_memory for worker in workers for gpu in worker.gpus))
-    return max(1, sum(worker.cpu // (wanted.cpu or UNIT) for worker in workers))
 
 
 def _finish_all() -> None:

@@ -6,6 +6,7 @@ single writer, and the rest goes through queues, so there is no lock that Ctrl-C
 
 from __future__ import annotations
 
+import reprlib
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -15,11 +16,13 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
+from remote.calls.pickling import values
 from remote.calls.pickling.values import Attached, Payload, size_of
 from remote.client.futures import ErrorFactory
+from remote.client.output import progress_bar
 from remote.client.payloads import pickle_arguments, view_for
 from remote.exceptions import RemoteSerializeError
-from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue
+from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue, load, noted
 from remote.resources import MIB
 from remote.shipping.state.pickling import needs_of
 from remote.shipping.state.views import Tracker
@@ -29,6 +32,7 @@ _AHEAD_BATCHES = 4
 """The input is read ahead by this many items or this many batches for each actor, whichever is more."""
 _AHEAD_BYTES = 64 * MIB
 """The most bytes of items that are read ahead, and also of results that wait to be read."""
+_LONGEST_ITEM_TEXT = 200
 
 _Finished = tuple[list[int], Sequence[Outcome]]
 
@@ -77,7 +81,8 @@ class OrderedMap(WorkQueue):
                     self._view, self._needs = view_for(self._tracker, method, needs), needs
                 item = WorkItem(self._pulled, payload, self._view)
             except RemoteSerializeError as error:
-                self._arrivals.put(([self._pulled], [ErrorFactory(lambda error=error: error)]))  # type: ignore[misc]
+                unsent = noted(error, item_note(self._pulled, args))
+                self._arrivals.put(([self._pulled], [ErrorFactory(lambda unsent=unsent: unsent)]))  # type: ignore[misc]
             else:
                 self._bytes_pulled += item.size
                 queue.append(item)
@@ -141,7 +146,10 @@ class OrderedMap(WorkQueue):
 
     def deliver(self, batch: list[WorkItem], outcomes: Sequence[Outcome]) -> None:
         if not self._stopped:
-            self._bytes_arrived += sum(size_of(each) for each in outcomes if not isinstance(each, ErrorFactory))
+            sizes = [size_of(each) for each in outcomes if not isinstance(each, ErrorFactory)]
+            if len(sizes) < len(batch):
+                outcomes = [_naming_item(item, outcome) for item, outcome in zip(batch, outcomes, strict=True)]
+            self._bytes_arrived += sum(sizes)
             self._bytes_done += sum(item.size for item in batch)
             self._arrivals.put(([item.key for item in batch], outcomes))
             self._wake_feeder()
@@ -194,6 +202,18 @@ class OrderedMap(WorkQueue):
         if self._input_error:
             raise self._input_error
 
+    def collect(self, label: str, total: int | None, progress: bool, return_exceptions: bool) -> list[Any]:
+        """Feed in all the items on this thread, and return their results in order."""
+        results = {}
+        try:
+            with progress_bar(total, progress) as advance:
+                for position, outcome in self.results(ordered=False, feeding=True):
+                    results[position] = result_of(position, outcome, label, return_exceptions)
+                    advance()
+        finally:
+            self.stop()
+        return [results[position] for position in range(len(results))]
+
     def _note_read(self, outcome: Outcome) -> None:
         self._read += 1
         if not isinstance(outcome, ErrorFactory):
@@ -212,3 +232,45 @@ class OrderedMap(WorkQueue):
         self._stopped = True
         self._room.put(None)
         self._wake()
+
+
+def result_of(position: int, outcome: Outcome, label: str, return_exceptions: bool) -> Any:
+    """Return an item's result. Its error is raised or, with `return_exceptions`, returned."""
+    if isinstance(outcome, ErrorFactory):
+        error = outcome.make()
+    else:
+        try:
+            return load(outcome, label)
+        except Exception as unloadable:
+            error = noted(unloadable, item_note(position, ()))
+    if not return_exceptions:
+        raise error
+    return error
+
+
+def item_note(position: int, args: tuple[Any, ...]) -> str:
+    """Return the line that names an item in its error. `args` is empty if only the position is known."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = _LONGEST_ITEM_TEXT
+    try:
+        text = " ".join(short.repr(args[0] if len(args) == 1 else args).split("\n")) if args else ""
+    except Exception:  # the item's own error matters more than one from its `__repr__`
+        text = ""
+    if len(text) > _LONGEST_ITEM_TEXT:
+        text = f"{text[:_LONGEST_ITEM_TEXT]}..."
+    return f"\nThe error is from item {position} of the map" + (f": {text}" if text else ".")
+
+
+def _naming_item(item: WorkItem, outcome: Outcome) -> Outcome:
+    """The item is shown as it was sent, since the program may have changed or reused the object by now."""
+    if not isinstance(outcome, ErrorFactory):
+        return outcome
+
+    def make() -> BaseException:
+        try:
+            args, _ = values.load(*item.payload)
+        except Exception:
+            args = ()
+        return noted(outcome.make(), item_note(item.key, args))
+
+    return ErrorFactory(make)

@@ -14,8 +14,7 @@ from remote.options import actor_options as opts
 from remote.parallel import arguments
 from remote.parallel.pools.broadcasts import Broadcast
 from remote.parallel.pools.dispatcher import Dispatcher
-from remote.parallel.pools.ordered_map import OrderedMap
-from remote.parallel.pools.work_queue import load
+from remote.parallel.pools.ordered_map import OrderedMap, result_of
 from remote.shipping.state.pickling import needs_of
 
 if TYPE_CHECKING:
@@ -43,24 +42,32 @@ class Pool:
         self._dispatcher = Dispatcher(f"the pool of {self._label}", definition, self._size)
         self._dispatcher.open()
 
-    def map(self, method: str, items: Iterable[Any], *, retries: int = 0, progress: bool = False) -> list[Any]:
+    def map(
+        self,
+        method: str,
+        items: Iterable[Any],
+        *,
+        retries: int = 0,
+        progress: bool = False,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
         """Call the method on each item, and give the results in order. It raises the first error at once.
 
-        An item whose actor dies runs again, up to `retries` times. One that raises never does.
+        With `return_exceptions`, an item's error takes the place of its result instead. An item whose actor dies runs
+        again, up to `retries` times. One that raises never does.
         """
-        work = self._start(method, items, retries)
-        results = {}
-        try:
-            with progress_bar(length_hint(items) or None, progress) as advance:
-                for position, outcome in work.results(ordered=False, feeding=True):
-                    results[position] = load(outcome, self._label)
-                    advance()
-        finally:
-            work.stop()
-        return [results[position] for position in range(len(results))]
+        total = length_hint(items) or None
+        return self._start(method, items, retries).collect(self._label, total, progress, return_exceptions)
 
     def imap(
-        self, method: str, items: Iterable[Any], *, ordered: bool = True, retries: int = 0, progress: bool = False
+        self,
+        method: str,
+        items: Iterable[Any],
+        *,
+        ordered: bool = True,
+        retries: int = 0,
+        progress: bool = False,
+        return_exceptions: bool = False,
     ) -> Generator[Any, None, None]:
         """Like `map`, but it yields the results, and reads `items` only a little ahead, so they may be endless.
 
@@ -73,9 +80,9 @@ class Pool:
                 work.feed_in_background()
                 yield None
                 with progress_bar(total, progress) as advance, closing(work.results(ordered)) as outcomes:
-                    for _, outcome in outcomes:
+                    for position, outcome in outcomes:
                         advance()
-                        yield load(outcome, self._label)
+                        yield result_of(position, outcome, self._label, return_exceptions)
             finally:
                 work.stop()
 

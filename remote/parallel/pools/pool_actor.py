@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from remote.calls import items
 from remote.calls import stream as s
@@ -20,6 +20,19 @@ from remote.parallel.pools.work_queue import WorkItem, WorkQueue
 
 _TIMEOUT_S = 0.02
 """A batch that takes longer is cut short, so that its other items need not wait behind a slow one."""
+
+
+class SentWork(Protocol):
+    """What a dispatcher needs of the work that an actor has. `SentBatch` explains the members."""
+
+    cut_at: float
+
+    @property
+    def work(self) -> WorkQueue: ...
+    @property
+    def error(self) -> ErrorFactory | None: ...
+    def advance(self, now: float) -> bool: ...
+    def lose(self, error: ErrorFactory, for_good: bool) -> None: ...
 
 
 class SentBatch:
@@ -94,7 +107,9 @@ class PoolActor:
         """The actor may take work, since it has had every broadcast that the others have had."""
         self.failed_starts = failed_starts
         """How many actors in a row failed to start before this one was asked for."""
-        self.batches: list[SentBatch] = []
+        self.batches: list[SentWork] = []
+        self.made_at = self.used_at = time.monotonic()
+        """When the actor was asked for, and when it last had work. They decide when a function's process ends."""
 
     def watch(self, future: FutureObject[Any]) -> FutureObject[Any]:
         abandon(future)

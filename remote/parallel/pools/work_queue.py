@@ -121,12 +121,13 @@ class WorkQueue(abc.ABC):
 
 
 def with_note(original: ErrorFactory, note: str) -> ErrorFactory:
-    def make() -> BaseException:
-        error = original.make()
-        if isinstance(error, RemoteError):
-            kind, _, cause = error.__reduce__()[1]
-            noted: RemoteError = kind.caused_by(f"{error}{note}", cause)
-            return noted
-        return type(error)(f"{error}{note}")
+    return ErrorFactory(lambda: noted(original.make(), note))
 
-    return ErrorFactory(make)
+
+def noted(error: BaseException, note: str) -> BaseException:
+    """Return a copy of one of xparl's own errors, with the note at the end of its text."""
+    if isinstance(error, RemoteError):
+        kind, _, cause = error.__reduce__()[1]
+        copy: RemoteError = kind.caused_by(f"{error}{note}", cause)
+        return copy
+    return type(error)(f"{error}{note}")

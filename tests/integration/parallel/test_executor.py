@@ -64,6 +64,15 @@ def test_an_error_fails_only_its_call_and_has_its_own_type(executor, tmp_path):
         next(results)
 
 
+@pytest.mark.parametrize("buffersize", [None, 2])
+def test_an_error_in_map_names_its_item_or_takes_the_place_of_its_result(executor, buffersize):
+    arguments = operator.floordiv, [6] * 3, [3, 0, 1]
+    first, error, last = executor.map(*arguments, buffersize=buffersize, return_exceptions=True)
+    assert (first, last) == (2, 6) and isinstance(error, ZeroDivisionError)
+    with pytest.raises(ZeroDivisionError, match=r"item 1 of the map: \(6, 0\)$"):
+        list(executor.map(*arguments, buffersize=buffersize))
+
+
 def test_a_death_fails_only_its_call_unless_there_are_retries(executor, tmp_path):
     futures = [executor.submit(die, tmp_path / "a"), *(executor.submit(abs, -number) for number in range(50))]
     assert isinstance(futures[0].exception(), ActorDiedError) and (tmp_path / "a").read_text() == "."

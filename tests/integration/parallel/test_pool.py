@@ -71,6 +71,31 @@ def test_map_and_imap_give_every_result_once(pool):
     assert pool.map("run", [None, b"", False]) == [None, b"", False]
 
 
+def test_an_error_names_its_item_as_it_was_sent_and_its_position(pool):
+    def reused():
+        item = []
+        for value in ("first", "second"):
+            item[:] = [value]
+            yield item
+
+    with pytest.raises(TypeError, match=r"item 0 of the map: \['first'\]$"):
+        list(pool.imap("add", reused()))
+    with pytest.raises(TypeError, match=r"item 2000 of the map: 'xxx.*x\.\.\.x.*'$") as caught:
+        pool.map("add", [*WARM_UP, "x" * 100_000])
+    assert len(str(caught.value)) < 2000
+
+
+def test_return_exceptions_puts_each_items_error_in_its_place(pool, tmp_path):
+    items = [1, (fail, KeyError("k")), threading.Lock(), 4]
+    for run in (pool.map, pool.imap):
+        first, raised, unsent, last = run("run", items, return_exceptions=True)
+        assert (first, last) == (1, 4) and isinstance(raised, KeyError) and isinstance(unsent, RemoteSerializeError)
+        assert "item 1 of the map" in str(raised) and "item 2 of the map: <unlocked" in str(unsent)
+    with remote.Pool(Hand, 1, n_cpu=0) as mortal:
+        died, after = mortal.map("run", [(die, tmp_path / "deaths"), 2], return_exceptions=True)
+    assert isinstance(died, ActorDiedError) and after == 2
+
+
 def test_items_and_results_are_captured_one_by_one(pool):
     def one_buffer(size, count):
         buffer = np.zeros(size)

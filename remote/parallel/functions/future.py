@@ -1,0 +1,105 @@
+"""The futures of a function's calls. They are those of actors, but the dispatcher's thread settles them."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, TypeVar
+
+from remote.calls import stream as s
+from remote.calls.stream import CallRecord
+from remote.client.futures import ErrorFactory, FutureObject, UnreadError
+from remote.client.threads.io_thread import IoThread
+from remote.parallel.pools.work_queue import Outcome
+from remote.transport.event_loop import Waker
+
+T = TypeVar("T")
+
+
+class FunctionFuture(FutureObject[T]):
+    __slots__ = ()
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source, 0)
+
+    def cancel(self) -> bool:
+        """Drop the call if it has not been sent to a process, and say whether it was dropped."""
+        source: Any = self._queue
+        source.drop(self)
+        return self.cancelled()
+
+    def _finish(self, outcome: CallRecord | UnreadError | tuple[T]) -> None:
+        self._settle(outcome)
+
+
+class OpenCalls:
+    """The calls of one function that have no outcome. It stands for an actor's `CallQueue`, and has no socket."""
+
+    fds: tuple[int, ...] = ()
+    touched = expects_questions = False
+
+    def __init__(self, title: str, io_thread: IoThread) -> None:
+        self.title, self.io_thread = title, io_thread
+        self.waiters: dict[int, Waker] = {}
+        self.outbox: deque[Any] = deque()
+        self.pending: dict[int, Any] = {}
+        self.unsent: set[FunctionFuture[Any]] = set()
+        """Whichever thread takes a future out of here decides whether its call is sent or dropped."""
+        self.sent: set[FunctionFuture[Any]] = set()
+
+    # For the dispatcher's thread
+
+    def start(self, future: FunctionFuture[Any]) -> bool:
+        """Note that the call is being sent, perhaps not for the first time. Returns False if it was dropped."""
+        if future not in self.sent:
+            self.sent.add(future)  # first, so that the program's exit never sees the call in neither set
+            if not self._claim(future):
+                self.sent.remove(future)
+                return False
+        return True
+
+    def settle(self, future: FunctionFuture[Any], outcome: Outcome) -> None:
+        """The result is unpickled by its first reader, since the dispatcher must run none of the user's code."""
+        if future in self.sent:
+            if isinstance(outcome, ErrorFactory):
+                future._finish(UnreadError(outcome))
+            else:
+                future._finish(CallRecord(s.VALUE, 0, "", outcome[0], (), outcome[1]))
+            self.sent.remove(future)
+
+    def settle_with_value(self, future: FunctionFuture[Any], value: object) -> None:
+        future._finish((value,))
+        self.sent.remove(future)
+
+    def wake_waiters(self) -> None:
+        for waker in list(self.waiters.values()):
+            waker.wake()
+
+    # For futures, on any thread
+
+    def drop(self, future: FunctionFuture[Any]) -> None:
+        if self._claim(future):
+            future._finish(CallRecord(s.CANCELLED, 0))
+            self.wake_waiters()
+
+    def ask_to_cancel(self, future: FunctionFuture[Any], interrupt: bool) -> None:
+        """A call that has been sent may share its batch with others, so it is left to finish."""
+        self.drop(future)
+
+    def is_under_way(self, future: FunctionFuture[Any]) -> bool:
+        return future in self.sent
+
+    def wait_reason(self) -> str:
+        return "" if self.sent else "it waits for a process"
+
+    def refuse_deadlock(self) -> None:
+        """A call never waits for its caller's own process."""
+
+    def service(self, ready_fd: int = -1, defers: bool | None = None) -> None:
+        """There is nothing to send or to read."""
+
+    def _claim(self, future: FunctionFuture[Any]) -> bool:
+        try:
+            self.unsent.remove(future)
+        except KeyError:
+            return False
+        return True

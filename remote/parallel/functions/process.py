@@ -1,0 +1,48 @@
+"""What runs in a function's process. Each such process imports this module, so it imports little."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable, Iterator
+from types import AsyncGeneratorType
+from typing import Any
+
+
+class Keywords(dict[str, Any]):
+    """A call's keyword arguments. They travel as its last argument, since a batch's items have no others."""
+
+
+class Functions:
+    """The class of the actors. Any name is a method, so that errors and listings show the function's own name."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _run
+
+
+def method_for(function: object) -> str:
+    """Return the name under which `Functions` is asked to run the function."""
+    name = getattr(function, "__name__", None) or type(function).__name__
+    return "call" if name.startswith("__") else name.replace(".", "_")
+
+
+def _run(function: Callable[..., Any], *args: Any) -> Any:
+    result = function(*args[:-1], **args[-1]) if args and type(args[-1]) is Keywords else function(*args)
+    return _step_through(result) if type(result) is AsyncGeneratorType else result
+
+
+def _step_through(generator: AsyncGenerator[Any, None]) -> Iterator[Any]:
+    """Run all the steps on one event loop, since the end of a loop would close the generator."""
+    import asyncio
+
+    loop = asyncio.new_event_loop()
+    try:
+        while True:
+            try:
+                item = loop.run_until_complete(anext(generator))
+            except StopAsyncIteration:
+                return
+            yield item
+    finally:
+        loop.run_until_complete(generator.aclose())
+        loop.close()

@@ -1,0 +1,93 @@
+"""Find out whether another user's turn has come for the resources that a program's functions hold.
+
+The master knows processes and not calls, so a long queue of calls would keep its processes from everybody else. The
+dispatcher therefore asks who is next. While that is another user it ends processes between their calls, twice as many
+each time, and asks for none. Once it has none left it joins the queue again, where the master decides.
+"""
+
+from __future__ import annotations
+
+from remote.client.core import ClientCore
+from remote.exceptions import ClusterError
+from remote.protocol import messages as m
+from remote.protocol.status import ClusterView, JobView
+from remote.resources import Resources
+
+_QUESTION = m.GetStatus(queued=10, ended=0, running=0)
+_PERIOD_S = 1.0
+_PERIOD_PER_ENTRY_S = 0.02
+"""The answer lists every worker and client, so a large cluster is asked less often."""
+_PASSED_OVER_S = 60.0
+"""A job that still waits after it was left all our resources waits for something else, and is ignored this long."""
+
+
+class Turns:
+    """Only the dispatcher's thread uses it, except that the I/O thread stores the master's answer."""
+
+    def __init__(self, client: ClientCore, held: Resources, now: float) -> None:
+        self._client, self._held = client, held
+        self._ask_at = now + _PERIOD_S
+        self._asking = False
+        self._answer: m.Message | ClusterError | None = None
+        self._passed_over: dict[str, float] = {}
+        self._step = 0
+        self.waiting: list[str] = []
+        """The jobs whose turn it is."""
+        self.owed = 0
+        """How many processes are to end as soon as they are between calls."""
+        self.has_given_all = False
+        """All the processes were given up, and none has been granted since."""
+        self.others_run = False
+        """Other users have running jobs."""
+
+    def update(self, now: float) -> None:
+        """Take in the master's answer if it has come, and ask again when that is due."""
+        if answer := self._answer:
+            self._answer, self._asking, self._ask_at = None, False, now + _PERIOD_S
+            if isinstance(answer, m.Status):
+                self._read(answer.cluster, now)
+        if not self._client.is_master_present:  # nobody can be granted what is given up
+            self.resume()
+        elif now >= self._ask_at and not (self._asking or self._client.embedded):
+            self._asking, cluster = True, self._client.cluster
+            cluster.post(cluster.apply, cluster.state.ask, _QUESTION, self._on_answer)
+
+    def resume(self) -> None:
+        self.waiting, self.owed, self._step = [], 0, 0
+
+    def note_all_given(self, now: float) -> None:
+        self._passed_over.update(dict.fromkeys(self.waiting, now + _PASSED_OVER_S))
+        self.has_given_all = True
+        self.resume()
+
+    def _on_answer(self, answer: m.Message | ClusterError) -> None:
+        self._answer = answer
+
+    def _read(self, view: ClusterView, now: float) -> None:
+        self._ask_at = now + max(_PERIOD_S, _PERIOD_PER_ENTRY_S * (len(view.workers) + len(view.clients)))
+        self._passed_over = {job: until for job, until in self._passed_over.items() if until > now}
+        welcome = self._client.cluster.state.master.welcome
+        user = welcome.user if welcome else ""
+        self.others_run = any(share.running for share in view.shares if share.user != user)
+        jobs = jobs_in_turn(view, user, self._held)
+        self.waiting = [job.id for job in jobs if job.id not in self._passed_over]
+        if not self.waiting:
+            self.resume()
+        elif not self.owed:
+            self.owed = self._step = max(1, 2 * self._step)
+
+
+def jobs_in_turn(view: ClusterView, user: str, held: Resources) -> list[JobView]:
+    """Return the queued jobs of another user who goes before `user`, if they could use what `held` books."""
+    own_usage = next((share.usage for share in view.shares if share.user == user), 0.0)
+    ahead = [share.user for share in view.shares if share.next and share.user != user and share.usage <= own_usage]
+    free_cpus = max((worker.cpu.free for worker in view.workers), default=0)
+
+    def could_use(job: JobView) -> bool:
+        if (job.priority == "low") != (held.priority == "low"):  # a low job waits for others, and is preempted by them
+            return False
+        if held.cpu and job.n_cpu > free_cpus:
+            return True
+        return bool(job.n_gpu or job.gpu_memory) == bool(held.wants_gpu)
+
+    return [job for job in view.jobs if job.state == "queued" and job.user in ahead and could_use(job)]
