@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from remote import client
     from remote.client.actors import call, destroy, get_actor, info
     from remote.client.broadcasting import broadcast
+    from remote.client.cancelling import cancel
     from remote.client.connect import connect, disconnect
     from remote.client.decorator import remote_class
     from remote.client.futures import FutureObject
@@ -43,6 +44,7 @@ else:
     _MODULES = {
         **dict.fromkeys(("call", "destroy", "get_actor", "info"), "client.actors"),
         "broadcast": "client.broadcasting",
+        "cancel": "client.cancelling",
         **dict.fromkeys(("connect", "disconnect"), "client.connect"),
         "remote_class": "client.decorator",
         "FutureObject": "client.futures",
@@ -78,6 +80,7 @@ __all__ = [
     "as_completed",
     "broadcast",
     "call",
+    "cancel",
     "client",
     "connect",
     "destroy",

@@ -10,7 +10,6 @@ import time
 import pytest
 
 import remote
-from remote.client.cancelling import cancel
 from remote.exceptions import ActorDiedError
 from tests.support.probe import LazyProbe, Probe, hold, reached
 from tests.support.waiting import until
@@ -50,7 +49,7 @@ def make(kind):
 def assert_cancelled(future):
     with pytest.raises(concurrent.futures.CancelledError):
         future.get(timeout=30)
-    assert future.cancelled() and cancel(future)
+    assert future.cancelled() and remote.cancel(future)
 
 
 @pytest.fixture
@@ -82,7 +81,7 @@ def test_a_running_call_is_interrupted_and_the_actor_lives_on(kind, tmp_path, ga
     for name, call in ways.items():
         future = actor.guarded(tmp_path / name, *call)
         until(lambda name=name: reached(gate) if name == "another actor" else (tmp_path / name).exists())
-        cancel(future)
+        remote.cancel(future)
         assert_cancelled(future)
     assert actor.cleaned == list(ways)
 
@@ -100,7 +99,7 @@ def test_an_interrupt_never_hits_another_call(kind):
         target = actor.run(work, rng.uniform(0, 0.015), "target")
         others = [actor.run(work, 0.002, number) for _ in range(3)]
         concurrent.futures.wait([target], rng.uniform(0, 0.005))
-        cancel(target)
+        remote.cancel(target)
         assert remote.gather(others, timeout=30) == [number] * 3
         remote.wait([target], timeout=30)
         assert target.cancelled() or target.get_nowait() == "target"
@@ -119,7 +118,7 @@ def test_xparls_own_code_is_not_interrupted(kind, gate):
     actor = make(kind)
     future = actor.run(sleep_after, SlowToLoad())
     until(lambda: reached(gate))
-    assert not cancel(future) and not future.done()
+    assert not remote.cancel(future) and not future.done()
     gate.touch()
     assert_cancelled(future)
     assert actor.run(abs, -1).get() == 1
@@ -129,13 +128,13 @@ def test_a_waiting_call_is_dropped_even_by_force_and_a_finished_one_keeps_its_re
     probe = LazyProbe()
     running, dropped, forced, kept = probe.run(hold, gate), probe.note(1), probe.note(2), probe.note(3)
     until(lambda: reached(gate))
-    cancel(dropped)
-    cancel(forced, force=True)
+    remote.cancel(dropped)
+    remote.cancel(forced, force=True)
     assert_cancelled(dropped)
     assert_cancelled(forced)
     gate.touch()
     assert remote.gather([running, kept]) == ["released", 3]
-    assert not cancel(kept) and not cancel(kept, force=True) and kept.get() == 3 and probe.seen == [3]
+    assert not remote.cancel(kept) and not remote.cancel(kept, force=True) and kept.get() == 3 and probe.seen == [3]
 
 
 def test_a_method_may_catch_the_interrupt_and_return(tmp_path):
@@ -148,7 +147,7 @@ def test_a_method_may_catch_the_interrupt_and_return(tmp_path):
 
     future = LazyProbe().run(best_so_far)
     until((tmp_path / "started").exists)
-    assert not cancel(future) and future.get(timeout=30) == "partial"
+    assert not remote.cancel(future) and future.get(timeout=30) == "partial"
 
 
 def test_force_ends_an_actor_that_holds_the_gil(tmp_path):
@@ -159,7 +158,7 @@ def test_force_ends_an_actor_that_holds_the_gil(tmp_path):
     probe = LazyProbe()
     future, later = probe.run(freeze), probe.echo(1)
     until((tmp_path / "started").exists)
-    assert cancel(future, force=True)
+    assert remote.cancel(future, force=True)
     assert_cancelled(future)
     with pytest.raises(ActorDiedError, match="cancel a call by force"):
         later.get()
@@ -167,6 +166,6 @@ def test_force_ends_an_actor_that_holds_the_gil(tmp_path):
 
 def test_a_standard_future_cancels_itself_and_other_things_are_refused():
     future = concurrent.futures.Future()
-    assert cancel(future) and future.cancelled()
+    assert remote.cancel(future) and future.cancelled()
     with pytest.raises(TypeError, match="takes one future"):
-        cancel([future])
+        remote.cancel([future])
