@@ -53,6 +53,7 @@ class CommandSpec:
     """The jobs to wait for, as ids, id prefixes or names."""
     image: str = ""
     data_image: str = ""
+    packages: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:
@@ -104,6 +105,7 @@ class CommandSpec:
             cwd=b"" if files else os.getcwdb(),
             bundle=digest if files else None,
             command=command,
+            packages=self.packages,
         )
         return JobTemplate(spec, {digest: data}, own.secrets if own else ())
 

@@ -18,7 +18,7 @@ from remote.shipping.files import selection
 COMMAND_LAST = {"allow_interspersed_args": False}
 """With these `context_settings`, every word after the program's name goes to the program, even without `--`."""
 
-_MULTI_WORD_FLAGS = ("--each", "--files", "--after")
+_MULTI_WORD_FLAGS = ("--each", "--files", "--after", "--packages")
 _CHECKED_AS_FOR_ACTORS = (
     "n_cpu",
     "n_gpu",
@@ -109,6 +109,12 @@ _FLAGS = (
     click.option(
         "--files", metavar="GLOB...", multiple=True, help="Ship these, and run in a private folder instead of this one."
     ),
+    click.option(
+        "--packages",
+        metavar="REQUIREMENT...",
+        multiple=True,
+        help="Install these first, such as timm==1.0.9 or requirements.txt.",
+    ),
     click.option("--image", type=_IMAGE, help="Run in a container of this image."),
     click.option("--data_image", type=_IMAGE, help="An image that runs first, to fill the container's /data."),
     click.argument("command", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED),
@@ -136,6 +142,9 @@ def _take_command_spec(given: dict[str, Any]) -> CommandSpec:
         warn(f"no shell splits {argv[0]!r}, so all of it is the program's name. Leave out the quotes, or use `sh -c`.")
     if data_image and not image:
         raise click.UsageError("--data_image needs --image.")
+    packages = given.pop("packages")
+    if packages and image:
+        raise click.UsageError("--packages cannot be used with --image. Install the packages in the image instead.")
     with warnings.catch_warnings(record=True) as remarks:
         warnings.simplefilter("always")
         wanted = {name: given.pop(name) for name in _CHECKED_AS_FOR_ACTORS}
@@ -157,4 +166,5 @@ def _take_command_spec(given: dict[str, Any]) -> CommandSpec:
         after=given.pop("after"),
         image=image or "",
         data_image=data_image or "",
+        packages=actor_options.check({"packages": packages})["packages"] if packages else (),
     )

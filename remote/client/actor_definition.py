@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import sys
 from typing import Any
 
 from remote.calls import stream as s
@@ -24,7 +23,7 @@ from remote.options import actor_options as opts
 from remote.protocol import limits
 from remote.protocol.records import Group, JobSpec, printable
 from remote.resources import format_size
-from remote.shipping import project, startup
+from remote.shipping import packages, project, startup
 from remote.shipping.code.modules import pack
 from remote.shipping.environment import context, libraries, logging_setup, variables
 from remote.shipping.files.selection import Packed
@@ -47,7 +46,12 @@ class ActorDefinition:
         self.interface = handles.interface_of(cls, options)
         self.tracker = Tracker(cls, True, notice, keeps)
         self._numbers = itertools.count()
-        self._env = variables.needed_at_start() | dict(options.get("env", ()))
+        # A job's actors get its packages, as they get its interpreter, unless their options say otherwise.
+        inherited = () if "python" in options else packages.current().requirements
+        self._packages = options.get("packages", inherited)
+        if isinstance(self._packages, opts.DeferredError):
+            raise ValueError(self._packages.text)
+        self._env = variables.needed_at_start() | packages.index_variables() | dict(options.get("env", ()))
         self._pickler = StoredPickler if detached else CallPickler
         self._follows = not (options.get("private_folder", bool(file_selection.inherited)) or "cwd" in options)
         """Whether the actor runs in the client's folder, or in a mirror of it."""
@@ -158,7 +162,7 @@ class ActorDefinition:
             group=group,
             start_timeout_s=options.get("start_timeout", opts.START_TIMEOUT_S),
             waits_if_unfit="start_timeout" in options,
-            python=options.get("python", os.fsencode(sys.executable)),
+            python=options.get("python", os.fsencode(packages.current().python)),
             python_required="python" in options,
             python_version=host.PYTHON_VERSION,
             env=tuple(sorted(self._env.items())),
@@ -168,4 +172,5 @@ class ActorDefinition:
             constructor=self._stored,
             follows_client=self._follows,
             if_exists=options.get("if_exists", "error") if "name" in options else "error",
+            packages=self._packages,
         )

@@ -4,6 +4,7 @@
     login                     the address of the last `xparl login`
     hosts/HOSTNAME/daemons/   a record for each master and worker that this user runs on that machine
     hosts/HOSTNAME/PORT/      the default state folder of a cluster on that machine
+    hosts/HOSTNAME/packages/  the environments that embedded clusters have built for jobs' packages
     hosts/HOSTNAME/starts/    the flags that `xparl start` remembers for each port
     hosts/HOSTNAME/slurm/     what the workers of each `xparl launch slurm` read at their start
 

@@ -24,6 +24,7 @@ from remote.job_protocol import messages as job_messages
 from remote.job_protocol import steps
 from remote.job_protocol.startup.xparl_steps import VARIABLE
 from remote.protocol.records import UNBUFFERED, printable
+from remote.shipping import packages
 from remote.system import host, linux
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
@@ -78,6 +79,8 @@ def run(
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     if not program.port:
         complain("every port in the worker's --port_range is in use, so XPARL_PORT is not set")
+    if program.packages and packages.is_python(program.argv[0]):
+        return step([os.path.join(program.packages, b"bin/python"), *program.argv[1:]])[0]
     if not program.container:
         return step(program.argv)[0]
     os.chdir(os.path.dirname(spawn.claim))  # Podman leaves a file behind when a container runs out of memory.
@@ -140,6 +143,8 @@ def _environment(spawn: job_messages.Spawn, program: job_messages.CommandProgram
     else:
         inherited = dict(os.environb) | dict(program.threads)
     env = job_messages.heritable(inherited | UNBUFFERED | dict(program.env)) | dict(spawn.env)
+    if program.packages:
+        env |= packages.activated(program.packages, env.get(b"PATH"))
     return env | {b"PYTHONPATH": steps.python_path(env)} if VARIABLE.encode() in env else env
 
 

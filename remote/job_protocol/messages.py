@@ -1,4 +1,4 @@
-"""The messages between a worker and its templates, keepers and actors, which go over inherited socket pairs.
+"""The messages between a worker and its templates, keepers, actors and builders, over inherited socket pairs.
 
 ZeroMQ is not used, since a template must have no threads and descriptors have to be passed.
 """
@@ -55,6 +55,8 @@ class CommandProgram(msgspec.Struct):
     container: Container | None = None
     resumes: bool = False
     """Whether to keep the files of the last attempt."""
+    packages: bytes = b""
+    """The virtual environment with the job's packages, if it has any."""
 
 
 class Fork(JobMessage):
@@ -125,6 +127,13 @@ class Stopping(JobMessage):
     text: str
     threads_s: float = 0.0
     """How long the job may first wait for its threads."""
+
+
+class Built(JobMessage):
+    """A builder's answer. The descriptor of the lock that keeps the environment in the cache comes with it."""
+
+    environment: bytes = b""
+    error: str = ""
 
 
 class Keys(JobMessage):

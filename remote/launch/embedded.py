@@ -24,7 +24,7 @@ from remote._version import VERSION
 from remote.access.find_master import Access
 from remote.client.embedded import EmbeddedReady, EmbeddedRequest, remove_keeping_unfetched
 from remote.exceptions import ClusterError
-from remote.home import rescue
+from remote.home import locations, rescue
 from remote.job import template
 from remote.protocol.messages import Welcome
 from remote.protocol.records import Settings, printable
@@ -70,7 +70,11 @@ def _serve(request: EmbeddedRequest, folder: Path, preforked: PreforkedTemplate 
     threading.Thread(target=_run_master, args=(master.run, master_ended), name="xparl-master", daemon=True).start()
     access = Access(master.address, master.token, master.token.secret)
     welcome = Welcome("", "owner", settings, host.machine_id(), VERSION, time.time())
-    options = WorkerOptions(cpu=request.cpu, gpu_num="all" if request.gpu_num is None else request.gpu_num)
+    options = WorkerOptions(
+        cpu=request.cpu,
+        gpu_num="all" if request.gpu_num is None else request.gpu_num,
+        package_cache=str(locations.host_folder() / "packages"),  # The next program need not install them again.
+    )
     worker = Worker(access, welcome, options, folder)
     if preforked:
         worker.adopt(preforked)

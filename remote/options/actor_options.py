@@ -5,12 +5,13 @@ import functools
 import numbers
 import os
 import warnings
-from collections.abc import Mapping
-from typing import Annotated, Any, TypedDict, get_args
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, TypedDict, get_args
 
 from remote.protocol import limits
 from remote.protocol.records import IfExists
 from remote.resources import UNIT, Priority, Resources, parse_count, parse_custom, parse_duration, parse_size
+from remote.shipping import imports
 
 Checked = dict[str, Any]
 """Options that have been checked and converted. None stands for the default."""
@@ -71,6 +72,24 @@ def _env(value: Any, what: str) -> tuple[tuple[bytes, bytes], ...]:
     return tuple(sorted(pairs))
 
 
+class DeferredError(NamedTuple):
+    """Stands for `packages` that could not be checked in an actor. Making an actor with them raises the error."""
+
+    text: str
+
+
+def _packages(value: Any, what: str) -> tuple[str, ...] | DeferredError:
+    from remote.options import requirements  # Its parser is slow to import, and most programs have no use for it.
+
+    try:
+        return requirements.check(value, what)
+    except ValueError as error:
+        if imports.provider is None:
+            raise
+        # An actor runs the decorator again when it imports its class, perhaps far from the requirements file.
+        return DeferredError(str(error))
+
+
 def _priority(value: Any, what: str) -> str:
     if value not in get_args(Priority):
         raise ValueError(f"priority must be 'high', 'normal' or 'low', not {value!r}")
@@ -97,6 +116,7 @@ class Options(TypedDict, total=False):
     priority: Annotated[Priority, _priority]
     start_timeout: Annotated[float | str, parse_duration]
     python: Annotated[str | os.PathLike[str] | None, _path]
+    packages: Annotated[Sequence[str | os.PathLike[str]] | os.PathLike[str] | None, _packages]
     env: Annotated[Mapping[str, str] | None, _env]
     cwd: Annotated[str | os.PathLike[str] | None, _path]
     private_folder: Annotated[bool, _flag]

@@ -27,6 +27,13 @@ UNSENT_REPLY_BYTES = 256 * MIB
 ENV_BYTES = 64 * 1024
 """The `env` option of one job."""
 
+PACKAGES = 2000
+PACKAGES_BYTES = 256 * 1024
+"""The requirements of one job, with their hashes."""
+
+PACKAGE_CACHE_BYTES = 20 * GIB
+"""Past this, a worker removes the environments that no job uses. `XPARL_PACKAGE_CACHE` changes it."""
+
 QUEUED_JOBS = 200_000
 """Requests that may wait in one cluster."""
 

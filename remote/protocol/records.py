@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from remote.protocol import limits
 from remote.resources import Amount, Custom, Priority, Resources
 
 Id = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-z][0-9a-z-]{0,39}\Z")]
@@ -18,6 +19,8 @@ Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 Capacity = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
 """An amount on one machine. The bound lets the sum over a whole cluster fit in a message."""
 Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+RequirementLine = Annotated[str, msgspec.Meta(pattern=r"\A[0-9A-Za-z][ -~]*\Z", max_length=limits.PACKAGES_BYTES)]
+"""The pattern admits nothing that a requirements file would take for a flag, or for a second line."""
 Variables = tuple[tuple[bytes, bytes], ...]
 
 Role = Literal["owner", "user", "worker"]
@@ -243,6 +246,8 @@ class JobSpec(Record, frozen=True):
     """The job runs in its client's working folder, or in a mirror of that folder, and not in a private one."""
     if_exists: IfExists = "error"
     """What the master does if a live actor of the same user has `name`."""
+    packages: Annotated[tuple[RequirementLine, ...], msgspec.Meta(max_length=limits.PACKAGES)] = ()
+    """What the worker installs on top of the job's interpreter."""
 
     @property
     def blobs(self) -> list[str]:

@@ -27,3 +27,5 @@ class WorkerOptions(msgspec.Struct, frozen=True):
     ends_at: float | None = None
     origin: str = ""
     custom: Custom = ()
+    package_cache: str = ""
+    """The folder for the environments of jobs' packages. By default it is in the state folder."""

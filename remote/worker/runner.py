@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -27,8 +28,10 @@ from remote.worker.jobs import spawn_message, start_deadlines
 from remote.worker.jobs.actor_process import ActorProcess
 from remote.worker.jobs.command_process import CommandProcess
 from remote.worker.jobs.process import JobProcess
-from remote.worker.jobs.templates import Template, Templates
+from remote.worker.jobs.templates import Template, TemplateKey, Templates
 from remote.worker.machine.sampler import SampledJob
+from remote.worker.packages import request as package_request
+from remote.worker.packages.builds import PackageBuilds
 from remote.worker.state import AttemptId, WorkerState
 
 log = logging.getLogger(__name__)
@@ -58,6 +61,8 @@ class Runner:
         blobs = BlobFolder(locations.private_folder(context.folder / "bundles"))
         self.bundles = Bundles(loop, blobs, context.access, lambda digest: digest in self.blobs_in_use())
         self.engine = Engine(loop, locations.private_folder(context.folder / "containers"))
+        package_cache = Path(context.options.package_cache or context.folder / "packages")
+        self.packages = PackageBuilds(loop, package_cache, self._write_to_log)
         self.gpu_sharing = GpuSharing(loop, state.settings)
         self.starts = start_deadlines.StartDeadlines(state.spec.hostname, self._tell_user)
         self._received = 0
@@ -87,20 +92,25 @@ class Runner:
         self.starts.tick(elapsed_s)
         self.templates.tick(elapsed_s, start_deadlines.STEP_S)
         self._received = self.bundles.received
+        self.packages.tick()
 
     def _downloads_are_excused(self) -> bool:
         """A job must not fail because its download is slow but progressing, or because the master is unreachable."""
         return self.bundles.received != self._received or self._state.phase != "registered"
 
     def _tell_user(self, process: JobProcess, text: str) -> None:
-        """Write a remark to the log of a job that has not started, creating the log if need be."""
         log.warning("job %s: %s", process.id[0], text)
+        self._write_to_log(process, f"xparl: {text}\n".encode())
+
+    def _write_to_log(self, process: JobProcess, output: bytes) -> None:
+        """Write to the log of a job that has not started, creating the log if need be."""
         with contextlib.suppress(OSError):
-            process.open_log(self.folders.create(*process.id, process.launch.user))
-            process.remark(text)
+            if not process.log:
+                process.open_log(self.folders.create(*process.id, process.launch.user))
+            process.write_to_log(output)
 
     def start(self, launch: m.Launch) -> None:
-        """Wait for the preempted jobs to go, fetch the blobs, find a template, and then fork from it."""
+        """Wait for the preempted jobs to go, fetch the blobs, install any packages, and fork from a template."""
         process_class = CommandProcess if launch.spec.command else ActorProcess
         process = self.processes[launch.spec.id] = process_class(self._loop, launch, self)
         if self._state.spec.origin.startswith("slurm:"):
@@ -133,8 +143,39 @@ class Runner:
         if download_error:
             process.abort(download_error)
         else:
+            next_step = self._install_packages if process.launch.spec.packages else self._spawn
             self.starts.begin(process, "its interpreter to import its modules")
-            self.templates.find(process.launch.spec, partial(self._run_step, self._spawn, process))
+            self.templates.find(process.launch.spec, partial(self._run_step, next_step, process))
+
+    def _install_packages(self, process: JobProcess, template: Template | str) -> None:
+        """An actor's packages go on top of the interpreter whose template could have run it without them."""
+        if isinstance(template, str):
+            process.abort(template)
+            return
+        spec = process.launch.spec
+        if spec.command and spec.command.image:
+            process.abort("a job cannot have both packages and an image")
+            return
+        if spec.command:
+            variables_file = self.context.blob_path(spec.command.environment)
+            request = package_request.for_command(spec, variables_file, self.templates.default.python)
+        else:
+            request = package_request.for_actor(spec, template.key.python)
+        is_progressing = partial(self.packages.is_progressing, request)
+        self.starts.begin(process, "its packages to be installed", is_progressing, timeout_s=start_deadlines.BUILD_S)
+        self.packages.require(process, request, partial(self._run_step, self._use_packages, process, template.key))
+
+    def _use_packages(self, process: JobProcess, key: TemplateKey, built: job_messages.Built) -> None:
+        if built.error:
+            process.abort(f"its packages could not be installed on {self._state.spec.hostname}: {built.error}")
+            return
+        spec, then = process.launch.spec, partial(self._run_step, self._spawn, process)
+        process.packages = built.environment
+        self.starts.begin(process, "its interpreter to import its modules")
+        if spec.command:  # The template that was found before the build may have been retired since.
+            self.templates.find(spec, then)
+        else:
+            self.templates.find_with_packages(spec, key._replace(packages=built.environment), then)
 
     def _spawn(self, process: JobProcess, template: Template | str) -> None:
         if isinstance(template, str):  # The text says why no template can run the job.
@@ -191,6 +232,7 @@ class Runner:
         self._on_log(job)
         del self.processes[job]
         self.starts.forget(process)
+        self.packages.release(process)
         self.gpu_sharing.remove(process)
         with contextlib.suppress(OSError):
             os.unlink(self.context.ipc_path(process.launch))
@@ -228,7 +270,7 @@ class Runner:
     def end_strays(self) -> bool:
         """Kill and reap the adopted child processes that belong to no live job. Return whether there were any."""
         keepers = {process.keeper_pid for process in self.processes.values() if process not in self._keeperless}
-        own = self.templates.pids() | self.engine.pids | keepers
+        own = self.templates.pids() | self.engine.pids | self.packages.pids | keepers
         strays = [child for child in psutil.Process().children() if child.pid not in own]
         for stray in strays:
             with contextlib.suppress(psutil.Error, ChildProcessError):

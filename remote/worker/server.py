@@ -180,6 +180,7 @@ class Worker:
         self._runner.processes.clear()
         self._runner.engine.pids.clear()
         self._runner.bundles.close()
+        self._runner.packages.close()
         self._runner.templates.close()
         while self._runner.end_strays():
             pass

@@ -33,7 +33,7 @@ class Commands:
         self.master.upload(bundle.digest_of(data), data)
         return bundle.digest_of(data)
 
-    def submit(self, *argv, cwd="", environment=None, env=(), files=(), item="", resources=(), **command):
+    def submit(self, *argv, cwd="", environment=None, env=(), files=(), item="", resources=(), packages=(), **command):
         resources = Resources(**{"cpu": UNIT, "container": "image" in command, **dict(resources)})
         spec = JobSpec(
             tokens.new_id(),
@@ -41,6 +41,7 @@ class Commands:
             resources,
             env=_pairs(env),
             cwd=os.fsencode(cwd),
+            packages=packages,
             bundle=self._store(bundle.pack({path.name: path for path in files})) if files else None,
             command=Command(
                 environment=environment and self._store(msgspec.msgpack.encode(_pairs(environment))), **command

@@ -6,7 +6,7 @@ from remote.client.cluster import actions as a
 from remote.client.cluster.attachment import Attachment
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
-from remote.protocol.records import JobSpec
+from remote.protocol.records import JobSpec, Place, Route
 from remote.resources import format_duration
 
 _FIRST_WARNING_S = 3.0
@@ -41,8 +41,14 @@ class StartWait:
             self._warn(f"the master at {self._master.address} is absent")
 
     def _explained(self, answer: m.Message | ClusterError) -> None:
-        if isinstance(answer, m.Explanation) and answer.job.state == "queued":
+        if not isinstance(answer, m.Explanation):
+            return
+        if answer.job.state == "queued":
             self._warn(f"it {answer.job.reason}")
+        elif answer.job.state == "running" and answer.holder and self._spec.packages:
+            # The actor has no route until its packages are installed, and their progress is in its output.
+            route = Route(answer.job.attempts, answer.holder, Place(pid=0))
+            self._master.actions.append((self._spec.id, a.WatchAttempt(route)))
 
     def _warn(self, reason: str) -> None:
         spec, waited = self._spec, format_duration(round(self._waited_s))

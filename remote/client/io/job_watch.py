@@ -70,7 +70,8 @@ class JobWatch:
         return self._connection is not None and self._connection.is_down
 
     def follow(self, route: Route, with_logs: bool) -> None:
-        if self._route and is_same_attempt(self._route, route):
+        # A watch that began before the process ran is renewed, since the worker may not have known the job then.
+        if self._route and self._route.place.pid and is_same_attempt(self._route, route):
             return
         connection = self.workers.connection_to(route)
         if connection is not self._connection:  # on the same connection, the worker knows what log it has sent

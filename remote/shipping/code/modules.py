@@ -16,7 +16,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 import msgspec
 
 from remote.files import bundle
-from remote.shipping import imports, project
+from remote.shipping import imports, packages, project
 from remote.shipping.imports import Imported
 
 
@@ -84,7 +84,8 @@ class Catalog:
             with open(blob, "rb", buffering=0) as file:  # A mapping lets the actor read only the modules it imports.
                 self.modules.update(_decode_catalog(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
         self._locate, self._compiled, self._own_path = locate, compiled, list(sys.path)
-        self._installed: set[str] = set()
+        self._installed = set(packages.current().modules)
+        """The top-level modules that come from the worker's installation, even if the client has its own copy."""
 
     def _get(self, name: str) -> Module | None:
         module = None if name.partition(".")[0] in self._installed else self.modules.get(name)
@@ -93,7 +94,8 @@ class Catalog:
     def find(self, name: str, search: Callable[[], ModuleSpec | None]) -> ModuleSpec | None:
         """Find a module. `search` asks the other finders."""
         # Extension modules are built for one machine, so the worker's own installation goes first.
-        installed = PathFinder.find_spec(name, self._own_path) if name in self._compiled else None
+        is_compiled = name in self._compiled and name not in self._installed
+        installed = PathFinder.find_spec(name, self._own_path) if is_compiled else None
         if installed and installed.loader:
             self._installed.add(name)
             return installed

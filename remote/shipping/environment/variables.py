@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from remote.protocol.secret_names import looks_secret
+from remote.shipping import packages
 
 Variables = dict[bytes, bytes | None]
 """None stands for a variable that is not set."""
@@ -91,6 +92,8 @@ def for_far(near: Variables, own: Iterable[bytes], texts: Iterable[bytes]) -> tu
 def apply(variables: Iterable[tuple[bytes, bytes | None]]) -> None:
     present = os.environ._data  # type: ignore[attr-defined]
     for name, value in variables:
+        if name in (b"PATH", b"VIRTUAL_ENV"):  # The client's values must not lead away from the actor's packages.
+            value = packages.own_variables(value).get(name, value)
         if name in fixed or present.get(name) == value:
             continue
         if value is None:

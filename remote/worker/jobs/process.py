@@ -53,6 +53,8 @@ class Observer(Protocol):
 class JobProcess:
     key = b""
     """The public key of the job's listener, if it has one."""
+    packages = b""
+    """The virtual environment with the job's packages, once it is built."""
 
     def __init__(self, loop: EventLoop, launch: m.Launch, observer: Observer) -> None:
         self._loop, self.launch, self._observer = loop, launch, observer
@@ -169,8 +171,11 @@ class JobProcess:
 
     def remark(self, text: str) -> None:
         """Tell the job's user something, through the job's log."""
+        self.write_to_log(f"xparl: {text}\n".encode())
+
+    def write_to_log(self, output: bytes) -> None:
         assert self.log
-        self.log.append(2, f"xparl: {text}\n".encode())
+        self.log.append(2, output)
         self._observer.on_output(self)
 
     def abort(self, why: str) -> None:

@@ -91,7 +91,9 @@ def add_command(spawn: Spawn, process: CommandProcess, context: JobContext, work
     threads, env = templates.thread_variables(templates.thread_count(launch.spec)), list(launch.spec.env)
     if not command.image:
         environment = context.blob_path(command.environment)
-        spawn.program = CommandProgram(command.argv, environment, threads, env, process.port, resumes=launch.resumes)
+        spawn.program = CommandProgram(
+            command.argv, environment, threads, env, process.port, resumes=launch.resumes, packages=process.packages
+        )
         return
     if not engine.name:
         raise OSError("there is no container engine")

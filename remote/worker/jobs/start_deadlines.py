@@ -14,6 +14,8 @@ from remote.worker.jobs.process import JobProcess
 
 STEP_S = 600.0
 """The timeout of each step of a start. It allows for large imports from a cold network disk."""
+BUILD_S = 3600.0
+"""How long the installation of packages may print nothing, as it does while it downloads or compiles one."""
 PREEMPTION_S = 20.0
 """A preempted job is killed after 8 s, and counts as overdue if it is still there after this long."""
 
@@ -25,6 +27,7 @@ class _StartStep:
     what: str
     excused: _Excuse
     preempted: Sequence[JobProcess]
+    timeout_s: float
     waited_s: float = 0.0
 
 
@@ -40,10 +43,15 @@ class StartDeadlines:
         return printable(f"cannot end {_named(self._overdue)}") if self._overdue else ""
 
     def begin(
-        self, process: JobProcess, what: str, excused: _Excuse = None, preempted: Sequence[JobProcess] = ()
+        self,
+        process: JobProcess,
+        what: str,
+        excused: _Excuse = None,
+        preempted: Sequence[JobProcess] = (),
+        timeout_s: float = STEP_S,
     ) -> None:
         """Time a new step. `what` completes "It waited for ...". A tick at which `excused()` holds resets the time."""
-        self._steps[process] = _StartStep(what, excused, preempted)
+        self._steps[process] = _StartStep(what, excused, preempted, timeout_s)
 
     def forget(self, process: JobProcess) -> None:
         """Stop timing a job that now runs or is gone."""
@@ -62,10 +70,11 @@ class StartDeadlines:
             if lows and before_s < PREEMPTION_S <= step.waited_s:
                 self._overdue += [low for low in lows if low not in self._overdue]
                 self._tell_user(process, f"this job waits on {self._hostname} for {what}, which is overdue")
-            if step.waited_s >= STEP_S:
+            if step.waited_s >= step.timeout_s:
                 del self._steps[process]
                 cause: Cause = "lost" if lows else "not_started"  # A lost job may be tried on another worker.
-                text = f"could not be started: it waited {format_duration(STEP_S)} on {self._hostname} for {what}"
+                waited = format_duration(step.timeout_s)
+                text = f"could not be started: it waited {waited} on {self._hostname} for {what}"
                 process.give_up(Ending(cause, printable(text)))
 
 

@@ -18,6 +18,7 @@ from remote.job_protocol import messages as job_messages
 from remote.protocol.messages import PROTOCOL
 from remote.protocol.records import JobSpec, printable
 from remote.resources import UNIT, format_duration
+from remote.shipping import packages, project
 from remote.system import host
 from remote.system.linux import memory_file
 from remote.transport.event_loop import EventLoop
@@ -39,6 +40,8 @@ class TemplateKey(NamedTuple):
     env: tuple[tuple[bytes, bytes], ...] = ()
     bare: bool = False
     """A bare template preloads nothing, so it forks faster. Commands use one."""
+    packages: bytes = b""
+    """The virtual environment, on top of `python`, that the template runs in."""
 
 
 _FOR_COMMANDS = TemplateKey(sys.executable, 0, bare=True)
@@ -72,6 +75,10 @@ class Template:
         command, folder = subprocesses.own_command(_MODULE)
         if key.python != sys.executable:
             command[0], folder = key.python, Path("/")  # Another interpreter must find its own installation of xparl.
+        if key.packages:
+            command[0] = os.path.join(os.fsdecode(key.packages), "bin/python")
+            if project.is_installed(str(folder)):  # The packages beside xparl would come before the job's.
+                folder = Path("/")
         loop.watch(self._sock.fileno(), self._on_message)
         with child_end:
             try:
@@ -174,6 +181,8 @@ def thread_variables(threads: int) -> job_messages.Variables:
 def environment(key: TemplateKey) -> dict[bytes, bytes]:
     inherited = ranks.without_rank_variables(job_messages.heritable(os.environb))
     chosen = dict([*thread_variables(key.threads), *key.env])
+    if key.packages:
+        chosen |= packages.activated(key.packages, (inherited | chosen).get(b"PATH"))
     return inherited | chosen | JOB_VARIABLES | {b"CUDA_VISIBLE_DEVICES": b""}
 
 
@@ -201,7 +210,7 @@ class Templates:
         if template is None or template.error:
             # Another environment need not have the modules that this worker preloads.
             preload = [] if key.bare else [ALWAYS_PRELOADED]
-            if key.python == self.default.python and not key.bare:
+            if key.python == self.default.python and not key.bare and not key.packages:
                 preload += self._preload
             template = Template(self._loop, key, preload, self._socket_folder)
         spare = [old for old in self._templates.values() if not old.busy and old.key != self.default]
@@ -244,6 +253,11 @@ class Templates:
 
         try_next_python()
 
+    def find_with_packages(self, spec: JobSpec, key: TemplateKey, then: Callable[[Template | str], None]) -> None:
+        """Like `find`, for an actor whose environment is built. Such an actor needs a template in that environment."""
+        template = self.get(key)
+        template.when_ready(lambda: then(_why_unfit(template, spec) or template))
+
     def tick(self, elapsed_s: float, limit_s: float) -> None:
         for template in list(self._templates.values()):
             template.tick(elapsed_s, limit_s)
@@ -272,6 +286,8 @@ def _canonical(python: str) -> str:
 
 def _why_unfit(template: Template, spec: JobSpec) -> str:
     where, ready = printable(f"{template.key.python} on {host.hostname()}"), template.ready
+    if template.key.packages:
+        where += ", with the job's packages,"
     if template.error or ready is None:
         return f"{where} cannot run jobs: {template.error}"
     if ready.protocol != PROTOCOL:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 from contextlib import closing
 
 import psutil
@@ -18,13 +19,14 @@ from remote.transport.event_loop import EventLoop
 from remote.worker.disk.job_log import JobLog
 from remote.worker.disk.socket_folder import SocketFolder
 from remote.worker.jobs.spawn_message import JobContext
-from remote.worker.jobs.start_deadlines import PREEMPTION_S, STEP_S
+from remote.worker.jobs.start_deadlines import BUILD_S, PREEMPTION_S, STEP_S
 from remote.worker.options import WorkerOptions
 from remote.worker.runner import Runner
 from remote.worker.state import Start, WorkerState
+from tests.support import wheels
 from tests.support.decisions import worker_spec
 from tests.support.faults import frozen
-from tests.support.waiting import until
+from tests.support.waiting import until, until_gone
 
 
 class Rig:
@@ -68,6 +70,7 @@ def rig(tmp_path):
         for process in list(rig.runner.processes.values()):
             process.kill(PREEMPTED)
         rig.until(lambda: not rig.runner.processes)
+        rig.until(lambda: not rig.runner.packages.pids)
         rig.runner.templates.close()
         rig.runner.bundles.close()
         rig.loop.close()
@@ -97,6 +100,20 @@ def test_a_template_that_hangs_fails_its_job_and_is_replaced(rig, what):
     assert f"for {what}" in rig.ending("job").text and not any(map(psutil.pid_exists, hung))
     rig.start("next")
     assert rig.ending("next").cause == "finished"
+
+
+def test_a_build_has_a_long_deadline_that_its_output_renews(rig, tmp_path, monkeypatch):
+    for name, value in wheels.no_index(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    build = wheels.HeldBuild(tmp_path, "slow", tmp_path / "jobs")
+    rig.start("job", os.fsencode(sys.executable), packages=("slow",))
+    backend = psutil.Process(rig.until(build.pids)[0])
+    for elapsed_s in (BUILD_S, BUILD_S - 1):
+        rig.runner.tick(elapsed_s)
+    assert not rig.report("job").ending
+    rig.runner.tick(1)
+    assert "for its packages to be installed" in rig.ending("job").text
+    until_gone([backend])
 
 
 def test_a_keeper_that_hangs_is_reported_at_once_and_then_killed(rig, monkeypatch):
