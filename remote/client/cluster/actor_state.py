@@ -207,7 +207,7 @@ class ActorState:
             if self._master.is_present:  # it will say when the resources are free, unless it has just stalled
                 self._freed_in_s = min(self._freed_in_s, latest.place.silence_s)
             else:
-                self._free()
+                self._free_without_master()
 
     def connected(self, relayed: bool) -> None:
         self._has_unsent = False
@@ -234,8 +234,8 @@ class ActorState:
                 self._time_out(phase)
         if self._freed_in_s > elapsed_s:
             self._freed_in_s -= elapsed_s
-        else:
-            self._free()
+        elif self._freed_in_s:
+            self._free_without_master()
         if self._start_wait:
             self._wait_for_start(self._start_wait, elapsed_s)
         if self._master.is_present or not self.needs_master:
@@ -357,6 +357,12 @@ class ActorState:
         if self._freed_in_s:
             self._freed_in_s = 0.0
             self._do(Do.NOTE_FREED)
+
+    def _free_without_master(self) -> None:
+        """If the worker is lost before it can tell the master of the actor's end, the master would restart it."""
+        if self._spec or self.stopping:
+            self._cancel("was destroyed")
+        self._free()
 
     def _cancel_if_unborn(self) -> None:
         """An actor need not be built only to be ended."""

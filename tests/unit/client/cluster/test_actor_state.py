@@ -1,0 +1,60 @@
+"""Orders of events that are too rare for the simulator's seeds in the suite."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from remote.client.cluster import actions as a
+from remote.client.cluster import phases
+from remote.client.cluster.actor_state import ActorState
+from remote.client.cluster.attachment import Attachment
+from remote.protocol import messages as m
+from remote.protocol.records import Ending, JobSpec, Place, Report, Route, WorkerSpec
+from remote.resources import Resources
+
+
+def route(worker, attempt=1):
+    return Route(attempt, WorkerSpec(worker, worker, 1, 1, 1), Place(1, silence_s=4))
+
+
+def running(max_restarts):
+    master = Attachment("master", m.Attach("client", 1))
+    master.attached = True
+    calls = SimpleNamespace(has_calls=False, is_constructing=False, is_awaited=True)
+    actor = ActorState(master, calls, "job", max_restarts, None, JobSpec("job", "Actor", Resources()))
+    actor.handle(m.JobUpdate("job", "running", route("first")))
+    return master, actor
+
+
+def cancelled(master):
+    told = [action.message for _, action in master.actions if isinstance(action, a.TellMaster)]
+    return [message.job for message in told if isinstance(message, m.Cancel)]
+
+
+@pytest.mark.parametrize("attached", [True, False])
+def test_an_end_that_only_the_worker_has_reported_is_passed_on_to_the_master(attached):
+    master, actor = running(max_restarts=1)
+    master.attached = attached
+    actor.stop()
+    actor.reported(Report("job", 1, ending=Ending("finished", "was stopped"), gone=True))
+    actor.tick(5)
+    assert ("job", a.Do.NOTE_FREED) in master.actions
+    if not attached:
+        master.attached = True
+        master.repeat_requests()
+    assert cancelled(master) == ["job"]
+
+
+def test_an_attempt_whose_number_the_master_uses_again_is_followed_to_its_new_worker():
+    master, actor = running(max_restarts=1)
+    actor.reported(Report("job", 1, ending=Ending("crashed", "died")))
+    actor.handle(m.JobUpdate("job", "running", route("first")))
+    assert actor.location.route is None
+    actor.handle(m.JobUpdate("job", "running", route("second")))
+    assert actor.location.route == route("second") and not cancelled(master)
+
+
+def test_an_actor_that_cannot_restart_is_cancelled_if_the_master_runs_it_again():
+    master, actor = running(max_restarts=0)
+    actor.handle(m.JobUpdate("job", "running", route("second")))
+    assert isinstance(actor.phase, phases.Ended) and cancelled(master) == ["job"]
