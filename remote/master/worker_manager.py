@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 
-from remote.master.scheduling import launchable, placement, wait_reasons
+from remote.master.scheduling import launchable, reservations, wait_reasons
 from remote.master.scheduling.memory_pool import MemoryPool
 from remote.master.scheduling.queue import Bucket, Reservation, ResourceRequest, WaitingQueue
 from remote.master.scheduling.queue_order import UseOf, weight
@@ -176,7 +176,7 @@ class WorkerManager:
 
     def could_ever_fit(self, request: ResourceRequest) -> bool:
         with self._lock:
-            return bool(placement.spread(request, chain(self._capacities.values(), self._launchable.capacities())))
+            return bool(reservations.spread(request, chain(self._capacities.values(), self._launchable.capacities())))
 
     def explain(self, request: ResourceRequest) -> wait_reasons.Reason:
         with self._lock:
@@ -267,7 +267,7 @@ class WorkerManager:
                 continue
             _, request = self._queue.find(job)
             grant = capacity.offer(request.resources)
-            if grant and placement.is_within(grant, freed):
+            if grant and reservations.is_within(grant, freed):
                 self.update_job(job)
                 self._take(job, grant, request.program or job, math.inf)
                 grants.append((job, grant))
@@ -402,16 +402,16 @@ class WorkerManager:
         reservation = earlier.reservation or self._reserve(earlier, now)
         needed, count = earlier.head.resources, reservation.workers.get(grant.worker)
         capacity = self._capacities[grant.worker]
-        if not placement.would_take_shared_memory(grant, capacity, needed, reservation.workers):
-            if not count or not placement.would_delay(grant, capacity, needed, count):
+        if not reservations.would_take_shared_memory(grant, capacity, needed, reservation.workers):
+            if not count or not reservations.would_delay(grant, capacity, needed, count):
                 return False
-            if placement.ends_in_time(now + request.time_limit_s, now, capacity, needed, count):
+            if reservations.ends_in_time(now + request.time_limit_s, now, capacity, needed, count):
                 return False
         if not holds_any:
             return True
         # The reservation may wait for a program that needs this job before it can finish. And if an awaited program is
         # itself in the queue, that program may be waiting for any program that holds a grant.
-        awaited = placement.programs_awaited(needed, reservation, self._capacities)
+        awaited = reservations.programs_awaited(needed, reservation, self._capacities)
         others = (bucket for bucket in self._queue.buckets.values() if bucket is not earlier)
         return request.program not in awaited and not any(bucket.head.program in awaited for bucket in others)
 
@@ -445,7 +445,7 @@ class WorkerManager:
         doubles each time, so it outgrows the jobs that block the head, and no request starves.
         """
         earlier = bucket.reservation
-        workers = placement.workers_to_reserve(bucket.head, self._capacities.values())
+        workers = reservations.workers_to_reserve(bucket.head, self._capacities.values())
         timeout_s = 2 * earlier.timeout_s if earlier and earlier.workers else _FIRST_RESERVATION_S
         self._unreserve(bucket)
         bucket.reservation = Reservation(workers, self._order, timeout_s, now + timeout_s)

@@ -13,10 +13,10 @@ from remote.calls.pickling import errors
 from remote.client.cluster import actions as a
 from remote.client.cluster.attachment import Attachment
 from remote.client.cluster.client_state import ClientState
-from remote.client.file_download import FileDownloader
 from remote.client.io.job_watch import WorkerConnections
 from remote.client.threads.io_thread import IoThread
 from remote.client.threads.task_thread import TaskThread
+from remote.client.write_back import FileDownloader
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator
 
-from remote.master.scheduling.placement import spread
 from remote.master.scheduling.queue import Bucket, ResourceRequest
+from remote.master.scheduling.reservations import spread
 from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.protocol.records import Grant
 from remote.resources import GIB, UNIT

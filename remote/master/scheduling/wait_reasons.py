@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from remote.master.scheduling.gpu_resource import GpuCapacity
-from remote.master.scheduling.placement import spread
 from remote.master.scheduling.queue import ResourceRequest
+from remote.master.scheduling.reservations import spread
 from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.protocol import gpu_memory
 from remote.resources import UNIT, Resources, as_number, format_count, format_custom, format_duration, format_size
