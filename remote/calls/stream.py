@@ -55,6 +55,8 @@ INTERRUPT = 45
 # UPDATE carries changes to the script's state for the call that follows, and has no reply. An actor sends a QUESTION to
 # ask its caller for something, such as a file, and the ANSWER repeats the question's name.
 UPDATE, QUESTION, ANSWER = range(50, 53)
+# DEBUG makes the caller the first to be asked for a terminal when the actor stops in its debugger (`debugging.py`).
+DEBUG = 53
 
 INLINE_BYTES = 64 * 1024  # A body or buffer that is smaller than this travels inside its record.
 FRAME_BYTES = 4 * MIB

@@ -20,7 +20,7 @@ _TOPICS = {
     "Running a cluster": ("start_connect_stop", "status", "monitor", "doctor", "drain_resume", "token_login"),
     "More machines": ("launch", "offer_discover_invite"),
     "Batch jobs": ("submit_run_rerun", "queue_wait_shares", "watch", "replay"),
-    "Any job": ("logs_cancel_explain_stack", "fetch_discard"),
+    "Any job": ("logs_cancel_explain_stack", "debug", "fetch_discard"),
 }
 """The modules in `commands/`, by the heading of `--help`. A module's name is its commands, joined by underscores."""
 _MODULES = {name: module for modules in _TOPICS.values() for module in modules for name in module.split("_")}

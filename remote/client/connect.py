@@ -227,6 +227,8 @@ def _end(client: ClientCore, timeout: float | str) -> None:
     with _lock:
         if client.cluster.closed or client.io_thread.orphaned:
             return
+        for driver in client.drivers():
+            driver.questions.is_leaving = driver.is_owned
         try:
             client.close(timeout_s)
         finally:

@@ -13,10 +13,10 @@ _LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 def notice(text: str) -> None:
-    _write(sys.stderr, f"xparl: {text}\n")
+    write(sys.stderr, f"xparl: {text}\n")
 
 
-def _write(file: TextIO | None, text: str) -> None:
+def write(file: TextIO | None, text: str) -> None:
     if file is not None:
         encoding = getattr(file, "encoding", None) or "utf-8"
         try:
@@ -58,7 +58,7 @@ class Printer:
             owner, labelled = "" if line[-1] == "\n" else label, line[-1] not in "\r\n"
         if owner:
             self._open_line[fd] = owner, labelled
-        _write(sys.stdout if fd == 1 else sys.stderr, "".join(parts))
+        write(sys.stdout if fd == 1 else sys.stderr, "".join(parts))
 
 
 @contextmanager

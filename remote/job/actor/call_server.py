@@ -61,6 +61,8 @@ class CallServer:
         self.quick: dict[str, bool] = {}
         self._created = bool(spawn.constructor)
         """Whether the constructor has arrived. Other callers' calls can overtake it, and must then wait for it."""
+        self.debugger: Caller | None = None
+        """The latest `xparl debug` to attach, which may have gone since."""
         self._waker = Waker()
         self._local_listener = LocalSocketListener(self._greeting)
         self._local_sockets: dict[int, Caller] = {}
@@ -130,12 +132,12 @@ class CallServer:
                     self._probe()
             self._pause()
 
-    def ask(self, caller: Caller, name: str, payload: Payload) -> CallRecord | None:
-        """Ask a caller a question and wait for the answer. Return None if the caller has gone."""
+    def ask(self, caller: Caller, name: str, payload: Payload, give_up: Callable[[], bool]) -> CallRecord | None:
+        """Ask a caller a question and wait for the answer. Return None if the caller has gone, or once `give_up()`."""
         caller.answers[name] = None
         try:
             self.reply(caller, s.pack(s.QUESTION, 0, name, *payload), now=True)
-            self._serve_until(lambda: caller.answers[name] or caller.gone, math.inf)
+            self._serve_until(lambda: caller.answers[name] or caller.gone or give_up(), math.inf)
             return caller.answers[name]
         finally:
             del caller.answers[name]
@@ -147,6 +149,9 @@ class CallServer:
         if not find():
             self._serve_until(find, deadline)
         return find()
+
+    def callers_being_served(self) -> list[Caller]:
+        return [caller for caller in list(self._callers.values()) if caller.running]
 
     def _serve_until(self, ready: Callable[[], object], deadline: float) -> None:
         probed_at = time.monotonic()
@@ -284,6 +289,9 @@ class CallServer:
                 caller.answers[record.name] = record
         elif record.kind in (s.CANCEL, s.INTERRUPT):
             self._cancel(caller, record)
+        elif record.kind == s.DEBUG:
+            self.debugger = caller
+            caller.stream.outbox.append(s.pack(s.END, record.seq))
         elif record.kind == s.CALL_MAPPED:
             self._calls.append((caller, caller.mapped_call(record)))
         elif record.kind in (s.SHARE, s.MAP, s.UNSHARE):

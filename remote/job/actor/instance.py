@@ -17,6 +17,7 @@ from remote.calls.pickling import errors, renaming, values
 from remote.client.decorator import let_pickle_find
 from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, RemoteError, RemoteSerializeError
 from remote.job.actor import attribute_access, context_exit, error_hints
+from remote.job.actor.breakpoints import Breakpoints
 from remote.job.actor.caller import Caller
 from remote.job.actor.interruption import run_method
 from remote.job.actor.pool_batch import Batch
@@ -51,6 +52,7 @@ class _CallFailed(Exception):
 class ActorInstance:
     def __init__(self, spawn: job_messages.Spawn, gauge: Gauge, program: ClientProgram) -> None:
         self._label, self._job, self.gauge, self.program = spawn.label, spawn.job, gauge, program
+        self.breakpoints = Breakpoints(program.questions, spawn.job, spawn.label)
         self._instance: Any = None
         self._weak_instance: Callable[[], Any] = lambda: None
         self.error = ""
@@ -215,6 +217,8 @@ class ActorInstance:
             raise _CallFailed(RemoteError, what, error) from None
 
     def _describe(self, name: str, error: BaseException) -> bytes:
+        if type(error) is not _CallFailed:
+            self.breakpoints.after_error(error)
         with contextlib.suppress(_CallFailed):  # A call that fails may have saved its work first.
             self._deliver(None)
         failed = error if type(error) is _CallFailed else _CallFailed(RemoteError, "raised", error)

@@ -178,12 +178,19 @@ def _is_in_method(frame: FrameType | None, protected: tuple[str, ...], allowed: 
     return False
 
 
-def _raise_if_requested(frame: FrameType | None, allowed: tuple[str, ...] = ()) -> None:
+def take_request(frame: FrameType | None, allowed: tuple[str, ...] = ()) -> BaseException | None:
+    """Return the exception that this thread must raise in `frame`, if its call is to be interrupted."""
     for request in list(_open_requests):
         runner = request.runner
         is_safe = runner and runner.is_current() and _is_in_method(frame, runner.protected, allowed)
         if runner and is_safe and request.claim.acquire(blocking=False):
-            raise runner.new_error()
+            return runner.new_error()
+    return None
+
+
+def _raise_if_requested(frame: FrameType | None, allowed: tuple[str, ...] = ()) -> None:
+    if error := take_request(frame, allowed):
+        raise error
 
 
 def handle_signal() -> None:

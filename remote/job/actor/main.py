@@ -60,6 +60,7 @@ def run(
         os._exit(1)
     questions = Questions(call_server)
     actor = ActorInstance(spawn, Gauge(gauge_fd), ClientProgram(spawn, questions))
+    actor.breakpoints.install()
     stop = call_loop.serve(actor, call_server, spawn)
     call_server.finish_replies()
     _end(actor, stop, control, questions)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from remote.calls import stream as s
@@ -27,10 +28,25 @@ class Questions:
     def await_creator(self, timeout_s: float) -> None:
         self._call_server.caller_named(self.creator, time.monotonic() + timeout_s)
 
-    def ask(self, question: str, *args: Any, of: Caller | None = None) -> Any:
-        """Ask `of`, or else the creator, and return the answer. Raises `Absent`, or the error that the caller met."""
+    @property
+    def debugger(self) -> Caller | None:
+        """The `xparl debug` that is attached, if one is."""
+        caller = self._call_server.debugger
+        return None if caller is None or caller.gone else caller
+
+    def possible_terminals(self) -> list[Caller]:
+        """Return the callers that may have a terminal for the debugger, with the one that should get it first."""
+        server = self._call_server
+        callers = [self.debugger, *server.callers_being_served(), server.caller_named(self.creator)]
+        return [caller for caller in dict.fromkeys(callers) if caller and not caller.gone]
+
+    def ask(self, question: str, *args: Any, of: Caller | None = None, give_up: Callable[[], bool] = bool) -> Any:
+        """Ask `of`, or else the creator, and return the answer. Raises `Absent`, or the error that the caller met.
+
+        A caller that has not answered by the time that `give_up()` is true counts as absent.
+        """
         caller, name = of or self._call_server.caller_named(self.creator), f"{question} {next(self._numbers)}"
-        record = self._call_server.ask(caller, name, values.dump(args)) if caller else None
+        record = self._call_server.ask(caller, name, values.dump(args), give_up) if caller else None
         if record is None:
             raise Absent("the program that made this actor is not connected")
         answer, error = values.load(record.body, record.buffers)
