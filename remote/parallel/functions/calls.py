@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from remote.calls.pickling.values import Payload
-from remote.client.futures import ErrorFactory
+from remote.client.futures import ErrorFactory, is_settled
 from remote.client.threads.io_thread import IoThread
 from remote.parallel.functions.future import OpenCalls
 from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue
@@ -30,6 +30,11 @@ class FunctionCalls(WorkQueue):
                 return batch
         return []
 
+    def give_back(self, batch: list[WorkItem]) -> None:
+        for item in batch:
+            self.open.take_back(item.key)
+        super().give_back(batch)
+
     def describe(self, batch: list[WorkItem]) -> str:
         return f"this call of {self.method}" + (f", in a batch of {len(batch)} quick calls" if len(batch) > 1 else "")
 
@@ -39,6 +44,8 @@ class FunctionCalls(WorkQueue):
         self.open.wake_waiters()
 
     def refresh(self, slots: int) -> bool:
+        if to_kill := self.open.to_kill:
+            to_kill.difference_update([future for future in list(to_kill) if is_settled(future)])
         while self.queue and self.queue[0].key.cancelled():
             self.queue.popleft()
         return True

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import CancelledError
 
 from remote.calls.pickling import errors
 from remote.client.actor_definition import ActorDefinition
@@ -24,7 +25,7 @@ from remote.parallel.functions.streams import SentStream
 from remote.parallel.functions.turns import Turns
 from remote.parallel.pools.broadcasts import TRIES
 from remote.parallel.pools.dispatcher import Dispatcher, capacity
-from remote.parallel.pools.pool_actor import PoolActor, SentWork
+from remote.parallel.pools.pool_actor import PoolActor, SentBatch, SentWork
 from remote.parallel.pools.work_queue import WorkItem, WorkQueue, with_note
 
 IDLE_S = 2.0
@@ -114,6 +115,8 @@ class FunctionDispatcher(Dispatcher):
         now = time.monotonic()
         if self._interrupted:
             self._kill_interrupted(now)
+        if any(calls.open.to_kill for calls in list(self.calls.values())):
+            self._kill_cancelled(now)
         if self._turns.waiting:
             self._give_turn(now)
         super()._dispatch()
@@ -184,21 +187,26 @@ class FunctionDispatcher(Dispatcher):
             if self._failed_starts == TRIES and not lacks_room:
                 why = errors.summary(error.make()).partition("\n")[0]
                 notice(f"remote functions get no further process, since {TRIES} failed to start. The last: {why}")
-        elif lacks_room and self._may_wait_on(member.made_at):
+        elif lacks_room and self._may_wait_on(member):
             self._ask_at = time.monotonic() + _AGAIN_S
         else:
             names = ", ".join(dict.fromkeys(work.method for work in self._works if work.queue))
             note = f"\nThat process was to run {names}."
-            if lacks_room:
+            if lacks_room and not self._can_never_fit(member):
                 note += " A function keeps its resources while it waits for another, and so does an unfinished stream."
             self._fail_works(with_note(error, note))
 
-    def _may_wait_on(self, since: float) -> bool:
+    def _can_never_fit(self, refused: PoolActor) -> bool:
+        """The master refuses such a request at once, and any other only after its timeout."""
+        timeout_s: float = self._start_timeout_s
+        return time.monotonic() - refused.made_at < timeout_s / 2
+
+    def _may_wait_on(self, refused: PoolActor) -> bool:
         """Whether a request that has timed out waited only behind work that is moving, and so is made again."""
+        since = refused.made_at
         if self.active_at > since:
             return True
-        can_never_fit = time.monotonic() - since < self._start_timeout_s / 2
-        if can_never_fit or "start_timeout" in self._options:
+        if self._can_never_fit(refused) or "start_timeout" in self._options:
             return False
         behind_others = self._turns.has_given_all and self._turns.others_run
         since = min(since, time.monotonic() - _LEAVING_S)  # processes that have just gone idle are about to make room
@@ -253,17 +261,26 @@ class FunctionDispatcher(Dispatcher):
         for member in list(self._members):
             works = {sent.work for sent in member.batches}
             if works and all(work in self._interrupted for work in works):
-                self._members.remove(member)
-                self._kill(member, "was killed, since its map was interrupted", now)
+                self._abort(member, "was killed, since its map was interrupted", now)
                 for work in works:
                     self._interrupted[work][0].append(member)
-                while member.batches:
-                    member.batches.pop().lose(ErrorFactory(KeyboardInterrupt), for_good=True)
         for work, (killed, gone) in list(self._interrupted.items()):
             work.queue.clear()
             if not work.out and all(member.driver.freed.is_set() for member in killed):
                 del self._interrupted[work]
                 gone.set()
+
+    def _kill_cancelled(self, now: float) -> None:
+        for member in list(self._members):
+            if member.batches and all(map(_is_cancelled_by_force, member.batches)):
+                self._abort(member, "was ended to cancel a call by force", now)
+
+    def _abort(self, member: PoolActor, why: str, now: float) -> None:
+        """Kill the process, and give its items back to their queues, which no longer want them."""
+        self._members.remove(member)
+        self._kill(member, why, now)
+        while member.batches:
+            member.batches.pop().lose(ErrorFactory(CancelledError), for_good=True)
 
     def _end(self) -> None:
         with self._lock:  # whoever was adding work has now done so, and the work will be failed
@@ -273,3 +290,9 @@ class FunctionDispatcher(Dispatcher):
         self.calls = {}
         for _, gone in list(self._interrupted.values()):
             gone.set()
+
+
+def _is_cancelled_by_force(sent: SentWork) -> bool:
+    if not (isinstance(sent, SentBatch) and isinstance(sent.work, FunctionCalls)):
+        return False
+    return bool(sent.batch) and all(item.key in sent.work.open.to_kill for item in sent.batch)

@@ -7,12 +7,15 @@ from typing import Any, TypeVar
 
 from remote.calls import stream as s
 from remote.calls.stream import CallRecord
-from remote.client.futures import ErrorFactory, FutureObject, UnreadError
+from remote.client.futures import ErrorFactory, FutureObject, UnreadError, is_settled
 from remote.client.threads.io_thread import IoThread
+from remote.client.threads.waiting import deadline_after, wait_until
 from remote.parallel.pools.work_queue import Outcome
 from remote.transport.event_loop import Waker
 
 T = TypeVar("T")
+_KILL_S = 1.0
+"""How long a cancel by force waits for the dispatcher."""
 
 
 class FunctionFuture(FutureObject[T]):
@@ -45,17 +48,26 @@ class OpenCalls:
         self.unsent: set[FunctionFuture[Any]] = set()
         """Whichever thread takes a future out of here decides whether its call is sent or dropped."""
         self.sent: set[FunctionFuture[Any]] = set()
+        self.to_kill: set[FunctionFuture[Any]] = set()
+        """The sent calls that are cancelled by force. A process is killed once it has no other call."""
 
-    # For the dispatcher's thread
+    # For the dispatcher's thread. A future enters one set before it leaves the other, so that it is always counted.
 
     def start(self, future: FunctionFuture[Any]) -> bool:
-        """Note that the call is being sent, perhaps not for the first time. Returns False if it was dropped."""
-        if future not in self.sent:
-            self.sent.add(future)  # first, so that the program's exit never sees the call in neither set
-            if not self._claim(future):
-                self.sent.remove(future)
-                return False
-        return True
+        """Note that the call is being sent. Returns False if it was dropped."""
+        self.sent.add(future)
+        if self._claim(future):
+            return True
+        self.sent.remove(future)
+        return False
+
+    def take_back(self, future: FunctionFuture[Any]) -> None:
+        """Note that the call waits for a process again."""
+        if future in self.sent:
+            self.unsent.add(future)
+            self.sent.remove(future)
+            if future in self.to_kill:
+                self.drop(future)
 
     def settle(self, future: FunctionFuture[Any], outcome: Outcome) -> None:
         """The result is unpickled by its first reader, since the dispatcher must run none of the user's code."""
@@ -82,8 +94,12 @@ class OpenCalls:
             self.wake_waiters()
 
     def ask_to_cancel(self, future: FunctionFuture[Any], interrupt: bool) -> None:
-        """A call that has been sent may share its batch with others, so it is left to finish."""
+        """Serve `remote.cancel`, whose `force` is the opposite of `interrupt`. A batch cannot be interrupted."""
+        if not interrupt:
+            self.to_kill.add(future)
         self.drop(future)
+        if not interrupt:
+            wait_until((self,), lambda: is_settled(future), deadline_after(_KILL_S))
 
     def is_under_way(self, future: FunctionFuture[Any]) -> bool:
         return future in self.sent
@@ -96,6 +112,9 @@ class OpenCalls:
 
     def service(self, ready_fd: int = -1, defers: bool | None = None) -> None:
         """There is nothing to send or to read."""
+
+    def flush(self, defers: bool | None = None) -> None:
+        """There is nothing to send."""
 
     def _claim(self, future: FunctionFuture[Any]) -> bool:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncGenerator, Callable, Iterator
 from types import AsyncGeneratorType
 from typing import Any
@@ -27,7 +28,12 @@ def method_for(function: object) -> str:
 
 
 def _run(function: Callable[..., Any], *args: Any) -> Any:
-    result = function(*args[:-1], **args[-1]) if args and type(args[-1]) is Keywords else function(*args)
+    try:
+        result = function(*args[:-1], **args[-1]) if args and type(args[-1]) is Keywords else function(*args)
+    except BaseException as error:
+        frames = sys.exc_info()[2]
+        BaseException.with_traceback(error, frames and frames.tb_next)  # the user has no use for this frame
+        raise
     return _step_through(result) if type(result) is AsyncGeneratorType else result
 
 

@@ -39,14 +39,14 @@ class SentBatch:
     """A batch on its way. Each item goes back to its work queue exactly once: finished, unstarted or lost."""
 
     def __init__(self, work: WorkQueue, batch: list[WorkItem], member: PoolActor) -> None:
-        self.work, self._batch, self._member = work, batch, member
+        self.work, self.batch, self._member = work, batch, member
         payload = items.pack(items.Items([item.payload for item in batch], work.shared))
         self._answer = member.send(s.EACH, work.method, with_view(payload, batch[0].view))
         self._cut: FutureObject[Any] | None = None
         self._plan_cut()
 
     def _plan_cut(self) -> None:
-        self.cut_at = time.monotonic() + _TIMEOUT_S if len(self._batch) > 1 else math.inf
+        self.cut_at = time.monotonic() + _TIMEOUT_S if len(self.batch) > 1 else math.inf
 
     @property
     def error(self) -> ErrorFactory | None:
@@ -65,7 +65,7 @@ class SentBatch:
             self._plan_cut()
         if answer:
             results = items.unpack(answer) if answer.kind == s.VALUE else items.Items([])
-            self.work.sizer.note(len(self._batch), len(results.values), results.seconds)
+            self.work.sizer.note(len(self.batch), len(results.values), results.seconds)
             self._hand_over(results, running=0)
             return True
         if now >= self.cut_at:
@@ -77,8 +77,8 @@ class SentBatch:
         outcomes: list[Payload | ErrorFactory] = [*results.values]
         if results.extra:
             outcomes.append(ErrorFactory.of_reply(CallRecord(s.ERROR, 0, body=results.extra)))
-        batch, done = self._batch, len(outcomes)
-        self._batch = batch[done : done + running]
+        batch, done = self.batch, len(outcomes)
+        self.batch = batch[done : done + running]
         self.work.give_back(batch[done + running :])
         if done:
             self.work.finish(batch[:done], outcomes)
@@ -86,9 +86,9 @@ class SentBatch:
     def lose(self, error: ErrorFactory, for_good: bool) -> None:
         """`for_good` says that no other actor can be had either."""
         if for_good:  # the items then fail with the others, with the cluster's error and not one actor's
-            self.work.give_back(self._batch)
+            self.work.give_back(self.batch)
         else:
-            self.work.lose(self._batch, error, self._member.driver.state.location.preempted)
+            self.work.lose(self.batch, error, self._member.driver.state.location.preempted)
 
 
 class PoolActor:

@@ -16,7 +16,7 @@ from remote.exceptions import ActorDiedError, FutureObjectEmpty, RemoteError, Re
 from remote.options import actor_options
 from remote.parallel.functions import dispatcher
 from tests.support import function_subject as subject
-from tests.support.pool_subject import die, pid_after, tally
+from tests.support.pool_subject import Hand, die, pid_after, tally
 from tests.support.probe import Probe, hold, reached
 from tests.support.waiting import until, until_gone
 
@@ -94,6 +94,18 @@ def test_a_call_that_is_cancelled_while_it_waits_never_runs(tmp_path):
     assert dropped.cancel()
     (tmp_path / "gate").touch()
     assert (busy.get(), kept.get()) == ("released", 1) and not standard.wait([dropped], 30).not_done
+
+
+def test_a_cancel_by_force_ends_only_that_call_and_does_not_retry_it(tmp_path):
+    run = remote.remote_function(Hand().run, retries=3, **WHOLE)
+    before = [run(number) for number in range(300)]
+    held, dropped, after = run((hold, tmp_path / "gate")), run((tally, tmp_path / "count")), run(7)
+    until(lambda: reached(tmp_path / "gate"))
+    until(dropped.cancel, "the rest of the batch to come back")
+    assert not remote.cancel(held)
+    remote.cancel(held, force=True)
+    assert after.get(timeout=30) == 7 and held.cancelled() and remote.gather(before) == list(range(300))
+    assert not (tmp_path / "count").exists()
 
 
 def test_functions_of_equal_options_share_processes_that_grow_in_number_and_end_when_idle(tmp_path, monkeypatch):
