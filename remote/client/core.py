@@ -40,10 +40,9 @@ class Lease:
 
     def __init__(self, client: ClientCore, driver: ActorDriver) -> None:
         self.client, self.driver, self.call_queue = client, driver, driver.call_queue
-        driver.lease = weakref.ref(self)
-
-    def __del__(self) -> None:
-        self.client.cluster.post(self.driver.on_dropped, self.client._lock)
+        # `__del__` would run while the weak reference still leads here, so the I/O thread could find the lease alive.
+        post, lock = client.cluster.post, client._lock
+        driver.lease = weakref.ref(self, lambda _: post(driver.on_dropped, lock))
 
 
 class ClientCore:
