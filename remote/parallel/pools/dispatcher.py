@@ -29,6 +29,7 @@ from remote.parallel.pools.pool_actor import PoolActor, SentBatch, SentWork, is_
 from remote.parallel.pools.work_queue import WorkItem, WorkQueue, with_note
 from remote.parallel.shutdown import end_all
 from remote.protocol import messages as m
+from remote.protocol.records import WorkerSpec
 from remote.resources import UNIT, Resources, format_duration
 from remote.transport.event_loop import Waker
 from remote.transport.session import expect
@@ -363,8 +364,15 @@ class Dispatcher:
 def capacity(client: ClientCore, wanted: Resources) -> int:
     """A rough count of the actors that the present workers could hold. One that books nothing counts as one CPU."""
     workers = expect(client.ask(m.GetWorkers()), m.Workers).workers
+    return max(1, sum(_capacity_of(worker, wanted) for worker in workers))
+
+
+def _capacity_of(worker: WorkerSpec, wanted: Resources) -> int:
     if wanted.gpu:
-        return max(1, sum(len(worker.gpus) * UNIT // wanted.gpu for worker in workers))
-    if wanted.gpu_memory:
-        return max(1, sum(gpu.memory // wanted.gpu_memory for worker in workers for gpu in worker.gpus))
-    return max(1, sum(worker.cpu // (wanted.cpu or UNIT) for worker in workers))
+        count = len(worker.gpus) * UNIT // wanted.gpu
+    elif wanted.gpu_memory:
+        count = sum(gpu.memory // wanted.gpu_memory for gpu in worker.gpus)
+    else:
+        count = worker.cpu // (wanted.cpu or UNIT)
+    offered = dict(worker.custom)
+    return min([count, *(offered.get(name, 0) // amount for name, amount in wanted.custom)])

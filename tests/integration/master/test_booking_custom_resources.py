@@ -22,6 +22,8 @@ PROGRAM = """
             return use_licence(number)
 
     remote.connect()
+    with remote.Executor(resources={"fpga": 1}) as executor:
+        assert executor._max_workers == 2
     with remote.Executor(3, resources={"licence": 1}) as executor:
         assert list(executor.map(use_licence, range(12))) == list(range(12))
     with remote.Pool(Solver, 3, resources={"licence": 1}) as pool:
