@@ -17,7 +17,7 @@ _TURN_S = 2.0
 """A session that is silent for this long loses its turn. It may have died, or be waiting for another stopped actor."""
 
 
-class Terminal:
+class DebuggerTerminal:
     """No method waits for input. Any thread may call them."""
 
     def __init__(self) -> None:
@@ -121,5 +121,5 @@ def _show(text: str) -> None:
         write(sys.stderr if os.isatty(2) and not os.isatty(1) else sys.stdout, text)
 
 
-terminal = Terminal()
-os.register_at_fork(after_in_child=lambda: Terminal.__init__(terminal))
+terminal = DebuggerTerminal()
+os.register_at_fork(after_in_child=lambda: DebuggerTerminal.__init__(terminal))

@@ -6,7 +6,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 from remote.calls import stream as s
-from remote.client.cluster import actor_state, attachment
+from remote.client.cluster import actor_state
 from remote.client.cluster.actor_state import ActorState
 from remote.client.io.call_queue import CallQueue
 from remote.master import cluster
@@ -74,10 +74,6 @@ BUGS = {
     "client_keeps_calls_that_it_has_failed": (
         "two outcomes",
         mock.patch.object(CallQueue, "fail_sent", lambda calls, error: calls._fail(calls.in_doubt, error)),
-    ),
-    "client_forgets_what_it_has_ended": (
-        "hang",
-        mock.patch.object(attachment, "limits", mock.Mock(JOBS_PER_MESSAGE=0)),
     ),
     "client_sends_a_call_again": ("call ran twice", mock.patch.object(CallQueue, "fail_sent", _send_again)),
 }

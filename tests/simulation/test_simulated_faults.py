@@ -9,7 +9,6 @@ _ONLY_FAULTS = {
     "unstored_grant_is_launched": [World.fill_disk],
     "client_does_not_wait_for_last_replies": [],
     "client_sends_a_call_again": [World.reset_connection],
-    "client_forgets_what_it_has_ended": [World.cut_masters_power],
 }
 """For the bugs that show too rarely among all the kinds of fault."""
 

@@ -58,3 +58,10 @@ def test_an_actor_that_cannot_restart_is_cancelled_if_the_master_runs_it_again()
     master, actor = running(max_restarts=0)
     actor.handle(m.JobUpdate("job", "running", route("second")))
     assert isinstance(actor.phase, phases.Ended) and cancelled(master) == ["job"]
+
+
+def test_a_returning_master_is_told_which_actors_it_had_already_ended():
+    master, actor = running(max_restarts=1)
+    actor.handle(m.JobUpdate("job", "succeeded", ending=Ending("finished", "was stopped"), ended_attempt=1))
+    master.repeat_requests()
+    assert master.actions[-1] == ("", a.TellMaster(m.CancelJobs(["job"])))
