@@ -126,6 +126,8 @@ def run(command_spec: CommandSpec, address: Address | None, **sources: Any) -> N
     plan = _plan(command_spec, **sources)
     ids = [task.id for _, tasks in plan for task in tasks]
     signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt)
     follower, code = None, 0
     with master_at(address, MASTER_TIMEOUT_S) as master, _spooling(master, ids[1:]) as spooler:
         try:
@@ -138,6 +140,7 @@ def run(command_spec: CommandSpec, address: Address | None, **sources: Any) -> N
                 outcome = _exit_code(follower.to_the_end())
                 code = code or outcome
         except KeyboardInterrupt as stop:
+            signal.alarm(0)
             code = 128 + (stop.args[0] if stop.args else signal.SIGINT)
             _cancel_interrupted(master, ids, follower)
         except BrokenPipeError:
@@ -153,6 +156,9 @@ def run(command_spec: CommandSpec, address: Address | None, **sources: Any) -> N
 
 
 def _interrupt(number: int, _: object) -> None:
+    """Raise again every second until the alarm is turned off, since a finalizer or C code can discard an exception."""
+    signal.signal(signal.SIGALRM, lambda *_: _interrupt(number, None))
+    signal.alarm(1)
     raise KeyboardInterrupt(number)
 
 

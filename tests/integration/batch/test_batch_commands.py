@@ -266,3 +266,22 @@ def test_a_secret_leaves_the_disk_with_its_job_and_a_reported_failure_leaves_its
     assert "goes without MY_API_KEY." in warning and code == 1
     submit(cluster, "--name", "keyed", "--", "true")
     cluster.xparl("wait", "keyed")
+
+
+def test_an_interrupt_that_some_library_discards_still_cancels_the_job(cluster):
+    program = """
+        import contextlib, signal, sys
+        from remote import cli
+        from remote.cli.commands import submit_run_rerun
+
+        def write(fd, data):
+            submit_run_rerun._write = lambda fd, data: None
+            if data.startswith(b"started"):
+                with contextlib.suppress(KeyboardInterrupt):
+                    signal.raise_signal(signal.SIGTERM)
+
+        submit_run_rerun._write = write
+        sys.argv[1:] = ["run", "sh", "-c", "echo started; exec sleep 600"]
+        cli.main()
+    """
+    assert cluster.script(program, check=False, timeout=60).returncode == 128 + signal.SIGTERM
