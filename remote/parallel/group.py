@@ -56,6 +56,8 @@ def group(
             ranks.append(definition.request(Group(name, size, rank, share), quiet=rank > 0, first=first))
         _construct([rank.__xparl_lease__.driver for rank in ranks], definition, name)
     except BaseException:
+        for handle in ranks:  # the client no longer lists a rank that has already ended
+            handle.__xparl_lease__.driver.abandon_construction()
         # Ctrl-C may have struck after a rank was requested, and before its handle was in the list.
         drivers = [driver for driver in definition.client.drivers() if _is_in_group(driver, name)]
         end_all(definition.client, drivers, [], "was ended because its group did not start")
