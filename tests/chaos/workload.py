@@ -16,7 +16,7 @@ import traceback
 from collections import Counter
 
 import remote
-from remote.exceptions import ActorDiedError, ClusterError, RemoteDeserializeError, ResourceError
+from remote.exceptions import ActorDiedError, ClusterError, ResourceError
 
 HANG_S = 90
 CLEAR_FAILURES = (ActorDiedError, ClusterError, ResourceError)
@@ -57,10 +57,7 @@ def exercise(name, rng, journal):
         for (call, payload), future in zip(calls.items(), futures, strict=True):
             try:
                 *answer, life, count = future.get()
-            except (*CLEAR_FAILURES, RemoteDeserializeError) as error:
-                # An actor that starts while it is cut off from its creator cannot be built, and says so.
-                if isinstance(error, RemoteDeserializeError) and "made this actor is not connected" not in str(error):
-                    raise
+            except CLEAR_FAILURES as error:
                 record(journal, type(error).__name__, call)
                 failed = True
                 continue
