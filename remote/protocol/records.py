@@ -150,6 +150,15 @@ class GpuLoad(Record, frozen=True):
     """CUDA may know the GPU by another index than NVML does."""
 
 
+class HeldValues(Record, frozen=True):
+    """The values that a worker holds for one client: how many, and their bytes in memory and on disk."""
+
+    client: Label
+    count: Capacity
+    memory: Capacity
+    disk: Capacity
+
+
 class WorkerLoad(Record, frozen=True):
     cpu_percent: float = 0.0
     memory_used: Amount = 0
@@ -161,6 +170,8 @@ class WorkerLoad(Record, frozen=True):
     machine_cpus: Capacity = 0
     machine_memory: Capacity = 0
     """The whole machine's CPUs and memory, which `cpu_percent` and `memory_used` refer to."""
+    values: tuple[HeldValues, ...] = ()
+    """One entry for each client that owns values on the worker."""
 
 
 class GpuShare(Record, frozen=True):
