@@ -133,13 +133,17 @@ class ActorDefinition:
         return s.CREATE, str(next(self._numbers)), self.payload
 
     def request(
-        self, group: Group | None = None, quiet: bool = False, first: tuple[int, str, Payload] | None = None
+        self,
+        group: Group | None = None,
+        quiet: bool = False,
+        first: tuple[int, str, Payload] | None = None,
+        prefers_worker: str = "",
     ) -> Any:
         """Ask for an actor and return its handle, without waiting.
 
         `first` is a record to send in the constructor's place. The caller must then send `construction()` later.
         """
-        lease = self.client.create(self._job_spec(group), self._blobs)
+        lease = self.client.create(self._job_spec(group, prefers_worker), self._blobs)
         driver, concurrent = lease.driver, self.interface.methods if self.interface.concurrency > 1 else ()
         assert driver.creation
         driver.creation.quiet, driver.creation.pins = quiet, self._pins
@@ -150,7 +154,7 @@ class ActorDefinition:
         driver.begin()
         return handles.new_handle(lease, self._cls)
 
-    def _job_spec(self, group: Group | None) -> JobSpec:
+    def _job_spec(self, group: Group | None, prefers_worker: str) -> JobSpec:
         options = self.options
         return JobSpec(
             id=tokens.new_id(),
@@ -173,4 +177,5 @@ class ActorDefinition:
             follows_client=self._follows,
             if_exists=options.get("if_exists", "error") if "name" in options else "error",
             packages=self._packages,
+            prefers_worker=prefers_worker,
         )

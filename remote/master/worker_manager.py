@@ -358,8 +358,13 @@ class WorkerManager:
         return list(zip(request.jobs, grants, strict=True))
 
     def _candidates(self, request: ResourceRequest, gpus: dict[str, set[str]]) -> Iterator[WorkerCapacity]:
-        """Yield workers, best first. Those where low jobs would meet other jobs come last."""
+        """Yield workers, best first. Those where low jobs would meet other jobs come last, even if preferred."""
         wanted = request.resources
+        preferred = self._capacities.get(request.prefers_worker)
+        if preferred and not preferred.closed and preferred.suits(request):
+            offered = preferred.offer(wanted)
+            if offered and not preferred.crowds(offered):
+                yield preferred
         if self._low_num or wanted.priority == "low":
             for capacity in self._ranking.candidates(wanted, apart=True):
                 grant = capacity.suits(request) and capacity.offer(wanted, gpus.get(capacity.spec.id, ()))

@@ -259,6 +259,8 @@ class JobSpec(Record, frozen=True):
     """What the master does if a live actor of the same user has `name`."""
     packages: Annotated[tuple[RequirementLine, ...], msgspec.Meta(max_length=limits.PACKAGES)] = ()
     """What the worker installs on top of the job's interpreter."""
+    prefers_worker: Label = ""
+    """The id of a worker that gets the job if it has room when the job's turn comes. The job never waits for it."""
 
     @property
     def blobs(self) -> list[str]:

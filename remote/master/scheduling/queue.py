@@ -22,6 +22,13 @@ class ResourceRequest(NamedTuple):
     time_limit_s: float = math.inf
     worker: str = ""
     """The only worker that will do, since the job's checkpoint is there."""
+    prefers_worker: str = ""
+    """The worker to try first. Requests that differ only in this are equal, and share a bucket."""
+
+    @property
+    def shape(self) -> "ResourceRequest":
+        """The request without what tells it apart from equal ones."""
+        return self._replace(jobs=("",) * len(self.jobs), prefers_worker="")
 
 
 @dataclass(eq=False)

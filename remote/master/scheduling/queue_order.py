@@ -31,7 +31,7 @@ def contenders(buckets: Collection[Bucket], workers: Collection[WorkerCapacity],
     use = {user: use_of(user) for user in {bucket.head.user for bucket in buckets}}
     fits: dict[ResourceRequest, bool] = {}
     for bucket in sorted(buckets, key=lambda bucket: (bucket.is_low, use[bucket.head.user], bucket.arrival)):
-        shape = bucket.head._replace(jobs=("",) * len(bucket.head.jobs), user="", program="")
+        shape = bucket.head.shape._replace(user="", program="")
         if shape not in fits:
             fits[shape] = bool(spread(shape, ready, outsiders=True))
         if fits[shape]:

@@ -209,7 +209,7 @@ class JobLifecycle(JobTable):
         if group and not self._manager.is_waiting(job.spec.id):
             return f"waits for the rest of its group: {len(self._groups[group.id])} of {group.size} ranks have asked"
         request = self.request_of(job)
-        shape = request._replace(jobs=("",) * len(request.jobs))
+        shape = request.shape
         if shape not in known:
             reason = self._manager.explain(request)
             holders = _in_use_by([self.running[held] for held in reason.holders], job.program)
@@ -268,7 +268,9 @@ class JobLifecycle(JobTable):
             wanted = replace(spec.resources, has_peers=spec.group.size > 1)
             return ResourceRequest((spec.id,) * spec.group.size, wanted, job.user, job.program, spec.group.per_worker)
         time_limit_s = (spec.command and spec.command.time_limit_s) or math.inf
-        return ResourceRequest((spec.id,), job.resources, job.user, job.program, 0, time_limit_s, job.resume_on)
+        return ResourceRequest(
+            (spec.id,), job.resources, job.user, job.program, 0, time_limit_s, job.resume_on, spec.prefers_worker
+        )
 
     def _enqueue(self, job: Job, save: bool = True) -> None:
         spec = job.spec

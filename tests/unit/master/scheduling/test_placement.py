@@ -5,9 +5,10 @@ from msgspec.structs import replace
 
 from remote.master.scheduling.queue import ResourceRequest
 from remote.master.worker_manager import WorkerManager
+from remote.protocol import messages as m
 from remote.protocol.records import GpuLoad
 from remote.resources import GIB
-from tests.support.decisions import needs, worker_spec
+from tests.support.decisions import Rig, needs, worker_spec
 
 
 class Floor:
@@ -271,3 +272,27 @@ def test_a_request_waits_for_a_first_worker_and_for_it_to_open():
     floor.manager.update_worker("w")
     floor.wait(0)
     assert "a" in floor.running
+
+
+def test_a_preferred_worker_gets_a_job_only_if_it_has_room_when_the_jobs_turn_comes():
+    rig = Rig()
+    small, big, client = rig.worker("small", cpu=1), rig.worker("big", cpu=3), rig.owner.again().attach()
+    for job, preferred in zip("abcdef", ["small", "small", "gone", "", "small", "big"], strict=True):
+        client.submit(job, prefers_worker=preferred)
+    assert [rig.job(job).grant.worker for job in "abcd"] == ["small", "big", "big", "big"]
+    assert len(rig.cluster.manager.buckets()) == 1
+    big.end("b")
+    small.end("a")
+    assert [rig.job(job).grant.worker for job in "ef"] == ["big", "small"]
+
+
+def test_a_preferred_worker_is_passed_over_if_it_drains_or_would_preempt_a_job():
+    rig = Rig()
+    client = rig.owner.again().attach()
+    rig.worker("busy", cpu=1)
+    client.submit("low", needs(cpu=1, priority="low"))
+    rig.worker("draining"), rig.worker("free")
+    rig.owner.ask(m.Drain("draining", True))
+    client.submit("a", prefers_worker="busy")
+    client.submit("b", prefers_worker="draining")
+    assert [rig.job(job).grant.worker for job in "ab"] == ["free", "free"]
