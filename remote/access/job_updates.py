@@ -17,6 +17,13 @@ from remote.transport.session import expect, master_target
 from remote.transport.sockets import new_context
 
 _ANSWER_TIMEOUT_S = 5.0
+_PING_S = 2.0
+"""How often the master is asked for a sign of life. The kernel keeps a frozen master's connection open."""
+_LONGEST_STEP_S = 0.5
+
+
+class MasterSilent(TransportError):
+    """The connection is open, but the master has left a question unanswered for some seconds."""
 
 
 class JobUpdates:
@@ -29,6 +36,7 @@ class JobUpdates:
         self._states: dict[str, JobState] = {}
         self._connection: Connection | None = None
         self._cleanup = contextlib.ExitStack()
+        self._pinged_at, self._awaits_answer = 0.0, False
 
     def follow(self, ids: Iterable[str]) -> None:
         new = set(ids) - self._followed
@@ -42,9 +50,11 @@ class JobUpdates:
         """
         deadline = time.monotonic() + timeout_s
         try:
-            self._send_unsent(self._connection or self._connect())
+            connection = self._connection or self._connect()
+            self._send_unsent(connection)
             while not self._states and time.monotonic() < deadline:
-                self._loop.step(min(deadline - time.monotonic(), 3600))
+                self._loop.step(min(deadline - time.monotonic(), _LONGEST_STEP_S))
+                self._ping(connection)
             count = -1
             while count < len(self._states):  # one step reads only a part of a long run of updates
                 count = len(self._states)
@@ -63,7 +73,22 @@ class JobUpdates:
         self._connection = Connection(self._loop, context, target, self._peer, self._receive, self._receive)
         self._cleanup.callback(self._connection.close)
         self._unsent = list(self._followed)
+        self._pinged_at, self._awaits_answer = time.monotonic(), False
         return self._connection
+
+    def _ping(self, connection: Connection) -> None:
+        """Ask for a sign of life if one is due, and raise if the last request has gone unanswered."""
+        since_s = time.monotonic() - self._pinged_at
+        if self._awaits_answer and since_s > _ANSWER_TIMEOUT_S:
+            self._loop.step(0)  # The answer may have come while this process was suspended.
+            if self._awaits_answer:
+                raise MasterSilent(f"{self._peer} does not answer", "unreachable")
+        elif not self._awaits_answer and since_s > _PING_S:
+            self._pinged_at, self._awaits_answer = time.monotonic(), True
+            connection.send(m.Hello(), self._note_answer)
+
+    def _note_answer(self, _: m.Message | ClusterError) -> None:
+        self._awaits_answer = False
 
     def _send_unsent(self, connection: Connection) -> None:
         """Send each piece only when the last is answered, so that the master serves others in between."""
@@ -74,7 +99,7 @@ class JobUpdates:
             deadline = time.monotonic() + _ANSWER_TIMEOUT_S
             while not answers:
                 if time.monotonic() > deadline:
-                    raise TransportError(f"{self._peer} does not answer", "unreachable")
+                    raise MasterSilent(f"{self._peer} does not answer", "unreachable")
                 self._loop.step(0.5)
             expect(answers[0], m.Done)
 

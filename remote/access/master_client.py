@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from remote.access import find_master
-from remote.access.job_updates import JobUpdates
+from remote.access.job_updates import JobUpdates, MasterSilent
 from remote.exceptions import ClusterError
 from remote.protocol import limits
 from remote.protocol import messages as m
@@ -56,8 +56,8 @@ class MasterClient:
     def upload(self, digest: str, data: bytes) -> None:
         self._retry(lambda session: session.upload(digest, data))
 
-    def _retry(self, action: Callable[[Session], T]) -> T:
-        since, noted, backoff = None, False, Backoff()
+    def _retry(self, action: Callable[[Session], T], noted: bool = False) -> T:
+        began, since, backoff = time.monotonic(), None, Backoff()
         while True:
             try:
                 self._session = self._session or Session.with_master(self.access.address, self.access.token)
@@ -71,11 +71,14 @@ class MasterClient:
                 absent_s = time.monotonic() - since
                 if error.kind == "denied" or absent_s >= self.timeout_s:
                     raise
-                if absent_s > _QUIET_ABSENCE_S and not noted:
+                if time.monotonic() - began > _QUIET_ABSENCE_S and not noted:
                     noted = True
-                    limit = f" up to {format_duration(self.timeout_s)}" if self.timeout_s < float("inf") else ""
-                    self.note(f"The master at {self.access.address} is away. Waiting{limit} for it to come back.")
+                    self._note_absence()
             time.sleep(backoff.next_delay_s())
+
+    def _note_absence(self) -> None:
+        limit = f" up to {format_duration(self.timeout_s)}" if self.timeout_s < float("inf") else ""
+        self.note(f"The master at {self.access.address} is away. Waiting{limit} for it to come back.")
 
     def find(self, texts: Sequence[str], classes: bool = False) -> list[str]:
         """Return the ids that these ids, id prefixes and names stand for. With `classes`, class names count too."""
@@ -91,8 +94,12 @@ class MasterClient:
         self._updates.follow(ids)
         try:
             return self._updates.wait(timeout_s)
-        except TransportError:
-            self.ask(m.Hello(), m.Welcome)  # this waits until the master is back
+        except TransportError as error:
+            is_silent = isinstance(error, MasterSilent) and self.timeout_s > 0
+            if is_silent:
+                self._note_absence()
+            # This waits until the master is back.
+            self._retry(lambda session: session.ask(m.Hello(), m.Welcome), noted=is_silent)
             return {}
 
     def explain(self, job: str) -> m.Explanation:

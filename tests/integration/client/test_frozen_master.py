@@ -1,7 +1,14 @@
 """A master that is stopped, not dead, keeps its connections open. No wait depends on it for ever."""
 
+import select
+import subprocess
+
+import psutil
+import pytest
+
 from tests.support.console import Console
 from tests.support.faults import QUICK, frozen, kill, until_workers
+from tests.support.waiting import until
 
 
 def test_no_wait_outlasts_its_limit_and_the_master_is_told_everything_when_it_wakes(machine):
@@ -25,3 +32,16 @@ def test_no_wait_outlasts_its_limit_and_the_master_is_told_everything_when_it_wa
     assert client("others = start(), start(); outcomes([each.add(1) for each in (survivor, *others)])") == [3, 1, 1]
     client.exit()
     machine.until_all_free()
+
+
+@pytest.mark.long
+def test_a_command_that_waits_for_a_job_says_that_the_master_is_away_and_then_goes_on(machine):
+    machine.start("--cpu_num", 1)
+    job = machine.xparl("submit", "--", "sh", "-c", "until test -e go; do sleep 0.1; done").stdout.strip()
+    waiting = machine.spawn("-m", "remote", "wait", job, stderr=subprocess.PIPE)
+    # One connection carries the questions. The second, on which the job is followed, is made last.
+    until(lambda: len(psutil.Process(waiting.pid).net_connections()) == 2, "the command to follow the job")
+    with frozen(*machine.daemons("master")):
+        assert select.select([waiting.stderr], [], [], 60)[0] and "is away" in waiting.stderr.readline()
+    machine.write("go", "")
+    assert waiting.wait(60) == 0
