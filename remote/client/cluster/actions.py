@@ -56,7 +56,7 @@ class Do(enum.Enum):
     NOTE_LOCATED = "wake those who wait to know where the actor runs"
     NOTE_UNLOCATED = "have them wait again"
     NOTE_FREED = "wake those who wait for the actor's resources to be free"
-    GREET = "connect to a restarted actor even with no call to make, since it has questions for its creator"
+    GREET = "connect to the actor even with no call to make, since it may have questions for its creator"
     READ_REPLIES = "read the connection from now on, even if no caller waits on it"
     HANG_UP = "take the replies that have come, and close the connection or stop making it"
     ABANDON_CONSTRUCTOR = "do not print the constructor's error if nobody reads it"

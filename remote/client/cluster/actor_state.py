@@ -44,6 +44,10 @@ class Calls(Protocol):
     def is_awaited(self) -> bool:
         """Somebody is held up until the actor starts."""
 
+    @property
+    def is_mirrored(self) -> bool:
+        """The running attempt asks this client for files whenever it needs one."""
+
 
 class ActorState:
     """`spec` is the actor's request if this client creates it, and None if the handle came from elsewhere."""
@@ -176,6 +180,7 @@ class ActorState:
             self._attempt_ended(update.ended_attempt, update.ending, final)
         if update.route and not self.location.is_reported_ended(update.route):
             self._attempt_runs(update.route)
+            self._decide_if_unreachable(update.worker_is_away)
         if final:
             self._free()
             if self._spec or self.stopping:
@@ -193,6 +198,17 @@ class ActorState:
         self._proceed()
         if self._spec or self.stopping:
             self._cancel_if_unusable()
+
+    def _decide_if_unreachable(self, worker_is_away: bool) -> None:
+        """The master gives up on a worker that stays away and then restarts the actor, so the calls wait for that."""
+        phase = self.phase
+        if not (isinstance(phase, p.Connecting) and phase.error):
+            return
+        if worker_is_away:
+            phase.error, phase.unanswered_s = None, 0.0
+        else:
+            self._do(Do.HANG_UP)
+            self._fail_unsent(phase.error)
 
     # Events from the worker and from the connection
 
@@ -213,9 +229,21 @@ class ActorState:
         self._has_unsent = False
         self._enter(p.Connected(relayed))
 
-    def unreachable(self, text: str) -> None:
-        self._has_unsent = False
-        self._lose_calls(a.FailCalls("unsent", ErrorSpec(ClusterError, text)))
+    def unreachable(self, text: str, is_denied: bool) -> None:
+        """`is_denied` says that the actor has refused the token, so that trying again is of no use."""
+        phase, route, error = self.phase, self.location.route, ErrorSpec(ClusterError, text)
+        if is_denied or route is None or not isinstance(phase, p.Connecting):
+            self._fail_unsent(error, greets=False)
+        elif not phase.for_calls:  # a call that was made meanwhile gets a whole timeout of its own
+            phase.for_calls = self._waits_to_send()
+            self._do(a.ConnectToActor(route))
+        elif self._would_restart(route) and phase.unanswered_s <= self.locate_timeout_s:
+            phase.error = error
+            phase.unanswered_s += route.place.silence_s
+            self._master.tell(m.Follow(self.job))
+            self._do(a.ConnectToActor(route))
+        else:
+            self._fail_unsent(error)
 
     def connection_broke(self, why: str) -> None:
         if isinstance(self.phase, p.Draining):
@@ -275,8 +303,8 @@ class ActorState:
         elif route or self._start_wait or not (self._calls.has_calls or self._calls.is_constructing):
             self._master_absent_s = 0.0
         elif self._master_absent_s > self.locate_timeout_s:
-            self._master_absent_s, self._has_unsent = 0.0, False
-            self._lose_calls(a.FailCalls("unsent", self.not_located()))
+            self._master_absent_s = 0.0
+            self._fail_unsent(self.not_located())
 
     # Transitions
 
@@ -300,10 +328,20 @@ class ActorState:
             if self._spec and (route.attempt > 1 or not self._calls.is_constructing):
                 self._do(Do.GREET)
         if isinstance(self.phase, p.Unconnected) and self._has_unsent:
-            self._enter(p.Connecting())
+            self._enter(p.Connecting(self._waits_to_send()))
             self._do(a.ConnectToActor(route))
 
-    def _lose_calls(self, failing: a.FailCalls) -> None:
+    def _waits_to_send(self) -> bool:
+        return self._calls.has_calls or self._calls.is_constructing or self.stopping
+
+    def _would_restart(self, route: Route) -> bool:
+        return not self.stopping and self._restarts.decide("lost", retries_used=route.attempt - 1) != "stop"
+
+    def _fail_unsent(self, error: ErrorSpec, greets: bool = True) -> None:
+        self._has_unsent = False
+        self._lose_calls(a.FailCalls("unsent", error), greets)
+
+    def _lose_calls(self, failing: a.FailCalls, greets: bool = True) -> None:
         """The handle stays usable, unless the actor now cannot be built or told to stop."""
         if self._calls.is_constructing or self.stopping:
             self.give_up(failing.error)
@@ -311,6 +349,9 @@ class ActorState:
         self._do(failing)
         if not isinstance(self.phase, p.Locating):
             self._enter(p.Unconnected())
+            # A restarted actor may still be starting. Like a mirrored one, it then waits until its creator is back.
+            if greets and self._spec and (self._restarts.retries or self._calls.is_mirrored):
+                self._do(Do.GREET)
         self._proceed()
 
     def _attempt_ended(self, attempt: int, ending: Ending, final: bool) -> None:

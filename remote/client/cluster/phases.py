@@ -30,8 +30,15 @@ class Unconnected:
     """An attempt is known to run, and there is nothing to send to it."""
 
 
-class Connecting:
+class Connecting(Struct):
     """There is something to send, and a connection is being made."""
+
+    for_calls: bool
+    """False if the creator began to connect only so that the actor can ask it questions."""
+    error: ErrorSpec | None = None
+    """The actor has proved unreachable. The calls get this error unless the master says that the worker is away."""
+    unanswered_s: float = 0.0
+    """About how long the master has left that question open."""
 
 
 class Connected(Struct):

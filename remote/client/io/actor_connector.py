@@ -19,13 +19,16 @@ from remote.transport.sockets import CONNECT_TIMEOUT_S, HANDSHAKE_TIMEOUT_S, Err
 
 @dataclass
 class ActorConnector:
-    """`on_open` is told whether the connection is relayed. `on_error` gets words that complete "The actor ..."."""
+    """`on_open` is told whether the connection is relayed.
+
+    `on_error` gets words that complete "The actor ...", and whether the actor has refused the token.
+    """
 
     cluster: ClusterDriver
     call_queue: CallQueue
     job: str
     on_open: Callable[[bool], None]
-    on_error: Callable[[str], None]
+    on_error: Callable[[str, bool], None]
     channel: CallerChannel | None = None
     """This object must close the channel, even after the call queue has found it broken."""
     _attempt: RoutedDial | Timer | None = None
@@ -59,11 +62,12 @@ class ActorConnector:
             delay_s = backoff.next_delay_s()
             total_s = 0.0 if accepted else failing_s + min(took_s, longest_s) + delay_s
             if kind == "denied":
-                self.on_error("refused this client's token: the actor is another user's, or the token was revoked")
+                why = "the actor is another user's, or the token was revoked"
+                self.on_error(f"refused this client's token: {why}", True)
             elif failing_s and total_s > route.place.silence_s:
                 where = f"{target.endpoint.partition('://')[2]} on {route.worker.hostname}"
                 relay = f" (through the relay: {approach.trouble})" if approach.trouble else ""
-                self.on_error(f"is unreachable at {where}{relay}. `xparl doctor` checks the ports")
+                self.on_error(f"is unreachable at {where}{relay}. `xparl doctor` checks the ports", False)
             else:
                 self._attempt = cluster.io_thread.loop.later(delay_s, lambda: self._dial(route, backoff, total_s))
 

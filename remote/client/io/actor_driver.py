@@ -121,6 +121,10 @@ class ActorDriver:
     def is_awaited(self) -> bool:
         return self.creation is not None and not self.creation.quiet
 
+    @property
+    def is_mirrored(self) -> bool:
+        return self.questions.mirrored is not None
+
     def wait_reason(self) -> str:
         """Say why a call has no outcome yet."""
         return WAIT_REASONS.get(type(self.state.phase), "")

@@ -56,6 +56,6 @@ class Breakpoints:
 
     def _ask_creator(self, question: str, *args: Any) -> Any:
         try:
-            return self._questions.ask(question, *args)
+            return self._questions.ask_if_connected(question, *args)
         except Absent:
             return Reply("no_terminal")

@@ -174,6 +174,16 @@ class CallServer:
                 self._reject(caller, "wrong token: it has been revoked")
             self._service()
 
+    def reject_waiting_callers(self, why: str, but_not: str) -> None:
+        """Fail the calls that run or are queued, by breaking their callers' connections. `but_not` names a caller."""
+        with self._lock:
+            waiting = {*self.callers_being_served(), *(caller for caller, _ in self._calls)}
+            rejected = {caller for caller in waiting if caller.name != but_not and not caller.gone}
+            for call in [call for call in self._calls if call[0] in rejected]:
+                self._calls.remove(call)
+            for caller in rejected:
+                self._reject(caller, why)
+
     def close(self, linger_ms: int) -> None:
         with self._lock:
             self._channel.close(linger_ms)

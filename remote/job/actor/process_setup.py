@@ -42,8 +42,10 @@ def enter_project(context: Context, spawn: job_messages.Spawn, questions: Questi
     if context.near_variables is not None:
         _set_variables(context, context.near_variables, [])
         return _enter(context, spawn, None)
-    detached_timeout_s = 10 if spawn.attempt == 1 else _DETACHED_TIMEOUT_S
-    questions.await_creator(detached_timeout_s if context.unaided else spawn.settings.client_timeout_s)
+    if context.unaided:
+        questions.await_creator(10 if spawn.attempt == 1 else _DETACHED_TIMEOUT_S)
+    else:  # The timeout is longer than the master's, so that the callers of a dead creator's actor are told the cause.
+        questions.depend_on_creator(spawn.settings.client_timeout_s + spawn.settings.connection_timeout_s)
     is_near = _is_shared(context, context.cwd, questions)
     far_roots = list(context.roots)
     if is_near:  # The first root is the working folder, which has just been tested.
@@ -54,8 +56,7 @@ def enter_project(context: Context, spawn: job_messages.Spawn, questions: Questi
         _set_variables(context, *questions.ask("arrived", is_near, is_mirrored))
         first = questions.ask("changes", far_roots, 0) if is_mirrored else None
     except Absent:
-        if context.unaided is None:
-            raise
+        assert context.unaided is not None
         _set_variables(context, *context.unaided[:2])
         entries = (TreeEntry(*entry) for entry in context.unaided[3])
         first = 0, [entry for entry in entries if not is_near or project.is_in_any(entry.path, far_roots)]

@@ -51,4 +51,6 @@ class Followers:
     def _update(self, job: Job, state_only: bool) -> m.JobUpdate:
         if state_only:
             return m.JobUpdate(job.spec.id, job.state)
-        return m.JobUpdate(job.spec.id, job.state, self.route(job), job.ending, job.ended_attempt)
+        route = self.route(job)
+        is_away = route is not None and not self._workers[route.worker.id].peer
+        return m.JobUpdate(job.spec.id, job.state, route, job.ending, job.ended_attempt, is_away)

@@ -57,6 +57,8 @@ class JobUpdate(Message):
     route: Route | None = None
     ending: Ending | None = None
     ended_attempt: int = 0
+    worker_is_away: bool = False
+    """The master has no connection to the route's worker, and will give up on the attempt unless that returns."""
 
 
 class Cancel(Message):

@@ -121,3 +121,30 @@ def test_a_stale_attempt_leaves_its_successors_files_alone(machine):
     until_gone([stale])
     until_workers(machine, 2)
     assert client("""a.run("os.path.exists('subject.py')").get()""")
+
+
+def test_a_restarted_actor_waits_for_its_creator_and_other_callers_are_told_why(machine):
+    machine.start("--cpu_num", 1, "--worker_timeout", 2, "--client_timeout", 2)
+    creator, other = Console(machine), Console(machine)
+    pid = creator("a = start(name='phoenix', max_restarts=1); a.pid().get()")
+    other("a = remote.get_actor('phoenix'); a.add(1).get()")
+    with frozen(psutil.Process(creator.process.pid)):
+        kill(psutil.Process(pid))
+        until(lambda: other("remote.info(a).restarts"), "the restart")
+        error = other.error("a.add(100).get()")
+    assert error.startswith("ClusterError") and "needs the program that made it" in error
+    assert [other("a.add(1).get()"), creator("a.add(1).get()")] == [1, 2]
+
+
+@pytest.mark.long
+def test_a_call_waits_for_the_restart_after_the_master_and_the_worker_were_both_killed(machine):
+    flags = "--cpu_num", 1, "--worker_timeout", 2
+    port = machine.start(*flags).rpartition(":")[2]
+    client = Console(machine)
+    actor = psutil.Process(client("a = start(name='kept', detached=True, max_restarts=1); a.pid().get()"))
+    kill(*machine.daemons("master"))
+    kill(*machine.daemons("worker"))
+    until_gone([actor])
+    machine.start(*flags, port=int(port))
+    assert Console(machine)("remote.get_actor('kept').add(1).get()") == 1
+    assert client("a.add(1).get()") == 2

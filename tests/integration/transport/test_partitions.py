@@ -81,6 +81,17 @@ def test_a_connection_cut_while_both_reach_the_master_fails_pending_calls_and_re
     assert "is relayed by the master" in client.output
 
 
+def test_a_far_actor_gets_its_creators_files_after_their_idle_connection_was_cut(network, client):
+    head, node, laptop = network.hosts
+    other = Console(head)
+    client("a = start(name='reader'); a.add(1).get()")
+    other("a = remote.get_actor('reader'); a.add(1).get()")
+    network.cut(node, laptop)
+    laptop.write("written_later.txt", "news")
+    assert other("""a.run("Path('written_later.txt').read_text()").get()""") == "news"
+    other.exit()
+
+
 def test_an_actor_that_cannot_be_reached_can_still_be_destroyed(network, client):
     _, node, laptop = network.hosts
     process = node.process(client("a = start(); a.pid().get()"))

@@ -72,10 +72,10 @@ class WriteBack:
         still_open = {mirror.paths.home(path) for path in _open_for_writing()} if files or mirror.appending else set()
         # A file that is still open waits, unless it is only being appended to.
         files = [f for f in files if f.receipt and (f.receipt.appending or os.fsdecode(f.name) not in still_open)]
+        self._is_due = True  # If the client cannot take the files now, the next call tries again.
         try:
             taken, error = mirror.questions.ask("take", files) if files else ([], None)
         except Absent:
-            self._is_due = True
             self._warn_that_creator_left(caller)
             return
         self._is_due = False

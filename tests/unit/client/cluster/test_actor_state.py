@@ -17,10 +17,10 @@ def route(worker, attempt=1):
     return Route(attempt, WorkerSpec(worker, worker, 1, 1, 1), Place(1, silence_s=4))
 
 
-def running(max_restarts):
+def running(max_restarts, has_calls=False, is_mirrored=False):
     master = Attachment("master", m.Attach("client", 1))
     master.attached = True
-    calls = SimpleNamespace(has_calls=False, is_constructing=False, is_awaited=True)
+    calls = SimpleNamespace(has_calls=has_calls, is_constructing=False, is_awaited=True, is_mirrored=is_mirrored)
     actor = ActorState(master, calls, "job", max_restarts, None, JobSpec("job", "Actor", Resources()))
     actor.handle(m.JobUpdate("job", "running", route("first")))
     return master, actor
@@ -65,3 +65,46 @@ def test_a_returning_master_is_told_which_actors_it_had_already_ended():
     actor.handle(m.JobUpdate("job", "succeeded", ending=Ending("finished", "was stopped"), ended_attempt=1))
     master.repeat_requests()
     assert master.actions[-1] == ("", a.TellMaster(m.CancelJobs(["job"])))
+
+
+def failed_calls(master):
+    return [action.which for _, action in master.actions if isinstance(action, a.FailCalls)]
+
+
+@pytest.mark.parametrize("max_restarts, is_mirrored, greets", [(1, False, True), (0, True, True), (0, False, False)])
+def test_a_creator_connects_again_to_an_actor_that_may_have_questions(max_restarts, is_mirrored, greets):
+    master, actor = running(max_restarts, is_mirrored=is_mirrored)
+    actor.call_queued()
+    actor.connected(relayed=False)
+    actor.connection_broke("cut")
+    master.actions.clear()
+    actor.tick(3)
+    assert (("job", a.Do.GREET) in master.actions) == greets
+
+
+def test_a_creator_with_no_call_keeps_dialling_unless_it_is_denied():
+    master, actor = running(max_restarts=1)
+    actor.call_queued()
+    actor.unreachable("is unreachable", is_denied=False)
+    assert master.actions[-1] == ("job", a.ConnectToActor(route("first"))) and not failed_calls(master)
+    master.actions.clear()
+    actor.unreachable("refused the token", is_denied=True)
+    assert isinstance(actor.phase, phases.Unconnected) and ("job", a.Do.GREET) not in master.actions
+
+
+@pytest.mark.parametrize("worker_is_away", [True, False])
+def test_calls_to_an_unreachable_actor_wait_only_if_it_may_be_restarted_soon(worker_is_away):
+    master, actor = running(max_restarts=1, has_calls=True)
+    actor.call_queued()
+    actor.unreachable("is unreachable", is_denied=False)
+    assert not failed_calls(master)
+    actor.handle(m.JobUpdate("job", "running", route("first"), worker_is_away=worker_is_away))
+    assert failed_calls(master) == ([] if worker_is_away else ["unsent"])
+
+
+def test_calls_to_an_unreachable_actor_do_not_wait_for_ever_for_the_master():
+    master, actor = running(max_restarts=1, has_calls=True)
+    actor.call_queued()
+    for _ in range(int(actor.locate_timeout_s / 4) + 2):
+        actor.unreachable("is unreachable", is_denied=False)
+    assert failed_calls(master) == ["unsent"]
