@@ -8,15 +8,15 @@ import importlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from remote.access import find_master
 from remote.client import hosted_actor
-from remote.client.embedded import EmbeddedCluster
+from remote.client.embedded import EmbeddedCluster, EmbeddedSize
 from remote.client.output import notice
 from remote.exceptions import ClusterError
-from remote.resources import UNIT, parse_count, parse_duration
+from remote.resources import UNIT, parse_count, parse_custom, parse_duration
 from remote.system.host import Address
 
 if TYPE_CHECKING:
@@ -82,13 +82,15 @@ def connect(
     token: str | None = None,
     cpu_num: float | None = None,
     gpu_num: int | None = None,
+    resources: Mapping[str, float] | None = None,
     show_logs: bool = True,
     setup: Callable[[], object] | None = None,
 ) -> Client:
     """Join a cluster.
 
     With no address it uses `XPARL_ADDRESS`, else the cluster that this user runs on this machine, else the one from
-    `xparl login`, else a private embedded cluster. `cpu_num` or `gpu_num` asks for an embedded one of that size.
+    `xparl login`, else a private embedded cluster. `cpu_num`, `gpu_num` or `resources` asks for an embedded one that
+    offers that much. `resources` gives the amounts of custom resources, as in `{"licence": 1}`.
     `distributed_files` names files, folders or globs that a worker needs at once if it does not share this folder.
     `setup()` runs in each new actor, before its class is loaded.
     """
@@ -96,10 +98,14 @@ def connect(
     if not (setup is None or callable(setup)):
         raise TypeError(f"setup must be a function, not {setup!r}")
     select_files = functools.partial(_select_files, distributed_files, setup)
-    size = None if cpu_num is None else parse_count(cpu_num, "cpu_num"), _gpu_count(gpu_num)
-    sized = size != (None, None)
+    size = EmbeddedSize(
+        None if cpu_num is None else parse_count(cpu_num, "cpu_num"),
+        _gpu_count(gpu_num),
+        None if resources is None else parse_custom(resources, "resources"),
+    )
+    sized = size != EmbeddedSize()
     if sized and master_address is not None:
-        raise ValueError("cpu_num and gpu_num give the size of an embedded cluster, so they cannot go with an address")
+        raise ValueError("cpu_num, gpu_num and resources describe an embedded cluster, so cannot go with an address")
     if not isinstance(master_address, str | None):
         raise TypeError(f"connect takes the cluster's address as text, 'HOST:PORT', not {master_address!r}")
     address = None if master_address is None else Address.parse(master_address)
@@ -159,8 +165,8 @@ def _join(
     return core
 
 
-def _embed(size: tuple[int | None, int | None], select_files: _SelectFiles, show_logs: bool) -> ClientCore:
-    embedded = EmbeddedCluster(*size)
+def _embed(size: EmbeddedSize, select_files: _SelectFiles, show_logs: bool) -> ClientCore:
+    embedded = EmbeddedCluster(size)
     try:
         file_selection = select_files(None)
         # This loads most of the client during time that would otherwise be spent waiting.
@@ -191,8 +197,8 @@ def get_global_client() -> Client:
 
 
 def current_core() -> ClientCore:
-    global current
     """Return the working part of the global client, which is what the rest of the package uses."""
+    global current
     if client := current:
         return client
     with _lock:

@@ -15,16 +15,24 @@ from remote.client.output import notice
 from remote.credentials.tokens import Token
 from remote.exceptions import ClusterError
 from remote.home import subprocesses
+from remote.resources import Custom
 from remote.system.host import LOOPBACK, Address
 
 _CREDENTIALS = "XPARL_TOKEN", find_master.JOB_TOKEN, find_master.JOB_CALL_SECRET
 
 
+class EmbeddedSize(msgspec.Struct):
+    """What the cluster's worker offers. None stands for all of the machine's CPUs or GPUs, and no custom resource."""
+
+    cpu: int | None = None
+    gpu_num: int | None = None
+    custom: Custom | None = None
+
+
 class EmbeddedRequest(msgspec.Struct):
     parent_pid: int
     folder: bytes
-    cpu: int | None
-    gpu_num: int | None
+    size: EmbeddedSize
 
 
 class EmbeddedReady(msgspec.Struct):
@@ -46,13 +54,13 @@ def remove_keeping_unfetched(folder: Path, lasting: Path) -> None:
 class EmbeddedCluster:
     """Starts the cluster without waiting for it. The cluster ends when this process does, however that happens."""
 
-    def __init__(self, cpu: int | None, gpu_num: int | None) -> None:
+    def __init__(self, size: EmbeddedSize) -> None:
         if sys.platform != "linux":
             raise ClusterError("workers, the embedded one too, need Linux. Give connect() the address of a cluster")
-        self.size = cpu, gpu_num
+        self.size = size
         self._folder = tempfile.mkdtemp(prefix="xparl-embedded-")
         command, folder = subprocesses.own_command("remote.launch.embedded")
-        request = msgspec.json.encode(EmbeddedRequest(os.getpid(), os.fsencode(self._folder), cpu, gpu_num))
+        request = msgspec.json.encode(EmbeddedRequest(os.getpid(), os.fsencode(self._folder), size))
         self._process = subprocess.Popen(
             [*command, request],
             cwd=folder,

@@ -70,9 +70,11 @@ def _serve(request: EmbeddedRequest, folder: Path, preforked: PreforkedTemplate 
     threading.Thread(target=_run_master, args=(master.run, master_ended), name="xparl-master", daemon=True).start()
     access = Access(master.address, master.token, master.token.secret)
     welcome = Welcome("", "owner", settings, host.machine_id(), VERSION, time.time())
+    size = request.size
     options = WorkerOptions(
-        cpu=request.cpu,
-        gpu_num="all" if request.gpu_num is None else request.gpu_num,
+        cpu=size.cpu,
+        gpu_num="all" if size.gpu_num is None else size.gpu_num,
+        custom=size.custom or (),
         package_cache=str(locations.host_folder() / "packages"),  # The next program need not install them again.
     )
     worker = Worker(access, welcome, options, folder)
@@ -88,8 +90,8 @@ def _serve(request: EmbeddedRequest, folder: Path, preforked: PreforkedTemplate 
 
     signal.signal(signal.SIGTERM, lambda *_: worker.stop())
     threading.Thread(target=watch_parent, name="xparl-parent", daemon=True).start()
-    offer = describe_offer(worker.spec.cpu, worker.spec.gpus)
-    remarks = worker.remarks if request.gpu_num != 0 else []
+    offer = describe_offer(worker.spec.cpu, worker.spec.gpus, worker.spec.custom)
+    remarks = worker.remarks if size.gpu_num != 0 else []
     linux.trim_heap()
     worker.run(
         lambda: _answer(EmbeddedReady("", master.port, master.token.reveal(), offer, remarks)), check_template=False

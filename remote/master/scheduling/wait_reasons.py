@@ -14,6 +14,8 @@ from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.protocol import gpu_memory
 from remote.resources import UNIT, Resources, as_number, format_count, format_custom, format_duration, format_size
 
+_HOW_TO_OFFER = "workers offer custom resources with --resources, and an embedded cluster with connect(resources=...)"
+
 
 class Reason(NamedTuple):
     kind: Literal["no_workers", "never", "launching", "closed", "reserved", "busy"]
@@ -128,7 +130,7 @@ def _lack(wanted: Resources, workers: Collection[WorkerCapacity]) -> str:
         most = max(dict(worker.spec.custom).get(name, 0) for worker in named)
         if not most:
             others = {other for worker in named for other, _ in worker.spec.custom}
-            advice = f"there are: {_some(others)}" if others else "workers offer custom resources with --resources"
+            advice = f"there are: {_some(others)}" if others else _HOW_TO_OFFER
             return f"{who} offers {name!r} ({advice})"
         if amount > most:
             return f"{who} has more than {format_custom(name, most)}"

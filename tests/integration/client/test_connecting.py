@@ -61,6 +61,8 @@ def test_an_actor_needs_a_connection():
     ("arguments", "kind", "text"),
     [
         ({"master_address": "127.0.0.1:1", "cpu_num": 2}, ValueError, "cannot go with an address"),
+        ({"master_address": "127.0.0.1:1", "resources": {"licence": 1}}, ValueError, "cannot go with an address"),
+        ({"resources": ["licence"]}, TypeError, "must map names to amounts"),
         ({"cpu_num": -1}, ValueError, "cpu_num"),
         ({"gpu_num": 0.5}, ValueError, "whole number"),
         ({"master_address": "127.0.0.1:port"}, ValueError, "127.0.0.1:port"),

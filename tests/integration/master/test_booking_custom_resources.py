@@ -49,6 +49,12 @@ def test_commands_and_actors_take_turns_at_a_licence(machine):
     assert "no worker offers 'license' (there are: fpga, licence)" in machine.script(PROGRAM).stdout
 
 
+def test_an_embedded_cluster_offers_what_connect_names(machine):
+    offer = 'remote.connect(cpu_num=4, resources={"licence": 1, "fpga": 2})'
+    done = machine.script(PROGRAM.replace("remote.connect()", offer))
+    assert "4 CPUs, 2 of 'fpga', 1 of 'licence'" in done.stderr and "no worker offers 'license'" in done.stdout
+
+
 @pytest.mark.parametrize("command", ["connect", "submit"])
 @pytest.mark.parametrize("text", ["licence", "a=x", "a=-1", "a=nan", "a=1,a=2", "cpu=1", "=1", '{"a": "1"}', "{a"])
 def test_a_bad_flag_is_refused_before_anything_starts(command, text):
