@@ -15,6 +15,7 @@ __all__ = [
     "RemoteError",
     "RemoteSerializeError",
     "ResourceError",
+    "ValueLostError",
 ]
 
 
@@ -50,6 +51,10 @@ class RemoteDeserializeError(RemoteError):
 
 class ActorDiedError(RemoteError):
     """The actor's process ended before it answered."""
+
+
+class ValueLostError(RemoteError):
+    """A shared value was lost with the worker that held it, and cannot be computed again."""
 
 
 class ResourceError(Exception):

@@ -11,7 +11,7 @@ import click
 
 from remote.cli.flags import Parsed, duration, resources_option, time_option
 from remote.home import locations
-from remote.resources import parse_count, parse_custom
+from remote.resources import parse_count, parse_custom, parse_size
 from remote.system.host import Address
 from remote.worker.options import WorkerOptions
 
@@ -84,6 +84,11 @@ _OPTIONS = (
         metavar="N",
         help="The most jobs at once.  [default: 256, or the CPU count if that is more]",
     ),
+    click.option(
+        "--value_memory",
+        type=Parsed("SIZE", lambda text: parse_size(text, "it")),
+        help="Memory for shared values. The rest go to the disk.  [default: 30% of the memory]",
+    ),
     click.option("--advertise", type=Parsed("IP", _advertised), help="The address at which others reach this worker."),
     click.option(
         "--port_range",
@@ -126,6 +131,7 @@ def worker_flags(command: Callable[..., None]) -> Callable[..., None]:
             preload=given.pop("preload"),
             keep_s=given.pop("keep"),
             idle_timeout_s=given.pop("idle_timeout") or 0.0,
+            value_memory=given.pop("value_memory"),
             custom=parse_custom(given.pop("resources"), "--resources"),
         )
         command(flags=Flags(options, given.pop("state_dir"), given.pop("foreground"), given.pop("debug")), **given)

@@ -14,7 +14,7 @@ from typing import Any, Union
 import msgspec
 
 from remote.job_protocol.container import Container
-from remote.protocol.records import Cause, Settings
+from remote.protocol.records import Cause, Id, Settings, WorkerSpec
 
 _MESSAGE_BYTES = 210_000
 _NOT_INHERITED = (b"XPARL_TOKEN", b"XPARL_JOB_", b"XPARL_PORT")
@@ -138,6 +138,31 @@ class Built(JobMessage):
 
 class Keys(JobMessage):
     keys: list[bytes]
+
+
+class OpenValue(JobMessage):
+    """Comes with a socket, on which the worker answers `ValueOpened` or `FetchValue`."""
+
+    id: str
+
+
+class ValueOpened(JobMessage):
+    """The descriptor of the value's file comes with it."""
+
+
+class FetchValue(JobMessage):
+    """The worker lacks the value. Other jobs that ask for it wait until this job closes the socket."""
+
+
+class StoreValue(JobMessage):
+    """Comes with a socket and the value's file. The worker answers `ValueStored` there, or just closes the socket."""
+
+    id: Id
+    client: Id
+
+
+class ValueStored(JobMessage):
+    worker: WorkerSpec
 
 
 _Any: Any = Union[tuple(JobMessage.__subclasses__())]  # noqa: UP007 - built at run time

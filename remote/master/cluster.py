@@ -49,7 +49,7 @@ class Cluster(ClusterState):
         self._worker_service.recover(stored.workers)
         self.jobs.recover(stored.jobs)
         self._batch_service.note_reruns(stored.jobs)
-        self._client_service.recover()
+        self._client_service.recover(was_running=bool(stored.workers))
 
     # Entry points
 
@@ -221,6 +221,7 @@ class Cluster(ClusterState):
             case m.Heartbeat():
                 self._worker_service.heard(worker, message.load)
                 self._client_service.vouch_for(message.clients)
+                return self._client_service.unknown_owners(worker.load.values)
             case m.Reported():
                 self._worker_service.heard(worker)
                 worker.used_at = self.journal.now

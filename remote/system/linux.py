@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import fcntl
+import mmap
 import os
 import signal
+import weakref
+from typing import Any
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MFD_CLOEXEC = 1
+_MAP_NORESERVE = 0x4000
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -23,6 +27,18 @@ def memory_file(name: str) -> int:
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
+
+
+def map_privately(fd: int, size: int) -> Any:
+    """Map a file copy-on-write, until nothing refers to the returned buffer. `mmap.mmap` would hold a descriptor."""
+    libc.mmap.restype = ctypes.c_ssize_t
+    length, access = ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc.mmap(None, length, access, mmap.MAP_PRIVATE | _MAP_NORESERVE, fd, ctypes.c_long(0))
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memory
 
 
 def trim_heap() -> None:

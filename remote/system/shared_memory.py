@@ -11,6 +11,7 @@ from typing import Any
 
 _OFFER = re.compile(r"(\d{1,10}):(\d{1,10}):(xparl-[0-9a-f]{32})")
 _ALIGNMENT = 64
+_WRITE_BYTES = 1 << 28  # Ctrl-C cannot interrupt a write, and macOS refuses one of 2 GiB.
 
 
 class Segment:
@@ -27,14 +28,12 @@ class Segment:
     @classmethod
     def holding(cls, buffers: Sequence[Any]) -> Segment:
         """Return a segment with a copy of `buffers`, for `private_views`. It is never written again."""
-        offsets = _offsets([len(buffer) for buffer in buffers])
-        segment = cls(offsets[-1])
-        for offset, buffer in zip(offsets, buffers, strict=False):
-            view = memoryview(buffer)
-            while view:
-                written = os.pwrite(segment._file.fileno(), view, offset)
-                view, offset = view[written:], offset + written
+        segment = cls(0)
+        write_aligned(segment.fileno(), buffers)
         return segment
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
     def map(self) -> mmap.mmap:
         return mmap.mmap(self._file.fileno(), 0)
@@ -43,8 +42,8 @@ class Segment:
         self._file.close()
 
 
-def map_offered(offer: str, size: int, private: bool = False) -> mmap.mmap | None:
-    """Map a segment. Return None if it is out of reach, as for another Unix user or from a container."""
+def open_offered(offer: str) -> int | None:
+    """Open a segment. Return None if it is out of reach, as for another Unix user or from a container."""
     match = _OFFER.fullmatch(offer)
     if not match:
         return None
@@ -56,9 +55,17 @@ def map_offered(offer: str, size: int, private: bool = False) -> mmap.mmap | Non
         fd = os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError:
         return None
+    if os.readlink(f"/proc/self/fd/{fd}") != expected:  # The descriptor's number was reused since the check.
+        os.close(fd)
+        return None
+    return fd
+
+
+def map_offered(offer: str, size: int, private: bool = False) -> mmap.mmap | None:
+    fd = open_offered(offer)
+    if fd is None:
+        return None
     try:
-        if os.readlink(f"/proc/self/fd/{fd}") != expected:  # The descriptor's number was reused since the check.
-            return None
         return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
     except (OSError, ValueError, OverflowError):
         return None
@@ -68,11 +75,25 @@ def map_offered(offer: str, size: int, private: bool = False) -> mmap.mmap | Non
 
 def private_views(offer: str, sizes: Sequence[int]) -> list[Any] | None:
     """Return the buffers of a `holding` segment. They are private: the kernel copies a page at its first write."""
-    offsets = _offsets(sizes)
-    mapping = map_offered(offer, offsets[-1], private=True)
-    if mapping is None:
-        return None
-    views = [memoryview(mapping)[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
+    mapping = map_offered(offer, _offsets(sizes)[-1], private=True)
+    return None if mapping is None else aligned_views(mapping, sizes)
+
+
+def write_aligned(fd: int, buffers: Sequence[Any]) -> int:
+    """Fill an empty file with the buffers, for `aligned_views`, and return its size."""
+    offsets = _offsets([len(buffer) for buffer in buffers])
+    os.ftruncate(fd, offsets[-1])
+    for offset, buffer in zip(offsets, buffers, strict=False):
+        view = memoryview(buffer)
+        while view:
+            written = os.pwrite(fd, view[:_WRITE_BYTES], offset)
+            view, offset = view[written:], offset + written
+    return offsets[-1]
+
+
+def aligned_views(memory: Any, sizes: Sequence[int]) -> list[Any]:
+    whole = memoryview(memory).cast("B")
+    views = [whole[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
     # Each buffer must be an object of its own, not a view of the whole. See `_writable` in `calls/pickling/arrays.py`.
     frombuffer = getattr(sys.modules.get("numpy"), "frombuffer", None)
     return [frombuffer(view, "u1") if frombuffer and view else bytearray(view) for view in views]

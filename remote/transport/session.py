@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
 from remote.credentials.tokens import Token
@@ -19,6 +21,7 @@ from remote.transport.routing import Router, Routing
 from remote.transport.sockets import Target, new_context
 
 M = TypeVar("M", bound=m.Message)
+_AHEAD = 4
 
 
 def master_target(address: Address, token: Token, silence_s: float = 60.0) -> Target:
@@ -78,18 +81,40 @@ class Session:
         peer = f"the worker on {worker.hostname} ({target.endpoint.removeprefix('tcp://')})"
         return cls(target, peer, timeout_s, (worker, routing) if routing else None)
 
-    def ask(self, question: m.Message, kind: type[M]) -> M:
+    def ask(self, question: m.Message, kind: type[M], timeout_s: float | None = None) -> M:
         """Return the answer. A refusal raises `Refusal`, and any other answer not of `kind` raises `ClusterError`."""
+        return expect(self._await(self._send(question), timeout_s or self._timeout_s), kind)
+
+    def ask_each(self, questions: Iterable[m.Message], kind: type[M]) -> Iterator[M]:
+        """Yield the answers in order. A few questions are sent ahead, so that both ends work at the same time."""
+        sent = map(self._send, questions)
+        waiting = deque(islice(sent, _AHEAD))
+        while waiting:
+            answer = self._await(waiting.popleft(), self._timeout_s)
+            waiting.extend(islice(sent, 1))
+            yield expect(answer, kind)
+
+    def is_open(self) -> bool:
+        """Whether the connection has lasted while the session was not in use."""
+        for _ in range(2):  # The loop notes a break in one step, and acts on it in the next.
+            self._loop.step(0)
+        return not self._connection.closed
+
+    def _send(self, question: m.Message) -> list[m.Message | ClusterError]:
+        """Return a list, into which the answer will be put."""
         answers: list[m.Message | ClusterError] = []
         self._connection.send(question, answers.append)
-        left_s = self._timeout_s
+        return answers
+
+    def _await(self, answers: list[m.Message | ClusterError], timeout_s: float) -> m.Message | ClusterError:
+        left_s = timeout_s
         while not answers:
             if left_s <= 0:
-                raise TransportError(f"{self._peer} is unreachable: no answer in {self._timeout_s:g} s", "unreachable")
+                raise TransportError(f"{self._peer} is unreachable: no answer in {timeout_s:g} s", "unreachable")
             before = time.monotonic()
             self._loop.step(min(left_s, 0.5))
             left_s -= min(time.monotonic() - before, 1.0)  # Time in which this process stalled does not count.
-        return expect(answers[0], kind)
+        return answers[0]
 
     def upload(self, digest: str, data: bytes) -> None:
         answer = self.ask(m.PutBlob(digest, len(data)), m.Message)

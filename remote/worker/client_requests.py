@@ -29,6 +29,7 @@ from remote.worker.jobs.log_backpressure import LogBackpressure
 from remote.worker.machine import sampler
 from remote.worker.runner import Runner
 from remote.worker.state import WorkerState
+from remote.worker.values.peer_requests import AboutValues, PeerValueRequests
 
 _STACK_DELAY_S = 0.2
 _PROBE_S = 5.0
@@ -71,6 +72,7 @@ class ClientRequests:
     state: WorkerState
     sampler: sampler.Sampler
     files: FileRequests
+    values: PeerValueRequests
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
@@ -93,6 +95,7 @@ class ClientRequests:
 
     def on_disconnect(self, peer: Peer) -> None:
         self._backpressure.on_disconnect(peer)
+        self.values.on_disconnect(peer)
         for job in list(self._watches):
             self._unwatch(job, peer)
 
@@ -114,6 +117,8 @@ class ClientRequests:
         if isinstance(message, m.ListFolders):
             self._answer_on_thread(peer, ref, partial(self.files.list_folders, message.prefix, who))
             return None
+        if isinstance(message, AboutValues):
+            return self.values.answer(peer, ref, who, message)
         if not isinstance(message, _AboutJob):
             raise Refusal("invalid", f"a worker takes no {type(message).__name__} message")
         job = message.job

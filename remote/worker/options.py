@@ -27,5 +27,7 @@ class WorkerOptions(msgspec.Struct, frozen=True):
     ends_at: float | None = None
     origin: str = ""
     custom: Custom = ()
+    value_memory: int | None = None
+    """The bytes of shared values that are kept in memory. None gives a share of `memory`."""
     package_cache: str = ""
     """The folder for the environments of jobs' packages. By default it is in the state folder."""

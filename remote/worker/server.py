@@ -8,6 +8,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -43,6 +44,7 @@ from remote.worker.machine.sampler import Sampler
 from remote.worker.options import WorkerOptions
 from remote.worker.runner import Runner
 from remote.worker.state import Action, AdmitKeys, Exit, Start, Stop, WorkerState
+from remote.worker.values.service import ValueService
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +106,9 @@ class Worker:
         self._socket_folder = SocketFolder()
         job_context = JobContext(access, options, folder, self._socket_folder.path, bind_host)
         requests.runner = self._runner = Runner(loop, job_context, self._state, self._on_report, requests.on_log)
+        on_moved = partial(self._apply, self._state.stop_awaiting_values)
+        self._values = ValueService(loop, requests.listener, self._state, folder, options.value_memory, on_moved)
+        requests.values, self._runner.on_value_request = self._values.peers, self._values.jobs.handle
         self._counter = UnfetchedCounter(
             self._runner.folders, self._runner.processes, lambda: loop.post(lambda: self._on_load(self._sample))
         )
@@ -184,6 +189,7 @@ class Worker:
         self._runner.templates.close()
         while self._runner.end_strays():
             pass
+        self._values.store.close()
         self._socket_folder.close()
         if self._connection:
             self._connection.close(linger_ms=500)
@@ -205,10 +211,16 @@ class Worker:
             self._context,
             target,
             f"the master at {address}",
-            lambda message: self._apply(self._state.handle, message),
+            self._on_message,
             self._on_close,
         )
         self._apply(self._state.connected)
+
+    def _on_message(self, message: m.Message) -> None:
+        if isinstance(message, m.UnknownClients):
+            self._values.peers.free_those_of(message.clients)
+        else:
+            self._apply(self._state.handle, message)
 
     def _on_close(self, error: ClusterError) -> None:
         if self._state.phase == "registered":
@@ -225,6 +237,7 @@ class Worker:
         self._loop.later(self._state.settings.heartbeat_s, self._tick)
         self._guard.run(self._validate)
         self._runner.tick(self._state.settings.heartbeat_s)
+        self._values.tick(self._state.settings.heartbeat_s, self._runner.processes)
         self._on_load(self._sample)
         self._apply(self._state.tick, self._state.settings.heartbeat_s)
         self._send_heartbeat()
@@ -247,7 +260,8 @@ class Worker:
     def _on_load(self, load: WorkerLoad) -> None:
         self._sample, (jobs, size) = load, self._counter.totals
         trouble = load.trouble or self._disk.trouble or self._runner.starts.trouble
-        self._state.sampled(replace(load, trouble=trouble, unfetched_jobs=jobs, unfetched_bytes=size))
+        values = self._state.values.totals()
+        self._state.sampled(replace(load, trouble=trouble, unfetched_jobs=jobs, unfetched_bytes=size, values=values))
 
     def _on_report(self, report: Report) -> None:
         self._counter.on_report(report.job, report.gone)
@@ -271,6 +285,7 @@ class Worker:
                         self._carry_out(action)
                     except Exception:  # The other actions must not be lost, and `_validate` finds any harm.
                         log.exception("failed to carry out %s", type(action).__name__)
+            self._values.follow_state()
         finally:
             self._acting = False
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from remote.protocol import messages as m
 from remote.protocol.records import PREEMPTED, Ending, Place, Principal, Report, Settings, WorkerLoad, WorkerSpec
 from remote.resources import format_duration
+from remote.worker.value_ledger import ValueLedger
 
 AttemptId = tuple[str, int]
 _FORGOTTEN_REPORTS_KEPT = 2000
@@ -54,14 +55,28 @@ class WorkerState:
         """The reports as the last `Register` had them. Those that change before its answer must be sent again."""
         self._purging: set[AttemptId] = set()
         self._leaving: Exit | None = None
+        self.values = ValueLedger()
+        self._awaits_values = True
+        """A leaving worker stays until the owners of its values have moved them."""
         self._epoch = 0
-        self._draining = False
+        self._draining = self._has_left = False
         self._unused_s = 0.0
         self._actions: list[Action] = []
 
     def take(self) -> list[Action]:
         actions, self._actions = self._actions, []
         return actions
+
+    @property
+    def is_leaving(self) -> bool:
+        return self._leaving is not None
+
+    @property
+    def why_closed(self) -> str:
+        """Why the worker wants to be rid of its values, or an empty text."""
+        if self._leaving:
+            return "is leaving" if self._awaits_values else ""
+        return "is draining" if self._draining else ""
 
     def report_of(self, attempt: AttemptId) -> Report | None:
         return self.reports.get(attempt) or self._forgotten.get(attempt)
@@ -120,6 +135,7 @@ class WorkerState:
             case m.Principals():
                 self._actions.append(AdmitKeys(message.principals))
             case m.Closing():
+                self.stop_awaiting_values()
                 ending = Ending("cancelled", "was ended because the cluster was stopped")
                 self.leave("was stopped with its cluster", ending)
             case m.Refused() if message.fatal or self.phase == "registering":
@@ -133,6 +149,11 @@ class WorkerState:
             self.heartbeat([])
             for attempt in list(self.reports):
                 self._stop(attempt, ending or Ending("lost", f"was lost: its worker on {self.spec.hostname} {why}"))
+            self._resume_if_jobs_gone()
+
+    def stop_awaiting_values(self) -> None:
+        was_awaiting, self._awaits_values = self._awaits_values, False
+        if self._leaving and was_awaiting:
             self._resume_if_jobs_gone()
 
     def sampled(self, load: WorkerLoad) -> None:
@@ -172,6 +193,10 @@ class WorkerState:
             if len(self._forgotten) > _FORGOTTEN_REPORTS_KEPT:
                 self._forgotten.popitem(last=False)
 
+    @property
+    def _has_values_to_move(self) -> bool:
+        return self._awaits_values and bool(self.values.entries)
+
     def _is_running(self, attempt: AttemptId) -> bool:
         return attempt in self.reports and not self.reports[attempt].gone
 
@@ -187,7 +212,8 @@ class WorkerState:
     def _resume_if_jobs_gone(self) -> None:
         """Exit, or register again, once the jobs that stood in the way of that are gone."""
         if self._leaving:
-            if not any(map(self._is_running, self.reports)):
+            if not (self._has_left or any(map(self._is_running, self.reports)) or self._has_values_to_move):
+                self._has_left = True
                 self._actions += [m.Leave(self._leaving.why[:1000], self._leaving.failed), self._leaving]
         elif self.phase == "purging" and not any(map(self._is_running, self._purging)):
             self._register()

@@ -8,7 +8,7 @@ from remote.master.state.members import ClientEntry
 from remote.protocol import limits
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
-from remote.protocol.records import Ending, Interface, JobSpec
+from remote.protocol.records import Ending, HeldValues, Interface, JobSpec
 from remote.transport.listener import Peer
 
 
@@ -17,9 +17,12 @@ class ClientService:
         self._state, self._journal, self._settings = state, state.journal, state.settings
         self._accounts, self._jobs, self.clients = state.accounts, state.jobs, state.clients
         self.by_peer: dict[Peer, ClientEntry] = {}
+        self._all_known_at = 0.0
+        """By this time, every client of the master before this one has attached again or is dead."""
 
-    def recover(self) -> None:
+    def recover(self, was_running: bool) -> None:
         """Expect back the clients on which live jobs depend."""
+        self._all_known_at = self._settings.client_timeout_s if was_running else 0.0
         for job in self._jobs.live():
             if not (job.spec.detached or job.cancelled or job.client in self.clients):
                 client = ClientEntry(m.Attach(job.client, 0), job.user, job.program, job.submitted_at, recovered=True)
@@ -46,6 +49,11 @@ class ClientService:
         for client in map(self.clients.get, clients):
             if client and client.recovered:
                 client.deadline = self._journal.now + self._settings.client_timeout_s
+
+    def unknown_owners(self, values: tuple[HeldValues, ...]) -> m.UnknownClients | None:
+        """Tell a worker whose values it may free."""
+        unknown = [held.client for held in values if held.client not in self.clients]
+        return m.UnknownClients(unknown) if unknown and self._journal.now >= self._all_known_at else None
 
     def disconnect(self, peer: Peer, deadline: float) -> None:
         if client := self._forget(peer):

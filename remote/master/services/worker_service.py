@@ -113,7 +113,11 @@ class WorkerService:
             elif self._journal.now - worker.used_at >= worker.spec.idle_timeout_s:
                 why = f"left after {format_duration(worker.spec.idle_timeout_s)} without a job"
                 self._journal.send(worker.peer, m.Dismiss(why))
-                self.lose(worker, why, planned=True)
+                if worker.load.values:  # It says when it has handed them over, which may need the master's relay.
+                    worker.draining = True
+                    self._update(worker)
+                else:
+                    self.lose(worker, why, planned=True)
 
     def tell_principals(self) -> None:
         """Tell the workers of a change of tokens, and drop any worker whose own token is gone."""

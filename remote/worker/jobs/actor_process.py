@@ -53,11 +53,14 @@ class ActorProcess(JobProcess):
     def _on_control(self) -> bool:
         if self._control is None:
             return False
+        fds: list[int] = []
         try:
-            message = job_messages.receive(self._control)
+            message = job_messages.receive(self._control, fds)
         except BlockingIOError:
             return False
-        if message:
+        if fds:
+            self._observer.on_value_request(self.launch, message, fds)
+        elif message:
             self._on_job_message(message)
         else:
             self._close_control()

@@ -10,6 +10,7 @@ import contextlib
 import os
 import signal
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -38,6 +39,8 @@ _PIPE_READS = 32
 
 
 class Observer(Protocol):
+    on_value_request: Callable[[m.Launch, job_messages.JobMessage | None, list[int]], None]
+
     def on_listening(self, process: JobProcess, port: int) -> None: ...
 
     def on_output(self, process: JobProcess) -> None: ...

@@ -1,0 +1,145 @@
+"""Shared values in an actor: storing a large result on its worker, and reading the inputs of a call.
+
+An input comes from the first of these that has it: this worker, another worker, or the value's owner, which is the
+caller. Only the owner decides that a value is lost. Whatever had to be copied is left with this worker.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from remote.access import find_master
+from remote.calls import value_files
+from remote.calls.pickling.inputs import InputNotReady, Pickled, SharedInput
+from remote.calls.pickling.values import Payload
+from remote.calls.value_files import StoredResult, Whereabouts
+from remote.exceptions import ClusterError
+from remote.job.actor.caller import Caller
+from remote.job.actor.questions import Questions
+from remote.job_protocol import messages as job_messages
+from remote.protocol.records import WorkerSpec
+from remote.resources import MIB
+from remote.shipping.state.pickling import needs_of
+from remote.system.linux import memory_file
+
+if TYPE_CHECKING:
+    from remote.access.value_transfer import ValueTransfer
+
+T = TypeVar("T")
+
+_OWNER_CHUNK_BYTES = 8 * MIB
+_ASK_AGAIN_S = 0.1
+_SHUNNED_S = 60.0
+"""A worker that could not be reached is passed over for this long, since each try costs a timeout."""
+
+
+class SharedValues:
+    """Any thread may use this. `control` is the socket to the worker."""
+
+    def __init__(self, control: socket.socket, questions: Questions) -> None:
+        self._control, self._questions = control, questions
+        self._access = find_master.job_access()
+        self._transfer: ValueTransfer | None = None
+        self._shunned_until: dict[str, float] = {}
+
+    def store(self, caller: Caller, result: Payload) -> Payload:
+        """Return the reply for a large result. That is the result itself if the worker does not take it."""
+        if getattr(result[1], "pins", None):  # It refers to memory that lasts only as long as this process.
+            return result
+        value_id = value_files.new_value_id()
+        with contextlib.suppress(OSError), _closing(memory_file("xparl-value")) as fd:
+            size = value_files.write(fd, value_id, *result)
+            if worker := self._give_to_worker(caller, value_id, fd):
+                needs: list[Any] = list(needs_of(result))
+                return StoredResult(value_id, size, worker, needs).encode(), ()
+        return result
+
+    def read(self, caller: Caller, value: SharedInput) -> Pickled:
+        ask = partial(self._questions.ask, of=caller)
+        while True:
+            found = ask("value_locate", value.key) if value.may_change else Whereabouts(value.key, value.size, [])
+            if found and (fd := self._open(caller, value.key, found)) is not None:
+                with _closing(fd):
+                    if not value.may_change or ask("value_read", value.key, found.id):
+                        return value_files.pieces(value_files.contents(fd, found.size), found.id)
+            if not value.may_wait:
+                raise InputNotReady
+            time.sleep(_ASK_AGAIN_S)
+
+    def _open(self, caller: Caller, key: str, wanted: Whereabouts) -> int | None:
+        """Return a descriptor of the value's file, or None if the value is being computed again."""
+        fds: list[int] = []
+        with self._request(job_messages.OpenValue(wanted.id)) as answers:  # Other jobs wait until this is closed.
+            if isinstance(job_messages.receive(answers, fds), job_messages.ValueOpened) and fds:
+                return fds[0]
+            found: Whereabouts | None = self._questions.ask("value_locate", key, of=caller)
+            if found is None or found.id != wanted.id:
+                return None
+            for worker in found.workers:
+                if (fd := self._try(worker, partial(self._transfers().open, worker, found.id))) is not None:
+                    return fd
+            with _closing(memory_file("xparl-value")) as fd:
+                if not self._copy(caller, key, found, partial(os.pwrite, fd)):
+                    return None
+                if holder := self._give_to_worker(caller, found.id, fd):
+                    self._questions.ask("value_copied", key, found.id, holder, of=caller)
+                return os.dup(fd)
+
+    def _copy(self, caller: Caller, key: str, found: Whereabouts, take: Callable[[bytes, int], object]) -> bool:
+        def read_from(worker: WorkerSpec) -> bool:
+            self._transfers().read(worker, found.id, range(found.size), take)
+            return True
+
+        if any(self._try(worker, partial(read_from, worker)) for worker in found.workers):
+            return True
+        for start in range(0, found.size, _OWNER_CHUNK_BYTES):
+            stop = min(start + _OWNER_CHUNK_BYTES, found.size)
+            chunk = self._questions.ask("value_bytes", key, found.id, start, stop, of=caller)
+            if chunk is None:
+                return False
+            take(chunk, start)
+        return True
+
+    def _try(self, worker: WorkerSpec, transfer: Callable[[], T]) -> T | None:
+        """Return the outcome of a transfer from another worker, or None if it failed."""
+        if time.monotonic() < self._shunned_until.get(worker.id, 0.0):
+            return None
+        try:
+            return transfer()
+        except ClusterError as error:
+            if getattr(error, "kind", "") == "unreachable":
+                self._shunned_until[worker.id] = time.monotonic() + _SHUNNED_S
+            return None
+
+    def _transfers(self) -> ValueTransfer:
+        from remote.access.value_transfer import ValueTransfer  # Most actors never read from another worker.
+
+        assert self._access
+        self._transfer = self._transfer or ValueTransfer(self._access, None)
+        return self._transfer
+
+    def _give_to_worker(self, caller: Caller, value_id: str, fd: int) -> WorkerSpec | None:
+        with self._request(job_messages.StoreValue(value_id, caller.name), fd) as answers:
+            answer = job_messages.receive(answers)
+        return answer.worker if isinstance(answer, job_messages.ValueStored) else None
+
+    def _request(self, request: job_messages.JobMessage, *fds: int) -> socket.socket:
+        """Send a request, and return the socket on which its answer will come."""
+        ours, theirs = job_messages.pair()
+        with theirs:
+            job_messages.send(self._control, request, [theirs.fileno(), *fds])
+        return ours
+
+
+@contextlib.contextmanager
+def _closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
