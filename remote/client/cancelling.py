@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -15,16 +16,16 @@ _TIMEOUT_S = 1.0
 
 
 def cancel(future: Future[Any], force: bool = False) -> bool:
-    """Drop the call if it has not started, and otherwise interrupt it or, with `force`, end its actor.
+    """Drop the call if it has not started, and otherwise interrupt it or, with `force`, end its process.
 
-    Returns whether the call is now cancelled. If a method takes more than a second to stop, the answer is False, and
-    the future is cancelled when the method does stop.
+    Returns whether the call is now cancelled. If it takes more than a second to stop, the answer is False, and
+    the future is cancelled when the call does stop.
     """
     if not isinstance(future, Future):
         raise TypeError(f"remote.cancel takes one future, not {type(future).__name__}. To end an actor, use destroy")
     if not isinstance(future, FutureObject):
         return future.cancel()
-    if future.done():
+    if future.done() and not isinstance(future, Iterator):  # a generator runs on after its future is done
         return future.cancelled()
     call_queue = future._queue
     answer = call_queue.ask_to_cancel(future, interrupt=not force)

@@ -34,6 +34,9 @@ PACKAGES_BYTES = 256 * 1024
 PACKAGE_CACHE_BYTES = 20 * GIB
 """Past this, a worker removes the environments that no job uses. `XPARL_PACKAGE_CACHE` changes it."""
 
+FUNCTION_NAMES = 100
+"""The functions of one program that the monitor tells apart. Any further ones are counted together."""
+
 QUEUED_JOBS = 200_000
 """Requests that may wait in one cluster."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import CancelledError
 from typing import Any, NoReturn
 
 from remote.calls import stream as s
@@ -22,7 +24,9 @@ class RemoteIterator:
     def __init__(self, call_queue: CallQueue, seq: int) -> None:
         self._call_queue, self._name = call_queue, str(seq)
         self._steps: deque[FutureObject[Any]] = deque()
-        self._closed = False
+        self._closed = self._cancelled = False
+        self._lock = threading.Lock()
+        """Keeps steps from being asked for while another thread cancels them."""
         self.ahead = AHEAD if call_queue.concurrency == 1 else 1  # a generator cannot take two steps at once
         self.handle: object = None
         """The actor's handle, which keeps the actor alive."""
@@ -53,13 +57,19 @@ class RemoteIterator:
 
     def _ask(self) -> bool:
         if not self._closed and len(self._steps) <= self.ahead // 2:
-            while len(self._steps) < self.ahead:
-                self._steps.append(self._call_queue.submit(s.NEXT, self._name, NOTHING))
-        return not self._closed
+            with self._lock:
+                while len(self._steps) < self.ahead and not self._closed:
+                    self._steps.append(self._call_queue.submit(s.NEXT, self._name, NOTHING))
+        is_open = not self._closed  # read first, so that a cancel is never taken for the stream's end
+        if self._cancelled:
+            raise CancelledError("the stream was cancelled")
+        return is_open
 
     def _take(self) -> Any:
         item = END
         try:
+            if self._cancelled:
+                raise CancelledError("the stream was cancelled")
             item = self._steps.popleft()._read()
         finally:
             if item is END:
@@ -75,6 +85,25 @@ class RemoteIterator:
 
     async def aclose(self) -> None:
         self.close()
+
+    def cancel(self) -> list[FutureObject[Any]] | None:
+        """Interrupt the generator and close it, from any thread. The reader then gets `CancelledError`.
+
+        Returns the calls that are settled once the generator has stopped, or None if the stream had already ended.
+        """
+        with self._lock:
+            if self._closed:
+                return None
+            self._cancelled = True
+            self._closed = True
+            steps = list(self._steps)
+        for step in reversed(steps):  # the waiting steps go first, or they would start when the running one stops
+            abandon(step)
+            self._call_queue.ask_to_cancel(step, interrupt=True)
+        steps.append(self._call_queue.submit(s.CLOSE, self._name, NOTHING))
+        abandon(steps[-1])
+        self.handle = None
+        return steps
 
     def __del__(self) -> None:
         if not self._closed and not self._call_queue.io_thread.orphaned:

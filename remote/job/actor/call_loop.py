@@ -10,17 +10,18 @@ from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
+from types import AsyncGeneratorType
 from typing import Any
 
 import msgspec
 
 from remote.calls import stream as s
 from remote.client.futures import CALL_TASK
-from remote.job.actor import interruption, shutdown, stacks
+from remote.job.actor import coroutines, interruption, shutdown, stacks
 from remote.job.actor.call_server import Call, CallServer
 from remote.job.actor.caller import Caller
 from remote.job.actor.instance import ActorInstance, is_coroutine
-from remote.job.actor.interruption import CallCancelled, CallRunner, TaskRunner, ThreadRunner
+from remote.job.actor.interruption import CallCancelled, CallRunner, TaskRunner
 from remote.job.actor.program import decode_update
 from remote.job_protocol import messages as job_messages
 from remote.job_protocol import steps
@@ -95,10 +96,12 @@ def _perform(actor: ActorInstance, caller: Caller, record: s.CallRecord, runner:
     caller.running[record.seq] = runner
     try:
         result = actor.begin(caller, record)
-        if is_coroutine(result):  # The method is an `async def` behind a plain wrapper.
+        if is_coroutine(result):  # The method is a remote function, or an `async def` behind a plain wrapper.
             import asyncio
 
-            result = interruption.run_method(asyncio.run, (result,), {})
+            result = interruption.run_as_task(asyncio.run, result)
+        elif type(result) is AsyncGeneratorType and record.kind == s.CALL:
+            result = coroutines.step_through(result)
         return actor.succeeded(caller, record, result)
     except CallCancelled:
         return actor.cancelled(record)
@@ -197,7 +200,7 @@ def _serve_on_threads(actor: ActorInstance, call_server: CallServer, concurrency
         release()
 
     def run() -> None:
-        runner = ThreadRunner()
+        runner = CallRunner()
         while True:
             run_one(runner)
 

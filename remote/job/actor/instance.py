@@ -8,6 +8,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -19,7 +20,7 @@ from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, Remo
 from remote.job.actor import attribute_access, context_exit, error_hints
 from remote.job.actor.breakpoints import Breakpoints
 from remote.job.actor.caller import Caller
-from remote.job.actor.interruption import run_method
+from remote.job.actor.interruption import CallCancelled, await_method, run_method
 from remote.job.actor.pool_batch import Batch
 from remote.job.actor.program import ClientProgram, Constructor
 from remote.job_protocol import messages as job_messages
@@ -95,7 +96,7 @@ class ActorInstance:
             method = _attribute(self._instance, name)
             args, kwargs = _load(record.body, record.buffers) if len(record.body) else _NO_ARGUMENTS
             if name == "__next__":
-                return _step(lambda: run_method(method, args, kwargs))
+                return _step(method, args, kwargs)
             return run_method(method, args, kwargs)
         if kind == s.EACH:
             return self._call_on_each(caller, name, Batch(record, caller.batches))
@@ -116,7 +117,7 @@ class ActorInstance:
             iterator = caller.iterators.get(name)
             if iterator is None:  # Just ending the stream would look like its true end.
                 raise RuntimeError("the rest of this stream is lost, since the actor restarted or its connection broke")
-            return _async_step(iterator) if hasattr(iterator, "__anext__") else _step(iterator.__next__)
+            return _async_step(iterator) if hasattr(iterator, "__anext__") else _step(iterator.__next__, (), {})
         if kind == s.CLOSE:
             caller.kept.pop(name, None)
             caller.iterator_methods.pop(name, None)
@@ -150,31 +151,40 @@ class ActorInstance:
         return method(*operands, **kwargs)
 
     def _call_on_each(self, caller: Caller, name: str, batch: Batch) -> Any:
-        pickler = self.program.pickler_for(caller, shares=True)
+        pickler, times = self.program.pickler_for(caller, shares=True), batch.times
         try:
             method = _attribute(self._instance, name)
             if batch.shared:
                 method = partial(method, _load(batch.shared, ()))
             for body, buffers in batch.items:
                 args, _ = _load(body, buffers)
-                result = method(*args)
-                if is_coroutine(result):
+                times.append(monotonic())
+                try:
+                    result = run_method(method, args, _NO_ARGUMENTS[1])
+                finally:
+                    times.append(monotonic())
+                if type(result) is CoroutineType:
                     return self._await_last(caller, name, batch, result)
                 if self.program.write_back:
                     self._deliver(caller)
                 if not batch.add(_dump(result, pickler)):  # Pickle now, since the next item may change the result.
                     break
         except BaseException as error:
-            return Special(s.VALUE, batch.close(self._describe(name, error)))
+            return Special(s.VALUE, batch.close(self._describe(name, error), isinstance(error, CallCancelled)))
         return Special(s.VALUE, batch.close())
 
     async def _await_last(self, caller: Caller, name: str, batch: Batch, coroutine: Any) -> Special:
+        import asyncio
+
         try:
-            result = await coroutine
+            try:
+                result = await await_method(coroutine)
+            finally:
+                batch.times[-1] = monotonic()
             self._deliver(caller)
             batch.add(_dump(result, self.program.pickler_for(caller, shares=True)), last=True)
         except BaseException as error:
-            return Special(s.VALUE, batch.close(self._describe(name, error)))
+            return Special(s.VALUE, batch.close(self._describe(name, error), isinstance(error, asyncio.CancelledError)))
         return Special(s.VALUE, batch.close())
 
     def succeeded(self, caller: Caller, record: s.CallRecord, result: Any) -> s.Outgoing:
@@ -302,9 +312,9 @@ def _dump(result: Any, pickler: Callable[..., values.Pickler]) -> values.Payload
         raise _CallFailed(RemoteSerializeError, "could not pickle its result in the actor", error) from None
 
 
-def _step(advance: Any) -> Any:
+def _step(advance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        return advance()
+        return run_method(advance, args, kwargs)
     except StopIteration:
         return Special(s.END)
 

@@ -14,7 +14,10 @@ class Batch:
     """A batch stays in `running` until it is closed."""
 
     def __init__(self, record: CallRecord, running: dict[str, Batch]) -> None:
-        self.items, self.shared, _ = items.unpack(record)
+        request = items.unpack(record)
+        self.items, self.shared = request.values, request.extra
+        self.times: list[float] = []
+        """The start and the end of each item whose outcome is still to be sent. The running thread appends to it."""
         self._lock = threading.Lock()
         self._results: list[Payload] = []
         self._left, self._bytes = len(self.items), 0
@@ -32,15 +35,19 @@ class Batch:
             return self._left > 0
 
     def cut(self) -> Payload | None:
-        """Let no further item start. Return the results so far, or None if the batch is about to reply anyway."""
+        """Let no further item start. Return the results so far, or None if the next reply will say as much."""
         with self._lock:
-            if not self._left:
+            if not self._left or (self._left == 1 and not self._results):
                 return None
             so_far, self._results, self._left = self._results, [], 1
-        return items.pack(items.Items(so_far))
+            times = self.times[: 2 * len(so_far)]
+            del self.times[: len(times)]
+        return items.pack(items.Items(so_far, times=items.pack_times([*times, monotonic()])))
 
-    def close(self, error: bytes = b"") -> Payload:
+    def close(self, error: bytes = b"", interrupted: bool = False) -> Payload:
         with self._lock:
             self._left = 0
         self._running.pop(self._name, None)
-        return items.pack(items.Items(self._results, error, monotonic() - self._began))
+        now = monotonic()
+        times = items.pack_times([*self.times, now])
+        return items.pack(items.Items(self._results, error, now - self._began, times, interrupted))

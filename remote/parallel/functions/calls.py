@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from remote.calls.pickling.values import Payload
-from remote.client.futures import ErrorFactory, is_settled
+from remote.client.futures import ErrorFactory
 from remote.client.threads.io_thread import IoThread
 from remote.parallel.functions.future import OpenCalls
+from remote.parallel.functions.totals import Totals
 from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue
 from remote.shipping.state.pickling import needs_of
 
@@ -15,12 +16,25 @@ from remote.shipping.state.pickling import needs_of
 class FunctionCalls(WorkQueue):
     """An item's key is its future. `shared` is the pickled function, or is empty if each item brings the function."""
 
-    def __init__(self, method: str, retries: int, shared: Payload, streams: bool, io_thread: IoThread) -> None:
+    def __init__(
+        self,
+        method: str,
+        retries: int,
+        shared: Payload,
+        streams: bool,
+        io_thread: IoThread,
+        wake: Callable[[], object],
+        totals: Totals,
+    ) -> None:
         super().__init__(method, retries, shared[0])
-        self.needs, self.streams = needs_of(shared), streams
-        self.open = OpenCalls(method, io_thread)
+        self.needs, self.streams, self.function_name = needs_of(shared), streams, method
+        self.open = OpenCalls(method, io_thread, wake, totals)
         self.is_posted = False
         """The dispatcher knows of this queue."""
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.open.unsent) + len(self.open.sent)
 
     def take(self, actors: int) -> list[WorkItem]:
         while taken := super().take(actors):
@@ -44,8 +58,8 @@ class FunctionCalls(WorkQueue):
         self.open.wake_waiters()
 
     def refresh(self, slots: int) -> bool:
-        if to_kill := self.open.to_kill:
-            to_kill.difference_update([future for future in list(to_kill) if is_settled(future)])
+        if self.open.cancels:
+            self.open.forget_settled_cancels()
         while self.queue and self.queue[0].key.cancelled():
             self.queue.popleft()
         return True

@@ -21,7 +21,9 @@ from remote.client.output import notice
 from remote.exceptions import ResourceError
 from remote.options import actor_options as opts
 from remote.parallel.functions.calls import FunctionCalls
+from remote.parallel.functions.sent_calls import SentCalls
 from remote.parallel.functions.streams import SentStream
+from remote.parallel.functions.totals import totals_of
 from remote.parallel.functions.turns import Turns
 from remote.parallel.pools.broadcasts import TRIES
 from remote.parallel.pools.dispatcher import Dispatcher, capacity
@@ -50,7 +52,7 @@ class FunctionDispatcher(Dispatcher):
         size = sys.maxsize if held.cpu or held.wants_gpu else capacity(client, held)
         super().__init__("the remote function", definition, size)
         self._opening, self._siblings, self._options = None, siblings, definition.options
-        self.io_thread = client.io_thread
+        self.io_thread, self.totals = client.io_thread, totals_of(client)
         self.calls: dict[Hashable, FunctionCalls] = {}
         self._lock = threading.RLock()
         """Keeps work from being added at the moment when the dispatcher ends."""
@@ -104,7 +106,11 @@ class FunctionDispatcher(Dispatcher):
     def unfinished(self) -> int:
         """How many calls have no outcome. Streams do not count, since they do nothing until they are read."""
         waiting = [calls for calls in list(self.calls.values()) if not calls.streams]
-        return 0 if self._ended else sum(len(calls.open.unsent) + len(calls.open.sent) for calls in waiting)
+        return 0 if self._ended else sum(calls.unfinished for calls in waiting)
+
+    def open_work(self) -> tuple[list[WorkQueue], list[SentWork]]:
+        """Return the queues and maps, and the batches and streams that the processes have from them."""
+        return list(self._works), [sent for member in list(self._members) for sent in list(member.batches)]
 
     # The loop
 
@@ -134,7 +140,7 @@ class FunctionDispatcher(Dispatcher):
         self._turns.has_given_all = False
         if isinstance(work, FunctionCalls) and work.streams:
             return SentStream(work, batch[0], member, self.wake)
-        return super()._send(work, batch, member)
+        return SentCalls(work, batch, member, self.totals.of(work.method))
 
     def _add_missing(self, now: float) -> None:
         for member, deadline in list(self._vacating.items()):
@@ -293,6 +299,8 @@ class FunctionDispatcher(Dispatcher):
 
 
 def _is_cancelled_by_force(sent: SentWork) -> bool:
+    if isinstance(sent, SentStream):
+        return sent.is_cancelled_by_force
     if not (isinstance(sent, SentBatch) and isinstance(sent.work, FunctionCalls)):
         return False
     return bool(sent.batch) and all(item.key in sent.work.open.to_kill for item in sent.batch)

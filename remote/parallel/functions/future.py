@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from remote.calls import stream as s
@@ -10,12 +11,13 @@ from remote.calls.stream import CallRecord
 from remote.client.futures import ErrorFactory, FutureObject, UnreadError, is_settled
 from remote.client.threads.io_thread import IoThread
 from remote.client.threads.waiting import deadline_after, wait_until
+from remote.parallel.functions.totals import Totals
 from remote.parallel.pools.work_queue import Outcome
 from remote.transport.event_loop import Waker
 
 T = TypeVar("T")
-_KILL_S = 1.0
-"""How long a cancel by force waits for the dispatcher."""
+_CANCEL_S = 1.0
+"""How long `remote.cancel` waits for the call to stop."""
 
 
 class FunctionFuture(FutureObject[T]):
@@ -31,7 +33,17 @@ class FunctionFuture(FutureObject[T]):
         return self.cancelled()
 
     def _finish(self, outcome: CallRecord | UnreadError | tuple[T]) -> None:
+        source: Any = self._queue
+        if type(outcome) is UnreadError:
+            source.totals.failed += 1
+        elif type(outcome) is CallRecord and outcome.kind == s.CANCELLED:
+            source.totals.cancelled += 1
+        else:
+            source.totals.done += 1
         self._settle(outcome)
+
+    def _stop_stream(self, force: bool, deadline: float) -> None:
+        """Stop what runs on after the future is settled, which only a generator does."""
 
 
 class OpenCalls:
@@ -40,16 +52,18 @@ class OpenCalls:
     fds: tuple[int, ...] = ()
     touched = expects_questions = False
 
-    def __init__(self, title: str, io_thread: IoThread) -> None:
-        self.title, self.io_thread = title, io_thread
+    def __init__(self, title: str, io_thread: IoThread, wake: Callable[[], object], totals: Totals) -> None:
+        self.title, self.io_thread, self._wake_dispatcher, self.totals = title, io_thread, wake, totals
         self.waiters: dict[int, Waker] = {}
         self.outbox: deque[Any] = deque()
         self.pending: dict[int, Any] = {}
         self.unsent: set[FunctionFuture[Any]] = set()
         """Whichever thread takes a future out of here decides whether its call is sent or dropped."""
         self.sent: set[FunctionFuture[Any]] = set()
-        self.to_kill: set[FunctionFuture[Any]] = set()
-        """The sent calls that are cancelled by force. A process is killed once it has no other call."""
+        self.cancels: dict[FunctionFuture[Any], int] = {}
+        """How often `remote.cancel` has been given each sent call. Such a call is never sent again."""
+        self.to_kill: set[object] = set()
+        """The futures and open streams that are cancelled by force. A process is killed once it has nothing else."""
 
     # For the dispatcher's thread. A future enters one set before it leaves the other, so that it is always counted.
 
@@ -66,7 +80,7 @@ class OpenCalls:
         if future in self.sent:
             self.unsent.add(future)
             self.sent.remove(future)
-            if future in self.to_kill:
+            if future in self.cancels:
                 self.drop(future)
 
     def settle(self, future: FunctionFuture[Any], outcome: Outcome) -> None:
@@ -78,9 +92,15 @@ class OpenCalls:
                 future._finish(CallRecord(s.VALUE, 0, "", outcome[0], (), outcome[1]))
             self.sent.remove(future)
 
-    def settle_with_value(self, future: FunctionFuture[Any], value: object) -> None:
-        future._finish((value,))
+    def settle_with_stream(self, future: FunctionFuture[Any], stream: object) -> None:
+        """The call is counted in the totals only once its stream is over."""
+        future._settle((stream,))
         self.sent.remove(future)
+
+    def forget_settled_cancels(self) -> None:
+        for future in filter(is_settled, list(self.cancels)):
+            self.to_kill.discard(future)
+            del self.cancels[future]
 
     def wake_waiters(self) -> None:
         for waker in list(self.waiters.values()):
@@ -94,12 +114,17 @@ class OpenCalls:
             self.wake_waiters()
 
     def ask_to_cancel(self, future: FunctionFuture[Any], interrupt: bool) -> None:
-        """Serve `remote.cancel`, whose `force` is the opposite of `interrupt`. A batch cannot be interrupted."""
-        if not interrupt:
-            self.to_kill.add(future)
+        """Serve `remote.cancel`, whose `force` is the opposite of `interrupt`."""
+        deadline = deadline_after(_CANCEL_S)
         self.drop(future)
-        if not interrupt:
-            wait_until((self,), lambda: is_settled(future), deadline_after(_KILL_S))
+        if not is_settled(future):
+            if not interrupt:
+                self.to_kill.add(future)
+            self.cancels[future] = self.cancels.get(future, 0) + 1
+            self.drop(future)  # the call may have come back from its process meanwhile
+            self._wake_dispatcher()
+            wait_until((self,), lambda: is_settled(future), deadline)
+        future._stop_stream(not interrupt, deadline)
 
     def is_under_way(self, future: FunctionFuture[Any]) -> bool:
         return future in self.sent

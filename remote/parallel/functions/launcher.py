@@ -17,10 +17,10 @@ from remote.exceptions import RemoteSerializeError
 from remote.options import actor_options as opts
 from remote.parallel.functions import dispatchers
 from remote.parallel.functions.calls import FunctionCalls
+from remote.parallel.functions.function_map import FunctionMap
 from remote.parallel.functions.future import FunctionFuture
 from remote.parallel.functions.process import Keywords, method_for
 from remote.parallel.functions.streams import GeneratorFuture
-from remote.parallel.pools.ordered_map import OrderedMap
 from remote.parallel.pools.work_queue import WorkItem
 from remote.shipping import project
 from remote.shipping.state.pickling import CallPickler, Reference, needs_of
@@ -60,7 +60,8 @@ class Launcher:
             calls = dispatcher.calls.get(key)
             if calls is None:
                 function = self._pickle(named) if shared else NOTHING
-                calls = FunctionCalls(method, self.retries, function, self._streams, dispatcher.io_thread)
+                io_thread, wake, totals = dispatcher.io_thread, dispatcher.wake, dispatcher.totals.of(method)
+                calls = FunctionCalls(method, self.retries, function, self._streams, io_thread, wake, totals)
                 calls = dispatcher.calls.setdefault(key, calls)
             view = view_for(dispatcher.tracker, method, calls.needs | needs if needs else calls.needs)
             future = make_future(calls.open)
@@ -80,7 +81,8 @@ class Launcher:
         while True:
             dispatcher = dispatchers.dispatcher_for(self.options, self._options_key)
             slots, wake, tracker = dispatcher.slots, dispatcher.wake, dispatcher.tracker
-            work = OrderedMap(self._method, source, self.retries, slots, wake, tracker, shared)
+            totals = dispatcher.totals.of(self._method)
+            work = FunctionMap(totals, total or 0, self._method, source, self.retries, slots, wake, tracker, shared)
             try:
                 if dispatcher.add_work(work):
                     return work.collect(self._method, total, progress, return_exceptions)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import AsyncGenerator, Callable, Iterator
-from types import AsyncGeneratorType
+from collections.abc import Callable
 from typing import Any
 
 
@@ -29,26 +28,8 @@ def method_for(function: object) -> str:
 
 def _run(function: Callable[..., Any], *args: Any) -> Any:
     try:
-        result = function(*args[:-1], **args[-1]) if args and type(args[-1]) is Keywords else function(*args)
+        return function(*args[:-1], **args[-1]) if args and type(args[-1]) is Keywords else function(*args)
     except BaseException as error:
         frames = sys.exc_info()[2]
         BaseException.with_traceback(error, frames and frames.tb_next)  # the user has no use for this frame
         raise
-    return _step_through(result) if type(result) is AsyncGeneratorType else result
-
-
-def _step_through(generator: AsyncGenerator[Any, None]) -> Iterator[Any]:
-    """Run all the steps on one event loop, since the end of a loop would close the generator."""
-    import asyncio
-
-    loop = asyncio.new_event_loop()
-    try:
-        while True:
-            try:
-                item = loop.run_until_complete(anext(generator))
-            except StopAsyncIteration:
-                return
-            yield item
-    finally:
-        loop.run_until_complete(generator.aclose())
-        loop.close()

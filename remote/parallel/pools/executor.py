@@ -21,9 +21,9 @@ from remote.exceptions import RemoteSerializeError
 from remote.options import actor_options as opts
 from remote.parallel import arguments
 from remote.parallel.pools.dispatcher import Dispatcher, capacity
-from remote.parallel.pools.executor_calls import ExecutorCalls
+from remote.parallel.pools.executor_calls import ExecutorCall, ExecutorCalls
 from remote.parallel.pools.ordered_map import OrderedMap, item_note, result_of
-from remote.parallel.pools.work_queue import BatchSizer, WorkItem, noted
+from remote.parallel.pools.work_queue import BatchSizer, noted
 from remote.shipping.state.pickling import CallPickler, needs_of
 
 if TYPE_CHECKING:
@@ -93,10 +93,12 @@ class Executor(concurrent.futures.Executor):
         """Schedule `fn(*args, **kwargs)`. The arguments are captured now."""
         self._check()
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        what = f"{_name_of(fn)}, or an argument of it,"
+        name = _name_of(fn)
+        what = f"the function {name}, or an argument of it,"
         try:
             payload = pickled(values.dump_arguments, what, (fn, args, kwargs), {}, CallPickler)
-            item = WorkItem(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
+            item = ExecutorCall(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
+            item.function_name = name
         except RemoteSerializeError as error:
             future.set_exception(error)
             return future
@@ -131,12 +133,12 @@ class Executor(concurrent.futures.Executor):
             ahead = deque(itertools.islice(futures, opts.whole_number(buffersize, "buffersize")))
             return _results_in_turn(ahead, futures, deadline, return_exceptions)
         sizer = BatchSizer(opts.whole_number(chunksize, "chunksize"))
-        shared = pickled(values.dump_in_band, _name_of(fn), fn, CallPickler)
+        shared = pickled(values.dump_in_band, f"the function {_name_of(fn)}", fn, CallPickler)
         source = zip(*iterables, strict=False)
         work = OrderedMap(
             "map", source, self._retries, dispatcher.slots, dispatcher.wake, dispatcher.tracker, shared, bounded=False
         )
-        work.sizer = sizer
+        work.sizer, work.function_name = sizer, _name_of(fn)
         try:
             with self._lock:
                 self._check()
@@ -211,7 +213,7 @@ def _results_in_turn(
 
 
 def _name_of(function: object) -> str:
-    return f"the function {getattr(function, '__qualname__', type(function).__name__)}"
+    return str(getattr(function, "__qualname__", type(function).__name__))
 
 
 def _finish_all() -> None:

@@ -12,6 +12,11 @@ from remote.client.futures import ErrorFactory
 from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue, load
 
 
+class ExecutorCall(WorkItem):
+    __slots__ = ("function_name",)
+    function_name: str
+
+
 class ExecutorCalls(WorkQueue):
     """An item's key is its future. A thread of its own settles them, since their callbacks may take any time."""
 
@@ -35,6 +40,10 @@ class ExecutorCalls(WorkQueue):
                 self.out += 1
                 return [item]
         return []
+
+    def function_name_of(self, item: WorkItem) -> str:
+        assert isinstance(item, ExecutorCall)
+        return item.function_name
 
     def describe(self, batch: list[WorkItem]) -> str:
         return "this call"

@@ -11,6 +11,7 @@ from remote.calls import items
 from remote.calls import stream as s
 from remote.calls.pickling.values import Payload
 from remote.calls.stream import CallRecord
+from remote.client import call_log
 from remote.client.futures import ErrorFactory, FutureObject, abandon, cancel_key, error_of, listen, reply_of
 from remote.client.io.actor_driver import ActorDriver
 from remote.client.io.call_queue import CallQueue
@@ -43,6 +44,9 @@ class SentBatch:
         payload = items.pack(items.Items([item.payload for item in batch], work.shared))
         self._answer = member.send(s.EACH, work.method, with_view(payload, batch[0].view))
         self._cut: FutureObject[Any] | None = None
+        self._name = work.function_name_of(batch[0]) or f"{member.driver.label}.{work.method}"
+        self._heard_at = time.monotonic()
+        """When the batch was sent, or when its latest results came."""
         self._plan_cut()
 
     def _plan_cut(self) -> None:
@@ -77,7 +81,10 @@ class SentBatch:
         outcomes: list[Payload | ErrorFactory] = [*results.values]
         if results.extra:
             outcomes.append(ErrorFactory.of_reply(CallRecord(s.ERROR, 0, body=results.extra)))
-        batch, done = self.batch, len(outcomes)
+        batch, done, self._heard_at = self.batch, len(outcomes), time.monotonic()
+        if ran := len(results.times) // items.TIMES_BYTES:
+            stopped: call_log.Outcome = "failed" if results.extra else "cancelled"
+            self._log(ran, results.times, "done" if ran == len(results.values) else stopped)
         self.batch = batch[done : done + running]
         self.work.give_back(batch[done + running :])
         if done:
@@ -85,10 +92,18 @@ class SentBatch:
 
     def lose(self, error: ErrorFactory, for_good: bool) -> None:
         """`for_good` says that no other actor can be had either."""
+        now = time.monotonic()
+        self._log(1, items.pack_times([self._heard_at, now, now]), "lost")
         if for_good:  # the items then fail with the others, with the cluster's error and not one actor's
             self.work.give_back(self.batch)
         else:
             self.work.lose(self.batch, error, self._member.driver.state.location.preempted)
+
+    def _log(self, calls: int, times: bytes, last: call_log.Outcome) -> None:
+        driver = self._member.driver
+        if route := driver.last_route:
+            process = call_log.process_of(driver.job, driver.label, route)
+            call_log.batches.add(call_log.Entry(process, self._heard_at, calls, times, self._name, last))
 
 
 class PoolActor:

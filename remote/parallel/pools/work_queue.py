@@ -67,6 +67,11 @@ class WorkQueue(abc.ABC):
         self.sizer = BatchSizer()
         self.out = 0
         """How many items are with actors now."""
+        self.function_name = ""
+        """What a timeline calls the items, if they are calls of a plain function and not of `method`."""
+
+    def function_name_of(self, item: WorkItem) -> str:
+        return self.function_name
 
     def take(self, actors: int) -> list[WorkItem]:
         """Return the next batch, which is small enough to leave the other actors their share."""

@@ -102,7 +102,7 @@ def test_a_cancel_by_force_ends_only_that_call_and_does_not_retry_it(tmp_path):
     held, dropped, after = run((hold, tmp_path / "gate")), run((tally, tmp_path / "count")), run(7)
     until(lambda: reached(tmp_path / "gate"))
     until(dropped.cancel, "the rest of the batch to come back")
-    assert not remote.cancel(held)
+    assert not held.cancel()
     remote.cancel(held, force=True)
     assert after.get(timeout=30) == 7 and held.cancelled() and remote.gather(before) == list(range(300))
     assert not (tmp_path / "count").exists()

@@ -1,0 +1,47 @@
+"""How many calls of each of the program's functions have ended, and how long they took."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from remote.client.core import ClientCore
+from remote.protocol import limits
+
+_OTHERS = "(others)"
+"""Stands for all further functions, once a program has too many names."""
+
+
+@dataclass(eq=False, slots=True)
+class Totals:
+    name: str
+    done: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    timed: int = 0
+    """How many calls `total_s` covers. One that never started, or whose process died, has no time."""
+    total_s: float = 0.0
+    longest_s: float = 0.0
+
+    def add_durations(self, durations_s: Sequence[float]) -> None:
+        self.timed += len(durations_s)
+        self.total_s += sum(durations_s)
+        self.longest_s = max(self.longest_s, max(durations_s, default=0.0))
+
+
+class ProgramTotals:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Totals] = {}
+
+    def of(self, name: str) -> Totals:
+        if name not in self.by_name and len(self.by_name) >= limits.FUNCTION_NAMES - 1:
+            name = _OTHERS
+        return self.by_name.get(name) or self.by_name.setdefault(name, Totals(name))
+
+
+_programs: weakref.WeakKeyDictionary[ClientCore, ProgramTotals] = weakref.WeakKeyDictionary()
+
+
+def totals_of(client: ClientCore) -> ProgramTotals:
+    return _programs.setdefault(client, ProgramTotals())
