@@ -179,7 +179,7 @@ class Cluster(ClusterState):
                 self._revoke(caller.user)  # An invited machine hands its token back when it leaves.
             case _ if caller.role == "worker":
                 raise Refusal("forbidden", "a worker's token can only be used to join as a worker")
-            case m.Submit() | m.Follow() | m.Detach():
+            case m.Submit() | m.Follow() | m.ReportFunctions() | m.Detach():
                 return self._from_client(peer, caller, message)
             case m.Attach():
                 self._client_service.attach(peer, caller, message)
@@ -230,7 +230,7 @@ class Cluster(ClusterState):
                 self._worker_service.lose(worker, message.why, planned=not message.failed)
         return None
 
-    def _from_client(self, peer: Peer, caller: Requester, message: m.Submit | m.Follow | m.Detach) -> m.Message | None:
+    def _from_client(self, peer: Peer, caller: Requester, message: m.Message) -> m.Message | None:
         client = self._client_service.by_peer.get(peer)
         if client is None:
             raise Refusal("conflict", "this connection is not attached as a client")
@@ -239,6 +239,9 @@ class Cluster(ClusterState):
                 return self._client_service.submit(peer, client, message.spec)
             case m.Follow():
                 return self._client_service.follow(peer, caller, message.job)
+            case m.ReportFunctions():
+                client.functions = message.functions
+                return None
         self._client_service.drop(client, "was ended because its client disconnected")
         return None
 

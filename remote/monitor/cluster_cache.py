@@ -41,7 +41,7 @@ class ClusterCache:
     def _listing(self) -> ClusterView:
         """Fetch the jobs. Only a rerun changes an ended job, so ended jobs are fetched back to a known one only."""
         for count in (_FIRST_ENDED_COUNT, 20 * _FIRST_ENDED_COUNT, ENDED_LISTED):
-            view = self._ask(m.GetStatus(queued=QUEUED_LISTED, ended=count))
+            view = self._ask(m.GetStatus(queued=QUEUED_LISTED, ended=count, functions=True))
             fresh = {job.id: job for job in view.jobs if not job.is_live}
             if view.latest_rerun != self._latest_rerun:
                 self._ended, self._latest_rerun = {}, view.latest_rerun

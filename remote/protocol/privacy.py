@@ -1,4 +1,4 @@
-"""What listings leave out of other users' jobs.
+"""What listings leave out of other users' jobs and programs.
 
 The master applies these rules to each request. The monitor asks as the owner, and applies them again for each viewer.
 """
@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from remote.protocol.status import ClusterView, Event, JobView
+from remote.protocol.status import ClientView, ClusterView, Event, JobView
 
 MayTouch = Callable[[str], bool]
 """Whether the viewer may see all of a job that belongs to this user."""
@@ -27,9 +27,15 @@ def job_for(job: JobView, may_touch: MayTouch) -> JobView:
     return job if may_touch(job.user) else replace(job, item=None, reason=without_error(job.reason))
 
 
+def client_for(client: ClientView, may_touch: MayTouch) -> ClientView:
+    """Hide the functions of another user's program, as the methods that such a user's actor runs are hidden."""
+    return client if not client.functions or may_touch(client.user) else replace(client, functions=[])
+
+
 def cluster_for(view: ClusterView, may_touch: MayTouch) -> ClusterView:
     jobs = [job_for(job, may_touch) for job in view.jobs]
-    return replace(view, jobs=jobs, events=[_event_for(event, may_touch) for event in view.events])
+    clients = [client_for(client, may_touch) for client in view.clients]
+    return replace(view, jobs=jobs, clients=clients, events=[_event_for(event, may_touch) for event in view.events])
 
 
 def _event_for(event: Event, may_touch: MayTouch) -> Event:

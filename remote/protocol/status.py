@@ -3,9 +3,13 @@
 CPUs and GPUs are counted as users count them, memory is in bytes, and times are Unix seconds.
 """
 
+from typing import Annotated
+
 import msgspec
 
-from remote.protocol.records import Throttle
+from remote.protocol.records import Capacity, Label, Throttle
+
+Duration = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 
 
 class Total(msgspec.Struct):
@@ -13,6 +17,29 @@ class Total(msgspec.Struct):
     free: int | float
     """What a new job could book. A worker that takes no job has nothing free, and nor has a lost GPU."""
     booked: int | float = 0
+
+
+class ValuesView(msgspec.Struct, frozen=True):
+    """The values that workers hold for programs, and their bytes. A value counts once for each worker that has it."""
+
+    count: int = 0
+    memory: int = 0
+    disk: int = 0
+
+
+class FunctionView(msgspec.Struct):
+    """The calls of one program's remote functions of one name. The program reports this itself, hence the bounds."""
+
+    name: Label
+    waiting: Capacity
+    running: Capacity
+    done: Capacity
+    failed: Capacity
+    cancelled: Capacity
+    total_s: Duration
+    mean_s: Duration | None
+    longest_s: Duration | None
+    """The times are those of the calls that have run to an end, and None while there is none."""
 
 
 class GpuView(msgspec.Struct):
@@ -62,6 +89,7 @@ class WorkerView(msgspec.Struct):
     """The whole machine's amounts, which `cpu_percent` and `memory_used` refer to. 0 until the worker reports."""
     resources: dict[str, Total] = {}
     """The custom resources that the worker offers, by name."""
+    values: ValuesView = ValuesView()
 
 
 class ClientView(msgspec.Struct):
@@ -72,6 +100,8 @@ class ClientView(msgspec.Struct):
     script: str
     connected_at: float
     actors: int
+    values: ValuesView = ValuesView()
+    functions: list[FunctionView] = []
 
 
 class JobView(msgspec.Struct):

@@ -24,6 +24,8 @@ class Crowd:
         self._lines, self._workers, self._held = [], {}, {}
         self.gpus = {}
         """What a GPU reports, by uuid, in place of a load that follows its bookings."""
+        self.values = ()
+        """The `HeldValues` that each worker reports."""
         self.endings = {}
         """How jobs end as soon as they start, by id."""
 
@@ -95,7 +97,8 @@ class Crowd:
             booked = {share.uuid for grant in grants for share in grant.gpus}
             gpus = tuple(self.gpus.get(gpu.uuid) or self._load(gpu, gpu.uuid in booked) for gpu in spec.gpus)
             share = sum(grant.cpu for grant in grants) / spec.cpu * self._random.uniform(0.7, 0.9)
-            connection.send(m.Heartbeat(WorkerLoad(100 * share, int(spec.memory * (0.05 + share / 2)), gpus)))
+            used = int(spec.memory * (0.05 + share / 2))
+            connection.send(m.Heartbeat(WorkerLoad(100 * share, used, gpus, values=self.values)))
 
     def _load(self, gpu, booked):
         between = self._random.randint

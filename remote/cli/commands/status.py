@@ -10,7 +10,7 @@ from remote.cli.connecting import NO_CLUSTER, cluster_at, find_address
 from remote.cli.flags import address_option, json_option
 from remote.cli.output import console, print_json, table
 from remote.protocol import messages as m
-from remote.protocol.status import ClusterView, Total
+from remote.protocol.status import ClusterView, FunctionView, Total
 from remote.resources import format_duration, format_size
 from remote.system.host import Address
 
@@ -32,7 +32,7 @@ def status(address: Address | None, as_json: bool, watch: bool) -> None:
         keep_showing(find_address(address))
         return
     with cluster_at(address) as cluster:
-        query = m.FULL_STATUS if as_json else m.GetStatus(queued=30, ended=10)
+        query = m.FULL_STATUS if as_json else m.GetStatus(queued=30, ended=10, functions=True)
         view = cluster.master.ask(query, m.Status).cluster
     if as_json:
         print_json(view)
@@ -69,6 +69,16 @@ def tables(view: ClusterView) -> list[Any]:
         (client.id, client.user, client.hostname, client.actors, _age(now - client.connected_at), client.script)
         for client in view.clients
     ]
+    functions = [
+        (client.id, each.name, each.waiting, each.running, each.done, each.failed, each.cancelled, _mean_time(each))
+        for client in view.clients
+        for each in client.functions
+    ]
+    values = [
+        (client.id, client.values.count, format_size(client.values.memory), format_size(client.values.disk))
+        for client in view.clients
+        if client.values.count
+    ]
     jobs = []
     for job in view.jobs:
         age = _age(job.duration_s(now))
@@ -83,6 +93,8 @@ def tables(view: ClusterView) -> list[Any]:
         ("Workers", ("ID", "HOST", "STATE", "CPUS", "GPUS", "MEMORY BOOKED", "JOBS", "GPU MODELS"), workers),
         ("Resources", ("NAME", "WORKER", "HOST", "BOOKED", "HELD BY"), _resource_rows(view)),
         ("Clients", ("ID", "USER", "HOST", "ACTORS", "AGE", "SCRIPT"), clients),
+        ("Functions", ("CLIENT", "NAME", "WAITING", "RUNNING", "DONE", "FAILED", "CANCELLED", "MEAN TIME"), functions),
+        ("Values", ("CLIENT", "COUNT", "IN MEMORY", "ON DISK"), values),
         (f"Jobs ({counts})", ("ID", "NAME", "USER", "STATE", "HOST", "CPUS", "GPUS", "TIME", "REASON"), jobs),
         ("Unfetched files", ("ID", "HOST", "ENDED JOBS", "SIZE", ""), unfetched),
     )
@@ -107,6 +119,12 @@ def _resource_rows(view: ClusterView) -> list[tuple[object, ...]]:
 def _used(total: Total) -> float:
     used = round(total.booked, 4)
     return int(used) if used == int(used) else used
+
+
+def _mean_time(function: FunctionView) -> str | None:
+    if function.mean_s is None:
+        return None
+    return format_duration(function.mean_s) if function.mean_s >= 1 else f"{round(function.mean_s * 1000, 3):g} ms"
 
 
 def _age(seconds: float) -> str:

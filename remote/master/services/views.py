@@ -1,7 +1,7 @@
 """The master's state, as listings show it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
@@ -15,11 +15,26 @@ from remote.master.state.accounts import Requester
 from remote.master.state.cluster_state import ClusterState
 from remote.master.state.job import Job
 from remote.master.state.job_lifecycle import JobLifecycle
-from remote.master.state.members import ClientEntry, WorkerEntry
+from remote.master.state.members import WorkerEntry
 from remote.protocol import messages as m
 from remote.protocol import privacy
-from remote.protocol.status import ClientView, ClusterView, Event, GpuView, JobView, ShareView, Total, WorkerView
+from remote.protocol.records import HeldValues
+from remote.protocol.status import (
+    ClientView,
+    ClusterView,
+    Event,
+    GpuView,
+    JobView,
+    ShareView,
+    Total,
+    ValuesView,
+    WorkerView,
+)
 from remote.resources import UNIT, as_number
+
+_NO_VALUES = ValuesView()
+_LARGEST_SUM = 1 << 62
+"""Whatever the workers report, the sum must fit in a message."""
 
 
 def cluster_view(cluster: ClusterState, query: m.GetStatus, caller: Requester) -> ClusterView:
@@ -40,7 +55,7 @@ def cluster_view(cluster: ClusterState, query: m.GetStatus, caller: Requester) -
         gpu=gpu,
         memory=memory,
         workers=[_worker_view(cluster.workers[capacity.spec.id], capacity) for capacity in capacities],
-        clients=[_client_view(client, jobs) for client in cluster.clients.values()],
+        clients=_client_views(cluster, query.functions),
         jobs=_job_views(listed, jobs),
         job_counts={"queued": len(jobs.queued), "running": len(jobs.running), **+jobs.ended_by_state},
         events=[_event_view(event, jobs) for event in cluster.journal.events],
@@ -192,13 +207,36 @@ def _worker_view(worker: WorkerEntry, capacity: WorkerCapacity) -> WorkerView:
         machine_cpus=worker.load.machine_cpus,
         machine_memory=worker.load.machine_memory,
         resources=_custom_totals([capacity]),
+        values=_values_view(worker.load.values),
     )
 
 
-def _client_view(client: ClientEntry, jobs: JobLifecycle) -> ClientView:
-    said = client.greeting
-    actors = len(jobs.by_client.get(said.client, ()))
-    return ClientView(said.client, client.user, said.hostname, said.pid, said.script, client.connected_at, actors)
+def _values_view(held: Sequence[HeldValues]) -> ValuesView:
+    if not held:
+        return _NO_VALUES
+    sums = sum(each.count for each in held), sum(each.memory for each in held), sum(each.disk for each in held)
+    return ValuesView(*(min(amount, _LARGEST_SUM) for amount in sums))
+
+
+def _client_views(cluster: ClusterState, with_functions: bool) -> list[ClientView]:
+    values: dict[str, list[HeldValues]] = {}
+    for worker in cluster.workers.values():
+        for held in worker.load.values:
+            values.setdefault(held.client, []).append(held)
+    return [
+        ClientView(
+            id=client_id,
+            user=client.user,
+            hostname=client.greeting.hostname,
+            pid=client.greeting.pid,
+            script=client.greeting.script,
+            connected_at=client.connected_at,
+            actors=len(cluster.jobs.by_client.get(client_id, ())),
+            values=_values_view(values.get(client_id, ())),
+            functions=client.functions if with_functions else [],
+        )
+        for client_id, client in cluster.clients.items()
+    ]
 
 
 def _job_view(job: Job, jobs: JobLifecycle, reasons: dict[ResourceRequest, Reason]) -> JobView:

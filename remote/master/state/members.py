@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from remote.protocol.messages import Attach
 from remote.protocol.records import WorkerLoad, WorkerSpec
+from remote.protocol.status import FunctionView
 from remote.transport.listener import Peer
 
 
@@ -34,3 +35,4 @@ class ClientEntry:
     """When the master gives up on the client. This counts only while the client is away."""
     recovered: bool = False
     """The client is known only from the store, and has not yet attached to this master."""
+    functions: list[FunctionView] = field(default_factory=list)

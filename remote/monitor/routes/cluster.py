@@ -43,8 +43,8 @@ def overview(request: Request) -> Response:
 
 
 def clients(request: Request) -> Response:
-    view = cache_of(request).listing.get()
-    return reply(address=view.address, clients=view.clients)
+    view, may_touch = cache_of(request).listing.get(), rights_of(request)
+    return reply(address=view.address, clients=[privacy.client_for(client, may_touch) for client in view.clients])
 
 
 ROUTES = [

@@ -18,7 +18,7 @@ from remote.monitor.cluster_cache import ClusterCache
 from remote.monitor.master_connection import MasterDown
 from remote.monitor.replies import cache_of
 from remote.protocol.records import JobState
-from remote.protocol.status import ClusterView, GpuView
+from remote.protocol.status import ClusterView, GpuView, ValuesView
 
 
 class _Gauges(Collector):
@@ -35,6 +35,8 @@ class _Gauges(Collector):
             yield from _of_cluster(view)
             yield from _of_users(view)
             yield from _of_workers(view)
+            holders = [client for client in view.clients if client.values.count]
+            yield from _of_values("client", [({"client": c.id, "user": c.user}, c.values) for c in holders])
 
 
 def _gauge(name: str, meaning: str, values: Iterable[tuple[dict[str, str], float | None]]) -> Metric:
@@ -76,6 +78,7 @@ def _of_workers(view: ClusterView) -> Iterator[Metric]:
     yield _gauge("worker_end_time_seconds", "When its allocation ends.", [(at, w.ends_at) for at, w in workers])
     states = [(at | {"state": worker.state, "origin": worker.origin}, 1) for at, worker in workers]
     yield _gauge("worker_info", "Always 1. The labels give the worker's state, and what started it.", states)
+    yield from _of_values("worker", [(at, worker.values) for at, worker in workers])
     gpus = [(at | {"gpu": str(gpu.index), "model": gpu.model}, gpu) for at, worker in workers for gpu in worker.gpus]
     busy = [(at, gpu.utilisation / 100) for at, gpu in gpus if gpu.utilisation is not None]
     yield _gauge("gpu_utilisation_ratio", "The GPU's measured utilisation.", busy)
@@ -89,6 +92,15 @@ def _of_workers(view: ClusterView) -> Iterator[Metric]:
     ):
         yield _gauge(f"gpu_{name}", meaning, [(at, getattr(gpu, field)) for at, gpu in gpus])
     yield from _of_sharing(gpus)
+
+
+def _of_values(holder: str, values: list[tuple[dict[str, str], ValuesView]]) -> Iterator[Metric]:
+    for name, meaning, field in (
+        ("values", f"The {holder}'s stored values.", "count"),
+        ("values_memory_bytes", f"The memory that the {holder}'s values take.", "memory"),
+        ("values_disk_bytes", f"The disk space that the {holder}'s values take.", "disk"),
+    ):
+        yield _gauge(f"{holder}_{name}", meaning, [(at, getattr(held, field)) for at, held in values])
 
 
 def _of_sharing(gpus: list[tuple[dict[str, str], GpuView]]) -> Iterator[Metric]:

@@ -36,6 +36,16 @@ export function duration(seconds) {
   return `${Math.floor(s / 86400)} d ${Math.floor((s % 86400) / 3600)} h`;
 }
 
+/** As `duration`, for a time that may be far under a second. */
+export function fineDuration(seconds) {
+  if (seconds >= 60) return duration(seconds);
+  return seconds >= 1 ? `${rough(seconds)} s` : seconds >= 1e-3 ? `${rough(seconds * 1e3)} ms` : `${rough(seconds * 1e6)} µs`;
+}
+
+/** "3 values: 12 MiB in memory, 1 GiB on disk", or "" if there are none. */
+export const heldValues = ({ count: many, memory, disk }) =>
+  many ? `${count(many, "value")}: ${size(memory)} in memory${disk ? `, ${size(disk)} on disk` : ""}` : "";
+
 /** How long a job has waited, or else how long its latest attempt has run. */
 export const jobDuration = (job, now) =>
   duration((job.ended_at ?? now) - (job.state === "queued" ? job.submitted_at : (job.started_at ?? job.submitted_at)));

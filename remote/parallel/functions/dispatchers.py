@@ -17,6 +17,7 @@ from remote.exceptions import ClusterError
 from remote.options import actor_options as opts
 from remote.parallel.functions.dispatcher import FunctionDispatcher
 from remote.parallel.functions.process import Functions
+from remote.parallel.functions.reporter import start_reporting
 from remote.shipping import project
 
 _EXIT_NOTICE_S = 2.0
@@ -44,6 +45,7 @@ def dispatcher_for(options: opts.Checked, options_key: str) -> FunctionDispatche
         raise ClusterError(f"a remote function cannot be called: {client.error}")
     made = FunctionDispatcher(ActorDefinition(Functions, options, (), {}, keeps=False), _all)
     with _lock:
+        start_reporting(client, _all)
         for ended in [each for each, dispatcher in _dispatchers.items() if dispatcher.error]:
             del _dispatchers[ended]
         atexit.unregister(_finish_all)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from remote.client.core import ClientCore
 from remote.protocol import limits
+from remote.protocol.records import printable
 
+_LONGEST_NAME = 200
 _OTHERS = "(others)"
 """Stands for all further functions, once a program has too many names."""
 
@@ -32,12 +34,20 @@ class Totals:
 
 class ProgramTotals:
     def __init__(self) -> None:
-        self.by_name: dict[str, Totals] = {}
+        self._by_name: dict[str, Totals] = {}
+        self.is_reported = False
 
     def of(self, name: str) -> Totals:
-        if name not in self.by_name and len(self.by_name) >= limits.FUNCTION_NAMES - 1:
+        if found := self._by_name.get(name):
+            return found
+        name = printable(name, _LONGEST_NAME)
+        if name not in self._by_name and len(self._by_name) >= limits.FUNCTION_NAMES - 1:
             name = _OTHERS
-        return self.by_name.get(name) or self.by_name.setdefault(name, Totals(name))
+        return self._by_name.setdefault(name, Totals(name))
+
+    def listed(self) -> list[Totals]:
+        """Return all the totals, in the order of the functions' first calls."""
+        return list(self._by_name.values())[: limits.FUNCTION_NAMES]
 
 
 _programs: weakref.WeakKeyDictionary[ClientCore, ProgramTotals] = weakref.WeakKeyDictionary()

@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from remote.protocol import records
+from remote.protocol import limits, records
 from remote.protocol.error_codes import ErrorCode
 from remote.protocol.messages.common import Message
 from remote.protocol.records import Digest, Ending, Id, Label, Principal, Route, WorkerSpec
-from remote.protocol.status import ClusterView, JobView
+from remote.protocol.status import ClusterView, FunctionView, JobView
 from remote.resources import Amount
 
 
@@ -24,6 +24,12 @@ class Attach(Message):
 
 class Detach(Message):
     """Leave as a client, which ends the client's actors unless they are detached."""
+
+
+class ReportFunctions(Message):
+    """The totals of the client's remote functions, in place of the earlier ones. Answered by `Done`."""
+
+    functions: Annotated[list[FunctionView], msgspec.Meta(max_length=limits.FUNCTION_NAMES)]
 
 
 class Submit(Message):
@@ -108,9 +114,11 @@ class GetStatus(Message):
     queued: Amount = 1000
     ended: Amount = 100
     running: Amount | None = None
+    functions: bool = False
+    """List the clients' functions too, which can make the answer much longer."""
 
 
-FULL_STATUS = GetStatus(queued=5000, ended=1000)
+FULL_STATUS = GetStatus(queued=5000, ended=1000, functions=True)
 """What `xparl status --json` and the monitor's `/api/v1/cluster` ask."""
 
 

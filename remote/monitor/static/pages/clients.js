@@ -1,12 +1,26 @@
-// The programs that are connected, and one program with its actors.
+// The programs that are connected, and one program with its functions and actors.
 
 import { ask } from "../api.js";
 import { h } from "../dom.js";
-import { duration, number } from "../format.js";
+import { duration, fineDuration, heldValues, number, shortened, size } from "../format.js";
 import { badge, empty, facts, heading, link, panel, table } from "../parts.js";
 import { jobList } from "./jobs.js";
 
 const nameOf = (client) => client.script.split("/").at(-1) || client.id;
+const calls = (client, state) => (client.functions.length ? number(client.functions.reduce((sum, one) => sum + one[state], 0)) : "–");
+const time = (seconds) => (seconds == null ? "–" : fineDuration(seconds));
+
+const FUNCTION_COLUMNS = [
+  { title: "Function", kind: ".name", cell: ({ name }) => h("span", { title: name }, shortened(name, 60)) },
+  { title: "Waiting", kind: ".figure", cell: ({ waiting }) => number(waiting) },
+  { title: "Running", kind: ".figure", cell: ({ running }) => number(running) },
+  { title: "Done", kind: ".figure", cell: ({ done }) => number(done) },
+  { title: "Failed", kind: ".figure", cell: ({ failed }) => (failed ? badge(number(failed), "bad") : "0") },
+  { title: "Cancelled", kind: ".figure.wide", cell: ({ cancelled }) => number(cancelled) },
+  { title: "Mean time", kind: ".figure", cell: ({ mean_s }) => time(mean_s) },
+  { title: "Longest", kind: ".figure.wide", cell: ({ longest_s }) => time(longest_s) },
+  { title: "Total time", kind: ".figure.wide", cell: ({ total_s }) => time(total_s || null) },
+];
 
 export function clients() {
   const columns = (now) => [
@@ -14,6 +28,9 @@ export function clients() {
     { title: "User", kind: ".name", cell: (client) => client.user },
     { title: "Host", kind: ".name.wide", cell: (client) => client.hostname || "–" },
     { title: "Actors", kind: ".figure", cell: (client) => number(client.actors) },
+    { title: "Calls waiting", kind: ".figure.wide", cell: (client) => calls(client, "waiting") },
+    { title: "Calls running", kind: ".figure.wide", cell: (client) => calls(client, "running") },
+    { title: "Values", kind: ".figure.wide", cell: ({ values }) => (values.count ? h("span", { title: heldValues(values) }, size(values.memory)) : "–") },
     { title: "Age", kind: ".figure", cell: (client) => duration(now - client.connected_at) },
     { title: "Path", kind: ".reason.wide", cell: (client) => h("span", { title: client.script }, client.script) },
   ];
@@ -48,7 +65,9 @@ export function client(view) {
         ["Process id", last.pid],
         ["Script", last.script],
         ["Age", client && duration(now - client.connected_at)],
-        ["Actors", client && number(client.actors)])),
+        ["Actors", client && number(client.actors)],
+        ["Values", client && heldValues(client.values)])),
+      client?.functions.length > 0 && panel("Functions", null, table(FUNCTION_COLUMNS, client.functions, ({ name }) => name)),
       list.render(jobs),
     ],
   };

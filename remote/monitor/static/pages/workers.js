@@ -2,7 +2,7 @@
 
 import { ask } from "../api.js";
 import { h } from "../dom.js";
-import { count, date, duration, number, percent, sentence, size, sizeOf } from "../format.js";
+import { count, date, duration, heldValues, number, percent, sentence, size, sizeOf } from "../format.js";
 import { ago, badge, choices, empty, facts, heading, jobName, link, meter, panel, search, throttle } from "../parts.js";
 import { jobList } from "./jobs.js";
 
@@ -60,6 +60,7 @@ export function worker(view) {
         ["Memory booked", !isGone(worker) && sizeOf(worker.memory.booked, worker.memory.total)],
         ["Resources booked", !isGone(worker) &&
           Object.entries(worker.resources).map(([name, one]) => `${name}: ${one.booked} of ${one.total}`).join(", ")],
+        ["Values held", !isGone(worker) && heldValues(worker.values)],
         ["Job slots", number(worker.slots.total)])),
       list.render(jobs),
     ],
@@ -73,6 +74,7 @@ function machine(worker, now) {
     h("div.summary",
       h("div.title", h("h2", link("workers", worker.id, worker.hostname)), badge(worker.state),
         h("span.quiet", gone ? ago(worker.gone_at, now) : count(worker.job_count, "job")),
+        !gone && worker.values.count > 0 && h("span.quiet", { title: heldValues(worker.values) }, `${size(worker.values.memory)} of values`),
         worker.origin && h("span.quiet", worker.origin),
         !gone && worker.ends_at && h("span.quiet", endsIn(worker, now))),
       gone ? h("p.cause", sentence(worker.reason)) : [

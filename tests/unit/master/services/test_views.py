@@ -8,8 +8,8 @@ from remote.master.state.event_file import EventFile
 from remote.master.state.events import Events
 from remote.master.state.store import Store
 from remote.protocol import messages as m
-from remote.protocol.records import Command, Ending, GpuLoad, Group, JobSpec, Report, WorkerLoad
-from remote.protocol.status import Event, Total
+from remote.protocol.records import Command, Ending, GpuLoad, Group, HeldValues, JobSpec, Report, WorkerLoad
+from remote.protocol.status import Event, FunctionView, Total, ValuesView
 from tests.support.decisions import Rig, needs
 
 
@@ -135,3 +135,24 @@ def test_a_sweep_pushes_out_no_other_event_and_is_counted_whole_over_a_restart(t
     path.write_bytes(path.read_bytes()[:-5])
     EventFile(damaged := Events(), path)
     assert not list(damaged)
+
+
+def test_values_are_summed_for_each_program_and_for_each_worker():
+    rig = Rig()
+    first, second = rig.worker("first"), rig.worker("second")
+    for name in ("one", "two", "none"):
+        rig.owner.again().attach(name)
+    first.ask(m.Heartbeat(WorkerLoad(values=(HeldValues("one", 1, 10, 0), HeldValues("two", 2, 20, 200)))))
+    second.ask(m.Heartbeat(WorkerLoad(values=(HeldValues("one", 4, 40, 400),))))
+    view = status(rig.member("bob"))
+    assert [client.values for client in view.clients] == [ValuesView(5, 50, 400), ValuesView(2, 20, 200), ValuesView()]
+    assert [worker.values for worker in view.workers] == [ValuesView(3, 30, 200), ValuesView(4, 40, 400)]
+
+
+def test_only_its_user_and_the_owner_see_a_programs_functions_and_only_if_they_ask():
+    rig = Rig()
+    ann, bob, train = rig.member("ann"), rig.member("bob"), FunctionView("train", 1, 2, 3, 4, 5, 6.0, 0.5, 1.0)
+    assert isinstance(ann.ask(m.ReportFunctions([train])), m.Refused)
+    assert isinstance(ann.attach().ask(m.ReportFunctions([train])), m.Done)
+    assert [status(who).clients[0].functions for who in (ann, rig.owner, bob)] == [[train], [train], []]
+    assert ann.ask(m.GetStatus()).cluster.clients[0].functions == []
