@@ -128,6 +128,7 @@ def _enter(context: Context, spawn: job_messages.Spawn, mirror: Mirror | None) -
     from remote.job.actor.mirror import file_hooks, write_back
 
     project.mapping = mirror.paths
+    repeated_imports.mirror = mirror
     file_hooks.install(mirror)
     return write_back.WriteBack(mirror, spawn.job)
 

@@ -15,7 +15,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from remote.job.actor import builtin_wrappers
 from remote.shipping import imports, project
@@ -23,8 +23,13 @@ from remote.shipping.code.modules import Catalog
 from remote.shipping.state import run_folders
 from remote.system.linux import memory_file
 
+if TYPE_CHECKING:
+    from remote.job.actor.mirror.local_copy import Mirror
+
 _REMOVES = re.compile(r"(^|[;&|(]) *(rm|mv) ")
 _shielding = threading.Lock()
+mirror: Mirror | None = None
+"""A far actor's mirror. It replaces files in order to fetch those that a module reads, and must be let through."""
 
 
 @contextlib.contextmanager
@@ -59,7 +64,7 @@ class _Shield:
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             is_plain = args and isinstance(args[0], str | bytes | os.PathLike) and kwargs.get("dir_fd") is None
-            if is_plain and threading.get_ident() == self._thread:
+            if is_plain and threading.get_ident() == self._thread and not (mirror and mirror.is_busy):
                 return guard(original, *args, **kwargs)
             return original(*args, **kwargs)
 
@@ -83,7 +88,8 @@ class _Shield:
     def _open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if set(mode).isdisjoint("wax") or not self._protects(file) or not os.path.isfile(file):
             return original(file, mode, *args, **kwargs)
-        return original(file, mode, *args[:5], **{**kwargs, "opener": lambda *_: self._divert(file)})
+        with mirror.working() if mirror else contextlib.nullcontext():  # The mirror must not expect a write either.
+            return original(file, mode, *args[:5], **{**kwargs, "opener": lambda *_: self._divert(file)})
 
     def _open_descriptor(self, original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         if flags & (os.O_TRUNC | os.O_APPEND) and flags & os.O_WRONLY and self._protects(path) and os.path.isfile(path):

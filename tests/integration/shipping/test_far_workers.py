@@ -40,6 +40,19 @@ def test_only_small_tracked_files_and_configuration_are_sent_before_they_are_rea
     assert listed == str(sorted(os.listdir(folder)))
 
 
+def test_a_module_that_is_imported_again_gets_the_files_that_it_reads(far):
+    module = "TEXTS = [open(name).read() for name in ('words.txt', 'settings.cfg')]\ndef texts(): return TEXTS"
+    folder = far.project({"words.txt": "fetched", "settings.cfg": "old", "vocabulary.py": module})
+    source = """
+        there(os.getpid)
+        Path("settings.cfg").write_text("new")
+        import vocabulary
+        assert there(vocabulary.texts) == ["fetched", "new"]
+    """
+    far.run(folder, source)
+    assert (folder / "settings.cfg").read_text() == "new"
+
+
 def test_a_file_that_must_stay_home_is_an_error_that_oserror_does_not_swallow(far):
     folder = far.project({".env": "KEY=1", ".named": "yes", "data.bin": "whole"})
     with (folder / "huge.bin").open("wb") as file:
