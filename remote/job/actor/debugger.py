@@ -46,13 +46,12 @@ class Debugger(pdb.Pdb):
         self.enterframe = None  # Newer Pythons leave this set after `quit`, and would then pass over every breakpoint.
         self.set_trace(frame)
 
-    def examine(self, error: BaseException) -> None:
-        """Open the prompt where the user's code raised the error, if it did."""
-        frames = error.__traceback__
+    def examine(self, frames: TracebackType | None, error: BaseException | None) -> None:
+        """Open the prompt at the end of a traceback, if the user's code is in it. `error` is named, if it is known."""
         while frames and _is_ours(frames.tb_frame):
             frames = frames.tb_next
         if frames:
-            self._error = errors.summary(error).partition("\n")[0]
+            self._error = errors.summary(error).partition("\n")[0] if error else "an error"
             try:
                 self.reset()
                 self.interaction(None, frames)

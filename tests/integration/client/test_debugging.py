@@ -150,6 +150,27 @@ def test_functions_that_stop_at_once_take_turns(cluster, screens):
     screen.expect(r"gave \[20, 40, 60\]")
 
 
+def test_a_function_can_open_pdb_for_an_error_that_it_has_caught(cluster, screens):
+    source = """
+        @remote.remote_function
+        def careful(x):
+            import pdb
+            try:
+                Counter._original().divide(x)
+            except ZeroDivisionError as error:
+                pdb.post_mortem()
+                pdb.post_mortem(error.__traceback__)
+            return "the rest"
+
+        outcome(careful(0).get)
+    """
+    screen = screens(cluster, program(cluster, source))
+    for cause in ("ZeroDivisionError", "an error"):
+        assert re.search(f"is stopped in divide at .* after {cause}", screen.type("p secret\n"))
+        assert "42" in screen.type("continue\n")
+    screen.expect("gave the rest")
+
+
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_a_stopped_call_can_be_stepped_and_cancelled(cluster, screens, kind):
     source = f"""
