@@ -5,13 +5,14 @@ They wait even with `wait=False`, since Python needs their results at once.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from remote.calls import stream as s
 from remote.calls.pickling import errors
 from remote.calls.pickling.values import Payload
-from remote.client.futures import SELF
+from remote.client.futures import SELF, FutureObject, abandon, error_of
 from remote.client.io.call_queue import CallQueue
 from remote.client.io.iterators import RemoteIterator
 from remote.client.payloads import NOTHING, pickle_arguments
@@ -23,8 +24,10 @@ _BINARY = (
 _OTHERS = (
     "divmod", "rdivmod", "neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "enter", "exit", "aenter", "aexit",
 )  # fmt: skip
+_CONVERSIONS = ("int", "float", "complex", "index", "round", "trunc", "floor", "ceil", "reversed")
 NAMES = frozenset(
-    [f"__{prefix}{name}__" for name in _BINARY for prefix in ("", "r", "i")] + [f"__{name}__" for name in _OTHERS]
+    [f"__{prefix}{name}__" for name in _BINARY for prefix in ("", "r", "i")]
+    + [f"__{name}__" for name in (*_OTHERS, *_CONVERSIONS)]
 )
 
 
@@ -36,7 +39,8 @@ def forwarder(name: str, queue_of: Callable[[Any], CallQueue]) -> Callable[..., 
 
     def enter(self: Any) -> Any:
         try:
-            return _returned(self, queue_of(self).call(s.OPERATE, name, NOTHING))
+            with _entering(self, queue_of(self), name, "__exit__") as entered:
+                return _returned(self, entered.get())
         except RemoteSerializeError as error:  # the actor has entered, and only its result could not be sent
             if hasattr(type(self), "__exit__"):
                 self.__exit__(type(error), error, None)
@@ -44,7 +48,8 @@ def forwarder(name: str, queue_of: Callable[[Any], CallQueue]) -> Callable[..., 
 
     async def enter_async(self: Any) -> Any:
         try:
-            return _returned(self, await queue_of(self).submit(s.OPERATE, name, NOTHING))
+            with _entering(self, queue_of(self), name, "__aexit__") as entered:
+                return _returned(self, await entered)
         except RemoteSerializeError as error:
             if hasattr(type(self), "__aexit__"):
                 await self.__aexit__(type(error), error, None)
@@ -63,6 +68,26 @@ def forwarder(name: str, queue_of: Callable[[Any], CallQueue]) -> Callable[..., 
         "__aexit__": leave_async,
     }
     return contexts.get(name, operate)
+
+
+@contextlib.contextmanager
+def _entering(handle: Any, queue: CallQueue, name: str, exit_name: str) -> Iterator[FutureObject[Any]]:
+    """Call `__enter__` or `__aenter__`. It runs on if the caller is interrupted, so the actor must then leave again."""
+    entered = queue.submit(s.OPERATE, name, NOTHING)
+    try:
+        yield entered
+    except RemoteError:
+        raise
+    except BaseException as error:
+        reason = _exception(exit_name, error)
+
+        def leave(_: object) -> None:
+            if hasattr(type(handle), exit_name) and not (error_of(entered) or entered.cancelled()):
+                abandon(queue.submit(s.OPERATE, exit_name, reason))
+
+        abandon(entered)
+        entered.add_done_callback(leave)
+        raise
 
 
 def _operands(handle: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
