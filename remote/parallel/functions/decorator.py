@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from remote.options import actor_options as opts
 from remote.parallel.functions.future import FunctionFuture
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 T = TypeVar("T")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
@@ -25,6 +26,7 @@ R_co = TypeVar("R_co", covariant=True)
 _FOR_ACTORS = {
     "wait": "a call always gives a future",
     "name": "its processes come and go",
+    "if_exists": "its processes have no names",
     "detached": "its processes end with the program",
     "max_restarts": "use retries",
 }
@@ -51,6 +53,12 @@ class RemoteFunction(Protocol[P, R_co, T]):
     def map(
         self, *iterables: Iterable[Any], return_exceptions: bool, progress: bool = False
     ) -> list[T | Exception]: ...
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: RemoteFunction[Concatenate[Any, Q], Any, T], instance: object, owner: type, /
+    ) -> Callable[Q, FunctionFuture[T]]: ...
 
 
 class RemoteGenerator(Protocol[P, R_co, T]):

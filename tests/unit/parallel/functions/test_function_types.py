@@ -23,6 +23,10 @@ async def later(number: int) -> float: ...
 def count(limit: int) -> Iterator[int]:
     yield limit
 
+class Model:
+    @remote.remote_function
+    def score(self, number: int) -> float: ...
+
 async def main() -> None:
     assert_type(bare("a", times=2).get(), str)
     assert_type(await bare.options(n_cpu=2)("a"), str)
@@ -31,6 +35,8 @@ async def main() -> None:
     assert_type(bare.map(["a"], return_exceptions=True), list[str | Exception])
     assert_type(later(1).result(), float)
     assert_type(list(count(3)), list[int])
+    assert_type(Model().score(1).get(), float)
+    Model().score.map([1])  # type: ignore[attr-defined]
     bare(1)  # type: ignore[arg-type]
     later.options(retries=1)()  # type: ignore[call-arg]
     bare.options(retries="many")  # type: ignore[arg-type]
