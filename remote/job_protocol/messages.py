@@ -136,6 +136,10 @@ class Built(JobMessage):
     error: str = ""
 
 
+class BecomeClient(JobMessage):
+    """The master wants to hear from the actor itself whether it is idle."""
+
+
 class Keys(JobMessage):
     keys: list[bytes]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 from remote._version import VERSION
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
+from remote.master.lending.lending_service import LendingService
 from remote.master.services import monitor_keys, queries
 from remote.master.services.batch_service import BatchService
 from remote.master.services.client_service import ClientService
@@ -40,6 +41,7 @@ class Cluster(ClusterState):
         self._batch_service = BatchService(self)
         self._worker_service = WorkerService(self)
         self._client_service = ClientService(self)
+        self._lending = LendingService(self)
         self._ticked_at = wall
         self._lenient_until = 0.0
         self._unstored: Writes = {}
@@ -82,6 +84,7 @@ class Cluster(ClusterState):
             self._give_time(min(away_s, self.settings.worker_timeout_s))
         self._worker_service.expire()
         self._client_service.expire()
+        self._lending.tick()
         self.jobs.expire()
         self.jobs.shares.forget_idle_users()
 
@@ -99,7 +102,7 @@ class Cluster(ClusterState):
 
         While `commit` raises `ClusterError`, running jobs are served and no other starts.
         """
-        self.jobs.schedule()
+        self._lending.schedule()
         writes, sends = self.journal.take()
         self._unstored.update(writes)
         try:
@@ -184,6 +187,8 @@ class Cluster(ClusterState):
             case m.Attach():
                 self._client_service.attach(peer, caller, message)
                 return self._welcome(caller)
+            case m.ProcessActivity():
+                self.jobs.sharing.activities.note(peer, message)
             case m.FollowJobs():
                 self._client_service.follow_states(peer, message.ids)
                 return None
@@ -226,6 +231,7 @@ class Cluster(ClusterState):
                 self._worker_service.heard(worker)
                 worker.used_at = self.journal.now
                 self.jobs.apply(worker, message.report)
+                self._lending.note_listening(message.report.job)
             case m.Leave():
                 self._worker_service.lose(worker, message.why, planned=not message.failed)
         return None
@@ -236,7 +242,7 @@ class Cluster(ClusterState):
             raise Refusal("conflict", "this connection is not attached as a client")
         match message:
             case m.Submit():
-                return self._client_service.submit(peer, client, message.spec)
+                return self._client_service.submit(peer, client, self.jobs.as_child_of(caller.job or "", message.spec))
             case m.Follow():
                 return self._client_service.follow(peer, caller, message.job)
             case m.ReportFunctions():

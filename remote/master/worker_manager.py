@@ -5,9 +5,11 @@ from __future__ import annotations
 import heapq
 import math
 import threading
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
+
+from msgspec.structs import replace
 
 from remote.master.scheduling import launchable, reservations, wait_reasons
 from remote.master.scheduling.memory_pool import MemoryPool
@@ -16,7 +18,7 @@ from remote.master.scheduling.queue_order import UseOf, weight
 from remote.master.scheduling.ranking import Ranking
 from remote.master.scheduling.worker_capacity import Holding, WorkerCapacity
 from remote.protocol.records import GpuLoad, Grant, MemoryLimit, WorkerSpec
-from remote.resources import UNIT, as_number
+from remote.resources import UNIT, Resources, as_number
 
 _FIRST_RESERVATION_S = 10.0
 _ADVANCE_S = 60.0
@@ -190,6 +192,101 @@ class WorkerManager:
     def is_waiting(self, job: str) -> bool:
         with self._lock:
             return job in self._queue
+
+    # Lending
+
+    def borrow(self, job: str, lendable: Mapping[str, int], now: float, use_of: UseOf) -> list[tuple[str, Grant]]:
+        """Grant the job's request if it fits with the `lendable` CPUs of each worker, and no launched worker would do.
+
+        The grants book only what is not borrowed, and take nothing that is kept for a user whose turn comes first.
+        """
+        with self._lock:
+            bucket, request = self._queue.find(job)
+            if reservations.spread(request, self._launchable.capacities()):
+                return []
+            self._add_cpus(lendable, 1)
+            placed = self._place(Bucket((), OrderedDict({job: (0, request)})), [], now) or []
+            for member, _ in placed:
+                self._give_back(member)
+            self._add_cpus(lendable, -1)
+            left, grants = Counter(lendable), []
+            for member, grant in placed:
+                borrowed = min(grant.cpu, left[grant.worker])
+                left[grant.worker] -= borrowed
+                grants.append((member, replace(grant, cpu=grant.cpu - borrowed)))
+            ahead = [] if bucket.is_low else self._earlier_buckets(request.user, use_of)
+            passes = any(self._holds_back(each, grant, request, True, now) for _, grant in grants for each in ahead)
+            if passes or grants == placed:
+                return []
+            self.update_job(job)
+            for member, grant in grants:
+                self._take(member, grant, request.program or member, math.inf)
+            return grants
+
+    def rebook(self, job: str, grant: Grant) -> None:
+        """Change the CPUs that a running job has booked. The caller knows that any further ones are free."""
+        with self._lock:
+            capacity = self._granted[job]
+            capacity.rebook(job, grant)
+            self._note_change(capacity)
+
+    def unwanted_cpu(self, job: str, most: int, now: float) -> int:
+        """Return how many more CPUs, up to `most`, a running job could book without delaying any waiting request."""
+        with self._lock:
+            capacity = self._granted[job]
+            grant = Grant(capacity.spec.id, max(min(most, capacity.idle.cpu), 0))
+            request = ResourceRequest((job,), Resources(grant.cpu))
+            waiting = [bucket for bucket in self._queue.buckets.values() if grant.cpu and not bucket.is_low]
+            return 0 if any(self._holds_back(bucket, grant, request, False, now) for bucket in waiting) else grant.cpu
+
+    def is_wanted_by_earlier_user(self, worker: str, user: str, use_of: UseOf) -> bool:
+        """Whether another user, whose turn comes first, waits for CPUs that this worker could give."""
+        with self._lock:
+            capacity, heads = self._capacities[worker], [bucket.head for bucket in self._earlier_buckets(user, use_of)]
+            wanted = [head.resources for head in heads if head.resources.cpu and capacity.suits(head)]
+            return any(capacity.room_for(each, 1) for each in wanted)
+
+    def has_idle_room(self, wanted: Resources, count: int) -> bool:
+        """Whether `count` such jobs fit in what no job holds, so that they would preempt nobody."""
+        with self._lock:
+            ready = (capacity.copy() for capacity in self._capacities.values() if not capacity.closed)
+            return sum(capacity.fill(replace(wanted, priority="low"), count) for capacity in ready) >= count
+
+    def preempt_job(self, job: str) -> None:
+        """Count a low job as preempted, as `preempt` does for those that it returns."""
+        with self._lock:
+            self._granted[job].mark_preempted(job)
+            self._ranking.update(self._granted[job])
+
+    def is_preempted(self, job: str) -> bool:
+        with self._lock:
+            return job in self._granted and job in self._granted[job].preempted
+
+    def has_grant(self, job: str) -> bool:
+        with self._lock:
+            return job in self._granted
+
+    def held_up_by(self, request: ResourceRequest, staying: Mapping[str, bool]) -> list[str]:
+        """Return the `staying` jobs that would keep the request from fitting, even if all other jobs had ended.
+
+        Each job comes with whether it could lend the request its CPUs.
+        """
+        with self._lock:
+            trials = [capacity.with_only(staying) for capacity in self._capacities.values()]
+            workers = [each for each in chain(trials, self._launchable.capacities()) if each.suits(request)]
+            room = sum(each.room_for(request.resources, len(request.jobs), beside=each.holdings) for each in workers)
+            return [] if room >= len(request.jobs) else list(wait_reasons.explain(request, trials).holders)
+
+    def _add_cpus(self, amounts: Mapping[str, int], sign: int) -> None:
+        for worker, cpu in amounts.items():
+            capacity = self._capacities[worker]
+            for layer in (capacity.cpus, capacity.idle, capacity.spare):
+                layer.cpu += sign * cpu
+            self._ranking.update(capacity)
+
+    def _earlier_buckets(self, user: str, use_of: UseOf) -> list[Bucket]:
+        others = [bucket for bucket in self._queue.buckets.values() if bucket.head.user != user and not bucket.is_low]
+        return [bucket for bucket in others if use_of(bucket.head.user) <= use_of(user)]
 
     # Counts
 

@@ -153,7 +153,7 @@ class GpuLoad(Record, frozen=True):
 class HeldValues(Record, frozen=True):
     """The values that a worker holds for one client: how many, and their bytes in memory and on disk."""
 
-    client: Label
+    client: Id
     count: Capacity
     memory: Capacity
     disk: Capacity

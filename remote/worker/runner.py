@@ -207,6 +207,10 @@ class Runner:
             if isinstance(process, ActorProcess) and keys != before[job]:
                 process.tell(job_messages.Keys(keys))
 
+    def tell_to_attach(self, attempt: AttemptId) -> None:
+        if isinstance(process := self.processes.get(attempt[0]), ActorProcess) and not process.ended:
+            process.tell(job_messages.BecomeClient())
+
     def _keys(self, user: str) -> list[bytes]:
         return [key for who in self.principals if who.role == "owner" or who.user == user for key in who.keys]
 

@@ -43,7 +43,7 @@ from remote.worker.machine import gpu_inventory, hardware
 from remote.worker.machine.sampler import Sampler
 from remote.worker.options import WorkerOptions
 from remote.worker.runner import Runner
-from remote.worker.state import Action, AdmitKeys, Exit, Start, Stop, WorkerState
+from remote.worker.state import Action, AdmitKeys, Exit, Start, Stop, TellToAttach, WorkerState
 from remote.worker.values.service import ValueService
 
 log = logging.getLogger(__name__)
@@ -295,6 +295,8 @@ class Worker:
                 self._runner.start(launch)
             case Stop(attempt, ending):
                 self._runner.stop(attempt, ending)
+            case TellToAttach(attempt):
+                self._runner.tell_to_attach(attempt)
             case AdmitKeys(principals):
                 self._requests.admit(principals)
                 self._runner.admit(principals)

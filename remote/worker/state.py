@@ -29,6 +29,10 @@ class Stop(NamedTuple):
     ending: Ending
 
 
+class TellToAttach(NamedTuple):
+    attempt: AttemptId
+
+
 class AdmitKeys(NamedTuple):
     """The worker is registered, and must admit these principals' keys."""
 
@@ -40,7 +44,7 @@ class Exit(NamedTuple):
     failed: bool
 
 
-Action = m.Message | Start | Stop | AdmitKeys | Exit
+Action = m.Message | Start | Stop | TellToAttach | AdmitKeys | Exit
 
 
 class WorkerState:
@@ -126,6 +130,8 @@ class WorkerState:
             case m.Kill():
                 ending = PREEMPTED if message.preempted else Ending("cancelled", message.why)
                 self._stop((message.job, message.attempt), ending)
+            case m.AttachActor() if self._is_running((message.job, message.attempt)):
+                self._actions.append(TellToAttach((message.job, message.attempt)))
             case m.Drain():
                 self._draining = message.draining
             case m.Dismiss():

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from itertools import chain
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from remote.master.scheduling.cpu_resource import CpuResource
 from remote.master.scheduling.gpu_resource import GpuResource
@@ -114,6 +116,23 @@ class WorkerCapacity:
         for pool in self.pools:
             pool.booked -= grant.memory
 
+    def rebook(self, job: str, grant: Grant) -> None:
+        """Replace the grant of a job that is not preempted by one that differs only in its CPUs."""
+        holding = self.holdings[job]
+        self.holdings[job] = holding._replace(grant=grant)
+        if job in self.lows:
+            self.lows[job] = grant
+        for layer in (self.idle, self.spare) if job in self.lows else (self.idle, self.spare, self.cpus):
+            layer.cpu += holding.grant.cpu - grant.cpu
+
+    def with_only(self, staying: Mapping[str, bool]) -> WorkerCapacity:
+        """Return a trial copy that holds only these jobs. Those that are marked True book no CPUs in it."""
+        trial = WorkerCapacity(self.spec, self.left_s)
+        for job, holding in self.holdings.items():
+            if job in staying:
+                trial.take(job, holding._replace(grant=replace(holding.grant, cpu=0)) if staying[job] else holding)
+        return trial
+
     def room_for(
         self, wanted: Resources, limit: int, outsiders: bool = False, beside: dict[str, Holding] | None = None
     ) -> int:
@@ -155,21 +174,21 @@ class WorkerCapacity:
             gpu = self.gpus.by_uuid[share.uuid]
             for job in gpu.blocking_jobs({job: low for job, low in gpu.lows.items() if job not in self.preempted}):
                 chosen[job] = gpu.next_booking(job)
-                self._mark_preempted(job)
+                self.mark_preempted(job)
         left = self.spare
         # Custom resources come first, since only their holders will do, and those may free enough CPUs as well.
         for job, grant in reversed(self.lows.items()) if left.custom else ():
             if job not in self.preempted and any(left.custom[name] < 0 for name, _ in grant.custom):
                 chosen[job] = 0
-                self._mark_preempted(job)
+                self.mark_preempted(job)
         for job, grant in reversed(self.lows.items()) if left.is_short else ():
             helps = left.slots < 0 or (left.cpu < 0 < grant.cpu) or (left.memory < 0 < grant.memory)
             if helps and job not in self.preempted:
                 chosen[job] = 0
-                self._mark_preempted(job)
+                self.mark_preempted(job)
         return dict(sorted(chosen.items()))
 
-    def _mark_preempted(self, job: str) -> None:
+    def mark_preempted(self, job: str) -> None:
         self.preempted.add(job)
         self.spare.give_back(self.lows[job])
 

@@ -43,6 +43,7 @@ class ClientService:
             self._forget(client.peer)
         client.greeting, client.peer, client.recovered = message, peer, False
         self.by_peer[peer] = client
+        self._jobs.sharing.activities.add(peer, client, caller.job or "")
 
     def vouch_for(self, clients: list[str]) -> None:
         """Keep clients that are too busy to attach to a restarted master, since a worker has seen them alive."""
@@ -61,6 +62,7 @@ class ClientService:
 
     def _forget(self, peer: Peer) -> ClientEntry | None:
         self._jobs.followers.forget_peer(peer)
+        self._jobs.sharing.activities.forget(peer)
         return self.by_peer.pop(peer, None)
 
     def expire(self) -> None:

@@ -55,6 +55,8 @@ class Job(msgspec.Struct, omit_defaults=True):
     """`xparl wait` has shown the job's user that the job failed."""
     replaced: bool = False
     """The job failed, and a later submission has taken its place under its name."""
+    shares_with: str = ""
+    """Running jobs with the same value take turns on their CPUs. A borrower's grant books fewer than it asked for."""
 
     @property
     def is_live(self) -> bool:

@@ -21,6 +21,7 @@ from remote.master.state.job import Job, split_secrets
 from remote.master.state.job_table import JobTable
 from remote.master.state.journal import Journal
 from remote.master.state.members import ClientEntry, WorkerEntry
+from remote.master.state.shared_cpus import CpuSharing
 from remote.master.worker_manager import WorkerManager
 from remote.protocol import messages as m
 from remote.protocol.records import PREEMPTED, Cause, Ending, Grant, Interface, JobSpec, JobState, Report
@@ -44,6 +45,7 @@ class JobLifecycle(JobTable):
         super().__init__(journal)
         self._manager, self._accounts, self._workers = manager, accounts, workers
         self.shares = shares
+        self.sharing = CpuSharing(journal, manager, shares)
         self._prerequisites = Prerequisites()
         self._groups: dict[str, dict[int, Job]] = {}
         """The members of each group that is not yet granted, by rank."""
@@ -71,6 +73,17 @@ class JobLifecycle(JobTable):
         elif replaced:
             self.cancel(replaced, f"was replaced by actor {spec.id}")
 
+    def as_child_of(self, parent: str, spec: JobSpec) -> JobSpec:
+        """Make a low job's actor low too if there is no idle room for it, or it would preempt the job that needs it."""
+        job, wanted = self.running.get(parent), spec.resources
+        if job is None or job.resources.priority != "low" or wanted.priority == "low" or spec.detached:
+            return spec
+        low = replace(spec, resources=replace(wanted, priority="low"))
+        if spec.group and (ranks := self._groups.get(spec.group.id)):
+            return low if next(iter(ranks.values())).resources.priority == "low" else spec
+        self.schedule()  # The job's earlier requests must have taken their room.
+        return spec if self._manager.has_idle_room(wanted, spec.group.size if spec.group else 1) else low
+
     def submit_command(self, job: Job) -> None:
         assert job.spec.command
         self._admit(job)
@@ -86,6 +99,10 @@ class JobLifecycle(JobTable):
             job.cancelled = job.cancelled or why
             self._save(job)
             self._send_kill(job)
+
+    def refuse(self, job: Job, why: str) -> None:
+        """Fail a queued job that can never get its resources."""
+        self._end(job, Ending("no_room", why))
 
     def end_all(self, why: str) -> None:
         """End the actors, because the cluster is stopping. Commands go on under the next master."""
@@ -165,20 +182,30 @@ class JobLifecycle(JobTable):
 
     def schedule(self) -> None:
         if not self._journal.trouble:
-            grants = self._manager.schedule(self._journal.now, self.shares.use_of)
-            preempted = self._manager.preempt()
-            for job, grant in grants:
-                self._start(self.queued[job], grant)
-            for job, gpu_memory in preempted.items():
-                low = self.running[job]
-                if gpu_memory > low.gpu_memory_seen:  # Otherwise the job would go straight back beside the high job.
-                    low.gpu_memory_seen = gpu_memory
-                    self._save(low)
-                self._send_kill(low)
+            self.start_granted(self._manager.schedule(self._journal.now, self.shares.use_of))
         for waiting in self._just_queued.values():
             if waiting.state == "queued":
                 self.followers.notify(waiting)
         self._just_queued.clear()
+
+    def start_granted(self, grants: list[tuple[str, Grant]]) -> None:
+        """Start the jobs that the manager has just granted, and end the low jobs that are in their way."""
+        if preempted := self._manager.preempt():
+            self.preempt_stranded()
+        for job, grant in grants:
+            self._start(self.queued[job], grant)
+        for job, gpu_memory in preempted.items():
+            low = self.running[job]
+            if gpu_memory > low.gpu_memory_seen:  # Otherwise the job would go straight back beside the high job.
+                low.gpu_memory_seen = gpu_memory
+                self._save(low)
+            self._send_kill(low)
+
+    def preempt_stranded(self) -> None:
+        for shared in self.sharing.by_id.values():
+            for job in self.sharing.stranded(shared):
+                self._manager.preempt_job(job.spec.id)
+                self._send_kill(job)
 
     def expire(self) -> None:
         self.schedule()  # A job must not time out while there is room for it.
@@ -222,10 +249,11 @@ class JobLifecycle(JobTable):
         """Say what holds up a running job, if anything, completing "It ..."."""
         if not (job.state == "running" and job.grant):
             return ""
-        return self._manager.explain_running(job.spec.id, bool(job.place))
+        return self._manager.explain_running(job.spec.id, bool(job.place)) or self.sharing.describe(job)
 
     def validate(self) -> None:
         super().validate()
+        self.sharing.validate(self.running)
         groups = [list(members.values()) for members in self._groups.values()]
         partial = {job.spec.id for jobs in groups for job in jobs if job.spec.group and len(jobs) < job.spec.group.size}
         partial |= self._prerequisites.awaited.keys()
@@ -254,6 +282,7 @@ class JobLifecycle(JobTable):
                 self._manager.restore_job(job.spec.id, job.grant, program, self._journal.now + left_s)
                 self._accounts.admit_job(job.spec.id, job.attempt, job.user)
                 self.shares.resume(job.user, job.grant)
+                self.sharing.restore(job)
         self._manager.preempt()  # The preempted jobs' workers are told when they return.
         for job in self.live():
             if job.secrets_file:
@@ -361,10 +390,12 @@ class JobLifecycle(JobTable):
         self._enqueue(job)
 
     def _release(self, job: Job) -> None:
+        was_preempted = self._manager.is_preempted(job.spec.id)
         self._manager.update_job(job.spec.id)
         self._accounts.dismiss_job(job.spec.id)
         if self.running.pop(job.spec.id, None) and job.grant:
             self.shares.end(job.user, job.grant)
+            self.sharing.leave(job, 0 if was_preempted else job.grant.cpu)
         elif self.queued.pop(job.spec.id, None):
             self.queued_by_user[job.user] -= 1
 

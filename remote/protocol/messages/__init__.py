@@ -11,5 +11,6 @@ from remote.protocol.messages.commands import *
 from remote.protocol.messages.worker_master import *
 from remote.protocol.messages.client_worker import *
 from remote.protocol.messages.values import *
+from remote.protocol.messages.lending import *
 from remote.protocol.messages.invitation import *
 from remote.protocol.messages.framing import *
