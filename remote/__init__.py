@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from remote.client.futures import FutureObject
     from remote.client.gathering import as_completed, gather, wait
     from remote.client.progress import report_progress
+    from remote.client.putting import put
     from remote.parallel.functions.decorator import remote_function
     from remote.parallel.group import group
     from remote.parallel.iteration.iterate import iterate
@@ -50,6 +51,7 @@ else:
         "FutureObject": "client.futures",
         **dict.fromkeys(("as_completed", "gather", "wait"), "client.gathering"),
         "report_progress": "client.progress",
+        "put": "client.putting",
         "remote_function": "parallel.functions.decorator",
         "Executor": "parallel.pools.executor",
         "Pool": "parallel.pools.pool",
@@ -91,6 +93,7 @@ __all__ = [
     "group",
     "info",
     "iterate",
+    "put",
     "remote_class",
     "remote_function",
     "report_progress",

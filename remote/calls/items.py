@@ -22,7 +22,7 @@ BATCH_BYTES = 256 * 1024  # A batch takes no further item or result once it hold
 TIMES_BYTES = 16  # The size of one item's start and end in `Items.times`.
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(tuple[list[bytes], bytes, float, bytes, bool]).decode
+_decode = msgspec.msgpack.Decoder(tuple[list[bytes], bytes, float, bytes, bool, bool]).decode
 
 
 class Items(NamedTuple):
@@ -34,6 +34,8 @@ class Items(NamedTuple):
     """The start and the end of each item that ran, and then when the reply was made, by the actor's monotonic clock."""
     interrupted: bool = False
     """The error is the one with which `remote.cancel` interrupts a call."""
+    stores: bool = False
+    """In a request, that large results are to be left with the worker (`value_files.py`)."""
 
 
 def pack_times(times: list[float]) -> bytes:
@@ -57,8 +59,8 @@ def pack(items: Items) -> Payload:
 
 
 def unpack(record: CallRecord) -> Items:
-    bodies, extra, seconds, times, interrupted = _decode(record.body)
+    bodies, *others = _decode(record.body)
     values: list[Any] = [(body, ()) for body in bodies]
     if record.buffers:
         values[-1] = record.buffers[0], record.buffers[1:]
-    return Items(values, extra, seconds, times, interrupted)
+    return Items(values, *others)  # type: ignore[arg-type]

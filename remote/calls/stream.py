@@ -52,6 +52,9 @@ REACH, KEPT, AWAITABLE = range(40, 43)
 OPERATE, SELF = range(43, 45)
 # CANCEL drops the call that it names if that has not started. INTERRUPT does the same, and interrupts it if it has.
 INTERRUPT = 45
+# STORE names a call whose result is an input of another, and has no reply. If that result is large, the actor leaves it
+# with its worker, and replies STORED (`value_files.py`).
+STORE, STORED = range(60, 62)
 # UPDATE carries changes to the script's state for the call that follows, and has no reply. An actor sends a QUESTION to
 # ask its caller for something, such as a file, and the ANSWER repeats the question's name.
 UPDATE, QUESTION, ANSWER = range(50, 53)

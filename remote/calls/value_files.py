@@ -9,6 +9,8 @@ from __future__ import annotations
 import os
 import struct
 import sys
+import tempfile
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +53,19 @@ class Whereabouts(msgspec.Struct):
 
 def new_value_id() -> str:
     return os.urandom(16).hex()
+
+
+def is_stored(body: Any) -> bool:
+    return type(body) is bytes and body[:1] == RESULT_MARK
+
+
+class TemporaryFile:
+    """A nameless file on this machine's disk, which closes when the last of its users drops it."""
+
+    def __init__(self) -> None:
+        with tempfile.TemporaryFile() as file:
+            self.fd = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.fd).atexit = False
 
 
 def write(fd: int, value_id: str, body: bytes, buffers: Sequence[Any]) -> int:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 def create(cls: type, options: opts.Checked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make an actor of the plain class `cls`, and return its handle. With `if_exists="get"` it may be another's."""
-    actor = ActorDefinition(cls, options, args, kwargs).request()
+    actor = ActorDefinition(cls, options, args, kwargs, defers=True).request()
     driver = handles.lease_of(actor).driver
     construction, creation = driver.construction, driver.creation
     assert creation
@@ -89,4 +89,4 @@ def call(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future
     if not handles.is_handle(actor):
         raise TypeError(f"remote.call takes a method of an actor, such as actor.step, not {method!r}")
     name = name or method.__name__
-    return handles.submit(actor, name, pickle_arguments(name, args, kwargs))
+    return handles.submit(actor, name, pickle_arguments(name, args, kwargs, waits=False))

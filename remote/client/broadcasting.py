@@ -38,7 +38,7 @@ def broadcast(actors: Iterable[object], method: str, /, *args: Any, **kwargs: An
     for actor in targets:
         if not handles.is_handle(actor):
             raise TypeError(f"remote.broadcast takes actors' handles, not {type(actor).__name__}")
-    futures = submit_to_all(targets, method, pickle_arguments(method, args, kwargs))
+    futures = submit_to_all(targets, method, pickle_arguments(method, args, kwargs, waits=False))
     waits = [handles.lease_of(actor).driver.interface.wait for actor in targets]
     results = iter(gather(future for future, waited in zip(futures, waits, strict=True) if waited))
     return [next(results) if waited else future for future, waited in zip(futures, waits, strict=True)]
@@ -46,13 +46,13 @@ def broadcast(actors: Iterable[object], method: str, /, *args: Any, **kwargs: An
 
 def submit_to_all(actors: list[Any], method: str, payload: Payload) -> list[FutureObject[Any]]:
     """Call the method on each actor without waiting. Actors on one worker share a large payload."""
-    if len(actors) < 2 or size_of(payload) < _SHARED_FROM_BYTES:
+    if len(actors) < 2 or size_of(payload) < _SHARED_FROM_BYTES or getattr(payload[1], "inputs", None):
         return [handles.submit(actor, method, payload) for actor in actors]
     name, leases = tokens.new_id(), [handles.lease_of(actor) for actor in actors]
     by_worker: defaultdict[str, dict[CallQueue, None]] = defaultdict(dict)
     for lease in leases:
         route = lease.driver.route
-        if route and method not in lease.driver.interface.generators:
+        if route and not (method in lease.driver.interface.generators or lease.call_queue.held):
             by_worker[route.worker.id][lease.call_queue] = None
     groups = [list(call_queues) for call_queues in by_worker.values() if len(call_queues) > 1]
     try:

@@ -121,6 +121,7 @@ class ClientCore:
 
     def _sweep(self) -> None:
         self.cluster.workers.close_unused()
+        self.cluster.values.owner.close_unused()
         for driver in self.drivers():
             driver.call_queue.service()
 

@@ -19,8 +19,9 @@ from remote.client.output import notice
 from remote.client.standard_waiters import StandardWaiters
 from remote.client.threads.io_thread import Pollable
 from remote.client.threads.waiting import deadline_after, refuse_after_fork, wait_until
-from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError
+from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError, ValueLostError
 from remote.resources import parse_duration
+from remote.shipping.state.pickling import Needs
 
 T = TypeVar("T")
 _settlements = itertools.count()
@@ -93,6 +94,8 @@ class CallSource(Pollable, Protocol):
     def mark_cancelled(self, future: FutureObject[Any]) -> bool: ...
     def is_under_way(self, future: FutureObject[Any]) -> bool: ...
     def refuse_deadlock(self) -> None: ...
+    def ask_to_store(self, future: FutureObject[Any]) -> None: ...
+    def result_needs(self) -> Needs: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -113,7 +116,9 @@ class FutureObject(Future[T]):
     takes to send.
     """
 
-    __slots__ = ("_listeners", "_made_at_ns", "_order", "_outcome", "_pins", "_queue", "_seq", "_size")
+    __slots__ = ("_listeners", "_made_at_ns", "_order", "_outcome", "_pins", "_queue", "_reply", "_seq", "_size")
+    _keeps_reply = False
+    """Whether the reply stays as it is when it is read, so that it can still be an input of other calls."""
 
     def __init__(self, queue: CallSource, seq: int) -> None:
         self._queue, self._seq = queue, seq
@@ -123,6 +128,7 @@ class FutureObject(Future[T]):
         """Counts up as futures are settled, so that `as_completed` knows which came first."""
         self._pins: object
         """Shared memory among the arguments, which must last until the actor has opened it."""
+        self._reply: CallRecord
         self._outcome: CallRecord | UnreadError | tuple[T] | None = None
         """A reply is loaded by the first reader, on the reader's thread, and then held as a 1-tuple."""
         self._listeners: list[Callable[[FutureObject[T]], object]] = []
@@ -216,7 +222,7 @@ class FutureObject(Future[T]):
         return self._read()
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a future cannot be sent or copied: call its get() and pass the result")
+        raise TypeError("a future can be sent only as an argument of a call, and cannot be copied. Use its get()")
 
     def __repr__(self) -> str:
         return f"<FutureObject of {self._queue.title}: {'pending' if self._outcome is None else 'done'}>"
@@ -268,6 +274,16 @@ class FutureObject(Future[T]):
             refuse_after_fork(self._queue)
             self._queue.io_thread.adopt_now(self._queue)
 
+    def _when_settled(self, callback: Callable[[FutureObject[T]], object]) -> None:
+        """Like `_watch`, but call back outside the call queue's lock, so that the callback may use other queues."""
+        self._watch(partial(self._queue.io_thread.loop.post, callback))
+
+    def _kept_reply(self) -> CallRecord | None:
+        outcome = self._outcome  # read first, since a reader sets `_reply` before it replaces this
+        if type(outcome) is CallRecord and outcome.kind in (s.VALUE, s.STORED):
+            return outcome
+        return getattr(self, "_reply", None)
+
     def _is_settled(self) -> bool:
         return self._outcome is not None
 
@@ -296,13 +312,25 @@ class FutureObject(Future[T]):
 
     def _load(self, record: CallRecord) -> tuple[Any] | UnreadError:
         if record.kind == s.VALUE:
+            if not self._keeps_reply:
+                return self._unpickle(record.body, record.buffers)
+            self._reply = record
+            return self._unpickle(record.body, record.buffers and list(map(bytearray, record.buffers)))
+        if record.kind == s.STORED:  # `buffers` is a `SharedValue`. A `ClusterError` from it may pass, and is not kept.
+            self._reply = record
             try:
-                return (values.load(record.body, record.buffers),)
-            except Exception as error:
-                return UnreadError(ErrorFactory.of_loading(self._queue.title, error))
+                return self._unpickle(*record.buffers.read())
+            except ValueLostError as error:
+                return UnreadError(ErrorFactory.saying(ValueLostError, str(error)))
         if record.kind == s.CANCELLED:
             raise CancelledError(f"the call to {self._queue.title} was cancelled")
         return (_MARKS.get(record.kind, CALLABLE),)
+
+    def _unpickle(self, body: bytes, buffers: Any) -> tuple[Any] | UnreadError:
+        try:
+            return (values.load(body, buffers),)
+        except Exception as error:
+            return UnreadError(ErrorFactory.of_loading(self._queue.title, error))
 
 
 def _call_on_loop(loop: Any, callback: Callable[..., object], *args: object) -> None:

@@ -215,7 +215,7 @@ class RemoteCallable:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         send = _call if lease_of(self.__self__).driver.interface.wait else submit
-        return send(self.__self__, self.__name__, pickle_arguments(self.__name__, args, kwargs))
+        return send(self.__self__, self.__name__, pickle_arguments(self.__name__, args, kwargs, send is _call))
 
     def __getattr__(self, name: str) -> Any:
         if _is_dunder(name):
@@ -259,8 +259,10 @@ def _handle_class(label: str, interface: Interface, cls: type | None) -> type[Ha
 
 
 def _stub(label: str, name: str, send: Callable[[Handle, str, Payload], Any], member: Any) -> Callable[..., Any]:
+    waits = send is _call
+
     def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
-        return send(self, name, pickle_arguments(name, args, kwargs))
+        return send(self, name, pickle_arguments(name, args, kwargs, waits))
 
     def item(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:

@@ -84,11 +84,15 @@ def write_aligned(fd: int, buffers: Sequence[Any]) -> int:
     offsets = _offsets([len(buffer) for buffer in buffers])
     os.ftruncate(fd, offsets[-1])
     for offset, buffer in zip(offsets, buffers, strict=False):
-        view = memoryview(buffer)
-        while view:
-            written = os.pwrite(fd, view[:_WRITE_BYTES], offset)
-            view, offset = view[written:], offset + written
+        write_at(fd, buffer, offset)
     return offsets[-1]
+
+
+def write_at(fd: int, buffer: Any, offset: int) -> None:
+    view = memoryview(buffer)
+    while view:
+        written = os.pwrite(fd, view[:_WRITE_BYTES], offset)
+        view, offset = view[written:], offset + written
 
 
 def aligned_views(memory: Any, sizes: Sequence[int]) -> list[Any]:

@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from remote.calls.pickling.shared_files import Once
+from remote.calls.stream import INLINE_BYTES
 
 
 class SharedInput(NamedTuple):
@@ -49,9 +50,12 @@ def wrap(arguments: Pickled, inputs: Sequence[Pickled | SharedInput]) -> tuple[b
     for each in (*inputs, arguments):
         if isinstance(each, SharedInput):
             parts.append(tuple(each))
-        else:
+        elif len(each[0]) < INLINE_BYTES:
             parts.append((bytes(each[0]), len(each[1])))
             inner_buffers += each[1]
+        else:  # A large pickle travels as a buffer, so that the calls which share it do not each hold a copy.
+            parts.append((b"", len(each[1])))
+            inner_buffers += [each[0], *each[1]]
     buffers: list[pickle.PickleBuffer] = []
     call = Once(_load, parts, *map(pickle.PickleBuffer, inner_buffers))
     return pickle.dumps(call, 5, buffer_callback=buffers.append), [buffer.raw() for buffer in buffers]
@@ -71,4 +75,4 @@ def _load_part(part: tuple[Any, ...], buffers: Iterator[Any]) -> Any:
     if isinstance(part[0], str):
         body, own_buffers = read_shared.get()(SharedInput(*part))
         return pickle.loads(body, buffers=own_buffers)
-    return pickle.loads(part[0], buffers=list(islice(buffers, part[1])))
+    return pickle.loads(part[0] or next(buffers), buffers=list(islice(buffers, part[1])))

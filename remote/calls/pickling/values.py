@@ -37,7 +37,9 @@ _reducers: weakref.WeakKeyDictionary[type, _Reducer | None] = weakref.WeakKeyDic
 
 
 class Attached(list[memoryview]):
-    """The buffers of a payload, together with the `pins` and `needs` that its pickler collected."""
+    """The buffers of a payload, together with the `pins`, `needs` and `inputs` that its pickler collected."""
+
+    inputs: Any = ()
 
     def __init__(self, buffers: Sequence[memoryview] = (), pins: Sequence[Any] = (), needs: Any = None) -> None:
         super().__init__(buffers)
@@ -54,6 +56,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol, buffer_callback)
         self.pins: list[Any] = []  # Objects that must stay alive until the receiver has loaded the value.
         self.needs: Any = None  # A subclass notes here what the receiver must have before it loads the value.
+        self.inputs: list[Any] = []  # A subclass notes here the futures whose results are to be put in.
         self._views = tensors.Views()
         self._read_only: dict[str, shared_files.Once] = {}
 
@@ -97,6 +100,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def note_importable(self, module: str) -> None:
         """Called when `module`, or something in it, is pickled by name."""
 
+    def reduce_future(self, future: Any) -> Any:
+        """Return None to leave the future to its own `__reduce__`, which refuses."""
+
     def reduce_callable(self, function: Any) -> Any:
         return definitions.reduce_wrapper(function) or self.reduce_function(function)
 
@@ -133,6 +139,8 @@ def _reducer_for(kind: type) -> _Reducer | None:
 
     if kind is shared_files.Once:
         return lambda _, once: once.reduction
+    if is_a("concurrent.futures", "Future"):
+        return lambda pickler, future: pickler.reduce_future(future)
     if is_a("numpy", "ndarray"):
         return _reduce_array
     if is_a("torch", "Tensor"):
@@ -228,8 +236,9 @@ def dump(value: Any, make: _Make = Pickler) -> Payload:
         plain.dump(value)
     else:
         file, pickler = _pickle(value, make, in_band, buffers)
-        if pickler.pins or pickler.needs is not None:
-            buffers = Attached(buffers, pickler.pins, pickler.needs)
+        if pickler.pins or pickler.inputs or pickler.needs is not None:
+            buffers = attached = Attached(buffers, pickler.pins, pickler.needs)
+            attached.inputs = pickler.inputs
         if pickler.pins and not pickler.refers_to_files:  # A call holds its own pins until it is answered.
             shared_files.recent_pins.append(pickler.pins)
     if buffers and (size := file.tell() + sum(map(len, buffers))) > limits.VALUE_BYTES:

@@ -111,6 +111,9 @@ class ActorDriver:
     @property
     def has_calls(self) -> bool:
         pending = self.call_queue.pending
+        held = (call.future for call in list(self.call_queue.held.values()))
+        if any(future not in (None, self.construction) for future in held):
+            return True
         return len(pending) > 1 or list(pending.values()) not in ([], [self.construction])
 
     @property
@@ -132,6 +135,10 @@ class ActorDriver:
     def new_iterator(self, seq: int) -> RemoteIterator:
         """Make the result of the call `seq`, which returned an iterator."""
         return RemoteIterator(self.call_queue, seq)
+
+    def new_value(self, body: bytes) -> object:
+        """Take on a result that the actor has left with its worker."""
+        return self._cluster.values.of_result(body, f"a result of actor {self.call_queue.title}")
 
     # Events from any thread
 
@@ -254,6 +261,8 @@ class ActorDriver:
         error = self._error(action.error)
         if action.which == "all" and self.construction:  # the constructor's own error explains more
             error = error_of(self.construction) or error
+            if self.has_calls:  # they report the error, if they are never read
+                self.abandon_construction()
         if action.which == "attempt" and self.construction in self.call_queue.in_doubt:
             self.call_queue.repeat_construction(self.construction)
         if action.which in ("unsent", "all"):

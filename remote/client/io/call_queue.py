@@ -14,14 +14,17 @@ from remote.calls.channel import CallerChannel
 from remote.calls.pickling.values import Attached, Payload, size_of
 from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord, Stream
 from remote.client import hosted_actor
-from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, cancel_key
+from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, cancel_key, listen
+from remote.client.inputs import Inputs
+from remote.client.io.held_calls import HeldCall, HeldCalls
 from remote.client.io.state_sender import StateSender
-from remote.client.payloads import NOTHING
+from remote.client.payloads import NOTHING, view_for
 from remote.client.threads.interrupts import uninterrupted
 from remote.client.threads.io_thread import IoThread
 from remote.client.threads.waiting import wait_until
 from remote.protocol import limits
 from remote.protocol.messages import BadMessage
+from remote.shipping.state.pickling import NO_NEEDS, Needs
 from remote.shipping.state.views import View
 from remote.transport.event_loop import Waker
 
@@ -39,6 +42,7 @@ class CallQueueOwner(Protocol):
     def on_broken(self, channel: CallerChannel, why: str) -> None: ...
     def on_question(self, record: CallRecord, connection: object) -> None: ...
     def new_iterator(self, seq: int) -> object: ...
+    def new_value(self, body: bytes) -> object: ...
 
 
 class CallQueue:
@@ -53,6 +57,9 @@ class CallQueue:
         """The calls without an outcome, by number. Those that are not yet sent are in `outbox` too."""
         self._pending_bytes = 0
         self.outbox: deque[Outgoing] = deque()
+        self.held = HeldCalls()
+        self._input_needs = NO_NEEDS
+        """What the inputs of the calls so far may need, and so may their results."""
         self.in_doubt: list[FutureObject[Any]] = []
         """Calls on a connection that is gone. They may or may not have run, and are never sent again."""
         self.error: ErrorFactory | None = None
@@ -94,6 +101,8 @@ class CallQueue:
         self, kind: int, name: str, payload: Payload, make: Callable[[CallQueue, int], FutureObject[Any]] = FutureObject
     ) -> FutureObject[Any]:
         """Send without waiting for the result. On return the arguments' memory is free to change."""
+        if type(payload[1]) is Attached and payload[1].inputs:
+            return self._submit_with_inputs(kind, name, payload, make)
         view = self.sender.view(name, payload) if kind in _RUN_USER_CODE else None
         future = make(self, next(self._numbers))
         if type(payload[1]) is Attached:
@@ -115,6 +124,79 @@ class CallQueue:
             self.io_thread.attend(self)
         return future
 
+    def _submit_with_inputs(
+        self, kind: int, name: str, payload: Payload, make: Callable[[CallQueue, int], FutureObject[Any]]
+    ) -> FutureObject[Any]:
+        inputs, tracker = Inputs(name, payload), self.sender.tracker
+        view = view_for(tracker, name, inputs.needs)
+        inputs.capture(view)
+        self._input_needs |= inputs.possible_needs
+
+        def fill() -> tuple[Payload | None, View | None]:
+            return inputs.filled(may_wait=True), inputs.extend(view, tracker)
+
+        future = make(self, next(self._numbers))
+        self._wait_for_room()
+        self.hold(HeldCall(future, kind, name, None, None, size_of(payload)), inputs, fill)
+        return future
+
+    def new_future(self) -> FutureObject[Any]:
+        return FutureObject(self, next(self._numbers))
+
+    def hold(
+        self,
+        call: HeldCall,
+        inputs: Inputs,
+        fill: Callable[[], tuple[Payload | None, View | None]],
+        then: Callable[[], object] = bool,
+    ) -> None:
+        """Keep the call, and all later ones, until its inputs are ready. `fill` then gives what is to be sent."""
+        future = call.future
+        assert future
+
+        def on_ready() -> None:
+            payload, call.view = fill() if future._seq in self.held else (None, None)
+            with self._lock:
+                if future._seq not in self.held:
+                    return
+                if payload is None or inputs.error:
+                    self.held.remove(future._seq)
+                    future._settle(inputs.outcome())
+                else:
+                    call.item, future._pins = s.pack(call.kind, future._seq, call.name, *payload), payload[1]
+                    listen(future, _unpin)
+            self._send_ready()
+            then()
+
+        with self._lock:
+            if self.error:
+                future._settle(UnreadError(self.error))
+                return
+            self.held.add(future._seq, call)
+        inputs.when_ready(on_ready)
+
+    def _send_ready(self) -> None:
+        with self._lock:
+            for call in self.held.take_ready():
+                assert call.item
+                if call.future:
+                    self._queue_call(call.future, call.item, call.view, call.kind, call.name)
+                else:
+                    self._queue_note(call.kind, call.item)
+            self._wake()
+        self.flush()
+        self.io_thread.attend(self)
+
+    def ask_to_store(self, future: FutureObject[Any]) -> None:
+        """Have the actor leave the call's result with its worker if that is large, since another call will need it."""
+        with self._lock:
+            if future._seq in self.pending or future._seq in self.held:
+                self.outbox.append(s.pack(s.STORE, 0, cancel_key(future)))
+        self.flush()
+
+    def result_needs(self) -> Needs:
+        return self.sender.tracker.result_needs() | self._input_needs
+
     def lend(self, kind: int, name: str, payload: Payload) -> tuple[FutureObject[Any], OutgoingRecord]:
         """Queue a large payload without copying it. `take_back` must follow before its memory may change."""
         future: FutureObject[Any] = FutureObject(self, next(self._numbers))
@@ -135,7 +217,7 @@ class CallQueue:
         future._pins = getattr(payload[1], "pins", None)
         self._wait_for_room()
         with self._lock:
-            if connection is None or connection is not self.channel:
+            if connection is None or connection is not self.channel or self.held:
                 return None
             size += self._update(view, s.CALL, method)
             self._add(future, s.pack(s.CALL_MAPPED, future._seq, method, name.encode()), size)
@@ -158,15 +240,20 @@ class CallQueue:
     def tell(self, kind: int, name: str = "") -> None:
         """Send a record that has no answer, after the calls so far."""
         with self._lock:
-            if self.error is None:
-                self.outbox.append(s.pack(kind, 0, name))
-                self._request_connection()
-                if kind == s.STOP:
-                    self._stopped = True
-                    if self._stream:
-                        self._stream.acks_every_record = True
+            if self.held and kind == s.STOP:
+                self.held.add(next(self._numbers), HeldCall(None, kind, name, s.pack(kind, 0, name), None, 0))
+            elif self.error is None:
+                self._queue_note(kind, s.pack(kind, 0, name))
         self.service()
         self.io_thread.attend(self)
+
+    def _queue_note(self, kind: int, item: Outgoing) -> None:
+        self.outbox.append(item)
+        self._request_connection()
+        if kind == s.STOP:
+            self._stopped = True
+            if self._stream:
+                self._stream.acks_every_record = True
 
     def ask_to_cancel(self, future: FutureObject[Any], interrupt: bool) -> FutureObject[Any] | None:
         """Drop the call if it has not started and, with `interrupt`, interrupt it if it has.
@@ -174,6 +261,10 @@ class CallQueue:
         Returns a future that is settled once the actor has seen the request, or None if the actor need not be asked.
         """
         with self._lock:
+            if future._seq in self.held:
+                self.held.remove(future._seq)
+                future._settle(CallRecord(s.CANCELLED, future._seq))
+                self._send_ready()
             if future._seq not in self.pending:
                 return None
             if self.channel is None:
@@ -210,11 +301,17 @@ class CallQueue:
     def _enqueue(
         self, future: FutureObject[Any], item: Outgoing, view: View | None = None, kind: int = 0, method: str = ""
     ) -> None:
-        if self.pending:
+        if self.pending or self.held:
             self._wait_for_room()
         with self._lock:
-            size = 0 if view is None or view is self.sender.sent.view else self._update(view, kind, method)
-            self._add(future, item, size + len(item))
+            if self.held:
+                self.held.add(future._seq, HeldCall(future, kind, method, item, view, len(item)))
+            else:
+                self._queue_call(future, item, view, kind, method)
+
+    def _queue_call(self, future: FutureObject[Any], item: Outgoing, view: View | None, kind: int, method: str) -> None:
+        size = 0 if view is None or view is self.sender.sent.view else self._update(view, kind, method)
+        self._add(future, item, size + len(item))
 
     def _update(self, view: View, kind: int, method: str) -> int:
         """Queue the part of the program's state that the actor lacks, and return its size."""
@@ -248,8 +345,8 @@ class CallQueue:
             wait_until((self,), self._has_room)
 
     def _has_room(self) -> bool:
-        count = len(self.pending)
-        return not count or (count < limits.UNANSWERED_CALLS and self._pending_bytes < limits.UNANSWERED_BYTES)
+        count, size = len(self.pending) + len(self.held), self._pending_bytes + self.held.size
+        return not count or (count < limits.UNANSWERED_CALLS and size < limits.UNANSWERED_BYTES)
 
     def _request_connection(self) -> None:
         if self.channel is None and not self._connection_requested:
@@ -312,6 +409,8 @@ class CallQueue:
                 future._settle(record)
             elif record.kind == s.ITERATOR:  # at once, so that dropping the future closes the actor's generator
                 future._settle((self._owner.new_iterator(record.seq),))
+            elif record.kind == s.STORED:
+                future._settle(CallRecord(s.STORED, record.seq, buffers=self._owner.new_value(record.body)))
             else:
                 future._settle(UnreadError(ErrorFactory.of_reply(record)) if record.kind == s.ERROR else record)
         elif record.kind == s.QUESTION:
@@ -378,7 +477,7 @@ class CallQueue:
             if for_good:
                 self.error = self.error or error
             self._connection_requested = False
-            self._fail(self._take_pending(), self.error or error)
+            self._fail(self._take_pending() + (self.held.take_futures() if for_good else []), self.error or error)
 
     def _take_pending(self) -> list[FutureObject[Any]]:
         futures = list(self.pending.values())
@@ -402,8 +501,12 @@ class CallQueue:
             return getattr(next(iter(self.pending.values()), None), "_made_at_ns", 0)
 
     def wait_reason(self) -> str:
-        return self._owner.wait_reason()
+        return "it waits for its inputs, or for those of an earlier call" if self.held else self._owner.wait_reason()
 
     @property
     def is_idle(self) -> bool:
-        return not (self.pending or self.in_doubt)
+        return not (self.pending or self.in_doubt or self.held)
+
+
+def _unpin(future: FutureObject[Any]) -> None:
+    future._pins = None

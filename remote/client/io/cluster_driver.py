@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from remote.access.find_master import Access
+from remote.access.value_transfer import ValueTransfer
 from remote.calls.pickling import errors
 from remote.client.cluster import actions as a
 from remote.client.cluster.attachment import Attachment
@@ -16,17 +17,20 @@ from remote.client.cluster.client_state import ClientState
 from remote.client.io.job_watch import WorkerConnections
 from remote.client.threads.io_thread import IoThread
 from remote.client.threads.task_thread import TaskThread
+from remote.client.values.claims import OnClose, OnMessage
+from remote.client.values.owner import ValueOwner
+from remote.client.values.shared import OwnedValues
 from remote.client.write_back import FileDownloader
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
-from remote.protocol.records import printable
+from remote.protocol.records import WorkerSpec, printable
 from remote.system import host
 from remote.transport import sockets
 from remote.transport.backoff import Backoff
 from remote.transport.connection import Connection, TransportError
 from remote.transport.routing import Router, Routing
-from remote.transport.session import Session, master_target
+from remote.transport.session import Session, master_target, worker_target
 
 _TICK_S = 0.25
 """Each tick counts as this long, however late it is, so a stall of the client's own is not blamed on the master."""
@@ -51,6 +55,8 @@ class ClusterDriver:
         self._uploading: dict[str, list[Callable[[ClusterError | None], None]]] = {}
         self._upload_backoff = Backoff()
         self.downloader = FileDownloader(access, routing, self._uploads)
+        owner = ValueOwner(io_thread, self.client_id, self._dial_worker, partial(self.post, self.apply, self.state.ask))
+        self.values = OwnedValues(owner, ValueTransfer(access, routing), self._uploads)
         io_thread.loop.post(self.apply, self.state.master.dial)
 
     def post(self, action: Callable[..., object], *args: Any) -> None:
@@ -118,6 +124,13 @@ class ClusterDriver:
         )
         self.apply(self.state.connecting)
 
+    def _dial_worker(self, worker: WorkerSpec, on_message: OnMessage, on_close: OnClose) -> tuple[Connection, str]:
+        timeout_s = self.state.master.settings.connection_timeout_s
+        target = worker_target(worker, self.access.address, self.access.call_secret, timeout_s)
+        loop, context, peer = self.io_thread.loop, self.io_thread.context, f"the worker on {worker.hostname}"
+        dial_function = self.router.dial_function_for(worker)
+        return Connection(loop, context, target, peer, on_message, on_close, dial_function), target.endpoint
+
     def _on_message(self, message: m.Message) -> None:
         self.apply(self.state.handle, message)
 
@@ -151,11 +164,12 @@ class ClusterDriver:
     def release_in_child(self) -> None:
         """After a fork, let go of the parent's connections, or the master and workers would not see the parent die."""
         endpoints = {connection.target.endpoint for connection in self.workers.by_worker.values()}
-        sockets.close_inherited({*endpoints, f"tcp://{self.access.address}"})
+        sockets.close_inherited({*endpoints, *self.values.owner.endpoints(), f"tcp://{self.access.address}"})
 
     def close(self, why: str = "this client has disconnected") -> None:
         for connection in self.workers.by_worker.values():
             connection.close()
+        self.values.close()
         self.apply(self.state.close, why)
         self.router.close()
         self._uploads.add(self.downloader.close)

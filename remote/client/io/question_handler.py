@@ -17,6 +17,7 @@ from remote.client.io.cluster_driver import ClusterDriver
 from remote.client.output import notice
 from remote.client.project_server import ProjectServer
 from remote.client.terminal import terminal
+from remote.exceptions import ValueLostError
 from remote.protocol.records import Route
 
 
@@ -34,7 +35,8 @@ class QuestionHandler:
 
     def on_question(self, record: CallRecord, connection: object) -> None:
         """Any thread may call this, under the queue's lock. Downloads can take long, so they have their own thread."""
-        task_thread = self._cluster.downloader.task_thread if record.name.startswith("take ") else self._cluster.answers
+        is_slow = record.name.startswith(("take ", "value_bytes "))
+        task_thread = self._cluster.downloader.task_thread if is_slow else self._cluster.answers
         task_thread.add(self._answer, record, connection)
 
     def _answer(self, record: CallRecord, connection: object) -> None:
@@ -42,7 +44,7 @@ class QuestionHandler:
         try:
             answer = self._find(record.name.partition(" ")[0], values.load(record.body, record.buffers)), None
         except Exception as error:
-            answer = None, error if isinstance(error, OSError) else RuntimeError(errors.summary(error))
+            answer = None, error if isinstance(error, OSError | ValueLostError) else RuntimeError(errors.summary(error))
         self._call_queue.answer(record.name, values.dump(answer), connection)
 
     def _find(self, question: str, args: tuple[Any, ...]) -> Any:
@@ -54,6 +56,8 @@ class QuestionHandler:
             return None
         if question == "read_mapped":
             return shared_files.read_mapped(*args)
+        if question.startswith("value_"):
+            return self._cluster.values.answer(question, args)
         if question == "debug_prompt":
             return self._prompt(*args)
         if question == "debug_leave":

@@ -142,6 +142,12 @@ class CallServer:
         finally:
             del caller.answers[name]
 
+    def is_to_be_stored(self, caller: Caller, seq: int) -> bool:
+        """Whether the caller has said by now that this call's result is an input of another."""
+        with self._lock:
+            self._service()
+            return str(seq) in caller.to_store
+
     def caller_named(self, name: str, deadline: float = 0.0) -> Caller | None:
         def find() -> Caller | None:
             return next((each for each in list(self._callers.values()) if each.name == name and not each.gone), None)
@@ -299,6 +305,8 @@ class CallServer:
                 caller.answers[record.name] = record
         elif record.kind in (s.CANCEL, s.INTERRUPT):
             self._cancel(caller, record)
+        elif record.kind == s.STORE:
+            caller.note_to_store(record.name)
         elif record.kind == s.DEBUG:
             self.debugger = caller
             caller.stream.outbox.append(s.pack(s.END, record.seq))

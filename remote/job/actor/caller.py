@@ -14,6 +14,7 @@ from remote.calls.channel import ActorChannel
 from remote.calls.local_socket import LocalSocket
 from remote.job.actor.interruption import CallRunner
 from remote.job.actor.pool_batch import Batch
+from remote.protocol import limits
 from remote.protocol.messages import BadMessage
 from remote.resources import Amount
 from remote.system import shared_memory
@@ -38,6 +39,9 @@ class Caller:
         self.answers: dict[str, s.CallRecord | None] = {}
         """The open questions to the caller, each with its answer once that has come."""
         self.read_mapped: Callable[[bytes], Any] | None = None
+        self.read_shared: Callable[[Any], Any] | None = None
+        self.to_store: dict[str, None] = {}
+        """The numbers of the calls whose results are inputs of other calls, oldest first."""
         self.update_error: Exception | None = None
         """Why the state that the caller's next call needs could not be loaded."""
         self.gone = False
@@ -47,6 +51,11 @@ class Caller:
     def method_of(self, record: s.CallRecord) -> str:
         """Return the method that the record runs. A generator's step counts as the method that returned it."""
         return self.iterator_methods.get(record.name, "") if record.kind in (s.NEXT, s.CLOSE) else record.name
+
+    def note_to_store(self, number: str) -> None:
+        self.to_store[number] = None
+        if len(self.to_store) > 2 * limits.UNANSWERED_CALLS:  # The oldest of these calls have long been answered.
+            self.to_store = dict.fromkeys(list(self.to_store)[limits.UNANSWERED_CALLS :])
 
     def welcome(self, local_socket: LocalSocket | None) -> None:
         self.stream.outbox.append(s.pack(s.WELCOME, 0, "local" if local_socket else ""))

@@ -15,8 +15,15 @@ from typing import Any
 from remote.calls import chains
 from remote.calls import stream as s
 from remote.calls.pickling import errors, renaming, values
+from remote.calls.value_files import STORED_FROM_BYTES, is_stored
 from remote.client.decorator import let_pickle_find
-from remote.exceptions import RemoteAttributeError, RemoteDeserializeError, RemoteError, RemoteSerializeError
+from remote.exceptions import (
+    RemoteAttributeError,
+    RemoteDeserializeError,
+    RemoteError,
+    RemoteSerializeError,
+    ValueLostError,
+)
 from remote.job.actor import attribute_access, context_exit, error_hints
 from remote.job.actor.breakpoints import Breakpoints
 from remote.job.actor.caller import Caller
@@ -26,6 +33,7 @@ from remote.job.actor.program import ClientProgram, Constructor
 from remote.job_protocol import messages as job_messages
 from remote.job_protocol.gauge import Gauge
 from remote.shipping import project
+from remote.shipping.state.pickling import needs_of, with_needs
 from remote.system import host
 
 _NO_ARGUMENTS: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
@@ -167,7 +175,10 @@ class ActorInstance:
                     return self._await_last(caller, name, batch, result)
                 if self.program.write_back:
                     self._deliver(caller)
-                if not batch.add(_dump(result, pickler)):  # Pickle now, since the next item may change the result.
+                reply = _dump(result, pickler)  # Pickle now, since the next item may change the result.
+                if batch.stores and values.size_of(reply) >= STORED_FROM_BYTES:
+                    reply = self.program.shared_values.store(caller, reply)
+                if not batch.add(reply):
                     break
         except BaseException as error:
             return Special(s.VALUE, batch.close(self._describe(name, error), isinstance(error, CallCancelled)))
@@ -182,7 +193,10 @@ class ActorInstance:
             finally:
                 batch.times[-1] = monotonic()
             self._deliver(caller)
-            batch.add(_dump(result, self.program.pickler_for(caller, shares=True)), last=True)
+            reply = _dump(result, self.program.pickler_for(caller, shares=True))
+            if batch.stores and values.size_of(reply) >= STORED_FROM_BYTES:
+                reply = self.program.shared_values.store(caller, reply)
+            batch.add(reply, last=True)
         except BaseException as error:
             return Special(s.VALUE, batch.close(self._describe(name, error), isinstance(error, asyncio.CancelledError)))
         return Special(s.VALUE, batch.close())
@@ -202,7 +216,10 @@ class ActorInstance:
             if result is self._instance and record.kind == s.OPERATE:
                 return s.pack(s.SELF, record.seq)
             pickler = self.program.pickler_for(caller, shares=record.kind != s.GET)  # An attribute is read as a copy.
-            return s.pack(s.VALUE, record.seq, "", *_dump(result, pickler))
+            reply, shared_values = _dump(result, pickler), self.program.shared_values
+            if values.size_of(reply) >= STORED_FROM_BYTES and shared_values.is_to_be_stored(caller, record.seq):
+                reply = shared_values.store(caller, reply)
+            return s.pack(s.STORED if is_stored(reply[0]) else s.VALUE, record.seq, "", *reply)
         except _CallFailed as error:
             return self.failed(record, error)
 
@@ -286,6 +303,8 @@ def _run_setup(setup: Callable[[], object]) -> None:
 def _load(body: bytes, buffers: Any) -> Any:
     try:
         return values.load(body, buffers)
+    except ValueLostError as error:
+        raise _CallFailed(ValueLostError, "did not run", error) from None
     except BaseException as error:
         raise _CallFailed(RemoteDeserializeError, "could not load its arguments in the actor", error) from None
 
@@ -307,6 +326,8 @@ def _dump(result: Any, pickler: Callable[..., values.Pickler]) -> values.Payload
         body, buffers = values.dump(result, pickler)
         if project.mapping.is_mirrored:  # A path in the mirror means nothing to the caller.
             body = renaming.replace_in_strings(body, project.mapping.top, "")
+        if type(buffers) is values.Attached and buffers.needs:
+            body = with_needs(body, needs_of((body, buffers)))
         return body, buffers
     except BaseException as error:
         raise _CallFailed(RemoteSerializeError, "could not pickle its result in the actor", error) from None

@@ -24,6 +24,7 @@ from remote.job.actor.call_server import Call, CallServer
 from remote.job.actor.instance import ActorInstance
 from remote.job.actor.program import ClientProgram
 from remote.job.actor.questions import Questions
+from remote.job.actor.shared_values import SharedValues
 from remote.job_protocol import messages as job_messages
 from remote.job_protocol.gauge import Gauge
 from remote.protocol.records import Cause, printable
@@ -59,7 +60,8 @@ def run(
         _announce(control, "not_started", f"could not be started on {host.hostname()}: {error}")
         os._exit(1)
     questions = Questions(call_server)
-    actor = ActorInstance(spawn, Gauge(gauge_fd), ClientProgram(spawn, questions))
+    program = ClientProgram(spawn, questions, SharedValues(control, call_server, questions))
+    actor = ActorInstance(spawn, Gauge(gauge_fd), program)
     actor.breakpoints.install()
     stop = call_loop.serve(actor, call_server, spawn)
     call_server.finish_replies()

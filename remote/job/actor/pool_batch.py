@@ -15,7 +15,7 @@ class Batch:
 
     def __init__(self, record: CallRecord, running: dict[str, Batch]) -> None:
         request = items.unpack(record)
-        self.items, self.shared = request.values, request.extra
+        self.items, self.shared, self.stores = request.values, request.extra, request.stores
         self.times: list[float] = []
         """The start and the end of each item whose outcome is still to be sent. The running thread appends to it."""
         self._lock = threading.Lock()

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from remote.calls.pickling import shared_files, values
+from remote.calls.pickling import inputs, shared_files, values
 from remote.calls.stream import CallRecord
 from remote.client import hosted_actor
 from remote.job.actor import process_setup
 from remote.job.actor.caller import Caller
 from remote.job.actor.questions import Questions
+from remote.job.actor.shared_values import SharedValues
 from remote.job_protocol import messages as job_messages
 from remote.shipping import imports, startup
 from remote.shipping.environment import libraries, logging_setup, random_streams, variables
@@ -31,8 +32,8 @@ decode_update = msgspec.msgpack.Decoder(Update).decode
 
 
 class ClientProgram:
-    def __init__(self, spawn: job_messages.Spawn, questions: Questions) -> None:
-        self._spawn, self.questions = spawn, questions
+    def __init__(self, spawn: job_messages.Spawn, questions: Questions, shared_values: SharedValues) -> None:
+        self._spawn, self.questions, self.shared_values = spawn, questions, shared_values
         self.receiver = Receiver()
         self.write_back: WriteBack | None = None
         self._classes: defaultdict[str, set[str]] = defaultdict(set)
@@ -49,6 +50,7 @@ class ClientProgram:
         self.write_back = process_setup.enter_project(context, self._spawn, self.questions)
         process_setup.adopt_state(context, f"{number}.{self._spawn.attempt}")
         shared_files.ask_sender.set(functools.partial(self.questions.ask, "read_mapped"))
+        inputs.read_shared.set(functools.partial(self.shared_values.read, None))
 
         def load(stage: startup.Stage) -> Any:
             self.receiver.apply(stage.update, buffers, self._classes[context.client])
@@ -80,10 +82,12 @@ class ClientProgram:
             caller.update_error = error
 
     def expect_values_from(self, caller: Caller) -> None:
-        """Make the values that are loaded next ask this caller for any mapped file that this machine lacks."""
-        if caller.read_mapped is None:
+        """Make the values that are loaded next ask this caller for the files and inputs that this machine lacks."""
+        if caller.read_mapped is None or caller.read_shared is None:
+            caller.read_shared = functools.partial(self.shared_values.read, caller)
             caller.read_mapped = functools.partial(self.questions.ask, "read_mapped", of=caller)
         shared_files.ask_sender.set(caller.read_mapped)
+        inputs.read_shared.set(caller.read_shared)
 
     def pickler_for(self, caller: Caller, shares: bool) -> Callable[..., values.Pickler]:
         return functools.partial(ResultPickler, self._classes[caller.name], shares)

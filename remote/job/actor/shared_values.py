@@ -20,6 +20,7 @@ from remote.calls.pickling.inputs import InputNotReady, Pickled, SharedInput
 from remote.calls.pickling.values import Payload
 from remote.calls.value_files import StoredResult, Whereabouts
 from remote.exceptions import ClusterError
+from remote.job.actor.call_server import CallServer
 from remote.job.actor.caller import Caller
 from remote.job.actor.questions import Questions
 from remote.job_protocol import messages as job_messages
@@ -27,6 +28,7 @@ from remote.protocol.records import WorkerSpec
 from remote.resources import MIB
 from remote.shipping.state.pickling import needs_of
 from remote.system.linux import memory_file
+from remote.system.shared_memory import write_at
 
 if TYPE_CHECKING:
     from remote.access.value_transfer import ValueTransfer
@@ -42,11 +44,14 @@ _SHUNNED_S = 60.0
 class SharedValues:
     """Any thread may use this. `control` is the socket to the worker."""
 
-    def __init__(self, control: socket.socket, questions: Questions) -> None:
-        self._control, self._questions = control, questions
+    def __init__(self, control: socket.socket, call_server: CallServer, questions: Questions) -> None:
+        self._control, self._call_server, self._questions = control, call_server, questions
         self._access = find_master.job_access()
         self._transfer: ValueTransfer | None = None
         self._shunned_until: dict[str, float] = {}
+
+    def is_to_be_stored(self, caller: Caller, seq: int) -> bool:
+        return self._call_server.is_to_be_stored(caller, seq)
 
     def store(self, caller: Caller, result: Payload) -> Payload:
         """Return the reply for a large result. That is the result itself if the worker does not take it."""
@@ -60,7 +65,8 @@ class SharedValues:
                 return StoredResult(value_id, size, worker, needs).encode(), ()
         return result
 
-    def read(self, caller: Caller, value: SharedInput) -> Pickled:
+    def read(self, caller: Caller | None, value: SharedInput) -> Pickled:
+        """`caller` is None for the actor's creator."""
         ask = partial(self._questions.ask, of=caller)
         while True:
             found = ask("value_locate", value.key) if value.may_change else Whereabouts(value.key, value.size, [])
@@ -72,7 +78,7 @@ class SharedValues:
                 raise InputNotReady
             time.sleep(_ASK_AGAIN_S)
 
-    def _open(self, caller: Caller, key: str, wanted: Whereabouts) -> int | None:
+    def _open(self, caller: Caller | None, key: str, wanted: Whereabouts) -> int | None:
         """Return a descriptor of the value's file, or None if the value is being computed again."""
         fds: list[int] = []
         with self._request(job_messages.OpenValue(wanted.id)) as answers:  # Other jobs wait until this is closed.
@@ -85,13 +91,13 @@ class SharedValues:
                 if (fd := self._try(worker, partial(self._transfers().open, worker, found.id))) is not None:
                     return fd
             with _closing(memory_file("xparl-value")) as fd:
-                if not self._copy(caller, key, found, partial(os.pwrite, fd)):
+                if not self._copy(caller, key, found, partial(write_at, fd)):
                     return None
                 if holder := self._give_to_worker(caller, found.id, fd):
                     self._questions.ask("value_copied", key, found.id, holder, of=caller)
                 return os.dup(fd)
 
-    def _copy(self, caller: Caller, key: str, found: Whereabouts, take: Callable[[bytes, int], object]) -> bool:
+    def _copy(self, caller: Caller | None, key: str, found: Whereabouts, take: Callable[[bytes, int], object]) -> bool:
         def read_from(worker: WorkerSpec) -> bool:
             self._transfers().read(worker, found.id, range(found.size), take)
             return True
@@ -124,8 +130,9 @@ class SharedValues:
         self._transfer = self._transfer or ValueTransfer(self._access, None)
         return self._transfer
 
-    def _give_to_worker(self, caller: Caller, value_id: str, fd: int) -> WorkerSpec | None:
-        with self._request(job_messages.StoreValue(value_id, caller.name), fd) as answers:
+    def _give_to_worker(self, caller: Caller | None, value_id: str, fd: int) -> WorkerSpec | None:
+        owner = caller.name if caller else self._questions.creator
+        with self._request(job_messages.StoreValue(value_id, owner), fd) as answers:
             answer = job_messages.receive(answers)
         return answer.worker if isinstance(answer, job_messages.ValueStored) else None
 

@@ -18,9 +18,10 @@ from remote.calls.pickling import errors
 from remote.client.actor_definition import ActorDefinition
 from remote.client.futures import ErrorFactory
 from remote.client.output import notice
-from remote.exceptions import ResourceError
+from remote.exceptions import ActorDiedError, ResourceError
 from remote.options import actor_options as opts
-from remote.parallel.functions.calls import FunctionCalls
+from remote.parallel.functions import locality
+from remote.parallel.functions.calls import DependentItem, FunctionCalls
 from remote.parallel.functions.sent_calls import SentCalls
 from remote.parallel.functions.streams import SentStream
 from remote.parallel.functions.totals import totals_of
@@ -52,7 +53,7 @@ class FunctionDispatcher(Dispatcher):
         size = sys.maxsize if held.cpu or held.wants_gpu else capacity(client, held)
         super().__init__("the remote function", definition, size)
         self._opening, self._siblings, self._options = None, siblings, definition.options
-        self.io_thread, self.totals = client.io_thread, totals_of(client)
+        self.io_thread, self.totals, self.values = client.io_thread, totals_of(client), client.cluster.values
         self.calls: dict[Hashable, FunctionCalls] = {}
         self._lock = threading.RLock()
         """Keeps work from being added at the moment when the dispatcher ends."""
@@ -60,7 +61,7 @@ class FunctionDispatcher(Dispatcher):
         self._timed: PoolActor | None = None
         """The request that has the user's `start_timeout`, while it waits for room."""
         self._ask_at = 0.0
-        self._failed_starts = 0
+        self._failed_starts = self._deaths_at_start = 0
         self._leaving: dict[PoolActor, float] = {}
         """The processes that have been told to end, and when to kill each."""
         self._interrupted: dict[WorkQueue, tuple[list[PoolActor], threading.Event]] = {}
@@ -79,6 +80,18 @@ class FunctionDispatcher(Dispatcher):
             if not calls.is_posted:
                 calls.is_posted = self.add_work(calls)
             calls.open.unsent.add(item.key)
+            if type(item) is not DependentItem:
+                calls.queue.append(item)
+                self.wake()
+                return True
+        calls.queue_when_ready(item)
+        return True
+
+    def enqueue(self, calls: FunctionCalls, item: WorkItem) -> bool:
+        """Queue a call that was added earlier, unless the dispatcher has ended."""
+        with self._lock:
+            if self.error:
+                return False
             calls.queue.append(item)
         self.wake()
         return True
@@ -125,7 +138,21 @@ class FunctionDispatcher(Dispatcher):
             self._kill_cancelled(now)
         if self._turns.waiting:
             self._give_turn(now)
+        if with_inputs := [calls for calls in list(self.calls.values()) if calls.has_inputs and calls.queue]:
+            self._dispatch_locally(with_inputs)
         super()._dispatch()
+
+    def _dispatch_locally(self, works: list[FunctionCalls]) -> None:
+        takers = [(member, route.worker.id) for member in self._takers() if (route := member.driver.route)]
+        workers = {worker for _, worker in takers}
+        for member, worker in takers if len(workers) > 1 else ():
+            for work in works:
+                is_free = len(member.batches) < self._concurrency and not member.prerequisite
+                if is_free and (batch := locality.take_local(work, worker, workers)):
+                    member.batches.append(self._send(work, batch, member))
+
+    def _preferred_worker(self) -> str:
+        return locality.worker_for_process(self._works, sum(not member.working for member in self._members))
 
     def _takers(self) -> list[PoolActor]:
         takers = super()._takers()
@@ -137,7 +164,7 @@ class FunctionDispatcher(Dispatcher):
 
     def _send(self, work: WorkQueue, batch: list[WorkItem], member: PoolActor) -> SentWork:
         member.used_at = self.active_at = time.monotonic()
-        self._turns.has_given_all = False
+        self._turns.has_given_all, self._deaths_at_start = False, 0
         if isinstance(work, FunctionCalls) and work.streams:
             return SentStream(work, batch[0], member, self.wake)
         return SentCalls(work, batch, member, self.totals.of(work.method))
@@ -176,7 +203,8 @@ class FunctionDispatcher(Dispatcher):
             self._turns.resume()
         if not (self._members or self._leaving or self._vacating or self._interrupted):
             with self._lock:
-                if not self._inbox and all(isinstance(work, FunctionCalls) and not work.queue for work in self._works):
+                is_done = all(isinstance(work, FunctionCalls) and not work.expects_work for work in self._works)
+                if is_done and not self._inbox:
                     self._stop(ErrorFactory.saying(RuntimeError, f"{self.title} has no work"))
         return min(cut_at, now + (_LOOK_S / 10 if self._vacating or self._interrupted else _LOOK_S))
 
@@ -195,7 +223,10 @@ class FunctionDispatcher(Dispatcher):
                 notice(f"remote functions get no further process, since {TRIES} failed to start. The last: {why}")
         elif lacks_room and self._may_wait_on(member):
             self._ask_at = time.monotonic() + _AGAIN_S
+        elif isinstance(error.make(), ActorDiedError) and self._deaths_at_start < TRIES - 1:
+            self._deaths_at_start += 1  # No call has run there, and its worker may just have been lost.
         else:
+            self._deaths_at_start = 0
             names = ", ".join(dict.fromkeys(work.method for work in self._works if work.queue))
             note = f"\nThat process was to run {names}."
             if lacks_room and not self._can_never_fit(member):

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from remote.calls import stream as s
 from remote.calls.stream import CallRecord
-from remote.client.futures import ErrorFactory, FutureObject, UnreadError, is_settled
+from remote.client.futures import ErrorFactory, FutureObject, UnreadError, is_settled, listen
 from remote.client.threads.io_thread import IoThread
-from remote.client.threads.waiting import deadline_after, wait_until
+from remote.client.threads.waiting import deadline_after, refuse_after_fork, wait_until
 from remote.parallel.functions.totals import Totals
 from remote.parallel.pools.work_queue import Outcome
+from remote.shipping.state.pickling import NO_NEEDS, Needs
 from remote.transport.event_loop import Waker
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ _CANCEL_S = 1.0
 
 class FunctionFuture(FutureObject[T]):
     __slots__ = ()
+    _keeps_reply = True
 
     def __init__(self, source: Any) -> None:
         super().__init__(source, 0)
@@ -42,6 +44,11 @@ class FunctionFuture(FutureObject[T]):
             source.totals.done += 1
         self._settle(outcome)
 
+    def _when_settled(self, callback: Callable[[FutureObject[T]], object]) -> None:
+        listen(self, callback)  # No lock is held when this future is settled, and no socket need be read for it.
+        if not is_settled(self):
+            refuse_after_fork(self._queue)
+
     def _stop_stream(self, force: bool, deadline: float) -> None:
         """Stop what runs on after the future is settled, which only a generator does."""
 
@@ -60,6 +67,8 @@ class OpenCalls:
         self.unsent: set[FunctionFuture[Any]] = set()
         """Whichever thread takes a future out of here decides whether its call is sent or dropped."""
         self.sent: set[FunctionFuture[Any]] = set()
+        self.possible_needs = NO_NEEDS
+        """What the results of the calls so far may need."""
         self.cancels: dict[FunctionFuture[Any], int] = {}
         """How often `remote.cancel` has been given each sent call. Such a call is never sent again."""
         self.to_kill: set[object] = set()
@@ -92,6 +101,11 @@ class OpenCalls:
                 future._finish(CallRecord(s.VALUE, 0, "", outcome[0], (), outcome[1]))
             self.sent.remove(future)
 
+    def settle_with_shared(self, future: FunctionFuture[Any], value: object) -> None:
+        if future in self.sent:
+            future._finish(CallRecord(s.STORED, 0, buffers=value))
+            self.sent.remove(future)
+
     def settle_with_stream(self, future: FunctionFuture[Any], stream: object) -> None:
         """The call is counted in the totals only once its stream is over."""
         future._settle((stream,))
@@ -109,9 +123,20 @@ class OpenCalls:
     # For futures, on any thread
 
     def drop(self, future: FunctionFuture[Any]) -> None:
+        self.settle_unsent(future, CallRecord(s.CANCELLED, 0))
+
+    def settle_unsent(self, future: FunctionFuture[Any], outcome: CallRecord | UnreadError) -> None:
         if self._claim(future):
-            future._finish(CallRecord(s.CANCELLED, 0))
+            future._finish(outcome)
             self.wake_waiters()
+        elif type(outcome) is UnreadError:
+            outcome.quiet = True
+
+    def ask_to_store(self, future: FunctionFuture[Any]) -> None:
+        """A function's large results are always stored."""
+
+    def result_needs(self) -> Needs:
+        return self.possible_needs
 
     def ask_to_cancel(self, future: FunctionFuture[Any], interrupt: bool) -> None:
         """Serve `remote.cancel`, whose `force` is the opposite of `interrupt`."""
@@ -130,7 +155,7 @@ class OpenCalls:
         return future in self.sent
 
     def wait_reason(self) -> str:
-        return "" if self.sent else "it waits for a process"
+        return "" if self.sent else "it waits for its inputs, or for a process"
 
     def refuse_deadlock(self) -> None:
         """A call never waits for its caller's own process."""

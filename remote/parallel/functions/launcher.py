@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,12 +10,11 @@ from types import FunctionType
 from typing import Any
 
 from remote.calls.pickling import definitions, values
-from remote.calls.pickling.values import Payload
-from remote.client.payloads import NOTHING, pickle_arguments, pickled, view_for
-from remote.exceptions import RemoteSerializeError
+from remote.calls.pickling.values import Attached, Payload
+from remote.client.payloads import NOTHING, inputs_of, pickle_arguments, pickled, view_for
 from remote.options import actor_options as opts
 from remote.parallel.functions import dispatchers
-from remote.parallel.functions.calls import FunctionCalls
+from remote.parallel.functions.calls import DependentItem, FunctionCalls
 from remote.parallel.functions.function_map import FunctionMap
 from remote.parallel.functions.future import FunctionFuture
 from remote.parallel.functions.process import Keywords, method_for
@@ -53,19 +51,22 @@ class Launcher:
         if shared is None:  # a closure may change between calls, so each call has its own copy
             args = self._reference(named), *args
         payload = _pickle_call(method, args)
-        key, needs = (shared, method, self.retries, self._streams), needs_of(payload)
+        inputs = inputs_of(method, payload) if type(payload[1]) is Attached else None
+        key, needs = (shared, method, self.retries, self._streams), inputs.needs if inputs else needs_of(payload)
         make_future: type[FunctionFuture[Any]] = GeneratorFuture if self._streams else FunctionFuture
         while True:
             dispatcher = dispatchers.dispatcher_for(self.options, self._options_key)
             calls = dispatcher.calls.get(key)
             if calls is None:
                 function = self._pickle(named) if shared else NOTHING
-                io_thread, wake, totals = dispatcher.io_thread, dispatcher.wake, dispatcher.totals.of(method)
-                calls = FunctionCalls(method, self.retries, function, self._streams, io_thread, wake, totals)
+                totals = dispatcher.totals.of(method)
+                calls = FunctionCalls(method, self.retries, function, self._streams, dispatcher, totals)
                 calls = dispatcher.calls.setdefault(key, calls)
             view = view_for(dispatcher.tracker, method, calls.needs | needs if needs else calls.needs)
-            future = make_future(calls.open)
-            item = WorkItem(future, payload, view)
+            if view is not calls.latest_view:
+                calls.note_view(view)
+            item = DependentItem(inputs, view) if inputs else WorkItem(None, payload, view)
+            item.key = future = make_future(calls.open)
             item.alone |= self._streams
             if dispatcher.add(calls, item):
                 return future
@@ -113,19 +114,5 @@ def _is_generator(function: Callable[..., Any]) -> bool:
 
 
 def _pickle_call(method: str, args: tuple[Any, ...]) -> Payload:
-    try:
-        if not args:  # an item's pickle is never empty, which would mark it as large
-            return values.dump(((), {}))
-        return pickle_arguments(method, args, {})
-    except RemoteSerializeError:
-        if _holds_future(args, depth=5):
-            raise TypeError(f"a future cannot be an argument of {method}: call its get() and pass the result") from None
-        raise
-
-
-def _holds_future(value: object, depth: int) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple | set):
-        return depth > 0 and any(_holds_future(part, depth - 1) for part in value)
-    return isinstance(value, concurrent.futures.Future)
+    """An item's pickle is never empty, which would mark it as large."""
+    return pickle_arguments(method, args, {}, waits=False) if args else values.dump(((), {}))

@@ -292,7 +292,11 @@ class Dispatcher:
                 self._add_member()
 
     def _add_member(self, failed_starts: int = 0, quiet: bool = True) -> None:
-        self._members.append(PoolActor(self._definition.request(quiet=quiet), failed_starts, self.wake))
+        handle = self._definition.request(quiet=quiet, prefers_worker=self._preferred_worker())
+        self._members.append(PoolActor(handle, failed_starts, self.wake))
+
+    def _preferred_worker(self) -> str:
+        return ""
 
     def _is_starting(self, member: PoolActor) -> bool:
         """Whether the actor has been granted resources, or will know in a moment whether it has."""

@@ -15,9 +15,10 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from remote.calls.pickling import values
-from remote.client.payloads import pickled, view_for
+from remote.client.inputs import ArgumentPickler
+from remote.client.payloads import pickled, view_for, with_results
 from remote.client.threads.waiting import deadline_after
-from remote.exceptions import RemoteSerializeError
+from remote.exceptions import RemoteError
 from remote.options import actor_options as opts
 from remote.parallel import arguments
 from remote.parallel.pools.dispatcher import Dispatcher, capacity
@@ -96,10 +97,11 @@ class Executor(concurrent.futures.Executor):
         name = _name_of(fn)
         what = f"the function {name}, or an argument of it,"
         try:
-            payload = pickled(values.dump_arguments, what, (fn, args, kwargs), {}, CallPickler)
+            payload = pickled(values.dump_arguments, what, (fn, args, kwargs), {}, ArgumentPickler)
+            payload = with_results(_name_of(fn), payload, for_pool=True)
             item = ExecutorCall(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
             item.function_name = name
-        except RemoteSerializeError as error:
+        except (RemoteError, concurrent.futures.CancelledError) as error:  # such as that of a future among `args`
             future.set_exception(error)
             return future
         with self._lock:

@@ -20,8 +20,8 @@ from remote.calls.pickling import values
 from remote.calls.pickling.values import Attached, Payload, size_of
 from remote.client.futures import ErrorFactory
 from remote.client.output import progress_bar
-from remote.client.payloads import pickle_arguments, view_for
-from remote.exceptions import RemoteSerializeError
+from remote.client.payloads import pickle_arguments, view_for, with_results
+from remote.exceptions import RemoteError
 from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue, load, noted
 from remote.resources import MIB
 from remote.shipping.state.pickling import needs_of
@@ -75,12 +75,14 @@ class OrderedMap(WorkQueue):
                 self._end_input()
                 return
             try:
-                payload = pickle_arguments(method, args, {})
-                if type(payload[1]) is Attached and not needs_of(payload) <= self._needs:
-                    needs = self._needs | needs_of(payload)
-                    self._view, self._needs = view_for(self._tracker, method, needs), needs
+                payload = pickle_arguments(method, args, {}, waits=False)
+                if type(payload[1]) is Attached:
+                    payload = with_results(method, payload, for_pool=True)
+                    if not needs_of(payload) <= self._needs:
+                        needs = self._needs | needs_of(payload)
+                        self._view, self._needs = view_for(self._tracker, method, needs), needs
                 item = WorkItem(self._pulled, payload, self._view)
-            except RemoteSerializeError as error:
+            except (RemoteError, CancelledError) as error:  # The item cannot be pickled, or its input has failed.
                 unsent = noted(error, item_note(self._pulled, args))
                 self._arrivals.put(([self._pulled], [ErrorFactory(lambda unsent=unsent: unsent)]))  # type: ignore[misc]
             else:

@@ -41,7 +41,7 @@ class SentBatch:
 
     def __init__(self, work: WorkQueue, batch: list[WorkItem], member: PoolActor) -> None:
         self.work, self.batch, self._member = work, batch, member
-        payload = items.pack(items.Items([item.payload for item in batch], work.shared))
+        payload = items.pack(items.Items([item.payload for item in batch], work.shared, stores=work.stores_results))
         self._answer = member.send(s.EACH, work.method, with_view(payload, batch[0].view))
         self._cut: FutureObject[Any] | None = None
         self._name = work.function_name_of(batch[0]) or f"{member.driver.label}.{work.method}"

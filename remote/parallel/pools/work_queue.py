@@ -61,6 +61,9 @@ class BatchSizer:
 class WorkQueue(abc.ABC):
     """The methods are for the dispatcher's thread. Other threads only append to `queue`."""
 
+    stores_results = False
+    """Whether large results stay with the workers that made them."""
+
     def __init__(self, method: str, retries: int, shared: bytes = b"") -> None:
         self.method, self.shared, self._policy = method, shared, for_item(retries)
         self.queue: deque[WorkItem] = deque()

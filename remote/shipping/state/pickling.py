@@ -12,6 +12,8 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import msgspec
+
 from remote.calls.pickling import definitions, values
 from remote.shipping import imports, project
 from remote.shipping.code import namespaces
@@ -23,6 +25,8 @@ Need = namespaces.Key | CodeType
 Needs = frozenset[Need]
 NO_NEEDS: Needs = frozenset()
 
+_NEEDS_FOLLOW = 0
+"""The last byte of a result that ends with its needs. A pickle ends with a full stop."""
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _LOOKS_UP_BY_NAME = ("globals", "eval", "__main__", "__subclasses__")
 _SET_BY_THE_ACTOR = ("__file__", "__name__", "__builtins__", "__spec__", "__loader__")
@@ -38,10 +42,7 @@ class Reference:
         return self._reduction
 
 
-class CallPickler(values.Pickler):
-    refers_to_files = True
-    names_functions = True
-
+class _NotingPickler(values.Pickler):
     def need(self, *needs: Need) -> None:
         if self.needs is None:
             self.needs = set()
@@ -50,6 +51,11 @@ class CallPickler(values.Pickler):
     def note_importable(self, module: str) -> None:
         if module in imports.running:
             self.need((MODULE, module))
+
+
+class CallPickler(_NotingPickler):
+    refers_to_files = True
+    names_functions = True
 
     def reduce_callable(self, function: Any) -> Any:
         main = project.main_namespace()
@@ -98,7 +104,7 @@ class StatePickler(CallPickler):
         return super().reducer_override(value)
 
 
-class ResultPickler(values.Pickler):
+class ResultPickler(_NotingPickler):
     """For a result. It names the classes that the caller sent, since their globals here may be impossible to send."""
 
     def __init__(self, callers_classes: Container[str], shares: bool, *args: Any) -> None:
@@ -113,7 +119,10 @@ class ResultPickler(values.Pickler):
 
     def reduce_class(self, cls: type) -> Any:
         token = definitions.token_of(cls)
-        return (namespaces.find_class, (token,)) if token in self._callers_classes else super().reduce_class(cls)
+        if token not in self._callers_classes:
+            return super().reduce_class(cls)
+        self.need((token, namespaces.SHELL))
+        return namespaces.find_class, (token,)
 
 
 def _may_be_looked_up(name: str, value: Any) -> bool:
@@ -131,3 +140,17 @@ def _is_borrowed(value: Any, module: str) -> bool:
 def needs_of(payload: values.Payload) -> Needs:
     needs = getattr(payload[1], "needs", None)
     return frozenset(needs) if needs else NO_NEEDS
+
+
+def with_needs(body: bytes, needs: Needs) -> bytes:
+    """Append a result's needs to its pickle, where `pickle` ignores them. The caller may pass the result on unread."""
+    listed = msgspec.msgpack.encode(list(needs))
+    return b"".join((body, listed, len(listed).to_bytes(4, "big"), bytes([_NEEDS_FOLLOW])))
+
+
+def needs_of_result(result: values.Payload) -> Needs:
+    body = result[0]
+    if body[-1] != _NEEDS_FOLLOW:
+        return needs_of(result)
+    start = -5 - int.from_bytes(bytes(body[-5:-1]), "big")
+    return frozenset(msgspec.msgpack.decode(bytes(body[start:-5]), type=list[namespaces.Key]))

@@ -7,6 +7,7 @@ changed. `updates.py` then sends each actor the difference from the view that it
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
 from collections.abc import Callable, Iterable
@@ -49,6 +50,32 @@ class View:
         self.is_exact = not (self.inexact or (self.modules and (self.modules.opaque or self.modules.large)))
         earlier_groups = earlier.slot_groups if earlier else ()
         self.slot_groups: list[SlotGroup] = script_globals.slot_groups_of(self.slots, earlier_groups)
+
+    @functools.cached_property
+    def result_needs(self) -> Needs:
+        """The classes and modules that the result of a call with this view may need."""
+        return frozenset(
+            need for need in self._reached if isinstance(need, tuple) and (need[0] == MODULE or need[1] == SHELL)
+        )
+
+    def lacking(self, needs: Needs) -> Needs:
+        """Return those of the needs that are slots, and are not in this view."""
+        keys = (need for need in needs if isinstance(need, tuple) and need[0] != MODULE)
+        return frozenset(key for key in keys if key not in self.slots)
+
+    def extended(self, other: View, needs: Needs) -> View:
+        """Return this view together with the slots that the needs lead to in `other`. Nothing is pickled again."""
+        view, waiting = copy.copy(self), list(needs)
+        view.slots = dict(self.slots)
+        while waiting:
+            need = waiting.pop()
+            if isinstance(need, tuple) and need not in view.slots and need in other.slots:
+                view.slots[need] = other.slots[need]
+                waiting += other.slots[need].needs
+        added = view.slots.keys() - self.slots.keys()
+        groups = [group for group in other.slot_groups if any(slot.key in added for slot in group.slots)]
+        view.slot_groups = [*groups, *self.slot_groups]
+        return view
 
     def _add(self, needs: Iterable[Need], skips: Callable[[Key], bool]) -> None:
         waiting = list(needs)
@@ -105,6 +132,18 @@ class Tracker:
                 self._views = dict([*self._views.items()][-_KEPT_VIEWS:]) | {needs: view}
             self.latest = view
         return view
+
+    def keep(self, needs: Needs) -> None:
+        """Note needs that a call turned out to have after its view was made."""
+        if self._keeps:
+            with history.lock:
+                self._needs, self.latest = self._needs | needs, None
+
+    def result_needs(self) -> Needs:
+        """Return what the results of the calls so far may need. The object's own class is too seldom among that."""
+        own = {(definitions.token_of(cls), SHELL) for cls in self._bases if not definitions.is_importable(cls)}
+        latest = self.latest
+        return (latest.result_needs if latest else self._needs) - own
 
     def _has_same_content(self, view: View, method: str) -> bool:
         for slot in view.inexact:

@@ -8,7 +8,7 @@ import queue
 import pytest
 
 import remote
-from remote.exceptions import FutureObjectEmpty, RemoteError, RemoteSerializeError
+from remote.exceptions import FutureObjectEmpty, RemoteError
 from tests.support.probe import LazyProbe, Probe, hold, reached
 from tests.support.waiting import until
 
@@ -99,12 +99,6 @@ def test_only_an_error_that_was_never_read_is_printed(capsys):
     gc.collect()
     printed = capsys.readouterr().err
     assert "never read" in printed and "'unread'" in printed and "was read" not in printed
-
-
-def test_a_future_as_an_argument_says_to_get_it():
-    probe = LazyProbe()
-    with pytest.raises(RemoteSerializeError, match=r"call its get\(\)"):
-        probe.echo({"nested": [probe.echo(1)]})
 
 
 def test_call_gives_a_future_in_either_mode():

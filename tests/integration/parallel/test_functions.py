@@ -198,10 +198,6 @@ def test_a_stream_whose_process_dies_does_not_just_end():
 
 
 def test_bad_input_is_refused():
-    future = subject.scale(1)
-    for call in (lambda: subject.scale(future), lambda: subject.scale(1, by={"a": [future]})):
-        with pytest.raises(TypeError, match=r"future cannot be an argument of scale: call its get\(\)"):
-            call()
     with pytest.raises(RemoteSerializeError):
         subject.scale(threading.Lock())
     for options in ({"name": "a"}, {"wait": True}, {"max_restarts": 1}, {"retries": -1}, {"n_gpu": 1.5}):

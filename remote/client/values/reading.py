@@ -1,0 +1,101 @@
+"""Reads a value's bytes in its owner: for the program itself, for a job that cannot reach it, or to move it."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from remote.access.value_transfer import ValueTransfer
+from remote.calls import value_files
+from remote.calls.buffer_pool import allocate
+from remote.calls.pickling.inputs import Pickled
+from remote.calls.value_files import TemporaryFile, Whereabouts
+from remote.client.values.owner import ValueOwner
+from remote.exceptions import ClusterError
+from remote.protocol.error_codes import Refusal
+from remote.protocol.records import WorkerSpec
+
+T = TypeVar("T")
+
+_AGAIN_S = 0.1
+_UNREACHABLE_S = 30.0
+"""How long to try workers that do not answer, although the master has not given up on them."""
+
+
+class ValueReader:
+    """The methods block, and raise `ValueLostError` or `ClusterError`. Any thread but the I/O thread may call them."""
+
+    def __init__(self, owner: ValueOwner, transfer: ValueTransfer) -> None:
+        self._owner, self._transfer = owner, transfer
+
+    def pickle_of(self, key: str) -> Pickled:
+        """Return a private copy of the value's pickle, waiting if the value is being computed again."""
+        while True:
+            found = self.await_whereabouts(key)
+            memory = self._contents(key, found)
+            if memory is not None and self._owner.note_read(key, found.id):
+                return value_files.pieces(memory, found.id)
+
+    def await_whereabouts(self, key: str) -> Whereabouts:
+        while (found := self._owner.locate(key)) is None:
+            self._owner.await_change(_AGAIN_S)
+        return found
+
+    def bytes_of(self, key: str, value_id: str, start: int, stop: int) -> bytes | None:
+        """Return part of the value's file, or None if that computation of the value has been lost."""
+        chunks: dict[int, bytes] = {}
+        is_elsewhere = not self._own_file(key, value_id)
+        if is_elsewhere and self.copy(key, value_id, range(start, stop), lambda data, at: chunks.update({at: data})):
+            return b"".join(chunks[offset] for offset in sorted(chunks))[: stop - start]
+        file = self._own_file(key, value_id)  # The value may just have been moved here.
+        return os.pread(file.fd, stop - start, start) if file else None
+
+    def copy(self, key: str, value_id: str, span: range, take: Callable[[bytes, int], object]) -> bool:
+        def read_from(worker: WorkerSpec) -> bool:
+            self._transfer.read(worker, value_id, span, take)
+            return True
+
+        return bool(self._from_a_holder(key, value_id, read_from))
+
+    def _own_file(self, key: str, value_id: str) -> TemporaryFile | None:
+        file, found = self._owner.files.get(key), self._owner.locate(key)
+        return file if found and found.id == value_id else None
+
+    def _contents(self, key: str, found: Whereabouts) -> Any:
+        def read_from(worker: WorkerSpec) -> Any:
+            if (fd := self._transfer.open(worker, found.id)) is not None:
+                try:
+                    return value_files.contents(fd, found.size)
+                finally:
+                    os.close(fd)
+            memory = allocate(found.size)
+
+            def take(chunk: bytes, offset: int) -> None:
+                memoryview(memory)[offset : offset + len(chunk)] = chunk
+
+            self._transfer.read(worker, found.id, range(found.size), take)
+            return memory
+
+        if file := self._own_file(key, found.id):
+            return value_files.contents(file.fd, found.size)
+        return self._from_a_holder(key, found.id, read_from)
+
+    def _from_a_holder(self, key: str, value_id: str, read_from: Callable[[WorkerSpec], T]) -> T | None:
+        """Return None once no worker has this computation of the value."""
+        failing_since = None
+        while (found := self._owner.locate(key)) and found.id == value_id and found.workers:
+            for worker in found.workers:
+                try:
+                    return read_from(worker)
+                except ClusterError as error:
+                    if isinstance(error, Refusal) and error.code == "not_found":
+                        self._owner.on_missing(worker.id, [value_id])
+                        continue
+                    failing_since = failing_since or time.monotonic()
+                    if time.monotonic() - failing_since > _UNREACHABLE_S:
+                        raise ClusterError(f"a shared value cannot be read: {error}") from None
+                    self._owner.suspect(worker.id)
+            time.sleep(_AGAIN_S)
+        return None
