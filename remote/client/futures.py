@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import math
+import traceback
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from dataclasses import dataclass
@@ -187,7 +188,10 @@ class FutureObject(Future[T]):
     def add_done_callback(self, fn: Callable[[FutureObject[T]], object]) -> None:
         """Call `fn(future)` once it is done: on a background thread, or here and now if it is done already."""
         if self._outcome is not None:
-            fn(self)
+            try:
+                fn(self)
+            except Exception:  # as for a later callback, so that the outcome does not depend on the timing
+                notice(f"a callback raised:\n{traceback.format_exc()}")
         elif getattr(fn, "__module__", None) == "asyncio.tasks":
             import asyncio
 

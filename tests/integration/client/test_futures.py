@@ -248,3 +248,10 @@ def test_broadcast_pickles_once_runs_side_by_side_and_answers_in_each_mode(tmp_p
     assert remote.broadcast(actors[::2], "echo", value=1) == [1, 1]
     with pytest.raises(RemoteError, match="no attribute 'ehco'"):
         remote.broadcast(actors[::2], "ehco")
+
+
+def test_a_callback_that_raises_is_reported_even_if_the_future_was_done(capsys):
+    future = LazyProbe().echo(1)
+    future.get()
+    future.add_done_callback(lambda _: 1 / 0)
+    assert "ZeroDivisionError" in capsys.readouterr().err
