@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import length_hint
@@ -11,7 +13,8 @@ from typing import Any
 
 from remote.calls.pickling import definitions, values
 from remote.calls.pickling.values import Attached, Payload
-from remote.client.payloads import NOTHING, inputs_of, pickle_arguments, pickled, view_for
+from remote.client.payloads import NOTHING, inputs_of, pickle_arguments, view_for
+from remote.exceptions import RemoteSerializeError
 from remote.options import actor_options as opts
 from remote.parallel.functions import dispatchers
 from remote.parallel.functions.calls import DependentItem, FunctionCalls
@@ -20,8 +23,12 @@ from remote.parallel.functions.future import FunctionFuture
 from remote.parallel.functions.process import Keywords, method_for
 from remote.parallel.functions.streams import GeneratorFuture
 from remote.parallel.pools.work_queue import WorkItem
+from remote.parallel.shared_function import pickle_shared
 from remote.shipping import project
-from remote.shipping.state.pickling import CallPickler, Reference, needs_of
+from remote.shipping.state.pickling import Reference, needs_of
+
+_copies: weakref.WeakKeyDictionary[Launcher, int] = weakref.WeakKeyDictionary()
+"""How many calls have had a copy of each function. A count in the launcher would pass for a change of a global."""
 
 
 @dataclass(eq=False)
@@ -50,6 +57,10 @@ class Launcher:
         shared = None if self._streams else named
         if shared is None:  # a closure may change between calls, so each call has its own copy
             args = self._reference(named), *args
+            _copies[self] = copies = _copies.get(self, 0) + 1
+            if copies == 2:  # only for the warning, which a single call does not need
+                with contextlib.suppress(RemoteSerializeError):  # only a call may hold futures
+                    self._pickle(named)
         payload = _pickle_call(method, args)
         inputs = inputs_of(method, payload) if type(payload[1]) is Attached else None
         key, needs = (shared, method, self.retries, self._streams), inputs.needs if inputs else needs_of(payload)
@@ -106,7 +117,7 @@ class Launcher:
         return self.function if named is None or named is self.function else Reference(getattr, named, "_original")
 
     def _pickle(self, named: Callable[..., Any] | None) -> Payload:
-        return pickled(values.dump_in_band, f"the function {self._method}", self._reference(named), CallPickler)
+        return pickle_shared(self._reference(named), self._method)
 
 
 def _is_generator(function: Callable[..., Any]) -> bool:

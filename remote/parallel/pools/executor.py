@@ -25,7 +25,8 @@ from remote.parallel.pools.dispatcher import Dispatcher, capacity
 from remote.parallel.pools.executor_calls import ExecutorCall, ExecutorCalls
 from remote.parallel.pools.ordered_map import OrderedMap, item_note, result_of
 from remote.parallel.pools.work_queue import BatchSizer, noted
-from remote.shipping.state.pickling import CallPickler, needs_of
+from remote.parallel.shared_function import pickle_shared
+from remote.shipping.state.pickling import needs_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -135,7 +136,7 @@ class Executor(concurrent.futures.Executor):
             ahead = deque(itertools.islice(futures, opts.whole_number(buffersize, "buffersize")))
             return _results_in_turn(ahead, futures, deadline, return_exceptions)
         sizer = BatchSizer(opts.whole_number(chunksize, "chunksize"))
-        shared = pickled(values.dump_in_band, f"the function {_name_of(fn)}", fn, CallPickler)
+        shared = pickle_shared(fn, _name_of(fn))
         source = zip(*iterables, strict=False)
         work = OrderedMap(
             "map", source, self._retries, dispatcher.slots, dispatcher.wake, dispatcher.tracker, shared, bounded=False

@@ -118,3 +118,26 @@ def test_a_long_queue_of_calls_lets_another_user_have_a_turn_and_loses_no_call(m
     _, errors = busy.communicate(timeout=60)
     assert busy.returncode == 0, errors
     machine.until_all_free()
+
+
+def test_a_random_generator_that_is_copied_with_a_function_is_warned_of(machine):
+    done = machine.script("""
+        import random, remote
+
+        def drawing(name, rng):
+            def draw(_=None):
+                return rng.random()
+            draw.__name__ = draw.__qualname__ = name
+            return draw
+
+        remote.connect(cpu_num=2, gpu_num=0)
+        called = remote.remote_function(drawing("called", random.Random(0)))
+        remote.gather([called() for _ in range(3)])
+        remote.remote_function(drawing("once", random.Random(0)))().get()
+        remote.remote_function(drawing("mapped", random.Random(0))).map(range(3))
+        remote.remote_function(drawing("library", random._inst)).map(range(3))
+        with remote.Executor(1) as executor:
+            list(executor.map(drawing("executed", random.Random(0)), range(3)))
+    """)
+    warned = [line.split()[3] for line in done.stderr.splitlines() if "holds a random generator" in line]
+    assert warned == ["called", "mapped", "executed"]
