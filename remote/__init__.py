@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from remote.client.gathering import as_completed, gather, wait
     from remote.client.progress import report_progress
     from remote.client.putting import put
+    from remote.client.timeline.trace import timeline
     from remote.parallel.functions.decorator import remote_function
     from remote.parallel.group import group
     from remote.parallel.iteration.iterate import iterate
@@ -52,6 +53,7 @@ else:
         **dict.fromkeys(("as_completed", "gather", "wait"), "client.gathering"),
         "report_progress": "client.progress",
         "put": "client.putting",
+        "timeline": "client.timeline.trace",
         "remote_function": "parallel.functions.decorator",
         "Executor": "parallel.pools.executor",
         "Pool": "parallel.pools.pool",
@@ -97,5 +99,6 @@ __all__ = [
     "remote_class",
     "remote_function",
     "report_progress",
+    "timeline",
     "wait",
 ]

@@ -60,6 +60,8 @@ STORE, STORED = range(60, 62)
 UPDATE, QUESTION, ANSWER = range(50, 53)
 # DEBUG makes the caller the first to be asked for a terminal when the actor stops in its debugger (`debugging.py`).
 DEBUG = 53
+# An actor sends TIMES to say when the caller's calls ran (`times.py`). A caller sends it to get those not yet sent.
+TIMES = 54
 
 INLINE_BYTES = 64 * 1024  # A body or buffer that is smaller than this travels inside its record.
 FRAME_BYTES = 4 * MIB

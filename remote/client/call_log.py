@@ -8,9 +8,11 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import time
 from collections import deque
 from typing import Literal, NamedTuple
 
+from remote.calls.stream import CallRecord
 from remote.protocol.records import Route
 from remote.resources import MIB
 
@@ -71,6 +73,12 @@ class CallLog:
 
 def process_of(job: str, label: str, route: Route) -> Process:
     return _shared_process(job, label, route.attempt, route.place.pid, route.worker.id, route.worker.hostname)
+
+
+def add_methods(process: Process, record: CallRecord) -> None:
+    """Log the calls of a TIMES record."""
+    if record.name.isdecimal():
+        methods.add(Entry(process, time.monotonic(), int(record.name), bytes(record.body)))
 
 
 _shared_process = functools.lru_cache(maxsize=1024)(Process)

@@ -12,6 +12,7 @@ from typing import Any
 
 from remote.calls import stream as s
 from remote.calls.channel import CallerChannel
+from remote.client import call_log
 from remote.client.cluster import actions as a
 from remote.client.cluster.actions import Do, ErrorSpec
 from remote.client.cluster.actor_state import ActorState
@@ -171,6 +172,11 @@ class ActorDriver:
     def on_connection_needed(self) -> None:
         """The call queue has something to send, and no connection."""
         self._report(self.state.call_queued)
+
+    def on_times(self, record: s.CallRecord) -> None:
+        """The actor has said when some calls ran."""
+        if route := self.last_route:
+            call_log.add_methods(call_log.process_of(self.job, self.label, route), record)
 
     def on_broken(self, channel: CallerChannel, why: str) -> None:
         """The call queue has found its connection broken, and has stopped using it."""

@@ -41,6 +41,7 @@ class CallQueueOwner(Protocol):
     def on_connection_needed(self) -> None: ...
     def on_broken(self, channel: CallerChannel, why: str) -> None: ...
     def on_question(self, record: CallRecord, connection: object) -> None: ...
+    def on_times(self, record: CallRecord) -> None: ...
     def new_iterator(self, seq: int) -> object: ...
     def new_value(self, body: bytes) -> object: ...
 
@@ -271,9 +272,16 @@ class CallQueue:
                 self.outbox.remove(next(item for item in self.outbox if s.seq_of(item) == future._seq))
                 self.mark_cancelled(future)
                 return None
-            answer: FutureObject[Any] = FutureObject(self, next(self._numbers))
+            return self.ask_at_once(s.INTERRUPT if interrupt else s.CANCEL, cancel_key(future))
+
+    def ask_at_once(self, kind: int, name: str = "") -> FutureObject[Any] | None:
+        """Send a request that waits for no call. Returns the future of its answer, or None without a connection."""
+        with self._lock:
+            if self.channel is None:
+                return None
+            answer = self.new_future()
             abandon(answer)
-            self.outbox.append(s.pack(s.INTERRUPT if interrupt else s.CANCEL, answer._seq, cancel_key(future)))
+            self.outbox.append(s.pack(kind, answer._seq, name))
             self.pending[answer._seq] = answer
             return answer
 
@@ -413,6 +421,8 @@ class CallQueue:
                 future._settle(CallRecord(s.STORED, record.seq, buffers=self._owner.new_value(record.body)))
             else:
                 future._settle(UnreadError(ErrorFactory.of_reply(record)) if record.kind == s.ERROR else record)
+        elif record.kind == s.TIMES:
+            self._owner.on_times(record)
         elif record.kind == s.QUESTION:
             self._owner.on_question(record, self.channel)
         elif record.kind == s.REJECTED:

@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from remote.calls import stream as s
+from remote.calls.times import Outcome
 from remote.client.futures import CALL_TASK
 from remote.job.actor import coroutines, interruption, shutdown, stacks
 from remote.job.actor.call_server import Call, CallServer
@@ -92,7 +93,15 @@ def _has_async_methods(cls: type) -> bool:
     return any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in functions)
 
 
-def _perform(actor: ActorInstance, caller: Caller, record: s.CallRecord, runner: CallRunner) -> s.Outgoing:
+def _note_time(caller: Caller, record: s.CallRecord, started: float, outcome: Outcome) -> None:
+    """Only methods and the steps of generators are timed here. A batch times its own items."""
+    if record.kind in (s.CALL, s.OPERATE, s.NEXT) and (method := caller.method_of(record)):
+        caller.times.note(method, started, outcome)
+
+
+def _perform(
+    actor: ActorInstance, caller: Caller, record: s.CallRecord, runner: CallRunner, started: float
+) -> s.Outgoing:
     caller.running[record.seq] = runner
     try:
         result = actor.begin(caller, record)
@@ -102,10 +111,16 @@ def _perform(actor: ActorInstance, caller: Caller, record: s.CallRecord, runner:
             result = interruption.run_as_task(asyncio.run, result)
         elif type(result) is AsyncGeneratorType and record.kind == s.CALL:
             result = coroutines.step_through(result)
+        if record.kind == s.CALL:  # This is the path of nearly all calls, so it does without `_note_time`.
+            caller.times.note(record.name, started, "done")
+        else:
+            _note_time(caller, record, started, "done")
         return actor.succeeded(caller, record, result)
     except CallCancelled:
+        _note_time(caller, record, started, "cancelled")
         return actor.cancelled(record)
     except BaseException as error:
+        _note_time(caller, record, started, "failed")
         return actor.failed(record, error)
     finally:
         caller.running.pop(record.seq, None)
@@ -120,7 +135,7 @@ def _serve_in_turn(actor: ActorInstance, call_server: CallServer) -> Call | None
             continue
         started = monotonic()
         gauge.begin(record.name if record.kind == s.CALL else caller.method_of(record), started)
-        reply = _perform(actor, caller, record, runner)
+        reply = _perform(actor, caller, record, runner, started)
         if os.getpid() != pid:  # The method forked, and its child came back here, as it does through `sys.exit`.
             os._exit(0)
         gauge.end()
@@ -194,7 +209,7 @@ def _serve_on_threads(actor: ActorInstance, call_server: CallServer, concurrency
         (caller, record), release = work.get()
         shown = actor.gauge.enter(caller.method_of(record))
         begun.release()
-        call_server.reply(caller, _perform(actor, caller, record, runner), now=True)
+        call_server.reply(caller, _perform(actor, caller, record, runner, monotonic()), now=True)
         actor.gauge.leave(shown)
         idle.release()
         release()
@@ -227,15 +242,17 @@ def _serve_on_loop(
         task = asyncio.current_task()
         assert task
         caller.running[record.seq] = runner = TaskRunner(task)
+        started = monotonic()
         try:
             result: Any = actor.begin(caller, record)
             if is_coroutine(result):
                 result = await interruption.await_method(result)
+            _note_time(caller, record, started, "done")
             reply = actor.succeeded(caller, record, result)
-        except asyncio.CancelledError as error:
-            reply = actor.cancelled(record) if runner.interrupted else actor.failed(record, error)
         except BaseException as error:
-            reply = actor.failed(record, error)
+            is_cancelled = isinstance(error, asyncio.CancelledError) and runner.interrupted
+            _note_time(caller, record, started, "cancelled" if is_cancelled else "failed")
+            reply = actor.cancelled(record) if is_cancelled else actor.failed(record, error)
         caller.running.pop(record.seq, None)
         actor.gauge.leave(shown)
         call_server.reply(caller, reply, now=True)

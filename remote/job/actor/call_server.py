@@ -107,6 +107,8 @@ class CallServer:
         with self._lock:
             if caller.gone:
                 return
+            if caller.times.are_due:  # The times go first, so that a caller who has a result has its time too.
+                caller.stream.outbox.append(caller.times.take())
             caller.stream.outbox.append(item)
             self._unflushed.add(caller)
             if type(item) is bytes:
@@ -117,6 +119,10 @@ class CallServer:
 
     def finish_replies(self) -> None:
         """Send the remaining replies, for as long as the callers go on taking them."""
+        with self._lock:
+            for caller in [caller for caller in self._callers.values() if caller.times.calls]:
+                caller.stream.outbox.append(caller.times.take())
+                self._unflushed.add(caller)
         deadline, probed_at, progress = math.inf, 0.0, -1
         while (now := time.monotonic()) < deadline:
             with self._lock:
@@ -307,6 +313,8 @@ class CallServer:
             self._cancel(caller, record)
         elif record.kind == s.STORE:
             caller.note_to_store(record.name)
+        elif record.kind == s.TIMES:
+            caller.stream.outbox.extend((caller.times.take(), s.pack(s.END, record.seq)))
         elif record.kind == s.DEBUG:
             self.debugger = caller
             caller.stream.outbox.append(s.pack(s.END, record.seq))

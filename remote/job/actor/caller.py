@@ -12,6 +12,7 @@ from remote.calls import stream as s
 from remote.calls.buffer_pool import BufferPool
 from remote.calls.channel import ActorChannel
 from remote.calls.local_socket import LocalSocket
+from remote.calls.times import UnsentTimes
 from remote.job.actor.interruption import CallRunner
 from remote.job.actor.pool_batch import Batch
 from remote.protocol import limits
@@ -36,6 +37,7 @@ class Caller:
         """The calls that have left the queue and not yet ended, by number, each with its runner once it has one."""
         self.batches: dict[str, Batch] = {}
         """The running batches, by the numbers of their records."""
+        self.times = UnsentTimes()
         self.answers: dict[str, s.CallRecord | None] = {}
         """The open questions to the caller, each with its answer once that has come."""
         self.read_mapped: Callable[[bytes], Any] | None = None

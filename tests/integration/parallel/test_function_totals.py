@@ -55,6 +55,16 @@ def test_waiting_running_and_cancelled_calls_are_told_apart(tmp_path):
     until_shown("hold", done=1004, cancelled=1)
 
 
+def test_a_call_waits_while_its_input_is_computed_and_fails_with_it(tmp_path):
+    source = remote.remote_function(hold)(tmp_path / "gate")
+    inverse = remote.remote_function(abs)(source)
+    dependent = function_subject.factorial(inverse)
+    until_shown("factorial", waiting=1)
+    (tmp_path / "gate").touch()
+    assert dependent.exception() and inverse.exception()
+    until_shown("factorial", failed=1)
+
+
 def test_a_generator_runs_until_its_stream_is_over(tmp_path):
     stream = function_subject.count(100)
     assert next(stream) == 0
