@@ -20,6 +20,7 @@ from benchmarks import (
     relay,
     report,
     scale,
+    values,
 )
 from benchmarks.libraries import LIBRARIES
 
@@ -37,6 +38,7 @@ SUITES = {
     "relay": relay.relay,
     "pools": pools.pools,
     "functions": functions.functions,
+    "values": values.values,
     "iterate": iteration.iteration,
 }
 CHECKOUT = Path(__file__).parents[1]
