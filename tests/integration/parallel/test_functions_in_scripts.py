@@ -131,8 +131,8 @@ def test_a_random_generator_that_is_copied_with_a_function_is_warned_of(machine)
             return draw
 
         remote.connect(cpu_num=2, gpu_num=0)
-        called = remote.remote_function(drawing("called", random.Random(0)))
-        remote.gather([called() for _ in range(3)])
+        closure = remote.remote_function(drawing("called", random.Random(0)))
+        remote.gather([closure() for _ in range(3)])
         remote.remote_function(drawing("once", random.Random(0)))().get()
         remote.remote_function(drawing("mapped", random.Random(0))).map(range(3))
         remote.remote_function(drawing("library", random._inst)).map(range(3))
