@@ -76,3 +76,9 @@ def test_the_guides_commands_spread_its_script_over_two_machines(machines):
     assert list(Counter(job["worker"] for job in cluster["jobs"]).values()) == [2, 2]
     assert all(worker["id"] in printed["status"] for worker in cluster["workers"])
     until_gone([*head.processes(), *hosts["node"].processes()])
+
+
+def test_the_script_for_users_of_ray_prints_what_its_page_says(machine):
+    script = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/ray.md").read_text(), re.DOTALL)[1]
+    promised = re.findall(r"^print\(.*\)  # (.*)$", script, re.MULTILINE)
+    assert promised and machine.python(machine.write("ported.py", script)).stdout.splitlines() == promised
