@@ -20,7 +20,8 @@ pytestmark = pytest.mark.usefixtures("embedded")
 
 
 @pytest.fixture
-def trace(tmp_path):
+def trace(tmp_path, monkeypatch):
+    monkeypatch.setattr("remote.client.timeline.trace._ANSWER_S", 30)
     call_log.batches.clear()
     call_log.methods.clear()
 
