@@ -1,6 +1,8 @@
 """How commands print: text that is safe for a terminal, warnings, errors, tables and JSON."""
 
 import contextlib
+import shutil
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -46,8 +48,25 @@ class Errors:
         raise SystemExit(int(self._seen))
 
 
+def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Rich is slow to import, so it lays out only a table that must be wrapped or may have wide characters."""
+    lines = [headers, *(list(map(_cell_text, row)) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    head, *body = ("  ".join(map(str.ljust, line, widths)) for line in lines)
+    is_too_wide = sys.stdout.isatty() and len(head) > shutil.get_terminal_size().columns
+    if is_too_wide or not all(map(str.isascii, body)):
+        console().print(table(title, headers, lines[1:]))
+        return
+    if title:
+        click.secho(title, bold=True)
+    click.echo("\n".join([click.style(head.rstrip(), dim=True), *map(str.rstrip, body)]))
+
+
+def _cell_text(cell: object) -> str:
+    return "-" if cell is None else plain(cell)
+
+
 def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Any:
-    # Rich is slow to import, and most commands print no table.
     from rich.table import Table
     from rich.text import Text
 
@@ -55,7 +74,7 @@ def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) 
     for header in headers:
         result.add_column(header, no_wrap=header == "ID", overflow="fold")
     for row in rows:
-        result.add_row(*(Text("-" if cell is None else plain(cell)) for cell in row))
+        result.add_row(*(Text(_cell_text(cell)) for cell in row))
     return result
 
 

@@ -9,7 +9,7 @@ import click
 
 from remote.cli.connecting import find_address
 from remote.cli.flags import TEXT, Parsed, address_option, duration, json_option, time_option
-from remote.cli.output import console, plain, print_json, table
+from remote.cli.output import plain, print_json, print_table
 from remote.cli.worker_flags import Flags, unlisted, worker_flags
 from remote.exceptions import ClusterError
 from remote.launch.lan import inviting, mdns, offers
@@ -105,7 +105,7 @@ def discover(wait: float, as_json: bool) -> None:
         print_json([_as_json(one) for one in found])
     elif found:
         headers = "NAME", "ID", "ADDRESS", "CPUS", "MEMORY", "GPUS", "XPARL", "PYTHON"
-        console().print(table("Offers", headers, map(_row, found)))
+        print_table("Offers", headers, map(_row, found))
     else:
         click.echo(f"No machine is on offer. {offers.NOTHING_HEARD}.")
 

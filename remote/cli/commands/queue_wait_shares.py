@@ -9,7 +9,7 @@ from remote.access.master_client import in_pieces
 from remote.batch import following
 from remote.cli.connecting import MASTER_TIMEOUT_S, master_at
 from remote.cli.flags import TEXT, address_option, jobs_argument, json_option
-from remote.cli.output import console, note, plain, print_json, table
+from remote.cli.output import note, plain, print_json, print_table
 from remote.protocol import messages as m
 from remote.protocol.status import JobView
 from remote.resources import format_duration
@@ -89,6 +89,6 @@ def shares(address: Address | None, as_json: bool) -> None:
             for each in users
         ]
         title = "Recent use, as the time of one CPU"
-        console().print(table(title, ("USER", "USE", "SHARE", "RUNNING", "QUEUED", "TURN"), rows))
+        print_table(title, ("USER", "USE", "SHARE", "RUNNING", "QUEUED", "TURN"), rows)
     else:
         click.echo("Nobody has used the cluster lately.")

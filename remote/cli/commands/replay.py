@@ -16,7 +16,7 @@ from remote.batch.replay.replayer import ReplayedJob, Replayer
 from remote.batch.replay.report import ReplayReport
 from remote.cli.connecting import MASTER_TIMEOUT_S, master_at
 from remote.cli.flags import address_option
-from remote.cli.output import console, note, print_json, table, warn
+from remote.cli.output import note, print_json, print_table, warn
 from remote.resources import format_duration
 from remote.system.host import Address
 
@@ -108,4 +108,4 @@ def _show(runs: list[ReplayedJob]) -> None:
     for run, outcome in zip(runs, outcomes(runs), strict=True):
         measured = outcome.job, outcome.state, outcome.wait_s, outcome.run_s, outcome.iterations_per_s
         rows.append((run.job.row.line, run.job.title, run.job.row.cells["priority"], *measured))
-    console().print(table("", _HEADERS, rows))
+    print_table("", _HEADERS, rows)

@@ -1,14 +1,14 @@
 """`xparl status`: the cluster's workers, clients and jobs, as tables or as JSON."""
 
 import time
-from typing import Any
+from collections.abc import Sequence
 
 import click
 
 from remote.access import find_master
 from remote.cli.connecting import NO_CLUSTER, cluster_at, find_address
 from remote.cli.flags import address_option, json_option
-from remote.cli.output import console, print_json, table
+from remote.cli.output import print_json, print_table
 from remote.protocol import messages as m
 from remote.protocol.status import ClusterView, FunctionView, Total
 from remote.resources import format_duration, format_size
@@ -40,7 +40,7 @@ def status(address: Address | None, as_json: bool, watch: bool) -> None:
     click.echo(headline(view))
     for part in tables(view):
         click.echo()
-        console().print(part)
+        print_table(*part)
 
 
 def headline(view: ClusterView) -> str:
@@ -50,7 +50,8 @@ def headline(view: ClusterView) -> str:
     )
 
 
-def tables(view: ClusterView) -> list[Any]:
+def tables(view: ClusterView) -> list[tuple[str, Sequence[str], Sequence[Sequence[object]]]]:
+    """Return the title, the headers and the rows of each table that is not empty."""
     now = time.time()
     workers = [
         (
@@ -98,7 +99,7 @@ def tables(view: ClusterView) -> list[Any]:
         (f"Jobs ({counts})", ("ID", "NAME", "USER", "STATE", "HOST", "CPUS", "GPUS", "TIME", "REASON"), jobs),
         ("Unfetched files", ("ID", "HOST", "ENDED JOBS", "SIZE", ""), unfetched),
     )
-    return [table(*part) for part in parts if part[2]]
+    return [part for part in parts if part[2]]
 
 
 def _resource_rows(view: ClusterView) -> list[tuple[object, ...]]:

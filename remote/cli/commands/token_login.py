@@ -7,7 +7,7 @@ import click
 from remote.access import find_master
 from remote.cli.connecting import cluster_at
 from remote.cli.flags import ADDRESS, TEXT, address_option, json_option
-from remote.cli.output import console, print_json, table
+from remote.cli.output import print_json, print_table
 from remote.credentials.tokens import Token
 from remote.home import stored_tokens
 from remote.protocol import messages as m
@@ -64,7 +64,7 @@ def list_tokens(address: Address | None, as_json: bool) -> None:
     if as_json:
         print_json([{"name": holder.user, "role": holder.role} for holder in holders])
     else:
-        console().print(table("Tokens", ("NAME", "ROLE"), ((holder.user, holder.role) for holder in holders)))
+        print_table("Tokens", ("NAME", "ROLE"), ((holder.user, holder.role) for holder in holders))
 
 
 @click.command()
