@@ -76,6 +76,13 @@ class Cluster(ClusterState):
         self._worker_service.disconnect(peer, deadline)
         self._client_service.disconnect(peer, deadline)
 
+    def greeting_of(self, peer: Peer) -> m.Attach | None:
+        client = self._client_service.by_peer.get(peer)
+        return client.greeting if client else None
+
+    def note_client_exit(self, greeting: m.Attach) -> None:
+        self._client_service.note_exit(greeting)
+
     def tick(self, elapsed_s: float, wall: float) -> None:
         self.journal.now += min(elapsed_s, LONGEST_STEP_S)
         away_s = max(elapsed_s, wall - self._ticked_at)  # Only the wall clock runs while a machine is suspended.

@@ -9,7 +9,8 @@ from pathlib import Path
 from remote.credentials import tokens
 from remote.files.blobs import BlobFolder
 from remote.home.locations import private_folder
-from remote.master.cluster import Cluster
+from remote.master.client_exits import watch_for_exit
+from remote.master.cluster import RECONNECT_GRACE_S, Cluster
 from remote.master.services.blob_service import BlobService
 from remote.master.services.relay import Relay
 from remote.master.state.accounts import owner_token
@@ -114,7 +115,14 @@ class Master:
     def on_disconnect(self, peer: Peer) -> None:
         self._relay.on_disconnect(peer)
         self._blob_service.abandon(peer)
+        greeting = self.cluster.greeting_of(peer)
         self._guard.run(self.cluster.disconnect, peer)
+        if greeting:
+            watch_for_exit(self._loop, greeting, RECONNECT_GRACE_S, lambda: self._on_client_exit(greeting))
+
+    def _on_client_exit(self, greeting: m.Attach) -> None:
+        self._guard.run(self.cluster.note_client_exit, greeting)
+        self._flush()
 
     def _after_batch(self, count: int) -> None:
         self._flush()

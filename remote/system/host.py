@@ -56,6 +56,14 @@ def machine_id() -> str:
     return f"{boot_id()}/{os.stat('/proc/self/ns/net').st_ino}" if sys.platform == "linux" else hostname()
 
 
+def pid_namespace() -> str:
+    """Return an id that is equal for two processes only if a pid means the same to both, or "" if that is unknown."""
+    try:
+        return f"{boot_id()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return ""
+
+
 def is_loopback(ip: str) -> bool:
     return ipaddress.ip_address(ip).is_loopback
 

@@ -11,6 +11,8 @@ from remote.protocol.error_codes import Refusal
 from remote.protocol.records import Ending, HeldValues, Interface, JobSpec
 from remote.transport.listener import Peer
 
+_CLIENT_DIED = "was ended because its client died"
+
 
 class ClientService:
     def __init__(self, state: ClusterState) -> None:
@@ -60,6 +62,12 @@ class ClientService:
         if client := self._forget(peer):
             client.peer, client.deadline = None, deadline
 
+    def note_exit(self, greeting: m.Attach) -> None:
+        """Stop waiting for a disconnected client whose process has exited."""
+        client = self.clients.get(greeting.client)
+        if client and client.greeting is greeting and not client.peer:
+            self.drop(client, _CLIENT_DIED)
+
     def _forget(self, peer: Peer) -> ClientEntry | None:
         self._jobs.followers.forget_peer(peer)
         self._jobs.sharing.activities.forget(peer)
@@ -70,7 +78,7 @@ class ClientService:
         for client in list(self.clients.values()):
             is_alive = self._accounts.identify(client.peer.key) if client.peer else client.deadline > self._journal.now
             if not is_alive:
-                self.drop(client, "was ended because its client died")
+                self.drop(client, _CLIENT_DIED)
 
     def revoke(self, user: str) -> None:
         why = f"was ended because the token of {user} was revoked"

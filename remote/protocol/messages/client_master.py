@@ -20,6 +20,7 @@ class Attach(Message):
     hostname: Label = ""
     pid: int = 0
     script: Label = ""
+    pid_namespace: Label = ""
 
 
 class Detach(Message):
