@@ -101,7 +101,7 @@ def _store(call_queues: list[CallQueue], name: str, payload: Payload) -> list[st
     lent = [call_queue.lend(s.SHARE, name, payload) for call_queue in call_queues]
     try:
         futures, last_unsent, deadline = [future for future, _ in lent], -1, 0.0
-        while not wait_until(call_queues, lambda: all(map(is_settled, futures)), time.monotonic() + 0.1):
+        while not wait_until(call_queues, lambda: all(map(is_settled, futures)), time.monotonic() + 0.1, lends=False):
             unsent = sum(outgoing.unsent for _, outgoing in lent)
             if unsent != last_unsent:  # the timeout starts again for as long as bytes move
                 last_unsent = unsent

@@ -32,7 +32,9 @@ def cancel(future: Future[Any], force: bool = False) -> bool:
     if answer is None:
         return future.cancelled()
     awaited = answer if force else future
-    wait_until((call_queue,), lambda: awaited._is_settled() or future._is_settled(), deadline_after(_TIMEOUT_S))
+    wait_until(
+        (call_queue,), lambda: awaited._is_settled() or future._is_settled(), deadline_after(_TIMEOUT_S), lends=False
+    )
     # If the actor has not answered, the call may only be waiting behind another, which must not pay for it.
     if force and (answer._is_settled() or future.running()):
         client = connect.current_core()

@@ -132,6 +132,7 @@ class ClientCore:
             self.cluster.close(f"the client failed with {error!r}")
 
     def close(self, timeout_s: float) -> None:
+        self.cluster.lending.leave()
         try:
             self._end_actors(timeout_s)
             self.wait_for_files()

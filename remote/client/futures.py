@@ -18,6 +18,7 @@ from remote.calls.pickling import errors, values
 from remote.calls.stream import CallRecord
 from remote.client.output import notice
 from remote.client.standard_waiters import StandardWaiters
+from remote.client.threads import activity
 from remote.client.threads.io_thread import Pollable
 from remote.client.threads.waiting import deadline_after, refuse_after_fork, wait_until
 from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError, ValueLostError
@@ -107,7 +108,7 @@ class _Callback:
     schedule: Callable[..., object]
 
     def __call__(self, future: object) -> None:
-        self.schedule(self.callback, future)
+        self.schedule(activity.run_callback, self.callback, future)
 
 
 class FutureObject(Future[T]):
@@ -173,7 +174,7 @@ class FutureObject(Future[T]):
         """Drop the call if it has not started, and say whether it was dropped. `remote.cancel` also interrupts."""
         answer = self._queue.ask_to_cancel(self, interrupt=False) if self._outcome is None else None
         if answer is not None:
-            wait_until((self._queue,), lambda: answer._is_settled() or self._is_settled())
+            wait_until((self._queue,), lambda: answer._is_settled() or self._is_settled(), lends=False)
         return self.cancelled()
 
     def cancelled(self) -> bool:
@@ -196,9 +197,13 @@ class FutureObject(Future[T]):
             import asyncio
 
             # `asyncio.wait` takes this future for one of its own, so its callback is safe only on its event loop.
-            self._watch(_Callback(fn, partial(_call_on_loop, asyncio.get_running_loop())))
+            self._add_callback(_Callback(fn, partial(_call_on_loop, asyncio.get_running_loop())))
         else:
-            self._watch(_Callback(fn, self._queue.io_thread.callbacks.add))
+            self._add_callback(_Callback(fn, self._queue.io_thread.callbacks.add))
+
+    def _add_callback(self, callback: _Callback) -> None:
+        activity.listened[self._queue] = None
+        self._watch(callback)
 
     def remove_done_callback(self, fn: Callable[[FutureObject[T]], object]) -> int:
         """Take back a callback that is not yet due, and return how many times it was there, as asyncio's futures do."""
@@ -222,7 +227,8 @@ class FutureObject(Future[T]):
                 self._queue.refuse_deadlock()
             settled = asyncio.Event()
             self._watch(lambda _: _call_on_loop(loop, settled.set))
-            yield from settled.wait().__await__()
+            with activity.blocked((self._queue,), loop=loop):
+                yield from settled.wait().__await__()
         return self._read()
 
     def __reduce__(self) -> NoReturn:
@@ -237,7 +243,7 @@ class FutureObject(Future[T]):
     def _condition(self) -> StandardWaiters:  # type: ignore[override]
         waiters: StandardWaiters | None = vars(self).get("_standard_waiters")
         if waiters is None:
-            new = StandardWaiters()
+            new = StandardWaiters(self._queue)
             waiters = vars(self).setdefault("_standard_waiters", new)
             if waiters is new:  # of several threads that get here, only one may listen
                 self._watch(_notify_standard_waiters)

@@ -23,6 +23,7 @@ from remote.client.futures import CALLABLE, END, FutureObject
 from remote.client.io.actor_driver import ActorDriver
 from remote.client.io.iterators import RemoteIterator, StreamFuture
 from remote.client.payloads import NOTHING, pickle_arguments, pickled
+from remote.client.threads import activity
 from remote.exceptions import ClusterError
 from remote.protocol.records import Interface, Route
 from remote.shipping.state.pickling import CallPickler
@@ -152,7 +153,8 @@ def end_actor(client: ClientCore, driver: ActorDriver, why_killed: str) -> None:
     else:
         driver.stop()
     if not hosted_actor.is_this_process(driver.job):  # an actor cannot wait for its own end
-        driver.freed.wait()
+        with activity.blocked((driver.call_queue,)):
+            driver.freed.wait()
         client.wait_for_files()
         if driver.state.refusal:
             raise ClusterError(f"actor {driver.call_queue.title} cannot be ended: {driver.state.refusal}")

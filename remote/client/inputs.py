@@ -21,6 +21,7 @@ from remote.calls.stream import CallRecord
 from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, error_of, is_settled
 from remote.client.gathering import as_completed
 from remote.client.output import notice
+from remote.client.threads import activity
 from remote.client.values.shared import SharedValue
 from remote.exceptions import ClusterError, RemoteSerializeError, ValueLostError
 from remote.shipping.state.pickling import MODULE, NO_NEEDS, CallPickler, Needs, needs_of, needs_of_result
@@ -106,12 +107,17 @@ class Inputs:
             except Unsendable:  # This matters only if a result does hold such a class, which `extend` then reports.
                 pass
 
-    def when_ready(self, callback: Callable[[], None]) -> None:
-        """Call back once all the results are in, or one input has failed. No call queue's lock is held meanwhile."""
+    def when_ready(self, callback: Callable[[], None], calls: activity.Awaited) -> None:
+        """Call back once all the results are in, or one input has failed. No call queue's lock is held meanwhile.
+
+        Whoever waits on `calls`, which this call is one of, is then blocked on the inputs' jobs too.
+        """
         self._callback.append(callback)
         for position, future in list(self._waiting.items()):
             on_done = partial(_run_in_turn, [partial(self._on_done, position)])
             if isinstance(future, FutureObject):
+                if not is_settled(future):
+                    activity.note_dependency(calls, future._queue)
                 future._when_settled(on_done)
             else:
                 future.add_done_callback(on_done)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import threading
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
-from typing import Any, Literal
+from typing import Literal
+
+from remote.client.noted_waits import WaiterList
+from remote.client.threads import activity
 
 Notification = Literal["add_result", "add_exception", "add_cancelled"]
 """The method of a standard waiter that tells it how a future ended."""
@@ -19,10 +22,10 @@ class StandardWaiters:
 
     __slots__ = ("_ending", "_lock", "state", "waiters")
 
-    def __init__(self) -> None:
+    def __init__(self, awaited: activity.Awaited) -> None:
         self._lock = threading.RLock()
         self.state: str = PENDING
-        self.waiters: list[Any] = []
+        self.waiters = WaiterList(awaited)
         self._ending: tuple[object, Notification] | None = None
 
     def acquire(self) -> None:

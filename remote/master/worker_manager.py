@@ -500,6 +500,8 @@ class WorkerManager:
 
     def _holds_back(self, earlier: Bucket, grant: Grant, request: ResourceRequest, holds_any: bool, now: float) -> bool:
         """Whether the reservation of an earlier request forbids this grant. `holds_any` is about its program."""
+        if holds_any and earlier.held_back:  # It waits only for another reservation, which may wait for this program.
+            return False
         # Reserving only once somebody is about to overtake keeps a queue of equal requests cheap.
         reservation = earlier.reservation or self._reserve(earlier, now)
         needed, count = earlier.head.resources, reservation.workers.get(grant.worker)

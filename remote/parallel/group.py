@@ -14,6 +14,7 @@ from remote.client.actor_definition import ActorDefinition
 from remote.client.futures import ErrorFactory, FutureObject, abandon, first_error, is_settled, reply_of
 from remote.client.io.actor_driver import ActorDriver
 from remote.client.payloads import NOTHING
+from remote.client.threads import activity
 from remote.client.threads.waiting import wait_until
 from remote.credentials import tokens
 from remote.exceptions import ResourceError
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _MOST_RANKS = 10_000
+_NOT_STARTED = "was ended because its group did not start"
 
 
 def group(
@@ -54,13 +56,22 @@ def group(
             # The constructors must wait for rank 0's port. The others get an empty CANCEL, whose reply shows they run.
             first = s.CANCEL if rank else s.CLAIM_PORT, "", NOTHING
             ranks.append(definition.request(Group(name, size, rank, share), quiet=rank > 0, first=first))
-        _construct([rank.__xparl_lease__.driver for rank in ranks], definition, name)
+        started = [rank.__xparl_lease__.driver for rank in ranks]
+        # This is one wait, since ranks that have borrowed the caller's CPUs keep them until they are built.
+        with activity.blocked([driver.call_queue for driver in started]):
+            try:
+                _construct(started, definition, name)
+            except BaseException:
+                for driver in started:
+                    driver.abandon_construction()
+                    driver.kill(_NOT_STARTED)
+                raise
     except BaseException:
         for handle in ranks:  # the client no longer lists a rank that has already ended
             handle.__xparl_lease__.driver.abandon_construction()
         # Ctrl-C may have struck after a rank was requested, and before its handle was in the list.
         drivers = [driver for driver in definition.client.drivers() if _is_in_group(driver, name)]
-        end_all(definition.client, drivers, [], "was ended because its group did not start")
+        end_all(definition.client, drivers, [], _NOT_STARTED)
         raise
     return ranks
 
@@ -114,6 +125,6 @@ def _until_all_succeed(drivers: list[ActorDriver], futures: list[FutureObject[An
     def find_error() -> ErrorFactory | None:
         return first_error(futures) or next((queue.error for queue in call_queues if queue.error), None)
 
-    wait_until(call_queues, lambda: find_error() or all(map(is_settled, futures)))
+    wait_until(call_queues, lambda: find_error() or all(map(is_settled, futures)), lends=False)
     if error := find_error():
         raise error.make()

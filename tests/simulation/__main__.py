@@ -6,7 +6,8 @@ import sys
 import time
 import traceback
 
-from tests.simulation.planted import BUGS
+from tests.simulation.lending import LendingWorld
+from tests.simulation.planted import BUGS, LENDING_BUGS
 from tests.simulation.world import World
 
 
@@ -14,13 +15,14 @@ def main():
     parser = argparse.ArgumentParser(description="Run the master, workers and clients under seeded faults.")
     parser.add_argument("--seeds", type=int, default=300, help="how many runs")
     parser.add_argument("--first", type=int, default=0, help="the first run's seed")
-    parser.add_argument("--plant", choices=BUGS, help="plant this bug first")
+    parser.add_argument("--plant", choices=BUGS | LENDING_BUGS, help="plant this bug first")
+    parser.add_argument("--lending", action="store_true", help="run programs that wait on themselves")
     options = parser.parse_args()
     failed = steps = faults = starts = 0
     began = time.process_time()
-    with BUGS[options.plant][1] if options.plant else contextlib.nullcontext():
+    with (BUGS | LENDING_BUGS)[options.plant][1] if options.plant else contextlib.nullcontext():
         for seed in range(options.first, options.first + options.seeds):
-            world = World(seed)
+            world = LendingWorld(seed) if options.lending else World(seed)
             try:
                 world.run()
             except Exception as error:

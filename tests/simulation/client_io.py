@@ -165,6 +165,7 @@ def simulated_io(world):
             cluster_driver,
             Connection=ControlConnection,
             Router=WorkerRouter,
+            LendingDriver=lambda *_: SimpleNamespace(note_change=nothing, look=nothing, look_soon=nothing),
             TaskThread=nothing,
             FileDownloader=nothing,
             master_target=nothing,

@@ -60,7 +60,8 @@ class Master(Node):
         self._tick()
 
     def accept(self, end):
-        self._peers[end] = peer = Peer(str(len(self._peers)).encode(), _KEY)
+        secret = end.other.node.secret
+        self._peers[end] = peer = Peer(str(len(self._peers)).encode(), public_key(secret) if secret else _KEY)
         self._routes[peer] = end
 
     def on_message(self, end, ref, message):
@@ -87,6 +88,8 @@ class Master(Node):
         for job, record in self.cluster.jobs.running.items():
             if job not in before and self.cluster.workers[record.grant.worker].draining:
                 raise Violation(f"granted on a draining worker: {job}")
+            if job not in before:
+                self.world.check_grant(record)
         self.cluster.validate()
         for peer, message, ref in sends if self.alive else ():
             if self._routes[peer] in self.ends:

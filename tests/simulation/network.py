@@ -51,6 +51,8 @@ class Node:
         self.alive = True
         self.paused_until = self.cut_until = 0.0
         self.ends = []
+        self.secret = None
+        """The credential of the job that the process is part of. Any other process has the owner's."""
         self.troubled = False
         """A fault has struck this node itself, so the master may rightly give up on it."""
 

@@ -8,13 +8,19 @@ from msgspec.structs import replace
 from remote.calls import stream as s
 from remote.client.cluster import actor_state
 from remote.client.cluster.actor_state import ActorState
+from remote.client.cluster.lending_state import LendingState
 from remote.client.io.call_queue import CallQueue
 from remote.master import cluster
+from remote.master.lending.deadlocks import Deadlocks
+from remote.master.lending.lending_service import LendingService
+from remote.master.lending.loans import Loans
 from remote.master.scheduling.worker_capacity import WorkerCapacity
 from remote.master.services.client_service import ClientService
 from remote.master.services.worker_service import WorkerService
 from remote.master.state import job_lifecycle
 from remote.master.state.job_lifecycle import JobLifecycle
+from remote.master.state.shared_cpus import CpuSharing
+from remote.master.worker_manager import WorkerManager
 from remote.worker.state import WorkerState
 
 
@@ -32,6 +38,47 @@ def _offer_without_custom(worker, wanted, peers_gpus=(), offer=WorkerCapacity.of
 def _waiting_commands_first(job):
     return not (job.state == "queued" and job.spec.command), job.order
 
+
+def _all_requests(loans, reporter):
+    jobs = loans._jobs.by_client.get(reporter.client.greeting.client, {}).values()
+    return [job for job in jobs if job.state == "queued" and reporter.state == "paused"]
+
+
+def _lend_to_all_requests(loans, user, awaited, lend=Loans.lend):
+    requests = [job for reporter in loans._activities.paused for job in _all_requests(loans, reporter)]
+    lend(loans, user, [job for job in requests if job.user == user])
+
+
+def _leave_nothing(sharing, job, freed, leave=CpuSharing.leave):
+    leave(sharing, job, 0)
+
+
+def _give_up_on_any_long_wait(deadlocks):
+    for reporter in list(deadlocks._activities.paused):
+        for job in deadlocks._loans.awaited_requests(reporter):
+            if reporter.report.is_stuck and deadlocks._state.journal.wall - job.submitted_at > 3:
+                deadlocks._jobs.refuse(job, "is in a deadlock")
+
+
+LENDING_BUGS = {
+    "lender_does_not_wait_for_its_cpus": (
+        "ran without a CPU",
+        mock.patch.object(LendingState, "claim", lambda state: state._tell("running")),
+    ),
+    "turns_overlap": ("ran without a CPU", mock.patch.object(CpuSharing, "spare", lambda *_: 1 << 40)),
+    "lenders_cpus_are_freed_under_its_borrower": (
+        ("ran without a CPU", "hang"),
+        mock.patch.object(CpuSharing, "leave", _leave_nothing),
+    ),
+    "any_request_borrows": ("borrowed in order to grow", mock.patch.object(Loans, "lend", _lend_to_all_requests)),
+    "idle_actors_are_not_asked": ("hang", mock.patch.object(LendingService, "_attach_holders", lambda _: None)),
+    "report_is_not_repeated": ("hang", mock.patch.object(LendingState, "attached", lambda _: None)),
+    "deadlock_is_not_seen": ("hang", mock.patch.object(WorkerManager, "held_up_by", lambda *_: [])),
+    "long_wait_counts_as_deadlock": (
+        "false deadlock",
+        mock.patch.object(Deadlocks, "check", _give_up_on_any_long_wait),
+    ),
+}
 
 BUGS = {
     "returning_worker_keeps_stale_jobs": (

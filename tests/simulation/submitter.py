@@ -1,5 +1,7 @@
 """Hands in commands as `xparl submit` does, and remembers which were acknowledged: those must never be forgotten."""
 
+import itertools
+
 from remote.protocol import messages as m
 from remote.protocol.records import Command, JobSpec
 from remote.resources import UNIT, Resources
@@ -23,6 +25,7 @@ class Submitter(Dialler):
         self.id = "submitter"
         self.accepted = []
         self._unanswered = {}
+        self._refs = itertools.count(1)
         self._open = False
 
     def on_open(self):
@@ -45,9 +48,13 @@ class Submitter(Dialler):
         spec = JobSpec("template", "sweep", random.choice(_SHAPES), cwd=random.choice([b"", b"/home"]), command=command)
         tasks = [m.Task(f"j{len(jobs) + n}", (b"true",)) for n in range(random.randint(1, 3))]
         jobs.update({task.id: Wish(self, spec, random.choice([0.3, 2.0])) for task in tasks})
-        self._unanswered[len(jobs)] = message = m.SubmitCommands(spec, tasks, random.choice(["", "ann"]))
+        self.hand_in(m.SubmitCommands(spec, tasks, random.choice(["", "ann"])))
+
+    def hand_in(self, message):
+        ref = next(self._refs)
+        self._unanswered[ref] = message
         if self._open:
-            self.send(message, len(jobs))
+            self.send(message, ref)
 
     def unfinished(self, cluster):
         return [

@@ -6,7 +6,7 @@ from collections import Counter
 from remote.protocol import messages as m
 from remote.protocol.records import Ending, Place
 from remote.resources import UNIT
-from remote.worker.state import AdmitKeys, Exit, Start, Stop, WorkerState
+from remote.worker.state import AdmitKeys, Exit, Start, Stop, TellToAttach, WorkerState
 from tests.simulation.actor import Actor
 from tests.simulation.network import Dialler, Violation
 
@@ -75,12 +75,17 @@ class Worker(Dialler):
                     self._start_unblocked()
                 case Stop(attempt, ending):
                     self._stop(attempt, ending)
+                case TellToAttach(attempt):
+                    self._tell_to_attach(attempt)
                 case Exit():
                     self.world.end_worker(self)
                 case AdmitKeys():
                     pass
                 case _:
                     self.send(action)
+
+    def _tell_to_attach(self, attempt):
+        raise Violation(f"told to attach, though nobody is blocked: {attempt}")
 
     def _start_unblocked(self):
         for attempt, launch in list(self._held.items()):

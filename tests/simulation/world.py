@@ -129,6 +129,10 @@ class World:
         }
         return {what: value for what, value in found.items() if value}
 
+    def check_grant(self, job):
+        if job.grant.cpu != job.spec.resources.cpu:
+            raise Violation(f"borrowed, though nobody is blocked: {job.spec.id}")
+
     # Comings and goings
 
     def _new_client(self):

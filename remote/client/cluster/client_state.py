@@ -5,6 +5,7 @@ from __future__ import annotations
 from remote.client.cluster import actions as a
 from remote.client.cluster.actor_state import ActorState
 from remote.client.cluster.attachment import Attachment
+from remote.client.cluster.lending_state import LendingState
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 
@@ -12,7 +13,8 @@ from remote.protocol import messages as m
 class ClientState:
     """`master_can_return` is false for an embedded cluster, whose master is never started again."""
 
-    def __init__(self, master: Attachment, master_can_return: bool) -> None:
+    def __init__(self, master: Attachment, master_can_return: bool, lending: LendingState | None = None) -> None:
+        self.lending = lending or LendingState(master, in_job=False, is_actor=False)
         self.master, self._master_can_return = master, master_can_return
         self.actors: dict[str, ActorState] = {}
         self.error = ""
@@ -43,11 +45,14 @@ class ClientState:
             for actor in self.actors.values():
                 actor.attached()
             self.master.repeat_requests()
+            self.lending.attached()
 
     def handle(self, message: m.Message) -> None:
         match message:
             case m.JobUpdate() | m.Declined() | m.NeedBlobs() | m.Existing() if message.job in self.actors:
                 self.actors[message.job].handle(message)
+            case m.ReportActivity() | m.Resume():
+                self.lending.handle(message)
             case m.Closing():
                 self.give_up(f"the cluster at {self.master.address} was stopped")
             case m.Refused() if message.fatal:
@@ -65,15 +70,17 @@ class ClientState:
     def tick(self, elapsed_s: float) -> bool:
         """Returns whether some timeout is running. If none is, no tick is needed until after the next event."""
         self.master.warned_s += elapsed_s
-        is_needed = any(actor.needs_master for actor in self.actors.values())
+        is_needed = self.lending.is_claiming or any(actor.needs_master for actor in self.actors.values())
         is_waiting = not self.error and self.master.count_silence(elapsed_s, is_needed)
         for actor in self.actors.values():
             actor.tick(elapsed_s)
+        self.lending.tick(elapsed_s)
         return is_waiting or any(actor.has_timeout for actor in self.actors.values())
 
     def give_up(self, why: str) -> None:
         self.error = self.error or why
         self.master.give_up(self.error)
+        self.lending.give_up()
         for actor in self.actors.values():
             actor.cluster_gone(self.error)
 

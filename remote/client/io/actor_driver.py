@@ -25,6 +25,7 @@ from remote.client.io.iterators import RemoteIterator
 from remote.client.io.job_watch import JobWatch
 from remote.client.io.question_handler import QuestionHandler
 from remote.client.output import notice
+from remote.client.threads import activity
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.records import Interface, JobSpec, Route
@@ -128,6 +129,10 @@ class ActorDriver:
     @property
     def is_mirrored(self) -> bool:
         return self.questions.mirrored is not None
+
+    def awaited_jobs(self) -> list[str]:
+        """Return what `locate` waits for."""
+        return [] if self._located.is_set() else [self.job]
 
     def wait_reason(self) -> str:
         """Say why a call has no outcome yet."""
@@ -311,12 +316,13 @@ class ActorDriver:
         """Return where the actor runs or, after its end, where it last ran."""
         self._cluster.post(self._report, self.state.follow)
         absent_s = 0.0
-        while not self._located.wait(_CHECK_S):
-            absent_s = 0.0 if self._cluster.state.master.is_present else absent_s + _CHECK_S
-            if absent_s and self.route:
-                break
-            if absent_s > self.state.locate_timeout_s:
-                raise self._error(self.state.not_located()).make()
+        with activity.blocked((self,)):
+            while not self._located.wait(_CHECK_S):
+                absent_s = 0.0 if self._cluster.state.master.is_present else absent_s + _CHECK_S
+                if absent_s and self.route:
+                    break
+                if absent_s > self.state.locate_timeout_s:
+                    raise self._error(self.state.not_located()).make()
         if self.last_route:
             return self.last_route
         assert self.call_queue.error

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 from remote.calls import stream as s
@@ -51,6 +52,7 @@ class CallQueue:
 
     def __init__(self, io_thread: IoThread, owner: CallQueueOwner, job: str, title: str, concurrency: int) -> None:
         self.io_thread, self._owner, self.title, self.concurrency = io_thread, owner, title, concurrency
+        self._job = job
         self._calls_itself = concurrency == 1 and hosted_actor.is_this_process(job)
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
@@ -174,7 +176,7 @@ class CallQueue:
                 future._settle(UnreadError(self.error))
                 return
             self.held.add(future._seq, call)
-        inputs.when_ready(on_ready)
+        inputs.when_ready(on_ready, self)
 
     def _send_ready(self) -> None:
         with self._lock:
@@ -365,8 +367,8 @@ class CallQueue:
         """Send a large record for as long as the actor keeps up, which is no slower than copying it aside."""
         self.service()
         while outgoing.pieces and self.has_local_socket:
-            unsent = outgoing.unsent
-            if not wait_until((self,), lambda unsent=unsent: outgoing.unsent < unsent, time.monotonic() + _STALL_S):  # type: ignore[misc]
+            has_moved = partial(_is_below, outgoing, outgoing.unsent)
+            if not wait_until((self,), has_moved, time.monotonic() + _STALL_S, lends=False):
                 return
 
     # The socket
@@ -510,12 +512,19 @@ class CallQueue:
         with self._lock:
             return getattr(next(iter(self.pending.values()), None), "_made_at_ns", 0)
 
+    def awaited_jobs(self) -> list[str]:
+        return [self._job] if self.pending or self.in_doubt else []
+
     def wait_reason(self) -> str:
         return "it waits for its inputs, or for those of an earlier call" if self.held else self._owner.wait_reason()
 
     @property
     def is_idle(self) -> bool:
         return not (self.pending or self.in_doubt or self.held)
+
+
+def _is_below(outgoing: OutgoingRecord, unsent: int) -> bool:
+    return outgoing.unsent < unsent
 
 
 def _unpin(future: FutureObject[Any]) -> None:

@@ -11,10 +11,13 @@ from typing import Any
 from remote.access.find_master import Access
 from remote.access.value_transfer import ValueTransfer
 from remote.calls.pickling import errors
+from remote.client import hosted_actor
 from remote.client.cluster import actions as a
 from remote.client.cluster.attachment import Attachment
 from remote.client.cluster.client_state import ClientState
+from remote.client.cluster.lending_state import LendingState
 from remote.client.io.job_watch import WorkerConnections
+from remote.client.io.lending_driver import LendingDriver
 from remote.client.threads.io_thread import IoThread
 from remote.client.threads.task_thread import TaskThread
 from remote.client.values.claims import OnClose, OnMessage
@@ -43,7 +46,10 @@ class ClusterDriver:
         self.client_id = f"c{tokens.new_id()}"
         script = printable(sys.argv[0] if getattr(sys, "argv", None) else "")
         attach = m.Attach(self.client_id, 0, host.hostname(), os.getpid(), script)
-        self.state = ClientState(Attachment(str(access.address), attach), master_can_return)
+        master, job = Attachment(str(access.address), attach), os.environ.get("XPARL_JOB_ID", "")
+        lending = LendingState(master, in_job=bool(job), is_actor=hosted_actor.is_this_process(job))
+        self.state = ClientState(master, master_can_return, lending)
+        self.lending = LendingDriver(io_thread.loop, self.state, self._after_event)
         self.performers: dict[str, Callable[[a.ActorAction], None]] = {}
         """For each actor's job, the function that carries out its actions."""
         self.workers = WorkerConnections(io_thread, access, self.router, self.client_id)
@@ -67,8 +73,12 @@ class ClusterDriver:
     def apply(self, event: Callable[..., object], *args: Any) -> None:
         """Give a state machine an event, and carry out the actions that follow from it."""
         event(*args)
+        self._after_event()
+
+    def _after_event(self) -> None:
         self._perform_all()
         self._tick_later()
+        self.lending.note_change()
 
     def _tick_later(self) -> None:
         if not self._ticking:
@@ -80,6 +90,8 @@ class ClusterDriver:
         if self.state.tick(_TICK_S):
             self._tick_later()
         self._perform_all()
+        self.lending.note_change()
+        self.lending.look()
 
     def _perform_all(self) -> None:
         if self._performing:  # an action has caused an event, whose own actions wait their turn
@@ -133,6 +145,8 @@ class ClusterDriver:
 
     def _on_message(self, message: m.Message) -> None:
         self.apply(self.state.handle, message)
+        if isinstance(message, m.JobUpdate) and message.state == "queued" and self.state.lending.in_job:
+            self.lending.look_soon()
 
     def _on_close(self, error: ClusterError) -> None:
         is_lasting = not isinstance(error, TransportError) or error.kind == "denied"

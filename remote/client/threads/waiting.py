@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection
 
+from remote.client.threads import activity
 from remote.client.threads.interrupts import can_defer
 from remote.client.threads.io_thread import Pollable
 from remote.exceptions import ClusterError
@@ -44,10 +45,17 @@ def refuse_after_fork(call_queue: Pollable) -> None:
         raise ClusterError("this future was made before a fork, and only the parent process can get its result")
 
 
-def wait_until(call_queues: Collection[Pollable], ready: Callable[[], object], deadline: float = math.inf) -> bool:
-    """Serve the queues until `ready()` is true, or return False at the deadline. Ctrl-C interrupts the wait."""
+def wait_until(
+    call_queues: Collection[Pollable], ready: Callable[[], object], deadline: float = math.inf, lends: bool = True
+) -> bool:
+    """Serve the queues until `ready()` is true, or return False at the deadline. Ctrl-C interrupts the wait.
+
+    With `lends`, the process counts as blocked on the queues' jobs. If it lends them its CPUs, the wait ends only once
+    it has CPUs again. This is `activity.blocked` written out, since a context manager would slow every call.
+    """
     waker, thread = own_waker(), threading.get_ident()
-    defers = can_defer()
+    defers, is_ready = can_defer(), None
+    wait = call_queues, deadline, thread, None
     try:
         for call_queue in call_queues:
             if call_queue.io_thread.orphaned:
@@ -55,6 +63,10 @@ def wait_until(call_queues: Collection[Pollable], ready: Callable[[], object], d
             call_queue.waiters[thread] = waker
             if call_queue.outbox:
                 call_queue.flush(defers)
+        if lends and deadline:
+            activity.waits[id(wait)] = wait
+            if watcher := activity.watcher:
+                watcher.pause()
         while not ready():
             poller = select.poll()
             poller.register(waker.fd, select.POLLIN)
@@ -72,11 +84,17 @@ def wait_until(call_queues: Collection[Pollable], ready: Callable[[], object], d
                 else:
                     by_fd[fd].service(fd, defers)
             if left_ms == 0:
-                return bool(ready())
+                is_ready = bool(ready())
+                return is_ready
+        is_ready = True
         return True
     finally:
+        activity.waits.pop(id(wait), None)
         for call_queue in call_queues:
             call_queue.waiters.pop(thread, None)
             if call_queue.pending or call_queue.outbox or call_queue.expects_questions:
                 call_queue.touched = True
                 call_queue.io_thread.attend(call_queue)
+        if lends and (watcher := activity.watcher):
+            # A program that polls for a result must let the job run that computes it.
+            watcher.resume(blocks=is_ready is not None, gives_way=not is_ready)

@@ -54,7 +54,7 @@ def _fetch_unsent_times() -> None:
     client = connect.current
     queues = [driver.call_queue for driver in client.drivers()] if client else []
     answers = [answer for queue in queues if (answer := queue.ask_at_once(s.TIMES))]
-    wait_until(queues, lambda: all(map(is_settled, answers)), deadline_after(_ANSWER_S))
+    wait_until(queues, lambda: all(map(is_settled, answers)), deadline_after(_ANSWER_S), lends=False)
 
 
 def _events(spans: dict[Process, list[Span]], origin: float) -> Iterator[dict[str, Any]]:

@@ -18,7 +18,8 @@ import msgspec
 from remote.calls import stream as s
 from remote.calls.times import Outcome
 from remote.client.futures import CALL_TASK
-from remote.job.actor import coroutines, interruption, shutdown, stacks
+from remote.client.threads import activity
+from remote.job.actor import attaching, coroutines, interruption, shutdown, stacks
 from remote.job.actor.call_server import Call, CallServer
 from remote.job.actor.caller import Caller
 from remote.job.actor.instance import ActorInstance, is_coroutine
@@ -43,6 +44,7 @@ def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spa
     interruption.handle_signal()
     if spawn.concurrency > 1:  # This comes before the user's code is loaded, which may say `from time import sleep`.
         interruption.make_sleep_interruptible()
+    activity.begin_call()  # An actor is not idle until it has been built.
     creation = None if spawn.constructor else call_server.next_call()
     actor.gauge.begin("__init__", monotonic())
     if creation:
@@ -50,6 +52,7 @@ def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spa
         creation[1].body, creation[1].buffers = b"", ()
     else:
         constructor = actor.load_constructor(Path(os.fsdecode(spawn.constructor)).read_bytes(), (), "")
+    attaching.note_loaded()
     on_loop = constructor is not None and _has_async_methods(constructor[0])
 
     def construct() -> bool:
@@ -58,6 +61,7 @@ def serve(actor: ActorInstance, call_server: CallServer, spawn: job_messages.Spa
             actor.construct(*constructor)
             constructor = None  # Free the arguments, which may be large.
         actor.gauge.end()
+        activity.end_call()
         trim_heap()
         if creation:
             caller, record = creation
@@ -133,12 +137,14 @@ def _serve_in_turn(actor: ActorInstance, call_server: CallServer) -> Call | None
         if record.kind == s.UPDATE:
             _update(actor, call)
             continue
+        activity.begin_call()
         started = monotonic()
         gauge.begin(record.name if record.kind == s.CALL else caller.method_of(record), started)
         reply = _perform(actor, caller, record, runner, started)
         if os.getpid() != pid:  # The method forked, and its child came back here, as it does through `sys.exit`.
             os._exit(0)
         gauge.end()
+        activity.end_call()
         if record.kind == s.CALL:
             quick[record.name] = monotonic() - started < _QUICK_S
         call_server.reply(caller, reply)
@@ -166,6 +172,7 @@ def _feed(
     ended = threading.Condition()
 
     def release(method: str) -> None:
+        activity.end_call()
         with ended:
             running.remove(method)
             ended.notify()
@@ -194,6 +201,7 @@ def _feed(
             _update(actor, call, await_calls)
         else:
             method = call[0].method_of(call[1])
+            activity.begin_call()
             running.append(method)
             start(call, functools.partial(release, method))
         del call

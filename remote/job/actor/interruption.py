@@ -36,8 +36,10 @@ _ATTEMPTS_BEFORE_SIGNAL = 10
 """How many attempts a task gets to reach an `await`, where asyncio code expects to be cancelled."""
 _WAITING_PACKAGES = ("remote.client.", "remote.parallel.")
 """The packages whose waits are safe to interrupt, as they must be for Ctrl-C."""
-_MAP_WAIT = "remote.parallel.pools.ordered_map", "results"
+_MAP_WAIT = "remote.parallel.pools.ordered_map", "_next_arrival"
 """The module and the function in which a map waits for its results. Only an exception ends that wait."""
+_NOTED_WAIT = "remote.client.noted_waits.", "wait"
+"""This only takes note of a wait of the standard library's, so it counts as the method's own code."""
 _FUNCTION_CALLER = "remote.parallel.functions.process."
 """This module only passes a call on to a remote function, so it counts as the function's own code."""
 _set_async_exception = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
@@ -204,7 +206,8 @@ def _is_in_method(frame: FrameType | None, protected: tuple[str, ...], allowed: 
         if frame.f_code is run_method.__code__ or frame.f_code is await_method.__code__:
             return True
         module = f"{frame.f_globals.get('__name__')}."
-        if module.startswith(protected) and not module.startswith(allowed) and module != _FUNCTION_CALLER:
+        passes_on = module == _FUNCTION_CALLER or (module, frame.f_code.co_name) == _NOTED_WAIT
+        if module.startswith(protected) and not module.startswith(allowed) and not passes_on:
             return False
         frame = frame.f_back
     return False

@@ -19,7 +19,7 @@ from remote.calls.pickling import definitions
 from remote.client import actors, broadcasting, gathering, hosted_actor, progress  # noqa: F401 - imported once for all jobs
 from remote.exceptions import ClusterError
 from remote.files import bundle
-from remote.job.actor import call_loop, shutdown, stacks
+from remote.job.actor import attaching, call_loop, shutdown, stacks
 from remote.job.actor.call_server import Call, CallServer
 from remote.job.actor.instance import ActorInstance
 from remote.job.actor.program import ClientProgram
@@ -104,6 +104,8 @@ def _read_worker_note(control: socket.socket, loop: EventLoop, call_server: Call
     note = job_messages.receive(control)
     if isinstance(note, job_messages.Keys):
         call_server.admit(note.keys)
+    elif isinstance(note, job_messages.BecomeClient):
+        attaching.attach_soon()
     elif note is None:
         loop.unwatch(control.fileno())
 

@@ -5,6 +5,7 @@ Then each is cleared that waits for a party which is not suspected, until only t
 """
 
 from collections import deque
+from itertools import islice
 from typing import NamedTuple
 
 from remote.master.lending.loans import Loans
@@ -15,6 +16,7 @@ from remote.master.state.job import Job
 
 _CONFIRMED_S = 3.0
 """A circle must last this long. Calls may be on their way, and an idle function's process takes 2 s to end itself."""
+_MOST_CIRCLES = 32
 _MOST_STEPS_SHOWN = 12
 _AWAY = ""
 """Stands for a client that is not attached. It is never suspected."""
@@ -42,13 +44,16 @@ class Deadlocks:
         awaited = {job.spec.id: job for reporter in stuck for job in self._loans.awaited_requests(reporter)}
         seen, self._seen, now = self._seen, {}, self._state.journal.now
         suspects = self._never_going_on(stuck) if awaited else {}
+        newest = sorted((job for job in awaited.values() if job.spec.id in suspects), key=lambda job: -job.order)
+        circles = ((job.spec.id, _circle(job.spec.id, suspects)) for job in newest)
+        found = dict(islice(((job_id, circle) for job_id, circle in circles if circle), _MOST_CIRCLES))
+        reaches = {job_id: _reached(job_id, suspects) for job_id in found}
         covered: set[str] = set()
-        for job in sorted(awaited.values(), key=lambda job: -job.order):
-            circle = [] if job.spec.id in covered else _circle(job.spec.id, suspects)
-            if not circle:
+        for job_id, circle in found.items():
+            # Failing one request may free all that depend on it, so the others are left to wait.
+            job, reached = awaited[job_id], reaches[job_id]
+            if job_id in covered or any(job_id not in reaches[other] for other in reached & reaches.keys()):
                 continue
-            # Failing one request may free all that it leads to, so their circles must wait for their own turn.
-            reached = _reached(job.spec.id, suspects)
             covered.update(reached)
             evidence = {party: suspects[party].reports for party in reached}
             before, since = seen.get(job.spec.id, (None, now))

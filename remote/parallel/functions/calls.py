@@ -80,7 +80,7 @@ class FunctionCalls(WorkQueue):
         """The item's future must be among the unsent ones."""
         self.has_inputs = True
         self.open.possible_needs |= item.inputs.possible_needs
-        item.inputs.when_ready(partial(self._fill, item))
+        item.inputs.when_ready(partial(self._fill, item), self.open)
 
     def _fill(self, item: DependentItem) -> None:
         inputs = item.inputs

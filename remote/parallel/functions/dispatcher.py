@@ -101,6 +101,9 @@ class FunctionDispatcher(Dispatcher):
         with self._lock:
             if self.error:
                 return False
+            work.awaited_jobs = self.awaited_jobs
+            if isinstance(work, FunctionCalls):
+                work.open.dispatchers_jobs = self.awaited_jobs
             self._inbox.append(work)
             if self._thread.ident is None:
                 self._thread.start()
@@ -179,7 +182,7 @@ class FunctionDispatcher(Dispatcher):
         self._release_idle(now, queued)
         if not queued or self._vacating or self._turns.waiting or now < self._ask_at:
             return
-        able = [member for member in self._members if not (member.waits_for_room or self._only_streams(member))]
+        able = [member for member in self._members if self._can_work(member)]
         if not (able or self._timed):
             self._withdraw_requests(now)
             self._definition.options = self._options
@@ -208,6 +211,9 @@ class FunctionDispatcher(Dispatcher):
                     self._stop(ErrorFactory.saying(RuntimeError, f"{self.title} has no work"))
         return min(cut_at, now + (_LOOK_S / 10 if self._vacating or self._interrupted else _LOOK_S))
 
+    def _can_work(self, member: PoolActor) -> bool:
+        return not (member.waits_for_room or self._only_streams(member))
+
     def _only_streams(self, member: PoolActor) -> bool:
         """Whether streams fill the actor. They end only if the program reads them, which it may never do."""
         return sum(isinstance(sent, SentStream) for sent in member.batches) >= self._concurrency
@@ -229,8 +235,6 @@ class FunctionDispatcher(Dispatcher):
             self._deaths_at_start = 0
             names = ", ".join(dict.fromkeys(work.method for work in self._works if work.queue))
             note = f"\nThat process was to run {names}."
-            if lacks_room and not self._can_never_fit(member):
-                note += " A function keeps its resources while it waits for another, and so does an unfinished stream."
             self._fail_works(with_note(error, note))
 
     def _can_never_fit(self, refused: PoolActor) -> bool:

@@ -13,6 +13,7 @@ from remote.client import connect
 from remote.client.actor_definition import ActorDefinition
 from remote.client.futures import ErrorFactory
 from remote.client.output import notice
+from remote.client.threads import activity
 from remote.exceptions import ClusterError
 from remote.options import actor_options as opts
 from remote.parallel.functions.dispatcher import FunctionDispatcher
@@ -61,7 +62,8 @@ def _finish_all() -> None:
     """As with an executor, a program does not exit before its calls are done, unless an exception has ended it."""
     try:
         if getattr(sys, "last_value", None) is None:
-            _wait_for_calls()
+            with activity.blocked(_all()):
+                _wait_for_calls()
     finally:
         closed = ErrorFactory.saying(ClusterError, "the program has ended")
         closed.told = True

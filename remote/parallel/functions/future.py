@@ -63,6 +63,7 @@ class OpenCalls:
         self.title, self.io_thread, self._wake_dispatcher, self.totals = title, io_thread, wake, totals
         self.waiters: dict[int, Waker] = {}
         self.outbox: deque[Any] = deque()
+        self.dispatchers_jobs: Callable[[], list[str]] = list
         self.pending: dict[int, Any] = {}
         self.unsent: set[FunctionFuture[Any]] = set()
         """Whichever thread takes a future out of here decides whether its call is sent or dropped."""
@@ -148,11 +149,14 @@ class OpenCalls:
             self.cancels[future] = self.cancels.get(future, 0) + 1
             self.drop(future)  # the call may have come back from its process meanwhile
             self._wake_dispatcher()
-            wait_until((self,), lambda: is_settled(future), deadline)
+            wait_until((self,), lambda: is_settled(future), deadline, lends=False)
         future._stop_stream(not interrupt, deadline)
 
     def is_under_way(self, future: FunctionFuture[Any]) -> bool:
         return future in self.sent
+
+    def awaited_jobs(self) -> list[str]:
+        return self.dispatchers_jobs() if self.unsent or self.sent else []
 
     def wait_reason(self) -> str:
         return "" if self.sent else "it waits for its inputs, or for a process"

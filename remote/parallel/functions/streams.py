@@ -59,7 +59,7 @@ class SentStream:
                 self.work.open.to_kill.add(self)
             del claim
             self._wake()
-            wait_until((self.work.open,), lambda: self.is_over, deadline)
+            wait_until((self.work.open,), lambda: self.is_over, deadline, lends=False)
 
     @property
     def error(self) -> ErrorFactory | None:

@@ -20,6 +20,7 @@ from remote.client.core import ClientCore
 from remote.client.futures import ErrorFactory, error_of, is_settled
 from remote.client.output import notice
 from remote.client.payloads import NOTHING
+from remote.client.threads import activity
 from remote.client.threads.waiting import own_waker, wait_until
 from remote.exceptions import ClusterError, ResourceError
 from remote.options import actor_options as opts
@@ -57,6 +58,8 @@ class Dispatcher:
         self._vacating: dict[PoolActor, float] = {}
         """The lost actors whose resources may not be free yet, and when to replace each regardless."""
         self._works: deque[WorkQueue] = deque([calls] if calls else [])
+        if calls:
+            calls.awaited_jobs = self.awaited_jobs
         self._broadcasts = Broadcasts()
         self._inbox: deque[WorkQueue | Broadcast] = deque()
         self._opening: SimpleQueue[ErrorFactory | None] | None = SimpleQueue()
@@ -79,7 +82,9 @@ class Dispatcher:
         assert opening
         try:
             self._thread.start()
-            if error := opening.get():
+            with activity.blocked((self,)):
+                error = opening.get()
+            if error:
                 raise error.make()
         except BaseException:
             self.close()
@@ -93,6 +98,8 @@ class Dispatcher:
 
     def post(self, task: WorkQueue | Broadcast) -> None:
         self.check()
+        if isinstance(task, WorkQueue):
+            task.awaited_jobs = self.awaited_jobs
         self._inbox.append(task)
         self.wake()
         if self._ended:
@@ -119,7 +126,21 @@ class Dispatcher:
 
     def join(self) -> None:
         if self._thread.is_alive():
-            self._thread.join()
+            with activity.blocked((self,)):
+                self._thread.join()
+
+    def awaited_jobs(self) -> list[str]:
+        """Return the actors that have work. A request counts only if no actor could do the work without it."""
+        members = list(self._members)
+        able = [member for member in members if self._can_work(member)]
+        awaited = [member for member in able if member.batches or member.prerequisite]
+        has_work = self._opening or self._inbox or self._broadcasts.waiting
+        if not awaited and (has_work or any(work.queue or work.out for work in list(self._works))):
+            awaited = able or [member for member in members if member.waits_for_room][:1]
+        return [member.driver.job for member in awaited]
+
+    def _can_work(self, member: PoolActor) -> bool:
+        return not member.waits_for_room
 
     # The loop
 
@@ -131,7 +152,7 @@ class Dispatcher:
                 self._woken = False
                 deadline = self._step(time.monotonic())
                 queues = [member.call_queue for member in self._members]
-                wait_until(queues, lambda: self._woken or any(each.error for each in queues), deadline)  # noqa: B023
+                wait_until(queues, lambda: self._woken or any(q.error for q in queues), deadline, lends=False)  # noqa: B023
         except BaseException as error:  # whoever waits must hear of the error
             self.error = ErrorFactory(lambda error=error: error)  # type: ignore[misc]
         finally:

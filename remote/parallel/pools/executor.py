@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from remote.calls.pickling import values
 from remote.client.inputs import ArgumentPickler
+from remote.client.noted_waits import noted_future
 from remote.client.payloads import pickled, view_for, with_results
 from remote.client.threads.waiting import deadline_after
 from remote.exceptions import RemoteError
@@ -94,7 +95,7 @@ class Executor(concurrent.futures.Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
         """Schedule `fn(*args, **kwargs)`. The arguments are captured now."""
         self._check()
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        future: concurrent.futures.Future[T] = noted_future(self._calls)
         name = _name_of(fn)
         what = f"the function {name}, or an argument of it,"
         try:

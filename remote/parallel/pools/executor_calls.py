@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from remote.client.futures import ErrorFactory
+from remote.client.threads import activity
 from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue, load
 
 
@@ -71,7 +72,8 @@ class ExecutorCalls(WorkQueue):
         self._outcomes.put(None)
 
     def join(self) -> None:
-        self._thread.join()
+        with activity.blocked((self,)):
+            self._thread.join()
 
     def _settle(self) -> None:
         while entry := self._outcomes.get():

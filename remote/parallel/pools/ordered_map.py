@@ -21,6 +21,7 @@ from remote.calls.pickling.values import Attached, Payload, size_of
 from remote.client.futures import ErrorFactory
 from remote.client.output import progress_bar
 from remote.client.payloads import pickle_arguments, view_for, with_results
+from remote.client.threads import activity
 from remote.exceptions import RemoteError
 from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue, load, noted
 from remote.resources import MIB
@@ -186,7 +187,7 @@ class OrderedMap(WorkQueue):
             if feeding:
                 self.feed(until_results=True)
             try:
-                arrival = self._arrivals.get(timeout=None if deadline == inf else max(deadline - monotonic(), 0))
+                arrival = self._next_arrival(deadline)
             except Empty:
                 raise TimedOut(f"item {self._read} had no result in time") from None
             if isinstance(arrival, ErrorFactory):
@@ -203,6 +204,12 @@ class OrderedMap(WorkQueue):
                     yield key, early.pop(key)
         if self._input_error:
             raise self._input_error
+
+    def _next_arrival(self, deadline: float) -> _Finished | ErrorFactory | None:
+        if not self._arrivals.empty():
+            return self._arrivals.get()
+        with activity.blocked((self,), deadline):
+            return self._arrivals.get(timeout=None if deadline == inf else max(deadline - monotonic(), 0))
 
     def collect(self, label: str, total: int | None, progress: bool, return_exceptions: bool) -> list[Any]:
         """Feed in all the items on this thread, and return their results in order."""

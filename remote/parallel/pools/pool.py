@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from remote.client.futures import ErrorFactory, FutureObject, error_of
 from remote.client.output import progress_bar
 from remote.client.payloads import pickle_arguments, view_for, with_view
+from remote.client.threads import activity
 from remote.options import actor_options as opts
 from remote.parallel import arguments
 from remote.parallel.pools.broadcasts import Broadcast
@@ -144,7 +145,8 @@ class Pool:
         view = view_for(self._dispatcher.tracker, method, needs_of(payload))
         broadcast = Broadcast(method, with_view(payload, view), repeated)
         self._dispatcher.post(broadcast)
-        answer = broadcast.answer.get()
+        with activity.blocked((self._dispatcher,)):
+            answer = broadcast.answer.get()
         if isinstance(answer, ErrorFactory):
             raise answer.make()
         return answer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from remote.calls import items
@@ -70,6 +70,8 @@ class WorkQueue(abc.ABC):
         self.sizer = BatchSizer()
         self.out = 0
         """How many items are with actors now."""
+        self.awaited_jobs: Callable[[], list[str]] = list
+        """The dispatcher puts its method of this name here, for the threads that wait for results."""
         self.function_name = ""
         """What a timeline calls the items, if they are calls of a plain function and not of `method`."""
 

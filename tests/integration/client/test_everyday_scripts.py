@@ -188,12 +188,16 @@ def test_actors_made_and_dropped_again_and_again_never_warn(machine):
     assert machine.script(source).stderr.count("\n") == 1
 
 
-def test_a_program_that_waits_for_the_cpu_of_its_own_actor_is_told_so(machine):
+def test_a_program_that_waits_for_the_cpu_of_its_own_busy_actor_is_told_so(machine):
     source = """
         remote.connect(cpu_num=1)
         a = Probe.options(n_cpu=1)()
         print(remote.info(a).id)
-        a = Probe.options(n_cpu=1, start_timeout=5)()
+        remote.call(a.run, hold, gate)
+        try:
+            a = Probe.options(n_cpu=1, start_timeout=5)()
+        finally:
+            gate.touch()
     """
     result = machine.script(PRELUDE + source, check=False)
     lines = result.stderr.splitlines()

@@ -157,11 +157,9 @@ def test_it_can_be_called_from_an_actor_and_from_a_function():
     assert subject.factorial(3).get() == 6
 
 
-def test_waiting_on_the_callers_own_cpus_ends_in_an_error():
-    outer = remote.remote_function(lambda: subject.scale.options(start_timeout=0.3)(1).get(), **WHOLE)
-    with pytest.raises(RemoteError, match="keeps its resources while it waits") as caught:
-        outer().get(timeout=30)
-    assert isinstance(caught.value.cause, ResourceError)
+def test_a_function_lends_its_cpus_to_the_inputs_of_the_call_that_it_waits_for():
+    outer = remote.remote_function(lambda: subject.scale.options(n_cpu=2)(subject.scale(1)).get(), **WHOLE)
+    assert outer().get(timeout=60) == 4
 
 
 def test_a_generator_streams_and_keeps_its_process_until_it_is_closed(tmp_path):
@@ -181,10 +179,9 @@ def test_a_generator_streams_and_keeps_its_process_until_it_is_closed(tmp_path):
     assert asyncio.run(main()) == list(range(20))
 
 
-def test_streams_that_wait_for_each_others_process_end_in_an_error():
-    count = subject.count.options(start_timeout=0.5, **WHOLE)
-    with pytest.raises(ResourceError, match="unfinished stream"):
-        list(zip(count(100), count(100), strict=True))
+def test_streams_that_are_read_side_by_side_take_turns_on_the_cpus():
+    count = subject.count.options(**WHOLE)
+    assert list(zip(count(100), count(100), strict=True)) == [(number, number) for number in range(100)]
 
 
 def test_a_stream_whose_process_dies_does_not_just_end():

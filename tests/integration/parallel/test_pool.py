@@ -412,11 +412,16 @@ def test_a_pool_that_can_never_fit_or_finds_no_room_in_time_says_so(embedded, tm
         remote.Pool(Hand, 4, n_gpu=1)
     assert embedded.actor_num == before
     with remote.Pool(Hand, 1, n_cpu=8, start_timeout=1) as pool:
+        busy = pool.imap("run", [(hold, tmp_path / "gate")])  # An idle actor would lend its CPUs.
         with pytest.raises(ResourceError, match="found no room in 1 s"):
             remote.Pool(Hand, 2, start_timeout=1)
+        (tmp_path / "gate").touch()
+        assert list(busy) == ["released"]
         usurper = Probe.options(n_cpu=8, wait=False)()
+        usurper.run(hold, tmp_path / "second")
         with pytest.raises(ResourceError, match="lost all its actors"):
             pool.map("run", [(die, tmp_path / "count", 1)], retries=1)
+        (tmp_path / "second").touch()
         remote.destroy(usurper)
         assert pool.map("add", [1]) == [1]
 
