@@ -93,15 +93,15 @@ class Ray(Library):
             self.cluster.shutdown()
 
 
-def two_ray_nodes():
+def two_ray_nodes(head_cpus=0):
     """A head, to which we are connected, and a node with the resource "far" and an object store of its own."""
     import ray
     from ray.cluster_utils import Cluster
 
     cluster = Cluster()
-    cluster.add_node(num_cpus=0, object_store_memory=2 << 30)
+    cluster.add_node(num_cpus=head_cpus, object_store_memory=2 << 30)
     ray.init(address=cluster.address)
-    far = cluster.add_node(num_cpus=2, resources={"far": 1}, object_store_memory=2 << 30)
+    far = cluster.add_node(num_cpus=2 - head_cpus, resources={"far": 1}, object_store_memory=2 << 30)
     return cluster, far
 
 

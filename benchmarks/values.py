@@ -171,7 +171,7 @@ def with_xparl(two_workers):
 def with_ray(two_workers):
     import ray
 
-    cluster = two_ray_nodes()[0] if two_workers else ray.init()
+    cluster = two_ray_nodes(head_cpus=1)[0] if two_workers else ray.init()
     yield SimpleNamespace(
         remote=lambda function: ray.remote(function).remote, gather=ray.get, put=ray.put, settle=lambda: time.sleep(2)
     )

@@ -158,6 +158,12 @@ class FetchValue(JobMessage):
     """The worker lacks the value. Other jobs that ask for it wait until this job closes the socket."""
 
 
+class TakeSpareFile(JobMessage):
+    """Comes with a socket. The worker answers `ValueOpened` there with a file to overwrite, or closes the socket."""
+
+    size: int
+
+
 class StoreValue(JobMessage):
     """Comes with a socket and the value's file. The worker answers `ValueStored` there, or just closes the socket."""
 

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
 import os
+import posix
 import signal
+import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MFD_CLOEXEC = 1
 _MAP_NORESERVE = 0x4000
+_PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20
+_UNWRITTEN_FLAGS = bytes(flags for flags in range(256) if flags & _OF_FILE or not flags & (_PRESENT | _SWAPPED))
+"""The top bytes of the entries in /proc/self/pagemap for a page that is still the file's own, or is not mapped yet."""
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -39,6 +46,41 @@ def map_privately(fd: int, size: int) -> Any:
     memory = (ctypes.c_char * size).from_address(address)
     weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
     return memory
+
+
+def is_unwritten(memory: Any) -> bool:
+    """Whether no page of a mapping from `map_privately` has been written to. Without /proc, the answer is no."""
+    first, count = ctypes.addressof(memory) // mmap.PAGESIZE, -(-len(memory) // mmap.PAGESIZE)
+    try:
+        fd = posix.open("/proc/self/pagemap", os.O_RDONLY)
+        try:
+            entries = posix.pread(fd, 8 * count, 8 * first)
+        finally:
+            posix.close(fd)
+    except OSError:
+        return False
+    flags = entries[7 if sys.byteorder == "little" else 0 :: 8]
+    return len(flags) == count and not flags.translate(None, _UNWRITTEN_FLAGS)
+
+
+def reopen(fd: int, flags: int) -> int:
+    """Return a descriptor of the same file that, unlike a duplicate, `only_user_of` counts as another user."""
+    return posix.open(f"/proc/self/fd/{fd}", flags)
+
+
+@contextlib.contextmanager
+def only_user_of(fd: int) -> Iterator[bool]:
+    """Say whether nobody else has the file open or mapped, and if so keep it that way. `fd` must be from `reopen`."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # The kernel signals when another wants in. This one is ignored.
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except OSError:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
 
 def trim_heap() -> None:

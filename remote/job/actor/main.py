@@ -60,7 +60,7 @@ def run(
         _announce(control, "not_started", f"could not be started on {host.hostname()}: {error}")
         os._exit(1)
     questions = Questions(call_server)
-    program = ClientProgram(spawn, questions, SharedValues(control, call_server, questions))
+    program = ClientProgram(spawn, questions, SharedValues(loop, control, call_server, questions))
     actor = ActorInstance(spawn, Gauge(gauge_fd), program)
     actor.breakpoints.install()
     stop = call_loop.serve(actor, call_server, spawn)

@@ -17,18 +17,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from remote.access import find_master
 from remote.calls import value_files
 from remote.calls.pickling.inputs import InputNotReady, Pickled, SharedInput
-from remote.calls.pickling.values import Payload
+from remote.calls.pickling.values import Payload, size_of
 from remote.calls.value_files import StoredResult, Whereabouts
 from remote.exceptions import ClusterError
 from remote.job.actor.call_server import CallServer
 from remote.job.actor.caller import Caller
+from remote.job.actor.mapping_cache import MappingCache
 from remote.job.actor.questions import Questions
 from remote.job_protocol import messages as job_messages
 from remote.protocol.records import WorkerSpec
 from remote.resources import MIB
 from remote.shipping.state.pickling import needs_of
-from remote.system.linux import memory_file
+from remote.system.linux import memory_file, reopen
 from remote.system.shared_memory import write_at
+from remote.transport.event_loop import EventLoop
 
 if TYPE_CHECKING:
     from remote.access.value_transfer import ValueTransfer
@@ -44,8 +46,9 @@ _SHUNNED_S = 60.0
 class SharedValues:
     """Any thread may use this. `control` is the socket to the worker."""
 
-    def __init__(self, control: socket.socket, call_server: CallServer, questions: Questions) -> None:
+    def __init__(self, loop: EventLoop, control: socket.socket, call_server: CallServer, questions: Questions) -> None:
         self._control, self._call_server, self._questions = control, call_server, questions
+        self._mappings = MappingCache(loop)
         self._access = find_master.job_access()
         self._transfer: ValueTransfer | None = None
         self._shunned_until: dict[str, float] = {}
@@ -58,7 +61,7 @@ class SharedValues:
         if getattr(result[1], "pins", None):  # It refers to memory that lasts only as long as this process.
             return result
         value_id = value_files.new_value_id()
-        with contextlib.suppress(OSError), _closing(memory_file("xparl-value")) as fd:
+        with contextlib.suppress(OSError), _closing(self._empty_file(size_of(result))) as fd:
             size = value_files.write(fd, value_id, *result)
             if worker := self._give_to_worker(caller, value_id, fd):
                 needs: list[Any] = list(needs_of(result))
@@ -70,13 +73,25 @@ class SharedValues:
         ask = partial(self._questions.ask, of=caller)
         while True:
             found = ask("value_locate", value.key) if value.may_change else Whereabouts(value.key, value.size, [])
-            if found and (fd := self._open(caller, value.key, found)) is not None:
-                with _closing(fd):
-                    if not value.may_change or ask("value_read", value.key, found.id):
-                        return value_files.pieces(value_files.contents(fd, found.size), found.id)
+            memory = found and self._mappings.get(found.id, partial(self._map, caller, value.key, found))
+            if memory is not None and (not value.may_change or ask("value_read", value.key, found.id)):
+                return value_files.pieces(memory, found.id)
             if not value.may_wait:
                 raise InputNotReady
             time.sleep(_ASK_AGAIN_S)
+
+    def _map(self, caller: Caller | None, key: str, wanted: Whereabouts) -> Any:
+        if (fd := self._open(caller, key, wanted)) is None:
+            return None
+        with _closing(fd):
+            return value_files.contents(fd, wanted.size)
+
+    def _empty_file(self, size: int) -> int:
+        """Return shared memory to overwrite. Pages that have been used before are much quicker to fill."""
+        fds: list[int] = []
+        with self._request(job_messages.TakeSpareFile(size)) as answers:
+            job_messages.receive(answers, fds)
+        return fds[0] if fds else memory_file("xparl-value")
 
     def _open(self, caller: Caller | None, key: str, wanted: Whereabouts) -> int | None:
         """Return a descriptor of the value's file, or None if the value is being computed again."""
@@ -90,12 +105,13 @@ class SharedValues:
             for worker in found.workers:
                 if (fd := self._try(worker, partial(self._transfers().open, worker, found.id))) is not None:
                     return fd
-            with _closing(memory_file("xparl-value")) as fd:
+            with _closing(self._empty_file(found.size)) as fd:
+                os.ftruncate(fd, found.size)
                 if not self._copy(caller, key, found, partial(write_at, fd)):
                     return None
                 if holder := self._give_to_worker(caller, found.id, fd):
                     self._questions.ask("value_copied", key, found.id, holder, of=caller)
-                return os.dup(fd)
+                return reopen(fd, os.O_RDONLY)  # The worker must see that the file is in use.
 
     def _copy(self, caller: Caller | None, key: str, found: Whereabouts, take: Callable[[bytes, int], object]) -> bool:
         def read_from(worker: WorkerSpec) -> bool:

@@ -15,6 +15,7 @@ from functools import partial
 from remote.job_protocol import messages as job_messages
 from remote.protocol import messages as m
 from remote.protocol.records import WorkerSpec
+from remote.system.linux import reopen
 from remote.transport.event_loop import EventLoop
 from remote.worker.value_ledger import ValueEntry
 from remote.worker.values.store import ValueStore
@@ -32,6 +33,12 @@ class JobValueRequests:
         """Take the descriptors over. A request whose descriptors were cut off is answered by their closing."""
         if isinstance(request, job_messages.OpenValue) and len(fds) == 1:
             self._open(launch.user, request.id, socket.socket(fileno=fds.pop()))
+        elif isinstance(request, job_messages.TakeSpareFile) and len(fds) == 1 and not self._why_closed():
+            # A value that has been moved is freed here while readers may still be on their way to it.
+            with socket.socket(fileno=fds.pop()) as asker:
+                if (spare := self._store.spares.take(launch.user, request.size)) is not None:
+                    _answer(asker, job_messages.ValueOpened(), [spare])
+                    os.close(spare)
         elif isinstance(request, job_messages.StoreValue) and len(fds) == 2 and not self._why_closed():
             fd, asker = fds.pop(), socket.socket(fileno=fds.pop())
             entry = ValueEntry(request.id, launch.user, request.client, os.fstat(fd).st_size, launch.spec.id)
@@ -47,8 +54,10 @@ class JobValueRequests:
     def _open(self, user: str, value_id: str, asker: socket.socket) -> None:
         entry, key = self._store.ledger.entries.get(value_id), (user, value_id)
         if entry and entry.user == user:
-            with asker:
-                _answer(asker, job_messages.ValueOpened(), [self._store.descriptor(value_id)])
+            with asker, contextlib.suppress(OSError):
+                fd = reopen(self._store.descriptor(value_id), os.O_RDONLY)
+                _answer(asker, job_messages.ValueOpened(), [fd])
+                os.close(fd)
         elif key in self._fetching:
             self._fetching[key].append(asker)
         else:

@@ -5,6 +5,7 @@ No file has a name, so the kernel frees them all however the worker ends.
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
 import resource
@@ -13,8 +14,10 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from remote.system.linux import reopen
 from remote.transport.event_loop import EventLoop
 from remote.worker.value_ledger import ValueEntry, ValueLedger
+from remote.worker.values.spare_files import SpareFiles
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +32,23 @@ class ValueStore:
         self._unanswered: list[tuple[str, OnStored]] = []
         """Whoever stores a value waits until the memory is within the budget again, so nobody can outrun the disk."""
         self._spilling = False
+        self.spares = SpareFiles(loop)
 
     def add(self, entry: ValueEntry, fd: int, on_stored: OnStored) -> None:
         """Take the descriptor over."""
-        if entry.id in self._fds:
-            os.close(fd)
-            on_stored("")
-        elif len(self._fds) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:  # Jobs need descriptors too.
-            os.close(fd)
-            on_stored("the worker holds as many values as its limit on open files allows")
+        try:
+            if entry.id not in self._fds:
+                if len(self._fds) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:  # Jobs need descriptors too.
+                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+                self._fds[entry.id] = reopen(fd, os.O_RDWR)
+                self.ledger.add(entry)
+        except OSError as error:
+            on_stored(f"the worker cannot hold another value: {error.strerror}")
         else:
-            self._fds[entry.id] = fd
-            self.ledger.add(entry)
             self._unanswered.append((entry.id, on_stored))
             self._keep_to_budget()
+        finally:
+            os.close(fd)
 
     def descriptor(self, value_id: str) -> int:
         """Return the value's descriptor, which stays valid until the event loop next runs."""
@@ -52,7 +58,11 @@ class ValueStore:
     def free(self, value_ids: list[str]) -> None:
         for value_id in value_ids:
             if value_id in self._fds:
-                os.close(self._fds.pop(value_id))
+                entry, fd = self.ledger.entries[value_id], self._fds.pop(value_id)
+                if entry.on_disk or self._spilling:  # The file may be the one that is being written to the disk.
+                    os.close(fd)
+                else:
+                    self.spares.add(fd, entry.user, entry.size)
                 self.ledger.remove(value_id)
         self._keep_to_budget()
 
@@ -60,8 +70,10 @@ class ValueStore:
         self._unanswered.clear()
         self._spilling = True
         self.free(list(self._fds))
+        self.spares.trim(0)
 
     def _keep_to_budget(self) -> None:
+        self.spares.trim(self.ledger.budget - self.ledger.memory)
         entry = self.ledger.next_to_spill()
         if entry is None:
             self._answer("")

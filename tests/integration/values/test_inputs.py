@@ -163,6 +163,22 @@ def test_a_value_is_freed_with_the_last_future_or_call_that_needs_it():
     until(lambda: not owned())
 
 
+def test_a_reader_that_keeps_a_value_is_not_disturbed_when_its_memory_is_used_again():
+    kept, keeper = ones().get(), Keeper(ones())
+    keeper.get().get()
+    for number in range(20):
+        assert add(ones(), number).get()[-1] == number + 1
+    assert (kept == 1).all() and (keeper.get().get() == 1).all()
+
+
+def test_a_process_that_reads_a_value_again_gets_it_unchanged_and_apart_from_what_it_kept():
+    probe, data = Probe(), remote.put(np.ones(LARGE))
+    for _ in range(3):
+        assert probe.run(np.sum, data) == probe.run(np.sum, data) == probe.run(spoil._original, data) == LARGE
+    probe.note(data)
+    assert probe.run(spoil._original, data) == LARGE and probe.seen[0].sum() == LARGE
+
+
 def test_bad_input_is_refused():
     with pytest.raises(TypeError, match="got a future"):
         remote.put(echo(1))
