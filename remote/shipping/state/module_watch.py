@@ -45,8 +45,8 @@ class ModuleWatch:
                     self.large.append((module, name))
         if isinstance(cells := project.main_namespace().get("_ih"), list):
             self.check.watch_size(cells)  # Before a notebook runs a cell, autoreload may give functions new code.
-        if not used.isdisjoint(("environ", "environb", "getenv", "expandvars")):
-            self.check.watch_copy(os.environ._data)  # type: ignore[attr-defined]
+        # Any library or child process may read a variable, so they are watched whatever the code names.
+        self.check.watch_copy(os.environ._data)  # type: ignore[attr-defined]
 
     def _watch(self, members: Any, module: str, used: set[str]) -> None:
         """Watch the members in `used`. Watch all if the code computes names, or in a class, which a library reads."""

@@ -141,3 +141,24 @@ def test_a_random_generator_that_is_copied_with_a_function_is_warned_of(machine)
     """)
     warned = [line.split()[3] for line in done.stderr.splitlines() if "holds a random generator" in line]
     assert warned == ["called", "mapped", "executed"]
+
+
+def test_a_changed_variable_reaches_code_that_reads_it_only_through_a_library(machine):
+    done = machine.script("""
+        import os, subprocess, remote
+
+        def shown():
+            return subprocess.getoutput("echo $MODE")
+
+        class Reader:
+            def read(self):
+                return shown()
+
+        os.environ["MODE"] = "first"
+        remote.connect(cpu_num=2, gpu_num=0)
+        function, actor = remote.remote_function(shown), remote.remote_class(Reader)()
+        for mode in ("first", "second", "third"):
+            os.environ["MODE"] = mode
+            print(function().get(), actor.read())
+    """)
+    assert done.stdout.split() == ["first", "first", "second", "second", "third", "third"]
