@@ -64,6 +64,8 @@ def test_ten_times_the_budget_works_and_a_killed_programs_values_are_freed(machi
     assert program.stdout.readline() == "True\n"
     memory, disk = held(machine)
     assert memory <= 4 * MIB and 40 * MIB <= memory + disk < 41 * MIB
+    listed = {"count": 40, "memory": memory, "disk": disk}
+    until(lambda: [client["values"] for client in machine.status()["clients"]] == [listed])
     program.kill()
     until(lambda: held(machine) == (0, 0))
 
