@@ -63,7 +63,8 @@ def run(
             code, why = _describe_error(error, argv[0], env)
             complain(f"cannot run {os.fsdecode(argv[0])!r} on {host.hostname()}: {why}")
             return code, False
-        linux.kill_group_at_exit(process.pid)
+        for end in linux.kill_group_at_exit(process.pid):
+            held.callback(os.close, end)
         job_messages.send(worker, job_messages.Listening(process.pid, program.port))
         return wait(process.pid)
 
@@ -104,6 +105,7 @@ def _move_in(spawn: job_messages.Spawn, program: job_messages.CommandProgram, he
     if spawn.bundle:
         bundle.unpack(Path(os.fsdecode(spawn.bundle)), Path(os.fsdecode(spawn.folder)))
     folder = spawn.cwd or spawn.folder
+    held.callback(os.chdir, "/")
     try:
         os.chdir(folder)
     except OSError as error:

@@ -1,4 +1,7 @@
-"""The small process above each job. When the job or the worker ends, it kills all descendants and reports that."""
+"""The small process above each job. When the job or the worker ends, it kills all descendants and reports that.
+
+A keeper has one job at a time, and takes further jobs for as long as the worker keeps its socket open.
+"""
 
 from __future__ import annotations
 
@@ -17,80 +20,142 @@ import psutil
 
 from remote.files import bundle, job_outputs
 from remote.job import command
-from remote.job.actor import main
 from remote.job_protocol import container, steps
 from remote.job_protocol import messages as job_messages
 from remote.system import linux
 
+_CAUGHT = signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+
+_Job = job_messages.Spawn | job_messages.KeepActor
+
 
 def keep(fds: list[int]) -> NoReturn:
     try:
-        worker = socket.socket(fileno=fds[0])
-        if isinstance(spawn := job_messages.receive(worker), job_messages.Spawn):
-            _keep(spawn, worker, fds[1:])
+        os.setsid()
+        linux.adopt_orphans()
+        _serve(socket.socket(fileno=fds[0]), _Signals())
+        os._exit(0)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _keep(spawn: job_messages.Spawn, worker: socket.socket, job_fds: list[int]) -> None:
-    os.setsid()
-    linux.adopt_orphans()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    contained = spawn.program and spawn.program.container
-    held = contextlib.ExitStack()
-    if spawn.program:
-        wait = functools.partial(_wait, worker=worker, signals=_catch_signals(), contained=bool(contained))
-        code = command.run(spawn, worker, job_fds[0], job_fds[1], wait, held)
-    else:
-        code, _ = _wait(_fork_actor(spawn, worker, job_fds), worker, _catch_signals(), False)
-    job_messages.send(worker, job_messages.Exited(code))
-    if contained:
-        _remove_containers(contained.path)
-    _end_descendants()
-    _tidy(spawn)
-    held.close()
-    if _worker_is_dead(worker):
-        remove_if_empty(os.path.dirname(spawn.ipc))
-        with contextlib.suppress(OSError):
-            os.unlink(spawn.claim)
-    job_messages.send(worker, job_messages.Cleared())
-    os._exit(0)
+def _serve(worker: socket.socket, signals: _Signals) -> None:
+    spare: _ActorProcess | None = None
+    while True:
+        fds: list[int] = []
+        message = job_messages.receive(worker, fds)
+        signals.take()  # A signal that came between two jobs concerns neither.
+        if isinstance(message, job_messages.PrepareActor):
+            spare = _ActorProcess(worker, signals, fds)
+        elif isinstance(message, job_messages.KeepActor):
+            _keep_actor(message, spare, worker, signals, fds)
+            spare = None
+        elif isinstance(message, job_messages.Spawn):
+            _keep_command(message, worker, signals, fds)
+        else:
+            break
+    if spare:
+        _kill(spare.pid)
 
 
-def _fork_actor(spawn: job_messages.Spawn, worker: socket.socket, job_fds: list[int]) -> int:
-    keeper_pid = os.getpid()
-    job = os.fork()
-    if not job:
-        worker.close()
+class _Signals:
+    """Catches the signals that concern the keeper. `fd` is readable when one has come."""
+
+    def __init__(self) -> None:
+        self.fd, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The template ignores it, and a job must not.
+        self._earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in _CAUGHT}
+
+    def take(self) -> set[int]:
+        try:
+            return set(os.read(self.fd, 65536))
+        except BlockingIOError:
+            return set()
+
+    def restore(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, handler)
+        os.close(self.fd)
+        os.close(self._writer)
+
+
+class _ActorProcess:
+    """A forked process that waits on `handover` for the descriptors of the actor that it is to run."""
+
+    def __init__(self, worker: socket.socket, signals: _Signals, open_fds: list[int]) -> None:
+        from remote.job.actor import main  # Only a template for actors has imported this.
+
+        self.handover, far_end = job_messages.pair()
+        keeper_pid = os.getpid()
+        self.pid = os.fork()
+        if self.pid:
+            far_end.close()
+            return
+        signals.restore()
+        _close([worker.detach(), self.handover.detach(), *open_fds])
         os.setsid()
         linux.die_with_parent()
         if os.getppid() == keeper_pid:  # Otherwise the keeper died before `die_with_parent` took effect.
-            main.run(spawn, *job_fds)
+            main.run(far_end)
         os._exit(1)
-    for fd in job_fds:
+
+
+def _keep_actor(
+    job: job_messages.KeepActor, spare: _ActorProcess | None, worker: socket.socket, signals: _Signals, fds: list[int]
+) -> None:
+    if spare and os.waitpid(spare.pid, os.WNOHANG)[0]:
+        spare.handover.close()
+        spare = None
+    process = spare or _ActorProcess(worker, signals, fds)
+    with process.handover:
+        job_messages.send(process.handover, job, fds)
+    _close(fds)
+    code, _ = _wait(process.pid, worker, signals, contained=False)
+    job_messages.send(worker, job_messages.Exited(code))
+    _end_descendants()
+    _tidy(job)
+    _report_cleared(job, worker)
+
+
+def _keep_command(spawn: job_messages.Spawn, worker: socket.socket, signals: _Signals, fds: list[int]) -> None:
+    contained = spawn.program and spawn.program.container
+    wait = functools.partial(_wait, worker=worker, signals=signals, contained=bool(contained))
+    with contextlib.ExitStack() as held:
+        code = command.run(spawn, worker, fds[0], fds[1], wait, held)
+        job_messages.send(worker, job_messages.Exited(code))
+        if contained:
+            _remove_containers(contained.path)
+        _end_descendants()
+        _tidy(spawn)
+    _report_cleared(spawn, worker)
+    _close(fds)
+
+
+def _report_cleared(job: _Job, worker: socket.socket) -> None:
+    if _worker_is_dead(worker):
+        remove_if_empty(os.path.dirname(job.ipc))
+        with contextlib.suppress(OSError):
+            os.unlink(job.claim)
+    job_messages.send(worker, job_messages.Cleared())
+
+
+def _close(fds: list[int]) -> None:
+    for fd in fds:
         os.close(fd)
-    return job
 
 
-def _catch_signals() -> int:
-    """Catch the signals that concern the keeper, and return a descriptor from which their numbers can be read."""
-    signals, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
-    return signals
-
-
-def _wait(job: int, worker: socket.socket, signals: int, contained: bool) -> tuple[int, bool]:
+def _wait(job: int, worker: socket.socket, signals: _Signals, contained: bool) -> tuple[int, bool]:
     """Reap children until the job has ended. Return its exit code, and whether it was told to end.
 
     A message from the worker asks the job to terminate. If the worker's socket closes, or the keeper itself is
     signalled, the job is killed.
     """
     poller = select.poll()
-    poller.register(signals, select.POLLIN)
+    poller.register(signals.fd, select.POLLIN)
     poller.register(worker, select.POLLIN)
     code, terminating = None, False
     with contextlib.suppress(ChildProcessError):
@@ -100,9 +165,9 @@ def _wait(job: int, worker: socket.socket, signals: int, contained: bool) -> tup
             if pid == job:
                 code = os.waitstatus_to_exitcode(status)
             for fd, _ in () if pid else poller.poll():
-                if fd == signals and set(os.read(signals, 256)) == {signal.SIGCHLD}:
+                if fd == signals.fd and signals.take() <= {signal.SIGCHLD}:
                     continue
-                if fd == signals or not job_messages.receive(worker):
+                if fd == signals.fd or not job_messages.receive(worker):
                     return _kill(job) if code is None else code, True
                 terminating = True
                 if contained:
@@ -142,18 +207,18 @@ def _end_descendants() -> None:
                 os.waitpid(-1, 0)
 
 
-def _tidy(spawn: job_messages.Spawn) -> None:
+def _tidy(job: _Job) -> None:
     """Remove the job's socket and the files that were shipped to it, leaving only what the job wrote."""
     with contextlib.suppress(OSError):
-        os.unlink(spawn.ipc)
-    steps.remove(steps.path_for(spawn.ipc))
-    if not os.path.exists(spawn.claim):
+        os.unlink(job.ipc)
+    steps.remove(steps.path_for(job.ipc))
+    if not os.path.exists(job.claim):
         return
     with contextlib.suppress(OSError):
-        if spawn.bundle:
-            bundle.remove_unchanged(Path(os.fsdecode(spawn.bundle)), Path(os.fsdecode(spawn.folder)))
+        if job.bundle:
+            bundle.remove_unchanged(Path(os.fsdecode(job.bundle)), Path(os.fsdecode(job.folder)))
     with contextlib.suppress(OSError):
-        job_outputs.prune_mirror(Path(os.fsdecode(spawn.claim)).parent, lambda: os.path.exists(spawn.claim))
+        job_outputs.prune_mirror(Path(os.fsdecode(job.claim)).parent, lambda: os.path.exists(job.claim))
 
 
 def _worker_is_dead(worker: socket.socket) -> bool:

@@ -60,14 +60,17 @@ class CommandProgram(msgspec.Struct):
 
 
 class Fork(JobMessage):
-    """Asks a template for a keeper. The descriptors of `JobProcess._open` come with it, in that order."""
+    """Asks a template for a keeper. The keeper's end of its socket to the worker comes with it."""
 
     gpus: bytes = b""
     """The job's `CUDA_VISIBLE_DEVICES`."""
 
 
 class Spawn(JobMessage):
-    """Describes a job to its keeper. The template never reads it, or later jobs would inherit its secrets."""
+    """Describes a job. No process that forks actors reads it, or later actors would inherit its secrets.
+
+    An actor finds it on its own socket. A command's goes to the keeper, with the descriptors of `JobProcess._open`.
+    """
 
     job: str
     attempt: int
@@ -94,6 +97,22 @@ class Spawn(JobMessage):
     """The bundle of an actor that follows its client, which is not unpacked into the private folder."""
 
 
+class PrepareActor(JobMessage):
+    """Tells an idle keeper to fork the next actor's process now."""
+
+
+class KeepActor(JobMessage):
+    """All that a keeper learns of an actor: the paths in `Spawn` that it must tidy.
+
+    The descriptors of `ActorProcess._open` come with it, and the keeper passes them on to the actor's process.
+    """
+
+    folder: bytes
+    claim: bytes
+    bundle: bytes
+    ipc: bytes
+
+
 class Forked(JobMessage):
     """The template's answer to `Fork`."""
 
@@ -112,7 +131,7 @@ class Exited(JobMessage):
 
 
 class Cleared(JobMessage):
-    """No descendant of the job is left."""
+    """No descendant of the job is left, and the keeper can take another job."""
 
 
 class Listening(JobMessage):

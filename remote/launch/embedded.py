@@ -52,7 +52,7 @@ def main(request: EmbeddedRequest) -> None:
 
 
 def _warm_up() -> None:
-    template.warm_up(templates.ALWAYS_PRELOADED)
+    template.warm_up(*templates.PRELOADED_FOR_ACTORS)
     gc.enable()
     linux.trim_heap()
 

@@ -98,12 +98,15 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def kill_group_at_exit(group: int) -> None:
+def kill_group_at_exit(group: int) -> tuple[int, int]:
     """Have the kernel kill a process group when this process ends, however it ends.
 
     This process keeps both ends of a pipe open. When it exits and one end closes, the other end signals the group.
+    The ends are returned, to be closed once the group is gone.
     """
-    for end in os.pipe():
+    ends = os.pipe()
+    for end in ends:
         fcntl.fcntl(end, fcntl.F_SETOWN, -group)
         fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return ends

@@ -38,17 +38,26 @@ _LINGER_MS = 3000
 _LONGEST_GRACE_S = 30 * 86400.0
 
 
-def run(
-    spawn: job_messages.Spawn, stdout: int, stderr: int, control_fd: int, gauge_fd: int, stacks_fd: int
-) -> NoReturn:
+def run(keeper: socket.socket) -> NoReturn:
+    """Do what needs no knowledge of the job, then wait for the keeper to hand one over, and run it."""
+    loop = EventLoop()
+    fds: list[int] = []
+    with keeper:
+        if job_messages.receive(keeper, fds) is None:
+            os._exit(1)
+    _run_job(loop, *fds)
+
+
+def _run_job(loop: EventLoop, stdout: int, stderr: int, control_fd: int, gauge_fd: int, stacks_fd: int) -> NoReturn:
     _redirect_output(stdout, stderr)
     for fd in (control_fd, gauge_fd, stacks_fd):
         os.set_inheritable(fd, False)
     control = socket.socket(fileno=control_fd)
+    spawn = job_messages.receive(control)
+    assert isinstance(spawn, job_messages.Spawn)
     faulthandler.enable()
     stacks.write_on_signal(stacks_fd)
     _take_identity(spawn)
-    loop = EventLoop()
     try:
         call_server = CallServer(loop, spawn)
         job_messages.send(control, job_messages.Listening(os.getpid(), call_server.port))

@@ -23,6 +23,12 @@ class ActorProcess(JobProcess):
         super().spawn(template, spawn)
         self.key = tokens.public_key(spawn.listener_secret)  # This comes last, so that it does not delay the fork.
 
+    def _message_for_keeper(self, spawn: job_messages.Spawn) -> job_messages.JobMessage:
+        """Send `spawn` past the keeper, straight to the actor."""
+        assert self._control
+        job_messages.send(self._control, spawn)
+        return job_messages.KeepActor(spawn.folder, spawn.claim, spawn.bundle, spawn.ipc)
+
     def _open(self, child_fds: list[int]) -> None:
         super()._open(child_fds)
         self._control, end = job_messages.pair()

@@ -54,7 +54,7 @@ class CommandProcess(JobProcess):
         if self._containers and self._containers[1].exists():
             engine, record = self._containers
             self._removing = True
-            self._close_keeper()
+            self._release_keeper()
             engine.remove(record, super().finish)
         else:
             super().finish()

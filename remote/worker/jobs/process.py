@@ -1,4 +1,4 @@
-"""One attempt of one job as the worker sees it, from the fork request until its last process is gone.
+"""One attempt of one job as the worker sees it, from its handover to a keeper until its last process is gone.
 
 An attempt is `spawned`, then `listening` (it runs), then `ended` (its own process has exited), and last `gone` (no
 descendant is left). It can end at any stage. The keeper reports the last two stages over its socket.
@@ -22,6 +22,7 @@ from remote.protocol.records import Ending, printable
 from remote.resources import format_size
 from remote.transport.event_loop import EventLoop, Timer
 from remote.worker.disk.job_log import JobLog
+from remote.worker.jobs.keepers import Keeper
 from remote.worker.jobs.templates import Template
 
 _EXIT_GRACE_S = 5.0
@@ -63,13 +64,15 @@ class JobProcess:
         self._loop, self.launch, self._observer = loop, launch, observer
         self.id = launch.spec.id, launch.attempt
         self.log: JobLog | None = None
-        self.pid = self.keeper_pid = self.log_offset = 0
+        self.pid = self._lost_keeper_pid = self.log_offset = 0
         self.listening = self.ended = self.gone = self.spawned = self._held = False
         self.sigterm_delay_s = 0.0
         """How long to delay the report of a death by SIGTERM, in case the worker is about to get the signal too."""
         self._known_ending: Ending | None = None
         """Why the job is ending, if that is known before it exits. The first reason given stays."""
-        self._keeper: socket.socket | None = None
+        self._keeper: Keeper | None = None
+        self._was_told_to_end = False
+        """Such a keeper exits after the job."""
         self._pipes: dict[int, int] = {}
         self._stderr = b""
         self._timers: list[Timer] = []
@@ -80,32 +83,32 @@ class JobProcess:
             self.log_offset = self.log.end
 
     def spawn(self, template: Template, spawn: job_messages.Spawn) -> None:
-        """Have the template fork a keeper, which finds `spawn` waiting on its socket. The log must be open."""
+        """Give the job to one of the template's keepers. The log must be open."""
+        keeper = template.keepers.take(self.launch.user, dict(spawn.env).get(b"CUDA_VISIBLE_DEVICES", b""))
+        self._keeper = keeper
+        self._loop.watch(keeper.sock.fileno(), self._on_keeper)
         child_fds: list[int] = []
         try:
             self._open(child_fds)
-            assert self._keeper
-            job_messages.send(self._keeper, spawn)
-        except Exception:
+            job_messages.send(keeper.sock, self._message_for_keeper(spawn), child_fds)
+        finally:
             for fd in child_fds:
                 os.close(fd)
-            raise
-
-        def forked(answer: job_messages.Forked) -> None:
-            for fd in child_fds:
-                os.close(fd)
-            self.keeper_pid = answer.keeper_pid
-            if answer.error:  # A template that died may have forked the keeper first.
-                self.kill(Ending("crashed", f"could not be started: {answer.error}"))
-
         self.spawned = True
-        template.fork(job_messages.Fork(dict(spawn.env).get(b"CUDA_VISIBLE_DEVICES") or b""), child_fds, forked)
+        # A template that dies may have forked the keeper first, so the job is killed and not just reported as failed.
+        keeper.start(lambda error: self.kill(Ending("crashed", f"could not be started: {error}")))
+
+    def _message_for_keeper(self, spawn: job_messages.Spawn) -> job_messages.JobMessage:
+        return spawn
+
+    @property
+    def keeper_pid(self) -> int:
+        """The pid of the job's keeper, even of a lost one. It is 0 before the fork, and once the job is cleared."""
+        keeper = self._keeper  # The sampler's thread reads this too.
+        return keeper.pid if keeper else self._lost_keeper_pid
 
     def _open(self, child_fds: list[int]) -> None:
         """Make the sockets and pipes to the job, and add the job's ends of them to `child_fds`."""
-        self._keeper, end = job_messages.pair()
-        child_fds.append(end.detach())
-        self._loop.watch(self._keeper.fileno(), self._on_keeper)
         for stream in (1, 2):
             reader, writer = os.pipe()
             child_fds.append(writer)
@@ -141,8 +144,9 @@ class JobProcess:
             self.kill(ending)
             return
         if not self._known_ending:
+            self._was_told_to_end = True
             with contextlib.suppress(OSError):  # The job is still killed when its time is up.
-                job_messages.send(self._keeper, job_messages.Terminate())
+                job_messages.send(self._keeper.sock, job_messages.Terminate())
         self._kill_after(grace_s, ending)
 
     @property
@@ -152,7 +156,8 @@ class JobProcess:
     def kill(self, ending: Ending) -> None:
         self._known_ending = self._known_ending or ending
         if self._keeper:
-            self._keeper.shutdown(socket.SHUT_WR)  # The keeper reacts as to the worker's death, and kills the job.
+            self._was_told_to_end = True
+            self._keeper.sock.shutdown(socket.SHUT_WR)  # The keeper reacts as to the worker's death, and kills the job.
         elif not self.spawned:
             self.finish()
 
@@ -188,15 +193,17 @@ class JobProcess:
 
     def _on_keeper(self) -> None:
         assert self._keeper
-        message = job_messages.receive(self._keeper)
+        message = job_messages.receive(self._keeper.sock)
         if isinstance(message, job_messages.Exited):
             self._on_exit(message.code)
         elif isinstance(message, job_messages.Cleared):
+            self._release_keeper(is_reusable=not self._was_told_to_end)
             self.finish()
         elif message:
             self._on_job_message(message)
         else:
-            self._close_keeper()
+            self._lost_keeper_pid = self._keeper.pid
+            self._release_keeper()
             self._known_ending = self._known_ending or Ending("crashed", "was killed along with its keeper process")
             self._end(None)
             self._observer.on_keeper_lost(self)
@@ -207,7 +214,7 @@ class JobProcess:
             self._end(code)
 
         assert self._keeper
-        fd = self._keeper.fileno()
+        fd = self._keeper.sock.fileno()
         if self.sigterm_delay_s and not self._known_ending and code in _BY_SIGTERM:
             self._loop.unwatch(fd)
             self._timers.append(self._loop.later(self.sigterm_delay_s, report_exit))
@@ -275,7 +282,7 @@ class JobProcess:
         self._observer.on_gone(self)
 
     def _release(self) -> None:
-        self._close_keeper()
+        self._release_keeper()
         for stream in list(self._pipes):
             self._close_pipe(stream)
         if self.log:
@@ -288,11 +295,14 @@ class JobProcess:
             self._loop.unwatch(self._pipes[stream])
         os.close(self._pipes.pop(stream))
 
-    def _close_keeper(self) -> None:
-        if self._keeper:
-            self._loop.unwatch(self._keeper.fileno())
-            self._keeper.close()
-            self._keeper = None
+    def _release_keeper(self, is_reusable: bool = False) -> None:
+        keeper, self._keeper = self._keeper, None
+        if keeper:
+            self._loop.unwatch(keeper.sock.fileno())
+            if is_reusable:
+                keeper.pool.put(keeper)
+            else:
+                keeper.close()
 
 
 def stderr_summary(stderr: str) -> str:

@@ -22,13 +22,14 @@ from remote.shipping import packages, project
 from remote.system import host
 from remote.system.linux import memory_file
 from remote.transport.event_loop import EventLoop
+from remote.worker.jobs.keepers import KeeperPool
 from remote.worker.jobs.preforked_template import PreforkedTemplate
 
 _MODULE = "remote.job.template"
 _THREAD_VARIABLES = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS")
 JOB_VARIABLES = {b"XPARL": b"True", b"CUDA_DEVICE_ORDER": b"PCI_BUS_ID"}
 """NVML numbers GPUs by their bus, and CUDA does the same only if it is told to."""
-ALWAYS_PRELOADED = "?numpy.random"
+PRELOADED_FOR_ACTORS = "?remote.job.actor.main", "?numpy.random"
 _MOST_TEMPLATES = 5
 _IDLE_SWEEPS = 5
 
@@ -65,6 +66,7 @@ class Template:
         self._silent_s = 0.0
         self._waiting: list[Callable[[], None]] = []
         self._forks: deque[tuple[list[int], Callable[[job_messages.Forked], None], job_messages.Fork]] = deque()
+        self.keepers = KeeperPool(loop, self.fork, for_actors=not key.bare)
         self.process: subprocess.Popen[bytes] | PreforkedTemplate | None = preforked
         if preforked:
             self._sock, self._stderr = preforked.hand_over(socket_folder)
@@ -155,6 +157,7 @@ class Template:
         if self.error:
             return
         self.error = why
+        self.keepers.close()
         self._loop.unwatch(self._sock.fileno())
         if self.process:
             self.process.kill()
@@ -209,7 +212,7 @@ class Templates:
         template = self._templates.pop(key, None)
         if template is None or template.error:
             # Another environment need not have the modules that this worker preloads.
-            preload = [] if key.bare else [ALWAYS_PRELOADED]
+            preload = [] if key.bare else [*PRELOADED_FOR_ACTORS]
             if key.python == self.default.python and not key.bare and not key.packages:
                 preload += self._preload
             template = Template(self._loop, key, preload, self._socket_folder)

@@ -5,7 +5,7 @@ from remote.protocol import messages as m
 from tests.support.console import Console
 
 _LOOK = """
-    import gc, re
+    import contextlib, gc, os, re, time, psutil
 
     def listener_secrets():
         from remote.job_protocol.messages import Spawn
@@ -22,6 +22,42 @@ _LOOK = """
                 except OSError:
                     pass
         return [token.decode() for token in found]
+
+    def life():
+        descriptors = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+        return {
+            "keeper": os.getppid(),
+            "tokens": tokens(),
+            "own_token": os.environ["XPARL_JOB_TOKEN"],
+            "secrets": len(listener_secrets()),
+            "signals": re.findall(r"Sig(?:Ign|Cgt|Blk).*", open("/proc/self/status").read()),
+            "pipes": sum("pipe:" in name for name in descriptors),
+        }
+
+    def lives_until_a_keeper_serves_twice(start, destroy):
+        lives = []
+        while len({each["keeper"] for each in lives}) == len(lives):
+            assert len(lives) < 20
+            actor = start()
+            lives.append(actor.run('__import__("look").life()').get())
+            destroy(actor)
+        return lives
+
+    def start_after_killing_the_spare(start, destroy):
+        for _ in range(20):
+            actor = start()
+            keeper = psutil.Process(actor.pid().get()).parent()
+            destroy(actor)
+            with contextlib.suppress(psutil.NoSuchProcess):  # On a slow machine, the keeper may have left already.
+                while not (spares := keeper.children()):
+                    time.sleep(0.005)
+                spares[0].kill()
+                while spares[0].status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.005)
+            actor = start()
+            if psutil.Process(actor.pid().get()).parent() == keeper:
+                return True
+            destroy(actor, force=True)
 """
 
 
@@ -40,6 +76,23 @@ def test_each_attempt_listens_with_a_key_of_its_own(machine):
     keys = [public_key(bytes.fromhex(secret)) for secret in secrets]
     route = machine.ask(m.FindActor("a"), m.Actor).route
     assert len({route.worker.key, *keys}) == 4 and route.place.key == keys[2]
+
+
+def test_an_actor_inherits_nothing_from_the_earlier_actors_of_its_keeper(machine):
+    machine.write("look.py", _LOOK)
+    client = Console(machine, "remote.connect(cpu_num=2, gpu_num=0)")
+    client("import look")
+    lives = client("look.lives_until_a_keeper_serves_twice(start, remote.destroy)")
+    for life in lives:
+        assert life["tokens"] == [life["own_token"]] and life["secrets"] == 1
+        assert life["signals"] == lives[0]["signals"] and life["pipes"] == lives[0]["pipes"]
+
+
+def test_an_actor_starts_although_the_process_that_was_forked_for_it_has_died(machine):
+    machine.write("look.py", _LOOK)
+    client = Console(machine, "remote.connect(cpu_num=2, gpu_num=0)")
+    client("import look")
+    assert client("look.start_after_killing_the_spare(start, remote.destroy)")
 
 
 def test_an_actor_of_an_embedded_cluster_has_no_token_in_its_memory_but_its_own(machine):
