@@ -34,6 +34,7 @@ SUITES = {
     "scale": scale.scale,
     "endurance": endurance.endurance,
     "faults": faults.faults,
+    "commands": batch.commands,
     "batch": batch.batch,
     "relay": relay.relay,
     "pools": pools.pools,

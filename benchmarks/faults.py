@@ -11,7 +11,7 @@ import time
 
 import psutil
 
-from benchmarks.harness import Row, bound, check, emit, measure, xparl
+from benchmarks.harness import Row, bound, check, compare, emit, measure, xparl
 from benchmarks.libraries import two_ray_nodes
 
 TARGETS_S = {
@@ -32,6 +32,8 @@ def faults(libraries):
         bound(work, "s", ours[work], at_most=most, **({"Ray": ray[work]} if ray else {}))
         for work, most in TARGETS_S.items()
     ]
+    if ray:
+        rows[2] = compare(CLIENT, "s", {"xparl": ours[CLIENT], "Ray": ray[CLIENT]}, at_least=1, less_is_better=True)
     return [*rows, Row(MASTER, "s", {"xparl": ours[MASTER]})]
 
 

@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 
-from benchmarks.harness import compare, measure
+from benchmarks.harness import Row, compare, measure
 
 WORKLOADS = "benchmarks.workloads"
 
@@ -16,7 +16,7 @@ CORE = (
     ("result_1", "1 MiB array as result", "GB/s", 5),
     ("argument_100", "100 MiB array as argument", "GB/s", 3),
     ("result_100", "100 MiB array as result", "GB/s", 1.2),
-    ("lives", "Create, call once and destroy", "actors/s", 20),
+    ("lives", "Create, call once and destroy", "actors/s", 50),
 )
 FOOTPRINT = (
     ("startup", "From nothing to the first result", "s", 2),
@@ -50,7 +50,8 @@ def _rows(rows, values):
 
 
 def core(libraries):
-    return _rows(CORE, _values(CORE, libraries))
+    forks = Row("Fork, answer once and exit", "processes/s", {"plain Python": measure("benchmarks.forks")["lives"]})
+    return [*_rows(CORE, _values(CORE, libraries)), forks]
 
 
 def footprint(libraries):
