@@ -45,7 +45,7 @@ class ClusterDriver:
         self.router = Router(io_thread.loop, io_thread.context, routing)
         self.client_id = f"c{tokens.new_id()}"
         script = printable(sys.argv[0] if getattr(sys, "argv", None) else "")
-        attach = m.Attach(self.client_id, 0, host.hostname(), os.getpid(), script)
+        attach = m.Attach(self.client_id, 0, host.hostname(), os.getpid(), script, host.pid_namespace())
         master, job = Attachment(str(access.address), attach), os.environ.get("XPARL_JOB_ID", "")
         lending = LendingState(master, in_job=bool(job), is_actor=hosted_actor.is_this_process(job))
         self.state = ClientState(master, master_can_return, lending)
