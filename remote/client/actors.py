@@ -84,9 +84,11 @@ def info(actor: object = None) -> hosted_actor.ActorInfo:
 
 def call(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> FutureObject[T]:
     """Call an actor's method without waiting, in either mode: `remote.call(actor.step, batch)`."""
-    actor: Any
-    actor, name = (method, "__call__") if handles.is_handle(method) else (getattr(method, "__self__", None), "")
-    if not handles.is_handle(actor):
+    actor: Any = getattr(method, "__self__", None)
+    if issubclass(type(actor), handles.Handle):
+        name = method.__name__
+    elif handles.is_handle(method):
+        actor, name = method, "__call__"
+    else:
         raise TypeError(f"remote.call takes a method of an actor, such as actor.step, not {method!r}")
-    name = name or method.__name__
-    return handles.submit(actor, name, pickle_arguments(name, args, kwargs, waits=False))
+    return handles.submit(actor, name, pickle_arguments(name, args, kwargs, False))

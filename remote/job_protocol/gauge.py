@@ -12,23 +12,29 @@ from remote.job_protocol.steps import Spans
 
 class Gauge:
     _LAYOUT = struct.Struct("=Qd64s")
+    _NUMBERS = struct.Struct("=Qd")
+    """The start of the layout. The method's name is written only when it changes."""
 
     def __init__(self, fd: int) -> None:
         os.ftruncate(fd, mmap.PAGESIZE)
         self._page = mmap.mmap(fd, mmap.PAGESIZE)
-        self._calls = 0
+        self._calls, self._method = 0, ""
         self._running: dict[int, list[Any]] = {}
         self._lock = threading.Lock()
         self.spans: Spans | None = None
 
     def begin(self, method: str, now: float) -> None:
-        self._LAYOUT.pack_into(self._page, 0, self._calls, now, method.encode())
+        if method == self._method:
+            self._NUMBERS.pack_into(self._page, 0, self._calls, now)
+        else:
+            self._method = method
+            self._LAYOUT.pack_into(self._page, 0, self._calls, now, method.encode())
         if self.spans:
             self.spans.begin()
 
     def end(self) -> None:
         self._calls += 1
-        self._LAYOUT.pack_into(self._page, 0, self._calls, 0.0, b"")
+        self._NUMBERS.pack_into(self._page, 0, self._calls, 0.0)
         if self.spans:
             self.spans.end()
 
@@ -56,7 +62,9 @@ class Gauge:
     def read(self) -> tuple[int, str, float]:
         """Return the number of completed calls, the running method if any, and for how many seconds it has run."""
         calls, since, method = self._LAYOUT.unpack_from(self._page)
-        return calls, method.rstrip(b"\0").decode(errors="ignore"), time.monotonic() - since if since else 0.0
+        if not since:
+            return calls, "", 0.0
+        return calls, method.rstrip(b"\0").decode(errors="ignore"), time.monotonic() - since
 
     def close(self) -> None:
         self._page.close()

@@ -6,13 +6,18 @@ layout. This module gives a tensor the same form whatever its layout, which a ch
 
 from __future__ import annotations
 
+import functools
+import pickle
 import sys
 from collections.abc import Callable
 from pickle import PickleBuffer
 from types import SimpleNamespace
 from typing import Any
 
+from remote.calls.stream import INLINE_BYTES
+
 _ARROW_KINDS = ("Table", "RecordBatch", "ChunkedArray", "Array")
+_PICKLE_END = pickle.TUPLE3 + pickle.REDUCE + pickle.STOP
 
 
 def reducer_for(kind: type) -> Callable[[Any], Any] | None:
@@ -46,6 +51,27 @@ def _load_ndarray(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str) -
     import numpy
 
     return numpy.ndarray(shape, dtype, _writable(buffer), order=order)
+
+
+def dump_small(value: Any) -> bytes | None:
+    """Return the pickle of a small array of numbers that owns its memory, such as an observation, or else None.
+
+    Equal shapes and types give pickles that differ only in the array's bytes, so no pickler has to run.
+    """
+    if type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None) or value.base is not None:
+        return None
+    dtype, size = value.dtype, value.nbytes
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc" and 0 < size < INLINE_BYTES and value.flags.c_contiguous:
+        return b"".join((_pickle_start(value.shape, dtype, size), value, _PICKLE_END))
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _pickle_start(shape: tuple[int, ...], dtype: Any, size: int) -> bytes:
+    """Return the pickle of `numpy.ndarray(shape, dtype, bytearray(...))`, up to the array's bytes."""
+    shape_and_type = b"".join(pickle.dumps(each, 2)[2:-1] for each in (shape, dtype.str))  # without PROTO and STOP
+    function = pickle.PROTO + b"\5" + pickle.GLOBAL + b"numpy\nndarray\n"
+    return function + shape_and_type + pickle.BYTEARRAY8 + size.to_bytes(8, "little")
 
 
 def bytes_of(storage: Any, start: int, end: int) -> Any:

@@ -264,7 +264,10 @@ def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], make: _Make = 
     if not kwargs:
         if not args:
             return b"", ()
-        if _ATOMS.issuperset(map(type, args)):
+        for value in args:
+            if type(value) not in _ATOMS:
+                break
+        else:
             return pickle.dumps((args, kwargs), 5), ()
     return dump((args, kwargs), make)
 
@@ -293,3 +296,7 @@ def dump_checkpoint(value: Any) -> tuple[bytes, bool]:
 
 def load(body: bytes, buffers: Sequence[Any] = ()) -> Any:
     return pickle.loads(body, buffers=buffers)
+
+
+dump_builtins, load_in_band = pickle.dumps, pickle.loads
+"""These serve built-in data and pickles without buffers. They have no wrapper, which would double their cost."""

@@ -84,7 +84,9 @@ class IoThread:
             if call_queue.touched:
                 call_queue.touched = False
                 self._active.add(call_queue)
-                call_queue.service()
+                # The caller will come back for a lone reply, and reading it here would only take the GIL from it.
+                if call_queue.outbox or len(call_queue.pending) > 1 or call_queue.expects_questions:
+                    call_queue.service()
             else:
                 self._adopt(call_queue)
         if self._quiet > _QUIET_TICKS:

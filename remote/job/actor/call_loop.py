@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
-from types import AsyncGeneratorType
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
 import msgspec
@@ -22,7 +22,7 @@ from remote.client.threads import activity
 from remote.job.actor import attaching, coroutines, interruption, shutdown, stacks
 from remote.job.actor.call_server import Call, CallServer
 from remote.job.actor.caller import Caller
-from remote.job.actor.instance import ActorInstance, is_coroutine
+from remote.job.actor.instance import ActorInstance
 from remote.job.actor.interruption import CallCancelled, CallRunner, TaskRunner
 from remote.job.actor.program import decode_update
 from remote.job_protocol import messages as job_messages
@@ -109,7 +109,7 @@ def _perform(
     caller.running[record.seq] = runner
     try:
         result = actor.begin(caller, record)
-        if is_coroutine(result):  # The method is a remote function, or an `async def` behind a plain wrapper.
+        if type(result) is CoroutineType:  # The method is a remote function, or an `async def` behind a plain wrapper.
             import asyncio
 
             result = interruption.run_as_task(asyncio.run, result)
@@ -131,7 +131,9 @@ def _perform(
 
 
 def _serve_in_turn(actor: ActorInstance, call_server: CallServer) -> Call | None:
-    gauge, quick, pid, runner = actor.gauge, call_server.quick, os.getpid(), CallRunner()
+    gauge, quick, runner = actor.gauge, call_server.quick, CallRunner()
+    forks: list[None] = []
+    os.register_at_fork(after_in_child=lambda: forks.append(None))
     while (call := call_server.next_call()) and call[1].kind != s.STOP:
         caller, record = call
         if record.kind == s.UPDATE:
@@ -141,7 +143,7 @@ def _serve_in_turn(actor: ActorInstance, call_server: CallServer) -> Call | None
         started = monotonic()
         gauge.begin(record.name if record.kind == s.CALL else caller.method_of(record), started)
         reply = _perform(actor, caller, record, runner, started)
-        if os.getpid() != pid:  # The method forked, and its child came back here, as it does through `sys.exit`.
+        if forks:  # The method forked, and its child came back here, as it does through `sys.exit`.
             os._exit(0)
         gauge.end()
         activity.end_call()
@@ -253,7 +255,7 @@ def _serve_on_loop(
         started = monotonic()
         try:
             result: Any = actor.begin(caller, record)
-            if is_coroutine(result):
+            if type(result) is CoroutineType:
                 result = await interruption.await_method(result)
             _note_time(caller, record, started, "done")
             reply = actor.succeeded(caller, record, result)

@@ -21,6 +21,7 @@ from remote.calls.buffer_pool import BufferPool
 from remote.calls.channel import ActorChannel
 from remote.calls.local_socket import LocalSocketListener
 from remote.calls.pickling.values import Payload
+from remote.calls.polling import AdaptivePoller
 from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord
 from remote.job.actor import interruption, rank
 from remote.job.actor.caller import Caller
@@ -57,7 +58,7 @@ class CallServer:
         self._unflushed: set[Caller] = set()
         self._backed_up: set[Caller] = set()
         self._was_backed_up = False
-        self._flushed_at = 0.0
+        self._held_until = 0.0
         self.quick: dict[str, bool] = {}
         self._created = bool(spawn.constructor)
         """Whether the constructor has arrived. Other callers' calls can overtake it, and must then wait for it."""
@@ -70,6 +71,7 @@ class CallServer:
         self._poller = select.epoll()
         self._poller.register(self._channel.fd, select.EPOLLIN)
         self._poller.register(self._waker.fd, select.EPOLLIN)
+        self._adaptive_poller = AdaptivePoller()
         self._idle = False
         self._activity = self._activity_at_tick = 0
         """Rises whenever a thread other than the I/O thread attends to the socket."""
@@ -86,7 +88,9 @@ class CallServer:
                 self._idle = False
                 if ready or not calls:
                     self._service(ready)
-                elif self._unflushed and not self._may_hold(calls[0][1]):
+                elif self._unflushed and not (
+                    self._ticking and self.quick.get(calls[0][1].name) and time.monotonic() < self._held_until
+                ):
                     self._service()
                 if calls and self._created and not (self._backed_up and self._has_too_much_unsent()):
                     self._activity += 1
@@ -98,12 +102,20 @@ class CallServer:
                 self._idle = True
                 if self._watching:
                     self._loop.post(self._stop_watching)
-            if deadline < math.inf and time.monotonic() >= deadline:
+            since = time.monotonic()
+            if since >= deadline:
                 return None
-            ready = self._poller.poll(-1 if deadline == math.inf else 0.1, _EVENTS)
+            if not (ready := self._adaptive_poller.poll_briefly(self._poller.poll, since)):
+                ready = self._poller.poll(-1 if deadline == math.inf else 0.1, _EVENTS)
+                self._adaptive_poller.note_woken(since)
 
     def reply(self, caller: Caller, item: Outgoing, now: bool = False) -> None:
         """Send a reply: at once if `now`, and otherwise in `next_call`. On return, the result's memory may change."""
+        if type(item) is bytes and not (now or caller.times.are_due):
+            # This needs no lock, since each step is atomic and a flush drops what a caller that has gone was sent.
+            caller.stream.outbox.append(item)
+            self._unflushed.add(caller)
+            return
         with self._lock:
             if caller.gone:
                 return
@@ -202,9 +214,6 @@ class CallServer:
 
     # Sending
 
-    def _may_hold(self, following: CallRecord) -> bool:
-        return self._ticking and self.quick.get(following.name, False) and time.monotonic() - self._flushed_at < _HOLD_S
-
     def _push(self, caller: Caller, outgoing: OutgoingRecord) -> None:
         """Send straight from the result's memory while the caller keeps up. If it stalls, keep a copy and go on."""
         left, deadline = math.inf, 0.0
@@ -262,7 +271,7 @@ class CallServer:
             if caller.local_socket:
                 caller.local_socket.count_detour()
         if self._calls:
-            self._flushed_at = time.monotonic()
+            self._held_until = time.monotonic() + _HOLD_S
             if self._idle and (len(self._calls) > count or self._backed_up or self._was_backed_up):
                 self._waker.wake()
         self._was_backed_up = bool(self._backed_up)

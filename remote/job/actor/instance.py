@@ -14,7 +14,7 @@ from typing import Any
 
 from remote.calls import chains
 from remote.calls import stream as s
-from remote.calls.pickling import errors, renaming, values
+from remote.calls.pickling import arrays, errors, renaming, values
 from remote.calls.value_files import STORED_FROM_BYTES, is_stored
 from remote.client.decorator import let_pickle_find
 from remote.exceptions import (
@@ -206,15 +206,17 @@ class ActorInstance:
         try:
             if self.program.write_back:
                 self._deliver(caller)
+            if kind in _NUMBERS and record.name != "__iter__":
+                return s.pack(s.VALUE, record.seq, "", values.dump_builtins(result))
             if kind is Special:
                 return s.pack(result.kind, record.seq, "", *result.payload)
             if record.kind in _CALLS and (kind in (GeneratorType, AsyncGeneratorType) or record.name == "__iter__"):
                 caller.iterators[str(record.seq)], caller.iterator_methods[str(record.seq)] = result, record.name
                 return s.pack(s.ITERATOR, record.seq)
-            if kind in _NUMBERS:
-                return s.pack(s.VALUE, record.seq, "", *values.dump(result))
             if result is self._instance and record.kind == s.OPERATE:
                 return s.pack(s.SELF, record.seq)
+            if body := arrays.dump_small(result):
+                return s.pack(s.VALUE, record.seq, "", body)
             pickler = self.program.pickler_for(caller, shares=record.kind != s.GET)  # An attribute is read as a copy.
             reply, shared_values = _dump(result, pickler), self.program.shared_values
             if values.size_of(reply) >= STORED_FROM_BYTES and shared_values.is_to_be_stored(caller, record.seq):
@@ -280,12 +282,10 @@ class ActorInstance:
 _kept_until_exit: list[Any] = []
 
 
-def is_coroutine(result: Any) -> bool:
-    return type(result) is CoroutineType
-
-
 def _attribute(found: Any, path: str) -> Any:
     try:
+        if "." not in path:
+            return getattr(found, path)
         for name in path.split("."):
             found = getattr(found, name)
     except AttributeError as error:
@@ -302,7 +302,7 @@ def _run_setup(setup: Callable[[], object]) -> None:
 
 def _load(body: bytes, buffers: Any) -> Any:
     try:
-        return values.load(body, buffers)
+        return values.load(body, buffers) if buffers else values.load_in_band(body)
     except ValueLostError as error:
         raise _CallFailed(ValueLostError, "did not run", error) from None
     except BaseException as error:
