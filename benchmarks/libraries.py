@@ -11,6 +11,9 @@ from benchmarks.subject import Subject
 
 
 class Library:
+    only = None
+    """A specialist lists here the workloads that it is meant for."""
+
     def run(self, work):
         with contextlib.suppress(StopIteration):
             work.send(None)
@@ -93,6 +96,39 @@ class Ray(Library):
             self.cluster.shutdown()
 
 
+class RayCompiledGraph(Ray):
+    """An actor can be in one graph at a time, so a graph is compiled whenever the actors or the method change."""
+
+    only = "calls", "lockstep"
+    graph = shape = None
+
+    async def call(self, actor, method, *args):
+        if self.shape != (actor, method):
+            self.compile((actor, method), lambda inputs: getattr(actor, method).bind(*inputs), len(args))
+        return self.graph.execute(*args).get()
+
+    async def call_all(self, calls):
+        """All the calls must have the same method and arguments."""
+        actors, (_, method, args) = [call[0] for call in calls], calls[0]
+        if self.shape != (actors, method):
+            from ray.dag import MultiOutputNode
+
+            def bind(inputs):
+                return MultiOutputNode([getattr(actor, method).bind(*inputs) for actor in actors])
+
+            self.compile((actors, method), bind, len(args))
+        return self.ray.get(self.graph.execute(*args))
+
+    def compile(self, shape, bind, arguments):
+        from ray.dag import InputNode
+
+        if self.graph:
+            self.graph.teardown()
+        with InputNode() as node:
+            outputs = bind([node] if arguments == 1 else [node[position] for position in range(arguments)])
+        self.graph, self.shape = outputs.experimental_compile(), shape
+
+
 def two_ray_nodes(head_cpus=0):
     """A head, to which we are connected, and a node with the resource "far" and an object store of its own."""
     import ray
@@ -157,4 +193,42 @@ class Dask(Library):
         self.client.shutdown()
 
 
-LIBRARIES = {"xparl": Xparl, "Ray": Ray, "xoscar": Xoscar, "Dask": Dask}
+class Monarch(Library):
+    only = "calls", "pipelined", "lockstep"
+
+    async def start(self, actors, apart=False):
+        from monarch.actor import this_host
+
+        from benchmarks.monarch_subject import MonarchSubject
+
+        self.processes = this_host().spawn_procs(per_host={"n": actors})
+        self.mesh = self.processes.spawn("subject", MonarchSubject)
+        self.actors = [self.mesh.slice(n=position) for position in range(actors)]
+        self.idle = self.actors[::-1]
+
+    async def create(self):
+        return self.idle.pop()
+
+    async def call(self, actor, method, *args):
+        return getattr(actor, method).call_one(*args).get()
+
+    async def call_all(self, calls):
+        """The same call to every actor goes to the mesh as one message."""
+        _, method, args = calls[0]
+        if calls == [(actor, method, args) for actor in self.actors]:
+            return list(getattr(self.mesh, method).call(*args).get().values())
+        futures = [getattr(actor, method).call_one(*args) for actor, method, args in calls]
+        return [future.get() for future in futures]
+
+    async def stop(self):
+        self.processes.stop().get()
+
+
+LIBRARIES = {
+    "xparl": Xparl,
+    "Ray": Ray,
+    "Ray Compiled Graph": RayCompiledGraph,
+    "Monarch": Monarch,
+    "xoscar": Xoscar,
+    "Dask": Dask,
+}

@@ -1,17 +1,18 @@
-"""The rows on one machine, beside Ray, xoscar and Dask."""
+"""The rows on one machine, beside Ray, its Compiled Graph, Monarch, xoscar and Dask."""
 
 import statistics
 from collections import defaultdict
 
 from benchmarks.harness import Row, compare, measure
+from benchmarks.libraries import LIBRARIES
 
 WORKLOADS = "benchmarks.workloads"
 
 # The name in `workloads`, what it is, its unit, and the least ratio over the best peer.
 CORE = (
     ("calls", "Blocking small calls", "calls/s", 3),
-    ("pipelined", "1,000 pipelined calls to one actor", "calls/s", 7),
-    ("lockstep", "Four actors in lockstep, 84x84x4 frames", "frames/s", 2),
+    ("pipelined", "1,000 pipelined calls to one actor", "calls/s", 20),
+    ("lockstep", "Four actors in lockstep, 84x84x4 frames", "frames/s", 4),
     ("argument_1", "1 MiB array as argument", "GB/s", 5),
     ("result_1", "1 MiB array as result", "GB/s", 5),
     ("argument_100", "100 MiB array as argument", "GB/s", 3),
@@ -40,7 +41,8 @@ def _values(rows, libraries, repeats=1):
         for library in libraries:
             # A Dask actor has no process of its own to create.
             names = [row[0] for row in rows if (row[0], library) != ("lives", "Dask")]
-            for name, value in measure(WORKLOADS, library, *names).items():
+            names = [name for name in names if name in (LIBRARIES[library].only or names)]
+            for name, value in measure(WORKLOADS, library, *names).items() if names else ():
                 samples[name][library].append(value)
     return {name: {key: statistics.median(values) for key, values in found.items()} for name, found in samples.items()}
 
@@ -51,7 +53,9 @@ def _rows(rows, values):
 
 def core(libraries):
     forks = Row("Fork, answer once and exit", "processes/s", {"plain Python": measure("benchmarks.forks")["lives"]})
-    return [*_rows(CORE, _values(CORE, libraries)), forks]
+    floors = measure("benchmarks.floors").items()
+    echoes = [Row(f"A pickled echo {way}", "calls/s", {"plain Python": rate}) for way, rate in floors]
+    return [*_rows(CORE, _values(CORE, libraries)), *echoes, forks]
 
 
 def footprint(libraries):
