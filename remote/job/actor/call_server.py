@@ -111,11 +111,6 @@ class CallServer:
 
     def reply(self, caller: Caller, item: Outgoing, now: bool = False) -> None:
         """Send a reply: at once if `now`, and otherwise in `next_call`. On return, the result's memory may change."""
-        if type(item) is bytes and not (now or caller.times.are_due):
-            # This needs no lock, since each step is atomic and a flush drops what a caller that has gone was sent.
-            caller.stream.outbox.append(item)
-            self._unflushed.add(caller)
-            return
         with self._lock:
             if caller.gone:
                 return
