@@ -63,7 +63,8 @@ def _run_master(config: configs.MasterConfig) -> None:
     from remote.launch.daemons import monitor_supervisor
     from remote.master.server import Master
 
-    gc.set_threshold(50_000, 20, 100)  # By default, the collector would walk every waiting job again and again.
+    # By default the collector would walk every job again and again. Young objects are walked before they are many.
+    gc.set_threshold(5000, 10, 2000)
     folder = _set_up_folder_and_log(config, "master.log")
     master = Master(folder, config.port, config.settings)
     local = host.Address(host.LOOPBACK, master.port)

@@ -10,7 +10,7 @@ from remote._version import VERSION
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.master.lending.lending_service import LendingService
-from remote.master.services import monitor_keys, queries
+from remote.master.services import cluster_status, monitor_keys, queries
 from remote.master.services.batch_service import BatchService
 from remote.master.services.client_service import ClientService
 from remote.master.services.worker_service import WorkerService
@@ -61,6 +61,9 @@ class Cluster(ClusterState):
         caller = self.accounts.identify(peer.key)
         if caller is None:
             answer = m.REVOKED
+        elif isinstance(message, m.GetStatus) and caller.role != "worker":
+            self.long_tasks.start(cluster_status.send(self, caller, message, peer, ref), peer)
+            return
         else:
             try:
                 answer = self._dispatch(peer, caller, message)
@@ -73,6 +76,7 @@ class Cluster(ClusterState):
 
     def disconnect(self, peer: Peer) -> None:
         deadline = max(self.journal.now + RECONNECT_GRACE_S, self._lenient_until)
+        self.long_tasks.abandon(peer)
         self._worker_service.disconnect(peer, deadline)
         self._client_service.disconnect(peer, deadline)
 
@@ -94,6 +98,7 @@ class Cluster(ClusterState):
         self._lending.tick()
         self.jobs.expire()
         self.jobs.shares.forget_idle_users()
+        self.accounts.compute_some_keys()
 
     def close(self) -> None:
         self.jobs.end_all("was ended because the cluster was stopped")

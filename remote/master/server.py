@@ -61,6 +61,7 @@ class Master:
         self._relay = Relay(self._loop, self._listener, self.cluster)
         self._listener.on_relayed = self._on_relayed
         self._only_heartbeats = True
+        self._step_due = False
         self._batch_time = 0.0
         """Messages that are read together count as simultaneous."""
         self._last_tick = time.monotonic()
@@ -145,6 +146,14 @@ class Master:
             except (OverflowError, ValueError) as error:  # A message that cannot be encoded must not stop the others.
                 log.exception("failed to send a message")
                 self._listener.send(peer, m.Refused("internal", f"the request failed: {error!r}"), ref)
+        if self.cluster.long_tasks and not (self._step_due or self._guard.error):
+            self._step_due = True
+            self._loop.soon(self._take_step)
+
+    def _take_step(self) -> None:
+        self._step_due = False
+        self._guard.run(self.cluster.long_tasks.advance)
+        self._flush()
 
     def _commit(self, writes: Writes) -> None:
         if self._store:

@@ -272,10 +272,21 @@ class WorkerManager:
         Each job comes with whether it could lend the request its CPUs.
         """
         with self._lock:
-            trials = [capacity.with_only(staying) for capacity in self._capacities.values()]
-            workers = [each for each in chain(trials, self._launchable.capacities()) if each.suits(request)]
-            room = sum(each.room_for(request.resources, len(request.jobs), beside=each.holdings) for each in workers)
-            return [] if room >= len(request.jobs) else list(wait_reasons.explain(request, trials).holders)
+            holding = dict.fromkeys(self._granted[job] for job in staying)
+            trials = [capacity.with_only(staying) for capacity in holding]
+            others = chain(
+                (each for each in self._capacities.values() if each not in holding), self._launchable.capacities()
+            )
+            missing = count = len(request.jobs)
+            for each, beside in chain(
+                ((trial, trial.holdings) for trial in trials), ((other, None) for other in others)
+            ):
+                missing -= each.suits(request) and each.room_for(request.resources, count, beside=beside)
+                if missing <= 0:
+                    return []
+            if not reservations.spread(request, self._capacities.values()):
+                return []
+            return list(wait_reasons.holders_of(request, trials))
 
     def _add_cpus(self, amounts: Mapping[str, int], sign: int) -> None:
         for worker, cpu in amounts.items():
@@ -322,6 +333,11 @@ class WorkerManager:
         """Return a copy of a worker's totals (`spec`), vacant amounts (`cpus`, `gpus`) and grants (`holdings`)."""
         with self._lock:
             return self._capacities[worker].copy()
+
+    def capacities(self) -> list[WorkerCapacity]:
+        """Return the workers' own records, in the order of their joining. Only the scheduling thread may read them."""
+        with self._lock:
+            return list(self._capacities.values())
 
     def is_idle(self, worker: str) -> bool:
         with self._lock:

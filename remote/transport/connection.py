@@ -61,6 +61,8 @@ class Connection:
         self._socket: Socket | None = None
         self._unsent: list[bytes] = []
         self._answers: dict[int, Answer] = {}
+        self._parts: dict[int, list[messages.StatusPart]] = {}
+        self.part_count = 0
         self._refs = itertools.count(1)
         self._drain_due = False
         self.closed = self._lost = False
@@ -139,7 +141,17 @@ class Connection:
         except messages.BadMessage as error:
             log.warning("ignored a bad message from %s: %s", self._peer, error)
         else:
-            self._answers.pop(ref, self._on_message)(message)
+            self._deliver(ref, message)
+
+    def _deliver(self, ref: int, message: Message) -> None:
+        if isinstance(message, messages.StatusPart):
+            if ref in self._answers:
+                self.part_count += 1
+                self._parts.setdefault(ref, []).append(message)
+            return
+        if (parts := self._parts.pop(ref, None)) and isinstance(message, messages.Status):
+            message.prepend(parts)
+        self._answers.pop(ref, self._on_message)(message)
 
     def _failed(self, kind: ErrorKind) -> None:
         relay = f". Through the relay: {self._dial.trouble}" if self._dial.trouble else ""

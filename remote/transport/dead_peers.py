@@ -56,17 +56,30 @@ def borrowed(fd: int) -> Iterator[socket.socket]:
         sock.detach()
 
 
-class DeadPeerWatch:
-    """Watches one connection until it is closed. It may be made on any thread, and acts only on TCP, on Linux."""
+def check_period_s(silence_s: float) -> float:
+    return min(silence_s, _LONGEST_S) / _CHECKS
 
-    def __init__(self, loop: EventLoop, fd: int, silence_s: float) -> None:
-        self._loop, self._fd, self._silence_s = loop, fd, silence_s
+
+class DeadPeerCheck:
+    """The check of one connection, which its owner runs once in each `check_period_s`. It acts on TCP, on Linux."""
+
+    def __init__(self, fd: int, silence_s: float) -> None:
+        self._fd, self._silence_s = fd, silence_s
         self._awaited = False
         self._inode = 0  # A different inode shows that the descriptor has been closed and used again.
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 self._inode = os.fstat(fd).st_ino
-                loop.post(self._check)
+
+    def run(self) -> bool:
+        """Break the connection if its peer is dead. Return whether there is still a connection to check."""
+        with contextlib.suppress(OSError), self._borrow() as sock:
+            if not self._is_dead(sock):
+                return True
+            # Unsent data must not arrive once the peer is back, since its sender is told that the send failed.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
+            sock.shutdown(socket.SHUT_RDWR)
+        return False
 
     def set_limit(self, silence_s: float) -> None:
         """Change the silence timeout, and set the connection's keepalive to match."""
@@ -79,21 +92,26 @@ class DeadPeerWatch:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, count)
 
     def _borrow(self) -> contextlib.AbstractContextManager[socket.socket]:
-        if os.fstat(self._fd).st_ino != self._inode:
+        if not self._inode or os.fstat(self._fd).st_ino != self._inode:
             raise OSError("the connection has been closed")
         return borrowed(self._fd)
-
-    def _check(self) -> None:
-        with contextlib.suppress(OSError), self._borrow() as sock:  # A closed or non-TCP socket ends the watch.
-            if self._is_dead(sock):
-                # Unsent data must not arrive once the peer is back, since its sender is told that the send failed.
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
-                sock.shutdown(socket.SHUT_RDWR)
-            else:
-                self._loop.later(min(self._silence_s, _LONGEST_S) / _CHECKS, self._check)
 
     def _is_dead(self, sock: socket.socket) -> bool:
         """A peer is dead only if two checks in a row find it silent, so that an answer has had time to come."""
         traffic = Traffic(*_TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)))
         awaited, self._awaited = self._awaited, traffic.awaits_answer
         return awaited and self._awaited and traffic.since_acknowledged_ms >= self._silence_s * 1000
+
+
+class DeadPeerWatch(DeadPeerCheck):
+    """Runs the check on a timer until the connection is closed. It may be made on any thread."""
+
+    def __init__(self, loop: EventLoop, fd: int, silence_s: float) -> None:
+        super().__init__(fd, silence_s)
+        self._loop = loop
+        if self._inode:
+            loop.post(self._repeat)
+
+    def _repeat(self) -> None:
+        if self.run():
+            self._loop.later(check_period_s(self._silence_s), self._repeat)

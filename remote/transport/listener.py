@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import zmq
@@ -11,14 +13,16 @@ import zmq
 from remote.protocol import limits, messages
 from remote.protocol.messages import Message
 from remote.transport import authentication, sockets
-from remote.transport.dead_peers import DeadPeerWatch
+from remote.transport.dead_peers import DeadPeerCheck, check_period_s
 from remote.transport.event_loop import EventLoop
 from remote.transport.relay import MARK
 from remote.transport.sockets import NOBLOCK, SEND_MORE
 
 log = logging.getLogger(__name__)
 
-_BATCH = 1000
+_BATCH = 300
+_BATCH_S = 0.01
+"""The event loop gets its turn after this many messages or connections, or after reading for this long."""
 _PROBE_DELAYS_S = (0.005, 0.05, 0.25, 2.0)
 _SWEEP_S = 30.0
 
@@ -28,6 +32,13 @@ class Peer(NamedTuple):
 
     routing_id: bytes
     key: bytes
+
+
+@dataclass(slots=True)
+class _Accepted:
+    fd: int
+    check: DeadPeerCheck
+    heard_at: float = 0.0
 
 
 class Handler(Protocol):
@@ -61,13 +72,16 @@ class Listener:
         self._socket.set(zmq.RCVHWM, 256)  # With this limit, TCP slows down a peer that floods the listener.
         authentication.secure(self._socket, secret)
         self._monitor = sockets.SocketMonitor(loop, self._socket, zmq.EVENT_DISCONNECTED, self._on_event)
-        self._fds: dict[Peer, int] = {}
+        self._accepted: dict[Peer, _Accepted] = {}
         self._peers: dict[int, set[Peer]] = {}
         self._drain_due = False
         self._paused = False
         self.on_relayed: Callable[[Peer, memoryview], None] | None = None  # If set, this takes the relay's frames.
         loop.watch(self._socket.fileno(), self._drain)
-        loop.every(_SWEEP_S, lambda: self._probe(list(self._fds)))
+        # A peer that keeps sending is plainly there, so the heartbeats of many workers spare the master these looks.
+        period_s = check_period_s(silence_s)
+        loop.every(period_s, lambda: self._visit(self._silent_for(period_s), self._check))
+        loop.every(_SWEEP_S, lambda: self._probe(self._silent_for(_SWEEP_S / 4)))
 
     def bind(self, host: str, ports: tuple[int, int]) -> int:
         self._drain_soon()
@@ -92,7 +106,7 @@ class Listener:
             self._loop.later(duration_s, resume)
 
     def transmit(self, peer: Peer, frame: bytes | zmq.Frame) -> None:
-        if peer not in self._fds or self._socket.closed:
+        if peer not in self._accepted or self._socket.closed:
             return
         try:
             sockets.send(self._socket, peer.routing_id, SEND_MORE)
@@ -102,8 +116,7 @@ class Listener:
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
-            fd = self._fds.pop(peer)
-            self._peers[fd].discard(peer)
+            self._peers[self._accepted.pop(peer).fd].discard(peer)
             self._loop.soon(self._handler.on_disconnect, peer)
         self._drain_soon()
 
@@ -113,8 +126,21 @@ class Listener:
             self._loop.later(delay_s, lambda: self._probe(suspects))
 
     def _probe(self, peers: list[Peer]) -> None:
-        for peer in peers:
-            self.transmit(peer, b"")
+        self._visit(peers, lambda peer: self.transmit(peer, b""))
+
+    def _check(self, peer: Peer) -> None:
+        if accepted := self._accepted.get(peer):
+            accepted.check.run()
+
+    def _silent_for(self, duration_s: float) -> list[Peer]:
+        since = time.monotonic() - duration_s
+        return [peer for peer, accepted in self._accepted.items() if accepted.heard_at <= since]
+
+    def _visit(self, peers: list[Peer], action: Callable[[Peer], None]) -> None:
+        for peer in peers[:_BATCH]:
+            action(peer)
+        if rest := peers[_BATCH:]:
+            self._loop.soon(self._visit, rest, action)
 
     def _drain_soon(self) -> None:
         if not self._drain_due:
@@ -123,27 +149,29 @@ class Listener:
 
     def _drain(self) -> None:
         self._drain_due = False
-        socket, count = self._socket, 0
+        socket, count, began = self._socket, 0, time.monotonic()
         while not socket.closed:
-            if count == _BATCH:
+            if count == _BATCH or time.monotonic() - began > _BATCH_S:
                 self._drain_soon()
                 break
             try:  # Asking first whether there is a message would cost two system calls for each one.
-                routing_id = socket.recv(NOBLOCK)
+                routing_id = sockets.receive(socket, NOBLOCK)
             except zmq.Again:
                 break
             count += 1
-            last = frame = socket.recv(NOBLOCK, copy=False)
+            last = frame = sockets.receive(socket, NOBLOCK, False)
             while last.more:
                 last = socket.recv(NOBLOCK, copy=False)
             peer = Peer(routing_id, authentication.key_of(frame))
-            if peer not in self._fds:
-                self._fds[peer] = fd = frame.get(zmq.SRCFD)
-                self._peers.setdefault(fd, set()).add(peer)
-                DeadPeerWatch(self._loop, fd, self._silence_s)
+            (self._accepted.get(peer) or self._accept(peer, frame.get(zmq.SRCFD))).heard_at = began
             self._dispatch(peer, frame.buffer)
         if count:
             self._after_batch(count)
+
+    def _accept(self, peer: Peer, fd: int) -> _Accepted:
+        self._peers.setdefault(fd, set()).add(peer)
+        self._accepted[peer] = accepted = _Accepted(fd, DeadPeerCheck(fd, self._silence_s))
+        return accepted
 
     def _dispatch(self, peer: Peer, frame: memoryview) -> None:
         ref = 0

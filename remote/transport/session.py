@@ -111,9 +111,11 @@ class Session:
         while not answers:
             if left_s <= 0:
                 raise TransportError(f"{self._peer} is unreachable: no answer in {timeout_s:g} s", "unreachable")
-            before = time.monotonic()
+            before, part_count = time.monotonic(), self._connection.part_count
             self._loop.step(min(left_s, 0.5))
             left_s -= min(time.monotonic() - before, 1.0)  # Time in which this process stalled does not count.
+            if self._connection.part_count > part_count:  # A long answer is on its way.
+                left_s = timeout_s
         return answers[0]
 
     def upload(self, digest: str, data: bytes) -> None:

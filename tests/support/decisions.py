@@ -33,6 +33,7 @@ class Rig:
         self.commit = store.commit if store else lambda writes: None
         self._refs = itertools.count(1)
         self._connections = {}
+        self.between_steps = lambda: None
         self.owner = self.connect(owner_token(secret).secret)
         self.settle()
 
@@ -56,10 +57,17 @@ class Rig:
         return self.settle().get(ref)
 
     def settle(self):
-        answers = {}
+        answers, parts = {}, {}
+        while self.cluster.long_tasks:
+            self.between_steps()
+            self.cluster.long_tasks.advance()
         for peer, sent, ref in self.cluster.settle(self.commit):
             ref, message = m.decode(m.encode(sent, ref))
-            if ref:
+            if isinstance(message, m.StatusPart):
+                parts.setdefault(ref, []).append(message)
+            elif ref:
+                if ref in parts and isinstance(message, m.Status):
+                    message.prepend(parts[ref])
                 answers[ref] = message
             else:
                 self._connections[peer].inbox.append(message)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from functools import lru_cache
 
 from remote.protocol import gpu_memory
-from remote.protocol.records import Gpu, GpuLoad, GpuShare, Grant, WorkerSpec
+from remote.protocol.records import Gpu, GpuLoad, GpuShare, Grant
 from remote.resources import UNIT, Resources
 
 
@@ -104,8 +105,8 @@ class GpuCapacity:
 class GpuResource:
     __slots__ = ("by_uuid", "free")
 
-    def __init__(self, spec: WorkerSpec) -> None:
-        self.by_uuid = {gpu.uuid: GpuCapacity(gpu) for gpu in spec.gpus}
+    def __init__(self, gpus: tuple[Gpu, ...]) -> None:
+        self.by_uuid = {gpu.uuid: GpuCapacity(gpu) for gpu in gpus}
         self.free = len(self.by_uuid) * UNIT
 
     def copy_from(self, other: GpuResource) -> None:
@@ -126,6 +127,15 @@ class GpuResource:
         offers = [gpu.share_for(wanted) for gpu in gpus if gpu.spec.uuid not in avoid]
         shares = [share for share in offers if share]
         return tuple(shares[:count]) if len(shares) >= count else None
+
+    def room_when_idle(self, wanted: Resources, limit: int, outsiders: bool) -> int:
+        """Return how many such jobs, up to `limit`, would find GPUs if no job held any."""
+        kinds = [
+            (gpu.spec.model, gpu.spec.memory, gpu.spec.exclusive, gpu.load.outside if outsiders else 0)
+            for gpu in self.by_uuid.values()
+            if not (outsiders and gpu.load.silent)
+        ]
+        return _room_on(tuple(kinds), wanted, limit) if kinds else 0
 
     def take(self, job: str, grant: Grant) -> None:
         for share in grant.gpus:
@@ -148,6 +158,20 @@ class GpuResource:
         gpu.gpu_booked += sign * share.gpu
         gpu.memory_booked += sign * share.memory
         self.free -= sign * share.gpu
+
+
+@lru_cache(maxsize=1024)
+def _room_on(kinds: tuple[tuple[str, int, bool, int], ...], wanted: Resources, limit: int) -> int:
+    """Book jobs on idle GPUs until they are full. Workers that have like GPUs share the result."""
+    trial = GpuResource(tuple(Gpu(index, str(index), *kind[:3]) for index, kind in enumerate(kinds)))
+    for gpu, (*_, outside) in zip(trial.by_uuid.values(), kinds, strict=True):
+        gpu.load = GpuLoad(gpu.spec.uuid, outside)
+    count, used = 0, set[str]()
+    while count < limit and (shares := trial.pick(wanted, used if wanted.has_peers else ())):
+        used.update(share.uuid for share in shares)
+        trial.take(f"#{count}", Grant("", gpus=shares, priority=wanted.priority))
+        count += 1
+    return count
 
 
 def _order(gpu: GpuCapacity) -> tuple[int, ...]:

@@ -19,6 +19,14 @@ class MemoryPool:
         return self.booked == booked_by_worker or self.booked + memory <= self.size
 
 
+def totals_alone(spec: WorkerSpec, own_free: int) -> tuple[int, int]:
+    """Return what `totals` would for just this worker."""
+    total = spec.memory
+    for limit in spec.memory_limits:
+        total = min(total, limit.size)
+    return total, max(own_free - (spec.memory - total), 0)
+
+
 def totals(workers: Iterable[tuple[WorkerSpec, int]], depth: int = 0) -> tuple[int, int]:
     """Given each worker with its free bytes, return the total and the free memory, counting shared memory once."""
     total = free = 0

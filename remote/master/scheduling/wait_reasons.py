@@ -1,8 +1,8 @@
 """Why a job is held up, as data and in words."""
 
 import math
-from collections.abc import Collection
-from itertools import chain
+from collections.abc import Collection, Iterable
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -15,6 +15,8 @@ from remote.protocol import gpu_memory
 from remote.resources import UNIT, Resources, as_number, format_count, format_custom, format_duration, format_size
 
 _HOW_TO_OFFER = "workers offer custom resources with --resources, and an embedded cluster with connect(resources=...)"
+_WORKERS_EXAMINED = 100
+"""In a larger cluster, a shortage is described for only this many workers, or the master would pause for long."""
 
 
 class Reason(NamedTuple):
@@ -39,34 +41,54 @@ def explain(
     if request.worker:
         needs += " on the worker that has its files"
     if not spread(request, workers):
-        if spread(request, chain(workers, launchable)):
+        if launchable and spread(request, chain(workers, launchable)):
             return Reason("launching", f"{needs}, and waits for a worker to be launched")
-        if spread(request._replace(time_limit_s=math.inf), chain(workers, launchable)):
+        unlimited = request._replace(time_limit_s=math.inf)
+        if unlimited != request and spread(unlimited, chain(workers, launchable)):
             limit = format_duration(request.time_limit_s)
             return Reason("never", f"{needs}, but the workers that have that will end before its time limit of {limit}")
         if not workers:
             return Reason("no_workers", f"{needs}, and the cluster has no worker yet")
         return Reason("never", f"{needs}, but {_lack(wanted, workers)}")
-    able = [worker for worker in workers if worker.suits(request) and worker.room_for(wanted, 1)]
-    ready = [worker for worker in able if not worker.closed]
+    ready = _able(request, (worker for worker in workers if not worker.closed))
+    closed = _able(request, (worker for worker in workers if worker.closed))
     if not ready:
-        return Reason("closed", f"{needs}, and the worker on {able[0].spec.hostname} {able[0].closed}")
-    for worker in able:
-        if worker.closed and worker.offer(wanted):
+        return Reason("closed", f"{needs}, and the worker on {closed[0].spec.hostname} {closed[0].closed}")
+    for worker in closed:
+        if worker.offer(wanted):
             needs += f", the worker on {worker.spec.hostname} {worker.closed}"
             break
-    holders = tuple(job for worker in ready for job in _blocking_jobs(request, worker))
+    if len(ready) <= _WORKERS_EXAMINED:
+        return _explain_shortage(request, ready, f"{needs}, and")
+    among = f"among the first {_WORKERS_EXAMINED} workers that could take it"
+    return _explain_shortage(request, ready[:_WORKERS_EXAMINED], f"{needs}, and, {among},")
+
+
+def _able(request: ResourceRequest, workers: Iterable[WorkerCapacity]) -> list[WorkerCapacity]:
+    """Return the workers that would fit a job of the request if idle, but only one more than can be examined."""
+    able = (worker for worker in workers if worker.suits(request) and worker.room_for(request.resources, 1))
+    return list(islice(able, _WORKERS_EXAMINED + 1))
+
+
+def _explain_shortage(request: ResourceRequest, ready: list[WorkerCapacity], opening: str) -> Reason:
+    wanted, count = request.resources, len(request.jobs)
+    holders = holders_of(request, ready)
     if shortage := _custom_shortage(wanted, count, ready):
-        return Reason("busy", f"{needs}, and {shortage}", holders)
-    if low:
-        return Reason("busy", f"{needs}, and {_shortage_for_low(wanted, count, ready)}", holders)
+        return Reason("busy", f"{opening} {shortage}", holders)
+    if wanted.priority == "low":
+        return Reason("busy", f"{opening} {_shortage_for_low(wanted, count, ready)}", holders)
     if count > 1:
-        return Reason("busy", f"{needs}, and there is not room for all of them", holders)
+        return Reason("busy", f"{opening} there is not room for all of them", holders)
     for worker in ready:
         if worker.offer(wanted):
             kept = f"the room on {worker.spec.hostname} is kept for a request that is ahead of it"
-            return Reason("reserved", f"{needs}, and {kept}")
-    return Reason("busy", f"{needs}, and {_shortage(wanted, ready)}", holders)
+            return Reason("reserved", f"{opening} {kept}")
+    return Reason("busy", f"{opening} {_shortage(wanted, ready)}", holders)
+
+
+def holders_of(request: ResourceRequest, workers: Iterable[WorkerCapacity]) -> tuple[str, ...]:
+    """Return the jobs on these workers that hold what the request lacks."""
+    return tuple(job for worker in workers if worker.suits(request) for job in _blocking_jobs(request, worker))
 
 
 def _blocking_jobs(request: ResourceRequest, worker: WorkerCapacity) -> list[str]:
@@ -120,7 +142,7 @@ def running(job: str, worker: WorkerCapacity, has_begun: bool) -> str:
 
 def _lack(wanted: Resources, workers: Collection[WorkerCapacity]) -> str:
     """Say what no worker has, even when idle."""
-    named = [worker for worker in workers if worker.is_on(wanted.host)]
+    named = [worker for worker in workers if worker.is_on(wanted.host)] if wanted.host else workers
     if not named:
         return f"no worker is on that host (there are: {_some({worker.spec.hostname for worker in workers})})"
     who = "no worker there" if wanted.host else "no worker"

@@ -25,13 +25,18 @@ class Holding(NamedTuple):
     ends_by: float = math.inf
 
 
+def is_on(worker: WorkerSpec, host: str) -> bool:
+    name = worker.hostname.casefold()
+    return host.casefold() in ("", name, name.partition(".")[0])
+
+
 class WorkerCapacity:
     __slots__ = ("closed", "cpus", "gpus", "holdings", "idle", "left_s", "lows", "pools", "preempted", "spare", "spec")
 
     def __init__(self, spec: WorkerSpec, left_s: float = math.inf) -> None:
         self.spec = spec
         self.cpus = CpuResource(spec)
-        self.gpus = GpuResource(spec)
+        self.gpus = GpuResource(spec.gpus)
         """`cpus` and `gpus` are what a normal or high job can get, so both count what low jobs hold as free."""
         self.idle = CpuResource(spec)
         """What no job holds, and so what a low job can get. It can be negative until preempted jobs are gone."""
@@ -67,8 +72,7 @@ class WorkerCapacity:
         return {worker_id for pool in self.pools for worker_id in pool.workers} - {self.spec.id}
 
     def is_on(self, host: str) -> bool:
-        name = self.spec.hostname.casefold()
-        return host.casefold() in ("", name, name.partition(".")[0])
+        return is_on(self.spec, host)
 
     def suits(self, request: ResourceRequest) -> bool:
         """Whether the request may use this worker and would end before the worker does, leaving room aside."""
@@ -137,13 +141,29 @@ class WorkerCapacity:
         self, wanted: Resources, limit: int, outsiders: bool = False, beside: dict[str, Holding] | None = None
     ) -> int:
         """Return how many such jobs, up to `limit`, would fit if all the worker's jobs but those `beside` had ended."""
+        if not beside:
+            return self._room_when_idle(wanted, limit, outsiders)
         trial = WorkerCapacity(self.spec)
         if outsiders:  # Count what processes outside the cluster hold of the GPUs.
             for uuid, gpu in self.gpus.by_uuid.items():
                 trial.gpus.by_uuid[uuid].load = gpu.load
-        for job, holding in (beside or {}).items():
+        for job, holding in beside.items():
             trial.take(job, holding)
         return trial.fill(wanted, limit)
+
+    def _room_when_idle(self, wanted: Resources, limit: int, outsiders: bool) -> int:
+        """Every worker may be asked this for one request, so it is calculated instead of tried."""
+        spec = self.spec
+        if wanted.cpu > spec.cpu or wanted.memory > spec.memory or (wanted.container and not spec.engine):
+            return 0
+        if wanted.host and not is_on(spec, wanted.host):
+            return 0
+        room = min(limit, spec.slots, spec.cpu // wanted.cpu if wanted.cpu else limit)
+        if wanted.memory:
+            room = min(room, spec.memory // wanted.memory)
+        for name, amount in wanted.custom:
+            room = min(room, dict(spec.custom).get(name, 0) // amount if amount else limit)
+        return self.gpus.room_when_idle(wanted, room, outsiders) if room and wanted.wants_gpu else room
 
     def fill(self, wanted: Resources, limit: int) -> int:
         """Book up to `limit` such jobs, and return how many fitted. This is only for a trial copy."""

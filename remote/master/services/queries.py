@@ -1,6 +1,6 @@
 """Answers the questions that users and the monitor ask about the cluster."""
 
-from remote.master.services import monitor_keys, views
+from remote.master.services import monitor_keys, turns, views
 from remote.master.state.accounts import Requester
 from remote.master.state.cluster_state import ClusterState
 from remote.protocol import messages as m
@@ -9,7 +9,7 @@ from remote.protocol.error_codes import Refusal
 
 def answer(cluster: ClusterState, caller: Requester, message: m.Message) -> m.Message | None:
     jobs = cluster.jobs
-    if isinstance(message, m.Explain | m.GetStatus | m.GetJobs):
+    if isinstance(message, m.Explain | m.GetTurn | m.GetJobs):
         jobs.schedule()  # A job for which there is room must not be shown as waiting.
     match message:
         case m.FindActor():
@@ -17,8 +17,8 @@ def answer(cluster: ClusterState, caller: Requester, message: m.Message) -> m.Me
             return jobs.followers.describe_actor(job) if job else None
         case m.Explain():
             return views.explanation(jobs.find_one(message.job, caller.user), cluster, caller)
-        case m.GetStatus():
-            return m.Status(views.cluster_view(cluster, message, caller))
+        case m.GetTurn():
+            return turns.describe(cluster, caller.user)
         case m.FindJobs():
             found = (job for text in message.texts for job in jobs.find_all(text, caller.user, message.classes))
             return m.JobIds(list(dict.fromkeys(job.spec.id for job in found)))
@@ -28,7 +28,8 @@ def answer(cluster: ClusterState, caller: Requester, message: m.Message) -> m.Me
         case m.GetJobs():
             return m.JobViews(views.job_views(filter(None, map(jobs.get, message.ids)), jobs, caller))
         case m.GetWorkers():
-            return m.Workers([worker.spec for worker in cluster.workers.values()])
+            named = cluster.workers.values() if message.ids is None else map(cluster.workers.get, message.ids)
+            return m.Workers([each.spec for each in named if each and message.machine in (None, each.spec.machine)])
         case m.GetMonitorKey():
             return monitor_keys.give_key(cluster.accounts, caller)
         case m.GetViewers():

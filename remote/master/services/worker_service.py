@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterable
+from itertools import islice
 
 from msgspec.structs import replace
 
+from remote.master.scheduling.worker_capacity import is_on
 from remote.master.state.accounts import Requester
 from remote.master.state.cluster_state import ClusterState
+from remote.master.state.long_tasks import STEP, Steps
 from remote.master.state.members import WorkerEntry
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
@@ -24,6 +27,9 @@ class WorkerService:
         self._accounts, self._jobs, self._workers = state.accounts, state.jobs, state.workers
         self.by_peer: dict[Peer, WorkerEntry] = {}
         self._gpu_owners: dict[tuple[str, str], WorkerEntry] = {}
+        self._long_tasks = state.long_tasks
+        self._expire_at = 0.0
+        """No worker times out before this time, so a tick need not look at each of them."""
 
     def recover(self, stored: list[WorkerSpec]) -> None:
         for spec in stored:
@@ -53,12 +59,13 @@ class WorkerService:
         worker.peer, worker.epoch, worker.user, worker.used_at = peer, message.epoch, caller.user, self._journal.now
         self.by_peer[peer] = worker
         self.heard(worker, message.load)
+        self._expire_at = min(self._expire_at, _next_timeout(worker))
         self._journal.send(peer, m.Registered(list(self._accounts.principals.values()), self._settings))
         self._jobs.reconcile(worker, message.reports)
         return None
 
     def heard(self, worker: WorkerEntry, load: WorkerLoad | None = None) -> None:
-        worker.deadline = self._journal.now + self._settings.worker_timeout_s
+        self._set_deadline(worker, self._journal.now + self._settings.worker_timeout_s)
         if load:
             worker.load = load
             self._update(worker)
@@ -101,33 +108,47 @@ class WorkerService:
     def disconnect(self, peer: Peer, deadline: float) -> None:
         if worker := self.by_peer.get(peer):
             self._mark_away(worker)
-            worker.deadline = min(worker.deadline, deadline)
+            self._set_deadline(worker, min(worker.deadline, deadline))
 
     def expire(self) -> None:
-        for worker in [worker for worker in self._workers.values() if worker.deadline <= self._journal.now]:
-            silent = f"was silent for {format_duration(self._settings.worker_timeout_s)}"
-            self.lose(worker, silent if worker.peer else "went away")
-        for worker in [worker for worker in self.by_peer.values() if worker.spec.idle_timeout_s]:
-            if not self._manager.is_idle(worker.spec.id):
-                worker.used_at = self._journal.now
-            elif self._journal.now - worker.used_at >= worker.spec.idle_timeout_s:
-                why = f"left after {format_duration(worker.spec.idle_timeout_s)} without a job"
-                self._journal.send(worker.peer, m.Dismiss(why))
-                if worker.load.values:  # It says when it has handed them over, which may need the master's relay.
-                    worker.draining = True
-                    self._update(worker)
-                else:
-                    self.lose(worker, why, planned=True)
+        now = self._journal.now
+        if now < self._expire_at:
+            return
+        due = (worker for worker in self._workers.values() if _next_timeout(worker) <= now)
+        for worker in list(islice(due, STEP)):  # Any others follow at the next tick.
+            if worker.deadline <= now:
+                silent = f"was silent for {format_duration(self._settings.worker_timeout_s)}"
+                self.lose(worker, silent if worker.peer else "went away")
+            else:
+                self._dismiss_if_idle(worker)
+        self._expire_at = min(map(_next_timeout, self._workers.values()), default=math.inf)
+
+    def _dismiss_if_idle(self, worker: WorkerEntry) -> None:
+        if self._manager.is_idle(worker.spec.id):
+            why = f"left after {format_duration(worker.spec.idle_timeout_s)} without a job"
+            self._journal.send(worker.peer, m.Dismiss(why))
+            if not worker.load.values:
+                self.lose(worker, why, planned=True)
+                return
+            worker.draining = True  # It says when it has handed its values over, which may need the master's relay.
+            self._update(worker)
+        worker.used_at = self._journal.now
 
     def tell_principals(self) -> None:
         """Tell the workers of a change of tokens, and drop any worker whose own token is gone."""
-        principals = m.Principals(list(self._accounts.principals.values()))
-        for peer, worker in list(self.by_peer.items()):
-            if self._accounts.identify(peer.key):
+        for peer in [peer for peer in self.by_peer if not self._accounts.identify(peer.key)]:
+            self._journal.send(peer, m.REVOKED)
+            self.lose(self.by_peer[peer], "had its token revoked", planned=True)
+        self._long_tasks.start(self._send_principals())
+
+    def _send_principals(self) -> Steps:
+        peers = list(self.by_peer)
+        for first in range(0, len(peers), STEP):
+            if first:
+                yield
+            principals = m.Principals(list(self._accounts.principals.values()))
+            for peer in peers[first : first + STEP]:
                 self._journal.send(peer, principals)
-            else:
-                self._journal.send(peer, m.REVOKED)
-                self.lose(worker, "had its token revoked", planned=True)
 
     def lose(self, worker: WorkerEntry, what_happened: str, planned: bool = False) -> None:
         spec = worker.spec
@@ -143,7 +164,7 @@ class WorkerService:
 
     def _named(self, text: str) -> list[WorkerEntry]:
         workers = list(self._workers.values()) if text else []
-        on_host = [worker for worker in workers if self._manager.capacity(worker.spec.id).is_on(text)]
+        on_host = [worker for worker in workers if is_on(worker.spec, text)]
         if on_host:
             return on_host
         by_id = [worker for worker in workers if worker.spec.id.startswith(text)]
@@ -189,13 +210,22 @@ class WorkerService:
 
     def _await_return(self, worker: WorkerEntry) -> None:
         self._mark_away(worker)
-        worker.deadline = self._journal.now + _RECOVERY_FACTOR * self._settings.worker_timeout_s
+        self._set_deadline(worker, self._journal.now + _RECOVERY_FACTOR * self._settings.worker_timeout_s)
+
+    def _set_deadline(self, worker: WorkerEntry, deadline: float) -> None:
+        worker.deadline, self._expire_at = deadline, min(self._expire_at, deadline)
 
     def _mark_away(self, worker: WorkerEntry) -> None:
         if worker.peer:
             del self.by_peer[worker.peer]
             worker.peer = None
         self._manager.update_worker(worker.spec.id, "is away, and may return")
+
+
+def _next_timeout(worker: WorkerEntry) -> float:
+    if worker.peer and worker.spec.idle_timeout_s:
+        return min(worker.deadline, worker.used_at + worker.spec.idle_timeout_s)
+    return worker.deadline
 
 
 def _gpu_keys(spec: WorkerSpec, gpus: Iterable[Gpu]) -> list[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """Who may connect to the master. The master keeps only public keys, and derives its jobs' secrets from its own."""
 
 import re
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from remote.protocol.error_codes import Refusal
 from remote.protocol.records import Principal, Role
 
 _NAME = re.compile(r"\w[\w.@-]*")
+_KEYS_AT_ONCE = 50
 
 
 class Requester(NamedTuple):
@@ -44,10 +46,19 @@ class Accounts:
 
     def identify(self, key: bytes) -> Requester | None:
         while key not in self._callers and self._unkeyed:
-            job, (secret, caller) = self._unkeyed.popitem()
-            self._job_keys[job] = tokens.public_key(secret)
-            self._callers[self._job_keys[job]] = caller
+            self._compute_key(*self._unkeyed.popitem())
         return self._callers.get(key)
+
+    def compute_some_keys(self) -> None:
+        """Work off a backlog of jobs' keys, since one unknown key makes `identify` compute all of them at once."""
+        if len(self._unkeyed) > 2 * _KEYS_AT_ONCE:
+            for job in list(islice(self._unkeyed, _KEYS_AT_ONCE)):
+                self._compute_key(job, self._unkeyed.pop(job))
+
+    def _compute_key(self, job: str, entry: tuple[bytes, Requester]) -> None:
+        secret, caller = entry
+        self._job_keys[job] = key = tokens.public_key(secret)
+        self._callers[key] = caller
 
     def add(self, user: str, role: Role, secret: bytes, until_stop: bool = False) -> None:
         if not _NAME.fullmatch(user):

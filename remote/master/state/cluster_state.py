@@ -8,6 +8,7 @@ from remote.master.state.fair_share import FairShare, UserUsage
 from remote.master.state.job import Job
 from remote.master.state.job_lifecycle import JobLifecycle
 from remote.master.state.journal import Journal
+from remote.master.state.long_tasks import LongTasks
 from remote.master.state.members import ClientEntry, WorkerEntry
 from remote.master.worker_manager import WorkerManager
 from remote.protocol import limits
@@ -34,6 +35,7 @@ class ClusterState:
     ) -> None:
         self.identity, self.settings, self._blobs = identity, settings, blobs
         self.journal = journal = Journal(wall)
+        self.long_tasks = LongTasks()
         self.manager = WorkerManager()
         self.accounts = Accounts(identity.secret, identity.owner, stored.principals, journal)
         self.workers: dict[str, WorkerEntry] = {}

@@ -36,6 +36,9 @@ class FairShare:
     def users(self) -> list[str]:
         return list(self._usage)
 
+    def running_users(self) -> list[str]:
+        return list(self._weights)
+
     def use_of(self, user: str) -> float:
         """Return the user's recent use, in CPU seconds."""
         usage = self._usage.get(user)

@@ -25,7 +25,7 @@ def status(request: Request) -> Response:
 
 
 def whoami(request: Request) -> Response:
-    view = cache_of(request).master.ask(m.GetStatus(queued=0, ended=0, running=0), m.Status).cluster
+    view = cache_of(request).master.ask(m.GetStatus(queued=0, ended=0, running=0, workers=False), m.Status).cluster
     return reply(user=viewer_of(request).user, address=view.address)
 
 

@@ -10,13 +10,9 @@ from __future__ import annotations
 from remote.client.core import ClientCore
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
-from remote.protocol.status import ClusterView, JobView
 from remote.resources import Resources
 
-_QUESTION = m.GetStatus(queued=10, ended=0, running=0)
 _PERIOD_S = 1.0
-_PERIOD_PER_ENTRY_S = 0.02
-"""The answer lists every worker and client, so a large cluster is asked less often."""
 _PASSED_OVER_S = 60.0
 """A job that still waits after it was left all our resources waits for something else, and is ignored this long."""
 
@@ -44,13 +40,13 @@ class Turns:
         """Take in the master's answer if it has come, and ask again when that is due."""
         if answer := self._answer:
             self._answer, self._asking, self._ask_at = None, False, now + _PERIOD_S
-            if isinstance(answer, m.Status):
-                self._read(answer.cluster, now)
+            if isinstance(answer, m.Turn):
+                self._read(answer, now)
         if not self._client.is_master_present:  # nobody can be granted what is given up
             self.resume()
         elif now >= self._ask_at and not (self._asking or self._client.embedded):
             self._asking, cluster = True, self._client.cluster
-            cluster.post(cluster.apply, cluster.state.ask, _QUESTION, self._on_answer)
+            cluster.post(cluster.apply, cluster.state.ask, m.GetTurn(), self._on_answer)
 
     def resume(self) -> None:
         self.waiting, self.owed, self._step = [], 0, 0
@@ -63,31 +59,19 @@ class Turns:
     def _on_answer(self, answer: m.Message | ClusterError) -> None:
         self._answer = answer
 
-    def _read(self, view: ClusterView, now: float) -> None:
-        self._ask_at = now + max(_PERIOD_S, _PERIOD_PER_ENTRY_S * (len(view.workers) + len(view.clients)))
+    def _read(self, turn: m.Turn, now: float) -> None:
+        self._ask_at, self.others_run = now + turn.ask_again_s, turn.others_run
         self._passed_over = {job: until for job, until in self._passed_over.items() if until > now}
-        welcome = self._client.cluster.state.master.welcome
-        user = welcome.user if welcome else ""
-        self.others_run = any(share.running for share in view.shares if share.user != user)
-        jobs = jobs_in_turn(view, user, self._held)
-        self.waiting = [job.id for job in jobs if job.id not in self._passed_over]
+        jobs = [job for job, wanted in turn.requests.items() if _could_use(wanted, self._held, turn.free_cpu)]
+        self.waiting = [job for job in jobs if job not in self._passed_over]
         if not self.waiting:
             self.resume()
         elif not self.owed:
             self.owed = self._step = max(1, 2 * self._step)
 
 
-def jobs_in_turn(view: ClusterView, user: str, held: Resources) -> list[JobView]:
-    """Return the queued jobs of another user who goes before `user`, if they could use what `held` books."""
-    own_usage = next((share.usage for share in view.shares if share.user == user), 0.0)
-    ahead = [share.user for share in view.shares if share.next and share.user != user and share.usage <= own_usage]
-    free_cpus = max((worker.cpu.free for worker in view.workers), default=0)
-
-    def could_use(job: JobView) -> bool:
-        if (job.priority == "low") != (held.priority == "low"):  # a low job waits for others, and is preempted by them
-            return False
-        if held.cpu and job.n_cpu > free_cpus:
-            return True
-        return bool(job.n_gpu or job.gpu_memory) == bool(held.wants_gpu)
-
-    return [job for job in view.jobs if job.state == "queued" and job.user in ahead and could_use(job)]
+def _could_use(wanted: Resources, held: Resources, free_cpu: int) -> bool:
+    """Whether a waiting job could use what `held` books."""
+    if (wanted.priority == "low") != (held.priority == "low"):  # A low job waits for others, and is preempted by them.
+        return False
+    return bool(held.cpu and wanted.cpu > free_cpu) or wanted.wants_gpu == held.wants_gpu

@@ -8,8 +8,8 @@ from remote.protocol import limits, records
 from remote.protocol.error_codes import ErrorCode
 from remote.protocol.messages.common import Message
 from remote.protocol.records import Digest, Ending, Id, Label, Principal, Route, WorkerSpec
-from remote.protocol.status import ClusterView, FunctionView, JobView
-from remote.resources import Amount
+from remote.protocol.status import ClusterView, FunctionView, JobView, WorkerView
+from remote.resources import Amount, Resources
 
 
 class Attach(Message):
@@ -117,18 +117,48 @@ class GetStatus(Message):
     running: Amount | None = None
     functions: bool = False
     """List the clients' functions too, which can make the answer much longer."""
+    workers: bool = True
+    """Without the workers, the totals are 0."""
 
 
 FULL_STATUS = GetStatus(queued=5000, ended=1000, functions=True)
 """What `xparl status --json` and the monitor's `/api/v1/cluster` ask."""
 
 
+class StatusPart(Message):
+    """Some rows of a long `Status`, sent ahead of it with the same `ref`. The asker's connection joins them."""
+
+    workers: list[WorkerView]
+    jobs: list[JobView]
+
+
 class Status(Message):
     cluster: ClusterView
 
+    def prepend(self, parts: list[StatusPart]) -> None:
+        self.cluster.workers[:0] = [worker for part in parts for worker in part.workers]
+        self.cluster.jobs[:0] = [job for part in parts for job in part.jobs]
+
+
+class GetTurn(Message):
+    """Ask whether the turn is another user's. Answered by `Turn`."""
+
+
+class Turn(Message):
+    ask_again_s: float
+    others_run: bool
+    """Other users have running jobs."""
+    requests: dict[str, Resources] = {}
+    """If the user who goes next is another one, and has used no more than the asker, that user's first jobs."""
+    free_cpu: int = 0
+    """With `requests`, the most CPUs that any one worker has free."""
+
 
 class GetWorkers(Message):
-    """Answered by `Workers`."""
+    """Answered by `Workers`, which lists only those that meet every condition that is given."""
+
+    ids: Annotated[list[Id], msgspec.Meta(max_length=limits.JOBS_PER_MESSAGE)] | None = None
+    machine: Label | None = None
 
 
 class Workers(Message):

@@ -7,7 +7,7 @@ import pytest
 
 from remote.exceptions import ClusterError
 from remote.master.server import Master
-from remote.master.services import views
+from remote.master.services import cluster_status
 from remote.master.state.job_lifecycle import JobLifecycle
 from remote.master.state.store import Store
 from remote.protocol import messages as m
@@ -42,7 +42,7 @@ def served(tmp_path):
 
 def test_a_request_that_fails_and_leaves_the_ledger_whole_is_only_refused(served, monkeypatch):
     session, _ = served
-    monkeypatch.setattr(views, "cluster_view", fail)
+    monkeypatch.setattr(cluster_status, "_outline", fail)
     with pytest.raises(ClusterError, match="the request failed"):
         session.ask(m.GetStatus(), m.Status)
     assert session.ask(m.ListJobs(), m.JobIds).ids == ["before"]
