@@ -1,25 +1,60 @@
-"""The stepping workload on Gymnasium's own process-based vector environment. Run as `python -m`."""
+"""CartPole stepped by the driver's policy, on our vector environment and on Gymnasium's two."""
 
-import gymnasium
+import statistics
+import sys
+from collections import defaultdict
 
-from benchmarks.harness import check, emit, rate
+from benchmarks.harness import check, compare, emit, measure, rate
 from benchmarks.libraries import Library
 from benchmarks.subject import act
 from benchmarks.workloads import policy
 
+PEER, FLOOR = "AsyncVectorEnv", "SyncVectorEnv"
+APART = "xparl, with an actor for each environment"
 
-async def main():
-    envs = gymnasium.vector.AsyncVectorEnv([lambda: gymnasium.make("CartPole-v1")] * 4)
+
+def vector_env(_):
+    few, many = _rates(4, ["xparl", APART, PEER, FLOOR], repeats=3), _rates(32, ["xparl", PEER, FLOOR], repeats=1)
+    apart = few.pop(APART)
+    return [
+        compare("CartPole, 4 environments stepped by the driver's policy", "steps/s", few, 1.5, peers=[PEER]),
+        compare("The same, with an actor for each environment", "steps/s", few | {"xparl": apart}, peers=[PEER]),
+        compare("CartPole, 32 environments stepped by the driver's policy", "steps/s", many, peers=[PEER]),
+    ]
+
+
+def _rates(count, subjects, repeats):
+    """Subjects take turns, so that a slow spell of the machine does not fall on one alone."""
+    samples = defaultdict(list)
+    for subject in subjects * repeats:
+        samples[subject].append(measure("benchmarks.vector_env", subject, count)["stepping"])
+    return {subject: statistics.median(values) for subject, values in samples.items()}
+
+
+def _make(subject, count):
+    import gymnasium
+
+    env_fns = [lambda: gymnasium.make("CartPole-v1")] * count
+    if subject in (PEER, FLOOR):
+        return getattr(gymnasium.vector, subject)(env_fns)
+    import remote
+
+    remote.connect()
+    return remote.VectorEnv(env_fns, actors=count, n_cpu=0) if subject == APART else remote.VectorEnv(env_fns)
+
+
+async def main(subject, count):
+    envs = _make(subject, count)
     weights, observations = policy(), envs.reset(seed=0)[0]
 
     async def step(_):
         nonlocal observations
-        observations = envs.step(act(weights, observations))[0]
-        check(observations.shape == (4, 4))
+        observations, rewards, *_ = envs.step(act(weights, observations))
+        check(observations.shape == (count, 4) and rewards.shape == (count,))
 
-    emit("stepping", await rate(step, 4))
+    emit("stepping", await rate(step, count, rounds=3))
     envs.close()
 
 
 if __name__ == "__main__":
-    Library().run(main())
+    Library().run(main(sys.argv[1], int(sys.argv[2])))

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from remote.parallel.iteration.iterate import iterate
     from remote.parallel.pools.executor import Executor
     from remote.parallel.pools.pool import Pool
+    from remote.parallel.vector.vector_env import VectorEnv
 else:
     _MODULES = {
         **dict.fromkeys(("call", "destroy", "get_actor", "info"), "client.actors"),
@@ -59,6 +60,7 @@ else:
         "Pool": "parallel.pools.pool",
         "group": "parallel.group",
         "iterate": "parallel.iteration.iterate",
+        "VectorEnv": "parallel.vector.optional",
     }
 
     def __getattr__(name):
@@ -80,6 +82,7 @@ __all__ = [
     "Executor",
     "FutureObject",
     "Pool",
+    "VectorEnv",
     "__version__",
     "as_completed",
     "broadcast",

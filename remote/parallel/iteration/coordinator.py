@@ -6,11 +6,9 @@ never waits for what it holds itself, and two runs never wait for each other.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import TimeoutError as NoAnswer
 from typing import Any
 
 from remote.calls.pickling.values import Payload, size_of
@@ -23,16 +21,14 @@ from remote.client.output import notice
 from remote.client.payloads import pickle_arguments
 from remote.exceptions import ActorDiedError, ClusterError
 from remote.options import actor_options as opts
+from remote.parallel.grants import is_granted
 from remote.parallel.iteration.shard_actor import ShardActor
 from remote.parallel.iteration.shards import PIECE_BYTES, Piece
 from remote.parallel.shutdown import end_all
-from remote.protocol import messages as m
 from remote.protocol.retries import Policy
 
 _RESTARTS = 3
 _UNDER_WAY_BYTES = 4 * PIECE_BYTES
-_MASTER_S = 10.0
-"""How long to wait for the master to say whether an actor was granted. A run with other actors can go on without it."""
 
 
 class _ActorRecord:
@@ -123,7 +119,7 @@ class Coordinator:
             construction = member.lease.driver.construction
             assert construction
             abandon(construction)  # if the constructor fails, so does the first call
-            if _is_granted(member):
+            if is_granted(member.lease):
                 continue
             if len(self._members) > 1:
                 _end_actors([self._members.pop()], force=True)
@@ -192,16 +188,6 @@ def _succeeded(member: _ActorRecord, future: FutureObject[Any]) -> bool:
         member.loss = member.loss or error
         return False
     return True
-
-
-def _is_granted(member: _ActorRecord) -> bool:
-    client, driver = member.lease.client, member.lease.driver
-    assert driver.creation
-    with contextlib.suppress(NoAnswer, ClusterError):  # without a master, no resources can be had
-        driver.creation.answered.result(_MASTER_S)
-        answer = client.ask(m.GetJobs([driver.job]), _MASTER_S)
-        return isinstance(answer, m.JobViews) and any(job.state == "running" for job in answer.jobs)
-    return False
 
 
 def _named(shards: list[int]) -> str:
