@@ -33,7 +33,7 @@ Wait = tuple[Collection[Awaited], float, int, Any]
 """What is waited on, the wait's deadline, its thread, and its event loop if it is an `await`."""
 
 waits: dict[int, Wait] = {}
-"""The waits that are under way, by their `id`."""
+"""The waits that are under way, by their `id` or, for `wait_until`, by their thread."""
 calls: list[None] = []
 """In an actor, one entry for each call that runs."""
 listened: weakref.WeakKeyDictionary[Awaited, None] = weakref.WeakKeyDictionary()

@@ -58,7 +58,6 @@ def wait_until(
     """
     waker, thread, since = own_waker(), threading.get_ident(), time.monotonic()
     defers, is_ready = can_defer(), None
-    wait = call_queues, deadline, thread, None
     try:
         for call_queue in call_queues:
             if call_queue.io_thread.orphaned:
@@ -69,7 +68,7 @@ def wait_until(
             is_ready = True
             return True
         if lends and deadline:
-            activity.waits[id(wait)] = wait
+            activity.waits[thread] = call_queues, deadline, thread, None
             if watcher := activity.watcher:
                 watcher.pause()
         while True:
@@ -84,7 +83,8 @@ def wait_until(
                 is_ready = False
                 return False
     finally:
-        activity.waits.pop(id(wait), None)
+        if lends and deadline:
+            activity.waits.pop(thread, None)
         for call_queue in call_queues:
             call_queue.waiters.pop(thread, None)
             if call_queue.pending or call_queue.outbox or call_queue.expects_questions:

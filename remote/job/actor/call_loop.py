@@ -134,19 +134,24 @@ def _serve_in_turn(actor: ActorInstance, call_server: CallServer) -> Call | None
     gauge, quick, runner = actor.gauge, call_server.quick, CallRunner()
     forks: list[None] = []
     os.register_at_fork(after_in_child=lambda: forks.append(None))
+    running = activity.calls
     while (call := call_server.next_call()) and call[1].kind != s.STOP:
         caller, record = call
         if record.kind == s.UPDATE:
             _update(actor, call)
             continue
-        activity.begin_call()
+        running.append(None)  # This is `activity.begin_call`, written out to spare each call a function's cost.
+        if activity.watcher:
+            activity.give_way()
         started = monotonic()
         gauge.begin(record.name if record.kind == s.CALL else caller.method_of(record), started)
         reply = _perform(actor, caller, record, runner, started)
         if forks:  # The method forked, and its child came back here, as it does through `sys.exit`.
             os._exit(0)
         gauge.end()
-        activity.end_call()
+        running.pop()
+        if watcher := activity.watcher:
+            watcher.pause()
         if record.kind == s.CALL:
             quick[record.name] = monotonic() - started < _QUICK_S
         call_server.reply(caller, reply)

@@ -1,9 +1,14 @@
 """Programs that would wait on themselves, on clusters that are too small for them."""
 
+import os
 import re
+import signal
 import sys
 
-from tests.support.waiting import until
+import pytest
+
+from tests.support.ports import free_port
+from tests.support.waiting import until, until_gone
 
 PRELUDE = """
         import asyncio, concurrent.futures, fcntl, os, pathlib, threading, time, remote
@@ -132,3 +137,40 @@ def test_a_deadlock_shows_its_circle_and_a_wait_that_another_thread_ends_is_none
         "held by actor Sampler; actor Sampler is idle, and is kept by the program .*main.py; the program .* waits for"
     )
     assert output.count("because of a deadlock") == 2 and blocked in output and re.search(idle, output)
+
+
+@pytest.mark.long
+def test_turns_go_on_across_a_restart_of_the_master_and_the_death_of_a_borrower(machine):
+    source = """
+        remote.connect()
+        sampler = Sampler.options(max_restarts=1)()
+        while not pathlib.Path("enough").exists():
+            future = remote.call(sampler.step)
+            compute()
+            try:
+                future.get()
+            except remote.exceptions.ActorDiedError:
+                pass
+            with open("rounds", "a") as rounds:
+                rounds.write(".")
+    """
+    rounds, port = machine.project / "rounds", free_port()
+    rounds.touch()
+
+    def await_rounds():
+        before = rounds.stat().st_size
+        until(lambda: rounds.stat().st_size > before + 5)
+
+    machine.start("--cpu_num", 1, port=port)
+    machine.xparl("submit", "--n_cpu", 1, "--", sys.executable, machine.write("driver.py", PRELUDE + source))
+    await_rounds()
+    (master,) = machine.daemons("master")
+    master.kill()
+    until_gone([master])
+    machine.start("--cpu_num", 1, port=port)
+    await_rounds()
+    os.kill(next(job["pid"] for job in machine.status()["jobs"] if job["kind"] == "actor"), signal.SIGKILL)
+    await_rounds()
+    (machine.project / "enough").touch()
+    machine.until_all_free()
+    assert [job["state"] for job in machine.status()["jobs"] if job["kind"] == "command"] == ["succeeded"]
