@@ -61,6 +61,9 @@ class ActorState:
         self.story: deque[type[p.Phase]] = deque([type(self.phase)], maxlen=16)
         """The latest phases, for debugging."""
         self.location = Location(route, route)
+        self.blobs = tuple(spec.blobs) if spec else ()
+        self.is_held_back = False
+        """The request must not be sent yet, since it could overtake an earlier one."""
         self.stopping = False
         """This client has asked for the actor's end."""
         self.refusal = ""
@@ -132,7 +135,7 @@ class ActorState:
     # Events from the master
 
     def submit(self) -> None:
-        if isinstance(self.phase, p.Submitting) and self._master.attached:
+        if isinstance(self.phase, p.Submitting) and self._master.attached and not self.is_held_back:
             self._do(Do.SUBMIT)
 
     def attached(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from remote.client.cluster import actions as a
+from remote.client.cluster import phases
 from remote.client.cluster.actor_state import ActorState
 from remote.client.cluster.attachment import Attachment
 from remote.client.cluster.lending_state import LendingState
@@ -17,6 +18,9 @@ class ClientState:
         self.lending = lending or LendingState(master, in_job=False, is_actor=False)
         self.master, self._master_can_return = master, master_can_return
         self.actors: dict[str, ActorState] = {}
+        self._sent_blobs: set[tuple[str, ...]] = set()
+        self._with_new_blobs: dict[tuple[str, ...], list[ActorState]] = {}
+        """The master turns requests back until it has their blobs. The first goes alone, so they keep their order."""
         self.error = ""
         """Why this client can never reach its master again."""
 
@@ -24,8 +28,21 @@ class ClientState:
         self.actors[actor.job] = actor
         if self.error:
             actor.cluster_gone(self.error)
-        else:
-            actor.submit()
+            return
+        if actor.blobs and actor.blobs not in self._sent_blobs:
+            earlier = self._with_new_blobs.setdefault(actor.blobs, [])
+            actor.is_held_back = bool(earlier)
+            earlier.append(actor)
+        actor.submit()
+
+    def _submit_held_back(self) -> None:
+        for blobs, (first, *later) in list(self._with_new_blobs.items()):
+            if not isinstance(first.phase, phases.Submitting):
+                del self._with_new_blobs[blobs]
+                self._sent_blobs.add(blobs)
+                for actor in later:
+                    actor.is_held_back = False
+                    actor.submit()
 
     def ask(self, question: m.Message, on_answer: a.OnAnswer) -> None:
         if self.error:
@@ -51,6 +68,7 @@ class ClientState:
         match message:
             case m.JobUpdate() | m.Declined() | m.NeedBlobs() | m.Existing() if message.job in self.actors:
                 self.actors[message.job].handle(message)
+                self._submit_held_back()
             case m.ReportActivity() | m.Resume():
                 self.lending.handle(message)
             case m.Closing():
@@ -74,6 +92,7 @@ class ClientState:
         is_waiting = not self.error and self.master.count_silence(elapsed_s, is_needed)
         for actor in self.actors.values():
             actor.tick(elapsed_s)
+        self._submit_held_back()
         self.lending.tick(elapsed_s)
         return is_waiting or any(actor.has_timeout for actor in self.actors.values())
 

@@ -212,3 +212,12 @@ def test_a_circle_of_two_users_fails_its_newest_request_and_no_other(held):
     rig.wait(4.5, *workers)
     assert list(rig.cluster.jobs.queued) == ["a", "c"]
     assert "is held by command two (two); command two (two) waits for actor Actor (b)" in rig.job("b").ending.text
+
+
+def test_a_request_that_only_waits_behind_a_reservation_does_not_hold_back_the_program_that_it_waits_for():
+    rig = Rig()
+    holder = driver(rig, rig.worker(cpu=1, gpus=1))
+    command(rig.owner, "big", needs(cpu=1, gpu=1))
+    Program(None, connection=rig.owner.again(), name="bystander").submit("small", needs(gpu=1))
+    holder.make("actor", needs(gpu=1))
+    assert list(booked(rig)) == ["driver", "actor"]
