@@ -21,6 +21,7 @@ from benchmarks import (
     report,
     scale,
     values,
+    vector_env,
 )
 from benchmarks.libraries import LIBRARIES
 
@@ -30,6 +31,7 @@ SUITES = {
     "arrays": one_host.arrays,
     "broadcast": one_host.broadcast,
     "real_work": one_host.real_work,
+    "vector_env": vector_env.vector_env,
     "between_hosts": between_hosts.between_hosts,
     "scale": scale.scale,
     "endurance": endurance.endurance,

@@ -73,5 +73,4 @@ def broadcast(libraries):
 
 def real_work(libraries):
     values = _values(REAL_WORK, [name for name in libraries if name in ("xparl", "Ray")])
-    values["stepping"]["AsyncVectorEnv"] = measure("benchmarks.vector_env")["stepping"]
     return _rows(REAL_WORK, values)

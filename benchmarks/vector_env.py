@@ -1,4 +1,4 @@
-"""CartPole stepped by the driver's policy, on our vector environment and on Gymnasium's two."""
+"""CartPole stepped by the client's policy, on our vector environment and on Gymnasium's two."""
 
 import statistics
 import sys
@@ -10,16 +10,21 @@ from benchmarks.subject import act
 from benchmarks.workloads import policy
 
 PEER, FLOOR = "AsyncVectorEnv", "SyncVectorEnv"
-APART = "xparl, with an actor for each environment"
+OPTIONS = {"xparl": {}, "one actor": {"actors": 1}, "four actors": {"actors": 4, "n_cpu": 0}}
 
 
 def vector_env(_):
-    few, many = _rates(4, ["xparl", APART, PEER, FLOOR], repeats=3), _rates(32, ["xparl", PEER, FLOOR], repeats=1)
-    apart = few.pop(APART)
+    few, many = _rates(4, [*OPTIONS, PEER, FLOOR], repeats=3), _rates(32, ["xparl", PEER, FLOOR], repeats=1)
+
+    def row(work, rates, ours, target=None):
+        values = {"xparl": rates[ours], PEER: rates[PEER], FLOOR: rates[FLOOR]}
+        return compare(work, "steps/s", values, target, peers=[PEER])
+
     return [
-        compare("CartPole, 4 environments stepped by the driver's policy", "steps/s", few, 1.5, peers=[PEER]),
-        compare("The same, with an actor for each environment", "steps/s", few | {"xparl": apart}, peers=[PEER]),
-        compare("CartPole, 32 environments stepped by the driver's policy", "steps/s", many, peers=[PEER]),
+        row("CartPole, 4 environments stepped by the client's policy", few, "xparl", 1.5),
+        row("The same, with actors=1", few, "one actor"),
+        row("The same, with an actor for each environment", few, "four actors"),
+        row("CartPole, 32 environments stepped by the client's policy", many, "xparl"),
     ]
 
 
@@ -40,7 +45,7 @@ def _make(subject, count):
     import remote
 
     remote.connect()
-    return remote.VectorEnv(env_fns, actors=count, n_cpu=0) if subject == APART else remote.VectorEnv(env_fns)
+    return remote.VectorEnv(env_fns, **OPTIONS[subject])
 
 
 async def main(subject, count):
