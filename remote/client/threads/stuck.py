@@ -22,12 +22,12 @@ def is_stuck(waits: Collection[Wait], is_actor: bool) -> bool:
     """Whether each thread is in one of these waits, with no timeout, or runs nothing of the program's."""
     if any(deadline < math.inf or (loop and not _is_at_rest(loop)) for _, deadline, _, loop in waits):
         return False
-    waiting, frames = {thread for _, _, thread, _ in waits}, sys._current_frames()
+    waiting = {thread for _, _, thread, _ in waits}
     for thread in threading.enumerate():
         if thread.ident in waiting or _is_helper(thread):
             continue
         is_ours = thread.name.startswith("xparl-") or (is_actor and thread is threading.main_thread())
-        if not (is_ours and _is_all_ours(frames.get(thread.ident or 0))):
+        if not (is_ours and _is_all_ours(thread)):
             return False
     return True
 
@@ -46,7 +46,9 @@ def _is_helper(thread: threading.Thread) -> bool:
     return any(str(getattr(owner, "__module__", "")).partition(".")[0] in _HELPERS for owner in owners)
 
 
-def _is_all_ours(frame: FrameType | None) -> bool:
+def _is_all_ours(thread: threading.Thread) -> bool:
+    # A variable for all the frames would hold this one too, in a circle that kept every thread's variables alive.
+    frame: FrameType | None = sys._current_frames().get(thread.ident or 0)
     while frame:
         path = frame.f_code.co_filename
         is_standard = path.startswith(("<frozen ", _STANDARD_LIBRARY)) and "site-packages" not in path
