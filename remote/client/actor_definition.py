@@ -17,9 +17,11 @@ from remote.calls.pickling import values
 from remote.calls.pickling.values import Payload
 from remote.client import connect
 from remote.client import handle as handles
-from remote.client.futures import listen
+from remote.client.futures import is_settled, listen
 from remote.client.inputs import ArgumentPickler, Inputs
+from remote.client.io import dependent_calls
 from remote.client.io.actor_driver import ActorDriver
+from remote.client.io.deferred_start import DeferredStart
 from remote.client.io.held_calls import HeldCall
 from remote.client.io.state_sender import StateSender
 from remote.client.output import notice
@@ -224,17 +226,20 @@ class ActorDefinition:
             self._pack(arguments, view)
             call_queue.sender.sent = self._sent.copy()
             call_queue.sender.sent.is_near = self._project.is_embedded
-            creation.spec = replace(creation.spec, prefers_worker=inputs.best_worker())
+            if not is_settled(start):
+                creation.spec = replace(creation.spec, prefers_worker=inputs.best_worker())
             return self.payload, None
 
         def on_ready() -> None:
             if inputs.error:
                 driver.kill("was not started, since an input of its constructor failed")
             else:
-                driver.begin()
+                start.begin()
 
         driver.construction = call_queue.new_future()
-        call_queue.hold(HeldCall(driver.construction, *self.construction()[:2], None, None, 0), inputs, fill, on_ready)
+        driver.deferred_start = start = DeferredStart(driver.construction, driver.begin)
+        call = HeldCall(driver.construction, *self.construction()[:2], None, None, 0)
+        dependent_calls.hold(call_queue, call, inputs, fill, on_ready)
 
     def _job_spec(self, group: Group | None, prefers_worker: str) -> JobSpec:
         options = self.options

@@ -21,15 +21,19 @@ from remote.client.standard_waiters import StandardWaiters
 from remote.client.threads import activity
 from remote.client.threads.io_thread import Pollable
 from remote.client.threads.waiting import deadline_after, refuse_after_fork, wait_until
+from remote.client.values.reading import ValueNotReady
 from remote.exceptions import FutureObjectEmpty, RemoteDeserializeError, ValueLostError
 from remote.resources import parse_duration
 from remote.shipping.state.pickling import Needs
 
 T = TypeVar("T")
 _settlements = itertools.count()
+_FETCH_S = 0.25
+"""How long a thread waits for a shared value on behalf of an `await`, which may be cancelled meanwhile."""
 
 CALL_TASK = "xparl-call"
 """The name of the task in which an actor runs a call, as against one that the actor started itself."""
+ONLY_AS_ARGUMENT = "a future can be sent only as an argument of a call, and the code that you call then gets its result"
 END = object()
 """The result of a step past the end of a remote iterator."""
 CALLABLE = object()
@@ -139,19 +143,19 @@ class FutureObject(Future[T]):
         """The call's result or error, as often as asked. Raises `FutureObjectEmpty` if it is not there in time."""
         if block is not True and (isinstance(block, float) or block not in (0, 1, None)):
             raise TypeError(f"the first argument of get is `block`; to limit the wait, write get(timeout={block!r})")
-        if self._outcome is None:
+        if self._outcome is None or timeout is not None or not block:
             self._wait(timeout if block else 0, FutureObjectEmpty)
         return self._read()
 
     def result(self, timeout: float | str | None = None) -> T:
         """Like `get`, but raises `concurrent.futures.TimeoutError` if the outcome is not there in time."""
-        if self._outcome is None:
+        if self._outcome is None or timeout is not None:
             self._wait(timeout, concurrent.futures.TimeoutError)
         return self._read()
 
     def exception(self, timeout: float | str | None = None) -> BaseException | None:
         """Wait as `result` does, and return the call's error, or None if it has none."""
-        if self._outcome is None:
+        if self._outcome is None or timeout is not None:
             self._wait(timeout, concurrent.futures.TimeoutError)
         outcome = self._outcome
         if type(outcome) is CallRecord:
@@ -229,10 +233,15 @@ class FutureObject(Future[T]):
             self._watch(lambda _: _call_on_loop(loop, settled.set))
             with activity.blocked((self._queue,), loop=loop):
                 yield from settled.wait().__await__()
+        while is_stored(self):  # Fetching a value can take long, and computing it again much longer.
+            import asyncio
+
+            with contextlib.suppress(ValueNotReady):
+                yield from asyncio.to_thread(self._fetch, deadline_after(_FETCH_S)).__await__()
         return self._read()
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a future can be sent only as an argument of a call, and cannot be copied. Use its get()")
+        raise TypeError(ONLY_AS_ARGUMENT)
 
     def __repr__(self) -> str:
         return f"<FutureObject of {self._queue.title}: {'pending' if self._outcome is None else 'done'}>"
@@ -270,12 +279,24 @@ class FutureObject(Future[T]):
         if isinstance(timeout, str):
             timeout = parse_duration(timeout, "timeout")
         deadline = deadline_after(timeout)
-        if deadline == math.inf:
+        if deadline == math.inf and self._outcome is None:
             self._queue.refuse_deadlock()
-        if not wait_until((self._queue,), self._is_settled, deadline):
-            waited = f" after {timeout:g} s" if timeout else ""
-            text, reason = f"the call to {self._queue.title} has no result yet{waited}", self._queue.wait_reason()
-            raise timeout_error(f"{text}: {reason}" if reason else text)
+        if self._outcome is None and not wait_until((self._queue,), self._is_settled, deadline):
+            reason = self._queue.wait_reason()
+        else:
+            try:
+                return self._fetch(deadline)
+            except ValueNotReady as error:
+                reason = str(error)
+        waited = f" after {timeout:g} s" if timeout else ""
+        text = f"the call to {self._queue.title} has no result yet{waited}"
+        raise timeout_error(f"{text}: {reason}" if reason else text)
+
+    def _fetch(self, deadline: float) -> None:
+        """Load the result if it is a shared value. Raises `ValueNotReady` if that cannot be had by the deadline."""
+        outcome = self._outcome
+        if type(outcome) is CallRecord and outcome.kind == s.STORED:
+            self._outcome = self._load(outcome, deadline)
 
     def _watch(self, listener: Callable[[FutureObject[T]], object]) -> None:
         """Listen for a thread that will not read the connection itself, so that the I/O thread must."""
@@ -320,7 +341,7 @@ class FutureObject(Future[T]):
         assert isinstance(outcome, UnreadError)
         raise outcome.error.tell()
 
-    def _load(self, record: CallRecord) -> tuple[Any] | UnreadError:
+    def _load(self, record: CallRecord, deadline: float = math.inf) -> tuple[Any] | UnreadError:
         if record.kind == s.VALUE:
             if not self._keeps_reply:
                 return self._unpickle(record.body, record.buffers)
@@ -329,7 +350,7 @@ class FutureObject(Future[T]):
         if record.kind == s.STORED:  # `buffers` is a `SharedValue`. A `ClusterError` from it may pass, and is not kept.
             self._reply = record
             try:
-                return self._unpickle(*record.buffers.read())
+                return self._unpickle(*record.buffers.read(deadline, self._queue))
             except ValueLostError as error:
                 return UnreadError(ErrorFactory.saying(ValueLostError, str(error)))
         if record.kind == s.CANCELLED:
@@ -361,6 +382,11 @@ def _notify_standard_waiters(future: FutureObject[Any]) -> None:
 def is_settled(future: FutureObject[Any]) -> bool:
     """Like `done`, but without reading the connection."""
     return future._outcome is not None
+
+
+def is_stored(future: FutureObject[Any]) -> bool:
+    """Whether the result is a shared value that has not been read."""
+    return type(future._outcome) is CallRecord and future._outcome.kind == s.STORED
 
 
 def reply_of(future: FutureObject[Any]) -> CallRecord | None:

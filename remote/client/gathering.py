@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar, overload
 from remote.client.futures import FutureObject, listen
 from remote.client.output import progress_bar
 from remote.client.threads.waiting import deadline_after, own_waker, wait_until
+from remote.client.values.reading import ValueNotReady
 from remote.exceptions import FutureObjectEmpty
 from remote.resources import parse_duration
 from remote.transport.event_loop import Waker
@@ -173,7 +174,11 @@ def gather(
     with progress_bar(left, progress) as advance, closing(_completions(listed, deadline)) as completions:
         for future in completions:
             try:
+                if timeout is not None and isinstance(future, FutureObject):
+                    future._fetch(deadline)
                 results[future] = future._read() if type(future) is FutureObject else future.result()
+            except ValueNotReady as error:
+                raise FutureObjectEmpty(f"a call had no result after {_seconds(timeout):g} s: {error}") from None
             except Exception as error:
                 if not return_exceptions:
                     raise

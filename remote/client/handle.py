@@ -109,7 +109,9 @@ class Handle:
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         driver = self.__xparl_lease__.driver
         driver.shared = True
-        return _load_handle, (msgspec.msgpack.encode((driver.job, driver.label, driver.interface, driver.route)),)
+        description = msgspec.msgpack.encode((driver.job, driver.label, driver.interface, driver.route))
+        start = driver.deferred_start
+        return _load_handle, (description,) if start is None or driver.last_route else (description, start)
 
 
 def is_handle(thing: object) -> bool:
@@ -132,7 +134,7 @@ def new_handle(lease: Lease, cls: type | None = None) -> Any:
     return handle
 
 
-def _load_handle(description: bytes) -> Any:
+def _load_handle(description: bytes, _deferred_start: object = None) -> Any:
     """Stored pickles name this function, so it must keep its name and module."""
     return new_handle(connect.current_core().lease(*msgspec.msgpack.decode(description, type=_Description)))
 

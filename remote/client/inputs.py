@@ -10,7 +10,9 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from remote.calls import stream as s
@@ -18,10 +20,19 @@ from remote.calls.pickling import errors, values
 from remote.calls.pickling import inputs as pickled_inputs
 from remote.calls.pickling.values import Attached, Payload
 from remote.calls.stream import CallRecord
-from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, error_of, is_settled
+from remote.client.futures import (
+    ONLY_AS_ARGUMENT,
+    ErrorFactory,
+    FutureObject,
+    UnreadError,
+    abandon,
+    error_of,
+    is_settled,
+)
 from remote.client.gathering import as_completed
 from remote.client.output import notice
 from remote.client.threads import activity
+from remote.client.threads.interrupts import uninterrupted
 from remote.client.values.shared import SharedValue
 from remote.exceptions import ClusterError, RemoteSerializeError, ValueLostError
 from remote.shipping.state.pickling import MODULE, NO_NEEDS, CallPickler, Needs, needs_of, needs_of_result
@@ -39,6 +50,14 @@ class ArgumentPickler(CallPickler):
     def reduce_future(self, future: Future[Any]) -> Any:
         self.inputs.append(future)
         return pickled_inputs.input_at, (len(self.inputs) - 1,)
+
+    def reduce_function(self, function: FunctionType) -> Any:
+        """A function's own code would find a result where it expects a future, so such a future is no input."""
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The cell is empty.
+                if issubclass(type(cell.cell_contents), Future):
+                    raise TypeError(f"{function.__name__} uses the variable {name!r}, but {ONLY_AS_ARGUMENT}")
+        return super().reduce_function(function)
 
 
 class Inputs:
@@ -213,7 +232,11 @@ def _run_in_turn(once: list[Callable[[], None]], _: object) -> None:
     if steps is not None:
         steps.append(step)
         return
-    _local.steps = steps = deque([step])
+    uninterrupted(_run_all, deque([step]))  # A step that was skipped would leave its call waiting for ever.
+
+
+def _run_all(steps: deque[Callable[[], None]]) -> None:
+    _local.steps = steps
     try:
         while steps:
             steps.popleft()()

@@ -63,7 +63,7 @@ class WorkerState:
         self._awaits_values = True
         """A leaving worker stays until the owners of its values have moved them."""
         self._epoch = 0
-        self._draining = self._has_left = False
+        self._draining = self._has_left = self._cluster_ends = False
         self._unused_s = 0.0
         self._actions: list[Action] = []
 
@@ -79,7 +79,7 @@ class WorkerState:
     def why_closed(self) -> str:
         """Why the worker wants to be rid of its values, or an empty text."""
         if self._leaving:
-            return "is leaving" if self._awaits_values else ""
+            return "" if self._cluster_ends else "is leaving"
         return "is draining" if self._draining else ""
 
     def report_of(self, attempt: AttemptId) -> Report | None:
@@ -141,6 +141,7 @@ class WorkerState:
             case m.Principals():
                 self._actions.append(AdmitKeys(message.principals))
             case m.Closing():
+                self._cluster_ends = True
                 self.stop_awaiting_values()
                 ending = Ending("cancelled", "was ended because the cluster was stopped")
                 self.leave("was stopped with its cluster", ending)

@@ -72,6 +72,8 @@ class ActorDriver:
         self.state = ActorState(cluster.state.master, self, job, interface.max_restarts, route, spec)
         self.call_queue = CallQueue(cluster.io_thread, self, job, f"{label} ({job})", interface.concurrency)
         self.construction: FutureObject[Any] | None = None
+        self.deferred_start: FutureObject[None] | None = None
+        """If the constructor has inputs, this is done once the actor has been requested."""
         self.lease: Callable[[], Any] = lambda: None
         """A weak reference to the `Lease` that the actor's handles share."""
         self.shared = False

@@ -15,17 +15,17 @@ from remote.calls.channel import CallerChannel
 from remote.calls.pickling.values import Attached, Payload, size_of
 from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord, Stream
 from remote.client import hosted_actor
-from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, cancel_key, listen
-from remote.client.inputs import Inputs
+from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, cancel_key
+from remote.client.io import dependent_calls
 from remote.client.io.held_calls import HeldCall, HeldCalls
 from remote.client.io.state_sender import StateSender
-from remote.client.payloads import NOTHING, view_for
+from remote.client.payloads import NOTHING
 from remote.client.threads.interrupts import uninterrupted
 from remote.client.threads.io_thread import IoThread
 from remote.client.threads.waiting import wait_until
 from remote.protocol import limits
 from remote.protocol.messages import BadMessage
-from remote.shipping.state.pickling import NO_NEEDS, Needs
+from remote.shipping.state.pickling import Needs
 from remote.shipping.state.views import View
 from remote.transport.event_loop import Waker
 
@@ -61,8 +61,6 @@ class CallQueue:
         self._pending_bytes = 0
         self.outbox: deque[Outgoing] = deque()
         self.held = HeldCalls()
-        self._input_needs = NO_NEEDS
-        """What the inputs of the calls so far may need, and so may their results."""
         self.in_doubt: list[FutureObject[Any]] = []
         """Calls on a connection that is gone. They may or may not have run, and are never sent again."""
         self.error: ErrorFactory | None = None
@@ -105,7 +103,10 @@ class CallQueue:
     ) -> FutureObject[Any]:
         """Send without waiting for the result. On return the arguments' memory is free to change."""
         if type(payload[1]) is Attached and payload[1].inputs:
-            return self._submit_with_inputs(kind, name, payload, make)
+            self._wait_for_room()
+            future = make(self, next(self._numbers))
+            dependent_calls.submit(self, future, kind, name, payload)
+            return future
         view = self.sender.view(name, payload) if kind in _RUN_USER_CODE else None
         future = make(self, next(self._numbers))
         if type(payload[1]) is Attached:
@@ -127,58 +128,30 @@ class CallQueue:
             self.io_thread.attend(self)
         return future
 
-    def _submit_with_inputs(
-        self, kind: int, name: str, payload: Payload, make: Callable[[CallQueue, int], FutureObject[Any]]
-    ) -> FutureObject[Any]:
-        inputs, tracker = Inputs(name, payload), self.sender.tracker
-        view = view_for(tracker, name, inputs.needs)
-        inputs.capture(view)
-        self._input_needs |= inputs.possible_needs
-
-        def fill() -> tuple[Payload | None, View | None]:
-            return inputs.filled(may_wait=True), inputs.extend(view, tracker)
-
-        future = make(self, next(self._numbers))
-        self._wait_for_room()
-        self.hold(HeldCall(future, kind, name, None, None, size_of(payload)), inputs, fill)
-        return future
-
     def new_future(self) -> FutureObject[Any]:
         return FutureObject(self, next(self._numbers))
 
-    def hold(
-        self,
-        call: HeldCall,
-        inputs: Inputs,
-        fill: Callable[[], tuple[Payload | None, View | None]],
-        then: Callable[[], object] = bool,
-    ) -> None:
-        """Keep the call, and all later ones, until its inputs are ready. `fill` then gives what is to be sent."""
-        future = call.future
-        assert future
-
-        def on_ready() -> None:
-            payload, call.view = fill() if future._seq in self.held else (None, None)
-            with self._lock:
-                if future._seq not in self.held:
-                    return
-                if payload is None or inputs.error:
-                    self.held.remove(future._seq)
-                    future._settle(inputs.outcome())
-                else:
-                    call.item, future._pins = s.pack(call.kind, future._seq, call.name, *payload), payload[1]
-                    listen(future, _unpin)
-            self._send_ready()
-            then()
-
+    def add_held(self, call: HeldCall) -> bool:
+        """Hold the call back, and all later ones. Returns False, and fails the call, if the actor is gone for good."""
+        assert call.future
         with self._lock:
             if self.error:
-                future._settle(UnreadError(self.error))
-                return
-            self.held.add(future._seq, call)
-        inputs.when_ready(on_ready, self)
+                call.future._settle(UnreadError(self.error))
+            else:
+                self.held.add(call.future._seq, call)
+            return not self.error
 
-    def _send_ready(self) -> None:
+    def drop_held(self, future: FutureObject[Any], outcome: CallRecord | UnreadError) -> None:
+        """Settle the call without sending it, if it is held."""
+        with self._lock:
+            if future._seq not in self.held:
+                return
+            self.held.remove(future._seq)
+            future._settle(outcome)
+        self.send_ready()
+
+    def send_ready(self) -> None:
+        """Send the held calls that no longer wait for their own inputs, or for those of an earlier call."""
         with self._lock:
             for call in self.held.take_ready():
                 assert call.item
@@ -198,7 +171,7 @@ class CallQueue:
         self.flush()
 
     def result_needs(self) -> Needs:
-        return self.sender.tracker.result_needs() | self._input_needs
+        return self.sender.tracker.result_needs() | self.held.input_needs
 
     def lend(self, kind: int, name: str, payload: Payload) -> tuple[FutureObject[Any], OutgoingRecord]:
         """Queue a large payload without copying it. `take_back` must follow before its memory may change."""
@@ -264,10 +237,7 @@ class CallQueue:
         Returns a future that is settled once the actor has seen the request, or None if the actor need not be asked.
         """
         with self._lock:
-            if future._seq in self.held:
-                self.held.remove(future._seq)
-                future._settle(CallRecord(s.CANCELLED, future._seq))
-                self._send_ready()
+            self.drop_held(future, CallRecord(s.CANCELLED, future._seq))
             if future._seq not in self.pending:
                 return None
             if self.channel is None:
@@ -425,6 +395,8 @@ class CallQueue:
                 future._settle(UnreadError(ErrorFactory.of_reply(record)) if record.kind == s.ERROR else record)
         elif record.kind == s.TIMES:
             self._owner.on_times(record)
+        elif record.kind == s.STORED:  # The call was given up on. Its value is dropped here, which frees it.
+            self._owner.new_value(record.body)
         elif record.kind == s.QUESTION:
             self._owner.on_question(record, self.channel)
         elif record.kind == s.REJECTED:
@@ -525,7 +497,3 @@ class CallQueue:
 
 def _is_below(outgoing: OutgoingRecord, unsent: int) -> bool:
     return outgoing.unsent < unsent
-
-
-def _unpin(future: FutureObject[Any]) -> None:
-    future._pins = None

@@ -9,6 +9,7 @@ from typing import Any
 
 from remote.calls.stream import Outgoing
 from remote.client.futures import FutureObject
+from remote.shipping.state.pickling import NO_NEEDS
 from remote.shipping.state.views import View
 
 
@@ -28,6 +29,8 @@ class HeldCalls(OrderedDict[int, HeldCall]):
     """The keys are the calls' numbers. The call queue's lock guards this."""
 
     size = 0
+    input_needs = NO_NEEDS
+    """What the inputs of the calls so far may need, and so may their results."""
 
     def add(self, seq: int, call: HeldCall) -> None:
         self[seq] = call

@@ -14,7 +14,7 @@ from remote.protocol import messages as m
 from remote.protocol.records import WorkerSpec
 from remote.transport.backoff import Backoff
 from remote.transport.connection import Connection
-from remote.transport.event_loop import EventLoop
+from remote.transport.event_loop import EventLoop, Timer
 
 OnMessage = Callable[[m.Message], object]
 OnClose = Callable[[ClusterError], object]
@@ -38,6 +38,9 @@ class Claims:
         self._loop, self._dial, self._worker, self._owner = loop, dial, worker, owner
         self._connection: Connection | None = None
         self._backoff = Backoff()
+        self._absent_s = 0.0
+        """The delay before the next dial while there are only copies to free. It doubles, since few workers return."""
+        self._late_dial: Timer | None = None
         self._to_claim: list[str] = []
         self._to_free: dict[str, bool] = {}
         """The copies whose release the worker has not confirmed, each with whether that has been sent."""
@@ -51,6 +54,9 @@ class Claims:
     def claim(self, value_id: str) -> None:
         self._to_free.pop(value_id, None)
         self._to_claim.append(value_id)
+        if self._late_dial:
+            self._late_dial.cancel()
+            self._connect()
         self._flush_soon()
 
     def free(self, value_id: str) -> None:
@@ -64,6 +70,7 @@ class Claims:
             self._connection.close(linger_ms)
 
     def _connect(self) -> None:
+        self._late_dial = None
         if not self._closed:
             self._connection, self.endpoint = self._dial(self._worker, self._on_message, self._on_close)
             self._to_claim, self._to_free = self._owner.ids_on(self._worker.id), dict.fromkeys(self._to_free, False)
@@ -91,8 +98,9 @@ class Claims:
             self._owner.on_missing(self._worker.id, answer.ids)
 
     def _on_freed(self, ids: list[str], answer: m.Message | ClusterError) -> None:
-        for value_id in ids if isinstance(answer, m.Message) else ():
-            if self._to_free.get(value_id):
+        if isinstance(answer, m.Message):
+            self._absent_s = 0.0
+            for value_id in filter(self._to_free.get, ids):
                 del self._to_free[value_id]
 
     def _on_message(self, message: m.Message) -> None:
@@ -101,8 +109,12 @@ class Claims:
 
     def _on_close(self, _: ClusterError) -> None:
         self._connection = None
-        self._owner.suspect(self._worker.id)
-        self._loop.later(self._backoff.next_delay_s(), self._connect)
+        if self._owner.ids_on(self._worker.id):
+            self._owner.suspect(self._worker.id)
+            self._loop.later(self._backoff.next_delay_s(), self._connect)
+        else:
+            self._absent_s = max(2 * self._absent_s, 1.0)
+            self._late_dial = self._loop.later(self._absent_s, self._connect)
 
 
 def _in_pieces(ids: list[str]) -> list[list[str]]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as NoAnswer
+from functools import partial
 
 from remote.calls.value_files import TemporaryFile, Whereabouts
 from remote.client.output import notice
@@ -114,10 +115,10 @@ class ValueOwner:
         if not (self.is_closed or self._io_thread.orphaned):
             self._io_thread.loop.post(self._free, key)
 
-    def list_workers(self) -> list[WorkerSpec]:
+    def list_workers(self, machine: str | None = None) -> list[WorkerSpec]:
         """Ask the master, and wait. The list is empty if the master is absent."""
         answer: Future[m.Message | ClusterError] = Future()
-        self._ask_master(m.GetWorkers(), answer.set_result)
+        self._ask_master(m.GetWorkers(machine=machine), answer.set_result)
         with contextlib.suppress(NoAnswer):
             if isinstance(listing := answer.result(_LISTING_S), m.Workers):
                 return listing.workers
@@ -126,9 +127,9 @@ class ValueOwner:
     def suspect(self, worker: str) -> None:
         """A worker does not answer. Its copies count as lost only if the master has given up on it too."""
         with self._changed:
-            if not self._suspects:
-                self._ask_master(m.GetWorkers(), self._on_workers)
-            self._suspects.add(worker)
+            if worker not in self._suspects:
+                self._suspects.add(worker)
+                self._ask_master(m.GetWorkers(ids=[worker]), partial(self._on_listed, worker))
 
     def ids_on(self, worker: str) -> list[str]:
         with self._changed:
@@ -150,14 +151,11 @@ class ValueOwner:
             self.files.pop(key, None)
             self.recomputers.pop(key, None)
 
-    def _on_workers(self, answer: m.Message | ClusterError) -> None:
-        listed = {worker.id for worker in answer.workers} if isinstance(answer, m.Workers) else set()
+    def _on_listed(self, worker: str, answer: m.Message | ClusterError) -> None:
         with self.changing() as state:
-            lost, self._suspects = self._suspects - listed, set()
-            for worker in lost:
+            self._suspects.remove(worker)
+            if not (isinstance(answer, m.Workers) and answer.workers):
                 state.lose(worker)
-        for worker in lost & self._claims.keys():
-            self._claims.pop(worker).close()
 
     def _perform(self, actions: list[ValueAction]) -> None:
         for action in () if self.is_closed else actions:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from remote.calls import value_files
 from remote.calls.buffer_pool import allocate
 from remote.calls.pickling.inputs import Pickled
 from remote.calls.value_files import TemporaryFile, Whereabouts
+from remote.client.threads import activity
 from remote.client.values.owner import ValueOwner
 from remote.exceptions import ClusterError
 from remote.protocol.error_codes import Refusal
@@ -24,22 +26,30 @@ _UNREACHABLE_S = 30.0
 """How long to try workers that do not answer, although the master has not given up on them."""
 
 
+class ValueNotReady(Exception):
+    """A reader's deadline has passed while the value was being computed again, or its worker did not answer."""
+
+
 class ValueReader:
     """The methods block, and raise `ValueLostError` or `ClusterError`. Any thread but the I/O thread may call them."""
 
     def __init__(self, owner: ValueOwner, transfer: ValueTransfer) -> None:
         self._owner, self._transfer = owner, transfer
 
-    def pickle_of(self, key: str) -> Pickled:
-        """Return a private copy of the value's pickle, waiting if the value is being computed again."""
+    def pickle_of(self, key: str, deadline: float, calls: activity.Awaited) -> Pickled:
+        """Return a private copy of the value's pickle. The deadline ends waits, but no transfer that is under way."""
         while True:
-            found = self.await_whereabouts(key)
-            memory = self._contents(key, found)
+            if (found := self._owner.locate(key)) is None:
+                with activity.blocked((calls,), deadline):
+                    found = self.await_whereabouts(key, deadline)
+            memory = self._contents(key, found, deadline)
             if memory is not None and self._owner.note_read(key, found.id):
                 return value_files.pieces(memory, found.id)
 
-    def await_whereabouts(self, key: str) -> Whereabouts:
+    def await_whereabouts(self, key: str, deadline: float = math.inf) -> Whereabouts:
         while (found := self._owner.locate(key)) is None:
+            if time.monotonic() >= deadline:
+                raise ValueNotReady("its result was lost with a worker, and is being computed again")
             self._owner.await_change(_AGAIN_S)
         return found
 
@@ -63,7 +73,7 @@ class ValueReader:
         file, found = self._owner.files.get(key), self._owner.locate(key)
         return file if found and found.id == value_id else None
 
-    def _contents(self, key: str, found: Whereabouts) -> Any:
+    def _contents(self, key: str, found: Whereabouts, deadline: float) -> Any:
         def read_from(worker: WorkerSpec) -> Any:
             if (fd := self._transfer.open(worker, found.id)) is not None:
                 try:
@@ -80,9 +90,11 @@ class ValueReader:
 
         if file := self._own_file(key, found.id):
             return value_files.contents(file.fd, found.size)
-        return self._from_a_holder(key, found.id, read_from)
+        return self._from_a_holder(key, found.id, read_from, deadline)
 
-    def _from_a_holder(self, key: str, value_id: str, read_from: Callable[[WorkerSpec], T]) -> T | None:
+    def _from_a_holder(
+        self, key: str, value_id: str, read_from: Callable[[WorkerSpec], T], deadline: float = math.inf
+    ) -> T | None:
         """Return None once no worker has this computation of the value."""
         failing_since = None
         while (found := self._owner.locate(key)) and found.id == value_id and found.workers:
@@ -97,5 +109,7 @@ class ValueReader:
                     if time.monotonic() - failing_since > _UNREACHABLE_S:
                         raise ClusterError(f"a shared value cannot be read: {error}") from None
                     self._owner.suspect(worker.id)
+            if failing_since and time.monotonic() >= deadline:
+                raise ValueNotReady("the worker that holds its result does not answer")
             time.sleep(_AGAIN_S)
         return None

@@ -12,6 +12,7 @@ from remote.calls import value_files
 from remote.calls.pickling.inputs import Pickled, SharedInput
 from remote.calls.pickling.values import Payload
 from remote.calls.value_files import StoredResult
+from remote.client.threads.activity import Awaited
 from remote.client.threads.task_thread import TaskThread
 from remote.client.values.moving import ValueMover
 from remote.client.values.owner import ValueOwner
@@ -19,6 +20,7 @@ from remote.client.values.reading import ValueReader
 from remote.exceptions import ClusterError
 from remote.protocol.records import WorkerSpec
 from remote.shipping.state.pickling import Needs, needs_of
+from remote.system import host
 from remote.system.shared_memory import Segment
 
 _LISTED_S = 5.0
@@ -37,9 +39,10 @@ class SharedValue:
     def __del__(self) -> None:
         self._values.owner.free_soon(self.key)
 
-    def read(self) -> Pickled:
+    def read(self, deadline: float, calls: Awaited) -> Pickled:
+        """`calls` are those of the function that would compute the value again, which may need this job's CPUs."""
         self._values.owner.check_usable(self.title)
-        return self._values.reader.pickle_of(self.key)
+        return self._values.reader.pickle_of(self.key, deadline, calls)
 
     def as_input(self, may_wait: bool) -> SharedInput:
         """Raises `ClusterError` or `ValueLostError` if no call can have the value."""
@@ -138,7 +141,7 @@ class OwnedValues:
     def _workers_here(self) -> list[WorkerSpec]:
         listed_at, workers = self._local_workers
         if time.monotonic() > listed_at + _LISTED_S:
-            workers = list(filter(is_on_this_machine, self.owner.list_workers()))
+            workers = list(filter(is_on_this_machine, self.owner.list_workers(host.machine_id())))
             self._local_workers = time.monotonic(), workers
         return workers
 

@@ -112,10 +112,14 @@ class ValueState:
         return True
 
     def lose(self, worker: str, value_ids: Iterable[str] | None = None) -> None:
-        """These copies are gone or, without `value_ids`, all those on the worker."""
+        """These copies are gone or, without `value_ids`, all those on the worker.
+
+        They are released all the same, since a worker that was only cut off returns with them.
+        """
         there = self.on_worker.get(worker, {})
-        for value in [there[each] for each in (there if value_ids is None else value_ids) if each in there]:
+        for value in filter(None, map(there.get, list(there if value_ids is None else value_ids))):
             spec = self._drop_copy(value, worker)
+            self._actions.append(ReleaseCopy(spec, value.id))
             if value.holders or value.is_here:
                 continue
             value.loss = f"worker {spec.id} on {spec.hostname}"

@@ -6,7 +6,8 @@ That is an ordinary Python function, so pickle finds it by name, and it travels 
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from remote.options import actor_options as opts
@@ -22,6 +23,8 @@ Q = ParamSpec("Q")
 T = TypeVar("T")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
+F_co = TypeVar("F_co", covariant=True)
+_Input = Future[Any] | Sequence[Future[Any]] | Mapping[Any, Future[Any]]
 
 _FOR_ACTORS = {
     "wait": "a call always gives a future",
@@ -36,14 +39,26 @@ class FunctionOptions(opts.Options, total=False):
     retries: int
 
 
-class RemoteFunction(Protocol[P, R_co, T]):
+class _TakingInputs(Protocol[P, F_co]):
+    """No type can say that any parameter may be a future, so the arguments of a call that has one are not checked."""
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> F_co: ...
+    @overload
+    def __call__(self, first: _Input, /, *args: Any, **kwargs: Any) -> F_co: ...
+    @overload
+    def __call__(self, first: Any, second: _Input, /, *args: Any, **kwargs: Any) -> F_co: ...
+    @overload
+    def __call__(self, first: Any, second: Any, third: _Input, /, *args: Any, **kwargs: Any) -> F_co: ...
+
+
+class RemoteFunction(_TakingInputs[P, FunctionFuture[T]], Protocol[P, R_co, T]):
     """What a type checker sees of a remote function. The plain function returns `R_co`, and its future gives `T`."""
 
     __name__: str
 
     @property
     def _original(self) -> Callable[P, R_co]: ...
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> FunctionFuture[T]: ...
     def options(self, **options: Unpack[FunctionOptions]) -> Self: ...
     @overload
     def map(
@@ -61,14 +76,13 @@ class RemoteFunction(Protocol[P, R_co, T]):
     ) -> Callable[Q, FunctionFuture[T]]: ...
 
 
-class RemoteGenerator(Protocol[P, R_co, T]):
+class RemoteGenerator(_TakingInputs[P, GeneratorFuture[T]], Protocol[P, R_co, T]):
     """What a type checker sees of a remote generator function, which yields `T`."""
 
     __name__: str
 
     @property
     def _original(self) -> Callable[P, R_co]: ...
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> GeneratorFuture[T]: ...
     def options(self, **options: Unpack[FunctionOptions]) -> Self: ...
 
 

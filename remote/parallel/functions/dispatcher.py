@@ -18,6 +18,7 @@ from remote.calls.pickling import errors
 from remote.client.actor_definition import ActorDefinition
 from remote.client.futures import ErrorFactory
 from remote.client.output import notice
+from remote.client.threads.interrupts import uninterrupted
 from remote.exceptions import ActorDiedError, ResourceError
 from remote.options import actor_options as opts
 from remote.parallel.functions import locality
@@ -84,7 +85,7 @@ class FunctionDispatcher(Dispatcher):
                 calls.queue.append(item)
                 self.wake()
                 return True
-        calls.queue_when_ready(item)
+        uninterrupted(calls.queue_when_ready, item)
         return True
 
     def enqueue(self, calls: FunctionCalls, item: WorkItem) -> bool:

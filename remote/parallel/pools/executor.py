@@ -19,7 +19,6 @@ from remote.client.inputs import ArgumentPickler
 from remote.client.noted_waits import noted_future
 from remote.client.payloads import pickled, view_for, with_results
 from remote.client.threads.waiting import deadline_after
-from remote.exceptions import RemoteError
 from remote.options import actor_options as opts
 from remote.parallel import arguments
 from remote.parallel.pools.dispatcher import Dispatcher, capacity
@@ -103,7 +102,7 @@ class Executor(concurrent.futures.Executor):
             payload = with_results(_name_of(fn), payload, for_pool=True)
             item = ExecutorCall(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
             item.function_name = name
-        except (RemoteError, concurrent.futures.CancelledError) as error:  # such as that of a future among `args`
+        except Exception as error:  # The call cannot be pickled, or its input has failed.
             future.set_exception(error)
             return future
         with self._lock:

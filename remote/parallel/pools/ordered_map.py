@@ -22,7 +22,6 @@ from remote.client.futures import ErrorFactory
 from remote.client.output import progress_bar
 from remote.client.payloads import pickle_arguments, view_for, with_results
 from remote.client.threads import activity
-from remote.exceptions import RemoteError
 from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue, load, noted
 from remote.resources import MIB
 from remote.shipping.state.pickling import needs_of
@@ -83,7 +82,7 @@ class OrderedMap(WorkQueue):
                         needs = self._needs | needs_of(payload)
                         self._view, self._needs = view_for(self._tracker, method, needs), needs
                 item = WorkItem(self._pulled, payload, self._view)
-            except (RemoteError, CancelledError) as error:  # The item cannot be pickled, or its input has failed.
+            except Exception as error:  # The item cannot be pickled, or its input has failed.
                 unsent = noted(error, item_note(self._pulled, args))
                 self._arrivals.put(([self._pulled], [ErrorFactory(lambda unsent=unsent: unsent)]))  # type: ignore[misc]
             else:

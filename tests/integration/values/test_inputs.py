@@ -3,6 +3,8 @@
 import concurrent.futures as standard
 import dataclasses
 import gc
+import pickle
+import signal
 import threading
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 
 import remote
 from remote.client import connect
+from remote.client.inputs import Inputs
 from remote.exceptions import FutureObjectEmpty, RemoteSerializeError
 from remote.protocol import messages as m
 from tests.support.probe import LazyProbe, Probe, hold, reached
@@ -179,7 +182,45 @@ def test_a_process_that_reads_a_value_again_gets_it_unchanged_and_apart_from_wha
     assert probe.run(spoil._original, data) == LARGE and probe.seen[0].sum() == LARGE
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_call_that_is_given_an_actor_waits_for_the_inputs_of_its_constructor(fails):
+    keeper = Keeper(later := standard.Future())
+    answer = LazyProbe().run(lambda keeper: keeper.get().get(), keeper)
+    assert not (remote.wait([answer], timeout=0.3)[0] or live_jobs("Keeper"))
+    later.set_exception(KeyError()) if fails else later.set_result(1)
+    assert isinstance(answer.exception(), KeyError) if fails else answer.get() == 1
+    remote.destroy(keeper)
+
+
+def test_an_actor_that_waits_for_its_inputs_can_be_found_from_a_pickle_of_its_handle():
+    keeper = Keeper(later := standard.Future())
+    answer = LazyProbe().run(lambda pickled: pickle.loads(pickled).get().get(), pickle.dumps(keeper))
+    assert not remote.wait([answer], timeout=0.3)[0]
+    later.set_result(1)
+    assert answer.get() == 1
+    remote.destroy(keeper)
+
+
+def test_the_error_of_a_standard_future_fails_only_the_item_that_has_it():
+    failed = standard.Future()
+    failed.set_exception(KeyError())
+    assert [type(each) for each in echo.map([failed, 1], return_exceptions=True)] == [KeyError, int]
+    with remote.Executor(1) as executor:
+        assert isinstance(executor.submit(abs, failed).exception(), KeyError)
+
+
+def test_ctrl_c_while_a_call_is_being_held_does_not_stop_later_calls(monkeypatch):
+    probe, when_ready = LazyProbe(), Inputs.when_ready
+    monkeypatch.setattr(Inputs, "when_ready", lambda *args: signal.raise_signal(signal.SIGINT) or when_ready(*args))
+    with pytest.raises(KeyboardInterrupt):
+        probe.echo(remote.put(1))
+    assert probe.echo(2).get(timeout=30) == 2
+
+
 def test_bad_input_is_refused():
+    captured = echo(1)
+    with pytest.raises(RemoteSerializeError, match="uses the variable 'captured', but a future can be sent only as"):
+        remote.remote_function(lambda: captured.get())()
     with pytest.raises(TypeError, match="got a future"):
         remote.put(echo(1))
     with pytest.raises(RemoteSerializeError, match="only as an argument"):

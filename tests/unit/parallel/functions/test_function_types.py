@@ -35,10 +35,12 @@ async def main() -> None:
     assert_type(bare.map(["a"], return_exceptions=True), list[str | Exception])
     assert_type(later(1).result(), float)
     assert_type(list(count(3)), list[int])
+    assert_type(bare("a", remote.put(2)).get(), str)
+    assert_type(list(count([bare(bare("a"))])), list[int])
     assert_type(Model().score(1).get(), float)
     Model().score.map([1])  # type: ignore[attr-defined]
-    bare(1)  # type: ignore[arg-type]
-    later.options(retries=1)()  # type: ignore[call-arg]
+    bare(1)  # type: ignore[call-overload]
+    later.options(retries=1)()  # type: ignore[call-overload]
     bare.options(retries="many")  # type: ignore[arg-type]
 """
 
