@@ -26,7 +26,7 @@ class WorkerAccess:
         """Return the address that this process uses or, if that is loopback, the one that the master publishes."""
         if not is_loopback_name(self._access.address):
             return self._access.address
-        return Address.parse(self._master.ask(m.GetStatus(0, 0, 0), m.Status).cluster.address)
+        return Address.parse(self._master.ask(m.GetStatus(0, 0, 0, workers=False), m.Status).cluster.address)
 
     def new_token(self, name: str) -> str:
         """Return a worker token that lasts until the cluster is stopped. It replaces an earlier one of that name."""

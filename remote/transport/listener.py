@@ -20,7 +20,7 @@ from remote.transport.sockets import NOBLOCK, SEND_MORE
 
 log = logging.getLogger(__name__)
 
-_BATCH = 300
+_BATCH = 150
 _BATCH_S = 0.01
 """The event loop gets its turn after this many messages or connections, or after reading for this long."""
 _PROBE_DELAYS_S = (0.005, 0.05, 0.25, 2.0)

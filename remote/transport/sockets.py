@@ -35,6 +35,7 @@ HANDSHAKE_TIMEOUT_S = 30
 # These are the compiled methods, without the slower Python wrappers that pyzmq puts around them.
 send, receive = zmq.backend.Socket.send, zmq.backend.Socket.recv
 
+_READ_AT_ONCE = 200  # Thousands of peers can come or go together, and must not hold up the event loop.
 _monitor_ids = itertools.count()
 
 
@@ -106,8 +107,11 @@ class SocketReader:
         loop.soon(self._drain)  # The descriptor signals only changes, and any use of the socket can consume a signal.
 
     def _drain(self) -> None:
-        while not self._socket.closed and self._socket.get(EVENTS) & POLLIN:  # type: ignore[operator]
+        for _ in range(_READ_AT_ONCE):
+            if self._socket.closed or not self._socket.get(EVENTS) & POLLIN:  # type: ignore[operator]
+                return
             self._on_message(self._socket.recv_multipart())
+        self._loop.soon(self._drain)
 
     def close(self) -> None:
         self._loop.unwatch(self._socket.fileno())

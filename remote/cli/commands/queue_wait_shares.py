@@ -80,7 +80,7 @@ def wait(jobs: tuple[str, ...], address: Address | None) -> None:
 def shares(address: Address | None, as_json: bool) -> None:
     """Show each user's recent use, least first, and who goes next."""
     with master_at(address) as master:
-        users = master.ask(m.GetStatus(queued=0, ended=0, running=0), m.Status).cluster.shares
+        users = master.ask(m.GetStatus(queued=0, ended=0, running=0, workers=False), m.Status).cluster.shares
     if as_json:
         print_json(users)
     elif users:

@@ -42,7 +42,7 @@ class Inviter(NamedTuple):
         if welcome.role != "owner":
             raise ClusterError("only the cluster's owner invites machines, since each gets a token")
         with Session.with_master(access.address, access.token) as master:
-            published = Address.parse(master.ask(m.GetStatus(0, 0, 0), m.Status).cluster.address)
+            published = Address.parse(master.ask(m.GetStatus(0, 0, 0, workers=False), m.Status).cluster.address)
         if host.is_loopback(published.host):
             raise ClusterError(
                 f"the master listens only on {published}, where no other machine can reach it. "

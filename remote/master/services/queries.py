@@ -1,10 +1,13 @@
 """Answers the questions that users and the monitor ask about the cluster."""
 
+import math
+
 from remote.master.services import monitor_keys, turns, views
 from remote.master.state.accounts import Requester
 from remote.master.state.cluster_state import ClusterState
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
+from remote.protocol.records import WorkerSpec
 
 
 def answer(cluster: ClusterState, caller: Requester, message: m.Message) -> m.Message | None:
@@ -28,10 +31,16 @@ def answer(cluster: ClusterState, caller: Requester, message: m.Message) -> m.Me
         case m.GetJobs():
             return m.JobViews(views.job_views(filter(None, map(jobs.get, message.ids)), jobs, caller))
         case m.GetWorkers():
-            named = cluster.workers.values() if message.ids is None else map(cluster.workers.get, message.ids)
-            return m.Workers([each.spec for each in named if each and message.machine in (None, each.spec.machine)])
+            return m.Workers(_workers(cluster, message))
         case m.GetMonitorKey():
             return monitor_keys.give_key(cluster.accounts, caller)
         case m.GetViewers():
             return monitor_keys.list_viewers(cluster.accounts, caller)
     raise Refusal("invalid", f"the master takes no {type(message).__name__} message")
+
+
+def _workers(cluster: ClusterState, query: m.GetWorkers) -> list[WorkerSpec]:
+    named = cluster.workers.values() if query.ids is None else map(cluster.workers.get, query.ids)
+    found = [worker.spec for worker in named if worker and query.machine in (None, worker.spec.machine)]
+    stride = math.ceil(len(found) / query.most) if query.most and found else 1
+    return found[int(cluster.journal.wall * 1000) % stride :: stride]

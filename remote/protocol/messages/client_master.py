@@ -159,6 +159,8 @@ class GetWorkers(Message):
 
     ids: Annotated[list[Id], msgspec.Meta(max_length=limits.JOBS_PER_MESSAGE)] | None = None
     machine: Label | None = None
+    most: Annotated[int, msgspec.Meta(ge=1, le=1 << 30)] | None = None
+    """Of more workers than this, the answer has a sample that differs from time to time."""
 
 
 class Workers(Message):

@@ -233,6 +233,21 @@ def test_a_killed_worker_shows_as_dead_and_a_killed_master_as_down_until_it_is_b
     assert len(machine.daemons("monitor")) == 1
 
 
+def test_workers_that_are_too_many_to_draw_are_counted_and_can_be_found(machine, visit):
+    machine.start("--cpu_num", 0, "--worker_timeout", 120, monitor=True)
+    with Crowd(machine.address, machine.token()) as crowd:
+        for number in range(1, 204):
+            crowd.add_worker(f"node-{number}", cpus=1)
+        page = visit(Visitor.of(machine), "#/workers")
+        expect(page.get_by_text("Search to find the other 3 workers.")).to_be_visible()
+        expect(page.locator("article")).to_have_count(200)
+        page.get_by_role("searchbox").fill("node-203")
+        expect(page.locator("article h2")).to_have_text(["node-203"])
+        page.get_by_role("link", name="Overview").click()
+        expect(page.locator(".tiles a")).to_have_count(203)
+        expect(page.locator(".tiles small")).to_have_text("each fills as it is booked")
+
+
 def test_a_hundred_workers_and_five_thousand_jobs_can_be_searched_filtered_and_sorted(machine, visit):
     machine.start("--cpu_num", 0, "--worker_timeout", 120, monitor=True)
     visitor = Visitor.of(machine)

@@ -99,6 +99,16 @@ def test_workers_are_listed_by_id_or_by_machine(rig):
     assert ["".join(spec.id for spec in rig.owner.ask(each).workers) for each in questions] == ["abc", "c", "", "ac"]
 
 
+def test_samples_of_the_workers_cover_them_all_in_time(rig):
+    fill(rig, workers=7, jobs=0)
+    samples = []
+    for _ in range(3):
+        rig.stall(1)
+        samples.append([spec.id for spec in rig.owner.ask(m.GetWorkers(most=3)).workers])
+    assert sorted(samples) == [["w0", "w3", "w6"], ["w1", "w4"], ["w2", "w5"]]
+    assert len(rig.owner.ask(m.GetWorkers(most=7)).workers) == 7
+
+
 def test_a_turn_names_the_jobs_of_a_user_who_has_used_less(rig):
     rig.worker(cpu=3)
     ann, bob = rig.member("ann").attach("a"), rig.member("bob").attach("b")

@@ -19,6 +19,8 @@ const EVENTS = {
 };
 const RECENT_DEATH_S = 3600;
 const SHARED_CARDS_LISTED = 8;
+const TILES_DRAWN = 1000;
+const TROUBLES_LISTED = 200;
 
 export function overview(view) {
   const pointer = {
@@ -121,8 +123,10 @@ function workers({ workers, address, now }) {
   return panel("Workers", h("a", { href: "#/workers" }, `${number(ready.length)} ready`),
     !alive.length && howToJoin(address),
     shown.length > 0 && h("div.tiles", { key: "tiles", "aria-hidden": "true" },
-      shown.toSorted(byHost).map(tile), h("small.quiet", "each fills as it is booked")),
-    items.length ? list(items) : alive.length > 0 && empty("All is well."));
+      shown.slice(0, TILES_DRAWN).sort(byHost).map(tile),
+      h("small.quiet", "each fills as it is booked", shown.length > TILES_DRAWN && `; ${number(TILES_DRAWN)} of ${number(shown.length)} are shown`)),
+    items.length ? list(items.slice(0, TROUBLES_LISTED)) : alive.length > 0 && empty("All is well."),
+    items.length > TROUBLES_LISTED && empty(h("a", { href: "#/workers?show=trouble" }, `and ${number(items.length - TROUBLES_LISTED)} more`)));
 }
 
 function troubles(workers, now) {

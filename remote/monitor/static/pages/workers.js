@@ -18,6 +18,7 @@ const FILTERS = [
   ["trouble", "Needs a look", ({ state, cards }) => !["ready", "left"].includes(state) || cards.some(needsALook)],
 ];
 const rank = ({ state, cards }) => (state === "left" ? 3 : state !== "ready" ? 0 : cards.length ? 1 : 2);
+const WORKERS_DRAWN = 200;
 const NATURAL = new Intl.Collator("en", { numeric: true });
 
 export const byHost = (a, b) => NATURAL.compare(a.hostname, b.hostname);
@@ -32,7 +33,9 @@ export function workers(view) {
       heading("Workers"),
       h("div.tools", { key: "tools" }, search(view, "Search hosts, GPUs and users"),
         choices(view, "show", FILTERS.map(([name, label, test]) => [name, label, number(found.filter(test).length)]))),
-      shown.map((worker) => machine(worker, now)),
+      shown.slice(0, WORKERS_DRAWN).map((worker) => machine(worker, now)),
+      shown.length > WORKERS_DRAWN &&
+        h("div.panel", { key: "rest" }, empty(`Search to find the other ${count(shown.length - WORKERS_DRAWN, "worker")}.`)),
       !shown.length && h("div.panel", any ? empty("No worker matches.") : howToJoin(address)),
     ];
   }
