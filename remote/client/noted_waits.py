@@ -26,17 +26,18 @@ class _NotedEvent(threading.Event):
 class WaiterList(list[Any]):
     """A future's `_waiters`. It gives each waiter an event whose wait counts as being blocked on the future's jobs."""
 
-    __slots__ = ("_awaited",)
+    __slots__ = ("awaited",)
 
     def __init__(self, awaited: activity.Awaited) -> None:
-        self._awaited = awaited
+        self.awaited: activity.Awaited | None = awaited
+        """It is None once the future is known to be done."""
 
     def append(self, waiter: Any) -> None:
         # The standard functions hold the locks of all their futures here, so nobody uses the event yet.
         if type(waiter.event) is threading.Event and not waiter.event.is_set():
             waiter.event = _NotedEvent()
-        if isinstance(waiter.event, _NotedEvent):
-            waiter.event.awaited.add(self._awaited)
+        if self.awaited and isinstance(waiter.event, _NotedEvent):
+            waiter.event.awaited.add(self.awaited)
         super().append(waiter)
 
 

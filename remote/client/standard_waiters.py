@@ -38,7 +38,7 @@ class StandardWaiters:
     __enter__, __exit__ = acquire, release
 
     def finish(self, future: object, notification: Notification) -> None:
-        self._ending = future, notification
+        self._ending, self.waiters.awaited = (future, notification), None
         self._notify()
 
     def _notify(self) -> None:

@@ -79,14 +79,14 @@ def test_every_kind_of_wait_lends_and_a_function_recurses_on_one_cpu(machine):
             async def main():
                 return await one() + compute()
 
-            return total + asyncio.run(main()) + len(concurrent.futures.wait([one()]).done)
+            return total + asyncio.run(main()) + len(concurrent.futures.wait([one(), remote.put(0)]).done)
 
         remote.connect(cpu_num=1)
         with remote.Executor() as outer:
             print(outer.submit(nested).result())
         print(fib(5).get())
     """
-    assert machine.script(PRELUDE + source).stdout == "17\n5\n"
+    assert machine.script(PRELUDE + source).stdout == "18\n5\n"
 
 
 def test_a_notebook_cell_runs_again_and_its_new_actors_end_up_with_cpus_of_their_own(machine):
