@@ -81,6 +81,26 @@ def test_real_environments_give_the_same_under_vector_wrappers(client, name, mod
     assert not client.actor_num
 
 
+class Careless(gymnasium.ObservationWrapper):
+    """Gives lists and doubles for a space of floats, or else an observation of the wrong shape."""
+
+    is_cut = False
+
+    def observation(self, observation):
+        if self.is_cut:
+            return observation[:1]
+        return observation.tolist() if observation[0] > 0 else observation.astype(float)
+
+
+def test_observations_are_converted_or_refused_as_gymnasium_does_in_spaces_of_our_own(client):
+    env_fns, mode = [lambda: Careless(Echo())] * 4, (spaces.Box(-5, 5, (4, 2)), spaces.Box(-5, 5, (2,)))
+    with remote.VectorEnv(env_fns, actors=2, observation_mode=mode) as envs:
+        play_alike(envs, SyncVectorEnv(env_fns, observation_mode=mode))
+        envs.set_attr("is_cut", [False, False, True, True])
+        with pytest.raises(ValueError, match=r"(?s)shape.*environments 2 to 3"):
+            envs.step(ACTIONS)
+
+
 def test_the_rest_of_the_interface_agrees_and_bad_input_changes_nothing(client):
     env_fns = [lambda n=n: Echo(n, spaces.Box(0, n + 1, (2,))) for n in range(4)]
     theirs = SyncVectorEnv(env_fns, observation_mode="different")

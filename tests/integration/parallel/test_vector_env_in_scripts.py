@@ -36,6 +36,18 @@ def test_a_scripts_own_environment_runs_on_two_other_hosts(tmp_path):
     assert result.stdout == "left left right right\n"
 
 
+def test_a_program_that_ends_closes_its_environments(machine):
+    machine.script("""
+        from pathlib import Path
+        import remote
+        from tests.support.environments import Echo
+
+        remote.connect()
+        envs = remote.VectorEnv([lambda n=n: Echo(n, closes_in=Path.cwd()) for n in range(2)], actors=1)
+    """)
+    assert len(list(machine.project.glob("*.closed"))) == 2 and machine.processes() == []
+
+
 def test_without_gymnasium_only_making_one_fails(machine):
     result = machine.script("""
         import sys
