@@ -217,8 +217,10 @@ def _tidy(job: _Job) -> None:
     with contextlib.suppress(OSError):
         if job.bundle:
             bundle.remove_unchanged(Path(os.fsdecode(job.bundle)), Path(os.fsdecode(job.folder)))
+    folder = os.path.dirname(os.fsdecode(job.claim))
     with contextlib.suppress(OSError):
-        job_outputs.prune_mirror(Path(os.fsdecode(job.claim)).parent, lambda: os.path.exists(job.claim))
+        if os.path.isdir(f"{folder}/mirror"):
+            job_outputs.prune_mirror(Path(folder), lambda: os.path.exists(job.claim))
 
 
 def _worker_is_dead(worker: socket.socket) -> bool:

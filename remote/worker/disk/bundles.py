@@ -30,7 +30,7 @@ class Bundles:
         """Call `then` with an empty text once all the blobs are here, or else with the error."""
         for digest in digests:
             try:
-                os.utime(self.blobs.folder / digest)
+                os.utime(f"{self.blobs.folder}/{digest}")
             except OSError:  # If the cause is more than a missing file, the download reports it.
                 if digest not in self._waiting:
                     self._threads.submit(self._fetch, digest)

@@ -41,6 +41,22 @@ def storage_id(hostname: str, state_folder: Path) -> str:
     return hashlib.sha256(os.fsencode(f"{hostname}:{state_folder}")).hexdigest()[:16]
 
 
+def _make_folder(path: Path | str) -> bool:
+    """Return whether the folder is new. These two functions avoid `pathlib`, which would slow every job's start."""
+    try:
+        os.makedirs(path)
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise
+        return False
+    return True
+
+
+def _write(path: str, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+
+
 class JobFolders:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -48,35 +64,37 @@ class JobFolders:
         """Keeps an empty folder from being removed just as the job's next attempt claims it."""
 
     def claim(self, job: str, attempt: int) -> Path:
-        return self.root / job / f"claim.{attempt}"
+        return self.root.joinpath(job, f"claim.{attempt}")
 
     def create(self, job: str, attempt: int, user: str) -> Path:
         """Make and claim the folder. An earlier attempt that still runs under a stalled worker loses its claim."""
         folder = self.root / job
         with self._lock:
-            (folder / "files").mkdir(parents=True, exist_ok=True)
-            self._drop_claims(job)
-            self.claim(job, attempt).touch()
-        if self.user_of(job) != user:
-            (folder / "user").write_text(user, encoding="utf-8")
+            is_new = _make_folder(folder)
+            _make_folder(f"{folder}/files")
+            if not is_new:
+                self._drop_claims(job)
+            _write(f"{folder}/claim.{attempt}", b"")
+        if is_new or self.user_of(job) != user:
+            _write(f"{folder}/user", user.encode())
         return folder
 
     def close(self, job: str, attempt: int) -> None:
         """Drop the claim, which starts the time for `--keep`. A job that left no log and no file leaves no folder."""
         with contextlib.suppress(OSError):  # The claim was never made, the job removed it, or a later attempt has it.
-            self.claim(job, attempt).unlink()
+            os.unlink(f"{self.root}/{job}/claim.{attempt}")
             self._remove_if_empty(job)
 
     def _remove_if_empty(self, job: str) -> None:
         """Raise `OSError` if the job has files. The trees go first, since `rmdir` proves that they are empty."""
-        folder = self.root / job
+        folder = f"{self.root}/{job}"
         with self._lock:
             names = os.listdir(folder)
             if set(names) <= {*_TREES, *_METADATA}:
                 for name in (*_TREES, *_METADATA):
                     if name in names:
-                        (os.rmdir if name in _TREES else os.unlink)(folder / name)
-                folder.rmdir()
+                        (os.rmdir if name in _TREES else os.unlink)(f"{folder}/{name}")
+                os.rmdir(folder)
 
     def user_of(self, job: str) -> str | None:
         try:

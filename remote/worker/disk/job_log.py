@@ -48,6 +48,14 @@ def _whole_records(data: bytes | bytearray) -> int:
     return position
 
 
+def _starts_in(folder: Path) -> list[int]:
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return []
+    return sorted(int(name[4:]) for name in names if name.startswith("log.") and name[4:].isdecimal())
+
+
 class JobLog:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -55,7 +63,7 @@ class JobLog:
         self._segment_bytes = min(8 * MIB, self._head_bytes)
         self._tail_bytes = self._limit - self._head_bytes - self._segment_bytes
         """One file's size is left spare, since the head's last file may reach beyond `_head_bytes`."""
-        self._starts = sorted(int(path.suffix[1:]) for path in folder.glob("log.[0-9]*") if path.suffix[1:].isdecimal())
+        self._starts = _starts_in(folder)
         self.end = self._starts[-1] + self._path(self._starts[-1]).stat().st_size if self._starts else 0
         self._stored_end = self.end
         self._fd: int | None = None

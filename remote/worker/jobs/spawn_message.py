@@ -31,10 +31,10 @@ class JobContext(NamedTuple):
     bind_host: str
 
     def ipc_path(self, launch: Launch) -> bytes:
-        return os.fsencode(self.socket_folder / f"{launch.spec.id}.{launch.attempt}")
+        return os.fsencode(f"{self.socket_folder}/{launch.spec.id}.{launch.attempt}")
 
     def blob_path(self, digest: str | None) -> bytes:
-        return os.fsencode(self.folder / "bundles" / digest) if digest else b""
+        return os.fsencode(f"{self.folder}/bundles/{digest}") if digest else b""
 
 
 def granted_gpus(worker: WorkerSpec, launch: Launch) -> list[Gpu]:
