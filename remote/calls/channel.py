@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import partial
 
 import zmq
 
@@ -110,16 +109,21 @@ class CallerChannel:
 class ActorChannel:
     """An actor's listening socket, which all its callers share. While `needs_poll` is set, call `next_sender`."""
 
-    def __init__(self, loop: EventLoop, admits: Callable[[bytes], bool], silence_s: float) -> None:
+    def __init__(self, loop: EventLoop) -> None:
+        """This is slow and needs to know nothing of the job, so it can be done before there is one."""
+        self._loop, self._silence_s = loop, 0.0
+        self.keys: set[bytes] = set()
+        """The keys of the callers that are admitted."""
         self._context = sockets.new_context(16)
-        self._authenticator = authentication.Authenticator(loop, self._context, admits)
-        self._socket = sockets.new_router(self._context, silence_s, FRAME_BYTES)
+        self._authenticator = authentication.Authenticator(loop, self._context, lambda key: key in self.keys)
+        self._socket = sockets.new_router(self._context, None, FRAME_BYTES)
         self.fd = self._socket.fileno()
         self.needs_poll = True
-        self._watch_connection = partial(DeadPeerWatch, loop, silence_s=silence_s)
         self._newest: DeadPeerWatch | None = None
 
-    def bind(self, ipc: bytes, host: str, ports: tuple[int, int], secret: bytes | None) -> int:
+    def bind(self, ipc: bytes, host: str, ports: tuple[int, int], secret: bytes | None, silence_s: float) -> int:
+        self._silence_s = silence_s
+        sockets.set_keepalive(self._socket, silence_s)
         authentication.secure(self._socket, None)
         self._socket.bind(f"ipc://{os.fsdecode(ipc)}")
         authentication.secure(self._socket, secret)
@@ -146,7 +150,7 @@ class ActorChannel:
             last = _recv(self._socket, NOBLOCK, False)
         if not with_key:
             return frame.buffer, b""
-        self._newest = self._watch_connection(frame.get(zmq.SRCFD))
+        self._newest = DeadPeerWatch(self._loop, frame.get(zmq.SRCFD), self._silence_s)
         return frame.buffer, authentication.key_of(frame)
 
     def set_newest_timeout(self, silence_s: float) -> None:

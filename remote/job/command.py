@@ -98,10 +98,11 @@ def run(
 
 
 def _move_in(spawn: job_messages.Spawn, program: job_messages.CommandProgram, held: contextlib.ExitStack) -> bytes:
-    is_free = _lock(spawn.folder, held)
-    if spawn.attempt > 1 and not (program.resumes and is_free):
-        _set_earlier_files_aside(spawn)
-        _lock(spawn.folder, held)
+    if spawn.bundle or not spawn.cwd:  # Any other command has no private folder.
+        is_free = _lock(spawn.folder, held)
+        if spawn.attempt > 1 and not (program.resumes and is_free):
+            _set_earlier_files_aside(spawn)
+            _lock(spawn.folder, held)
     if spawn.bundle:
         bundle.unpack(Path(os.fsdecode(spawn.bundle)), Path(os.fsdecode(spawn.folder)))
     folder = spawn.cwd or spawn.folder

@@ -115,7 +115,8 @@ def _keep_actor(
         job_messages.send(process.handover, job, fds)
     _close(fds)
     code, _ = _wait(process.pid, worker, signals, contained=False)
-    job_messages.send(worker, job_messages.Exited(code))
+    if code or _has_leftovers(job):
+        job_messages.send(worker, job_messages.Exited(code))
     _end_descendants()
     _tidy(job)
     _report_cleared(job, worker)
@@ -126,13 +127,27 @@ def _keep_command(spawn: job_messages.Spawn, worker: socket.socket, signals: _Si
     wait = functools.partial(_wait, worker=worker, signals=signals, contained=bool(contained))
     with contextlib.ExitStack() as held:
         code = command.run(spawn, worker, fds[0], fds[1], wait, held)
-        job_messages.send(worker, job_messages.Exited(code))
+        if code or contained or _has_leftovers(spawn):
+            job_messages.send(worker, job_messages.Exited(code))
         if contained:
             _remove_containers(contained.path)
         _end_descendants()
         _tidy(spawn)
     _report_cleared(spawn, worker)
     _close(fds)
+
+
+def _has_leftovers(job: _Job) -> bool:
+    """Return whether clearing the job may take a while, so that its end must be reported first."""
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return bool(job.bundle) or _has_mirror(job)
+    return True
+
+
+def _has_mirror(job: _Job) -> bool:
+    return os.path.isdir(os.path.dirname(job.claim) + b"/mirror")
 
 
 def _report_cleared(job: _Job, worker: socket.socket) -> None:
@@ -217,10 +232,9 @@ def _tidy(job: _Job) -> None:
     with contextlib.suppress(OSError):
         if job.bundle:
             bundle.remove_unchanged(Path(os.fsdecode(job.bundle)), Path(os.fsdecode(job.folder)))
-    folder = os.path.dirname(os.fsdecode(job.claim))
     with contextlib.suppress(OSError):
-        if os.path.isdir(f"{folder}/mirror"):
-            job_outputs.prune_mirror(Path(folder), lambda: os.path.exists(job.claim))
+        if _has_mirror(job):
+            job_outputs.prune_mirror(Path(os.fsdecode(job.claim)).parent, lambda: os.path.exists(job.claim))
 
 
 def _worker_is_dead(worker: socket.socket) -> bool:

@@ -131,7 +131,10 @@ class Exited(JobMessage):
 
 
 class Cleared(JobMessage):
-    """No descendant of the job is left, and the keeper can take another job."""
+    """No descendant of the job is left, and the keeper can take another job.
+
+    A job that exits with code 0 and leaves nothing to clear gets no `Exited`, which saves a report to the master.
+    """
 
 
 class Listening(JobMessage):

@@ -73,12 +73,17 @@ def new_socket(context: Context, kind: int, silence_s: float | None = None) -> S
     socket.set(zmq.RCVHWM, 0)
     socket.set(zmq.HANDSHAKE_IVL, HANDSHAKE_TIMEOUT_S * 1000)
     if silence_s is not None:
-        probe_s, count = keepalive(silence_s)
-        socket.set(zmq.TCP_KEEPALIVE, 1)
-        socket.set(zmq.TCP_KEEPALIVE_IDLE, probe_s)
-        socket.set(zmq.TCP_KEEPALIVE_INTVL, probe_s)
-        socket.set(zmq.TCP_KEEPALIVE_CNT, count)
+        set_keepalive(socket, silence_s)
     return socket
+
+
+def set_keepalive(socket: Socket, silence_s: float) -> None:
+    """This affects only the endpoints that are bound or connected afterwards."""
+    probe_s, count = keepalive(silence_s)
+    socket.set(zmq.TCP_KEEPALIVE, 1)
+    socket.set(zmq.TCP_KEEPALIVE_IDLE, probe_s)
+    socket.set(zmq.TCP_KEEPALIVE_INTVL, probe_s)
+    socket.set(zmq.TCP_KEEPALIVE_CNT, count)
 
 
 def ready_to_send(data: bytes | memoryview) -> zmq.Frame:
@@ -135,7 +140,7 @@ class SocketMonitor(SocketReader):
             super().close()
 
 
-def new_router(context: Context, silence_s: float, frame_bytes: int) -> Socket:
+def new_router(context: Context, silence_s: float | None, frame_bytes: int) -> Socket:
     socket = new_socket(context, zmq.ROUTER, silence_s)
     socket.set(zmq.ROUTER_MANDATORY, 1)
     socket.set(zmq.MAXMSGSIZE, frame_bytes)

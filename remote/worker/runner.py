@@ -186,7 +186,8 @@ class Runner:
             return
         self.starts.begin(process, "its process to start")
         launch, claim = process.launch, self.folders.claim(*process.id)
-        process.open_log(self.folders.create(*process.id, launch.user))
+        with_files = bool(launch.spec.bundle or not (launch.spec.command and launch.spec.cwd))
+        process.open_log(self.folders.create(*process.id, launch.user, with_files))
         spawn = spawn_message.build(launch, self.context, self._state, claim, self._keys(launch.user))
         if isinstance(process, CommandProcess):
             spawn_message.add_command(spawn, process, self.context, self._state.spec, self.engine)
@@ -234,7 +235,7 @@ class Runner:
         self._state.ended(process.id, ending)
         self._on_report(self._state.reports[process.id])
 
-    def on_gone(self, process: JobProcess) -> None:
+    def on_gone(self, process: JobProcess, ending: Ending | None) -> None:
         job = process.id[0]
         self._on_log(job)
         del self.processes[job]
@@ -244,7 +245,7 @@ class Runner:
         with contextlib.suppress(OSError):
             os.unlink(self.context.ipc_path(process.launch))
         self.folders.close(*process.id)
-        self._state.gone(process.id)
+        self._state.gone(process.id, ending)
         self._on_log(job)
         self._on_report(self._state.reports[process.id])
         self._start_unblocked()

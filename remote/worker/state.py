@@ -174,8 +174,9 @@ class WorkerState:
     def ended(self, attempt: AttemptId, ending: Ending) -> None:
         self._report(replace(self.reports[attempt], ending=ending))
 
-    def gone(self, attempt: AttemptId) -> None:
-        self._report(replace(self.reports[attempt], gone=True))
+    def gone(self, attempt: AttemptId, ending: Ending | None = None) -> None:
+        report = self.reports[attempt]
+        self._report(replace(report, ending=report.ending or ending, gone=True))
         self._resume_if_jobs_gone()
 
     def _launch(self, launch: m.Launch) -> None:

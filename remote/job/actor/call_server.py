@@ -45,13 +45,13 @@ _Ready = Sequence[tuple[int, int]]
 
 
 class CallServer:
-    def __init__(self, loop: EventLoop, spawn: job_messages.Spawn) -> None:
+    def __init__(self, loop: EventLoop, channel: ActorChannel, spawn: job_messages.Spawn) -> None:
         self._loop, self._greeting = loop, f"{spawn.job}/{spawn.attempt}"
-        self._keys, self._client_timeout_s = set(spawn.keys), spawn.settings.client_timeout_s
+        self._client_timeout_s = spawn.settings.client_timeout_s
         self._ports = spawn.ports
-        self._channel = ActorChannel(loop, lambda key: key in self._keys, spawn.settings.connection_timeout_s)
+        self._channel, channel.keys = channel, set(spawn.keys)
         secret = spawn.listener_secret if spawn.settings.encrypted else None
-        self.port = self._channel.bind(spawn.ipc, spawn.bind_host, spawn.ports, secret)
+        self.port = channel.bind(spawn.ipc, spawn.bind_host, spawn.ports, secret, spawn.settings.connection_timeout_s)
         self._lock = threading.RLock()
         self._callers: dict[bytes, Caller] = {}
         self._calls: deque[Call] = deque()
@@ -188,8 +188,8 @@ class CallServer:
 
     def admit(self, keys: list[bytes]) -> None:
         with self._lock:
-            self._keys = set(keys)
-            for caller in [caller for caller in self._callers.values() if caller.key not in self._keys]:
+            self._channel.keys = set(keys)
+            for caller in [caller for caller in self._callers.values() if caller.key not in self._channel.keys]:
                 self._reject(caller, "wrong token: it has been revoked")
             self._service()
 
@@ -336,7 +336,7 @@ class CallServer:
 
     def _greet(self, caller: Caller, record: CallRecord) -> None:
         greeting, _, name = record.name.partition(" ")
-        if record.kind != s.HELLO or greeting != self._greeting or not name or caller.key not in self._keys:
+        if record.kind != s.HELLO or greeting != self._greeting or not name or caller.key not in self._channel.keys:
             raise BadMessage("this is not the actor that was asked for")
         for earlier in [other for other in self._callers.values() if other.name == name]:
             # The caller was told that its old connection's calls failed, so they must not run after its new ones.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import faulthandler
 import io
@@ -15,6 +16,7 @@ import types
 from pathlib import Path
 from typing import Any, NoReturn
 
+from remote.calls.channel import ActorChannel
 from remote.calls.pickling import definitions
 from remote.client import actors, broadcasting, gathering, hosted_actor, progress  # noqa: F401 - imported once for all jobs
 from remote.exceptions import ClusterError
@@ -40,15 +42,19 @@ _LONGEST_GRACE_S = 30 * 86400.0
 
 def run(keeper: socket.socket) -> NoReturn:
     """Do what needs no knowledge of the job, then wait for the keeper to hand one over, and run it."""
-    loop = EventLoop()
+    loop, channel = EventLoop(), None
+    with contextlib.suppress(Exception):  # The job tries again, and can then report the error.
+        channel = ActorChannel(loop)
+    _replace_main_module()
     fds: list[int] = []
     with keeper:
         if job_messages.receive(keeper, fds) is None:
             os._exit(1)
-    _run_job(loop, *fds)
+    _run_job(loop, channel, fds)
 
 
-def _run_job(loop: EventLoop, stdout: int, stderr: int, control_fd: int, gauge_fd: int, stacks_fd: int) -> NoReturn:
+def _run_job(loop: EventLoop, channel: ActorChannel | None, fds: list[int]) -> NoReturn:
+    stdout, stderr, control_fd, gauge_fd, stacks_fd = fds
     _redirect_output(stdout, stderr)
     for fd in (control_fd, gauge_fd, stacks_fd):
         os.set_inheritable(fd, False)
@@ -59,7 +65,7 @@ def _run_job(loop: EventLoop, stdout: int, stderr: int, control_fd: int, gauge_f
     stacks.write_on_signal(stacks_fd)
     _take_identity(spawn)
     try:
-        call_server = CallServer(loop, spawn)
+        call_server = CallServer(loop, channel or ActorChannel(loop), spawn)
         job_messages.send(control, job_messages.Listening(os.getpid(), call_server.port))
         loop.watch(control_fd, lambda: _read_worker_note(control, loop, call_server))
         io_thread = threading.Thread(target=_run_io_thread, args=(loop,), name="xparl-io", daemon=True)
@@ -132,13 +138,16 @@ def _redirect_output(stdout: int, stderr: int) -> None:
 
 
 def _take_identity(spawn: job_messages.Spawn) -> None:
-    """Replace the variables, the arguments and the `__main__` that were inherited from the template."""
+    """Replace the variables and the arguments that were inherited from the template."""
     for name, value in spawn.env:
         os.environb[name] = value
     hosted_actor.hosted = spawn.job, os.getpid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = [spawn.label]
-    # Plain pickle, as in a process pool, looks a script's functions up by name in `__main__`.
+
+
+def _replace_main_module() -> None:
+    """Plain pickle, as in a process pool, looks a script's functions up by name in `__main__`."""
     script = types.ModuleType("__main__")
     vars(script)["__getattr__"] = _script_object
     sys.modules["remote.job.template"], sys.modules["__main__"] = sys.modules["__main__"], script

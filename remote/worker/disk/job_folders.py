@@ -3,7 +3,7 @@
 ID/user       whose job it is
 ID/claim.N    is there while attempt N runs; the folder's own time is when the job last ran or was fetched
 ID/log.*      see `job_log`
-ID/files/     the job's private working folder
+ID/files/     the job's private working folder, unless it is a command that runs elsewhere and ships nothing
 ID/mirror/    a far actor's copy of its client's folders, by their absolute paths
 ID/cwd        that client's working folder
 ID/receipts   see `files.receipts`
@@ -66,12 +66,13 @@ class JobFolders:
     def claim(self, job: str, attempt: int) -> Path:
         return self.root.joinpath(job, f"claim.{attempt}")
 
-    def create(self, job: str, attempt: int, user: str) -> Path:
+    def create(self, job: str, attempt: int, user: str, with_files: bool = True) -> Path:
         """Make and claim the folder. An earlier attempt that still runs under a stalled worker loses its claim."""
         folder = self.root / job
         with self._lock:
             is_new = _make_folder(folder)
-            _make_folder(f"{folder}/files")
+            if with_files:
+                _make_folder(f"{folder}/files")
             if not is_new:
                 self._drop_claims(job)
             _write(f"{folder}/claim.{attempt}", b"")

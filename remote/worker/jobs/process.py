@@ -48,7 +48,8 @@ class Observer(Protocol):
 
     def on_ended(self, process: JobProcess, ending: Ending) -> None: ...
 
-    def on_gone(self, process: JobProcess) -> None: ...
+    def on_gone(self, process: JobProcess, ending: Ending | None) -> None:
+        """An `ending` is given if the job ended and went at once, so that `on_ended` was not called."""
 
     def on_keeper_lost(self, process: JobProcess) -> None:
         """The job's processes are now the worker's children. Call `process.finish` once they have ended."""
@@ -70,6 +71,7 @@ class JobProcess:
         """How long to delay the report of a death by SIGTERM, in case the worker is about to get the signal too."""
         self._known_ending: Ending | None = None
         """Why the job is ending, if that is known before it exits. The first reason given stays."""
+        self._unreported_ending: Ending | None = None
         self._keeper: Keeper | None = None
         self._was_told_to_end = False
         """Such a keeper exits after the job."""
@@ -198,6 +200,7 @@ class JobProcess:
             self._on_exit(message.code)
         elif isinstance(message, job_messages.Cleared):
             self._release_keeper(is_reusable=not self._was_told_to_end)
+            self._unreported_ending = None if self.ended else self._settle_ending(0)
             self.finish()
         elif message:
             self._on_job_message(message)
@@ -257,8 +260,10 @@ class JobProcess:
                     break
 
     def _end(self, code: int | None) -> None:
-        if self.ended:
-            return
+        if not self.ended:
+            self._observer.on_ended(self, self._settle_ending(code))
+
+    def _settle_ending(self, code: int | None) -> Ending:
         self._drain()
         self.ended = True
         ending = self._known_ending or self._ending_for(code or 0)
@@ -266,7 +271,7 @@ class JobProcess:
             ending = replace(ending, signal=-code) if code < 0 else replace(ending, exit_code=code)
         if ending.cause not in ("finished", "cancelled", "preempted"):
             ending = replace(ending, stderr=stderr_summary(self._stderr.decode(errors="replace")))
-        self._observer.on_ended(self, ending)
+        return ending
 
     def _ending_for(self, code: int) -> Ending:
         return Ending("crashed", describe_exit(code))
@@ -279,7 +284,7 @@ class JobProcess:
         self._drain()
         self.gone = True
         self._release()
-        self._observer.on_gone(self)
+        self._observer.on_gone(self, self._unreported_ending)
 
     def _release(self) -> None:
         self._release_keeper()

@@ -68,3 +68,16 @@ def test_closing_the_template_lets_its_idle_keepers_go(rig, lasting):
     keeper = psutil.Process(run(rig, "a")[0])
     rig.runner.templates.close()
     until_gone([keeper])
+
+
+@pytest.mark.parametrize(("script", "at_once"), [("true", True), ("false", False), ("sleep 600 &", False)])
+def test_only_a_clean_exit_with_nothing_to_clear_is_reported_together_with_the_departure(rig, script, at_once):
+    rig.start("a", b"sh", b"-c", script.encode())
+    assert rig.ending("a").exit_code == (script == "false")
+    ends = [action.report.gone for action in rig.state.take() if action.report.ending]
+    assert ends == ([True] if at_once else [False, True])
+
+
+def test_a_command_that_runs_in_a_folder_of_the_user_gets_no_private_one(rig, tmp_path):
+    assert run(rig, "a", "pwd", cwd=bytes(tmp_path))[1] == [str(tmp_path)]
+    assert not (rig.runner.folders.root / "a/files").exists() and not list(rig.runner.folders.files("a"))
