@@ -12,6 +12,7 @@ from collections.abc import Callable
 import zmq
 
 from remote.calls.local_socket import LocalSocket, make_offer
+from remote.calls.sealed_chunks import SealedChunks
 from remote.calls.stream import FRAME_BYTES
 from remote.protocol.records import Route
 from remote.system.host import Address, machine_id, worker_ip
@@ -46,6 +47,7 @@ class CallerChannel:
         self.broken = False  # The connection is lost, and every frame that arrived before that has been taken.
         self.needs_poll = True
         self.local_socket: LocalSocket | None = None
+        self.sealed: SealedChunks | None = None
         self._offered: tuple[LocalSocket, Segment] | None = None
 
     def offer_local_socket(self, greeting: str) -> str:
@@ -63,6 +65,9 @@ class CallerChannel:
                 offered.count_detour()
             else:
                 offered.close()
+
+    def attach_sealed(self, sealed: SealedChunks) -> None:
+        self.sealed, self.fds = sealed, (self._socket_fd, sealed.fd)
 
     def send(self, frame: bytes | memoryview) -> None:
         if self.local_socket is not None:
@@ -104,6 +109,8 @@ class CallerChannel:
         self.settle_local_socket(accepted=False)
         if self.local_socket:
             self.local_socket.close()
+        if self.sealed:
+            self.sealed.close()
 
 
 class ActorChannel:

@@ -20,18 +20,27 @@ and the *chunks* that follow fill the buffers in order. Until they are full, onl
 
 A sender has at most `RING_BYTES` unacknowledged. So it never overwrites unread bytes in the ring buffer
 (`local_socket.py`), and a slow receiver never makes the socket's queue grow by more than that.
+
+Between machines, an actor offers a sealed connection (`sealed_chunks.py`) once the calls have carried large data. The
+caller dials, and says so. From then on all chunks go there, and TCP holds back a sender that is too fast:
+
+    actor:  [SEAL, 0, "", <the connection's secrets>]
+    caller: [SEAL, 0]
+    [CHUNK, length, "sealed"]                   All the `length` bytes that the buffers lack come sealed. This ends its
+                                                frame, and later frames wait in the receiver until the bytes are in.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from remote.calls.buffer_pool import allocate
 from remote.calls.local_socket import RING_BYTES
+from remote.calls.sealed_chunks import SealedChunks, pop_front
 from remote.protocol import limits
 from remote.protocol.messages import BadMessage
 from remote.resources import MIB, Amount
@@ -62,6 +71,7 @@ UPDATE, QUESTION, ANSWER = range(50, 53)
 DEBUG = 53
 # An actor sends TIMES to say when the caller's calls ran (`times.py`). A caller sends it to get those not yet sent.
 TIMES = 54
+SEAL = 70
 
 INLINE_BYTES = 64 * 1024  # A body or buffer that is smaller than this travels inside its record.
 FRAME_BYTES = 4 * MIB
@@ -73,6 +83,7 @@ _BATCH_BYTES = 64 * 1024
 _RING_CHUNK_BYTES = 2 * MIB
 _SOCKET_CHUNK_BYTES = MIB
 _ACK_BYTES = RING_BYTES // 4
+_SEALED = "sealed"
 
 
 class CallRecord(msgspec.Struct, array_like=True, gc=False):
@@ -91,12 +102,13 @@ _decode = msgspec.msgpack.Decoder(list[CallRecord]).decode
 class OutgoingRecord:
     """A record with large buffers that is being sent. Until `detach`, the pieces are views of the user's memory."""
 
-    __slots__ = ("borrowed", "head", "pieces", "size", "unsent")
+    __slots__ = ("borrowed", "head", "is_sealed", "pieces", "size", "unsent")
 
     def __init__(self, head: bytes, pieces: Sequence[memoryview], size: int) -> None:
         self.head, self.pieces, self.size = head, deque(pieces), size
         self.unsent = size
         self.borrowed = True
+        self.is_sealed = False  # The receiver has been told that the rest comes sealed.
 
     def __len__(self) -> int:
         return self.size
@@ -143,6 +155,11 @@ class Stream:
         self.outbox: deque[Outgoing] = deque()
         self.ring_out: memoryview | None = None
         self.ring_in: memoryview | None = None
+        self.sealed_out: SealedChunks | None = None
+        self.sealed_in: SealedChunks | None = None
+        self.expects_sealed = False  # The record that is being filled waits for `feed_sealed`.
+        self.large_bytes = 0  # The size of all the records with chunks that have begun, in either direction.
+        self.on_large: Callable[[], object] = bool  # This is called whenever that grows.
         self.ack_due = False  # The peer may be waiting for an ACK, so the owner must flush even an empty outbox.
         self.acks_every_record = False  # If both ends set this, the last chunk of every record is acknowledged at once.
         self.acknowledged = 0
@@ -152,6 +169,7 @@ class Stream:
         self._raw_bytes = 0  # If not zero, the next frame is a chunk of this size.
         self._filling: CallRecord | None = None  # The record whose chunks are arriving.
         self._targets: deque[memoryview] = deque()  # The parts of that record's buffers that are still empty.
+        self._early_frames: deque[bytes] = deque()  # These have overtaken sealed chunks.
 
     @property
     def awaits_ack(self) -> bool:
@@ -183,6 +201,13 @@ class Stream:
         if batch:
             self._send_batch(batch)
 
+    def discard_unsent(self) -> None:
+        """The peer has gone, though what it has sent may still be read."""
+        self.outbox.clear()
+        if self.sealed_out:
+            self.sealed_out.stop_sending()
+            self.sealed_out = None
+
     def _send_batch(self, batch: list[bytes]) -> None:
         self._send(b"\xdd" + len(batch).to_bytes(4, "big") + b"".join(batch))  # MessagePack's "array 32"
         batch.clear()
@@ -191,13 +216,17 @@ class Stream:
         if outgoing.head:
             batch.append(outgoing.head)
             outgoing.head = b""
+            self.large_bytes += outgoing.size
+            self.on_large()
+        if self.sealed_out:
+            return self._flush_sealed(outgoing, batch, self.sealed_out)
         pieces, ring = outgoing.pieces, self.ring_out
         while pieces:
             room = RING_BYTES - self._unacked
             if not room:
                 return False
             if ring is None:
-                piece = _pop_front(pieces, min(room, _SOCKET_CHUNK_BYTES))
+                piece = pop_front(pieces, min(room, _SOCKET_CHUNK_BYTES))
                 self._unacked += len(piece)
                 outgoing.unsent -= len(piece)
                 batch.append(_encode((CHUNK, len(piece))))
@@ -208,7 +237,7 @@ class Stream:
             start = end = self._position if self._unacked else 0
             limit = min(start + min(room, _RING_CHUNK_BYTES), RING_BYTES)
             while pieces and end < limit:
-                piece = _pop_front(pieces, limit - end)
+                piece = pop_front(pieces, limit - end)
                 ring[end : end + len(piece)] = piece
                 end += len(piece)
             self._position = end % RING_BYTES
@@ -218,8 +247,20 @@ class Stream:
             self._send_batch(batch)
         return True
 
+    def _flush_sealed(self, outgoing: OutgoingRecord, batch: list[bytes], sealed: SealedChunks) -> bool:
+        if not outgoing.is_sealed:
+            outgoing.is_sealed = True
+            self._unacked += outgoing.unsent
+            batch.append(_encode((CHUNK, outgoing.unsent, _SEALED)))
+            self._send_batch(batch)
+        outgoing.unsent -= sealed.send(outgoing.pieces)
+        return sealed.is_flushed and not outgoing.pieces
+
     def feed(self, frame: bytes | memoryview) -> list[CallRecord]:
         """Take one frame, and return the records that are now complete. Raises `BadMessage`."""
+        if self.expects_sealed:
+            self._early_frames.append(bytes(frame))
+            return []
         if self._raw_bytes:
             if len(frame) != self._raw_bytes:
                 raise BadMessage("a chunk has the wrong size")
@@ -241,6 +282,11 @@ class Stream:
             elif record.kind == ACK:
                 self._unacked = max(self._unacked - record.seq, 0)
                 self.acknowledged += record.seq
+            elif record.name == _SEALED:
+                if not (self.sealed_in and record is records[-1] and 0 < record.seq == sum(map(len, self._targets))):
+                    raise BadMessage("sealed chunks were announced that cannot come")
+                self.expects_sealed = True
+                self.sealed_in.start_receiving()
             elif not record.sizes:
                 self._raw_bytes = record.seq
             elif self.ring_in is not None and record.sizes[0] + record.seq <= RING_BYTES:
@@ -248,6 +294,20 @@ class Stream:
             else:
                 raise BadMessage("a chunk lies outside the ring")
         return whole
+
+    def feed_sealed(self) -> Iterator[CallRecord]:
+        """Yield the records that sealed chunks complete. Call this when their descriptor is ready."""
+        while self.sealed_in:
+            done = self.sealed_in.receive(self._targets if self.expects_sealed else deque())
+            if done:
+                yield from self._note_filled(done)
+            if self._targets or not done:
+                return
+            self.expects_sealed = False
+            while self._early_frames and not self.expects_sealed:
+                yield from self.feed(self._early_frames.popleft())
+            if not self.expects_sealed:
+                return
 
     def _begin(self, record: CallRecord) -> None:
         if not 0 < sum(record.sizes) <= limits.VALUE_BYTES:
@@ -258,16 +318,23 @@ class Stream:
             raise BadMessage(f"there is no memory for a value of {sum(record.sizes)} bytes") from None
         self._targets = deque(memoryview(buffer) for buffer in record.buffers if len(buffer))
         self._filling = record
+        self.large_bytes += sum(record.sizes)
+        self.on_large()
 
     def _fill(self, chunk: memoryview) -> list[CallRecord]:
-        record, targets, done = self._filling, self._targets, 0
+        targets, done = self._targets, 0
         while done < len(chunk) and targets:
-            target = _pop_front(targets, len(chunk) - done)
+            target = pop_front(targets, len(chunk) - done)
             target[:] = chunk[done : done + len(target)]
             done += len(target)
-        if record is None or done < len(chunk):
+        if self._filling is None or done < len(chunk):
             raise BadMessage("a chunk belongs to no record")
-        self._taken += done
+        return self._note_filled(done)
+
+    def _note_filled(self, size: int) -> list[CallRecord]:
+        record, targets = self._filling, self._targets
+        assert record
+        self._taken += size
         self.ack_due = self._taken >= _ACK_BYTES or (self.acks_every_record and not targets)
         if targets:
             return []
@@ -276,11 +343,3 @@ class Stream:
         if len(body):
             record.body = body
         return [record]
-
-
-def _pop_front(pieces: deque[memoryview], limit: int) -> memoryview:
-    piece = pieces[0]
-    if len(piece) <= limit:
-        return pieces.popleft()
-    pieces[0] = piece[limit:]
-    return piece[:limit]

@@ -197,6 +197,18 @@ class ValueStored(JobMessage):
     worker: WorkerSpec
 
 
+class ExpectSealed(JobMessage):
+    """Comes with a socket. The worker answers `SealedExpected` there and later `SealedConnected`, or closes it."""
+
+
+class SealedExpected(JobMessage):
+    ticket: bytes
+
+
+class SealedConnected(JobMessage):
+    """The connection that has shown the ticket comes with it."""
+
+
 _Any: Any = Union[tuple(JobMessage.__subclasses__())]  # noqa: UP007 - built at run time
 _decode = msgspec.msgpack.Decoder(_Any).decode
 

@@ -120,6 +120,8 @@ class WorkerSpec(Record, frozen=True):
     memory_limits: Annotated[tuple[MemoryLimit, ...], msgspec.Meta(max_length=16)] = ()
     """The limits that the worker runs under, outermost first."""
     custom: Custom = ()
+    sealed_port: Port = 0
+    """Where sealed connections begin, or 0 if the worker has no port to spare."""
 
 
 class Throttle(Record, frozen=True, omit_defaults=False):

@@ -11,10 +11,17 @@ import socket
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from remote.system.host import LOOPBACK
+
 
 class Claim(NamedTuple):
     port: int
     lock: socket.socket
+
+
+def bind_addresses(host: str) -> list[str]:
+    """An empty `host` means every interface. Loopback is always included, for processes on this machine."""
+    return [host or "0.0.0.0"] if host in ("", "0.0.0.0", LOOPBACK) else [host, LOOPBACK]
 
 
 def candidates(ports: tuple[int, int]) -> Iterator[int]:

@@ -30,6 +30,9 @@ SHARED_WINDOW_BYTES = 4 * MIB
 """The limits on unacknowledged bytes in each direction, for one pipe and for all. Any pipe may send one piece."""
 MOST_PIPES = 4096
 
+SEALED_PORT = "/sealed"
+"""In place of a job's id, this makes a `RelayDestination` the worker's port for sealed connections."""
+
 _HEADER = struct.Struct(">2sBII")
 _MOST_HELD_BYTES = SHARED_WINDOW_BYTES + MOST_PIPES * PIECE_BYTES
 _LINGER_S = 30.0

@@ -16,8 +16,8 @@ import zmq
 import zmq.backend
 
 from remote.exceptions import ClusterError
-from remote.system.host import LOOPBACK, is_loopback
-from remote.system.ports import candidates, is_reserved
+from remote.system.host import is_loopback
+from remote.system.ports import bind_addresses, candidates, is_reserved
 from remote.transport.dead_peers import borrowed, keepalive
 from remote.transport.event_loop import EventLoop
 
@@ -150,18 +150,14 @@ def new_router(context: Context, silence_s: float | None, frame_bytes: int) -> S
 
 
 def bind_tcp(socket: Socket, host: str, ports: tuple[int, int]) -> int:
-    """Listen on a free port from the inclusive range `ports`, where (0, 0) means any.
-
-    An empty `host` means every interface. Loopback is always included, for processes on this machine.
-    """
-    hosts = [host or "0.0.0.0"] if host in ("", "0.0.0.0", LOOPBACK) else [host, LOOPBACK]
+    """Listen on a free port from the inclusive range `ports`, where (0, 0) means any."""
     first, last = ports
     for port in candidates(ports):
         if port and is_reserved(port):
             continue
         bound: list[str] = []
         try:
-            for ip in hosts:
+            for ip in bind_addresses(host):
                 socket.bind(f"tcp://{ip}:{port or '*'}")
                 bound.append(socket.get_string(zmq.LAST_ENDPOINT))
                 port = int(bound[-1].rpartition(":")[2])

@@ -43,7 +43,7 @@ _SLURM_SIGTERM_DELAY_S = 2.0
 class Runner:
     """Records each change of a job in `state`, then calls `on_report`. `on_log` is called when a log grows or ends."""
 
-    on_value_request: Callable[[m.Launch, job_messages.JobMessage | None, list[int]], None]
+    on_job_request: Callable[[m.Launch, job_messages.JobMessage | None, list[int]], None]
     """The worker sets this before the first job starts."""
 
     def __init__(

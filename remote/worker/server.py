@@ -6,6 +6,7 @@ import ctypes
 import logging
 import math
 import os
+import socket
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,7 @@ from remote.access.find_master import Access
 from remote.credentials import tokens
 from remote.exceptions import ClusterError
 from remote.home.locations import private_folder
+from remote.job_protocol import messages as job_messages
 from remote.protocol import messages as m
 from remote.protocol.records import Gpu, Report, WorkerLoad, WorkerSpec
 from remote.resources import UNIT
@@ -27,8 +29,10 @@ from remote.transport.connection import Connection, TransportError
 from remote.transport.event_loop import EventLoop
 from remote.transport.invariants import StateGuard
 from remote.transport.listener import Listener
+from remote.transport.sealed_port import SealedPort
 from remote.transport.session import master_target
 from remote.transport.sockets import new_context
+from remote.worker import sealed_requests
 from remote.worker.backup_heartbeat import BackupHeartbeat
 from remote.worker.client_requests import ClientRequests
 from remote.worker.disk.disk_watch import DiskWatch
@@ -78,6 +82,7 @@ class Worker:
         bind_host = welcome.settings.host if beside_master else ""
         secret = tokens.new_secret()
         requests.listener = Listener(loop, requests, secret, welcome.settings.client_timeout_s)
+        self._sealed_port = SealedPort(loop, bind_host, options.ports)
         cpu = hardware.usable_cpu() if options.cpu is None else options.cpu
         own_ip = bind_host or (host.outward_address() if beside_master else host.address_towards(access.address.host))
         self.spec = WorkerSpec(
@@ -101,6 +106,7 @@ class Worker:
             idle_timeout_s=options.idle_timeout_s,
             memory_limits=hardware.memory_limits(),
             custom=options.custom,
+            sealed_port=self._sealed_port.number,
         )
         requests.state = self._state = WorkerState(self.spec, welcome.settings)
         self._socket_folder = SocketFolder()
@@ -108,7 +114,7 @@ class Worker:
         requests.runner = self._runner = Runner(loop, job_context, self._state, self._on_report, requests.on_log)
         on_moved = partial(self._apply, self._state.stop_awaiting_values)
         self._values = ValueService(loop, requests.listener, self._state, folder, options.value_memory, on_moved)
-        requests.values, self._runner.on_value_request = self._values.peers, self._values.jobs.handle
+        requests.values, self._runner.on_job_request = self._values.peers, self._on_job_request
         self._counter = UnfetchedCounter(
             self._runner.folders, self._runner.processes, lambda: loop.post(lambda: self._on_load(self._sample))
         )
@@ -190,6 +196,7 @@ class Worker:
         while self._runner.end_strays():
             pass
         self._values.store.close()
+        self._sealed_port.close()
         self._socket_folder.close()
         if self._connection:
             self._connection.close(linger_ms=500)
@@ -262,6 +269,12 @@ class Worker:
         trouble = load.trouble or self._disk.trouble or self._runner.starts.trouble
         values = self._state.values.totals()
         self._state.sampled(replace(load, trouble=trouble, unfetched_jobs=jobs, unfetched_bytes=size, values=values))
+
+    def _on_job_request(self, launch: m.Launch, request: job_messages.JobMessage | None, fds: list[int]) -> None:
+        if isinstance(request, job_messages.ExpectSealed) and len(fds) == 1:
+            sealed_requests.expect_for_job(self._sealed_port, socket.socket(fileno=fds[0]))
+        else:
+            self._values.jobs.handle(launch, request, fds)
 
     def _on_report(self, report: Report) -> None:
         self._counter.on_report(report.job, report.gone)

@@ -137,8 +137,9 @@ def _check_worker(
 
 def _check_health(subject: str, worker: WorkerSpec, health: m.Health) -> Iterator[Finding]:
     first, last = health.port_range
-    if first and last - first < worker.cpu // UNIT:
-        text = f"has ports for {last - first} jobs, fewer than its CPUs"
+    job_ports = last - first - bool(worker.sealed_port)
+    if first and job_ports < worker.cpu // UNIT:
+        text = f"has ports for {job_ports} jobs, fewer than its CPUs"
         yield Finding("warning", subject, text, "widen --port_range")
     if health.python != host.PYTHON_VERSION:
         text = f"runs Python {health.python}, and this machine {host.PYTHON_VERSION}; code cannot cross minor versions"

@@ -7,13 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from remote.calls.channel import CallerChannel, actor_target
+from remote.calls.sealed_chunks import SealedChunks
 from remote.client.io.call_queue import CallQueue
 from remote.client.io.cluster_driver import ClusterDriver
+from remote.client.io.sealed_dial import dial_sealed
 from remote.protocol.records import Route
 from remote.transport.backoff import Backoff
+from remote.transport.dead_peers import DeadPeerWatch
 from remote.transport.event_loop import Timer
 from remote.transport.relay import RelayDestination
 from remote.transport.routing import RoutedDial
+from remote.transport.sealing import SealedSocket
 from remote.transport.sockets import CONNECT_TIMEOUT_S, HANDSHAKE_TIMEOUT_S, ErrorKind, Socket
 
 
@@ -32,6 +36,8 @@ class ActorConnector:
     channel: CallerChannel | None = None
     """This object must close the channel, even after the call queue has found it broken."""
     _attempt: RoutedDial | Timer | None = None
+    _distant_route: Route | None = None
+    """Where `channel` leads, if it is TCP."""
 
     def explain(self, why: str) -> str:
         """Return why the connection broke, preferring what the relay knows."""
@@ -49,6 +55,7 @@ class ActorConnector:
 
         def opened(socket: Socket) -> None:
             self.channel = CallerChannel(socket)
+            self._distant_route = route if target.endpoint.startswith("tcp:") else None
             greeting = f"{self.job}/{route.attempt} {cluster.client_id}"
             self.call_queue.open(self.channel, greeting, target.endpoint.startswith("ipc:"), approach.relayed)
             self.on_open(approach.relayed)
@@ -75,6 +82,23 @@ class ActorConnector:
         self._attempt = approach = RoutedDial(
             cluster.router, route.worker, destination, target, opened, failed, self._on_lost
         )
+
+    def seal(self, offer: bytes, channel: CallerChannel) -> None:
+        cluster, route = self.cluster, self._distant_route
+        if channel is not self.channel or not route or not isinstance(self._attempt, RoutedDial):
+            return
+        relayed = self._attempt.relayed
+
+        def opened(sealed: SealedSocket) -> None:
+            if channel is not self.channel:
+                sealed.socket.close()
+                return
+            if not relayed:  # The tunnel detects silence.
+                silence_s = route.place.silence_s
+                DeadPeerWatch(cluster.io_thread.loop, sealed.socket.fileno(), silence_s).set_limit(silence_s)
+            self.call_queue.attach_sealed(SealedChunks(sealed))
+
+        dial_sealed(cluster.router, route.worker, cluster.access.address, relayed, offer, opened)
 
     def _on_lost(self) -> None:
         assert self.channel

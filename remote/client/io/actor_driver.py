@@ -185,6 +185,10 @@ class ActorDriver:
         if route := self.last_route:
             call_log.add_methods(call_log.process_of(self.job, self.label, route), record)
 
+    def on_seal_offered(self, offer: bytes, channel: CallerChannel) -> None:
+        """The actor offers a sealed connection beside `channel`. Any thread may call this."""
+        self._cluster.post(self._connector.seal, offer, channel)
+
     def on_broken(self, channel: CallerChannel, why: str) -> None:
         """The call queue has found its connection broken, and has stopped using it."""
         if channel is self._connector.channel:  # otherwise the client has hung up meanwhile, and dealt with the calls

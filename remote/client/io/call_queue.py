@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from remote.calls import stream as s
 from remote.calls.channel import CallerChannel
 from remote.calls.pickling.values import Attached, Payload, size_of
+from remote.calls.sealed_chunks import SealedChunks
 from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord, Stream
 from remote.client import hosted_actor
 from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, cancel_key
@@ -43,6 +44,7 @@ class CallQueueOwner(Protocol):
     def on_broken(self, channel: CallerChannel, why: str) -> None: ...
     def on_question(self, record: CallRecord, connection: object) -> None: ...
     def on_times(self, record: CallRecord) -> None: ...
+    def on_seal_offered(self, offer: bytes, channel: CallerChannel) -> None: ...
     def new_iterator(self, seq: int) -> object: ...
     def new_value(self, body: bytes) -> object: ...
 
@@ -362,8 +364,10 @@ class CallQueue:
                 if ready_fd is None and not channel.needs_poll:
                     return
                 channel.receive(-1 if ready_fd is None else ready_fd, self._take)
+                if channel.sealed:
+                    self._take_sealed(channel, stream)
                 self.fds = channel.fds
-                if channel.broken:
+                if channel.broken and not stream.expects_sealed:  # Sealed chunks can arrive after the break.
                     self._break("the connection was lost")
             except BadMessage as error:
                 self._break(str(error))
@@ -380,6 +384,15 @@ class CallQueue:
             stream.flush()
         if self.waiters:
             self._wake()
+
+    def _take_sealed(self, channel: CallerChannel, stream: Stream) -> None:
+        for record in stream.feed_sealed():
+            self._accept(record)
+            self._wake()
+        if stream.ack_due or self.outbox:
+            stream.flush()
+        if channel.needs_poll:
+            channel.receive(-1, self._take)
 
     def _accept(self, record: CallRecord) -> None:
         future = self.pending.pop(record.seq, None)
@@ -399,6 +412,8 @@ class CallQueue:
             self._owner.new_value(record.body)
         elif record.kind == s.QUESTION:
             self._owner.on_question(record, self.channel)
+        elif record.kind == s.SEAL and self.channel:
+            self._owner.on_seal_offered(record.body, self.channel)
         elif record.kind == s.REJECTED:
             raise BadMessage(record.name)
         elif record.kind == s.WELCOME and self.channel and self._stream:
@@ -427,6 +442,19 @@ class CallQueue:
             self._stream.outbox, self._stream.acks_every_record = self.outbox, relayed or self._stopped
             offer = channel.offer_local_socket(greeting.partition(" ")[0]) if shares_memory else ""
             self.outbox.appendleft(s.pack(s.HELLO, 0, greeting, s.RELAYED if relayed else offer.encode()))
+            self._service(-1)
+            self._wake()
+        self.io_thread.attend(self)
+
+    def attach_sealed(self, sealed: SealedChunks) -> None:
+        """Send and receive large buffers over this from now on. It must belong to the latest connection."""
+        with self._lock:
+            if not (self.channel and self._stream):
+                sealed.close()
+                return
+            self.channel.attach_sealed(sealed)
+            self._stream.sealed_in = self._stream.sealed_out = sealed
+            self.outbox.append(s.pack(s.SEAL, 0))
             self._service(-1)
             self._wake()
         self.io_thread.attend(self)
@@ -476,7 +504,8 @@ class CallQueue:
 
     @property
     def has_local_socket(self) -> bool:
-        return len(self.fds) > 1
+        channel = self.channel
+        return len(self.fds) > 1 and channel is not None and channel.sealed is None
 
     @property
     def oldest_call_ns(self) -> int:

@@ -13,6 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgspec
 
@@ -22,13 +23,16 @@ from remote.calls.channel import ActorChannel
 from remote.calls.local_socket import LocalSocketListener
 from remote.calls.pickling.values import Payload
 from remote.calls.polling import AdaptivePoller
+from remote.calls.sealed_chunks import SealedChunks
 from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord
 from remote.job.actor import interruption, rank
 from remote.job.actor.caller import Caller
 from remote.job_protocol import messages as job_messages
 from remote.protocol import limits
 from remote.protocol.messages import BadMessage
+from remote.transport.dead_peers import DeadPeerWatch
 from remote.transport.event_loop import EventLoop, Waker
+from remote.transport.sealing import SealedSocket
 
 _TICK_S = 0.005
 _HOLD_S = 0.001
@@ -45,7 +49,16 @@ _Ready = Sequence[tuple[int, int]]
 
 
 class CallServer:
-    def __init__(self, loop: EventLoop, channel: ActorChannel, spawn: job_messages.Spawn) -> None:
+    """`offer_sealed` is called when a caller's large values make a sealed connection worthwhile, and must not wait."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        channel: ActorChannel,
+        spawn: job_messages.Spawn,
+        offer_sealed: Callable[[CallServer, Caller], None],
+    ) -> None:
+        self._offer_sealed, self._silence_s = offer_sealed, spawn.settings.connection_timeout_s
         self._loop, self._greeting = loop, f"{spawn.job}/{spawn.attempt}"
         self._client_timeout_s = spawn.settings.client_timeout_s
         self._ports = spawn.ports
@@ -67,6 +80,7 @@ class CallServer:
         self._waker = Waker()
         self._local_listener = LocalSocketListener(self._greeting)
         self._local_sockets: dict[int, Caller] = {}
+        self._sealed: dict[int, Caller] = {}
         self._buffer_pool = BufferPool(loop)
         self._poller = select.epoll()
         self._poller.register(self._channel.fd, select.EPOLLIN)
@@ -186,6 +200,18 @@ class CallServer:
                 return
             self._pause()
 
+    def attach_sealed(self, caller: Caller, sealed: SealedSocket) -> None:
+        """Be ready for the caller's sealed chunks. Replies follow once the caller has said that it is ready too."""
+        with self._lock:
+            if caller.gone:
+                raise ConnectionError("the caller has gone")
+            sealed.send_proof()
+            silence_s = self._client_timeout_s if caller.is_relayed else self._silence_s
+            DeadPeerWatch(self._loop, sealed.socket.fileno(), silence_s).set_limit(silence_s)
+            caller.stream.sealed_in = chunks = SealedChunks(sealed)
+            self._sealed[chunks.fd] = caller
+            self._poller.register(chunks.fd, select.EPOLLIN)
+
     def admit(self, keys: list[bytes]) -> None:
         with self._lock:
             self._channel.keys = set(keys)
@@ -236,7 +262,7 @@ class CallServer:
     def _flush(self, caller: Caller) -> None:
         caller.stream.flush()
         if caller.gone:
-            caller.stream.outbox.clear()  # The caller stays until a probe, since its last calls are still to be read.
+            caller.stream.discard_unsent()  # The caller stays until a probe, since its last calls are still to be read.
         if caller.stream.outbox:
             self._backed_up.add(caller)
         elif self._backed_up:
@@ -254,6 +280,8 @@ class CallServer:
                 self._read_local_socket(caller, everything=ready is None)
             elif fd == channel.fd:
                 channel.needs_poll = True
+            elif caller := self._sealed.get(fd):
+                self._take(caller, None)
             elif not self._idle:  # While idle, the wake-up is meant for the thread in `next_call`.
                 self._waker.clear()
         while channel.needs_poll and (address := channel.next_sender()) is not None:
@@ -285,12 +313,13 @@ class CallServer:
         if self._local_sockets.pop(fd, None):
             self._poller.unregister(fd)
 
-    def _take(self, caller: Caller, frame: memoryview) -> None:
+    def _take(self, caller: Caller, frame: memoryview | None) -> None:
+        """Take a frame or, without one, the sealed chunks that have come."""
         if caller.address not in self._callers:
             return
         stream = caller.stream
         try:
-            for record in stream.feed(frame):
+            for record in stream.feed_sealed() if frame is None else stream.feed(frame):
                 if s.CALL <= record.kind <= s.CLOSE and caller.name:
                     self._calls.append((caller, record))
                 else:
@@ -319,6 +348,8 @@ class CallServer:
             caller.note_to_store(record.name)
         elif record.kind == s.TIMES:
             caller.stream.outbox.extend((caller.times.take(), s.pack(s.END, record.seq)))
+        elif record.kind == s.SEAL:
+            caller.stream.sealed_out = caller.stream.sealed_in
         elif record.kind == s.DEBUG:
             self.debugger = caller
             caller.stream.outbox.append(s.pack(s.END, record.seq))
@@ -345,12 +376,14 @@ class CallServer:
                 self._calls.remove(call)
         caller.name, local_socket = name, None
         if record.body == s.RELAYED:
-            caller.stream.acks_every_record = True
+            caller.is_relayed = caller.stream.acks_every_record = True
             self._channel.set_newest_timeout(self._client_timeout_s)
         elif local_socket := self._local_listener.claim(bytes(record.body).decode(errors="replace")):
             self._local_sockets[local_socket.fd] = caller
             self._poller.register(local_socket.fd, select.EPOLLIN)
         caller.welcome(local_socket)
+        if not local_socket:
+            caller.call_when_worth_sealing(partial(self._offer_sealed, self))
 
     def _cancel(self, caller: Caller, record: CallRecord) -> None:
         if (batch := caller.batches.get(record.name)) and (so_far := batch.cut()):
@@ -380,6 +413,9 @@ class CallServer:
     def _drop(self, caller: Caller) -> None:
         if caller.local_socket:
             self._unwatch_local_socket(caller.local_socket.fd)
+        if sealed := caller.stream.sealed_in:
+            del self._sealed[sealed.fd]
+            self._poller.unregister(sealed.fd)
         caller.close()
         self._callers.pop(caller.address, None)
         self._backed_up.discard(caller)

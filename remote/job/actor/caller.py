@@ -17,8 +17,11 @@ from remote.job.actor.interruption import CallRunner
 from remote.job.actor.pool_batch import Batch
 from remote.protocol import limits
 from remote.protocol.messages import BadMessage
-from remote.resources import Amount
+from remote.resources import MIB, Amount
 from remote.system import shared_memory
+
+_SEALED_FROM_BYTES = MIB
+"""A sealed connection is worth its making once the large values of one caller come to this."""
 
 
 class Caller:
@@ -46,7 +49,7 @@ class Caller:
         """The numbers of the calls whose results are inputs of other calls, oldest first."""
         self.update_error: Exception | None = None
         """Why the state that the caller's next call needs could not be loaded."""
-        self.gone = False
+        self.gone = self.is_relayed = False
         self._shared: dict[str, shared_memory.Segment] = {}
         self._mapped: dict[str, list[Any]] = {}
 
@@ -67,6 +70,15 @@ class Caller:
             self.local_socket = local_socket
             self.stream.ring_in, self.stream.ring_out = local_socket.ring_in, local_socket.ring_out
 
+    def call_when_worth_sealing(self, callback: Callable[[Caller], None]) -> None:
+        def check() -> None:
+            if self.stream.large_bytes >= _SEALED_FROM_BYTES:
+                self.stream.on_large = bool
+                callback(self)
+
+        self.stream.on_large = check
+        check()  # The first call may have come in one frame with the HELLO.
+
     def send(self, frame: bytes | memoryview) -> None:
         if not (self.gone or (self.local_socket is not None and self.local_socket.send(frame))):
             self.gone = not self._channel.send(self.address, frame)
@@ -74,6 +86,8 @@ class Caller:
     def close(self) -> None:
         if self.local_socket:
             self.local_socket.close()
+        if self.stream.sealed_in:
+            self.stream.sealed_in.close()
         for segment in self._shared.values():
             segment.close()
         self.gone, self.local_socket, self.stream = True, None, s.Stream(self.send)

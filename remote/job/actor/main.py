@@ -13,6 +13,7 @@ import sys
 import threading
 import traceback
 import types
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,7 +22,7 @@ from remote.calls.pickling import definitions
 from remote.client import actors, broadcasting, gathering, hosted_actor, progress  # noqa: F401 - imported once for all jobs
 from remote.exceptions import ClusterError
 from remote.files import bundle
-from remote.job.actor import attaching, call_loop, shutdown, stacks
+from remote.job.actor import attaching, call_loop, sealed_offers, shutdown, stacks
 from remote.job.actor.call_server import Call, CallServer
 from remote.job.actor.instance import ActorInstance
 from remote.job.actor.program import ClientProgram
@@ -65,7 +66,8 @@ def _run_job(loop: EventLoop, channel: ActorChannel | None, fds: list[int]) -> N
     stacks.write_on_signal(stacks_fd)
     _take_identity(spawn)
     try:
-        call_server = CallServer(loop, channel or ActorChannel(loop), spawn)
+        offer_sealed = partial(sealed_offers.offer_soon, control)
+        call_server = CallServer(loop, channel or ActorChannel(loop), spawn, offer_sealed)
         job_messages.send(control, job_messages.Listening(os.getpid(), call_server.port))
         loop.watch(control_fd, lambda: _read_worker_note(control, loop, call_server))
         io_thread = threading.Thread(target=_run_io_thread, args=(loop,), name="xparl-io", daemon=True)

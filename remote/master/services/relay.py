@@ -37,7 +37,9 @@ def address_of(destination: RelayDestination, caller: Requester, cluster: Cluste
     if worker is None:
         raise Refusal("not_found", "its worker has left the cluster")
     port = worker.spec.port
-    if destination.job:
+    if destination.job == relay.SEALED_PORT:
+        port = worker.spec.sealed_port
+    elif destination.job:
         job = cluster.jobs.get(destination.job)
         if job and not caller.may_touch(job.user):
             raise Refusal("forbidden", f"it belongs to {job.user}")

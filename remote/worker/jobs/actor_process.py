@@ -65,7 +65,7 @@ class ActorProcess(JobProcess):
         except BlockingIOError:
             return False
         if fds:
-            self._observer.on_value_request(self.launch, message, fds)
+            self._observer.on_job_request(self.launch, message, fds)
         elif message:
             self._on_job_message(message)
         else:

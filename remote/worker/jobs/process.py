@@ -40,7 +40,7 @@ _PIPE_READS = 32
 
 
 class Observer(Protocol):
-    on_value_request: Callable[[m.Launch, job_messages.JobMessage | None, list[int]], None]
+    on_job_request: Callable[[m.Launch, job_messages.JobMessage | None, list[int]], None]
 
     def on_listening(self, process: JobProcess, port: int) -> None: ...
 
