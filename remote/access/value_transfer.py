@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from remote.access.find_master import Access
@@ -16,12 +17,17 @@ from remote.system import host
 from remote.system.same_file import File
 from remote.transport.connection import TransportError
 from remote.transport.routing import Routing
+from remote.transport.sealing import CHUNK_BYTES, SealedSocket, Secrets
 from remote.transport.session import Session
 
 _TIMEOUT_S = 10.0
 _STORING_S = 600.0
 """A worker that is over its budget answers only when it has written enough to its disk."""
 _IDLE_SESSIONS = 8
+_UNSEALED_S = 600.0
+
+Take = Callable[[memoryview, int], object]
+"""Gets a chunk of a value, which is valid only during the call, and the chunk's offset."""
 
 
 class ValueTransfer:
@@ -31,6 +37,7 @@ class ValueTransfer:
         self._access, self._routing = access, routing
         self._lock = threading.Lock()
         self._idle: list[tuple[str, Session]] = []
+        self._unsealed_until: dict[str, float] = {}
         self._closed = False
 
     def open(self, worker: WorkerSpec, value_id: str) -> int | None:
@@ -40,13 +47,32 @@ class ValueTransfer:
         with self._session(worker) as session:
             return File(*session.ask(m.FindValue(value_id), m.ValueFile).file).open(os.O_RDONLY)
 
-    def read(self, worker: WorkerSpec, value_id: str, span: range, take: Callable[[bytes, int], object]) -> None:
-        """Pass the bytes in `span` to `take`, chunk by chunk, each with its offset."""
-        offsets = span[:: limits.CHUNK_BYTES]
+    def read(self, worker: WorkerSpec, value_id: str, span: range, take: Take) -> None:
+        """Pass the bytes in `span` to `take`, in order."""
         with self._session(worker) as session:
+            if sealed := self._open_stream(session, worker, value_id, span):
+                with sealed.socket:
+                    _read_stream(sealed, span, take)
+                return
+            offsets = span[:: limits.CHUNK_BYTES]
             chunks = session.ask_each((m.ReadValue(value_id, offset) for offset in offsets), m.FileChunk)
             for chunk, offset in zip(chunks, offsets, strict=True):
-                take(chunk.data, offset)
+                take(memoryview(chunk.data)[: span.stop - offset], offset)
+
+    def _open_stream(self, session: Session, worker: WorkerSpec, value_id: str, span: range) -> SealedSocket | None:
+        """Return None if the bytes must come inside CURVE, as they do through the relay."""
+        if not worker.sealed_port or time.monotonic() < self._unsealed_until.get(worker.id, 0.0):
+            return None
+        stream = session.ask(m.StreamValue(value_id, span.start, span.stop), m.ValueStream)
+        if self._routing and self._routing.is_relayed(worker):
+            return None
+        address = host.worker_ip(worker, self._access.address.resolved()), worker.sealed_port
+        try:
+            return SealedSocket.dial(address, Secrets.decode(stream.secrets), _TIMEOUT_S)
+        except (OSError, m.BadMessage, ImportError) as error:
+            if isinstance(error, TimeoutError):  # A firewall may drop what is sent to that port.
+                self._unsealed_until[worker.id] = time.monotonic() + _UNSEALED_S
+            return None
 
     def store(self, worker: WorkerSpec, value_id: str, client: str, fd: int, offer: str = "") -> None:
         """Have the worker hold the file. If it can open the shared memory that `offer` names, nothing is copied."""
@@ -104,6 +130,17 @@ class ValueTransfer:
             del self._idle[: len(surplus)]
         for _, session in surplus:
             session.close()
+
+
+def _read_stream(sealed: SealedSocket, span: range, take: Take) -> None:
+    buffer = memoryview(bytearray(CHUNK_BYTES))
+    for offset in span[::CHUNK_BYTES]:
+        chunk = buffer[: span.stop - offset]
+        try:
+            sealed.receive_into(chunk)
+        except (OSError, m.BadMessage) as error:
+            raise TransportError(f"a value's transfer broke off: {error}") from None
+        take(chunk, offset)
 
 
 def is_on_this_machine(worker: WorkerSpec) -> bool:

@@ -50,8 +50,6 @@ CHUNK, ACK = 0, 1
 HELLO, CREATE, CALL, GET, SET, DELETE, NEXT, CLOSE, CANCEL, STOP = range(2, 12)
 # An actor replies with these. ITERATOR says that the result is an iterator, which the caller reads with NEXT until END.
 WELCOME, REJECTED, VALUE, ERROR, CALLABLE, ITERATOR, END, CANCELLED = range(12, 20)
-# In a broadcast, one actor on each worker puts the arguments in shared memory (SHARE), and all actors there MAP them.
-SHARE, MAP, UNSHARE, CALL_MAPPED = range(20, 24)
 # EACH calls a method on a pool's batch (`items.py`). CLAIM_PORT and JOIN set up a group's rank before its CREATE.
 EACH, CLAIM_PORT, JOIN = range(30, 33)
 # REACH runs one step of an expression (`chains.py`). The actor may reply that it has KEPT the outcome, or that it keeps

@@ -49,6 +49,7 @@ class Whereabouts(msgspec.Struct):
     id: str
     size: int
     workers: list[WorkerSpec]
+    is_with_owner: bool = False
 
 
 def new_value_id() -> str:
@@ -59,13 +60,18 @@ def is_stored(body: Any) -> bool:
     return type(body) is bytes and body[:1] == RESULT_MARK
 
 
-class TemporaryFile:
-    """A nameless file on this machine's disk, which closes when the last of its users drops it."""
+class OpenFile:
+    """A descriptor that closes when the last of its users drops it. `offer` names it, if it is shared memory."""
 
-    def __init__(self) -> None:
-        with tempfile.TemporaryFile() as file:
-            self.fd = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self.fd).atexit = False
+    def __init__(self, fd: int, offer: str = "") -> None:
+        self.fd, self.offer = fd, offer
+        weakref.finalize(self, os.close, fd).atexit = False
+
+
+def temporary_file() -> OpenFile:
+    """Return a nameless file on this machine's disk."""
+    with tempfile.TemporaryFile() as file:
+        return OpenFile(os.dup(file.fileno()))
 
 
 def write(fd: int, value_id: str, body: bytes, buffers: Sequence[Any]) -> int:
@@ -86,6 +92,13 @@ def contents(fd: int, size: int) -> Any:
         chunk = os.pread(fd, 1 << 24, offset)
         memoryview(memory)[offset : offset + len(chunk)] = chunk
     return memory
+
+
+def part(fd: int, start: int, stop: int) -> memoryview:
+    """Return some of the file's bytes, for sending. On Linux they are not copied."""
+    if sys.platform == "linux":
+        return memoryview(contents(fd, stop)).cast("B")[start:]
+    return memoryview(os.pread(fd, stop - start, start))
 
 
 def pieces(memory: Any, value_id: str) -> tuple[Any, list[Any]]:

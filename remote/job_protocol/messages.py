@@ -186,6 +186,20 @@ class TakeSpareFile(JobMessage):
     size: int
 
 
+class BeginArrival(JobMessage):
+    """After `FetchValue`, on its socket: with the file into which the job will copy. Answered by `ArrivalBegun`."""
+
+
+class ArrivalBegun(JobMessage):
+    worker: WorkerSpec
+
+
+class Arrived(JobMessage):
+    """The first `size` bytes are in that file, and other workers' jobs may read them."""
+
+    size: int
+
+
 class StoreValue(JobMessage):
     """Comes with a socket and the value's file. The worker answers `ValueStored` there, or just closes the socket."""
 

@@ -25,13 +25,6 @@ class Segment:
         self._file.truncate(size)
         self.offer = f"{os.getpid()}:{self._file.fileno()}:{name}"
 
-    @classmethod
-    def holding(cls, buffers: Sequence[Any]) -> Segment:
-        """Return a segment with a copy of `buffers`, for `private_views`. It is never written again."""
-        segment = cls(0)
-        write_aligned(segment.fileno(), buffers)
-        return segment
-
     def fileno(self) -> int:
         return self._file.fileno()
 
@@ -40,6 +33,12 @@ class Segment:
 
     def close(self) -> None:
         self._file.close()
+
+
+def offer_of(fd: int) -> str:
+    """Return the offer for any descriptor of a segment. It holds until that descriptor is closed."""
+    name = os.readlink(f"/proc/self/fd/{fd}").removeprefix("/memfd:").removesuffix(" (deleted)")
+    return f"{os.getpid()}:{fd}:{name}"
 
 
 def open_offered(offer: str) -> int | None:
@@ -61,26 +60,20 @@ def open_offered(offer: str) -> int | None:
     return fd
 
 
-def map_offered(offer: str, size: int, private: bool = False) -> mmap.mmap | None:
+def map_offered(offer: str, size: int) -> mmap.mmap | None:
     fd = open_offered(offer)
     if fd is None:
         return None
     try:
-        return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
+        return mmap.mmap(fd, size)
     except (OSError, ValueError, OverflowError):
         return None
     finally:
         os.close(fd)
 
 
-def private_views(offer: str, sizes: Sequence[int]) -> list[Any] | None:
-    """Return the buffers of a `holding` segment. They are private: the kernel copies a page at its first write."""
-    mapping = map_offered(offer, _offsets(sizes)[-1], private=True)
-    return None if mapping is None else aligned_views(mapping, sizes)
-
-
 def write_aligned(fd: int, buffers: Sequence[Any]) -> int:
-    """Fill an empty file with the buffers, for `aligned_views`, and return its size."""
+    """Fill a file with the buffers, for `aligned_views`, and return its size."""
     offsets = _offsets([len(buffer) for buffer in buffers])
     os.ftruncate(fd, offsets[-1])
     for offset, buffer in zip(offsets, buffers, strict=False):

@@ -113,7 +113,9 @@ class Worker:
         job_context = JobContext(access, options, folder, self._socket_folder.path, bind_host)
         requests.runner = self._runner = Runner(loop, job_context, self._state, self._on_report, requests.on_log)
         on_moved = partial(self._apply, self._state.stop_awaiting_values)
-        self._values = ValueService(loop, requests.listener, self._state, folder, options.value_memory, on_moved)
+        self._values = ValueService(
+            loop, requests.listener, self._sealed_port, self._state, folder, options.value_memory, on_moved
+        )
         requests.values, self._runner.on_job_request = self._values.peers, self._on_job_request
         self._counter = UnfetchedCounter(
             self._runner.folders, self._runner.processes, lambda: loop.post(lambda: self._on_load(self._sample))

@@ -25,6 +25,9 @@ class SharedInput(NamedTuple):
     """The value may yet be computed again, so a reader must tell the owner which file it has read."""
     may_wait: bool
     """The reader may wait for that, and need not give its process back meanwhile."""
+    is_read_once: bool = False
+    offer: str = ""
+    """Names the owner's own copy, if that is in shared memory."""
 
 
 class InputNotReady(Exception):
@@ -43,7 +46,7 @@ def input_at(position: int) -> Any:
     return _values.get()[position]
 
 
-def wrap(arguments: Pickled, inputs: Sequence[Pickled | SharedInput]) -> tuple[bytes, list[memoryview]]:
+def wrap(arguments: Pickled | SharedInput, inputs: Sequence[Pickled | SharedInput]) -> tuple[bytes, list[memoryview]]:
     """Return the outer pickle and its buffers, which are those of the inner pickles."""
     parts: list[Any] = []
     inner_buffers: list[Any] = []
@@ -59,6 +62,11 @@ def wrap(arguments: Pickled, inputs: Sequence[Pickled | SharedInput]) -> tuple[b
     buffers: list[pickle.PickleBuffer] = []
     call = Once(_load, parts, *map(pickle.PickleBuffer, inner_buffers))
     return pickle.dumps(call, 5, buffer_callback=buffers.append), [buffer.raw() for buffer in buffers]
+
+
+def out_of_band(view: memoryview) -> Any:
+    """Return what pickles as these bytes. Unlike the view itself, it is not copied into the pickle."""
+    return pickle.PickleBuffer(view)
 
 
 def _load(parts: list[Any], *buffers: Any) -> Any:

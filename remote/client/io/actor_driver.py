@@ -26,6 +26,7 @@ from remote.client.io.job_watch import JobWatch
 from remote.client.io.question_handler import QuestionHandler
 from remote.client.output import notice
 from remote.client.threads import activity
+from remote.client.values.shared import OwnedValues
 from remote.exceptions import ClusterError
 from remote.protocol import messages as m
 from remote.protocol.records import Interface, JobSpec, Route
@@ -97,6 +98,10 @@ class ActorDriver:
     @property
     def last_route(self) -> Route | None:
         return self.state.location.last_route
+
+    @property
+    def values(self) -> OwnedValues:
+        return self._cluster.values
 
     @property
     def is_owned(self) -> bool:

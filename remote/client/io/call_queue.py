@@ -12,11 +12,11 @@ from typing import Any, Protocol
 
 from remote.calls import stream as s
 from remote.calls.channel import CallerChannel
-from remote.calls.pickling.values import Attached, Payload, size_of
+from remote.calls.pickling.values import Attached, Payload
 from remote.calls.sealed_chunks import SealedChunks
 from remote.calls.stream import CallRecord, Outgoing, OutgoingRecord, Stream
 from remote.client import hosted_actor
-from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, cancel_key
+from remote.client.futures import ErrorFactory, FutureObject, UnreadError, abandon, cancel_key, listen
 from remote.client.io import dependent_calls
 from remote.client.io.held_calls import HeldCall, HeldCalls
 from remote.client.io.state_sender import StateSender
@@ -175,33 +175,18 @@ class CallQueue:
     def result_needs(self) -> Needs:
         return self.sender.tracker.result_needs() | self.held.input_needs
 
-    def lend(self, kind: int, name: str, payload: Payload) -> tuple[FutureObject[Any], OutgoingRecord]:
-        """Queue a large payload without copying it. `take_back` must follow before its memory may change."""
-        future: FutureObject[Any] = FutureObject(self, next(self._numbers))
-        outgoing = s.pack(kind, future._seq, name, *payload)
-        assert isinstance(outgoing, OutgoingRecord)
-        self._enqueue(future, outgoing)
-        return future, outgoing
-
     def take_back(self, outgoing: OutgoingRecord) -> None:
         """Copy whatever of the record is still unsent, so that it no longer depends on the caller's memory."""
         with self._lock:
             outgoing.detach()
 
-    def submit_mapped(self, method: str, name: str, payload: Payload, connection: object) -> FutureObject[Any] | None:
-        """Call with arguments that the actor mapped under `name`, or return None if `connection` has since closed."""
-        view, size = self.sender.view(method, payload), size_of(payload)
-        future: FutureObject[Any] = FutureObject(self, next(self._numbers))
-        future._pins = getattr(payload[1], "pins", None)
-        self._wait_for_room()
+    def note_stored_arguments(self, future: FutureObject[Any], size: int) -> None:
+        """The call's arguments are a shared value. They count as its size, and are let go with its outcome."""
         with self._lock:
-            if connection is None or connection is not self.channel or self.held:
-                return None
-            size += self._update(view, s.CALL, method)
-            self._add(future, s.pack(s.CALL_MAPPED, future._seq, method, name.encode()), size)
-        self.io_thread.attend(self)
-        self.flush()
-        return future
+            if future._seq in self.pending:
+                future._size += size
+                self._pending_bytes += size
+            listen(future, dependent_calls.unpin)
 
     def release(self, key: str) -> None:
         """Let the actor drop the iterator or object that it keeps under `key`. A closed connection has dropped it."""

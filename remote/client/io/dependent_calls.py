@@ -60,7 +60,7 @@ def hold(
             call_queue.drop_held(future, inputs.outcome())
         else:
             future._pins = payload[1]
-            listen(future, _unpin)
+            listen(future, unpin)
             call.item = s.pack(call.kind, future._seq, call.name, *payload)
             call_queue.send_ready()
         then()
@@ -72,5 +72,5 @@ def hold(
     uninterrupted(add, call)  # A call that is held with nobody to fill it in would stop all later ones.
 
 
-def _unpin(future: FutureObject[Any]) -> None:
+def unpin(future: FutureObject[Any]) -> None:
     future._pins = None

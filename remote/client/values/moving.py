@@ -64,7 +64,7 @@ class ValueMover:
         self._task_thread.add(self._move_next, worker, workers)
 
     def _move(self, key: str, value_id: str, size: int, targets: list[WorkerSpec]) -> None:
-        file = value_files.TemporaryFile()
+        file = value_files.temporary_file()
         if not self._reader.copy(key, value_id, range(size), partial(write_at, file.fd)):
             return
         # A generator of its own leaves the program's random stream alone.

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as NoAnswer
 from functools import partial
 
-from remote.calls.value_files import TemporaryFile, Whereabouts
+from remote.calls.spare_files import SpareFiles
+from remote.calls.value_files import OpenFile, Whereabouts
 from remote.client.output import notice
 from remote.client.threads.io_thread import IoThread
 from remote.client.values.claims import Claims, Dialler
@@ -17,10 +19,12 @@ from remote.client.values.state import ClaimCopy, Recompute, ValueAction, ValueS
 from remote.exceptions import ClusterError, ValueLostError
 from remote.protocol import messages as m
 from remote.protocol.records import WorkerSpec
+from remote.resources import MIB
 
 AskMaster = Callable[[m.Message, Callable[[m.Message | ClusterError], object]], object]
 
 _LISTING_S = 5.0
+_SPARE_BYTES = 512 * MIB
 
 
 class ValueOwner:
@@ -33,8 +37,9 @@ class ValueOwner:
         self._io_thread, self.client_id, self._dial, self._ask_master = io_thread, client_id, dial, ask_master
         self._changed = threading.Condition()
         self._state = ValueState()
-        self.files: dict[str, TemporaryFile] = {}
+        self.files: dict[str, OpenFile] = {}
         """The owner's own copies, by key. A file closes when it is dropped, by the last reader if not here."""
+        self.spares = SpareFiles(io_thread.loop)
         self.recomputers: dict[str, Callable[[str], None]] = {}
         """For each value that may be computed again, what starts that. It keeps the call's arguments alive."""
         self._callbacks: dict[str, list[Callable[[], None]]] = {}
@@ -71,7 +76,9 @@ class ValueOwner:
                 raise ValueLostError("a shared value was freed, since its future or its client has gone")
             if value.error:
                 raise ValueLostError(value.error)
-            return Whereabouts(value.id, value.size, list(value.holders.values())) if value.id else None
+            if not value.id:
+                return None
+            return Whereabouts(value.id, value.size, list(value.holders.values()), value.is_here)
 
     def may_change(self, key: str) -> bool:
         with self._changed:
@@ -91,6 +98,10 @@ class ValueOwner:
             if may_use := state.read(key, value_id):
                 self.recomputers.pop(key, None)
             return may_use
+
+    def begin_fetch(self, key: str, value_id: str, worker: WorkerSpec) -> WorkerSpec | None:
+        with self.changing() as state:
+            return state.begin_fetch(key, value_id, worker)
 
     def note_copied(self, key: str, value_id: str, worker: WorkerSpec) -> None:
         with self.changing() as state:
@@ -148,8 +159,16 @@ class ValueOwner:
         with self.changing() as state:
             if key in state.values:
                 state.free(key)
-            self.files.pop(key, None)
+            if (file := self.files.pop(key, None)) and file.offer:
+                self._keep_as_spare(file)
             self.recomputers.pop(key, None)
+
+    def _keep_as_spare(self, file: OpenFile) -> None:
+        from remote.system.linux import reopen  # This import works only on Linux, as does shared memory.
+
+        with contextlib.suppress(OSError):
+            self.spares.add(reopen(file.fd, os.O_RDWR), "", os.fstat(file.fd).st_size)
+        self.spares.trim(_SPARE_BYTES)
 
     def _on_listed(self, worker: str, answer: m.Message | ClusterError) -> None:
         with self.changing() as state:
@@ -187,5 +206,6 @@ class ValueOwner:
                     claims.free(value_id)
                 claims.close(linger_ms=200)
             self._claims, self.files, self.recomputers = {}, {}, {}
+        self.spares.trim(0)
         for key in list(self._callbacks):
             self.call_back(key)

@@ -6,13 +6,14 @@ import math
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
-from remote.access.value_transfer import ValueTransfer
+from remote.access.value_transfer import Take, ValueTransfer
 from remote.calls import value_files
 from remote.calls.buffer_pool import allocate
 from remote.calls.pickling.inputs import Pickled
-from remote.calls.value_files import TemporaryFile, Whereabouts
+from remote.calls.value_files import OpenFile, Whereabouts
 from remote.client.threads import activity
 from remote.client.values.owner import ValueOwner
 from remote.exceptions import ClusterError
@@ -53,23 +54,23 @@ class ValueReader:
             self._owner.await_change(_AGAIN_S)
         return found
 
-    def bytes_of(self, key: str, value_id: str, start: int, stop: int) -> bytes | None:
+    def bytes_of(self, key: str, value_id: str, start: int, stop: int) -> memoryview | None:
         """Return part of the value's file, or None if that computation of the value has been lost."""
-        chunks: dict[int, bytes] = {}
-        is_elsewhere = not self._own_file(key, value_id)
-        if is_elsewhere and self.copy(key, value_id, range(start, stop), lambda data, at: chunks.update({at: data})):
-            return b"".join(chunks[offset] for offset in sorted(chunks))[: stop - start]
+        if not self._own_file(key, value_id):
+            memory = memoryview(allocate(stop - start))
+            if self.copy(key, value_id, range(start, stop), partial(_put_into, memory, start)):
+                return memory
         file = self._own_file(key, value_id)  # The value may just have been moved here.
-        return os.pread(file.fd, stop - start, start) if file else None
+        return value_files.part(file.fd, start, stop) if file else None
 
-    def copy(self, key: str, value_id: str, span: range, take: Callable[[bytes, int], object]) -> bool:
+    def copy(self, key: str, value_id: str, span: range, take: Take) -> bool:
         def read_from(worker: WorkerSpec) -> bool:
             self._transfer.read(worker, value_id, span, take)
             return True
 
         return bool(self._from_a_holder(key, value_id, read_from))
 
-    def _own_file(self, key: str, value_id: str) -> TemporaryFile | None:
+    def _own_file(self, key: str, value_id: str) -> OpenFile | None:
         file, found = self._owner.files.get(key), self._owner.locate(key)
         return file if found and found.id == value_id else None
 
@@ -81,11 +82,7 @@ class ValueReader:
                 finally:
                     os.close(fd)
             memory = allocate(found.size)
-
-            def take(chunk: bytes, offset: int) -> None:
-                memoryview(memory)[offset : offset + len(chunk)] = chunk
-
-            self._transfer.read(worker, found.id, range(found.size), take)
+            self._transfer.read(worker, found.id, range(found.size), partial(_put_into, memoryview(memory), 0))
             return memory
 
         if file := self._own_file(key, found.id):
@@ -113,3 +110,7 @@ class ValueReader:
                 raise ValueNotReady("the worker that holds its result does not answer")
             time.sleep(_AGAIN_S)
         return None
+
+
+def _put_into(memory: memoryview, start: int, chunk: memoryview, offset: int) -> None:
+    memory[offset - start : offset - start + len(chunk)] = chunk

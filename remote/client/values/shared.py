@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 from remote.access.value_transfer import ValueTransfer, is_on_this_machine
 from remote.calls import value_files
-from remote.calls.pickling.inputs import Pickled, SharedInput
-from remote.calls.pickling.values import Payload
-from remote.calls.value_files import StoredResult
+from remote.calls.pickling.inputs import Pickled, SharedInput, out_of_band
+from remote.calls.pickling.values import Payload, size_of
+from remote.calls.value_files import OpenFile, StoredResult
 from remote.client.threads.activity import Awaited
 from remote.client.threads.task_thread import TaskThread
 from remote.client.values.moving import ValueMover
@@ -19,9 +21,9 @@ from remote.client.values.owner import ValueOwner
 from remote.client.values.reading import ValueReader
 from remote.exceptions import ClusterError
 from remote.protocol.records import WorkerSpec
-from remote.shipping.state.pickling import Needs, needs_of
+from remote.shipping.state.pickling import NO_NEEDS, Needs, needs_of
 from remote.system import host
-from remote.system.shared_memory import Segment
+from remote.system.shared_memory import Segment, offer_of
 
 _LISTED_S = 5.0
 """How long the list of this machine's workers is trusted."""
@@ -91,7 +93,7 @@ class OwnedValues:
         owner, file = self.owner, None
         if not isinstance(outcome, str) and not value_files.is_stored(outcome[0]):
             try:
-                file, value_id = value_files.TemporaryFile(), value_files.new_value_id()
+                file, value_id = value_files.temporary_file(), value_files.new_value_id()
                 size = value_files.write(file.fd, value_id, *outcome)
             except OSError as error:
                 outcome = str(error)
@@ -109,7 +111,7 @@ class OwnedValues:
 
     def put(self, payload: Payload, title: str) -> SharedValue:
         """Give the value to a worker on this machine. If none takes it, keep it in a file until a worker needs it."""
-        key, owner = value_files.new_value_id(), self.owner
+        key = value_files.new_value_id()
         value = SharedValue(self, key, 0, title, needs_of(payload))
         value.pins, workers = getattr(payload[1], "pins", None), self._workers_here()
         if workers:
@@ -120,13 +122,29 @@ class OwnedValues:
                         self._give(value, worker, segment)
                         return value
             self._local_workers = -_LISTED_S, []
-        file = value_files.TemporaryFile()
-        value.size = value_files.write(file.fd, key, *payload)
-        with owner.changing() as state:
-            state.add(key, title)
-            state.computed(key, key, value.size, None, may_recompute=False)
-            owner.files[key] = file
+        self._keep(value, value_files.temporary_file(), payload)
         return value
+
+    def keep_for_calls(self, payload: Payload, title: str) -> tuple[SharedValue, SharedInput]:
+        """Make a value that each reader needs once. This process keeps a copy, so no master or worker is waited for."""
+        value = SharedValue(self, value_files.new_value_id(), 0, title, NO_NEEDS)
+        value.pins = getattr(payload[1], "pins", None)
+        file = self._memory_for(size_of(payload)) if sys.platform == "linux" else value_files.temporary_file()
+        self._keep(value, file, payload)
+        return value, SharedInput(value.key, value.size, False, True, is_read_once=True, offer=file.offer)
+
+    def _memory_for(self, size: int) -> OpenFile:
+        if (fd := self.owner.spares.take("", size)) is None:
+            with contextlib.closing(Segment(0)) as segment:
+                fd = os.dup(segment.fileno())
+        return OpenFile(fd, offer_of(fd))
+
+    def _keep(self, value: SharedValue, file: OpenFile, payload: Payload) -> None:
+        value.size = value_files.write(file.fd, value.key, *payload)
+        with self.owner.changing() as state:
+            state.add(value.key, value.title)
+            state.computed(value.key, value.key, value.size, None, may_recompute=False)
+            self.owner.files[value.key] = file
 
     def _give(self, value: SharedValue, worker: WorkerSpec, segment: Segment) -> None:
         try:
@@ -150,10 +168,15 @@ class OwnedValues:
         answers: dict[str, Callable[..., Any]] = {
             "value_locate": self.owner.locate,
             "value_read": self.owner.note_read,
+            "value_source": self.owner.begin_fetch,
             "value_copied": self.owner.note_copied,
-            "value_bytes": self.reader.bytes_of,
+            "value_bytes": self._bytes_of,
         }
         return answers[question](*args)
+
+    def _bytes_of(self, key: str, value_id: str, start: int, stop: int) -> Any:
+        view = self.reader.bytes_of(key, value_id, start, stop)
+        return None if view is None else out_of_band(view)
 
     def close(self) -> None:
         self.owner.close()

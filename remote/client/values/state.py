@@ -40,6 +40,8 @@ class OwnedValue:
     holders: dict[str, WorkerSpec] = field(default_factory=dict)
     is_here: bool = False
     """The owner has a copy of its own."""
+    last_fetcher: WorkerSpec | None = None
+    """The worker that began to fetch the value last, and so the one that nobody reads it from yet."""
     may_recompute: bool = False
     loss: str = ""
     """What happened to the last copy, while there is none."""
@@ -84,6 +86,14 @@ class ValueState:
         value.holders[worker.id], value.error = worker, ""  # A copy can be reported after the original's loss.
         self.on_worker.setdefault(worker.id, {})[value_id] = value
         self._actions.append(ClaimCopy(worker, value_id))
+
+    def begin_fetch(self, key: str, value_id: str, worker: WorkerSpec) -> WorkerSpec | None:
+        """Return the worker that this one should read from. Fetchers form a chain, so each sends one copy."""
+        value = self.current(key, value_id)
+        if value is None:
+            return None
+        source, value.last_fetcher = value.last_fetcher, worker
+        return None if source and source.id == worker.id else source
 
     def copied_here(self, key: str, value_id: str) -> bool:
         if value := self.current(key, value_id):
@@ -140,4 +150,6 @@ class ValueState:
         del self.on_worker[worker][value.id]
         if not self.on_worker[worker]:
             del self.on_worker[worker]
+        if value.last_fetcher and value.last_fetcher.id == worker:
+            value.last_fetcher = None
         return value.holders.pop(worker)

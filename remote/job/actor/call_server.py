@@ -353,10 +353,6 @@ class CallServer:
         elif record.kind == s.DEBUG:
             self.debugger = caller
             caller.stream.outbox.append(s.pack(s.END, record.seq))
-        elif record.kind == s.CALL_MAPPED:
-            self._calls.append((caller, caller.mapped_call(record)))
-        elif record.kind in (s.SHARE, s.MAP, s.UNSHARE):
-            caller.handle_sharing(record)
         elif record.kind == s.CLAIM_PORT and not self._created:
             caller.stream.outbox.append(s.pack(s.END, record.seq, rank.claim_port(self._ports)))
         elif record.kind == s.JOIN and not self._created:

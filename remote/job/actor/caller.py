@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
-
-import msgspec
 
 from remote.calls import stream as s
 from remote.calls.buffer_pool import BufferPool
@@ -16,9 +13,7 @@ from remote.calls.times import UnsentTimes
 from remote.job.actor.interruption import CallRunner
 from remote.job.actor.pool_batch import Batch
 from remote.protocol import limits
-from remote.protocol.messages import BadMessage
-from remote.resources import MIB, Amount
-from remote.system import shared_memory
+from remote.resources import MIB
 
 _SEALED_FROM_BYTES = MIB
 """A sealed connection is worth its making once the large values of one caller come to this."""
@@ -50,8 +45,6 @@ class Caller:
         self.update_error: Exception | None = None
         """Why the state that the caller's next call needs could not be loaded."""
         self.gone = self.is_relayed = False
-        self._shared: dict[str, shared_memory.Segment] = {}
-        self._mapped: dict[str, list[Any]] = {}
 
     def method_of(self, record: s.CallRecord) -> str:
         """Return the method that the record runs. A generator's step counts as the method that returned it."""
@@ -88,30 +81,4 @@ class Caller:
             self.local_socket.close()
         if self.stream.sealed_in:
             self.stream.sealed_in.close()
-        for segment in self._shared.values():
-            segment.close()
         self.gone, self.local_socket, self.stream = True, None, s.Stream(self.send)
-        self._shared, self._mapped = {}, {}
-
-    def handle_sharing(self, record: s.CallRecord) -> None:
-        """Share, map or release the memory that holds a broadcast's arguments. The record's name is the broadcast's."""
-        answer = ""
-        if record.kind == s.SHARE:
-            with contextlib.suppress(OSError):  # After an empty answer, the caller sends to each actor instead.
-                self._shared[record.name] = segment = shared_memory.Segment.holding([record.body, *record.buffers])
-                answer = segment.offer
-        elif record.kind == s.MAP:
-            offer, sizes = msgspec.msgpack.decode(record.body, type=tuple[str, list[Amount]])
-            if views := shared_memory.private_views(offer, sizes):
-                self._mapped[record.name], answer = views, offer
-        else:
-            self._mapped.pop(record.name, None)
-            if record.name in self._shared:
-                self._shared.pop(record.name).close()
-        self.stream.outbox.append(s.pack(s.END, record.seq, answer))
-
-    def mapped_call(self, record: s.CallRecord) -> s.CallRecord:
-        views = self._mapped.pop(bytes(record.body).decode(errors="replace"), None)
-        if views is None:
-            raise BadMessage("a call names arguments that were never mapped")
-        return s.CallRecord(s.CALL, record.seq, record.name, views[0], (), views[1:])

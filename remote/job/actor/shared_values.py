@@ -1,7 +1,8 @@
 """Shared values in an actor: storing a large result on its worker, and reading the inputs of a call.
 
 An input comes from the first of these that has it: this worker, another worker, or the value's owner, which is the
-caller. Only the owner decides that a value is lost. Whatever had to be copied is left with this worker.
+caller. Only the owner decides that a value is lost. Whatever had to be copied is left with this worker, which
+passes it on to the next worker while it is still arriving.
 """
 
 from __future__ import annotations
@@ -24,12 +25,13 @@ from remote.job.actor.call_server import CallServer
 from remote.job.actor.caller import Caller
 from remote.job.actor.mapping_cache import MappingCache
 from remote.job.actor.questions import Questions
+from remote.job.actor.worker_requests import request
 from remote.job_protocol import messages as job_messages
 from remote.protocol.records import WorkerSpec
 from remote.resources import MIB
 from remote.shipping.state.pickling import needs_of
 from remote.system.linux import memory_file, reopen
-from remote.system.shared_memory import write_at
+from remote.system.shared_memory import open_offered, write_at
 from remote.transport.event_loop import EventLoop
 
 if TYPE_CHECKING:
@@ -37,7 +39,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_OWNER_CHUNK_BYTES = 8 * MIB
+_OWNER_CHUNK_BYTES = 4 * MIB
+_NOTED_BYTES = MIB
+"""A copy's progress is noted in steps of this size, which is how far each worker of a chain lags behind the last."""
 _ASK_AGAIN_S = 0.1
 _SHUNNED_S = 60.0
 """A worker that could not be reached is passed over for this long, since each try costs a timeout."""
@@ -73,15 +77,21 @@ class SharedValues:
         ask = partial(self._questions.ask, of=caller)
         while True:
             found = ask("value_locate", value.key) if value.may_change else Whereabouts(value.key, value.size, [])
-            memory = found and self._mappings.get(found.id, partial(self._map, caller, value.key, found))
+            memory = found and self._memory_of(caller, value, found)
             if memory is not None and (not value.may_change or ask("value_read", value.key, found.id)):
                 return value_files.pieces(memory, found.id)
             if not value.may_wait:
                 raise InputNotReady
             time.sleep(_ASK_AGAIN_S)
 
-    def _map(self, caller: Caller | None, key: str, wanted: Whereabouts) -> Any:
-        if (fd := self._open(caller, key, wanted)) is None:
+    def _memory_of(self, caller: Caller | None, value: SharedInput, found: Whereabouts) -> Any:
+        if value.is_read_once:  # A cached mapping would only keep the file from being reused.
+            return self._map(caller, value, found)
+        return self._mappings.get(found.id, partial(self._map, caller, value, found))
+
+    def _map(self, caller: Caller | None, value: SharedInput, wanted: Whereabouts) -> Any:
+        fd = open_offered(value.offer) if caller and caller.local_socket else None
+        if fd is None and (fd := self._open(caller, value.key, wanted)) is None:
             return None
         with _closing(fd):
             return value_files.contents(fd, wanted.size)
@@ -89,14 +99,14 @@ class SharedValues:
     def _empty_file(self, size: int) -> int:
         """Return shared memory to overwrite. Pages that have been used before are much quicker to fill."""
         fds: list[int] = []
-        with self._request(job_messages.TakeSpareFile(size)) as answers:
+        with request(self._control, job_messages.TakeSpareFile(size)) as answers:
             job_messages.receive(answers, fds)
         return fds[0] if fds else memory_file("xparl-value")
 
     def _open(self, caller: Caller | None, key: str, wanted: Whereabouts) -> int | None:
         """Return a descriptor of the value's file, or None if the value is being computed again."""
         fds: list[int] = []
-        with self._request(job_messages.OpenValue(wanted.id)) as answers:  # Other jobs wait until this is closed.
+        with request(self._control, job_messages.OpenValue(wanted.id)) as answers:  # Other jobs wait until it closes.
             if isinstance(job_messages.receive(answers, fds), job_messages.ValueOpened) and fds:
                 return fds[0]
             found: Whereabouts | None = self._questions.ask("value_locate", key, of=caller)
@@ -107,26 +117,43 @@ class SharedValues:
                     return fd
             with _closing(self._empty_file(found.size)) as fd:
                 os.ftruncate(fd, found.size)
-                if not self._copy(caller, key, found, partial(write_at, fd)):
+                if not self._copy(caller, key, found, fd, answers):
                     return None
                 if holder := self._give_to_worker(caller, found.id, fd):
                     self._questions.ask("value_copied", key, found.id, holder, of=caller)
                 return reopen(fd, os.O_RDONLY)  # The worker must see that the file is in use.
 
-    def _copy(self, caller: Caller | None, key: str, found: Whereabouts, take: Callable[[bytes, int], object]) -> bool:
-        def read_from(worker: WorkerSpec) -> bool:
-            self._transfers().read(worker, found.id, range(found.size), take)
-            return True
+    def _copy(self, caller: Caller | None, key: str, found: Whereabouts, fd: int, answers: socket.socket) -> bool:
+        """Each source goes on where the one before it broke off. `answers` is the socket of the `OpenValue`."""
+        with _closing(reopen(fd, os.O_RDONLY)) as to_read:
+            job_messages.send(answers, job_messages.BeginArrival(), [to_read])
+        begun, source, done = job_messages.receive(answers), None, 0
+        if isinstance(begun, job_messages.ArrivalBegun):
+            source = self._questions.ask("value_source", key, found.id, begun.worker, of=caller)
 
-        if any(self._try(worker, partial(read_from, worker)) for worker in found.workers):
-            return True
-        for start in range(0, found.size, _OWNER_CHUNK_BYTES):
-            stop = min(start + _OWNER_CHUNK_BYTES, found.size)
-            chunk = self._questions.ask("value_bytes", key, found.id, start, stop, of=caller)
+        def take(chunk: memoryview, offset: int) -> None:
+            nonlocal done
+            write_at(fd, chunk, offset)
+            done = offset + len(chunk)
+            if done == found.size or done // _NOTED_BYTES > offset // _NOTED_BYTES:
+                job_messages.send(answers, job_messages.Arrived(done))
+
+        for worker in self._sources(found, source):
+            if done < found.size:
+                self._try(worker, partial(self._transfers().read, worker, found.id, range(done, found.size), take))
+        while done < found.size:
+            stop = min(done + _OWNER_CHUNK_BYTES, found.size)
+            chunk = self._questions.ask("value_bytes", key, found.id, done, stop, of=caller)
             if chunk is None:
                 return False
-            take(chunk, start)
+            take(chunk, done)
         return True
+
+    def _sources(self, found: Whereabouts, first: WorkerSpec | None) -> list[WorkerSpec]:
+        if not found.is_with_owner:
+            return [first, *(each for each in found.workers if each.id != first.id)] if first else found.workers
+        # Where workers cannot reach each other, trying one after another would take far longer than asking the owner.
+        return [first] if first and time.monotonic() > max(self._shunned_until.values(), default=0.0) else []
 
     def _try(self, worker: WorkerSpec, transfer: Callable[[], T]) -> T | None:
         """Return the outcome of a transfer from another worker, or None if it failed."""
@@ -148,16 +175,9 @@ class SharedValues:
 
     def _give_to_worker(self, caller: Caller | None, value_id: str, fd: int) -> WorkerSpec | None:
         owner = caller.name if caller else self._questions.creator
-        with self._request(job_messages.StoreValue(value_id, owner), fd) as answers:
+        with request(self._control, job_messages.StoreValue(value_id, owner), fd) as answers:
             answer = job_messages.receive(answers)
         return answer.worker if isinstance(answer, job_messages.ValueStored) else None
-
-    def _request(self, request: job_messages.JobMessage, *fds: int) -> socket.socket:
-        """Send a request, and return the socket on which its answer will come."""
-        ours, theirs = job_messages.pair()
-        with theirs:
-            job_messages.send(self._control, request, [theirs.fileno(), *fds])
-        return ours
 
 
 @contextlib.contextmanager

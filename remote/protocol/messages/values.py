@@ -54,6 +54,21 @@ class ReadValue(Message):
     offset: Amount
 
 
+class StreamValue(Message):
+    """Send these bytes over a sealed connection, as they arrive if a job is still fetching the value.
+
+    Answered by `ValueStream`.
+    """
+
+    id: Id
+    start: Amount
+    stop: Amount
+
+
+class ValueStream(Message):
+    secrets: bytes
+
+
 class AdoptValue(Message):
     """Store the shared memory that the sender offers. Answered by `Done`, once the worker is within its budget."""
 

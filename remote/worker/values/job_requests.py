@@ -9,15 +9,18 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
+from remote.calls.value_files import OpenFile
 from remote.job_protocol import messages as job_messages
 from remote.protocol import messages as m
 from remote.protocol.records import WorkerSpec
 from remote.system.linux import reopen
 from remote.transport.event_loop import EventLoop
+from remote.worker.sealed_requests import answer
 from remote.worker.value_ledger import ValueEntry
+from remote.worker.values.arrivals import Arrival
 from remote.worker.values.store import ValueStore
 
 
@@ -28,6 +31,8 @@ class JobValueRequests:
         self._loop, self._store, self._spec, self._why_closed = loop, store, spec, why_closed
         self._fetching: dict[tuple[str, str], list[socket.socket]] = {}
         """For each user and value that one job is fetching, the jobs that wait for it."""
+        self.arrivals: dict[tuple[str, str], Arrival] = {}
+        """Those of them that are being copied, by the same keys."""
 
     def handle(self, launch: m.Launch, request: job_messages.JobMessage | None, fds: list[int]) -> None:
         """Take the descriptors over. A request whose descriptors were cut off is answered by their closing."""
@@ -37,7 +42,7 @@ class JobValueRequests:
             # A value that has been moved is freed here while readers may still be on their way to it.
             with socket.socket(fileno=fds.pop()) as asker:
                 if (spare := self._store.spares.take(launch.user, request.size)) is not None:
-                    _answer(asker, job_messages.ValueOpened(), [spare])
+                    answer(asker, job_messages.ValueOpened(), [spare])
                     os.close(spare)
         elif isinstance(request, job_messages.StoreValue) and len(fds) == 2 and not self._why_closed():
             fd, asker = fds.pop(), socket.socket(fileno=fds.pop())
@@ -49,30 +54,37 @@ class JobValueRequests:
     def _on_stored(self, asker: socket.socket, error: str) -> None:
         with asker:
             if not error:
-                _answer(asker, job_messages.ValueStored(self._spec))
+                answer(asker, job_messages.ValueStored(self._spec))
 
     def _open(self, user: str, value_id: str, asker: socket.socket) -> None:
         entry, key = self._store.ledger.entries.get(value_id), (user, value_id)
         if entry and entry.user == user:
             with asker, contextlib.suppress(OSError):
                 fd = reopen(self._store.descriptor(value_id), os.O_RDONLY)
-                _answer(asker, job_messages.ValueOpened(), [fd])
+                answer(asker, job_messages.ValueOpened(), [fd])
                 os.close(fd)
         elif key in self._fetching:
             self._fetching[key].append(asker)
         else:
             self._fetching[key] = []
-            self._loop.watch(asker.fileno(), partial(self._on_fetch_over, key, asker))
-            _answer(asker, job_messages.FetchValue())
+            self._loop.watch(asker.fileno(), partial(self._on_fetcher_ready, key, asker))
+            answer(asker, job_messages.FetchValue())
+
+    def _on_fetcher_ready(self, key: tuple[str, str], fetcher: socket.socket) -> None:
+        fds: list[int] = []
+        message = job_messages.receive(fetcher, fds)
+        if isinstance(message, job_messages.BeginArrival) and len(fds) == 1:
+            self.arrivals[key] = Arrival(OpenFile(fds[0]))
+            answer(fetcher, job_messages.ArrivalBegun(self._spec))
+        elif isinstance(message, job_messages.Arrived) and key in self.arrivals:
+            self.arrivals[key].note_size(message.size)
+        else:
+            self._on_fetch_over(key, fetcher)
 
     def _on_fetch_over(self, key: tuple[str, str], fetcher: socket.socket) -> None:
+        if arrival := self.arrivals.pop(key, None):
+            arrival.end()
         self._loop.unwatch(fetcher.fileno())
         fetcher.close()
         for asker in self._fetching.pop(key):
             self._open(*key, asker)
-
-
-def _answer(asker: socket.socket, answer: job_messages.JobMessage, fds: Sequence[int] = ()) -> None:
-    with contextlib.suppress(OSError):  # The job then sees only the socket close, and does without its worker.
-        asker.setblocking(False)
-        job_messages.send(asker, answer, fds)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+from remote.calls.value_files import OpenFile
 from remote.protocol import limits
 from remote.protocol import messages as m
 from remote.protocol.error_codes import Refusal
 from remote.protocol.records import Principal
 from remote.system import shared_memory
-from remote.system.linux import memory_file
+from remote.system.linux import memory_file, reopen
 from remote.system.same_file import File
 from remote.transport.listener import Listener, Peer
 from remote.worker.value_ledger import ValueEntry
+from remote.worker.values.arrivals import Arrival
 from remote.worker.values.store import ValueStore
+from remote.worker.values.streams import Source, ValueStreams
 
-AboutValues = m.ClaimValues | m.FreeValues | m.FindValue | m.ReadValue | m.AdoptValue | m.WriteValue
+AboutValues = m.ClaimValues | m.FreeValues | m.FindValue | m.ReadValue | m.StreamValue | m.AdoptValue | m.WriteValue
 
 
 class _Upload(NamedTuple):
@@ -26,7 +30,10 @@ class _Upload(NamedTuple):
 
 
 class PeerValueRequests:
-    def __init__(self, store: ValueStore, listener: Listener) -> None:
+    def __init__(
+        self, store: ValueStore, listener: Listener, streams: ValueStreams, arrivals: Mapping[tuple[str, str], Arrival]
+    ) -> None:
+        self._streams, self._arrivals = streams, arrivals
         self._store, self._entries, self._listener = store, store.ledger.entries, listener
         self._owners: dict[Peer, str] = {}
         """The client at the other end of each connection over which values were claimed."""
@@ -47,6 +54,10 @@ class PeerValueRequests:
             case m.ReadValue():
                 self.chunks_read += 1
                 return m.FileChunk(os.pread(self._descriptor(who, message.id), limits.CHUNK_BYTES, message.offset))
+            case m.StreamValue():
+                find = partial(self._source, who, message.id)
+                find()
+                return m.ValueStream(self._streams.offer(find, range(message.start, message.stop)).encode())
         if self.why_closed:
             self._drop_upload(peer)
             raise Refusal("unavailable", f"the worker {self.why_closed}")
@@ -82,6 +93,10 @@ class PeerValueRequests:
         if not self._may_use(who, value_id):
             raise Refusal("not_found", "the worker no longer has the value")
         return self._store.descriptor(value_id)
+
+    def _source(self, who: Principal, value_id: str) -> Source:
+        arrival = self._arrivals.get((who.user, value_id))
+        return arrival or OpenFile(reopen(self._descriptor(who, value_id), os.O_RDONLY))
 
     def _claim(self, peer: Peer, who: Principal, message: m.ClaimValues) -> m.MissingValues:
         missing = []

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from remote.transport.event_loop import EventLoop
 from remote.transport.listener import Listener
+from remote.transport.sealed_port import SealedPort
 from remote.worker.state import WorkerState
 from remote.worker.values.job_requests import JobValueRequests
 from remote.worker.values.peer_requests import PeerValueRequests
 from remote.worker.values.store import ValueStore
+from remote.worker.values.streams import ValueStreams
 
 _MEMORY_SHARE = 0.3
 _LOOK_S = 0.05
@@ -27,6 +29,7 @@ class ValueService:
         self,
         loop: EventLoop,
         listener: Listener,
+        sealed_port: SealedPort,
         state: WorkerState,
         folder: Path,
         budget: int | None,
@@ -35,8 +38,9 @@ class ValueService:
         self._loop, self._state, self._on_moved = loop, state, on_moved
         state.values.budget = budget or int(state.spec.memory * _MEMORY_SHARE)
         self.store = ValueStore(loop, folder, state.values)
-        self.peers = PeerValueRequests(self.store, listener)
         self.jobs = JobValueRequests(loop, self.store, state.spec, lambda: self.peers.why_closed)
+        self._streams = ValueStreams(sealed_port)
+        self.peers = PeerValueRequests(self.store, listener, self._streams, self.jobs.arrivals)
         self._is_leaving = False
 
     def follow_state(self) -> None:
@@ -50,7 +54,7 @@ class ValueService:
         self.store.free(self.store.ledger.orphans(elapsed_s, running_jobs, self._state.settings.client_timeout_s))
 
     def _await_move(self, before: tuple[int, int], stalled_s: float) -> None:
-        progress = len(self.store.ledger.entries), self.peers.chunks_read
+        progress = len(self.store.ledger.entries), self.peers.chunks_read + self._streams.chunks_sent
         stalled_s = stalled_s + _LOOK_S if progress == before else 0.0
         if progress[0] and stalled_s < (_STALLED_S if self.peers.has_connected_owner() else _UNCONNECTED_S):
             self._loop.later(_LOOK_S, lambda: self._await_move(progress, stalled_s))

@@ -14,10 +14,10 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from remote.calls.spare_files import SpareFiles
 from remote.system.linux import reopen
 from remote.transport.event_loop import EventLoop
 from remote.worker.value_ledger import ValueEntry, ValueLedger
-from remote.worker.values.spare_files import SpareFiles
 
 log = logging.getLogger(__name__)
 

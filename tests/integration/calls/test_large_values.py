@@ -9,7 +9,6 @@ import pytest
 
 import remote
 from remote.calls.stream import Stream
-from remote.client import broadcasting
 from tests.support.probe import LazyProbe, Probe, hold
 
 
@@ -136,6 +135,13 @@ def test_a_large_broadcast_reaches_busy_and_unstarted_actors_in_order_though_one
     assert (before, kept.min(), kept.max(), after) == ("before", 1, 1, "after")
 
 
+def test_an_array_that_an_actor_keeps_outlasts_the_reuse_of_memory_by_later_broadcasts(transport):
+    probes = [Probe() for _ in range(2)]
+    for number in range(8):
+        remote.broadcast(probes, *(("run", len) if number % 3 else ("note",)), numpy.full(500_000, number))
+    assert [[(kept.min(), kept.max()) for kept in probe.seen] for probe in probes] == [[(0, 0), (3, 3), (6, 6)]] * 2
+
+
 def test_tensors_arrive_writable_and_private(transport):
     torch = pytest.importorskip("torch")
     probe = Probe()
@@ -171,6 +177,5 @@ def test_a_broadcast_sends_its_arguments_to_a_worker_at_most_once(transport, mon
         return flush(stream, outgoing, batch)
 
     monkeypatch.setattr(Stream, "_flush_outgoing", count)
-    monkeypatch.setattr(broadcasting, "_TIMEOUT_S", 60)
     assert remote.broadcast(probes, "run", numpy.sum, weights) == [len(weights)] * 4
-    assert sent == ([len(weights)] if transport == "tcp" else [])
+    assert sum(sent) == (len(weights) if transport == "tcp" else 0)

@@ -2,9 +2,9 @@
 
 import os
 
+from remote.calls.spare_files import SpareFiles
 from remote.system.linux import map_privately, memory_file, reopen
 from remote.transport.event_loop import EventLoop
-from remote.worker.values.spare_files import SpareFiles
 
 
 def test_a_file_is_spare_only_for_its_user_and_once_it_is_unmapped():
