@@ -27,8 +27,10 @@ def pools(libraries):
         values = {"xparl": rates[way], **peers}
         rows.append(compare(f"{way} over {ITEMS:,} tiny items", "items/s", values, 5, peers=("Ray", STANDARD)))
     if rows:
+        values = {"xparl": rates["Pool.map"], TUNED: rates[TUNED]}
+        rows.append(compare("Pool.map, over the best chunksize", "items/s", values, 0.5))
         values = {"xparl": rates["Executor.submit"], STANDARD: rates["submit"]}
-        rows.append(compare(f"Executor.submit of {ITEMS:,} tiny calls", "calls/s", values))
+        rows.append(compare(f"Executor.submit of {ITEMS:,} tiny calls", "calls/s", values, 4))
         values = {"xparl": rates["uneven"], STANDARD: rates["uneven standard"], TUNED: rates["uneven tuned"]}
         work = f"Executor.map with {2 * WORKERS} adjacent items of {SLOW_S} s among them"
         rows.append(compare(work, "s", values, less_is_better=True))

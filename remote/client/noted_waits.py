@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from concurrent.futures._base import PENDING
 from functools import partial
 from typing import Any
 
@@ -68,6 +69,12 @@ def noted_future(awaited: activity.Awaited) -> Future[Any]:
     parts["_waiters"], parts["_done_callbacks"] = WaiterList(awaited), _CallbackList(awaited)
     parts["done"] = partial(_poll, weakref.ref(future))  # A cycle would keep the result until the next collection.
     return future
+
+
+def mark_pending(future: Future[Any]) -> None:
+    """Undo `set_running_or_notify_cancel`, for which the standard future has no method."""
+    with future._condition:
+        future._state = PENDING
 
 
 def _poll(reference: Callable[[], Future[Any] | None]) -> bool:

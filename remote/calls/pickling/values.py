@@ -29,6 +29,7 @@ _Reducer = Callable[["Pickler", Any], Any]
 
 class_reducers: list[Callable[[type], Any]] = []
 """Each returns a reduction for a class, or None. `remote_class` adds one, since it rebinds the names of classes."""
+modules_sent_by_value = cloudpickle.list_registry_pickle_by_value
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _PLAIN_ITEMS = 16
@@ -87,7 +88,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             return NotImplemented
         self.note_importable(value.__module__)
-        if value.__module__ != "builtins" and not cloudpickle.list_registry_pickle_by_value():
+        if value.__module__ != "builtins" and not modules_sent_by_value():
             return NotImplemented
         reduction = super().reducer_override(value)
         if reduction is NotImplemented or len(reduction) < 6:

@@ -14,6 +14,7 @@ from typing import Any
 
 from remote.calls import chains
 from remote.calls import stream as s
+from remote.calls.items import PLAIN_BYTES, PLAIN_TYPES
 from remote.calls.pickling import arrays, errors, renaming, values
 from remote.calls.value_files import STORED_FROM_BYTES, is_stored
 from remote.client.decorator import let_pickle_find
@@ -160,25 +161,29 @@ class ActorInstance:
 
     def _call_on_each(self, caller: Caller, name: str, batch: Batch) -> Any:
         pickler, times = self.program.pickler_for(caller, shares=True), batch.times
+        write_back, no_keywords = self.program.write_back, _NO_ARGUMENTS[1]
+        # In a mirror, a string may hold a path that `_dump` must change.
+        plain_types = PLAIN_TYPES if batch.takes_plain and not project.mapping.is_mirrored else frozenset()
         try:
             method = _attribute(self._instance, name)
             if batch.shared:
                 method = partial(method, _load(batch.shared, ()))
-            for body, buffers in batch.items:
-                args, _ = _load(body, buffers)
+            for item in batch.items:
+                args = _load(*item)[0] if type(item) is tuple else (item,)
                 times.append(monotonic())
                 try:
-                    result = run_method(method, args, _NO_ARGUMENTS[1])
+                    result = run_method(method, args, no_keywords)
                 finally:
                     times.append(monotonic())
                 if type(result) is CoroutineType:
                     return self._await_last(caller, name, batch, result)
-                if self.program.write_back:
+                if write_back:
                     self._deliver(caller)
-                reply = _dump(result, pickler)  # Pickle now, since the next item may change the result.
-                if batch.stores and values.size_of(reply) >= STORED_FROM_BYTES:
-                    reply = self.program.shared_values.store(caller, reply)
-                if not batch.add(reply):
+                if type(result) in plain_types and result.__sizeof__() <= PLAIN_BYTES:
+                    batch.results.append(result)
+                else:  # Pickle now, since the next item may change the result.
+                    self._add_result(caller, batch, _dump(result, pickler))
+                if batch.is_stopped:
                     break
         except BaseException as error:
             return Special(s.VALUE, batch.close(self._describe(name, error), isinstance(error, CallCancelled)))
@@ -193,13 +198,15 @@ class ActorInstance:
             finally:
                 batch.times[-1] = monotonic()
             self._deliver(caller)
-            reply = _dump(result, self.program.pickler_for(caller, shares=True))
-            if batch.stores and values.size_of(reply) >= STORED_FROM_BYTES:
-                reply = self.program.shared_values.store(caller, reply)
-            batch.add(reply, last=True)
+            self._add_result(caller, batch, _dump(result, self.program.pickler_for(caller, shares=True)))
         except BaseException as error:
             return Special(s.VALUE, batch.close(self._describe(name, error), isinstance(error, asyncio.CancelledError)))
         return Special(s.VALUE, batch.close())
+
+    def _add_result(self, caller: Caller, batch: Batch, result: values.Payload) -> None:
+        if batch.stores and values.size_of(result) >= STORED_FROM_BYTES:
+            result = self.program.shared_values.store(caller, result)
+        batch.add(result)
 
     def succeeded(self, caller: Caller, record: s.CallRecord, result: Any) -> s.Outgoing:
         kind = type(result)

@@ -26,15 +26,15 @@ from remote.shipping.state.pickling import needs_of
 from remote.shipping.state.views import Tracker, View
 
 
-class DependentItem(WorkItem):
+class DependentItem(WorkItem, kw_only=True):
     """A call with futures among its arguments. It gets its payload, and the rest of its view, once they are done."""
 
-    __slots__ = ("inputs",)
+    inputs: Inputs
 
-    def __init__(self, inputs: Inputs, view: View) -> None:
-        super().__init__(None, NOTHING, view)
-        self.inputs = inputs
-        inputs.capture(view)
+
+def dependent_item(inputs: Inputs, view: View) -> DependentItem:
+    inputs.capture(view)
+    return DependentItem(None, NOTHING, view, inputs=inputs)
 
 
 class CallsOwner(Protocol):

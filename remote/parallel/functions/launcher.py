@@ -17,12 +17,12 @@ from remote.client.payloads import NOTHING, inputs_of, pickle_arguments, view_fo
 from remote.exceptions import RemoteSerializeError
 from remote.options import actor_options as opts
 from remote.parallel.functions import dispatchers
-from remote.parallel.functions.calls import DependentItem, FunctionCalls
+from remote.parallel.functions.calls import FunctionCalls, dependent_item
 from remote.parallel.functions.function_map import FunctionMap
 from remote.parallel.functions.future import FunctionFuture
 from remote.parallel.functions.process import Keywords, method_for
 from remote.parallel.functions.streams import GeneratorFuture
-from remote.parallel.pools.work_queue import WorkItem
+from remote.parallel.pools.work_queue import pickled_item
 from remote.parallel.shared_function import pickle_shared
 from remote.shipping import project
 from remote.shipping.state.pickling import Reference, needs_of
@@ -76,7 +76,7 @@ class Launcher:
             view = view_for(dispatcher.tracker, method, calls.needs | needs if needs else calls.needs)
             if view is not calls.latest_view:
                 calls.note_view(view)
-            item = DependentItem(inputs, view) if inputs else WorkItem(None, payload, view)
+            item = dependent_item(inputs, view) if inputs else pickled_item(None, payload, view)
             item.key = future = make_future(calls.open)
             item.alone |= self._streams
             if dispatcher.add(calls, item):
@@ -89,12 +89,12 @@ class Launcher:
         if not iterables:
             raise TypeError("map needs at least one iterable, as in function.map(items)")
         total = min(filter(None, map(length_hint, iterables)), default=None)
-        shared, source = self._pickle(self._named()), zip(*iterables, strict=False)
+        shared = self._pickle(self._named())
         while True:
             dispatcher = dispatchers.dispatcher_for(self.options, self._options_key)
             slots, wake, tracker = dispatcher.slots, dispatcher.wake, dispatcher.tracker
             totals = dispatcher.totals.of(self._method)
-            work = FunctionMap(totals, total or 0, self._method, source, self.retries, slots, wake, tracker, shared)
+            work = FunctionMap(totals, total or 0, self._method, iterables, self.retries, slots, wake, tracker, shared)
             try:
                 if dispatcher.add_work(work):
                     return work.collect(self._method, total, progress, return_exceptions)

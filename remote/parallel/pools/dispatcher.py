@@ -18,6 +18,7 @@ from remote.calls.pickling.values import captured
 from remote.client.actor_definition import ActorDefinition
 from remote.client.core import ClientCore
 from remote.client.futures import ErrorFactory, error_of, is_settled
+from remote.client.io.call_queue import CallQueue
 from remote.client.output import notice
 from remote.client.payloads import NOTHING
 from remote.client.threads import activity
@@ -26,6 +27,7 @@ from remote.exceptions import ClusterError, ResourceError
 from remote.options import actor_options as opts
 from remote.parallel.pools.broadcasts import TRIES, Broadcast, Broadcasts
 from remote.parallel.pools.executor_calls import ExecutorCalls
+from remote.parallel.pools.journaled_batch import send_calls
 from remote.parallel.pools.pool_actor import PoolActor, SentBatch, SentWork, is_death
 from remote.parallel.pools.work_queue import WorkItem, WorkQueue, with_note
 from remote.parallel.shutdown import end_all
@@ -151,12 +153,17 @@ class Dispatcher:
             while not self.error:
                 self._woken = False
                 deadline = self._step(time.monotonic())
-                queues = [member.call_queue for member in self._members]
+                queues = self._queues_to_serve()
                 wait_until(queues, lambda: self._woken or any(q.error for q in queues), deadline, lends=False)  # noqa: B023
         except BaseException as error:  # whoever waits must hear of the error
             self.error = ErrorFactory(lambda error=error: error)  # type: ignore[misc]
         finally:
             self._end()
+
+    def _queues_to_serve(self) -> list[CallQueue]:
+        """Beside actors that work, requests are left to the I/O thread, or they would slow every batch."""
+        active = [each for each in self._members if each.call_queue.fds or not each.prerequisite]
+        return [member.call_queue for member in active or self._members]
 
     def _begin(self) -> None:
         if self._calls:
@@ -175,7 +182,8 @@ class Dispatcher:
             else:
                 self._broadcasts.waiting.append(task)
         for member in list(self._members):
-            self._advance(member, now)
+            if member.batches or not member.prerequisite or is_settled(member.prerequisite):
+                self._advance(member, now)
         if self._broadcasts.advance(self._members, self._is_starting):
             self.wake()
         if refusal := self._broadcasts.refusal:
@@ -213,17 +221,19 @@ class Dispatcher:
         return [member for member in self._members if member.working]
 
     def _load(self, member: PoolActor, actors: int) -> bool:
-        """Send the actor a batch, if there is one. Maps take turns. With concurrent calls, a batch is one item."""
+        """Send the actor a batch, if there is one. Maps take turns."""
         for _ in range(len(self._works)):
             work = self._works[0]
             self._works.rotate(-1)
-            if batch := work.take(actors if self._concurrency == 1 else len(work.queue) + 1):
+            # An executor's calls are batched only with a journal, which needs shared memory.
+            may_batch = self._concurrency == 1 and (work is not self._calls or member.call_queue.has_local_socket)
+            if batch := work.take(actors if may_batch else len(work.queue) + 1):
                 member.batches.append(self._send(work, batch, member))
                 return True
         return False
 
     def _send(self, work: WorkQueue, batch: list[WorkItem], member: PoolActor) -> SentWork:
-        return SentBatch(work, batch, member)
+        return send_calls(work, batch, member) if work is self._calls else SentBatch(work, batch, member)
 
     # Actors
 

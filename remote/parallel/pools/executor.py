@@ -14,17 +14,16 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from remote.calls.pickling import values
-from remote.client.inputs import ArgumentPickler
 from remote.client.noted_waits import noted_future
-from remote.client.payloads import pickled, view_for, with_results
+from remote.client.payloads import view_for
 from remote.client.threads.waiting import deadline_after
 from remote.options import actor_options as opts
 from remote.parallel import arguments
 from remote.parallel.pools.dispatcher import Dispatcher, capacity
-from remote.parallel.pools.executor_calls import ExecutorCall, ExecutorCalls
+from remote.parallel.pools.executor_calls import ExecutorCalls
 from remote.parallel.pools.ordered_map import OrderedMap, item_note, result_of
-from remote.parallel.pools.work_queue import BatchSizer, noted
+from remote.parallel.pools.submit_pickler import SubmitPickler
+from remote.parallel.pools.work_queue import BatchSizer, noted, pickled_item
 from remote.parallel.shared_function import pickle_shared
 from remote.shipping.state.pickling import needs_of
 
@@ -84,7 +83,7 @@ class Executor(concurrent.futures.Executor):
         self._dispatcher = dispatcher = Dispatcher(_TITLE, definition, size, self._calls)
         self._max_workers = dispatcher.slots
         """Dask reads this, to know how many tasks to keep under way."""
-        self._lock = threading.RLock()
+        self._lock, self._pickler = threading.RLock(), SubmitPickler()
         self._maps: weakref.WeakSet[OrderedMap] = weakref.WeakSet()
         dispatcher.open()
         _unfinished[dispatcher] = self._calls
@@ -96,11 +95,9 @@ class Executor(concurrent.futures.Executor):
         self._check()
         future: concurrent.futures.Future[T] = noted_future(self._calls)
         name = _name_of(fn)
-        what = f"the function {name}, or an argument of it,"
         try:
-            payload = pickled(values.dump_arguments, what, (fn, args, kwargs), {}, ArgumentPickler)
-            payload = with_results(_name_of(fn), payload, for_pool=True)
-            item = ExecutorCall(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
+            payload = self._pickler.dump(fn, name, args, kwargs)
+            item = pickled_item(future, payload, view_for(self._dispatcher.tracker, "call", needs_of(payload)))
             item.function_name = name
         except Exception as error:  # The call cannot be pickled, or its input has failed.
             future.set_exception(error)
@@ -137,9 +134,15 @@ class Executor(concurrent.futures.Executor):
             return _results_in_turn(ahead, futures, deadline, return_exceptions)
         sizer = BatchSizer(opts.whole_number(chunksize, "chunksize"))
         shared = pickle_shared(fn, _name_of(fn))
-        source = zip(*iterables, strict=False)
         work = OrderedMap(
-            "map", source, self._retries, dispatcher.slots, dispatcher.wake, dispatcher.tracker, shared, bounded=False
+            "map",
+            iterables,
+            self._retries,
+            dispatcher.slots,
+            dispatcher.wake,
+            dispatcher.tracker,
+            shared,
+            bounded=False,
         )
         work.sizer, work.function_name = sizer, _name_of(fn)
         try:
@@ -167,6 +170,7 @@ class Executor(concurrent.futures.Executor):
             self._dispatcher.drain()
             maps = list(self._maps)
         if cancel_futures:
+            self._calls.cancels_unstarted = True
             for work in maps:
                 work.cancel()
             for item in self._calls.queue.copy():

@@ -1,4 +1,4 @@
-"""An executor's calls, each with a standard future. They go out one by one, so that a future knows when it runs."""
+"""An executor's calls, each with a standard future. Quick calls of one function go out in batches."""
 
 from __future__ import annotations
 
@@ -9,13 +9,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from remote.client.futures import ErrorFactory
+from remote.client.noted_waits import mark_pending
 from remote.client.threads import activity
-from remote.parallel.pools.work_queue import Outcome, WorkItem, WorkQueue, load
-
-
-class ExecutorCall(WorkItem):
-    __slots__ = ("function_name",)
-    function_name: str
+from remote.parallel.pools.work_queue import BatchSizer, Outcome, WorkItem, WorkQueue, load
 
 
 class ExecutorCalls(WorkQueue):
@@ -26,8 +22,12 @@ class ExecutorCalls(WorkQueue):
         self._label = label
         self.closed = False
         """Nothing more will be added."""
+        self.cancels_unstarted = False
+        self._latest_name = ""
+        """The function whose calls the sizer goes by."""
         self._running: set[Future[Any]] = set()
-        self._outcomes: SimpleQueue[tuple[Future[Any], Outcome] | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[tuple[Future[Any], Outcome | None] | None] = SimpleQueue()
+        """A future without an outcome is to be cancelled."""
         self._thread = threading.Thread(target=self._settle, name="xparl-futures", daemon=True)
 
     def start(self) -> None:
@@ -35,16 +35,30 @@ class ExecutorCalls(WorkQueue):
 
     def take(self, actors: int) -> list[WorkItem]:
         while self.queue:
-            item = self.queue.popleft()
-            if item.key in self._running or item.key.set_running_or_notify_cancel():
-                self._running.add(item.key)
-                self.out += 1
-                return [item]
+            if self.queue[0].function_name != self._latest_name:
+                self._latest_name, self.sizer = self.queue[0].function_name, BatchSizer()
+            taken = super().take(actors)
+            batch = [item for item in taken if item.key in self._running or item.key.set_running_or_notify_cancel()]
+            self._running.update(item.key for item in batch)
+            self.out -= len(taken) - len(batch)
+            if batch:
+                return batch
         return []
 
-    def function_name_of(self, item: WorkItem) -> str:
-        assert isinstance(item, ExecutorCall)
-        return item.function_name
+    def give_back(self, batch: list[WorkItem]) -> None:
+        """A call that has not started can be cancelled again."""
+        waiting = []
+        for item in batch:
+            future = item.key
+            if future in self._running and not item.deaths:
+                self._running.remove(future)
+                mark_pending(future)
+                if self.cancels_unstarted:
+                    self._outcomes.put((future, None))
+                    continue
+            waiting.append(item)
+        self.out -= len(batch) - len(waiting)
+        super().give_back(waiting)
 
     def describe(self, batch: list[WorkItem]) -> str:
         return "this call"
@@ -62,8 +76,8 @@ class ExecutorCalls(WorkQueue):
         return expecting
 
     def fail(self, error: ErrorFactory) -> None:
-        while self.take(1):
-            self.out -= 1
+        while batch := self.take(1):
+            self.out -= len(batch)
         while self._running:
             self._outcomes.put((self._running.pop(), error))
 
@@ -77,12 +91,17 @@ class ExecutorCalls(WorkQueue):
 
     def _settle(self) -> None:
         while entry := self._outcomes.get():
-            future, outcome = entry
-            try:
-                result = load(outcome, self._label)
-            except Exception as error:
-                future.set_exception(error)
-            else:
-                future.set_result(result)
-                del result
-            del entry, future, outcome  # or the result would stay in memory until the next one came
+            self._settle_one(*entry)
+            del entry  # or the result would stay in memory until the next one came
+
+    def _settle_one(self, future: Future[Any], outcome: Outcome | None) -> None:
+        if outcome is None:
+            future.cancel()
+            future.set_running_or_notify_cancel()
+            return
+        try:
+            result = load(outcome, self._label)
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)

@@ -133,7 +133,7 @@ class Pool:
     def _start(self, method: str, items: Iterable[Any], retries: int) -> OrderedMap:
         self._check(method)
         retries, dispatcher = opts.whole_number(retries, "retries", least=0), self._dispatcher
-        work = OrderedMap(method, zip(items), retries, dispatcher.slots, dispatcher.wake, dispatcher.tracker)
+        work = OrderedMap(method, [items], retries, dispatcher.slots, dispatcher.wake, dispatcher.tracker)
         dispatcher.post(work)
         return work
 

@@ -39,12 +39,13 @@ class SentWork(Protocol):
 class SentBatch:
     """A batch on its way. Each item goes back to its work queue exactly once: finished, unstarted or lost."""
 
-    def __init__(self, work: WorkQueue, batch: list[WorkItem], member: PoolActor) -> None:
+    def __init__(self, work: WorkQueue, batch: list[WorkItem], member: PoolActor, journal: str = "") -> None:
         self.work, self.batch, self._member = work, batch, member
-        payload = items.pack(items.Items([item.payload for item in batch], work.shared, stores=work.stores_results))
-        self._answer = member.send(s.EACH, work.method, with_view(payload, batch[0].view))
+        values, stores = [item.payload for item in batch], work.stores_results
+        request = items.Items(values, work.shared, stores=stores, takes_plain=work.takes_plain, journal=journal)
+        self._answer = member.send(s.EACH, work.method, with_view(items.pack(request), batch[0].view))
         self._cut: FutureObject[Any] | None = None
-        self._name = work.function_name_of(batch[0]) or f"{member.driver.label}.{work.method}"
+        self._name = batch[0].function_name or work.function_name or f"{member.driver.label}.{work.method}"
         self._heard_at = time.monotonic()
         """When the batch was sent, or when its latest results came."""
         self._plan_cut()

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+
 from remote.calls import items
 from remote.calls.pickling import values
 from remote.calls.pickling.values import Payload
@@ -16,27 +18,39 @@ from remote.protocol.retries import for_item
 from remote.shipping.state.views import View
 
 Outcome = Payload | ErrorFactory
+"""In a map, an outcome may also be a plain value (`calls/items.py`)."""
 
 _BATCH_S = 0.005
 """How long a batch should take: enough to make a round trip count for little, and too little to hold anybody up."""
-_MOST_ITEMS = 512
 _GROWTH = 4
 
 
-class WorkItem:
-    __slots__ = ("alone", "deaths", "key", "payload", "size", "view")
+class WorkItem(msgspec.Struct, eq=False):
+    key: Any
+    payload: Any
+    """The pickled arguments or, in a `PlainItem`, the only argument."""
+    view: View
+    """The program's state when the item was submitted."""
+    size: int = 0
+    alone: bool = False
+    deaths: int = 0
+    function_name: str = ""
+    """The function that the item calls, in a queue whose items may call any."""
 
-    def __init__(self, key: Any, payload: Payload, view: View) -> None:
-        self.view = view
-        """The program's state when the item was submitted."""
-        self.key, self.payload, self.size = key, values.captured(payload), values.size_of(payload)
-        self.alone = items.is_large(payload)
-        self.deaths = 0
+
+class PlainItem(WorkItem, gc=False):
+    """A map's item whose argument is a plain value. A map drops its items, so the collector need not see them."""
+
+
+def pickled_item(key: Any, payload: Payload, view: View) -> WorkItem:
+    return WorkItem(key, values.captured(payload), view, values.size_of(payload), items.is_large(payload))
 
 
 def load(outcome: Outcome, label: str) -> Any:
     if isinstance(outcome, ErrorFactory):
         raise outcome.make()
+    if type(outcome) is not tuple:
+        return outcome
     try:
         return values.load(*outcome)
     except Exception as error:
@@ -47,11 +61,11 @@ class BatchSizer:
     """How many items make a batch, going by how long the latest took in the actor."""
 
     def __init__(self, size: int = 1) -> None:
-        self.size = min(size, _MOST_ITEMS)
+        self.size = min(size, items.MOST_ITEMS)
 
     def note(self, sent: int, done: int, seconds: float) -> None:
         if done:
-            most = min(_GROWTH * self.size, _MOST_ITEMS) if done == sent else done
+            most = min(_GROWTH * self.size, items.MOST_ITEMS) if done == sent else done
             self.size = max(1, min(most, int(_BATCH_S * done / max(seconds, 1e-9))))
 
     def note_slow_item(self) -> None:
@@ -63,6 +77,8 @@ class WorkQueue(abc.ABC):
 
     stores_results = False
     """Whether large results stay with the workers that made them."""
+    takes_plain = False
+    """Whether an outcome may be a plain value."""
 
     def __init__(self, method: str, retries: int, shared: bytes = b"") -> None:
         self.method, self.shared, self._policy = method, shared, for_item(retries)
@@ -75,16 +91,17 @@ class WorkQueue(abc.ABC):
         self.function_name = ""
         """What a timeline calls the items, if they are calls of a plain function and not of `method`."""
 
-    def function_name_of(self, item: WorkItem) -> str:
-        return self.function_name
-
     def take(self, actors: int) -> list[WorkItem]:
         """Return the next batch, which is small enough to leave the other actors their share."""
-        queue, size = self.queue, 0
-        batch: list[WorkItem] = []
-        for _ in range(min(self.sizer.size, -(-len(queue) // actors))):
+        queue = self.queue
+        count = min(self.sizer.size, -(-len(queue) // actors))
+        if not count:
+            return []
+        batch = [first := queue.popleft()]
+        size, view, name = first.size, first.view, first.function_name
+        for _ in range(0 if first.alone else count - 1):
             item = queue[0]
-            if batch and (item.alone or batch[0].alone or size >= items.BATCH_BYTES or item.view is not batch[0].view):
+            if item.alone or size >= items.BATCH_BYTES or item.view is not view or item.function_name != name:
                 break
             batch.append(queue.popleft())
             size += item.size

@@ -81,6 +81,38 @@ def test_a_death_fails_only_its_call_unless_there_are_retries(executor, tmp_path
         assert waits_if_unfit.submit(die, tmp_path / "b", 2).result() == "survived"
 
 
+def submit_behind_quick_calls(executor, tmp_path, special):
+    """Queue 300 calls of one function while the only actor is held. The 200th, in mid-batch, runs `special`."""
+
+    def call(number):
+        with open(tmp_path / "log", "a") as log:
+            print(number, file=log)
+        return special() if number == 200 else number
+
+    executor.submit(hold, tmp_path / "start")
+    futures = [executor.submit(call, number) for number in range(300)]
+    (tmp_path / "start").touch()
+    return futures
+
+
+def test_a_death_in_a_batch_fails_only_its_call_and_none_runs_twice(tmp_path):
+    with remote.Executor(1) as executor:
+        futures = submit_behind_quick_calls(executor, tmp_path, lambda: die(tmp_path / "deaths"))
+    assert isinstance(futures.pop(200).exception(), ActorDiedError)
+    assert [future.result() for future in futures] == [*range(200), *range(201, 300)]
+    assert (tmp_path / "log").read_text().split() == list(map(str, range(300)))
+
+
+def test_calls_that_were_batched_with_a_slow_one_can_be_cancelled(tmp_path):
+    with remote.Executor(1) as executor:
+        futures = submit_behind_quick_calls(executor, tmp_path, lambda: hold(tmp_path / "gate"))
+        until(lambda: reached(tmp_path / "gate") and futures[199].done() and futures[201].cancel())
+        executor.shutdown(wait=False, cancel_futures=True)
+        (tmp_path / "gate").touch()
+    assert futures[200].result() == "released" and all(future.cancelled() for future in futures[201:])
+    assert len(standard.wait(futures, 0).done) == 300 and (tmp_path / "log").read_text().split()[-1] == "200"
+
+
 @pytest.mark.parametrize("chunksize", [1, 100])
 def test_map_takes_several_iterables_and_keeps_their_order(executor, chunksize):
     results = executor.map(lambda a, b: a * b, range(3000), range(9999), chunksize=chunksize)
