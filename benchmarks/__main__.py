@@ -20,6 +20,7 @@ from benchmarks import (
     relay,
     report,
     scale,
+    spreading,
     values,
     vector_env,
 )
@@ -33,6 +34,7 @@ SUITES = {
     "real_work": one_host.real_work,
     "vector_env": vector_env.vector_env,
     "between_hosts": between_hosts.between_hosts,
+    "spreading": spreading.spreading,
     "scale": scale.scale,
     "endurance": endurance.endurance,
     "faults": faults.faults,

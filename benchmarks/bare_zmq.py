@@ -50,7 +50,7 @@ async def main(encrypted):
         check(socket.recv() == b"0")
 
     emit("calls", await rate(call))
-    for mebibytes in (1, 100):
+    for mebibytes in () if encrypted else (1, 100):
         data = b"\1" * (mebibytes * MIB)
 
         async def argument(_, data=data):

@@ -3,21 +3,30 @@
 from benchmarks.harness import compare, measure, xparl
 from benchmarks.one_host import CORE, WORKLOADS
 
-NAMES = ("calls", "pipelined", "argument_1", "result_1", "argument_100", "result_100", "broadcast")
+CALLS = ("calls", "pipelined")
+NAMES = (*CALLS, "argument_1", "result_1", "argument_100", "result_100", "broadcast")
 APART = {"BENCHMARK_APART": "1"}
+TARGETS = {"calls/s": (1, "Ray"), "GB/s": (0.8, "bare pyzmq"), "ms": (1.2, "Ray")}
+"""For each unit, the least ratio, and the peer that it is over."""
 
 
 def between_hosts(libraries):
     ray = measure(WORKLOADS, "Ray", *NAMES, env=APART) if "Ray" in libraries else {}
+    bare = measure("benchmarks.bare_zmq", "unencrypted")
+    curve, sealed = measure("benchmarks.bare_zmq", "encrypted"), measure("benchmarks.bare_sealed")
+    # Encrypted calls are set against encrypted pyzmq, but encrypted arrays against unencrypted pyzmq.
+    encrypted = {"bare pyzmq": bare | {"calls": curve["calls"]}, "bare AES-GCM": sealed}
     rows = []
-    for mode, flags in (("encrypted", ()), ("unencrypted", ("--no_encryption",))):
-        bare = measure("benchmarks.bare_zmq", mode)
+    # Large arrays are sealed in either mode, so only small calls are measured twice.
+    for mode, flags, names, others in (
+        ("encrypted", (), NAMES, encrypted),
+        ("unencrypted", ("--no_encryption",), CALLS, {"bare pyzmq": bare}),
+    ):
         xparl("start", "--host", "127.0.0.1", *flags)
-        ours = measure(WORKLOADS, "xparl", *NAMES, env=APART)
+        found = {"xparl": measure(WORKLOADS, "xparl", *names, env=APART), "Ray": ray, **others}
         for name, work, unit, _ in (*CORE, ("broadcast", "Broadcast of 100 MiB to 8 actors", "ms", None)):
-            if name in NAMES:
-                found = {"xparl": ours, "Ray": ray, "bare pyzmq": bare}
+            if name in names:
                 values = {key: results[name] for key, results in found.items() if name in results}
-                least, peer = {"GB/s": (0.8, "bare pyzmq"), "calls/s": (1, "Ray"), "ms": (None, "Ray")}[unit]
+                least, peer = TARGETS[unit]
                 rows.append(compare(f"{work}, {mode} (over {peer})", unit, values, least, unit == "ms", peers=[peer]))
     return rows

@@ -67,7 +67,7 @@ def arrays(libraries):
 
 
 def broadcast(libraries):
-    rows = [("broadcast", "Broadcast of 100 MiB to 8 actors", "ms", None)]
+    rows = [("broadcast", "Broadcast of 100 MiB to 8 actors", "ms", 1.2)]
     return _rows(rows, _values(rows, [name for name in libraries if name in ("xparl", "Ray")]))
 
 
