@@ -24,6 +24,7 @@ from remote.resources import MIB
 AskMaster = Callable[[m.Message, Callable[[m.Message | ClusterError], object]], object]
 
 _LISTING_S = 5.0
+_MOST_LISTED = 200
 _SPARE_BYTES = 512 * MIB
 
 
@@ -127,9 +128,9 @@ class ValueOwner:
             self._io_thread.loop.post(self._free, key)
 
     def list_workers(self, machine: str | None = None) -> list[WorkerSpec]:
-        """Ask the master, and wait. The list is empty if the master is absent."""
+        """Ask the master, and wait. The list is a sample if the cluster is large, and empty without a master."""
         answer: Future[m.Message | ClusterError] = Future()
-        self._ask_master(m.GetWorkers(machine=machine), answer.set_result)
+        self._ask_master(m.GetWorkers(machine=machine, most=_MOST_LISTED), answer.set_result)
         with contextlib.suppress(NoAnswer):
             if isinstance(listing := answer.result(_LISTING_S), m.Workers):
                 return listing.workers

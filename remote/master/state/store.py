@@ -75,7 +75,7 @@ class Store:
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = NORMAL")
         self._db.execute("PRAGMA cache_size = -16000")  # KiB
-        self._db.execute("PRAGMA wal_autocheckpoint = 1500")  # pages; each checkpoint waits for the disk
+        self._db.execute("PRAGMA wal_autocheckpoint = 1000")  # pages; each checkpoint waits for the disk
         with self._db:
             self._db.execute("BEGIN IMMEDIATE")
             if not found:
