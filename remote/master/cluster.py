@@ -236,7 +236,7 @@ class Cluster(ClusterState):
             return m.Rejoin()
         match message:
             case m.Heartbeat():
-                self._worker_service.heard(worker, message.load)
+                self._worker_service.hear_heartbeat(worker, message)
                 self._client_service.vouch_for(message.clients)
                 return self._client_service.unknown_owners(worker.load.values)
             case m.Reported():

@@ -127,7 +127,7 @@ class Worker:
         self._disk = DiskWatch(folder)
         self._sample = WorkerLoad()
         # The master sends no job to a worker that is held up, so a real heartbeat is queued after each backup one.
-        self._backup_heartbeat = BackupHeartbeat(self.spec.id, access, lambda: loop.post(self._send_heartbeat))
+        self._backup_heartbeat = BackupHeartbeat(self.spec.id, access, lambda: loop.post(self._send_heartbeat, False))
         self._context = new_context()
         self._connection: Connection | None = None
         self._backoff = Backoff()
@@ -251,10 +251,10 @@ class Worker:
         self._apply(self._state.tick, self._state.settings.heartbeat_s)
         self._send_heartbeat()
 
-    def _send_heartbeat(self) -> None:
+    def _send_heartbeat(self, may_skip: bool = True) -> None:
         clients = self._requests.clients()
         self._backup_heartbeat.note_heartbeat(self._state.settings, self._state.load, clients)
-        self._apply(self._state.heartbeat, clients)
+        self._apply(self._state.heartbeat, clients, may_skip)
 
     def _validate(self) -> None:
         """Check the state. An error that was only logged may have left a job half started, and holding its grant."""

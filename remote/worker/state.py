@@ -65,6 +65,9 @@ class WorkerState:
         self._epoch = 0
         self._draining = self._has_left = self._cluster_ends = False
         self._unused_s = 0.0
+        self._sent_load = self.load
+        self._skips = self._skipped = 0
+        """How many heartbeats in a row may be left out, and how many have been."""
         self._actions: list[Action] = []
 
     def take(self) -> list[Action]:
@@ -107,9 +110,14 @@ class WorkerState:
         if timeout_s and self._unused_s >= timeout_s + self.settings.worker_timeout_s:
             self.leave(f"left after {format_duration(timeout_s)} with no job and no master")
 
-    def heartbeat(self, clients: list[str]) -> None:
-        if self.phase == "registered":
-            self._actions.append(m.Heartbeat(self.load, clients))
+    def heartbeat(self, clients: list[str], may_skip: bool = True) -> None:
+        if self.phase != "registered":
+            return
+        if may_skip and self._skipped < self._skips and _decisive(self._sent_load) == _decisive(self.load):
+            self._skipped += 1
+        else:
+            self._sent_load, self._skipped = self.load, 0
+            self._actions.append(m.Heartbeat(self.load, clients, skips=self._skips))
 
     def handle(self, message: m.Message) -> None:
         match message:
@@ -132,6 +140,8 @@ class WorkerState:
                 self._stop((message.job, message.attempt), ending)
             case m.AttachActor() if self._is_running((message.job, message.attempt)):
                 self._actions.append(TellToAttach((message.job, message.attempt)))
+            case m.SkipHeartbeats():
+                self._skips = message.count
             case m.Drain():
                 self._draining = message.draining
             case m.Dismiss():
@@ -214,6 +224,7 @@ class WorkerState:
             self._actions.append(m.Reported(report))
 
     def _register(self) -> None:
+        self._skips = 0  # The next master may have a shorter timeout.
         self.phase, self._epoch, self._in_register = "registering", self._epoch + 1, dict(self.reports)
         self._actions.append(m.Register(self.spec, self._epoch, list(self.reports.values()), self.load, self._draining))
 
@@ -225,3 +236,9 @@ class WorkerState:
                 self._actions += [m.Leave(self._leaving.why[:1000], self._leaving.failed), self._leaving]
         elif self.phase == "purging" and not any(map(self._is_running, self._purging)):
             self._register()
+
+
+def _decisive(load: WorkerLoad) -> WorkerLoad:
+    """Leave out the figures that always change, and that the master only shows."""
+    gpus = tuple(replace(gpu, utilisation=None, temperature=None) for gpu in load.gpus)
+    return replace(load, cpu_percent=0.0, memory_used=0, gpus=gpus)

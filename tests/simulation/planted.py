@@ -35,6 +35,11 @@ def _offer_without_custom(worker, wanted, peers_gpus=(), offer=WorkerCapacity.of
     return grant and replace(grant, custom=())
 
 
+def _skip_without_counting(state, clients, heartbeat=WorkerState.heartbeat):
+    state._skipped = 0
+    heartbeat(state, clients)
+
+
 def _waiting_commands_first(job):
     return not (job.state == "queued" and job.spec.command), job.order
 
@@ -88,6 +93,10 @@ BUGS = {
     "stall_counts_against_peers": (
         "healthy actor lost",
         mock.patch.multiple(cluster, LONGEST_STEP_S=math.inf, _LONG_STALL_S=math.inf),
+    ),
+    "worker_skips_every_heartbeat": (
+        "healthy actor lost",
+        mock.patch.object(WorkerState, "heartbeat", _skip_without_counting),
     ),
     "worker_obeys_a_repeated_launch": (
         "attempt started twice",

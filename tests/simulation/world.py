@@ -1,9 +1,11 @@
 """One seeded run: work under faults, then calm, in which every client must get its answers and all must return."""
 
 import itertools
+from unittest import mock
 
 from msgspec.structs import replace
 
+from remote.master.services import worker_service
 from remote.protocol import messages as m
 from remote.protocol.records import Gpu, Settings, WorkerSpec
 from remote.resources import GIB, UNIT
@@ -27,6 +29,8 @@ class World:
     def __init__(self, seed, kinds=None):
         self.clock = Clock(seed)
         self.random = random = self.clock.random
+        self._heartbeats_per_s = 1 if seed % 2 else worker_service.HEARTBEATS_PER_S
+        """In every other run, two workers already make a cluster so large that they skip heartbeats."""
         self.disk = Disk()
         self.jobs, self.starts = {}, {}
         self.finished = set()
@@ -48,7 +52,7 @@ class World:
         self._kinds = random.sample(FAULTS, random.randint(1, 5)) if kinds is None else kinds
 
     def run(self):
-        with simulated_io(self):
+        with simulated_io(self), mock.patch.object(worker_service, "HEARTBEATS_PER_S", self._heartbeats_per_s):
             self._run()
         return self
 

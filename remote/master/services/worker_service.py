@@ -19,6 +19,8 @@ from remote.transport.listener import Peer
 
 _RECOVERY_FACTOR = 3
 """A worker gets this many timeouts to find a restarted master, or to end the jobs that were given up on."""
+HEARTBEATS_PER_S = 1000
+"""Workers skip heartbeats to keep their total below this, but send at least two in each timeout."""
 
 
 class WorkerService:
@@ -30,6 +32,9 @@ class WorkerService:
         self._long_tasks = state.long_tasks
         self._expire_at = 0.0
         """No worker times out before this time, so a tick need not look at each of them."""
+        self._heartbeat_s = state.settings.heartbeat_s
+        timeout_s = min(state.settings.worker_timeout_s, state.settings.client_timeout_s)  # They vouch for clients too.
+        self._most_skips = max(int(timeout_s / 2 / self._heartbeat_s) - 1, 0)
 
     def recover(self, stored: list[WorkerSpec]) -> None:
         for spec in stored:
@@ -69,6 +74,12 @@ class WorkerService:
         if load:
             worker.load = load
             self._update(worker)
+
+    def hear_heartbeat(self, worker: WorkerEntry, message: m.Heartbeat) -> None:
+        self.heard(worker, message.load)
+        skips = min(int((len(self._workers) - 1) / self._heartbeat_s / HEARTBEATS_PER_S), self._most_skips)
+        if skips != message.skips:
+            self._journal.send(worker.peer, m.SkipHeartbeats(skips))
 
     def hear_backup_heartbeat(self, caller: Requester, message: m.Heartbeat) -> None:
         """Keep a stalled worker. A restarted master cannot check the user until the worker itself has returned."""

@@ -36,6 +36,14 @@ class Heartbeat(Message):
     """Clients with an open connection to the worker, which are therefore alive."""
     backup_for: Label = ""
     """The id of a stalled worker, if this heartbeat comes from that worker's backup thread and connection."""
+    skips: Amount = 0
+    """What the last `SkipHeartbeats` said."""
+
+
+class SkipHeartbeats(Message):
+    """The cluster is large, so leave out up to this many heartbeats in a row if they would tell nothing new."""
+
+    count: Amount
 
 
 class Leave(Message):

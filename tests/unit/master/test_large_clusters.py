@@ -34,6 +34,15 @@ def fill(rig, workers=6, jobs=9):
     return members
 
 
+@pytest.mark.parametrize(("count", "skips"), [(2, []), (3, [1]), (5, [2]), (12, [3])])
+def test_workers_skip_more_heartbeats_as_they_grow_in_number_but_send_two_in_a_timeout(rig, monkeypatch, count, skips):
+    monkeypatch.setattr(worker_service, "HEARTBEATS_PER_S", 2)
+    first, *_ = fill(rig, count, jobs=0)
+    first.ask(m.Heartbeat())
+    first.ask(m.Heartbeat(skips=sum(skips)))
+    assert [message.count for message in first.got(m.SkipHeartbeats)] == skips
+
+
 def test_workers_that_die_together_are_all_given_up_on(rig, short_steps):
     survivor, *_ = fill(rig)
     rig.wait(7.9, survivor)

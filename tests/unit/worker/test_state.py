@@ -1,7 +1,7 @@
 import pytest
 
 from remote.protocol import messages as m
-from remote.protocol.records import Ending, Grant, JobSpec, Report, Settings
+from remote.protocol.records import Ending, GpuLoad, Grant, JobSpec, Report, Settings, WorkerLoad
 from remote.worker.state import AdmitKeys, Exit, Start, Stop, WorkerState
 from tests.support.decisions import needs, worker_spec
 
@@ -64,3 +64,32 @@ def test_only_a_fatal_refusal_ends_a_registered_worker(state):
     state.handle(m.REVOKED)
     state.gone(ATTEMPT)
     assert state.take()[-1] == Exit(f"was refused: {m.REVOKED.text}", failed=True)
+
+
+def beats(state, *loads, **options):
+    """Return whether a heartbeat is sent, for each load in turn."""
+    sent = []
+    for load in loads:
+        state.sampled(load)
+        state.heartbeat([], **options)
+        sent.append(m.Heartbeat in kinds(state))
+    return sent
+
+
+def test_only_heartbeats_that_tell_nothing_new_are_skipped(state):
+    def load(figure, outside=0, trouble=""):
+        return WorkerLoad(figure, figure, (GpuLoad("g", outside, utilisation=figure, temperature=figure),), trouble)
+
+    assert beats(state, load(1), load(1)) == [True, True]
+    state.handle(m.SkipHeartbeats(2))
+    assert beats(state, *map(load, range(6))) == [False, False, True] * 2
+    assert beats(state, load(1, outside=5), load(1, 5, "has a full disk"), load(1), load(1)) == [True] * 3 + [False]
+    assert beats(state, load(1), may_skip=False) == [True]
+
+
+def test_no_heartbeat_is_skipped_for_a_master_that_has_not_asked_for_that(state):
+    state.handle(m.SkipHeartbeats(3))
+    state.disconnected()
+    state.connected()
+    state.handle(REGISTERED)
+    assert beats(state, WorkerLoad(), WorkerLoad()) == [True, True]
