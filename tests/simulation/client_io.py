@@ -98,7 +98,7 @@ class ControlConnection:
 class CallConnection:
     """Both the attempt to reach an actor, and the channel that it yields."""
 
-    relayed, trouble, needs_poll, fds = False, "", False, (0,)
+    relayed, trouble, needs_poll, fds, sealed = False, "", False, (0,), None
 
     def __init__(self, router, worker, destination, target, on_open, on_error, on_lost):
         self._node, self._destination, self._on_lost = router.node, destination, on_lost
