@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from remote.protocol.messages import Attach
-from remote.system import host
+from remote.system import host, linux
 from remote.transport.event_loop import EventLoop
 
 
@@ -13,14 +13,14 @@ def watch_for_exit(loop: EventLoop, client: Attach, duration_s: float, on_exit: 
 
     A dying process closes its connections a moment before it has exited, so one look would not be enough.
     """
-    if client.pid <= 0 or not client.pid_namespace or client.pid_namespace != host.pid_namespace():
+    if not 0 < client.pid < 2**31 or not client.pid_namespace or client.pid_namespace != host.pid_namespace():
         return
     try:
-        fd = os.pidfd_open(client.pid)
+        fd = linux.process_descriptor(client.pid)
     except ProcessLookupError:
         loop.soon(on_exit)
         return
-    except (OSError, OverflowError, AttributeError):  # Old kernels and some builds of Python have no such descriptors.
+    except OSError:  # Linux has such descriptors only from version 5.3 on.
         return
 
     def stop() -> None:

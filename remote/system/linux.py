@@ -16,6 +16,7 @@ from typing import Any
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434
 _MAP_NORESERVE = 0x4000
 _PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20
 _UNWRITTEN_FLAGS = bytes(flags for flags in range(256) if flags & _OF_FILE or not flags & (_PRESENT | _SWAPPED))
@@ -31,6 +32,14 @@ def _prctl(option: int, value: int) -> None:
 def memory_file(name: str) -> int:
     """Do the same as `os.memfd_create`, which conda's builds of Python lack."""
     fd: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def process_descriptor(pid: int) -> int:
+    """Do the same as `os.pidfd_open`, which portable builds of Python lack. It is readable once the process exits."""
+    fd: int = libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd

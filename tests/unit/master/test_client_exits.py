@@ -12,8 +12,6 @@ from remote.system import host
 from remote.transport.event_loop import EventLoop
 from tests.support.decisions import Rig
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this build of Python has no pidfd_open")
-
 
 def is_reported(pid, namespace, duration_s, meanwhile=lambda: None):
     exits = []
