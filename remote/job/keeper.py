@@ -16,13 +16,11 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
-
 from remote.files import bundle, job_outputs
 from remote.job import command
 from remote.job_protocol import container, steps
 from remote.job_protocol import messages as job_messages
-from remote.system import linux
+from remote.system import descendants, linux
 
 _CAUGHT = signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
@@ -188,7 +186,7 @@ def _wait(job: int, worker: socket.socket, signals: _Signals, contained: bool) -
                 if contained:
                     os.kill(job, signal.SIGTERM)  # The engine passes the signal on to the container.
                 else:
-                    _signal_descendants(signal.SIGTERM, signal.SIGCONT)
+                    descendants.signal_all(signal.SIGTERM, signal.SIGCONT)
     assert code is not None
     return code, terminating
 
@@ -206,19 +204,12 @@ def _remove_containers(record: Path) -> None:
         record.unlink()
 
 
-def _signal_descendants(*numbers: int) -> None:
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            for number in numbers:
-                process.send_signal(number)
-
-
 def _end_descendants() -> None:
     """Every orphan becomes the keeper's child, so no descendant is left once the keeper has no child."""
     with contextlib.suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                _signal_descendants(signal.SIGKILL)
+                descendants.signal_all(signal.SIGKILL)
                 os.waitpid(-1, 0)
 
 

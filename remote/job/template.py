@@ -40,7 +40,6 @@ def serve(fd: str, socket_folder: str, preloaded: Sequence[str] = ()) -> None:
     spoiled = None if users_modules else False
     sock = socket.socket(fileno=int(fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    gc.collect()
     gc.freeze()  # A garbage collection in a job would otherwise touch, and so copy, every page.
     job_messages.send(sock, job_messages.TemplateReady(messages.PROTOCOL, VERSION, host.PYTHON_VERSION))
     while True:

@@ -10,8 +10,6 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import psutil
-
 from remote.calls.pickling import shared_files
 from remote.client import hosted_actor
 from remote.job.actor import error_hints, repeated_imports
@@ -83,6 +81,8 @@ def _is_shared(context: Context, root: str, questions: Questions) -> bool:
         verdict = questions.ask("is_same_folder", root, ours, "")
         return bool(_is_marker_seen(root, ours, questions) if verdict is None else verdict)
     except Absent:  # An inode has the same number on all the machines that mount one network file system.
+        import psutil
+
         mounts = [mount for mount in psutil.disk_partitions(all=True) if project.is_inside(root, mount.mountpoint)]
         mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
         return ours[2] == theirs[2] and mount is not None and mount.fstype in _NETWORK_FILE_SYSTEMS
