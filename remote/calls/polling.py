@@ -7,6 +7,8 @@ from os import sched_yield
 from time import monotonic
 
 LONGEST_POLL_S = 0.0002
+_BATCH_FACTOR = 2.5
+"""A pool's dispatcher takes this many times as long to follow a reply with more work as a plain caller does."""
 _SAVED_S = 0.00002
 """About what a thread gains when it need not be woken."""
 _PAUSE_FACTOR = 100
@@ -24,15 +26,18 @@ class AdaptivePoller:
     arrives, the time counts as lost. The pauses keep such losses within 1% of the time, beyond what polling has saved.
     """
 
-    __slots__ = ("_resume_at", "_was_quick")
+    __slots__ = ("_factor", "_resume_at", "_was_quick")
 
     def __init__(self) -> None:
         self._was_quick = False
-        self._resume_at = 0.0
+        self._resume_at, self._factor = 0.0, 1.0
+
+    def expect_batches(self) -> None:
+        self._factor = _BATCH_FACTOR
 
     def poll_briefly(self, poll: Callable[[int], Events], since: float) -> Events:
         """Return the first events of `poll`, or none if the thread had better sleep. Its wait began at `since`."""
-        began, limit = monotonic(), since + LONGEST_POLL_S
+        began, limit = monotonic(), since + LONGEST_POLL_S * self._factor
         if not (self._was_quick and self._resume_at <= began < limit):
             return []
         while not (events := poll(0)) and monotonic() < limit:
@@ -46,4 +51,4 @@ class AdaptivePoller:
 
     def note_woken(self, since: float) -> None:
         """Note the end of a wait in which the thread slept."""
-        self._was_quick = monotonic() - since < LONGEST_POLL_S
+        self._was_quick = monotonic() - since < LONGEST_POLL_S * self._factor

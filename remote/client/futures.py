@@ -28,6 +28,8 @@ from remote.shipping.state.pickling import Needs
 
 T = TypeVar("T")
 _settlements = itertools.count()
+latest_unusual = [-1]
+"""Changes whenever a future is settled with anything but a pickled result, such as an error."""
 _FETCH_S = 0.25
 """How long a thread waits for a shared value on behalf of an `await`, which may be cancelled meanwhile."""
 
@@ -122,7 +124,9 @@ class FutureObject(Future[T]):
     takes to send.
     """
 
-    __slots__ = ("_listeners", "_made_at_ns", "_order", "_outcome", "_pins", "_queue", "_reply", "_seq", "_size")
+    __slots__ = ("_made_at_ns", "_order", "_outcome", "_pins", "_queue", "_reply", "_seq", "_size")
+    _listeners: list[Callable[[FutureObject[T]], object]] = []
+    """This list stays empty. `listen` gives a future its own, since most need none, and lists slow the collector."""
     _keeps_reply = False
     """Whether the reply stays as it is when it is read, so that it can still be an input of other calls."""
 
@@ -137,7 +141,6 @@ class FutureObject(Future[T]):
         self._reply: CallRecord
         self._outcome: CallRecord | UnreadError | tuple[T] | None = None
         """A reply is loaded by the first reader, on the reader's thread, and then held as a 1-tuple."""
-        self._listeners: list[Callable[[FutureObject[T]], object]] = []
 
     def get(self, block: bool = True, timeout: float | str | None = None) -> T:
         """The call's result or error, as often as asked. Raises `FutureObjectEmpty` if it is not there in time."""
@@ -321,14 +324,16 @@ class FutureObject(Future[T]):
     def _settle(self, outcome: CallRecord | UnreadError | tuple[T]) -> None:
         self._order = next(_settlements)
         self._outcome = outcome
+        if type(outcome) is not CallRecord or outcome.kind != s.VALUE:
+            latest_unusual[0] = self._order
         if self._listeners:
             self._call_listeners()
 
     def _call_listeners(self) -> None:
-        while True:
+        while self._listeners:
             try:
                 listener = self._listeners.pop(0)
-            except IndexError:
+            except IndexError:  # another thread has taken the last one
                 return
             listener(self)
 
@@ -359,7 +364,7 @@ class FutureObject(Future[T]):
 
     def _unpickle(self, body: bytes, buffers: Any) -> tuple[Any] | UnreadError:
         try:
-            return (values.load(body, buffers),)
+            return (values.load(body, buffers) if buffers else values.load_in_band(body),)
         except Exception as error:
             return UnreadError(ErrorFactory.of_loading(self._queue.title, error))
 
@@ -411,7 +416,7 @@ def cancel_key(future: FutureObject[Any]) -> str:
 
 def listen(future: FutureObject[T], listener: Callable[[FutureObject[T]], object]) -> None:
     """Call `listener` once, when the future is settled. It may run under the queue's lock, so it must not block."""
-    future._listeners.append(listener)
+    vars(future).setdefault("_listeners", []).append(listener)
     if future._outcome is not None:
         future._call_listeners()
 

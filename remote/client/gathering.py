@@ -10,7 +10,8 @@ from contextlib import closing, suppress
 from operator import attrgetter
 from typing import Any, Literal, TypeVar, overload
 
-from remote.client.futures import FutureObject, listen
+from remote.calls.stream import VALUE, CallRecord
+from remote.client.futures import FutureObject, latest_unusual, listen
 from remote.client.output import progress_bar
 from remote.client.threads.waiting import deadline_after, own_waker, wait_until
 from remote.client.values.reading import ValueNotReady
@@ -115,6 +116,29 @@ def _completions(futures: list[F], deadline: float) -> Generator[F, None, None]:
                 pass
 
 
+def _read_in_order(futures: list[Any]) -> list[Any]:
+    """Return the first results. It needs no listeners, but must stop once any call of the program may have failed."""
+    seen, call_queues = latest_unusual[0], set()
+    for future in futures:
+        if type(future) is not FutureObject:
+            return []
+        if (outcome := future._outcome) is None:
+            call_queues.add(future._queue)
+        elif type(outcome) is not CallRecord or outcome.kind != VALUE:
+            return []
+    for call_queue in call_queues:
+        if call_queue.pending:
+            call_queue.refuse_deadlock()
+    results = []
+    for future in futures:
+        if future._outcome is None:
+            wait_until(call_queues, lambda: future._outcome is not None or latest_unusual[0] != seen)  # noqa: B023
+        if latest_unusual[0] != seen:
+            break
+        results.append(future._read())
+    return results
+
+
 def _timed_out(futures: list[F], timeout: float | str | None) -> FutureObjectEmpty:
     left = len(_split(futures)[1])
     return FutureObjectEmpty(f"{left} of {len(futures)} calls had no result after {_seconds(timeout):g} s")
@@ -169,6 +193,11 @@ def gather(
 ) -> list[Any]:
     """The results, in order. Unless `return_exceptions`, it raises the first error as soon as there is one."""
     listed = _checked(futures)
+    first_results = [] if timeout is not None or progress or return_exceptions else _read_in_order(listed)
+    if first_results:
+        if len(first_results) == len(listed):
+            return first_results
+        listed = listed[len(first_results) :]
     results = dict.fromkeys(listed)
     left, deadline = len(results), deadline_after(_seconds(timeout))
     with progress_bar(left, progress) as advance, closing(_completions(listed, deadline)) as completions:
@@ -187,4 +216,4 @@ def gather(
             advance()
     if left:
         raise _timed_out(listed, timeout)
-    return [results[future] for future in listed]
+    return first_results + [results[future] for future in listed]

@@ -201,8 +201,10 @@ def _is_plain(value: Any, ndarray: type | None, depth: int) -> bool:
         return is_unshared and dtype.isbuiltin == 1 and not dtype.hasobject
     if kind not in (tuple, list, dict) or not depth or len(value) > _PLAIN_ITEMS:
         return False
-    items = [*value, *value.values()] if kind is dict else value
-    return all(type(item) in _ATOMS or _is_plain(item, ndarray, depth - 1) for item in items)
+    for item in [*value, *value.values()] if kind is dict else value:  # `all` takes thrice as long.
+        if not (type(item) in _ATOMS or _is_plain(item, ndarray, depth - 1)):
+            return False
+    return True
 
 
 def _pickle(value: Any, make: _Make, in_band: _InBand | None, buffers: list[memoryview]) -> tuple[io.BytesIO, Pickler]:

@@ -88,7 +88,7 @@ class CallQueue:
             self.refuse_deadlock()
         view = self.sender.view(name, payload) if kind in _RUN_USER_CODE else None
         future: FutureObject[Any] = FutureObject(self, next(self._numbers))
-        item = s.pack(kind, future._seq, name, *payload)
+        item = s.pack(kind, future._seq, name, payload[0], payload[1])
         try:
             self._enqueue(future, item, view, kind, name)
             wait_until((self,), future._is_settled)
@@ -113,7 +113,7 @@ class CallQueue:
         future = make(self, next(self._numbers))
         if type(payload[1]) is Attached:
             future._pins = payload[1].pins
-        item = s.pack(kind, future._seq, name, *payload)
+        item = s.pack(kind, future._seq, name, payload[0], payload[1])
         if type(item) is bytes:
             self._enqueue(future, item, view, kind, name)
             self.touched = True
@@ -268,11 +268,13 @@ class CallQueue:
     def _enqueue(
         self, future: FutureObject[Any], item: Outgoing, view: View | None = None, kind: int = 0, method: str = ""
     ) -> None:
-        if self.pending or self.held:
+        if self.held or len(self.pending) >= limits.UNANSWERED_CALLS or self._pending_bytes >= limits.UNANSWERED_BYTES:
             self._wait_for_room()
         with self._lock:
             if self.held:
                 self.held.add(future._seq, HeldCall(future, kind, method, item, view, len(item)))
+            elif view is self.sender.sent.view:
+                self._add(future, item, len(item))
             else:
                 self._queue_call(future, item, view, kind, method)
 
@@ -410,6 +412,8 @@ class CallQueue:
 
     def _wake(self) -> None:
         me = threading.get_ident()
+        if len(self.waiters) == 1 and me in self.waiters:
+            return
         for thread, waker in list(self.waiters.items()):
             if thread != me:
                 waker.wake()

@@ -338,6 +338,8 @@ class CallServer:
             self._calls.appendleft((caller, record))
         elif record.kind in (s.CREATE, s.STOP, s.EACH, s.REACH, s.OPERATE, s.UPDATE):
             caller.stream.acks_every_record |= record.kind == s.STOP
+            if record.kind == s.EACH:
+                self._adaptive_poller.expect_batches()
             self._calls.append((caller, record))
         elif record.kind == s.ANSWER:
             if record.name in caller.answers:

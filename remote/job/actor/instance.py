@@ -99,11 +99,11 @@ class ActorInstance:
             raise _CallFailed(RemoteDeserializeError, "could not load the program's state in the actor", error)
         if program.write_back:
             program.write_back.mirror.expire()
-        if len(record.body) > _BARE_BYTES:
+        if (size := len(record.body)) > _BARE_BYTES:
             program.expect_values_from(caller)
         if kind == s.CALL:
             method = _attribute(self._instance, name)
-            args, kwargs = _load(record.body, record.buffers) if len(record.body) else _NO_ARGUMENTS
+            args, kwargs = _load(record.body, record.buffers) if size else _NO_ARGUMENTS
             if name == "__next__":
                 return _step(method, args, kwargs)
             return run_method(method, args, kwargs)

@@ -170,6 +170,8 @@ class OrderedMap(WorkQueue):
         if self._is_backed_up() and self.queue and self.queue[0].key >= self._begun:
             return []
         self._held_up = False
+        if actors <= len(self.queue):  # The dispatcher asks for a single item by naming more actors than items.
+            actors = min(actors, -(-len(self.queue) // self.sizer.least_share))
         if batch := super().take(actors):
             self._begun = max(self._begun, batch[-1].key + 1)
         return batch

@@ -23,6 +23,7 @@ Outcome = Payload | ErrorFactory
 _BATCH_S = 0.005
 """How long a batch should take: enough to make a round trip count for little, and too little to hold anybody up."""
 _GROWTH = 4
+_ROUND_TRIP_S = 0.0002
 
 
 class WorkItem(msgspec.Struct, eq=False):
@@ -62,14 +63,18 @@ class BatchSizer:
 
     def __init__(self, size: int = 1) -> None:
         self.size = min(size, items.MOST_ITEMS)
+        self.least_share = 1
+        """So many items take no longer than a round trip, so it does not pay to share them between actors."""
 
     def note(self, sent: int, done: int, seconds: float) -> None:
         if done:
             most = min(_GROWTH * self.size, items.MOST_ITEMS) if done == sent else done
-            self.size = max(1, min(most, int(_BATCH_S * done / max(seconds, 1e-9))))
+            rate = done / max(seconds, 1e-9)
+            self.size = max(1, min(most, int(_BATCH_S * rate)))
+            self.least_share = max(1, int(_ROUND_TRIP_S * rate))
 
     def note_slow_item(self) -> None:
-        self.size = 1
+        self.size = self.least_share = 1
 
 
 class WorkQueue(abc.ABC):

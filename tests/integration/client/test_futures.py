@@ -127,6 +127,16 @@ def test_gather_raises_the_earliest_error_without_waiting_for_the_rest(held):
             second.get()
 
 
+def test_gather_keeps_its_results_when_another_call_fails_meanwhile(held, gate):
+    probe = LazyProbe()
+    first = probe.echo(1)
+    until(first.done)
+    other = probe.run(int, "x")
+    other.add_done_callback(lambda _: gate.touch())
+    assert remote.gather([first, held, probe.echo(2), first]) == [1, "released", 2, 1]
+    assert isinstance(other.exception(), ValueError)
+
+
 @pytest.mark.parametrize("timeout", [0.01, "10ms"])
 def test_timeouts_leave_the_calls_running(held, gate, timeout):
     quick = LazyProbe().echo(1)

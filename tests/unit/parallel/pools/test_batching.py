@@ -51,6 +51,12 @@ def test_a_batch_leaves_the_other_actors_their_share_and_a_large_item_goes_alone
     assert [keys(work.take(1)) for _ in range(3)] == [[0, 1], [2], [3, 4]]
 
 
+def test_items_that_take_less_than_a_round_trip_are_not_shared_out():
+    work = fed(range(20), batch=100)
+    work.sizer.note(100, 100, 100e-6)
+    assert len(work.take(len(work.queue) + 1)) == 1 and len(work.take(4)) == 19
+
+
 def test_a_death_in_a_batch_is_held_against_no_item():
     work = fed(range(3), retries=1, batch=3)
     work.lose(work.take(1), DEATH)
