@@ -16,6 +16,7 @@ from benchmarks import (
     functions,
     iteration,
     one_host,
+    polling,
     pools,
     relay,
     report,
@@ -28,6 +29,7 @@ from benchmarks.libraries import LIBRARIES
 
 SUITES = {
     "core": one_host.core,
+    "polling": polling.polling,
     "footprint": one_host.footprint,
     "arrays": one_host.arrays,
     "broadcast": one_host.broadcast,

@@ -27,6 +27,6 @@ def between_hosts(libraries):
         for name, work, unit, _ in (*CORE, ("broadcast", "Broadcast of 100 MiB to 8 actors", "ms", None)):
             if name in names:
                 values = {key: results[name] for key, results in found.items() if name in results}
-                least, peer = TARGETS[unit]
+                least, peer = (0.8, "bare pyzmq") if (name, mode) == ("calls", "encrypted") else TARGETS[unit]
                 rows.append(compare(f"{work}, {mode} (over {peer})", unit, values, least, unit == "ms", peers=[peer]))
     return rows

@@ -12,7 +12,7 @@ def hardware():
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
     found = []
-    for name in ("pyzmq", "numpy", "ray", "xoscar", "distributed"):
+    for name in ("pyzmq", "numpy", "ray", "torchmonarch", "xoscar", "distributed"):
         try:
             found.append(f"{name} {version(name)}")
         except PackageNotFoundError:
@@ -48,7 +48,7 @@ def chart(rows, path):
     for position, (row, target) in enumerate(zip(rows, targets, strict=True)):
         axes.text(max(row.ratio, target) * 1.06, position, f"{row.ratio:.1f}x", va="center")
     ticks = [1, 2, 5, 10, 20, 50, 100]
-    axes.set(xscale="log", xlabel="times better than the best of Ray, xoscar and Dask")
+    axes.set(xscale="log", xlabel="times better than the best peer")
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_xlim(min(1, *(row.ratio * 0.9 for row in rows)), max(*targets, *(row.ratio for row in rows)) * 1.7)
     axes.spines[["top", "right"]].set_visible(False)
