@@ -21,7 +21,7 @@ def answer(cluster: ClusterState, caller: Requester, message: m.Message) -> m.Me
         case m.Explain():
             return views.explanation(jobs.find_one(message.job, caller.user), cluster, caller)
         case m.GetTurn():
-            return turns.describe(cluster, caller.user)
+            return turns.describe(cluster, caller.user, message.workers)
         case m.FindJobs():
             found = (job for text in message.texts for job in jobs.find_all(text, caller.user, message.classes))
             return m.JobIds(list(dict.fromkeys(job.spec.id for job in found)))

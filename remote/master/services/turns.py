@@ -25,10 +25,11 @@ def next_user(cluster: ClusterState) -> str | None:
     return first.head.user if first else None
 
 
-def describe(cluster: ClusterState, user: str) -> m.Turn:
+def describe(cluster: ClusterState, user: str, workers: list[str]) -> m.Turn:
     jobs, shares = cluster.jobs, cluster.jobs.shares
     questions = len(cluster.clients) * (1 + len(cluster.workers) / _WORKERS_PER_QUESTION)
     turn = m.Turn(max(_PERIOD_S, questions / _QUESTIONS_PER_S), any(other != user for other in shares.running_users()))
+    turn.draining = [worker.spec.id for worker in map(cluster.workers.get, workers) if worker and worker.draining]
     others_wait = len(jobs.queued) > jobs.queued_by_user[user]
     first = next_user(cluster) if others_wait else None
     if first is not None and first != user and shares.use_of(first) <= shares.use_of(user):

@@ -65,6 +65,8 @@ class FunctionDispatcher(Dispatcher):
         self._failed_starts = self._deaths_at_start = 0
         self._leaving: dict[PoolActor, float] = {}
         """The processes that have been told to end, and when to kill each."""
+        self._drained: set[PoolActor] = set()
+        """The processes on draining workers. They get no further call, and end once they have none."""
         self._interrupted: dict[WorkQueue, tuple[list[PoolActor], threading.Event]] = {}
         """For each interrupted map, the processes that were killed for it, and the event that says they are gone."""
         self.active_at = -math.inf
@@ -140,6 +142,8 @@ class FunctionDispatcher(Dispatcher):
             self._kill_interrupted(now)
         if any(calls.open.to_kill for calls in list(self.calls.values())):
             self._kill_cancelled(now)
+        if self._drained:
+            self._release_drained(now)
         if self._turns.waiting:
             self._give_turn(now)
         if with_inputs := [calls for calls in list(self.calls.values()) if calls.has_inputs and calls.queue]:
@@ -160,6 +164,8 @@ class FunctionDispatcher(Dispatcher):
 
     def _takers(self) -> list[PoolActor]:
         takers = super()._takers()
+        if self._drained:
+            takers = [member for member in takers if member not in self._drained]
         if self._turns.owed:
             takers = [member for member in takers if time.monotonic() < member.made_at + _LEAST_TURN_S]
         if self._interrupted:
@@ -202,7 +208,7 @@ class FunctionDispatcher(Dispatcher):
                 self.active_at = max(self.active_at, sent.read_at if isinstance(sent, SentStream) else now)
         self.starved_since = self._timed.made_at if self._timed else math.inf
         if any(work.queue or work.out for work in self._works):
-            self._turns.update(now)
+            self._update_turns(now)
         else:
             self._turns.resume()
         if not (self._members or self._leaving or self._vacating or self._interrupted):
@@ -212,8 +218,12 @@ class FunctionDispatcher(Dispatcher):
                     self._stop(ErrorFactory.saying(RuntimeError, f"{self.title} has no work"))
         return min(cut_at, now + (_LOOK_S / 10 if self._vacating or self._interrupted else _LOOK_S))
 
+    def _update_turns(self, now: float) -> None:
+        if draining := self._turns.update(now, filter(None, map(_worker_of, self._members))):
+            self._drained = {member for member in self._members if _worker_of(member) in draining}
+
     def _can_work(self, member: PoolActor) -> bool:
-        return not (member.waits_for_room or self._only_streams(member))
+        return not (member.waits_for_room or member in self._drained or self._only_streams(member))
 
     def _only_streams(self, member: PoolActor) -> bool:
         """Whether streams fill the actor. They end only if the program reads them, which it may never do."""
@@ -275,6 +285,11 @@ class FunctionDispatcher(Dispatcher):
                 if is_wanted or now > member.used_at + IDLE_S:
                     self._release(member, now)
 
+    def _release_drained(self, now: float) -> None:
+        for member in [member for member in self._members if member in self._drained and not member.batches]:
+            self._release(member, now)
+        self._drained.intersection_update(self._members)
+
     def _give_turn(self, now: float) -> None:
         self._withdraw_requests(now)
         for member in list(self._members):
@@ -332,6 +347,11 @@ class FunctionDispatcher(Dispatcher):
         self.calls = {}
         for _, gone in list(self._interrupted.values()):
             gone.set()
+
+
+def _worker_of(member: PoolActor) -> str:
+    route = member.driver.route
+    return route.worker.id if route else ""
 
 
 def _is_cancelled_by_force(sent: SentWork) -> bool:

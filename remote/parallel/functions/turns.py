@@ -7,8 +7,12 @@ each time, and asks for none. Once it has none left it joins the queue again, wh
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import islice
+
 from remote.client.core import ClientCore
 from remote.exceptions import ClusterError
+from remote.protocol import limits
 from remote.protocol import messages as m
 from remote.resources import Resources
 
@@ -36,17 +40,24 @@ class Turns:
         self.others_run = False
         """Other users have running jobs."""
 
-    def update(self, now: float) -> None:
-        """Take in the master's answer if it has come, and ask again when that is due."""
+    def update(self, now: float, workers: Iterable[str]) -> list[str]:
+        """Take in the master's answer if it has come, and ask again when that is due.
+
+        `workers` are those that run the processes. Returns those of them that the answer names as draining.
+        """
+        draining = []
         if answer := self._answer:
             self._answer, self._asking, self._ask_at = None, False, now + _PERIOD_S
             if isinstance(answer, m.Turn):
                 self._read(answer, now)
+                draining = answer.draining
         if not self._client.is_master_present:  # nobody can be granted what is given up
             self.resume()
         elif now >= self._ask_at and not (self._asking or self._client.embedded):
             self._asking, cluster = True, self._client.cluster
-            cluster.post(cluster.apply, cluster.state.ask, m.GetTurn(), self._on_answer)
+            question = m.GetTurn(list(islice(set(workers), limits.JOBS_PER_MESSAGE)))
+            cluster.post(cluster.apply, cluster.state.ask, question, self._on_answer)
+        return draining
 
     def resume(self) -> None:
         self.waiting, self.owed, self._step = [], 0, 0

@@ -143,6 +143,9 @@ class Status(Message):
 class GetTurn(Message):
     """Ask whether the turn is another user's. Answered by `Turn`."""
 
+    workers: Annotated[list[Id], msgspec.Meta(max_length=limits.JOBS_PER_MESSAGE)] = []
+    """The workers that run the asker's processes."""
+
 
 class Turn(Message):
     ask_again_s: float
@@ -152,6 +155,8 @@ class Turn(Message):
     """If the user who goes next is another one, and has used no more than the asker, that user's first jobs."""
     free_cpu: int = 0
     """With `requests`, the most CPUs that any one worker has free."""
+    draining: list[str] = []
+    """Those of the asker's workers that are draining."""
 
 
 class GetWorkers(Message):

@@ -1,12 +1,14 @@
 """Values on a cluster's workers: their budget, their end, and workers that drain, leave or die."""
 
+import asyncio
 import signal
 
 import numpy as np
+import psutil
 import pytest
 
 import remote
-from remote.exceptions import ClusterError, ValueLostError
+from remote.exceptions import ClusterError, FutureObjectEmpty, ValueLostError
 from remote.protocol import messages as m
 from tests.support.probe import Probe
 from tests.support.value_subject import LARGE, add, echo, noise, ones, owned, spoil
@@ -108,6 +110,85 @@ def test_a_lost_value_is_computed_again_only_if_it_has_retries_and_is_unread(mac
             with pytest.raises(ValueLostError, match=f"{name}.* was lost with worker {doomed_id}"):
                 use()
     assert [len(path.read_text()) for path in runs] == [2, 2, 2, 1]
+
+
+@pytest.mark.long
+def test_a_timeout_or_an_await_holds_while_a_value_is_computed_again(machine, tmp_path):
+    connect(machine)
+    doomed = join(machine, "--cpu_num", 1)
+    remote.wait([value := noise(tmp_path / "runs")])
+    doomed.kill()
+    until(lambda: not any(each.id for each in list(owned().values())))
+    for read in (value.get_nowait, lambda: value.get(timeout=0.01), lambda: remote.gather([value], timeout=0.01)):
+        with pytest.raises(FutureObjectEmpty, match="is being computed again"):
+            read()
+
+    async def await_twice():
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(value, 0.01)
+        asyncio.get_running_loop().call_soon(join, machine, "--cpu_num", 1)
+        return await value
+
+    assert len(asyncio.run(await_twice())) == LARGE
+
+
+@pytest.mark.long
+def test_each_loss_of_a_result_uses_up_a_retry(machine, tmp_path):
+    connect(machine)
+    worker = join(machine, "--cpu_num", 1)
+    remote.wait([value := noise.options(retries=2)(tmp_path / "runs")])
+    for _ in range(3):
+        until(lambda: any(id_of(machine, worker) in each.holders for each in list(owned().values())))  # noqa: B023
+        worker.kill()
+        worker = join(machine, "--cpu_num", 1)
+    with pytest.raises(ValueLostError, match="a result of noise was lost"):
+        value.get()
+    assert (tmp_path / "runs").read_text() == "xxx"
+
+
+def test_a_draining_worker_empties_although_its_functions_have_calls(machine):
+    connect(machine)
+    first = id_of(machine, join(machine, "--cpu_num", 1))
+    assert echo(0).get() == 0
+    second = id_of(machine, join(machine, "--cpu_num", 1))
+    machine.ask(m.Drain(first, True), m.Workers)
+
+    def has_moved():
+        assert echo(1).get() == 1
+        return [job["worker"] for job in machine.status()["jobs"] if job["state"] == "running"] == [second]
+
+    until(has_moved)
+
+
+def test_values_stay_with_their_program_if_the_workers_disk_is_full(machine):
+    machine.start("--cpu_num", 1, "--value_memory", "2MiB")
+    remote.connect(machine.address, token=machine.token())
+    machine.daemons("worker")[0].rlimit(psutil.RLIMIT_FSIZE, (MIB // 2, MIB // 2))
+    values = [remote.put(np.full(LARGE, 1.0 * number)) for number in range(4)]
+    assert [value.is_here for value in owned().values()] == [False, True, True, True]
+    assert spoil.map(values) == [number * LARGE for number in range(4)]
+
+
+@pytest.mark.long
+def test_another_user_can_neither_read_nor_free_a_value(machine):
+    machine.start("--cpu_num", 1)
+    remote.connect(machine.address, token=machine.add_user("ann"))
+    value = remote.put(np.ones(LARGE))
+    (key,) = owned()
+    source = f"""
+        import remote
+        from remote.client import connect
+        from remote.protocol import messages as m
+
+        remote.connect()
+        core = connect.current_core()
+        (worker,) = core.ask(m.GetWorkers()).workers
+        with core.cluster.values._transfer._session(worker) as session:
+            session.ask(m.FreeValues([{key!r}]), m.Done)
+            session.ask(m.ReadValue({key!r}, 0), m.FileChunk)
+    """
+    done = machine.script(source, env={"XPARL_TOKEN": machine.add_user("bob")}, check=False)
+    assert "no longer has the value" in done.stderr and spoil(value).get() == LARGE
 
 
 @pytest.mark.parametrize("how", ["drain", "stop", "idle"])
