@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from remote.client.decorator import options_of, plain_class
@@ -58,6 +59,8 @@ def iterate(
     merged = opts.merge(options_of(shard_class), opts.check(options))
     if "name" in merged or merged.get("detached"):
         raise ValueError("the actors of iterate end with it, so they cannot have a name or be detached")
+    # This program itself splits the data and updates the state, so it needs their values.
+    data, state = (each.result() if isinstance(each, Future) else each for each in (data, state))
     store = None if checkpoint is None else Checkpoint(checkpoint)
     if store:
         store.open()

@@ -201,6 +201,19 @@ def test_an_actor_that_waits_for_its_inputs_can_be_found_from_a_pickle_of_its_ha
     remote.destroy(keeper)
 
 
+def test_groups_and_iterate_take_futures():
+    class Shard:
+        def __init__(self, part):
+            self.total = part.sum()
+
+        def step(self, state):
+            return self.total
+
+    assert [rank.get().get().sum() for rank in remote.group(Keeper, 2, args=(ones(),))] == [LARGE] * 2
+    result = remote.iterate(Shard, ones(), echo(1), combine=np.add, update=lambda *both: (sum(both), True), shards=2)
+    assert result.state == LARGE + 1
+
+
 def test_the_error_of_a_standard_future_fails_only_the_item_that_has_it():
     failed = standard.Future()
     failed.set_exception(KeyError())
