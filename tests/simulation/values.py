@@ -47,7 +47,7 @@ class ValueWorld(world.World):
                 mock.patch.multiple(
                     value_files,
                     new_value_id=self.new_name,
-                    TemporaryFile=lambda: SimpleNamespace(fd=-1),
+                    temporary_file=lambda: SimpleNamespace(fd=-1, offer=""),
                     write=lambda *_: 1,
                 ),
             ):

@@ -20,10 +20,10 @@ from remote.client.io.held_calls import HeldCall
 from remote.client.payloads import pickle_arguments
 from remote.client.values.moving import ValueMover
 from remote.exceptions import ActorDiedError, ClusterError, RemoteDeserializeError, ValueLostError
-from remote.parallel.functions.calls import DependentItem, FunctionCalls
+from remote.parallel.functions.calls import FunctionCalls, dependent_item
 from remote.parallel.functions.future import FunctionFuture
 from remote.parallel.functions.totals import Totals
-from remote.parallel.pools.work_queue import WorkItem
+from remote.parallel.pools.work_queue import pickled_item
 from remote.shipping.state.pickling import NO_NEEDS
 from tests.simulation.client import Call, Client
 from tests.simulation.network import Violation
@@ -93,7 +93,7 @@ class Owner(Client):
     def _call_function(self, calls):
         futures = self._some_inputs()
         payload = pickle_arguments("f", (futures,), {}, waits=False)
-        item = DependentItem(Inputs("f", payload), _VIEW) if futures else WorkItem(None, payload, _VIEW)
+        item = dependent_item(Inputs("f", payload), _VIEW) if futures else pickled_item(None, payload, _VIEW)
         item.key = future = FunctionCall(calls.open)
         abandon(future)
         self._futures.append(future)

@@ -44,7 +44,7 @@ class HoldingWorker(Worker):
         loop, listener = Loop(self), SimpleNamespace(send=lambda end, message: end.send(message))
         loop.soon = loop.post
         on_moved = lambda: self._apply(self.state.stop_awaiting_values)  # noqa: E731
-        self.values = ValueService(loop, listener, self.state, None, 3 * SIZE, on_moved)
+        self.values = ValueService(loop, listener, None, self.state, None, 3 * SIZE, on_moved)
         self.entries = self.state.values.entries
 
     def check_waits(self):
