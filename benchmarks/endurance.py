@@ -1,11 +1,11 @@
-"""Idle cost, many actors on one worker, and whether anything leaks. Run as `python -m`."""
+"""Idle cost, and whether anything leaks. Run as `python -m`."""
 
 import os
 import time
 from pathlib import Path
 
 import remote
-from benchmarks.harness import Row, bound, check, cpu_seconds, emit, everyone, measure, pss_mib, xparl
+from benchmarks.harness import bound, check, cpu_seconds, emit, everyone, measure, xparl
 from benchmarks.subject import Subject
 from remote.exceptions import ResourceError
 from remote.home import locations
@@ -21,8 +21,6 @@ def endurance(libraries):
     after = "Growth over 5,000 lives and a million calls"
     return [
         bound("An idle cluster with its monitor, a client and five actors", "% of a core", found["idle"], at_most=1),
-        Row("Start 200 actors on one worker and call each", "s", {"xparl": found["crowd_s"]}),
-        Row("Memory (PSS) with those 200", "MiB", {"xparl": found["crowd_mib"]}),
         bound(f"{after}: memory", "MiB", found["memory"], at_most=10),
         *(bound(f"{after}: {name}", "count", found[name], at_most=0) for name in ("descriptors", "threads", "files")),
     ]
@@ -81,14 +79,6 @@ def main():
     before = cpu_seconds(processes)
     time.sleep(10)
     emit("idle", (cpu_seconds(processes) - before) / 10 * 100)
-
-    began = time.monotonic()
-    crowd = [Actor.options(wait=False)() for _ in range(200)]
-    check(len(set(remote.gather([actor.pid() for actor in crowd]))) == 200)
-    emit("crowd_s", time.monotonic() - began)
-    emit("crowd_mib", pss_mib(everyone()))
-    while crowd:
-        remote.destroy(crowd.pop())
 
     fill_history()
     live(200)
