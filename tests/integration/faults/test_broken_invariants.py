@@ -59,11 +59,15 @@ def test_a_broken_master_ends_with_a_report_and_stores_nothing_more(served, monk
         assert [(job.spec.id, job.state) for job in store.load().jobs] == [("before", "queued")]
 
 
-def test_a_worker_that_has_lost_track_of_a_job_ends_and_the_job_is_not_left_running(machine):
+@pytest.mark.parametrize(("script", "state"), [("sleep 600 &", "succeeded"), ("true", "failed")])
+def test_a_worker_that_has_lost_track_of_a_job_ends_and_the_job_is_not_left_running(machine, script, state):
+    """An exit that leaves nothing to clear is reported only by the broken step, so that job is lost with its worker."""
     machine.write("planted/sitecustomize.py", "from remote.worker.runner import Runner; Runner.on_gone = None")
     machine.start("--cpu_num", 1, env={"PYTHONPATH": f"{CHECKOUT}:planted"})
-    (job,) = submit(machine, "--", "true")
-    machine.xparl("wait", job, timeout=30)
+    (job,) = submit(machine, "--", "sh", "-c", script)
+    until(
+        lambda: [each.state for each in machine.ask(m.FULL_STATUS, m.Status).cluster.jobs] == [state], f"{job} to end"
+    )
     until(lambda: not machine.daemons("worker"), "the worker to end")
     (log,) = machine.home.glob("hosts/*/*/logs/worker-*.log")
     assert "the worker's own state is broken" in log.read_text()
