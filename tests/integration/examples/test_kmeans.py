@@ -12,8 +12,7 @@ import psutil
 import pytest
 
 import remote
-from remote.parallel import shutdown
-from remote.parallel.iteration import coordinator
+from remote.parallel import grants, shutdown
 from tests.support.faults import frozen, kill, running, until_workers
 from tests.support.kmeans import EXAMPLE, check_against_lloyd, cluster_digits, digits, example, lloyd, write_digits
 
@@ -78,7 +77,7 @@ def test_a_shard_lost_while_the_master_is_stalled_moves_in_with_the_others(lapto
         rounds.append(totals)
         if len(rounds) == 2:
             victim = next(job["pid"] for job in laptop.status()["jobs"] if job["state"] == "running")
-            monkeypatch.setattr(coordinator, "_MASTER_S", 0.2)
+            monkeypatch.setattr(grants, "_MASTER_S", 0.2)
             monkeypatch.setattr(shutdown, "_CONFIRMATION_S", 0.2)
             stall.enter_context(frozen(*laptop.daemons("master")))
             kill(psutil.Process(victim))
