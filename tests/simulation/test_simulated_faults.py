@@ -13,7 +13,7 @@ _ONLY_FAULTS = {
 """For the bugs that show too rarely among all the kinds of fault."""
 
 
-@pytest.mark.parametrize("first", [0, 100, 200])
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.long) for first in (100, 200))])
 def test_nothing_is_granted_twice_and_everything_returns(first):
     faults, starts = set(), 0
     for seed in range(first, first + 100):
@@ -43,6 +43,7 @@ def test_clients_get_and_replace_named_actors():
     pytest.fail(f"only {found} actors were found, and {replaced} replaced")
 
 
+@pytest.mark.long
 def test_clients_make_every_transition_in_their_table():
     missing = {(before, after) for before in TRANSITIONS for after in TRANSITIONS[before]}
     for seed in range(1000):

@@ -16,6 +16,7 @@ def test_nested_programs_end_and_never_use_more_cpus_than_there_are():
     assert borrowers > 50 and deadlocks > 5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("bug", LENDING_BUGS)
 def test_a_planted_bug_of_lending_is_caught(bug):
     symptom, patch = LENDING_BUGS[bug]

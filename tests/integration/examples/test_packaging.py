@@ -37,7 +37,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.long)])
 def test_the_installed_package_runs_the_readmes_first_example(package, machine, tmp_path):
     source, folder = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(CHECKOUT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist"))

@@ -248,6 +248,7 @@ def test_workers_that_are_too_many_to_draw_are_counted_and_can_be_found(machine,
         expect(page.locator(".tiles small")).to_have_text("each fills as it is booked")
 
 
+@pytest.mark.long
 def test_a_hundred_workers_and_five_thousand_jobs_can_be_searched_filtered_and_sorted(machine, visit):
     machine.start("--cpu_num", 0, "--worker_timeout", 120, monitor=True)
     visitor = Visitor.of(machine)

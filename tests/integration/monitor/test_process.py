@@ -98,6 +98,7 @@ _STUCK_WEB = """
 """
 
 
+@pytest.mark.long
 def test_a_monitor_that_is_frozen_or_half_stuck_is_replaced_and_sound_ones_are_not(machines):
     visited, unvisited, frozen, stuck = every = [machines(name) for name in ("visited", "unvisited", "frozen", "stuck")]
     hook, mark = stuck.write("hook/sitecustomize.py", _STUCK_WEB), stuck.write("hook/sitecustomize.py.stuck", "")

@@ -81,6 +81,7 @@ def test_a_command_is_followed_to_its_own_page_cancelled_and_rerun(head, visit):
     head.xparl("cancel", copy)
 
 
+@pytest.mark.long
 @needs_browser
 def test_a_hundred_thousand_waiting_jobs_are_all_counted_and_hide_no_other_user(machine, visit):
     machine.start("--cpu_num", 1, monitor=True)

@@ -163,10 +163,11 @@ def test_a_draining_worker_empties_although_its_functions_have_calls(machine):
 def test_values_stay_with_their_program_if_the_workers_disk_is_full(machine):
     machine.start("--cpu_num", 1, "--value_memory", "2MiB")
     remote.connect(machine.address, token=machine.token())
+    probe = Probe()  # This comes first, since the worker must still be able to store the program's code.
     machine.daemons("worker")[0].rlimit(psutil.RLIMIT_FSIZE, (MIB // 2, MIB // 2))
     values = [remote.put(np.full(LARGE, 1.0 * number)) for number in range(4)]
     assert [value.is_here for value in owned().values()] == [False, True, True, True]
-    assert spoil.map(values) == [number * LARGE for number in range(4)]
+    assert [probe.run(np.sum, value) for value in values] == [number * LARGE for number in range(4)]
 
 
 @pytest.mark.long
