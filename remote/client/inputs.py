@@ -35,7 +35,7 @@ from remote.client.threads import activity
 from remote.client.threads.interrupts import uninterrupted
 from remote.client.values.shared import SharedValue
 from remote.exceptions import ClusterError, RemoteSerializeError, ValueLostError
-from remote.shipping.state.pickling import MODULE, NO_NEEDS, CallPickler, Needs, needs_of, needs_of_result
+from remote.shipping.state.pickling import MODULE, NO_NEEDS, CallPickler, Need, Needs, needs_of, needs_of_result
 from remote.shipping.state.script_globals import Unsendable
 from remote.shipping.state.views import Tracker, View
 
@@ -72,6 +72,7 @@ class Inputs:
         self._results: list[Payload | SharedValue | None] = [None] * len(self._waiting)
         self._callback: list[Callable[[], None]] = []
         """Whichever thread takes the callback out of here calls it."""
+        self._result_needs: set[Need] = set()
         self._class_view: View | None = None
         self.error: ErrorFactory | None = None
         """Why the call cannot run."""
@@ -94,8 +95,10 @@ class Inputs:
     @property
     def needs(self) -> Needs:
         """What the call's view must hold, as far as is known yet."""
-        modules = (need for need in self.possible_needs if isinstance(need, tuple) and need[0] == MODULE)
-        return needs_of(self._arguments).union(self._result_needs(), modules)
+        needs = needs_of(self._arguments) | self._result_needs
+        if not self.possible_needs:
+            return needs
+        return needs.union(need for need in self.possible_needs if isinstance(need, tuple) and need[0] == MODULE)
 
     @property
     def shared_values(self) -> list[SharedValue]:
@@ -120,7 +123,7 @@ class Inputs:
     def capture(self, view: View) -> None:
         """Copy what may change before the call is sent: its other arguments, and the classes that `view` lacks."""
         self._arguments = values.captured(self._arguments)
-        if missing := view.lacking(self.possible_needs):
+        if missing := self.possible_needs and view.lacking(self.possible_needs):
             try:
                 self._class_view = _classes.view(self._method, missing)
             except Unsendable:  # This matters only if a result does hold such a class, which `extend` then reports.
@@ -165,7 +168,7 @@ class Inputs:
 
     def extend(self, view: View, tracker: Tracker) -> View | None:
         """Add to the call's view what the results have turned out to need. Return None after an error."""
-        missing = view.lacking(self._result_needs())
+        missing = self._result_needs and view.lacking(frozenset(self._result_needs))
         if not missing:
             return view
         tracker.keep(missing)
@@ -177,12 +180,6 @@ class Inputs:
         except Unsendable as error:
             self.error = ErrorFactory.saying(RemoteSerializeError, str(error))
             return None
-
-    def _result_needs(self) -> Needs:
-        known = filter(None, self._results)
-        return NO_NEEDS.union(
-            *(each.needs if isinstance(each, SharedValue) else needs_of_result(each) for each in known)
-        )
 
     def _on_done(self, position: int) -> None:
         self._collect(position)
@@ -202,6 +199,7 @@ class Inputs:
             self.error, self._results = self.error or result, [None] * len(self._results)
         elif not self.error:
             self._results[position] = result
+            self._result_needs.update(result.needs if isinstance(result, SharedValue) else needs_of_result(result))
         del self._waiting[position]
 
 

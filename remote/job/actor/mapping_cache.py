@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import resource
 import sys
 import threading
 import time
@@ -10,18 +11,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from remote.resources import MIB
 from remote.system.linux import is_unwritten
 from remote.transport.event_loop import EventLoop
 
 _KEPT_S = 1.0
 """A mapping keeps the value's memory from being freed, so it is not kept for long after its last use."""
 _REMEMBERED_IDS = 64
+_KEPT_AT_ONCE_BYTES = 64 * MIB
 
 
 @dataclass(slots=True, eq=False)
 class _KeptMapping:
     memory: Any
     used_at: float
+    faults: int
+    """The process's page faults at the last moment when the mapping was known to be unwritten."""
 
 
 class MappingCache:
@@ -35,16 +40,16 @@ class MappingCache:
         self._kept: dict[str, _KeptMapping] = {}
         self._timer_is_set = False
         self._seen: deque[str] = deque(maxlen=_REMEMBERED_IDS)
-        """A value that is read only once is not kept."""
+        """A smaller value is kept only from its second reading, since its worker cannot reuse a file that is mapped."""
 
     def get(self, value_id: str, map_anew: Callable[[], Any]) -> Any:
         """`map_anew` may give None, which is passed on."""
         with self._lock:
             kept = self._kept.pop(value_id, None)
-        memory = kept.memory if kept and _is_free(kept) and is_unwritten(kept.memory) else map_anew()
+        memory = kept.memory if kept and _is_free(kept) and _is_unwritten(kept) else map_anew()
         with self._lock:
-            if memory is not None and value_id in self._seen:
-                self._kept[value_id] = _KeptMapping(memory, time.monotonic())
+            if memory is not None and (value_id in self._seen or len(memory) >= _KEPT_AT_ONCE_BYTES):
+                self._kept[value_id] = _KeptMapping(memory, time.monotonic(), _page_faults())
                 if not self._timer_is_set:
                     self._timer_is_set = True
                     self._loop.post(self._expire)
@@ -64,11 +69,22 @@ class MappingCache:
                 self._loop.later(_KEPT_S / 2, self._expire)
 
 
+def _is_unwritten(kept: _KeptMapping) -> bool:
+    """A first write to a page is a fault, and counting those is far quicker than asking the kernel about each page."""
+    return 0 < kept.faults == _page_faults() or is_unwritten(kept.memory)
+
+
+def _page_faults() -> int:
+    """Return the faults of all this process's threads. A sandbox that does not count them gives 0."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt + usage.ru_majflt
+
+
 def _references(kept: _KeptMapping) -> int:
     return sys.getrefcount(kept.memory)
 
 
-_UNSHARED = _references(_KeptMapping(bytearray(), 0.0))  # The count of a free mapping depends on the Python version.
+_UNSHARED = _references(_KeptMapping(bytearray(), 0.0, 0))  # A free mapping's count depends on the Python version.
 
 
 def _is_free(kept: _KeptMapping) -> bool:
