@@ -9,6 +9,8 @@ from time import monotonic
 LONGEST_POLL_S = 0.0002
 _BATCH_FACTOR = 2.5
 """A pool's dispatcher takes this many times as long to follow a reply with more work as a plain caller does."""
+_LONGEST_WORK_S = 0.003
+"""After more work than this, a quicker wake gains under 1%, and is not worth the CPU time."""
 _SAVED_S = 0.00002
 """About what a thread gains when it need not be woken."""
 _PAUSE_FACTOR = 100
@@ -20,17 +22,17 @@ Events = list[tuple[int, int]]
 
 
 class AdaptivePoller:
-    """One thread's polling. It polls only if its last wait was short, and only while polling pays.
+    """One thread's polling. It polls only if its last wait and the work since were short, and while polling pays.
 
     Between two polls it offers its core to any other thread that could run. If one takes the core for long, or nothing
     arrives, the time counts as lost. The pauses keep such losses within 1% of the time, beyond what polling has saved.
     """
 
-    __slots__ = ("_factor", "_resume_at", "_was_quick")
+    __slots__ = ("_factor", "_resume_at", "_was_quick", "_woke_at")
 
     def __init__(self) -> None:
         self._was_quick = False
-        self._resume_at, self._factor = 0.0, 1.0
+        self._resume_at, self._woke_at, self._factor = 0.0, 0.0, 1.0
 
     def expect_batches(self) -> None:
         self._factor = _BATCH_FACTOR
@@ -40,9 +42,11 @@ class AdaptivePoller:
         began, limit = monotonic(), since + LONGEST_POLL_S * self._factor
         if not (self._was_quick and self._resume_at <= began < limit):
             return []
+        if since - self._woke_at > _LONGEST_WORK_S * self._factor:
+            return []
         while not (events := poll(0)) and monotonic() < limit:
             sched_yield()
-        now = monotonic()
+        self._woke_at = now = monotonic()
         if now < limit:
             self._resume_at -= _SAVED_S * _PAUSE_FACTOR
         else:
@@ -51,4 +55,5 @@ class AdaptivePoller:
 
     def note_woken(self, since: float) -> None:
         """Note the end of a wait in which the thread slept."""
-        self._was_quick = monotonic() - since < LONGEST_POLL_S * self._factor
+        self._woke_at = monotonic()
+        self._was_quick = self._woke_at - since < LONGEST_POLL_S * self._factor

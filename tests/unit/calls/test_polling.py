@@ -67,3 +67,10 @@ def test_it_all_but_stops_while_the_core_is_wanted_and_starts_again_afterwards(t
     thread.now, thread.yield_s = thread.now + 1, YIELD_S
     thread.wait(QUICK_S)
     assert all(thread.wait(QUICK_S) for _ in range(10))
+
+
+def test_it_does_not_poll_after_long_work_however_quickly_the_next_call_comes(thread):
+    for _ in range(10):
+        thread.wait(QUICK_S)
+        thread.now += SLOW_S
+    assert thread.polled_s == 0
