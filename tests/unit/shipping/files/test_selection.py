@@ -10,6 +10,7 @@ import pytest
 from remote.files import bundle
 from remote.protocol import limits
 from remote.shipping.files.selection import FileSelection
+from remote.shipping.project import namespace_of
 from tests.support.machine import CHECKOUT
 
 
@@ -26,7 +27,7 @@ def project(tmp_path, monkeypatch):
 
     ours = tuple(f"{CHECKOUT / folder}/" for folder in ("tests", "benchmarks", "examples"))
     for name, module in list(sys.modules.items()):  # what the tests import are modules of this program, too
-        file = isinstance(module, types.ModuleType) and object.__getattribute__(module, "__dict__").get("__file__")
+        file = namespace_of(module).get("__file__")
         if file and file.startswith(ours):
             monkeypatch.delitem(sys.modules, name)
     imported(monkeypatch, "__main__", write("main.py"))
