@@ -180,8 +180,8 @@ def test_an_error_names_its_environment_and_a_reset_recovers_unless_the_actor_di
 
 
 def test_after_ctrl_c_closing_ends_a_stuck_actor_and_raises_an_environments_error(client, tmp_path):
-    def interrupt():
-        until(lambda: reached(tmp_path / "gate"))
+    def interrupt():  # Any sooner, the second actor might not have been sent its step.
+        until(lambda: reached(tmp_path / "gate") and reached(tmp_path / "open"))
         os.kill(os.getpid(), signal.SIGINT)
 
     envs = remote.VectorEnv(echoes(4, closes_in=tmp_path), actors=2)
@@ -193,7 +193,6 @@ def test_after_ctrl_c_closing_ends_a_stuck_actor_and_raises_an_environments_erro
         envs.step(ACTIONS)
     with pytest.raises(ResetNeeded, match="interrupted"):
         envs.step(ACTIONS)
-    until(lambda: reached(tmp_path / "open"))
     with pytest.raises(OSError, match="cannot close"):
         envs.close()
     assert envs.closed and not client.actor_num
